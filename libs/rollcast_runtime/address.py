@@ -1,0 +1,69 @@
+"""HOST:PORT addresses."""
+
+import ipaddress
+import socket
+from typing import NamedTuple
+
+from rollcast_proto.errors import UsageError
+
+ANY_HOST = "0.0.0.0"
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, flag: str = "an address") -> "Address":
+        host, colon, port = text.removeprefix("tcp://").rpartition(":")
+        if not (colon and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+            raise UsageError(f"{flag} must be HOST:PORT, such as 127.0.0.1:5555, not {text!r}.")
+        return cls(ANY_HOST if host in ("", "*") else host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if self.ipv6 else f"{self.host}:{self.port}"
+
+    @property
+    def ipv6(self) -> bool:
+        return ":" in self.host
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if self.ipv6 else socket.AF_INET
+
+    @property
+    def wildcard(self) -> bool:
+        return self.host in (ANY_HOST, "::")
+
+    @property
+    def loopback(self) -> bool:
+        """Judged without a look-up, so any name but `localhost` counts as another host."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def resolve(self) -> "Address":
+        """Look the name up now, preferring IPv4. It blocks, and raises OSError."""
+        try:
+            found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
+        except UnicodeError as error:
+            raise OSError(str(error)) from None
+        best = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return Address(str(best[4][0]), self.port)
+
+    def local(self) -> "Address":
+        """Where this machine reaches a socket that is bound to this address."""
+        return Address("::1" if self.ipv6 else LOOPBACK, self.port) if self.wildcard else self
+
+
+def host_towards(peer: Address) -> str:
+    """This machine's address on the route to a resolved `peer`. No packet is sent."""
+    with socket.socket(peer.family, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer.host, peer.port))
+        return str(probe.getsockname()[0])
+
+
+def cannot_listen(address: Address, flag: str, reason: object) -> UsageError:
+    return UsageError(f"cannot listen on {address}: {reason}. Free that port, or give another with {flag}.")

@@ -1,0 +1,97 @@
+"""A worker's connection to the learner, made again whenever it breaks."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.messages import Finish, Message, Refused
+from rollcast_runtime.address import Address
+from rollcast_runtime.inbox import Stop
+from rollcast_runtime.service import Service
+from rollcast_runtime.sockets import Closed, Connected, Dealer
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 1.0
+
+
+class Exit(Exception):
+    """Ends a worker, with an exit status."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class Rejoin(Exception):
+    """Ends one stay with the learner. The worker drops its state and joins again."""
+
+
+def obey(message: Message) -> None:
+    """Act on the messages from the learner that end any worker."""
+    if isinstance(message, Refused):
+        raise UsageError(f"the learner turned this worker away: {message.reason}")
+    if isinstance(message, Finish):
+        if message.failure is not None:
+            raise RollcastError(f"the run failed: {message.failure}")
+        log.info("the run has finished")
+        raise Exit(0)
+
+
+async def stay_joined(
+    service: Service, learner: Address, patience: float | None, stay: Callable[[Dealer], Awaitable[None]]
+) -> int:
+    """Call `stay` with each new connection to the learner, until one raises `Exit`."""
+    service.network.security.require(learner)
+    try:
+        while True:
+            dealer = await _connect(service, learner, patience)
+            try:
+                await stay(dealer)
+            except Rejoin as reason:
+                log.warning("joining the learner again", reason=str(reason))
+                dealer.close()
+    except Exit as end:
+        return end.status
+
+
+async def _connect(service: Service, learner: Address, patience: float | None) -> Dealer:
+    began, pause = time.monotonic(), _RETRY_SECONDS
+    service.health.wait_for(f"the learner at {learner}")
+    while True:
+        outcome = await _attempt(service, learner)
+        if isinstance(outcome, Dealer):
+            return outcome
+        service.health.wait_for(f"the learner at {learner} ({outcome})")
+        if patience is not None and time.monotonic() - began > patience:
+            raise RollcastError(f"no learner at {learner} for {patience:g} s: {outcome}.")
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.1, _LONGEST_RETRY_SECONDS)
+        service.health.remind()
+        for event in await service.inbox.receive(wait=False):
+            if isinstance(event, Stop):
+                raise Exit(128 + event.signal)
+
+
+async def _attempt(service: Service, learner: Address) -> Dealer | str:
+    try:
+        # The name is looked up each time, because a learner may come back at a new address.
+        dealer = Dealer(service.network, await asyncio.to_thread(learner.resolve))
+    except OSError:
+        return "its name does not resolve"
+    while True:
+        events = await service.inbox.receive()
+        if stop := next((event for event in events if isinstance(event, Stop)), None):
+            raise Exit(128 + stop.signal)
+        for event in events:
+            if isinstance(event, Closed) and event.socket is dealer:
+                dealer.close()
+                if event.rejected:
+                    service.health.wait_for(f"the learner at {learner} ({event.reason})")
+                    service.health.remind(after=0)
+                return event.reason
+        if any(isinstance(event, Connected) and event.socket is dealer for event in events):
+            return dealer

@@ -1,0 +1,72 @@
+"""The frame around every service: an event loop, signals, sockets, health and metrics."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+import structlog
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from rollcast_runtime.address import Address
+from rollcast_runtime.health import Health, HttpServer
+from rollcast_runtime.inbox import Inbox, Stop
+from rollcast_runtime.machine import tune_process
+from rollcast_runtime.sockets import Network, Security
+
+log = structlog.get_logger()
+
+PEER_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    http: Address | None = None
+    security: Security = field(default_factory=Security)
+    peer_timeout: float = PEER_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    inbox: Inbox
+    network: Network
+    health: Health
+    registry: CollectorRegistry
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def run_service(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
+    """Run `main` to its exit status. SIGINT and SIGTERM reach it as `Stop` events."""
+    tune_process()
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(_serve(options, main))
+
+
+async def _serve(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
+    registry = CollectorRegistry()
+    ProcessCollector(namespace="rollcast", registry=registry)
+    inbox, health = Inbox(), Health(registry)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, inbox.post, Stop(number))
+    http = HttpServer(options.http, health, registry) if options.http else None
+    if http:
+        log.info("serving health and metrics", http=str(http.address))
+    network = Network(inbox, options.security, options.peer_timeout, registry)
+    try:
+        return await main(Service(f"{socket.gethostname()}:{os.getpid()}", inbox, network, health, registry))
+    finally:
+        health.wait_for("nothing: it is shutting down")
+        network.close()
+        inbox.close()
+        if http:
+            http.close()

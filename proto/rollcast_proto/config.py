@@ -1,0 +1,230 @@
+"""Every setting of a run. The defaults here are the preset for an unknown env."""
+
+import math
+import re
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+Settings = dict[str, Any]
+"""The keys that a user set, nested like `Config`. Presets fill in the rest."""
+
+_COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmgb]?)", re.IGNORECASE)
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, str):
+        match = _COUNT.fullmatch(value.strip())
+        number = Decimal(match[1]) * _UNITS[match[2].lower()] if match else None
+        if number is None or number % 1:
+            raise ValueError("it must be a whole number, such as 5000, 1e6 or 1M")
+        return int(number)
+    return _number(value)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _stickiness(value: Any) -> Any:
+    return 0.25 * value if isinstance(value, bool) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | dict) else value
+
+
+Whole = Annotated[int, BeforeValidator(_count), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_count), Field(ge=1, lt=2**63)]
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+Listed = BeforeValidator(_listed)
+
+
+def _key(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class EnvConfig(Table):
+    id: str = _key("", "A Gymnasium id, `module:Id`, `module:factory` or `path/to/file.py:factory`.")
+    kwargs: dict[str, Any] = _key({}, "Keyword arguments for the env or its factory.")
+    wrappers: Annotated[list[dict[str, Any]], Listed] = _key(
+        [], 'Innermost first, each `{ name = "module:Class", ... }`. Lists reach a wrapper as tuples.'
+    )
+    count: Count = _key(16, "The number of envs.")
+    group_size: Count = _key(4, "Envs stepped together. Unset, it follows `env.count`.")
+    max_episode_steps: Count | None = _key(None, "A time limit in agent steps, in place of the env's own.")
+    frame_stack: Count = _key(1, "How many of the latest observations the policy sees.")
+    add_timestep: bool = _key(False, "Append the elapsed steps to a 1-D observation.")
+    info_keys: Annotated[list[str], Listed] = _key(
+        [], "Logged per episode: `key` (its last value), `key:max`, `:min`, `:sum`, `:mean` or `:trace`."
+    )
+    step_timeout: Positive = _key(60.0, "Seconds that one `step` or `reset` may take.")
+    max_faults: Whole = _key(5, "Faults in a row, of one env or group, that the run survives.")
+    replay: bool = _key(True, "Rebuild a lost group by replaying it. If false, it starts fresh episodes.")
+    accept_new_code: bool = _key(False, "Resume although the env's source has changed. Not exact.")
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        if not isinstance(value := _listed(value), list | tuple):
+            return value
+        entries = [{"name": entry} if isinstance(entry, str) else entry for entry in value]
+        if any(isinstance(entry, dict) and not isinstance(entry.get("name"), str) for entry in entries):
+            raise ValueError('each wrapper needs a name, as in { name = "gymnasium.wrappers:ClipAction" }')
+        return entries
+
+    @field_validator("info_keys")
+    @classmethod
+    def _reductions(cls, keys: list[str]) -> list[str]:
+        for key in keys:
+            if key.partition(":")[2] not in ("", "max", "min", "sum", "mean", "trace"):
+                raise ValueError(f"{key!r} must end in :max, :min, :sum, :mean or :trace, or have no colon")
+            if key in ("r", "l", "t"):
+                raise ValueError("r, l and t are monitor.csv's own columns; rename the key in the env")
+        return list(dict.fromkeys(keys))
+
+
+class AtariConfig(Table):
+    size: Annotated[Count, Field(ge=16)] = _key(84, "The side of the square grey frame.")
+    frame_skip: Count = _key(4, "Emulator frames per step.")
+    sticky_actions: Annotated[Fraction | None, BeforeValidator(_stickiness)] = _key(
+        None, "The chance that a frame repeats the last action; true is 0.25. Unset, the id's own."
+    )
+    life_loss: bool = _key(True, "A lost life ends the episode for GAE and memory, not for scores.")
+    clip_rewards: bool = _key(True, "Train on the sign of the reward. Scores stay raw.")
+
+
+class RolloutConfig(Table):
+    horizon: Count = _key(64, "Steps of every env per update.")
+    lag: Annotated[Whole, Field(le=1)] = _key(0, "0, or 1 to act with the last weights while training.")
+
+
+class PolicyConfig(Table):
+    hidden: Annotated[list[Count], Listed] = _key([64, 64], "Widths of the hidden layers.")
+    recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
+    recurrent_size: Count = _key(64, "The width of the memory.")
+    normalize_obs: bool = _key(True, "Standardise Box observations by running statistics.")
+    factory: str | None = _key(None, "`module:function` or `file.py:function` that builds your encoder.")
+
+
+class PpoConfig(Table):
+    epochs: Count = _key(8, "Passes over each horizon.")
+    minibatch: Count = _key(256, "Steps per gradient step; with memory, rounded down to whole sequences.")
+    lr: NonNegative = _key(1e-3, "Adam's learning rate.")
+    anneal_lr: bool = _key(True, "Lower the learning rate in a line, to 0 at `steps`.")
+    gamma: Fraction = _key(0.99, "The discount.")
+    gae_lambda: Fraction = _key(0.95, "GAE's λ.")
+    clip: Positive = _key(0.2, "How far the probability ratio may move from 1.")
+    entropy_coef: NonNegative = _key(0.01, "The weight of the entropy bonus.")
+    value_coef: NonNegative = _key(0.5, "The weight of the value loss, a mean squared error.")
+    max_grad_norm: Positive = _key(0.5, "The gradient is scaled down to this norm.")
+    normalize_reward: bool = _key(True, "Divide rewards by the deviation of the discounted return.")
+    value_target: Literal["gae", "return"] = _key(
+        "gae", "`gae`: advantage plus value. `return`: the discounted return, bootstrapped at the end."
+    )
+
+
+class SacConfig(Table):
+    lr: NonNegative = _key(3e-4, "Adam's learning rate, for the actor, the critics and the temperature.")
+    gamma: Fraction = _key(0.99, "The discount.")
+    tau: Fraction = _key(0.005, "How far the targets move towards the critics at each gradient step.")
+    batch: Count = _key(256, "Transitions per gradient step.")
+    buffer: Count = _key(1_000_000, "Transitions kept.")
+    warmup_steps: Whole = _key(1000, "Steps of uniform actions before training starts.")
+    updates_per_step: Positive = _key(1.0, "Gradient steps per env step.")
+    alpha: NonNegative | Literal["auto"] = _key("auto", "The temperature, or `auto` to learn it.")
+    target_entropy: Real | Literal["auto"] = _key("auto", "`auto` is minus the number of action elements.")
+    reward_scale: Positive = _key(1.0, "Rewards are multiplied by this.")
+
+
+class OacConfig(Table):
+    beta_ub: NonNegative = _key(4.66, "β: the weight of the critics' disagreement in the upper bound.")
+    delta: NonNegative = _key(23.53, "δ: the KL divergence between the exploring and the trained policy.")
+
+
+class EvalConfig(Table):
+    every_steps: Whole = _key(0, "Save and play a policy at each multiple of this; 0 is never.")
+    episodes: Count = _key(10, "Episodes per evaluation.")
+    sample: bool = _key(False, "Sample actions instead of taking the likeliest.")
+    max_steps: Count = _key(27_000, "The step cap that ends a stuck game, if the env has no time limit.")
+
+
+class CheckpointConfig(Table):
+    every_seconds: NonNegative = _key(60.0, "The least time between checkpoints; 0 is every update.")
+    keep: Count = _key(3, "Checkpoints kept.")
+
+
+class LearnerConfig(Table):
+    threads: Annotated[Count, Field(le=1024)] = _key(1, "Torch threads. Unset, more for large networks.")
+
+
+class InferenceConfig(Table):
+    slots: Count = _key(1, "Groups per forward pass. Unset, 1 on a CPU and up to 4,096 rows on CUDA.")
+
+
+class Extension(Table):
+    at: Whole
+    planned: Count
+
+
+class Config(Table):
+    algo: Literal["ppo", "sac", "oac"] = _key("ppo", "`ppo`, `sac` or `oac`.")
+    steps: Count = _key(300_000, "Steps to train for, rounded up to whole horizons.")
+    seed: Whole = _key(0, "The seed of every random number in the run.")
+    init_from: str | None = _key(None, "A run whose last policy gives the first weights.")
+    extensions: list[Extension] = _key(
+        [], "Written when a run is extended: until step `at`, schedules aimed at `planned` steps."
+    )
+    env: EnvConfig = EnvConfig()
+    atari: AtariConfig = AtariConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    policy: PolicyConfig = PolicyConfig()
+    ppo: PpoConfig = PpoConfig()
+    sac: SacConfig = SacConfig()
+    oac: OacConfig = OacConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    learner: LearnerConfig = LearnerConfig()
+    inference: InferenceConfig = InferenceConfig()
+
+    @cached_property
+    def horizon_steps(self) -> int:
+        return self.env.count * self.rollout.horizon
+
+    @cached_property
+    def horizons(self) -> int:
+        return -(-self.steps // self.horizon_steps)
+
+    @cached_property
+    def groups(self) -> int:
+        return math.ceil(self.env.count / self.env.group_size)
+
+    def group_envs(self, group: int) -> range:
+        """The envs of a group. The last group may be smaller than the others."""
+        first = group * self.env.group_size
+        return range(first, min(first + self.env.group_size, self.env.count))
+
+    def acting_version(self, horizon: int) -> int:
+        return max(0, horizon - self.rollout.lag)
+
+    def remaining_share(self, horizon: int) -> float:
+        """How much of the run lay ahead at `horizon`, by the plan of that time."""
+        done = horizon * self.horizon_steps
+        planned = next((past.planned for past in self.extensions if done < past.at), self.steps)
+        return 1 - horizon / math.ceil(planned / self.horizon_steps)
+
+
+OPERATIONAL = ("env.step_timeout", "env.max_faults", "env.replay", "env.accept_new_code", "checkpoint", "eval")
+"""Keys and tables that do not change the weights, so they may change when a run resumes."""

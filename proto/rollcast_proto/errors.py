@@ -1,0 +1,28 @@
+"""The errors that end a command with a message instead of a traceback."""
+
+
+class RollcastError(RuntimeError):
+    """The run or the command failed. The text names the cause."""
+
+    exit_status = 1
+
+
+class UsageError(RollcastError, ValueError):
+    """Bad usage or config. The text names the cause and the fix."""
+
+    exit_status = 2
+
+
+class ProtocolError(ValueError):
+    """A message that cannot be used. Its receiver drops it, counts it and goes on."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, bar newlines, so that text from an env cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def missing_extra(purpose: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{purpose} needs the `{extra}` extra. In Rollcast's checkout, run: pip install '.[{extra}]'"
+    )

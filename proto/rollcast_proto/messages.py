@@ -1,0 +1,229 @@
+"""Every message on the wire. proto/README.md says who sends which, and when."""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from rollcast_proto.config import AtariConfig, Config, EnvConfig
+from rollcast_proto.spaces import EnvSpec
+
+if TYPE_CHECKING:
+    from rollcast_proto.spaces import Array
+else:
+    Array = np.ndarray
+
+PROTOCOL_VERSION = 1
+
+Index = Annotated[int, Field(strict=True, ge=0, lt=2**62)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Name = Annotated[str, Field(max_length=255)]
+
+
+class End(IntEnum):
+    """How step t ended.
+
+    The timestep contract: at index t the policy saw observation t under mask t, and gave action t,
+    log-probability t and value t. The env answered with reward t and end t. Observation t+1 is what
+    the policy sees next, so from TERMINATED on it is the first of a new episode.
+    """
+
+    NONE = 0
+    LIFE_LOST = 1  # terminal for returns and memory, but the game and its frame stack go on
+    TERMINATED = 2
+    TRUNCATED = 3
+    FAULT = 4  # step t is void, and the episode was cut short before it
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True, extra="forbid", defer_build=True)
+
+
+class Message(Record):
+    incarnation: Index = 0
+    """The life of the learner that this belongs to; 0 until a worker has heard from it."""
+
+
+class RestartPoint(Record):
+    """What rebuilds a group of n envs at a horizon's start.
+
+    Env i was seeded with `seeds[i]`, and has since taken the last `ages[i]` of the L logged steps.
+    """
+
+    seeds: Array  # [n] int64
+    ages: Array  # [n] int64
+    actions: Array  # [L, n, width] float32
+    rewards: Array  # [L, n] float64
+    ends: Array  # [L, n] uint8
+    checksum: Index  # of the observations that the horizon starts with
+    state: Array | None  # [n, state size] float32
+
+
+# Joining and leaving
+
+
+class ServerHello(Message):
+    name: Name
+
+
+class ReplicaHello(Message):
+    name: Name
+    address: Name
+    cuda: bool
+
+
+class Inspect(Message):
+    env: EnvConfig
+    atari: AtariConfig
+    probe: bool
+
+
+class Report(Message):
+    spec: EnvSpec
+    code: Name  # a hash of the user's env code
+    versions: dict[Name, Name]
+    unrepeatable: str | None = None
+    fault: str | None = None
+
+
+class Start(Message):
+    config: Config
+    spec: EnvSpec
+    state_size: Index
+
+
+class Replicas(Message):
+    addresses: list[Name]
+
+
+class Ready(Message):
+    probe: Name = ""  # a replica's hash of its answer to a fixed request
+
+
+class Leave(Message):
+    pass
+
+
+class Refused(Message):
+    reason: str
+
+
+class Failure(Message):
+    reason: str
+    usage: bool
+
+
+class Finish(Message):
+    failure: str | None = None
+
+
+# Leases
+
+
+class Grant(Message):
+    group: Index
+    lease: Index
+    horizon: Index
+    point: RestartPoint | None  # None starts fresh episodes
+    attempt: Index = 0  # varies the seeds of fresh episodes
+    note: str | None = None  # why fresh episodes make the run inexact
+
+
+class Revoke(Message):
+    group: Index
+    lease: Index
+
+
+class Pulse(Message):
+    work: Index  # rises whenever the server builds, replays or steps
+
+
+class Blame(Message):
+    group: Index | None  # None if the env died while it was being inspected
+    horizon: Index
+    traceback: str
+
+
+class Fragment(Message):
+    """T steps of n envs, with a stack of K frames and E episode ends, counted in (step, env) order."""
+
+    group: Index
+    lease: Index
+    horizon: Index
+    frames: list[Array]  # per part [K + T, n, ...]: observation t is frames t to t + K - 1
+    finals: list[Array]  # per part [E, ...]: the true last frame at each TERMINATED or TRUNCATED
+    masks: Array | None  # [T, n, options] bool
+    actions: Array  # [T, n, width] float32
+    log_probs: Array  # [T, n] float32
+    values: Array  # [T, n] float32
+    rewards: Array  # [T, n] float64, raw
+    ends: Array  # [T, n] uint8
+    first_state: Array | None  # [n, state size], before step 0
+    last_state: Array | None  # [n, state size], after step T - 1
+    final_states: Array | None  # [E, state size], before each reset
+    seeds: Array  # [n] int64, the latest
+    ages: Array  # [n] int64, steps since then
+    infos: list[dict[str, Any]] = []  # with env.info_keys: one per end from TERMINATED on
+    fresh: bool = False  # the episodes that were running before this horizon were abandoned
+    notes: list[str] = []  # why this fragment makes the run inexact
+    seconds: Seconds = 0.0  # from its first actions to its last step
+    server_seconds: Seconds = 0.0  # of those, what the server spent stepping any group
+    step_seconds: Seconds = 0.0  # of those, what it spent stepping this group
+
+
+# Inference
+
+
+class Weights(Message):
+    version: Index
+    values: Array  # [size] float32: the policy's state, flattened in order
+
+
+class Loaded(Message):
+    version: Index
+
+
+class Request(Message):
+    group: Index
+    lease: Index
+    step: Index  # counted from the start of the run
+    version: Index
+    observations: list[Array]  # per part [n, ...], stacked
+    masks: Array | None = None
+    state: Array | None = None
+
+
+class Reply(Message):
+    group: Index
+    lease: Index
+    step: Index
+    actions: Array
+    log_probs: Array
+    values: Array
+    state: Array | None = None
+
+
+# Env servers driven by a user's own loop
+
+
+class Host(Message):
+    env: EnvConfig
+    atari: AtariConfig | None  # None leaves an Atari game as Gymnasium makes it
+    count: Index
+    autoreset: Literal["NextStep", "SameStep", "Disabled"]
+
+
+class Call(Message):
+    number: Index
+    method: Literal["reset", "step", "call", "set_attr", "render", "wrapped"]
+    arguments: Any
+
+
+class Result(Message):
+    number: Index
+    value: Any = None
+    error: str | None = None
+
+
+MESSAGES: dict[str, type[Message]] = {kind.__name__: kind for kind in Message.__subclasses__()}

@@ -1,0 +1,137 @@
+"""Between an env's own observations, actions and masks and the arrays on the wire."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast_proto.spaces import Array, EnvSpec, Part
+
+
+class BadValue(ValueError):
+    """An observation, a reward or a mask that breaks its space."""
+
+
+def pack_part(part: Part, observation: Any, frames: int = 1) -> Array:
+    """Take `part` out of an observation, in its wire shape. With `frames`, its leaves are stacks."""
+    value = observation
+    try:
+        for key in part.path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        raise BadValue(f"the observation has no entry {part.name!r}, which its space has") from None
+    array = np.asarray(value)
+    expected = part.shape if frames == 1 else (frames, *part.shape)
+    if array.shape != expected and not array.size == frames * part.size == 1:
+        raise BadValue(f"{_label(part)} has shape {array.shape}, but its space says {expected}")
+    if array.dtype.kind not in "biuf":
+        raise BadValue(f"{_label(part)} holds {array.dtype} values, not numbers")
+    if part.channels_last:
+        array = np.moveaxis(array, -1, -3)
+    if part.kind == "choice":
+        array = array.reshape(frames, -1) - part.starts
+        if not ((array >= 0) & (array < part.sizes)).all():
+            raise BadValue(f"{_label(part)} is {value}, which is outside its space")
+    return array.reshape(part.stacked_shape(frames))
+
+
+def _label(part: Part) -> str:
+    return f"the observation's {part.name!r}" if part.path else "the observation"
+
+
+def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int, Any], None]:
+    """Give `write(arrays, row, observation)`, which copies each part into `arrays[part][row]`."""
+
+    def write(arrays: Sequence[Array], row: int, observation: Any) -> None:
+        for part, array in zip(parts, arrays, strict=True):
+            array[row] = pack_part(part, observation)
+
+    first = parts[0]
+    if first.path or first.discrete or first.channels_last:
+        return write
+    shape = first.shape
+
+    def write_plain(arrays: Sequence[Array], row: int, observation: Any) -> None:
+        if type(observation) is np.ndarray and observation.shape == shape and first_fits:
+            arrays[0][row] = observation
+        else:
+            write(arrays, row, observation)
+
+    first_fits = first.wire_shape in (shape, (1, *shape))
+    return write_plain
+
+
+def pack_reward(reward: Any) -> float:
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise BadValue(f"the reward must be one number, but it is {reward!r}")
+    return float(array.item())
+
+
+def pack_mask(spec: EnvSpec, mask: Any) -> Array:
+    """Flatten a mask, flat already or nested like the action space, into one bool row."""
+    row = np.concatenate(_mask_leaves(mask)) != 0
+    if row.size != sum(spec.choices):
+        raise BadValue(
+            f"the action mask has {row.size} entries, but the actions have {sum(spec.choices)} options"
+        )
+    first = 0
+    for size in spec.choices:
+        if not row[first : first + size].any():
+            raise BadValue("the action mask is all false: it must allow at least one action")
+        first += size
+    return row
+
+
+def _mask_leaves(mask: Any) -> list[Array]:
+    if isinstance(mask, Mapping):
+        mask = [mask[key] for key in sorted(mask, key=str)]
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        return [leaf for item in mask if item is not None for leaf in _mask_leaves(item)]
+    return [np.ravel(mask)]
+
+
+class ActionUnpacker:
+    """Turns wire actions [n, width] into n actions for `env.step`, each inside the space."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self._parts = spec.action
+        self._steps = []
+        next_column = {False: 0, True: spec.continuous}
+        for part in spec.action:
+            first = next_column[part.discrete]
+            next_column[part.discrete] += part.size
+            self._steps.append(_column_reader(part, slice(first, first + part.size)))
+
+    def __call__(self, actions: Array) -> list[Any]:
+        columns = [read(actions) for read in self._steps]
+        if not self._parts[0].path:
+            return columns[0]
+        return [_nest(list(zip(self._parts, row, strict=True)), 0) for row in zip(*columns, strict=True)]
+
+
+def _column_reader(part: Part, columns: slice) -> Callable[[Array], list[Any]]:
+    shape, dtype = (-1, *part.shape), np.dtype(part.dtype)
+    starts = np.array(part.starts, dtype=np.int64)
+    low, high = part.bounds()
+
+    def read_discrete(actions: Array) -> list[Any]:
+        return list((actions[:, columns] + starts).astype(dtype).reshape(shape))
+
+    def read_box(actions: Array) -> list[Any]:
+        values = actions[:, columns] if dtype.kind == "f" else np.rint(actions[:, columns])
+        clipped = np.minimum(np.maximum(values, low), high).astype(dtype).reshape(shape)
+        return list(clipped) if part.shape else [np.asarray(value) for value in clipped]
+
+    return read_discrete if part.discrete else read_box
+
+
+def _nest(leaves: list[tuple[Part, Any]], depth: int) -> Any:
+    first, value = leaves[0]
+    if depth == len(first.path):
+        return value
+    branches: dict[str | int, list[tuple[Part, Any]]] = {}
+    for leaf in leaves:
+        branches.setdefault(leaf[0].path[depth], []).append(leaf)
+    nested = {key: _nest(branch, depth + 1) for key, branch in branches.items()}
+    return nested if first.nesting[depth] == "dict" else tuple(nested.values())

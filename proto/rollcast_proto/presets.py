@@ -1,0 +1,53 @@
+"""Defaults by family of env. Each layer lists only what differs from those under it."""
+
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.settings import merge
+from rollcast_proto.spaces import EnvSpec
+
+CLASSIC: Settings = {
+    "steps": 100_000,
+    "ppo": {"epochs": 10, "gamma": 0.98, "gae_lambda": 0.9, "entropy_coef": 0.0},
+    "sac": {"lr": 1e-3},
+}
+
+MUJOCO: Settings = {
+    "steps": 1_000_000,
+    "rollout": {"horizon": 128},
+    "ppo": {"epochs": 10, "minibatch": 256, "lr": 6e-4, "entropy_coef": 0.0},
+    "sac": {"warmup_steps": 5000},
+}
+
+CONTINUOUS: Settings = {"ppo": {"entropy_coef": 0.0}}
+
+PIXELS: Settings = {
+    "steps": 1_000_000,
+    "policy": {"hidden": [512]},
+    "ppo": {"epochs": 4, "lr": 2.5e-4},
+}
+
+ATARI: Settings = {
+    "steps": 10_000_000,
+    "env": {"frame_stack": 4},
+    "ppo": {"epochs": 3, "lr": 5e-4, "clip": 0.1, "normalize_reward": False},
+}
+
+MEMORY: Settings = {"rollout": {"horizon": 32}}
+
+OFF_POLICY: Settings = {
+    "env": {"count": 4},
+    "rollout": {"horizon": 16},
+    "policy": {"hidden": [256, 256], "normalize_obs": False},
+}
+
+FAMILIES = {"classic": CLASSIC, "mujoco": MUJOCO, "atari": ATARI}
+
+
+def preset(asked: Config, spec: EnvSpec) -> Settings:
+    """The defaults for this env, given the algorithm and the memory that the user asked for."""
+    return merge(
+        CONTINUOUS if not spec.choices else {},
+        PIXELS if spec.has_images else {},
+        FAMILIES.get(spec.family, {}),
+        MEMORY if asked.policy.recurrent != "none" else {},
+        OFF_POLICY if asked.algo != "ppo" else {},
+    )

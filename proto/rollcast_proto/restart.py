@@ -1,0 +1,43 @@
+"""Restart points: the learner builds them from fragments, and env servers replay them."""
+
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from rollcast_proto.messages import Fragment, RestartPoint
+from rollcast_proto.spaces import Array
+
+MAX_REPLAY_STEPS = 50_000
+"""An env that has gone longer than this without a seed is not replayed."""
+
+
+def checksum(frames: Iterable[Array]) -> int:
+    value = 0
+    for frame in frames:
+        value = zlib.crc32(np.ascontiguousarray(frame).data, value)
+    return value
+
+
+def advance(point: RestartPoint | None, fragment: Fragment) -> RestartPoint | None:
+    """The point at the end of `fragment`, from the one at its start; None if the log falls short."""
+    length = int(fragment.ages.max())
+    earlier = length - len(fragment.ends)
+    if length > MAX_REPLAY_STEPS or earlier > (len(point.ends) if point else 0):
+        return None
+
+    def log(name: str) -> Array:
+        new: Array = getattr(fragment, name)
+        if earlier <= 0:
+            return new[-earlier:].copy()
+        return np.concatenate([getattr(point, name)[-earlier:], new])
+
+    return RestartPoint(
+        seeds=fragment.seeds,
+        ages=fragment.ages,
+        actions=log("actions"),
+        rewards=log("rewards"),
+        ends=log("ends"),
+        checksum=checksum(frames[-1] for frames in fragment.frames),
+        state=fragment.last_state,
+    )

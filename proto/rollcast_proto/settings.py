@@ -1,0 +1,216 @@
+"""Reading, merging and checking the settings that a user gives in files and flags."""
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.errors import UsageError
+
+MAX_FILE_BYTES = 128 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+
+
+def read_settings(path: Path) -> Settings:
+    """Read and check a TOML or YAML file."""
+    try:
+        parse = {".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}.get(path.suffix.lower())
+        if parse is None:
+            raise UsageError("a config's name must end in .toml, .yaml or .yml.")
+        settings = parse(_read_text(path))
+        if not isinstance(settings, dict | None):
+            raise UsageError("a config must be a table of keys and values.")
+        return check_settings(settings or {})
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
+    except RecursionError:
+        raise UsageError(f"{path}: it nests more than {MAX_DEPTH} levels deep.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"a config may be at most {MAX_FILE_BYTES // 1024} KiB.")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Reads `3e-4` as a number, as YAML 1.2 does, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise UsageError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}.")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _parse_yaml(text: str) -> Any:
+    # Aliases can stand for exponentially many values, so count those before building any.
+    open_nodes: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    values = 0
+    for event in yaml.parse(text, _YamlLoader):
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = values - before
+        if len(open_nodes) > MAX_DEPTH:
+            raise RecursionError
+        if values > MAX_VALUES:
+            raise UsageError(f"a config may hold at most {MAX_VALUES:,} values, aliases expanded.")
+    return yaml.load(text, _YamlLoader)
+
+
+def parse_assignment(text: str) -> Settings:
+    """Read `--set KEY=VALUE`. The value is TOML, or else a bare word."""
+    key, equals, raw = (piece.strip() for piece in text.partition("="))
+    if not equals or not key:
+        raise UsageError(f"--set takes KEY=VALUE, such as ppo.lr=3e-4, not {text!r}.")
+    try:
+        value = tomllib.loads(f"value = {raw}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        if raw.startswith(("[", "{")):
+            raise UsageError(
+                f'--set {key}: {raw[:80]} is not TOML. Quote the words in it, as in ["a", "b"].'
+            ) from None
+        value = {"True": True, "False": False}.get(raw, raw)
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return dict(value)
+
+
+def merge(*layers: Mapping[str, Any]) -> Settings:
+    """Lay each layer over those before it, table by table."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            both_tables = isinstance(value, Mapping) and isinstance(below, Mapping)
+            merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def check_settings(settings: Mapping[str, Any]) -> Settings:
+    """Check each key and value alone, and give them back in their proper types."""
+    return validate(_plain(_without_blanks(settings), "", 0)).model_dump(exclude_unset=True)
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = _key_of(problem["loc"], problem["type"] == "extra_forbidden")
+            problems.setdefault(key, _explain(key, problem["type"], problem["msg"], problem["input"]))
+        raise UsageError(" ".join(list(problems.values())[:5])) from None
+
+
+def _without_blanks(settings: Mapping[str, Any]) -> Settings:
+    """An empty YAML value for a key or a table leaves it unset."""
+    return {
+        key: {k: v for k, v in value.items() if v is not None} if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if value is not None
+    }
+
+
+def _plain(value: Any, key: str, depth: int) -> Any:
+    """Reduce a value to what config.toml and the wire can both hold."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{key[:60]} nests more than {MAX_DEPTH} levels deep.")
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(k): _plain(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, key, depth + 1) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    raise UsageError(
+        f"{key} is {value!r}, which config.toml cannot hold. Use text, numbers, booleans, lists and tables."
+    )
+
+
+def known_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if isinstance(field.default, BaseModel):
+            yield from known_keys(type(field.default), f"{prefix}{name}.")
+
+
+def _key_of(location: tuple[int | str, ...], unknown: bool) -> str:
+    key = ".".join(map(str, location))
+    return key if unknown else max((k for k in known_keys() if f"{key}.".startswith(f"{k}.")), key=len)
+
+
+def _explain(key: str, kind: str, message: str, value: Any) -> str:
+    if kind == "extra_forbidden":
+        return f"{key} is not a config key. {_suggestion(key)}"
+    if kind == "model_type":
+        message = "it must be a table of keys"
+    message = message.removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{key} is {repr(value)[:80]}, but {message}."
+
+
+_OTHER_NAMES = {"learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count"}
+
+
+def _suggestion(key: str) -> str:
+    keys = list(known_keys())
+    table, _, name = key.lower().replace("-", "_").rpartition(".")
+    name = _OTHER_NAMES.get(name, name)
+    key = f"{table}.{name}".lstrip(".")
+    if key in keys and table and "." not in table:
+        return f"Did you mean {key}, with `{name}` inside the table `{table}`?"
+    close = [k for k in keys if k.rpartition(".")[2] == name] or difflib.get_close_matches(key, keys, 1, 0.7)
+    return f"Did you mean {' or '.join(close)}?" if close else "`rollcast config ENV` prints them all."
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(config.model_dump(exclude_none=True))

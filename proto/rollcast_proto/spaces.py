@@ -1,0 +1,129 @@
+"""An env's spaces as the services see them: flat lists of parts, with no simulator behind them."""
+
+import math
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Array = NDArray[Any]
+Family = Literal["classic", "mujoco", "atari", "other"]
+Size = Annotated[int, Field(ge=1)]
+
+
+class Part(BaseModel):
+    """One leaf of a possibly nested space.
+
+    `vector` is a Box, `image` a Box that holds a picture, `choice` a Discrete or MultiDiscrete, and
+    `bits` a MultiBinary. `shape` and `dtype` are the env's own; the wire's are derived from them.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    path: tuple[str | int, ...] = ()
+    nesting: tuple[Literal["dict", "tuple"], ...] = ()
+    kind: Literal["vector", "image", "choice", "bits"]
+    shape: tuple[Size, ...]
+    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")
+    # Per element for an action's Box, with None for no bound; one value for a whole image.
+    low: tuple[float | None, ...] = ()
+    high: tuple[float | None, ...] = ()
+    # Per element for `choice` and `bits`.
+    sizes: tuple[Size, ...] = ()
+    starts: tuple[int, ...] = ()
+    channels_last: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.path) != len(self.nesting):
+            raise ValueError("path and nesting differ in length")
+        if self.discrete and not len(self.sizes) == len(self.starts) == self.size:
+            raise ValueError("a discrete part needs a size and a start per element")
+        if self.kind == "image" and (len(self.shape) < 2 + self.channels_last or len(self.high) != 1):
+            raise ValueError("an image needs a height, a width and a highest value")
+        return self
+
+    @cached_property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def discrete(self) -> bool:
+        return self.kind in ("choice", "bits")
+
+    @cached_property
+    def wire_shape(self) -> tuple[int, ...]:
+        """One frame on the wire. Images are (C, H, W), and nothing is a scalar."""
+        if self.kind == "image":
+            height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+            return (self.size // (height * width), height, width)
+        return (self.size,) if self.kind == "choice" else self.shape or (1,)
+
+    @cached_property
+    def wire_dtype(self) -> np.dtype[Any]:
+        if self.kind == "choice":
+            return np.dtype(np.int64)
+        compact = self.kind == "bits" or (self.kind == "image" and self.dtype == "uint8")
+        return np.dtype(np.uint8 if compact else np.float32)
+
+    def stacked_shape(self, frames: int) -> tuple[int, ...]:
+        """Frames are joined along the first axis, oldest first."""
+        first, *rest = self.wire_shape
+        return (frames * first, *rest)
+
+    def bounds(self) -> tuple[Array, Array]:
+        low = [-math.inf if value is None else value for value in self.low]
+        high = [math.inf if value is None else value for value in self.high]
+        return np.array(low), np.array(high)
+
+    def __str__(self) -> str:
+        label = f"{self.name}: " if self.path else ""
+        options = f" of {max(self.sizes)}" if self.kind == "choice" else ""
+        return f"{label}{self.kind}{options} {list(self.shape)} {self.dtype}"
+
+
+class EnvSpec(BaseModel):
+    """All that the learner and the replicas know about the env.
+
+    On the wire an action is one float32 row: every Box element, unclipped, and then every discrete
+    element as an index from 0. A mask is one bool row with the options of every discrete element.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    family: Family
+    observation: tuple[Part, ...] = Field(min_length=1)
+    action: tuple[Part, ...] = Field(min_length=1)
+    masked: bool = False
+    sticky_actions: float = 0.0
+
+    @cached_property
+    def continuous(self) -> int:
+        return sum(part.size for part in self.action if not part.discrete)
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        return tuple(size for part in self.action for size in part.sizes)
+
+    @cached_property
+    def action_width(self) -> int:
+        return self.continuous + len(self.choices)
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(part.kind == "image" for part in self.observation)
+
+    def action_bounds(self) -> tuple[Array, Array]:
+        """The bounds of the continuous columns."""
+        pairs = [part.bounds() for part in self.action if not part.discrete]
+        return np.concatenate([low for low, _ in pairs]), np.concatenate([high for _, high in pairs])
+
+    def __str__(self) -> str:
+        observation, action = (", ".join(map(str, parts)) for parts in (self.observation, self.action))
+        return f"observations ({observation}), {'masked ' if self.masked else ''}actions ({action})"
