@@ -171,7 +171,9 @@ class _Socket:
 
 
 _HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
 
 
@@ -265,7 +267,10 @@ class Dealer(_Socket):
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._connected = True
             events.append(Connected(self))
-        elif event & (_HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED) and not self._ended:
+        elif (
+            event & (_HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            and not self._ended
+        ):
             self._ended = True
             while self._read(events):  # its last words come before the news of its end
                 pass

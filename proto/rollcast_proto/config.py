@@ -226,5 +226,12 @@ class Config(Table):
         return 1 - horizon / math.ceil(planned / self.horizon_steps)
 
 
-OPERATIONAL = ("env.step_timeout", "env.max_faults", "env.replay", "env.accept_new_code", "checkpoint", "eval")
+OPERATIONAL = (
+    "env.step_timeout",
+    "env.max_faults",
+    "env.replay",
+    "env.accept_new_code",
+    "checkpoint",
+    "eval",
+)
 """Keys and tables that do not change the weights, so they may change when a run resumes."""

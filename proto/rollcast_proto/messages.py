@@ -216,14 +216,15 @@ class Host(Message):
 
 class Call(Message):
     number: Index
-    method: Literal["reset", "step", "call", "set_attr", "render", "wrapped"]
+    method: Literal["reset", "step", "call", "set_attr", "has_attr", "wrappers"]
     arguments: Any
 
 
 class Result(Message):
     number: Index
     value: Any = None
-    error: str | None = None
+    error: str | None = None  # a traceback, or a usage message
+    kind: Name = ""  # the exception's class
 
 
 MESSAGES: dict[str, type[Message]] = {kind.__name__: kind for kind in Message.__subclasses__()}

@@ -1,0 +1,38 @@
+"""Choosing a device, and making its arithmetic repeatable."""
+
+import os
+import platform
+
+import numpy as np
+import torch
+
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import Array
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is `auto`, `cpu` or `cuda`."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "no GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
+        raise UsageError(f"--device cuda needs a GPU, but {cause}. Use --device cpu, or auto.")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    return torch.device("cuda")
+
+
+def describe_device(device: torch.device) -> str:
+    """Whatever about this machine could change the bits of a result."""
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+    return f"{hardware}, torch {torch.__version__}, NumPy {np.__version__}"
+
+
+def to_tensor(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Shares memory with `array` where it can. The way to a GPU is through pinned memory, without waiting."""
+    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    if torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor

@@ -1,0 +1,111 @@
+"""From observations on the wire to one row of features, with a fitting encoder for each part."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast_policy.normaliser import Normaliser
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import EnvSpec, Part
+
+
+class _Pixels(nn.Module):
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self._scale = 1 / (part.high[0] or 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Transposed while still bytes: convolutions are fastest with the channels last.
+        return (
+            x.permute(0, 2, 3, 1)
+            .contiguous()
+            .to(torch.float32, copy=True)
+            .mul_(self._scale)
+            .permute(0, 3, 1, 2)
+        )
+
+
+class _OneHot(nn.Module):
+    element: Tensor
+    option: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("element", torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)), False)
+        self.register_buffer("option", torch.cat([torch.arange(size) for size in sizes]), False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.index_select(1, self.element) == self.option).float()
+
+
+class _Float(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
+
+
+class Inputs(nn.Module):
+    """Makes every part a float tensor: Boxes standardised, pictures from 0 to 1, choices one-hot."""
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__()
+        frames = config.env.frame_stack
+        self.parts = nn.ModuleList()
+        self.shapes = []
+        for part in spec.observation:
+            shape = part.stacked_shape(frames)
+            if part.kind == "image":
+                self.parts.append(_Pixels(part))
+            elif part.kind == "choice":
+                self.parts.append(_OneHot(part.sizes * frames))
+                shape = (sum(part.sizes) * frames,)
+            elif part.kind == "vector" and config.policy.normalize_obs:
+                self.parts.append(Normaliser(shape))
+            else:
+                self.parts.append(_Float())
+            self.shapes.append(shape)
+
+    def forward(self, observations: Sequence[Tensor]) -> list[Tensor]:
+        return [convert(x) for convert, x in zip(self.parts, observations, strict=True)]
+
+
+class _Convolutions(nn.Module):
+    """The Nature CNN (Mnih et al. 2015), or three small layers for pictures that it would shrink away."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        channels, height, width = shape
+        large = min(height, width) >= 64
+        self.layers = nn.ModuleList()
+        for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(32, 3, 2)] * 3:
+            self.layers.append(nn.Conv2d(channels, outputs, kernel, stride))
+            channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.width = channels * height * width
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x).relu_()
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class Encoder(nn.Module):
+    """Convolves each picture, and joins the results with the other parts into [B, width]."""
+
+    def __init__(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList()
+        self.width = 0
+        for part, shape in zip(spec.observation, shapes, strict=True):
+            encode = _Convolutions(shape) if part.kind == "image" else nn.Flatten()
+            self.parts.append(encode)
+            self.width += encode.width if isinstance(encode, _Convolutions) else math.prod(shape)
+        self._already_flat = len(shapes) == len(shapes[0]) == 1
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        if self._already_flat:
+            return inputs[0]
+        features: list[Tensor] = [encode(x) for encode, x in zip(self.parts, inputs, strict=True)]
+        return features[0] if len(features) == 1 else torch.cat(features, 1)

@@ -1,0 +1,72 @@
+"""An LSTM or a GRU that runs one step at a time when acting, and over whole sequences when training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast_policy.devices import to_tensor
+from rollcast_proto.spaces import Array
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Sequences cut at episode ends and padded, so that a fused kernel can run them with no resets."""
+
+    rows: list[Tensor]  # per bundle [L, P]: the row of the flat [T × N] input at each place
+    envs: list[Tensor]  # per bundle [P]: whose first state a piece starts from, or N for zeros
+    places: Tensor  # [T × N]: where each row is among the bundles' flat outputs
+
+
+def cut_sequences(cleared: Array, device: torch.device) -> Pieces:
+    """`cleared` [T, N] is true where the memory is cleared after that step."""
+    steps, count = cleared.shape
+    starts = np.ones((count, steps), bool)
+    starts[:, 1:] = cleared[:-1].T
+    env, first = np.nonzero(starts)
+    lengths = np.diff(env * steps + first, append=count * steps)
+    # Padding a crowd of short pieces to one long piece's length would be quadratic, so those part ways.
+    wasteful = len(lengths) * lengths.max() > 3 * cleared.size
+    classes = np.ceil(np.log2(lengths) / 2) if wasteful else np.zeros(len(lengths))
+    rows, envs, places, offset = [], [], np.empty(cleared.size, np.int64), 0
+    for chosen in (classes == value for value in np.unique(classes)):
+        along = np.arange(lengths[chosen].max())[:, None]
+        real = along < lengths[chosen]
+        bundle = np.where(real, (first[chosen] + along) * count + env[chosen], 0)
+        places[bundle[real]] = offset + np.flatnonzero(real)
+        offset += bundle.size
+        rows.append(to_tensor(bundle, device))
+        envs.append(to_tensor(np.where(first[chosen] == 0, env[chosen], count), device))
+    return Pieces(rows, envs, to_tensor(places, device))
+
+
+class Memory(nn.Module):
+    """Its state is [B, state_size]: the hidden values, then an LSTM's cells."""
+
+    def __init__(self, kind: str, inputs: int, size: int) -> None:
+        super().__init__()
+        self._lstm = kind == "lstm"
+        self.cells = nn.LSTM(inputs, size) if self._lstm else nn.GRU(inputs, size)
+        self.state_size = 2 * size if self._lstm else size
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step: `x` [B, inputs] gives the output and the next state."""
+        cells = self.cells
+        weights = cells.weight_ih_l0, cells.weight_hh_l0, cells.bias_ih_l0, cells.bias_hh_l0
+        if not self._lstm:
+            hidden = torch.gru_cell(x, state, *weights)  # type: ignore[arg-type]
+            return hidden, hidden
+        hidden, cell = torch.lstm_cell(x, state.chunk(2, 1), *weights)  # type: ignore[arg-type]
+        return hidden, torch.cat([hidden, cell], 1)
+
+    def unroll(self, x: Tensor, state: Tensor, pieces: Pieces) -> Tensor:
+        """Whole sequences: `x` [T × N, inputs] from `state` [N, state_size] gives [T × N, size]."""
+        states = torch.cat([state, torch.zeros_like(state[:1])])
+        outputs = []
+        for rows, envs in zip(pieces.rows, pieces.envs, strict=True):
+            first = states[envs].unsqueeze(0)
+            start = tuple(half.contiguous() for half in first.chunk(2, 2)) if self._lstm else first
+            output, _ = self.cells(x.index_select(0, rows.flatten()).unflatten(0, rows.shape), start)
+            outputs.append(output.flatten(0, 1))
+        return torch.cat(outputs).index_select(0, pieces.places)

@@ -1,0 +1,27 @@
+"""Optimistic exploration (Ciosek et al. 2019, "Better Exploration with Optimistic Actor-Critic")."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Critics = Callable[[Tensor], Sequence[Tensor]]
+"""Both critics' values [B] of squashed actions [B, A]."""
+
+
+def upper_bound_gradient(mean: Tensor, critics: Critics, beta: float) -> Tensor:
+    """∂Q_UB/∂μ [B, A] through the tanh, where Q_UB = (Q₁ + Q₂)/2 + β·|Q₁ − Q₂|/2."""
+    with torch.enable_grad():
+        mean = mean.detach().requires_grad_()
+        first, second = critics(mean.tanh())
+        bound = (first + second) / 2 + beta * (first - second).abs() / 2
+        return torch.autograd.grad(bound.sum(), mean)[0]
+
+
+def optimistic_mean(mean: Tensor, deviation: Tensor, critics: Critics, beta: float, delta: float) -> Tensor:
+    """The pre-tanh mean [B, A] that raises Q_UB most within a KL divergence of δ, row by row."""
+    gradient = upper_bound_gradient(mean, critics, beta)
+    direction = deviation**2 * gradient
+    norm = (gradient * direction).sum(-1, keepdim=True).sqrt()
+    return mean + math.sqrt(2 * delta) * direction / (norm + 1e-5)

@@ -1,0 +1,55 @@
+"""Rollcast: distributed reinforcement learning that ends in the same weights on any number of servers.
+
+Names are imported on first use, so that commands and env servers do not pay for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollcast import sb3 as sb3
+    from rollcast.agent import Agent as Agent
+    from rollcast.agent import load as load
+    from rollcast.agent import make_env as make_env
+    from rollcast.collectors.env_pool import EnvPool as EnvPool
+    from rollcast.collectors.paths import MdpPathCollector as MdpPathCollector
+    from rollcast.collectors.paths import PathCollector as PathCollector
+    from rollcast.collectors.paths import rollout as rollout
+    from rollcast.collectors.remote_paths import RemoteMdpPathCollector as RemoteMdpPathCollector
+    from rollcast.collectors.remote_paths import RemotePathCollector as RemotePathCollector
+    from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
+    from rollcast.collectors.vector_env import VectorEnv as VectorEnv
+    from rollcast.launch.training import Run as Run
+    from rollcast.launch.training import train as train
+    from rollcast_learner.returns import gae as gae
+    from rollcast_proto.errors import RollcastError as RollcastError
+    from rollcast_proto.errors import UsageError as UsageError
+
+_EXPORTS = {
+    "rollcast.agent": ("Agent", "load", "make_env"),
+    "rollcast.collectors.env_pool": ("EnvPool",),
+    "rollcast.collectors.paths": ("MdpPathCollector", "PathCollector", "rollout"),
+    "rollcast.collectors.remote_paths": ("RemoteMdpPathCollector", "RemotePathCollector"),
+    "rollcast.collectors.torch_envs": ("make_vec_envs",),
+    "rollcast.collectors.vector_env": ("VectorEnv",),
+    "rollcast.launch.training": ("Run", "train"),
+    "rollcast_learner.returns": ("gae",),
+    "rollcast_proto.errors": ("RollcastError", "UsageError"),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sb3":
+        return importlib.import_module("rollcast.sb3")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("rollcast")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollcast' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,0 +1,83 @@
+"""Flags that several commands share. Each can also be set as `ROLLCAST_<FLAG>`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollcast_runtime.address import Address
+from rollcast_runtime.keys import Key
+from rollcast_runtime.logs import configure_logging
+from rollcast_runtime.service import ServiceOptions
+from rollcast_runtime.sockets import Security
+
+
+class DeviceName(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+
+
+class Level(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+
+
+def flag(name: str, text: str, metavar: str | None = None, **more: Any) -> Any:
+    variable = "ROLLCAST_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=variable, show_envvar=False, **more)
+
+
+Env = Annotated[
+    str | None,
+    typer.Argument(
+        help="A Gymnasium id, module:Id, module:factory or path/to/file.py:factory.",
+        metavar="ENV",
+        envvar="ROLLCAST_ENV",
+        show_envvar=False,
+    ),
+]
+RunPath = Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")]
+Steps = Annotated[str | None, flag("steps", "Steps to train for: 1e6, 1_000_000 or 1M.", "N")]
+Seed = Annotated[str | None, flag("seed", "The run's seed; 0 unless set.", "S")]
+Algo = Annotated[str | None, flag("algo", "The algorithm; ppo unless set.", "ppo|sac|oac")]
+Out = Annotated[Path | None, flag("out", "The run's folder. The same one resumes.", "DIR")]
+ConfigFile = Annotated[Path | None, flag("config", "A TOML or YAML file of settings.", "FILE")]
+Assignments = Annotated[
+    list[str] | None, flag("set", "One setting, such as ppo.lr=1e-3. Repeatable.", "KEY=VALUE")
+]
+InitFrom = Annotated[str | None, flag("init-from", "Start from this run's last weights.", "RUN")]
+MaxTime = Annotated[str | None, flag("max-time", "Save and stop after this long, such as 8h.", "TIME")]
+Device = Annotated[DeviceName, flag("device", "Where the network runs.")]
+Learner = Annotated[str, flag("learner", "The learner's --bind address.", "HOST:PORT")]
+Patience = Annotated[str | None, flag("patience", "Exit 1 after this long without a learner.", "TIME")]
+Http = Annotated[str | None, flag("http", "Serve /healthz, /readyz and /metrics here.", "HOST:PORT")]
+KeyFile = Annotated[Path | None, flag("key", "The run's key, from `rollcast keygen`.", "FILE")]
+Insecure = Annotated[bool, flag("insecure", "Allow other hosts without a key.")]
+PeerTimeout = Annotated[
+    float, flag("peer-timeout", "Seconds of silence that lose a peer.", "SECONDS", min=0.5)
+]
+LogFormat = Annotated[Format, flag("log-format", "How logs are written.")]
+LogLevel = Annotated[Level, flag("log-level", "The least level that is logged.")]
+At = Annotated[str, typer.Option("--at", help="Which policy.", metavar="best|last|STEPS")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def address(text: str | None, name: str) -> Address | None:
+    return None if text is None else Address.parse(text, name)
+
+
+def service_options(
+    role: str, http: str | None, key: Path | None, insecure: bool, timeout: float, form: Format, level: Level
+) -> ServiceOptions:
+    configure_logging(role, form, level)
+    return ServiceOptions(
+        address(http, "--http"), Security(Key.read(key) if key else None, insecure), timeout
+    )

@@ -1,0 +1,125 @@
+"""The commands that look at envs, configs and runs."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollcast.cli import options as o
+from rollcast.run_settings import gather_settings
+from rollcast_proto.errors import UsageError
+from rollcast_runtime.logs import configure_logging
+from rollcast_runtime.runfolder import RunFolder
+
+
+def evaluate(
+    run: o.RunPath,
+    episodes: Annotated[int | None, typer.Option(help="The run's eval.episodes unless set.", min=1)] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Chooses the episodes; the run's unless set.", min=0)
+    ] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Sample actions instead of the likeliest.")
+    ] = False,
+    at: o.At = "last",
+    env: Annotated[str | None, typer.Option(help="Play another env with the same spaces.")] = None,
+    video: Annotated[Path | None, typer.Option(help="Record the first episode as .mp4 or .gif.")] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
+    ] = False,
+    as_json: o.AsJson = False,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Play a trained policy, and print its scores."""
+    configure_logging("eval", log_format, log_level)
+    if watch:
+        if video or env or at != "last":
+            raise UsageError(
+                "--watch plays every saved policy on the run's env: leave out --at, --env and --video."
+            )
+        from rollcast.watch import watch_run
+
+        return watch_run(RunFolder(run), episodes, seed, sample)
+    from rollcast.evaluation import evaluate_run
+
+    scores = evaluate_run(run, at, env, episodes, seed, sample, video)
+    print(json.dumps(scores.as_dict()) if as_json else scores)
+
+
+def config(
+    env: o.Env = None,
+    steps: o.Steps = None,
+    seed: o.Seed = None,
+    algo: o.Algo = None,
+    out: o.Out = None,
+    config: o.ConfigFile = None,
+    assignments: o.Assignments = None,
+    init_from: o.InitFrom = None,
+    max_time: o.MaxTime = None,
+    device: o.Device = o.DeviceName.auto,
+) -> None:
+    """Print the config that `train` would resolve from the same flags, as TOML."""
+    from rollcast.check import resolved_config
+    from rollcast_proto.settings import to_toml
+
+    settings = gather_settings(
+        env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
+    )
+    print(to_toml(resolved_config(settings, device)), end="")
+
+
+def check(
+    env: o.Env = None, algo: o.Algo = None, config: o.ConfigFile = None, assignments: o.Assignments = None
+) -> None:
+    """Look an env over: its spaces, its preset, mistakes in its API, its speed, and whether it repeats."""
+    from rollcast.check import check_env
+
+    findings = check_env(gather_settings(env, config, assignments or (), algo=algo))
+    print(findings)
+    raise typer.Exit(findings.exit_status)
+
+
+def status(
+    target: Annotated[
+        str, typer.Argument(help="A run's folder, or its learner's --http.", metavar="RUN|URL")
+    ],
+    as_json: o.AsJson = False,
+) -> None:
+    """Show a run's progress, its servers and its bottleneck."""
+    from rollcast.status import fetch_status, status_text
+
+    found = fetch_status(target)
+    print(json.dumps(found, indent=2) if as_json else status_text(found))
+
+
+def plot(
+    runs: Annotated[
+        list[Path], typer.Argument(help="Runs that differ only by seed share a band.", metavar="RUN...")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="A .png, .svg or .pdf; plot.png in the first run unless set.")
+    ] = None,
+    x: Annotated[str, typer.Option("--x", help="The horizontal axis.", metavar="steps|time")] = "steps",
+    key: Annotated[
+        list[str] | None, typer.Option(help="An info key to plot; all numeric ones unless set.")
+    ] = None,
+) -> None:
+    """Plot returns, evaluations and info keys."""
+    from rollcast.plots import plot_runs
+
+    out = out or runs[0] / "plot.png"
+    plot_runs(runs, out, x, key)
+    print(out)
+
+
+def export(
+    run: o.RunPath,
+    onnx: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")],
+    at: o.At = "last",
+) -> None:
+    """Write the greedy policy as ONNX, once ONNX Runtime has been seen to agree with it."""
+    from rollcast.export import export_onnx
+
+    print(export_onnx(run, onnx, at))

@@ -1,0 +1,191 @@
+"""The commands that run services. Each imports its service late, to stay quick and free of torch."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollcast.cli import options as o
+from rollcast.launch.children import supervise_workers
+from rollcast.run_settings import gather_settings, parse_duration
+from rollcast_proto.errors import UsageError
+from rollcast_runtime.address import Address
+from rollcast_runtime.keys import generate_key
+from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.service import PEER_TIMEOUT
+
+DEFAULT_LEARNER = "127.0.0.1:5555"
+
+
+def _seconds(text: str | None) -> float | None:
+    return None if text is None else parse_duration(text)
+
+
+def train(
+    env: o.Env = None,
+    steps: o.Steps = None,
+    seed: o.Seed = None,
+    algo: o.Algo = None,
+    out: o.Out = None,
+    config: o.ConfigFile = None,
+    assignments: o.Assignments = None,
+    init_from: o.InitFrom = None,
+    max_time: o.MaxTime = None,
+    env_servers: Annotated[
+        int | None, o.flag("env-servers", "One a core, up to 4, unless set.", "N", min=0)
+    ] = None,
+    inference_servers: Annotated[int, o.flag("inference-servers", "Replicas to start.", "N", min=0)] = 1,
+    device: o.Device = o.DeviceName.auto,
+    ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster run the workers.", "ADDRESS")] = None,
+    bind: Annotated[str | None, o.flag("bind", "Let further workers join here.", "HOST:PORT")] = None,
+    http: o.Http = None,
+    key: o.KeyFile = None,
+    insecure: o.Insecure = False,
+    peer_timeout: o.PeerTimeout = PEER_TIMEOUT,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Train an agent: start the learner, inference and env servers, and restart any that dies."""
+    from rollcast.launch.training import Launch, launch, new_folder
+
+    options = o.service_options("train", http, key, insecure, peer_timeout, log_format, log_level)
+    settings = gather_settings(
+        env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
+    )
+    address = o.address(bind, "--bind")
+    if address is None and 0 in (env_servers, inference_servers):
+        raise UsageError(
+            "a run needs an env server and a replica. Start at least one, or let them join with --bind."
+        )
+    if address is not None and ray is None:
+        options.security.require(address)
+    folder = RunFolder(out or new_folder(settings))
+    plan = Launch(
+        env_servers, inference_servers, device, _seconds(max_time), address, options.http,
+        key, insecure, peer_timeout, log_format, log_level, ray=ray,
+    )  # fmt: skip
+    status = launch(settings, folder, plan)
+    if summary := read_json(folder / "summary.json"):
+        print(json.dumps({"out": str(folder.path), **summary}, indent=2))
+        if summary["status"] == "interrupted" and log_format is o.Format.text:
+            print(f"To go on, run the same command with --out {folder.path}", file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def learner(
+    env: o.Env = None,
+    steps: o.Steps = None,
+    seed: o.Seed = None,
+    algo: o.Algo = None,
+    out: o.Out = None,
+    config: o.ConfigFile = None,
+    assignments: o.Assignments = None,
+    init_from: o.InitFrom = None,
+    max_time: o.MaxTime = None,
+    bind: Annotated[str, o.flag("bind", "Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
+    device: o.Device = o.DeviceName.auto,
+    expect_env_servers: Annotated[int, o.flag("expect-env-servers", "Wait up to 30 s for so many.", "N")] = 1,
+    expect_replicas: Annotated[int, o.flag("expect-replicas", "Wait up to 30 s for so many.", "N")] = 1,
+    linger: Annotated[float, o.flag("linger", "At the end, tell latecomers for so long.", "SECONDS")] = 3.0,
+    http: o.Http = None,
+    key: o.KeyFile = None,
+    create_key: Annotated[bool, o.flag("create-key", "Make the --key file if it is missing.")] = False,
+    insecure: o.Insecure = False,
+    peer_timeout: o.PeerTimeout = PEER_TIMEOUT,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Run the learner alone. Env servers and replicas join it, in any order."""
+    from rollcast.launch.training import new_folder
+
+    if create_key and key and not key.exists():
+        generate_key(key)
+    options = o.service_options("learner", http, key, insecure, peer_timeout, log_format, log_level)
+    settings = gather_settings(
+        env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
+    )
+    folder, address = RunFolder(out or new_folder(settings)), Address.parse(bind, "--bind")
+    options.security.require(address)
+    from rollcast_learner.service import Plan, serve
+
+    expected = expect_env_servers, expect_replicas
+    raise typer.Exit(
+        serve(options, Plan(settings, folder, address, device, _seconds(max_time), expected, linger))
+    )
+
+
+def inference(
+    learner: o.Learner = DEFAULT_LEARNER,
+    bind: Annotated[
+        str | None, o.flag("bind", "Where env servers ask; any free port unless set.", "HOST:PORT")
+    ] = None,
+    advertise: Annotated[
+        str | None, o.flag("advertise", "How they reach --bind, behind NAT.", "HOST:PORT")
+    ] = None,
+    device: o.Device = o.DeviceName.auto,
+    patience: o.Patience = None,
+    http: o.Http = None,
+    key: o.KeyFile = None,
+    insecure: o.Insecure = False,
+    peer_timeout: o.PeerTimeout = PEER_TIMEOUT,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Run one inference replica."""
+    options = o.service_options("inference", http, key, insecure, peer_timeout, log_format, log_level)
+    address, own, public = (
+        Address.parse(learner, "--learner"),
+        o.address(bind, "--bind"),
+        o.address(advertise, "--advertise"),
+    )
+    options.security.require(address)
+    from rollcast_inference.service import serve
+
+    raise typer.Exit(
+        serve(options, address, bind=own, advertise=public, device=device, patience=_seconds(patience))
+    )
+
+
+def env_server(
+    learner: o.Learner = DEFAULT_LEARNER,
+    workers: Annotated[
+        int | None,
+        o.flag(
+            "workers", "Run N servers and restart any that dies. Their --http ports count up.", "N", min=1
+        ),
+    ] = None,
+    patience: o.Patience = None,
+    http: o.Http = None,
+    key: o.KeyFile = None,
+    insecure: o.Insecure = False,
+    peer_timeout: o.PeerTimeout = PEER_TIMEOUT,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Run an env server. It needs no torch."""
+    options = o.service_options("env-server", http, key, insecure, peer_timeout, log_format, log_level)
+    address = Address.parse(learner, "--learner")
+    options.security.require(address)
+    if workers is None:
+        from rollcast_env_server.service import serve
+
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # for simulators: parallelism comes from more servers
+        raise typer.Exit(serve(options, address, _seconds(patience)))
+    command: list[object] = ["env-server", "--learner", address, "--peer-timeout", peer_timeout]
+    command += ["--log-format", log_format, "--log-level", log_level, *(["--insecure"] if insecure else [])]
+    command += [*(["--key", key] if key else []), *(["--patience", patience] if patience else [])]
+    first = options.http
+    ports = [
+        ["--http", Address(first.host, first.port and first.port + n)] if first else []
+        for n in range(workers)
+    ]
+    raise typer.Exit(supervise_workers([[*command, *port] for port in ports]))
+
+
+def keygen(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:
+    """Make the key that lets services on different hosts trust each other."""
+    generate_key(file)
+    print(f"Wrote {file}. Give every service --key with this file, and keep it secret.")

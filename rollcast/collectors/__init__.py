@@ -1,0 +1,1 @@
+"""Env servers and collectors for people who bring their own training loop."""

@@ -1,0 +1,56 @@
+"""The progress bar of `train`. Where there is no terminal it is a line now and then."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from rollcast.status import progress_text
+from rollcast_proto.errors import printable
+
+_LINE_SECONDS = 10.0
+
+
+class Display:
+    def __init__(self, show: bool, as_json: bool) -> None:
+        self._show, self._as_json = show, as_json
+        self._next_line, self._shown_steps = 0.0, 0
+        self._bar: Progress | None = None
+        if show and not as_json and sys.stderr.isatty():
+            columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(
+                *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
+            )
+            self._task = self._bar.add_task("starting", total=None)
+            self._bar.start()
+
+    def relay(self, line: str) -> None:
+        """Show a line from a service, above the bar."""
+        line = printable(line.expandtabs())
+        if self._bar:
+            self._bar.console.out(line, highlight=False)
+        else:
+            sys.stderr.write(f"{line}\n")
+
+    def update(self, status: Mapping[str, Any]) -> None:
+        steps, over = status["steps"], status["status"] != "running"
+        if self._bar:
+            text = progress_text(status)
+            self._bar.update(
+                self._task, completed=steps, total=status["total_steps"], description=text, refresh=True
+            )
+        elif self._show and steps != self._shown_steps and (over or time.monotonic() >= self._next_line):
+            self._next_line, self._shown_steps = time.monotonic() + _LINE_SECONDS, steps
+            fields = {
+                key: status[key] for key in ("steps", "mean_return", "steps_per_second", "seconds_left")
+            }
+            record = json.dumps({"event": "progress", "role": "train", "level": "info", **fields})
+            self.relay(record if self._as_json else progress_text(status))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

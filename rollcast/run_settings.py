@@ -1,0 +1,39 @@
+"""The settings of a run, from its flags and its file. Flags beat the file."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollcast_proto.config import Settings
+from rollcast_proto.errors import UsageError
+from rollcast_proto.settings import check_settings, merge, parse_assignment, read_settings
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def gather_settings(
+    env: str | None,
+    config: Mapping[str, Any] | str | Path | None,
+    assignments: Iterable[str] = (),
+    **flags: Any,
+) -> Settings:
+    """`flags` are top-level keys; one that is None was not given."""
+    base = read_settings(Path(config)) if isinstance(config, str | Path) else config or {}
+    given = {key: value for key, value in flags.items() if value is not None}
+    settings = check_settings(merge(base, *map(parse_assignment, assignments), given))
+    if env is not None:
+        settings = merge(settings, {"env": {"id": env}})
+    if not settings.get("env", {}).get("id"):
+        raise UsageError(
+            "no env is named. Give one, such as CartPole-v1, or a --config file that has env.id."
+        )
+    return settings
+
+
+def parse_duration(text: str) -> float:
+    """Seconds from `90`, `45s`, `30m`, `8h`, `2d` or `1h30m`."""
+    piece = r"(\d+(?:\.\d+)?)\s*([smhd]|$)\s*"
+    if not re.fullmatch(f"(?:{piece})+", text.strip().lower()):
+        raise UsageError(f"a time must look like 90s, 30m, 8h or 1h30m, not {text!r}.")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(piece, text.strip().lower()))

@@ -1,0 +1,76 @@
+"""`rollcast status`: what a run is doing, from its folder or from its learner's HTTP address."""
+
+import json
+import time
+import urllib.request
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rollcast_proto.errors import RollcastError, UsageError, printable
+from rollcast_runtime.runfolder import read_json
+
+_STALE_SECONDS = 15.0
+_ADVICE = {
+    "envs": "add env servers, or lower env.group_size so that there are groups for them",
+    "inference": "add replicas, raise env.group_size, or give each server more groups to hide the wait",
+    "learner": "try rollout.lag = 1, more learner.threads, a GPU, or fewer epochs",
+}
+
+
+def fetch_status(target: str) -> dict[str, Any]:
+    if Path(target).is_dir() or ":" not in target:
+        status = read_json(Path(target, "status.json"))
+        if not isinstance(status, dict):
+            raise UsageError(
+                f"{target} holds no run. Give a run's --out folder, or its learner's --http address."
+            )
+        if status["status"] == "running" and time.time() - status["time"] > _STALE_SECONDS:
+            status |= {"status": "stopped", "waiting_for": "its learner, which has gone silent"}
+        return status
+    url = (target if "://" in target else f"http://{target}").rstrip("/").removesuffix("/status")
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"{url}/status", timeout=5
+        ) as reply:
+            return dict(json.load(reply))
+    except (OSError, ValueError) as error:
+        raise RollcastError(
+            f"no learner answers at {url}: {error}. Give the learner's --http address."
+        ) from None
+
+
+def progress_text(status: Mapping[str, Any]) -> str:
+    pieces = [f"{status['steps']:,}/{status['total_steps']:,} steps"] if status["total_steps"] else []
+    if status["mean_return"] is not None:
+        pieces.append(f"return {status['mean_return']:,.1f}")
+    if status["waiting_for"]:
+        pieces.append(f"waiting for {status['waiting_for']}")
+    elif status["steps_per_second"]:
+        pieces.append(f"{status['steps_per_second']:,.0f} steps/s")
+        pieces.append(f"{timedelta(seconds=round(status['seconds_left']))} left")
+    return printable("  ".join(pieces))
+
+
+def status_text(status: Mapping[str, Any]) -> str:
+    exact = "exact" if status["exact"] else "not exact"
+    lines = [f"{status['env'] or 'the run'}: {status['status']}, {exact}, {status['recoveries']} recoveries"]
+    lines.append(progress_text(status))
+    if name := status["bottleneck"]:
+        phases = ", ".join(
+            f"{phase} {seconds * 1000:,.0f} ms" for phase, seconds in status["update_seconds"].items()
+        )
+        lines += [f"an update: {phases}", f"bottleneck: {name} ({_ADVICE[name]})"]
+    if status["status"] == "running":
+        lines += ["", f"{'env server':<32}{'steps/s':>10}{'last contact':>14}  groups"]
+        for server in status["env_servers"]:
+            groups = " ".join(map(str, server["groups"])) or "spare"
+            speed, contact = server["steps_per_second"] or 0, server["last_contact_seconds"]
+            lines.append(f"{server['name']:<32}{speed:>10,.0f}{contact:>12.1f} s  {groups}")
+        lines += ["", f"{'replica':<32}{'version':>10}{'last contact':>14}"]
+        lines += [
+            f"{r['name']:<32}{r['version']:>10}{r['last_contact_seconds']:>12.1f} s"
+            for r in status["replicas"]
+        ]
+    return printable("\n".join(lines))

@@ -1,0 +1,1 @@
+"""The env server: builds envs, preprocesses, steps groups and replays them. It never imports torch."""

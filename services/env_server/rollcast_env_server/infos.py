@@ -1,0 +1,54 @@
+"""`env.info_keys`: boiling an episode's infos down to one value per key."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+LONGEST_TEXT = 1000
+LONGEST_TRACE = 100_000
+
+_FOLDS = {"max": max, "min": min, "sum": float.__add__, "mean": float.__add__}
+
+
+def plain(value: Any) -> Any:
+    """A number, a flat list of numbers, text or None, whatever the env put in its info."""
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        value = value.item()
+    if isinstance(value, bool | int):
+        return int(value) if abs(value) < 2**63 else str(value)[:LONGEST_TEXT]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size <= LONGEST_TEXT:
+        return [plain(item) for item in value.flat]
+    return None if value is None else str(value)[:LONGEST_TEXT].encode(errors="replace").decode()
+
+
+class InfoTracker:
+    """Follows one env. A step whose info lacks a key is left out for that key."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = [(key, *key.partition(":")[::2]) for key in keys]
+        self._values: dict[str, Any] = {}
+        self._counts: dict[str, int] = {}
+
+    def add(self, info: Mapping[Any, Any]) -> None:
+        values = self._values
+        for key, name, how in self._keys:
+            if name not in info:
+                continue
+            value = plain(info[name])
+            if how == "trace":
+                if len(trace := values.setdefault(key, [])) < LONGEST_TRACE:
+                    trace.append(value)
+            elif not how:
+                values[key] = value
+            elif isinstance(value, int | float):
+                values[key] = _FOLDS[how](values[key], float(value)) if key in values else float(value)
+                self._counts[key] = self._counts.get(key, 0) + 1
+
+    def finish(self) -> dict[str, Any]:
+        values, counts = self._values, self._counts
+        self._values, self._counts = {}, {}
+        return {key: value / counts[key] if key.endswith(":mean") else value for key, value in values.items()}

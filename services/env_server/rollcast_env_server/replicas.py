@@ -1,0 +1,107 @@
+"""An env server's connections to the replicas, and its open requests. Any replica can answer any."""
+
+import time
+from dataclasses import dataclass
+
+from rollcast_proto.errors import UsageError
+from rollcast_proto.messages import Request
+from rollcast_runtime.address import Address
+from rollcast_runtime.sockets import Dealer, Network
+
+_RETRY_SECONDS = 0.5
+
+
+@dataclass
+class OpenRequest:
+    request: Request
+    sent: float
+    dealer: Dealer | None = None
+    tries: int = 0
+
+
+class ReplicaPool:
+    def __init__(self, network: Network, learner: Address) -> None:
+        self._network, self._learner = network, learner
+        self.listed: list[str] = []
+        self.connected: list[Dealer] = []
+        self.open: dict[int, OpenRequest] = {}
+        self.problem = ""
+        self._dealers: dict[str, Dealer] = {}
+        self._retry_at: dict[str, float] = {}
+        self._reachable_at = time.monotonic()
+
+    @property
+    def unreachable_seconds(self) -> float:
+        """For how long there have been replicas, and none that this server can reach."""
+        return 0.0 if self.connected or not self.listed else time.monotonic() - self._reachable_at
+
+    def set_addresses(self, addresses: list[str]) -> None:
+        self._note_reachable()
+        self.listed = addresses
+        for dealer in [dealer for address, dealer in self._dealers.items() if address not in addresses]:
+            self.lost(dealer, "it has left")
+        self._retry_at = {}
+        self.tick()
+
+    def reached(self, dealer: Dealer) -> None:
+        if dealer in self._dealers.values():
+            self.connected = [
+                d for _, d in sorted(self._dealers.items()) if d is dealer or d in self.connected
+            ]
+            self._resend(None)
+
+    def lost(self, dealer: Dealer, reason: str) -> None:
+        self._note_reachable()
+        for address in [address for address, known in self._dealers.items() if known is dealer]:
+            del self._dealers[address]
+            self._retry_at[address] = time.monotonic() + _RETRY_SECONDS
+            self.problem = f"{address}: {reason}"
+        self.connected = [known for known in self.connected if known is not dealer]
+        dealer.close()
+        self._resend(dealer)
+
+    def ask(self, request: Request) -> None:
+        self.open[request.group] = entry = OpenRequest(request, 0.0)
+        self._send(entry)
+
+    def tick(self) -> None:
+        """Connect to whoever is missing, and put an overdue request again, to the next replica."""
+        now = time.monotonic()
+        for address in self.listed:
+            if address not in self._dealers and now >= self._retry_at.get(address, 0):
+                self._connect(address)
+        for entry in self.open.values():
+            if now - entry.sent > self._network.timeout:
+                entry.tries += 1
+                self._send(entry)
+
+    def close(self) -> None:
+        for dealer in self._dealers.values():
+            dealer.close()
+
+    def _note_reachable(self) -> None:
+        if self.connected or not self.listed:
+            self._reachable_at = time.monotonic()
+
+    def _connect(self, text: str) -> None:
+        try:
+            address = Address.parse(text)
+            # A replica on the learner's own machine advertises no host.
+            address = Address(self._learner.host, address.port) if address.wildcard else address.resolve()
+            self._network.security.require(address)
+        except (OSError, UsageError) as error:
+            self.problem = f"{text}: {error}"
+            self._retry_at[text] = time.monotonic() + _RETRY_SECONDS
+        else:
+            self._dealers[text] = Dealer(self._network, address)
+
+    def _resend(self, dealer: Dealer | None) -> None:
+        for entry in self.open.values():
+            if entry.dealer is dealer:
+                self._send(entry)
+
+    def _send(self, entry: OpenRequest) -> None:
+        entry.sent, entry.dealer = time.monotonic(), None
+        if self.connected:
+            entry.dealer = self.connected[(entry.request.group + entry.tries) % len(self.connected)]
+            entry.dealer.send(entry.request)

@@ -1,0 +1,1 @@
+"""The inference service: batches requests, keeps versions and runs the policy."""

@@ -1,0 +1,141 @@
+"""Leases and horizons: which fragment counts, and when a horizon is whole. No sockets, no clock."""
+
+from dataclasses import dataclass
+
+from rollcast_proto import restart
+from rollcast_proto.config import Config
+from rollcast_proto.errors import RollcastError
+from rollcast_proto.messages import Blame, Fragment, Grant, Message, RestartPoint, Revoke
+from rollcast_runtime.leases import LeaseTable, Order
+
+Outgoing = list[tuple[bytes, Message]]
+
+
+@dataclass
+class _Group:
+    horizon: int  # the one that it owes next
+    point: RestartPoint | None  # at that horizon's start
+    blames: int = 0  # at that horizon
+    streak: int = 0  # since its last horizon without one
+    delivered: float = 0.0
+
+
+@dataclass
+class WholeHorizon:
+    fragments: list[Fragment]
+    points: list[RestartPoint | None]
+    times: dict[str, float]
+
+
+class Rollouts:
+    """Takes each group's fragments exactly once and in order, and never more than the lag ahead."""
+
+    def __init__(
+        self, config: Config, version: int, points: list[RestartPoint | None], repeatable: bool, now: float
+    ) -> None:
+        self._config, self._repeatable = config, repeatable
+        self.version = version
+        self.leases = LeaseTable(config.groups)
+        self._groups = [_Group(version, point) for point in points]
+        self._arrived: dict[int, dict[int, tuple[Fragment, RestartPoint | None]]] = {}
+        self._times: dict[int, dict[str, float]] = {}
+        self._published = dict.fromkeys(range(version - config.rollout.lag, version + 1), now)
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, self._arrived.values()))
+
+    def owed(self) -> set[int]:
+        """The groups that have weights to act with, and a fragment to deliver."""
+        last = min(self.version + self._config.rollout.lag, self._config.horizons - 1)
+        return {number for number, group in enumerate(self._groups) if group.horizon <= last}
+
+    def balance(self, now: float) -> Outgoing:
+        groups = list(enumerate(self._groups))
+        unstarted = {number for number, group in groups if group.horizon == 0}
+        pinned = {number for number, group in groups if self._cannot_replay(group)}
+        return self._carry(self.leases.plan(now, unstarted, pinned))
+
+    def accept(self, server: bytes, fragment: Fragment, now: float) -> Outgoing | None:
+        """None if the fragment is stale: under a dead lease, a repeat, or out of turn."""
+        number, config = fragment.group, self._config
+        group = self._groups[number]
+        in_turn = fragment.horizon == group.horizon <= self.version + config.rollout.lag
+        if not (
+            self.leases.holds(server, number, fragment.lease) and in_turn and group.horizon < config.horizons
+        ):
+            return None
+        group.point = (
+            restart.advance(group.point, fragment) if self._repeatable and config.env.replay else None
+        )
+        self._arrived.setdefault(group.horizon, {})[number] = fragment, group.point
+        # The last fragment to arrive is the one that the horizon waited for, so its times stand.
+        elapsed = now - max(group.delivered, self._published[config.acting_version(group.horizon)])
+        self._times[group.horizon] = {
+            "stepping_seconds": fragment.server_seconds,
+            "inference_seconds": max(0.0, fragment.seconds - fragment.server_seconds),
+            "transfer_seconds": max(0.0, elapsed - fragment.seconds),
+        }
+        group.horizon += 1
+        group.streak, group.blames, group.delivered = group.streak if group.blames else 0, 0, now
+        movable = group.horizon < config.horizons and not self._cannot_replay(group)
+        return self._carry(
+            self.leases.finished(number, fragment.ends.size, fragment.step_seconds, now, movable)
+        )
+
+    def blame(self, blame: Blame, now: float) -> Outgoing:
+        """A group's env ended its server. The first time it is replayed; after that it starts afresh."""
+        number = blame.group
+        if number is None or number >= len(self._groups) or blame.horizon != self._groups[number].horizon:
+            return []
+        group = self._groups[number]
+        group.blames += 1
+        group.streak += 1
+        if group.streak > self._config.env.max_faults:
+            raise RollcastError(
+                f"an env of group {number} hung or crashed its server {group.streak} times in a row, "
+                f"past env.max_faults:\n{blame.traceback}"
+            )
+        return self._carry(self.leases.renew(number, now)) if group.blames > 1 else []
+
+    def take(self) -> WholeHorizon | None:
+        """The horizon that the next update trains on, once, when all of it is here."""
+        if len(self._arrived.get(self.version, ())) < len(self._groups):
+            return None
+        pieces = [piece for _, piece in sorted(self._arrived.pop(self.version).items())]
+        return WholeHorizon([f for f, _ in pieces], [p for _, p in pieces], self._times.pop(self.version))
+
+    def trained(self, now: float) -> None:
+        self._published.pop(self.version - self._config.rollout.lag)
+        self.version += 1
+        self._published[self.version] = now
+
+    def _cannot_replay(self, group: _Group) -> str | None:
+        if group.blames > 1:
+            return "its env hung or crashed again when it was replayed"
+        if not self._config.env.replay:
+            return "env.replay is off"
+        if not self._repeatable:
+            return "the env is not repeatable"
+        if group.point is None:
+            return f"an env had gone more than {restart.MAX_REPLAY_STEPS} steps without a seed"
+        return None
+
+    def _carry(self, orders: list[Order]) -> Outgoing:
+        outgoing: Outgoing = []
+        for server, number, lease, grant in orders:
+            group = self._groups[number]
+            if not grant:
+                outgoing.append((server, Revoke(group=number, lease=lease)))
+            elif group.horizon < self._config.horizons:
+                why = self._cannot_replay(group) if group.horizon or group.blames > 1 else None
+                message = Grant(
+                    group=number,
+                    lease=lease,
+                    horizon=group.horizon,
+                    point=None if why else group.point,
+                    attempt=group.blames if group.blames > 1 else 0,
+                    note=why and f"a group started fresh episodes, because {why}",
+                )
+                outgoing.append((server, message))
+        return outgoing
