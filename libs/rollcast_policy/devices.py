@@ -31,8 +31,11 @@ def describe_device(device: torch.device) -> str:
 
 
 def to_tensor(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Shares memory with `array` where it can. The way to a GPU is through pinned memory, without waiting."""
+    """`array` on a device. It goes to a GPU through pinned memory, without waiting.
+
+    Floats are always copied: NumPy leaves their alignment to chance, and that can change a product's bits.
+    """
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     if torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor
+    return tensor if tensor.dtype != torch.float32 else tensor.clone()

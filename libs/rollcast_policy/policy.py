@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -35,6 +35,13 @@ class Policy(nn.Module, ABC):
     def explore(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """`forward`, as used to collect training data."""
         return self.forward(observations, state)
+
+    def numpy_forward(self) -> Callable[[Array], Array] | None:
+        """`explore` in NumPy, for a policy on the CPU that is small enough for that to be quicker.
+
+        It takes the only observation part, and shares the weights' memory, so it follows their changes.
+        """
+        return None
 
     @abstractmethod
     def sample(

@@ -6,12 +6,14 @@ from rollcast_proto.spaces import EnvSpec
 
 CLASSIC: Settings = {
     "steps": 100_000,
+    "env": {"group_size": 32},
     "ppo": {"epochs": 10, "gamma": 0.98, "gae_lambda": 0.9, "entropy_coef": 0.0},
     "sac": {"lr": 1e-3},
 }
 
 MUJOCO: Settings = {
     "steps": 1_000_000,
+    "env": {"group_size": 16},
     "rollout": {"horizon": 128},
     "ppo": {"epochs": 10, "minibatch": 256, "lr": 6e-4, "entropy_coef": 0.0},
     "sac": {"warmup_steps": 5000},
@@ -27,7 +29,7 @@ PIXELS: Settings = {
 
 ATARI: Settings = {
     "steps": 10_000_000,
-    "env": {"frame_stack": 4},
+    "env": {"group_size": 8, "frame_stack": 4},
     "ppo": {"epochs": 3, "lr": 5e-4, "clip": 0.1, "normalize_reward": False},
 }
 

@@ -17,7 +17,9 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, cores: int) -> Con
     """Fill in the preset, and the keys whose defaults follow from others."""
     base = merge(preset(validate(settings), spec), settings)
     draft = validate(base)
-    group_size = settings.get("env", {}).get("group_size") or default_group_size(draft.env.count)
+    group_size = settings.get("env", {}).get("group_size") or _default_group_size(
+        draft.env.count, draft.env.group_size
+    )
     group_size = min(group_size, draft.env.count)
     groups = math.ceil(draft.env.count / group_size)
     minibatch = min(draft.ppo.minibatch, draft.horizon_steps)
@@ -34,9 +36,9 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, cores: int) -> Con
     return config
 
 
-def default_group_size(count: int) -> int:
-    """At least four groups, so that there is work to overlap and to share out, of up to 32 envs."""
-    return min(32, math.ceil(count / 4))
+def _default_group_size(count: int, preferred: int) -> int:
+    """The family's size, grown for large counts, but always two groups so that one steps while one waits."""
+    return min(math.ceil(count / 2), max(preferred, min(32, count // 16)))
 
 
 def _default_threads(config: Config, spec: EnvSpec, cores: int) -> int:

@@ -51,9 +51,8 @@ def main() -> None:
     os.environ.update(QUIET_THREADS | dict(os.environ))
     from rollcast.launch.children import ERROR_VARIABLE, PARENT_VARIABLE, die_with
 
-    if parent := os.environ.pop(PARENT_VARIABLE, None):
-        die_with(int(parent))
-    error_file = os.environ.pop(ERROR_VARIABLE, None)
+    if error_file := os.environ.pop(ERROR_VARIABLE, None):
+        die_with(int(os.environ[PARENT_VARIABLE]))
     try:
         build_app()(prog_name="rollcast")
     except RollcastError as error:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rollcast.cli import options as o
-from rollcast.launch.children import supervise_workers
+from rollcast.launch.children import is_child, supervise_workers
 from rollcast.run_settings import gather_settings, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
@@ -35,7 +35,7 @@ def train(
     init_from: o.InitFrom = None,
     max_time: o.MaxTime = None,
     env_servers: Annotated[
-        int | None, o.flag("env-servers", "One a core, up to 4, unless set.", "N", min=0)
+        int | None, o.flag("env-servers", "One a spare core, up to 4, unless set.", "N", min=0)
     ] = None,
     inference_servers: Annotated[int, o.flag("inference-servers", "Replicas to start.", "N", min=0)] = 1,
     device: o.Device = o.DeviceName.auto,
@@ -173,7 +173,7 @@ def env_server(
         from rollcast_env_server.service import serve
 
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for simulators: parallelism comes from more servers
-        raise typer.Exit(serve(options, address, _seconds(patience)))
+        raise typer.Exit(serve(options, address, _seconds(patience), supervised=is_child()))
     command: list[object] = ["env-server", "--learner", address, "--peer-timeout", peer_timeout]
     command += ["--log-format", log_format, "--log-level", log_level, *(["--insecure"] if insecure else [])]
     command += [*(["--key", key] if key else []), *(["--patience", patience] if patience else [])]

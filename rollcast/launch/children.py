@@ -49,6 +49,11 @@ def die_with(parent: int, by_thread: bool = False) -> None:
     threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
+def is_child() -> bool:
+    """Whether a `Child` started this very process."""
+    return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
+
+
 def child_environment() -> dict[str, str]:
     """Children get flags, not `ROLLCAST_*` variables, and can import whatever this process can."""
     flags = (
@@ -118,7 +123,7 @@ class Child:
             stdout=subprocess.PIPE if self._relay else None,
             stderr=subprocess.STDOUT if self._relay else None,
             pass_fds=[self._errors.fileno()],
-            start_new_session=True,  # Ctrl-C reaches the parent alone, which stops them in order
+            process_group=0,  # so Ctrl-C reaches the parent alone, which stops them in order
         )
         self._started, self._restart_at = time.monotonic(), None
         if self._relay:

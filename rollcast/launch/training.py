@@ -140,7 +140,7 @@ class _Launcher:
         self._check_cluster: Callable[[], None] = lambda: None
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollcast-")))
         (scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-        servers = min(usable_cores(), 4) if plan.env_servers is None else plan.env_servers
+        servers = max(1, min(usable_cores() - 1, 4)) if plan.env_servers is None else plan.env_servers
         bind, key, cluster = plan.bind or Address(LOOPBACK, 0), plan.key, None
         if plan.ray is not None:
             from rollcast.launch.on_ray import RayCluster

@@ -32,7 +32,8 @@ def _folder() -> Path:
 
 
 class FlightRecord:
-    def __init__(self) -> None:
+    def __init__(self, owns_group: bool) -> None:
+        """With `owns_group`, everything in the process group is killed if this server dies."""
         descriptor, name = tempfile.mkstemp(dir=_folder())
         self._path = Path(name)
         fcntl.flock(descriptor, fcntl.LOCK_EX)  # held for life, which is how others know that we live
@@ -41,7 +42,7 @@ class FlightRecord:
         self.fields = memoryview(mmap.mmap(descriptor, HEADER.size)).cast("q")
         faulthandler.enable(descriptor, all_threads=False)
         with self._path.open("ab+") as shared:
-            arguments = shared.fileno(), os.getpid(), os.getsid(0) == os.getpid()
+            arguments = shared.fileno(), os.getpid(), owns_group
             self._watchdog = subprocess.Popen(
                 [sys.executable, "-I", "-S", watchdog.__file__, *map(str, arguments)],
                 stdin=subprocess.PIPE,

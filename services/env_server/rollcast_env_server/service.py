@@ -33,12 +33,16 @@ def serve(
     learner: Address,
     patience: float | None = None,
     factory: Callable[..., Env] | None = None,
+    supervised: bool = False,
 ) -> int:
-    """Run an env server until its run ends. A `factory` stands in for the env id of a `Host` message."""
+    """Run an env server until its run ends. A `factory` stands in for the env id of a `Host` message.
+
+    A `supervised` server has a process group to itself.
+    """
 
     async def main(service: Service) -> int:
         metrics = ServerMetrics(service.registry)
-        with contextlib.closing(FlightRecord()) as record:
+        with contextlib.closing(FlightRecord(supervised)) as record:
             return await stay_joined(
                 service,
                 learner,

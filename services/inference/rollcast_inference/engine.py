@@ -26,10 +26,8 @@ class Engine:
         self._policies = [build_policy(start.config, start.spec).to(device) for _ in range(count)]
         self._weights = [FlatWeights(policy.requires_grad_(False)) for policy in self._policies]
         self.versions: dict[int, Policy] = {}
-        self._lanes = [
-            CudaLane(start, self._policies) if self._cuda else Lane(start)
-            for _ in range(lanes or 1 + self._cuda)
-        ]
+        kind = CudaLane if self._cuda else Lane
+        self._lanes = [kind(start, self._policies) for _ in range(lanes or 1 + self._cuda)]
         self._noise = Streams(start.config.seed, Purpose.ACTIONS)
 
     def load(self, weights: Weights) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import structlog
 import torch
 from torch import Tensor
 
@@ -11,13 +10,11 @@ from rollcast_policy.policy import Policy
 from rollcast_proto.messages import Request, Start
 from rollcast_proto.spaces import Array
 
-log = structlog.get_logger()
-
 
 class Lane:
     """The buffers for one pass at a time, on the CPU."""
 
-    def __init__(self, start: Start, pinned: bool = False) -> None:
+    def __init__(self, start: Start, policies: Sequence[Policy], pinned: bool = False) -> None:
         config = start.config
         self._slots, self._group_size = config.inference.slots, config.env.group_size
         rows = self._slots * self._group_size
@@ -30,7 +27,8 @@ class Lane:
         staged = [torch.from_numpy(np.zeros((rows, *shape), dtype)).clone() for shape, dtype in layout]
         self._staged = [tensor.pin_memory() for tensor in staged] if pinned else staged
         self._views = [tensor.numpy() for tensor in self._staged]
-        self._results: list[Tensor] = []
+        self._in_numpy = {policy: policy.numpy_forward() for policy in policies}
+        self._results: list[Array] = []
 
     def rows(self, request: Request) -> slice:
         first = request.group % self._slots * self._group_size
@@ -45,10 +43,13 @@ class Lane:
 
     def finish(self) -> list[Array]:
         """The policy's rows, then its next state if it has one. Valid until the next `start`."""
-        return [tensor.numpy() for tensor in self._results]
+        return self._results
 
     def _run(self, policy: Policy) -> None:
-        self._results = self._forward(policy, self._staged)
+        if forward := self._in_numpy[policy]:
+            self._results = [forward(self._views[0])]
+        else:
+            self._results = [tensor.numpy() for tensor in self._forward(policy, self._staged)]
 
     def _forward(self, policy: Policy, inputs: list[Tensor]) -> list[Tensor]:
         with torch.no_grad():
@@ -60,7 +61,7 @@ class CudaLane(Lane):
     """A pass on its own stream: pinned buffers in, a CUDA graph, pinned buffers out, and no waiting."""
 
     def __init__(self, start: Start, policies: Sequence[Policy]) -> None:
-        super().__init__(start, pinned=True)
+        super().__init__(start, [], pinned=True)
         self._stream = torch.cuda.Stream()
         self._inputs = [tensor.cuda() for tensor in self._staged]  # images stay uint8 until they are there
         self._graphs: dict[Policy, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
@@ -69,7 +70,8 @@ class CudaLane(Lane):
             for policy in list(policies) * 3:  # libraries set themselves up in their first calls
                 outputs = self._forward(policy, self._inputs)
         self._stream.synchronize()
-        self._results = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True) for t in outputs]
+        self._landing = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True) for t in outputs]
+        self._results = [tensor.numpy() for tensor in self._landing]
         # A user's module may branch on its data or read it back, which a graph cannot record.
         for policy in policies if start.config.policy.factory is None else ():
             graph = torch.cuda.CUDAGraph()
@@ -89,5 +91,5 @@ class CudaLane(Lane):
                 graph.replay()
             else:
                 outputs = self._forward(policy, self._inputs)
-            for result, output in zip(self._results, outputs, strict=True):
+            for result, output in zip(self._landing, outputs, strict=True):
                 result.copy_(output, non_blocking=True)

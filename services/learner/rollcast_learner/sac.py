@@ -1,7 +1,9 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018). OAC trains in the same way."""
 
+import contextlib
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,6 +26,15 @@ def soft_target(
 ) -> Tensor:
     """What both critics should say, all [B]. A time limit is not `terminated`, so it bootstraps."""
     return rewards + gamma * torch.where(terminated, 0.0, next_q + next_entropy)
+
+
+@contextlib.contextmanager
+def frozen(parameters: list[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    yield
+    for parameter in parameters:
+        parameter.requires_grad_(True)
 
 
 class Sac:
@@ -79,7 +90,8 @@ class Sac:
         self._critic_adam.minimise(critic_loss, sac.lr)
 
         actions, log_probs = squash(*policy.gaussian(seen), noise[1])
-        entropy, mean_q = -log_probs.mean(), torch.minimum(*policy.critics(seen, actions)).mean()
+        with frozen(self._critic_adam.parameters):
+            entropy, mean_q = -log_probs.mean(), torch.minimum(*policy.critics(seen, actions)).mean()
         loss = actor_loss = -alpha * entropy - mean_q
         if self._log_alpha.requires_grad:
             loss = loss + self._log_alpha * (entropy.detach() - self._target_entropy)
