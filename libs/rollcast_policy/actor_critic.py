@@ -46,7 +46,7 @@ class ActorCritic(Policy):
         super().__init__(config, spec)
         self._trunks = [Trunk(config, spec, self.inputs.shapes) for _ in range(1 if spec.has_images else 2)]
         self.trunks = nn.ModuleList(self._trunks)
-        self.distribution = ActionDistribution(spec)
+        self.distribution = ActionDistribution(spec, config.policy.initial_std)
         self.actor = Dense(self._trunks[0].width, self.distribution.width, "none", gain=0.01)
         self.critic = Dense(self._trunks[0].width, 1, "none", gain=1.0)
         self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)

@@ -4,7 +4,6 @@ High-water marks are off, since a full queue makes libzmq drop messages or abort
 every queue instead. A connection is never reused after a break, which may have swallowed a message.
 """
 
-import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from rollcast_proto import codec
 from rollcast_proto.errors import ProtocolError, UsageError
 from rollcast_proto.messages import Message, Refused
 from rollcast_runtime.address import Address, cannot_listen
-from rollcast_runtime.inbox import Inbox
+from rollcast_runtime.inbox import Mailbox
 from rollcast_runtime.keys import Key
 
 log = structlog.get_logger()
@@ -74,7 +73,9 @@ class PeerLost:
 class Network:
     """One process's sockets, with their key, their timeout and their counters."""
 
-    def __init__(self, inbox: Inbox, security: Security, timeout: float, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, inbox: Mailbox, security: Security, timeout: float, registry: CollectorRegistry
+    ) -> None:
         self.inbox, self.security, self.timeout = inbox, security, timeout
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.open: set[_Socket] = set()
@@ -232,7 +233,7 @@ class Router(_Socket):
             self.network.drop("handshake", "a peer failed the handshake: it may have another key, or none")
         elif event == zmq.EVENT_DISCONNECTED and self._followed and not self._probe_due:
             self._probe_due = True
-            asyncio.get_running_loop().call_later(0.02, self.probe)
+            self._inbox.soon(self.probe)
 
 
 class Dealer(_Socket):

@@ -115,6 +115,7 @@ class PolicyConfig(Table):
     hidden: Annotated[list[Count], Listed] = _key([64, 64], "Widths of the hidden layers.")
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
+    initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
     normalize_obs: bool = _key(True, "Standardise Box observations by running statistics.")
     factory: str | None = _key(None, "`module:function` or `file.py:function` that builds your encoder.")
 

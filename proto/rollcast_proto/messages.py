@@ -209,6 +209,7 @@ class Reply(Message):
 
 class Host(Message):
     env: EnvConfig
+    kwargs: Any  # more of env.kwargs, as a tagged value
     atari: AtariConfig | None  # None leaves an Atari game as Gymnasium makes it
     count: Index
     autoreset: Literal["NextStep", "SameStep", "Disabled"]
@@ -216,7 +217,7 @@ class Host(Message):
 
 class Call(Message):
     number: Index
-    method: Literal["reset", "step", "call", "set_attr", "has_attr", "wrappers"]
+    method: Literal["reset", "step", "call", "get_attr", "set_attr", "has_attr", "wrappers"]
     arguments: Any
 
 

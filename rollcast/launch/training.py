@@ -160,7 +160,7 @@ class _Launcher:
         replica = ["inference", "--device", plan.device, *quiet]
         if cluster is not None:
             cluster.start(bind, key, [*replica, *logging], plan.inference_servers, plan.device == "cuda")
-            cluster.start(bind, key, ["env-server", "--workers", 1, *quiet, *logging], servers, False)
+            cluster.start(bind, key, ["env-server", *quiet, *logging], servers, False)
             self._check_cluster = cluster.check
             return
         joining = ["--learner", bind.local(), *common]

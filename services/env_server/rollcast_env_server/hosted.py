@@ -22,7 +22,8 @@ class HostedEnvs:
 
     def start(self, host: Host, factory: Callable[..., Env] | None) -> Result:
         def start() -> dict[str, Any]:
-            makers = [lambda: build_env(host.env, host.atari, factory)] * host.count
+            config = host.env.model_copy(update={"kwargs": host.env.kwargs | from_wire(host.kwargs)})
+            makers = [lambda: build_env(config, host.atari, factory)] * host.count
             self._envs = envs = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=host.autoreset)
             return {
                 "spaces": (envs.single_observation_space, envs.single_action_space),
@@ -48,12 +49,17 @@ class HostedEnvs:
         self._metrics.steps.inc(self._envs.num_envs)
         return self._envs.step(actions)
 
+    def _get_attr(self, rows: list[int], name: str) -> Any:
+        return [self._envs.envs[row].get_wrapper_attr(name) for row in rows]
+
     def _call(self, rows: list[int], name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        found = [self._envs.envs[row].get_wrapper_attr(name) for row in rows]
-        return [value(*arguments, **keywords) if callable(value) else value for value in found]
+        return [
+            value(*arguments, **keywords) if callable(value) else value
+            for value in self._get_attr(rows, name)
+        ]
 
     def _set_attr(self, rows: list[int], name: str, values: list[Any]) -> Any:
-        return [self._envs.envs[row].set_wrapper_attr(name, v) for row, v in zip(rows, values, strict=True)]
+        return [self._envs.envs[row].set_wrapper_attr(name, values[row]) for row in rows]
 
     def _has_attr(self, rows: list[int], name: str) -> Any:
         return [self._envs.envs[row].has_wrapper_attr(name) for row in rows]

@@ -1,0 +1,143 @@
+"""`rollcast check` and `rollcast config`: what Rollcast makes of an env, before any training."""
+
+import contextlib
+import itertools
+import re
+import time
+import traceback
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import PassiveEnvChecker
+
+from rollcast_env_server.build import Env, build_env, time_limit
+from rollcast_env_server.inspection import inspect_env, play_randomly
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.errors import RollcastError, UsageError, printable
+from rollcast_proto.messages import Report
+from rollcast_proto.packing import BadValue
+from rollcast_proto.resolve import resolve
+from rollcast_proto.settings import validate
+from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.machine import usable_cores
+
+_PLAY_SECONDS = 1.5
+_PLAY_STEPS = 20_000
+
+_REPEATABLE_FIX = (
+    "Call super().reset(seed=seed), draw only from self.np_random, and keep no state across a seeded reset "
+    "(NormalizeReward and NormalizeObservation do; Rollcast normalises by itself). "
+    "It will train as it is, but not to the same weights twice."
+)
+
+
+def resolved_config(settings: Settings, device: str) -> Config:
+    from rollcast_policy.devices import choose_device
+
+    asked = validate(settings)
+    spec = inspect_env(asked.env, asked.atari, probe=False).spec
+    return resolve(settings, spec, cuda=choose_device(device).type == "cuda", cores=usable_cores())
+
+
+@dataclass
+class Findings:
+    facts: dict[str, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)  # these would fail a run
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.problems else 0
+
+    def __str__(self) -> str:
+        lines = [f"{name:<14}{fact}" for name, fact in self.facts.items()]
+        remarks = [f"problem: {text}" for text in self.problems] + [
+            f"warning: {text}" for text in self.warnings
+        ]
+        return printable("\n".join([*lines, "", *(remarks or ["no problems found"])]))
+
+
+def check_env(settings: Settings) -> Findings:
+    asked = validate(settings)
+    report = inspect_env(asked.env, asked.atari, probe=True)
+    spec = report.spec
+    config = resolve(settings, spec, cuda=False, cores=usable_cores())
+    family = spec.family if spec.family != "other" else "default"
+    findings = Findings()
+    findings.facts = {
+        "env": config.env.id,
+        "observations": "; ".join(map(str, spec.observation)),
+        "actions": "; ".join(map(str, spec.action)) + (", masked" if spec.masked else ""),
+        "preset": f"{family}{', with pictures' if spec.has_images else ''}: {config.algo}, "
+        f"{config.env.count} envs × {config.rollout.horizon} steps a horizon",
+    }
+    with contextlib.closing(build_env(config.env, config.atari)) as env:
+        _play(env, spec, findings)
+    _judge_repeatability(report, findings)
+    if config.policy.factory:
+        _check_factory(config, spec, findings)
+    return findings
+
+
+def _play(env: Env, spec: EnvSpec, findings: Findings) -> None:
+    timed, steps, episodes = _Timed(env), 0, 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            with contextlib.suppress(AssertionError):  # Gymnasium's checker refuses some envs that train well
+                list(itertools.islice(play_randomly(PassiveEnvChecker(env), spec), 3))
+            deadline = time.monotonic() + _PLAY_SECONDS
+            for arrays in itertools.islice(play_randomly(timed, spec), _PLAY_STEPS):
+                if not all(np.isfinite(array).all() for array in arrays):
+                    raise BadValue("an observation or a reward holds a NaN or an infinity")
+                steps, episodes = steps + 1, episodes + bool(arrays[-1][1:].any())
+                if time.monotonic() > deadline:
+                    break
+        except RollcastError:
+            raise
+        except BadValue as error:
+            findings.problems.append(f"at step {steps}, {error}. Make the env keep to its spaces.")
+        except Exception:
+            findings.problems.append(f"the env raised at step {steps}. Mend this:\n{traceback.format_exc()}")
+    texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)) for warning in caught)
+    findings.warnings += [f"Gymnasium says: {text}" for text in dict.fromkeys(texts)]
+    if timed.seconds:
+        findings.facts["speed"] = f"{timed.steps / timed.seconds:,.0f} steps/s, one env on one core"
+    if not (episodes or time_limit(env) or findings.problems or spec.family == "atari"):
+        findings.warnings.append(
+            f"no episode ended in {steps} random steps, and there is no time limit. Scores and recovery "
+            "need episodes that end: set env.max_episode_steps."
+        )
+
+
+class _Timed(gym.Wrapper[Any, Any, Any, Any]):
+    steps, seconds = 0, 0.0
+
+    def step(self, action: Any) -> Any:
+        began = time.perf_counter()
+        result = self.env.step(action)
+        self.steps, self.seconds = self.steps + 1, self.seconds + time.perf_counter() - began
+        return result
+
+
+def _judge_repeatability(report: Report, findings: Findings) -> None:
+    findings.facts["repeatable"] = "unknown" if report.fault else "no" if report.unrepeatable else "yes"
+    if report.unrepeatable:
+        findings.warnings.append(f"the env is not repeatable: {report.unrepeatable}. {_REPEATABLE_FIX}")
+    if report.fault and not findings.problems:
+        findings.problems.append(
+            f"the env failed once, and then not again: {report.fault}. Find what varies."
+        )
+
+
+def _check_factory(config: Config, spec: EnvSpec, findings: Findings) -> None:
+    from rollcast_policy.build import build_policy
+
+    try:
+        size = sum(tensor.numel() for tensor in build_policy(config, spec).parameters())
+        findings.facts["policy"] = f"{config.policy.factory}, {size:,} parameters in all"
+    except UsageError as error:
+        findings.problems.append(str(error))

@@ -1,0 +1,181 @@
+"""`PathCollector` and `rollout`: whole paths for off-policy code, as in rlkit and Optimistic Actor-Critic."""
+
+import copy
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from rollcast_env_server.build import Env
+from rollcast_policy.optimism import optimistic_mean
+from rollcast_proto.packing import pack_reward
+from rollcast_proto.spaces import Array
+
+Path = dict[str, Any]
+
+
+class PathPolicy(Protocol):
+    def reset(self) -> None: ...
+
+    def get_action(self, observation: Any, /) -> tuple[Any, dict[str, Any]]: ...
+
+
+def optimistic_action(observation: Any, policy: Any, qfs: Any, hyper_params: Mapping[str, float]) -> Array:
+    """A sample from the policy's Gaussian, moved towards the critics' upper bound, and squashed."""
+    first = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
+    device = "cpu" if first is None else first.device
+    seen = torch.tensor(np.asarray(observation), dtype=torch.float32, device=device)
+    with torch.no_grad():
+        _, mean, _, _, deviation, _ = policy(seen)
+
+    def critics(action: torch.Tensor) -> list[torch.Tensor]:
+        return [qf(seen[None], action).reshape(1) for qf in qfs]
+
+    shifted = optimistic_mean(
+        mean[None], deviation[None], critics, hyper_params["beta_UB"], hyper_params["delta"]
+    )
+    return torch.normal(shifted[0], deviation).tanh().cpu().numpy()
+
+
+def rollout(
+    env: Env,
+    agent: PathPolicy,
+    max_path_length: float = np.inf,
+    render: bool = False,
+    render_kwargs: Mapping[str, Any] | None = None,
+    optimistic_exploration: bool = False,
+    optimistic_exploration_kwargs: Mapping[str, Any] | None = None,
+) -> Path:
+    """One path, from a reset to the episode's end or to `max_path_length` steps."""
+    optimism = optimistic_exploration_kwargs if optimistic_exploration else None
+    return _walk(env, agent, max_path_length, (render_kwargs or {}) if render else None, optimism, None)[0]
+
+
+def _walk(
+    env: Env,
+    agent: PathPolicy,
+    length: float,
+    render: Mapping[str, Any] | None,
+    optimism: Mapping[str, Any] | None,
+    seed: int | None,
+) -> tuple[Path, bool]:
+    """Also says whether the env ended the path."""
+    observation, _ = env.reset() if seed is None else env.reset(seed=seed)
+    agent.reset()
+    seen, steps, over = [copy.deepcopy(observation)], [], False
+    while True:
+        if render is not None:
+            env.render(**render)
+        if over or len(steps) >= length:
+            break
+        action, info = (
+            (optimistic_action(observation, **optimism), {}) if optimism else agent.get_action(observation)
+        )
+        taken = copy.deepcopy(action)
+        observation, reward, terminated, truncated, env_info = env.step(action)
+        seen.append(copy.deepcopy(observation))  # envs may reuse their arrays
+        steps.append((taken, pack_reward(reward), bool(terminated), info, dict(env_info)))
+        over = terminated or truncated
+    actions, rewards, terminals, agent_infos, env_infos = zip(*steps, strict=True) if steps else [()] * 5
+    arrays = {"observations": seen[:-1], "actions": actions, "rewards": rewards}
+    arrays |= {"next_observations": seen[1:], "terminals": terminals}
+    path = {name: _columns(np.array(values)) for name, values in arrays.items()}
+    return {**path, "agent_infos": list(agent_infos), "env_infos": list(env_infos)}, over
+
+
+def _columns(array: Array) -> Array:
+    return array[:, None] if array.ndim == 1 else array
+
+
+class PathCollector:
+    """Seeds each path from the env's own random stream.
+
+    A repeatable env forgets all else at a seeded reset, so between paths that stream is its whole
+    state, and a snapshot needs no pickled simulator.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        max_num_epoch_paths_saved: int | None = None,
+        render: bool = False,
+        render_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._env, self._render = env, (render_kwargs or {}) if render else None
+        self._epoch_paths: deque[Path] = deque(maxlen=max_num_epoch_paths_saved)
+        self._num_steps_total = self._num_paths_total = 0
+
+    def collect_new_paths(
+        self,
+        policy: PathPolicy,
+        max_path_length: int,
+        num_steps: int,
+        discard_incomplete_paths: bool,
+        optimistic_exploration: bool = False,
+        optimistic_exploration_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Path]:
+        if max_path_length < 1:
+            raise ValueError(f"max_path_length must be 1 or more, not {max_path_length}.")
+        if optimistic_exploration and not optimistic_exploration_kwargs:
+            raise ValueError(
+                "optimistic_exploration needs optimistic_exploration_kwargs: policy, qfs, hyper_params."
+            )
+        optimism = optimistic_exploration_kwargs if optimistic_exploration else None
+        paths, left = [], num_steps
+        while left > 0:
+            seed = int(self._env.np_random.integers(2**31))
+            path, over = _walk(self._env, policy, min(max_path_length, left), self._render, optimism, seed)
+            length = len(path["actions"])
+            if discard_incomplete_paths and not over and length < max_path_length:
+                break
+            paths.append(path)
+            left -= length
+        self._num_paths_total += len(paths)
+        self._num_steps_total += num_steps - left
+        self._epoch_paths.extend(paths)
+        return paths
+
+    def get_epoch_paths(self) -> deque[Path]:
+        return self._epoch_paths
+
+    def end_epoch(self, epoch: int) -> None:
+        self._epoch_paths = deque(maxlen=self._epoch_paths.maxlen)
+
+    def get_diagnostics(self) -> dict[str, float]:
+        """The path lengths are those of this epoch's saved paths, and are left out while it has none."""
+        figures: dict[str, float] = {
+            "num steps total": self._num_steps_total,
+            "num paths total": self._num_paths_total,
+        }
+        if lengths := [len(path["actions"]) for path in self._epoch_paths]:
+            summary = {
+                "Mean": np.mean(lengths),
+                "Std": np.std(lengths),
+                "Max": max(lengths),
+                "Min": min(lengths),
+            }
+            figures |= {f"path length {name}": float(value) for name, value in summary.items()}  # type: ignore[arg-type]
+        return figures
+
+    def get_snapshot(self) -> dict[str, Any]:
+        return {
+            "num_steps_total": self._num_steps_total,
+            "num_paths_total": self._num_paths_total,
+            "epoch_paths": list(self._epoch_paths),
+            "env_random": copy.deepcopy(self._env.np_random),
+            "action_space_random": copy.deepcopy(self._env.action_space.np_random.bit_generator.state),
+        }
+
+    def restore_from_snapshot(self, snapshot: Mapping[str, Any]) -> None:
+        self._num_steps_total, self._num_paths_total = (
+            snapshot["num_steps_total"],
+            snapshot["num_paths_total"],
+        )
+        self._epoch_paths = deque(snapshot["epoch_paths"], maxlen=self._epoch_paths.maxlen)
+        self._env.np_random = copy.deepcopy(snapshot["env_random"])
+        self._env.action_space.np_random.bit_generator.state = snapshot["action_space_random"]
+
+
+MdpPathCollector = PathCollector

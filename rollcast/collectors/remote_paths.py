@@ -1,0 +1,164 @@
+"""`RemotePathCollector`: a `PathCollector` in a child process, which collects while the caller trains."""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from rollcast.collectors.paths import Path, PathCollector
+from rollcast.launch.children import child_environment, die_with
+from rollcast_env_server.build import build_env
+from rollcast_proto.config import EnvConfig
+from rollcast_proto.errors import RollcastError
+
+
+class RemotePathCollector:
+    """Calls run in the child in the order in which they were made. Only collecting does not block."""
+
+    def __init__(
+        self,
+        env_id: str,
+        seed: int,
+        policy_producer: Callable[..., Any],
+        max_num_epoch_paths_saved: int | None = None,
+        render: bool = False,
+        render_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=child_environment(), process_group=0
+        )
+        self._calls = ThreadPoolExecutor(1, "remote-paths")
+        self.close = weakref.finalize(self, _stop, self._process, self._calls)
+        try:
+            self._call(
+                "start", env_id, seed, policy_producer, max_num_epoch_paths_saved, render, render_kwargs
+            ).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def async_collect_new_paths(
+        self,
+        max_path_length: int,
+        num_steps: int,
+        discard_incomplete_paths: bool,
+        deterministic_pol: bool,
+        pol_state_dict: Mapping[str, Any],
+    ) -> Future[list[Path]]:
+        """The weights are copied before this returns, so training may go on changing them."""
+        return self._call(
+            "collect", max_path_length, num_steps, discard_incomplete_paths, deterministic_pol, pol_state_dict
+        )
+
+    def get_epoch_paths(self) -> deque[Path]:
+        return deque(self._call("get_epoch_paths").result())
+
+    def end_epoch(self, epoch: int) -> None:
+        self._call("end_epoch", epoch).result()
+
+    def get_diagnostics(self) -> dict[str, float]:
+        return dict(self._call("get_diagnostics").result())
+
+    def get_snapshot(self) -> dict[str, Any]:
+        return dict(self._call("get_snapshot").result())
+
+    def restore_from_snapshot(self, snapshot: Mapping[str, Any]) -> None:
+        self._call("restore_from_snapshot", snapshot).result()
+
+    def get_global_pkg_rng_state(self) -> dict[str, Any]:
+        """The child's global random states: Python's, NumPy's and torch's."""
+        return dict(self._call("get_random").result())
+
+    def set_global_pkg_rng_state(self, state: Mapping[str, Any]) -> None:
+        self._call("set_random", state).result()
+
+    def __enter__(self) -> "RemotePathCollector":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._calls.submit(_exchange, self._process, cloudpickle.dumps((method, arguments)))
+
+
+RemoteMdpPathCollector = RemotePathCollector
+
+
+def _exchange(process: Any, request: bytes) -> Any:
+    try:
+        process.stdin.write(request)
+        process.stdin.flush()
+        failure, value = cloudpickle.load(process.stdout)
+    except (OSError, EOFError, ValueError):
+        raise RollcastError(f"the collector's process has ended, with status {process.wait()}.") from None
+    if failure:
+        raise RollcastError(f"the remote collector raised:\n{value}")
+    return value
+
+
+def _stop(process: subprocess.Popen[bytes], calls: ThreadPoolExecutor) -> None:
+    process.kill()
+    calls.shutdown(wait=False, cancel_futures=True)
+    with contextlib.suppress(OSError), process:
+        pass  # leaving the block closes the pipes and waits
+
+
+class _Child(PathCollector):
+    def __init__(self, env_id: str, seed: int, policy_producer: Callable[..., Any], *arguments: Any) -> None:
+        env = build_env(EnvConfig(id=env_id), None)
+        env.reset(seed=seed)
+        for seeder in (random.seed, np.random.seed, torch.manual_seed, env.action_space.seed):
+            seeder(seed)
+        super().__init__(env, *arguments)
+        self._produce = policy_producer
+
+    def collect(
+        self, length: int, steps: int, discard: bool, deterministic: bool, weights: Any
+    ) -> list[Path]:
+        policy = self._produce(deterministic=True) if deterministic else self._produce()
+        (policy.stochastic_policy if deterministic else policy).load_state_dict(weights)
+        return self.collect_new_paths(policy, length, steps, discard)
+
+    def get_random(self) -> dict[str, Any]:
+        return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+
+    def set_random(self, state: Mapping[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+
+
+def _serve() -> None:
+    die_with(int(sys.argv[1]), by_thread=True)
+    torch.set_num_threads(1)
+    replies, child = os.fdopen(os.dup(1), "wb"), None
+    os.dup2(2, 1)  # what the env prints must not land among the replies
+    while True:
+        try:
+            method, arguments = cloudpickle.load(sys.stdin.buffer)
+            if child is None:
+                child, value = _Child(*arguments), None
+            else:
+                value = getattr(child, method)(*arguments)
+            reply = cloudpickle.dumps((False, value))
+        except Exception:
+            reply = cloudpickle.dumps((True, traceback.format_exc()))
+        replies.write(reply)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,150 @@
+"""`rollcast export --onnx`: the greedy policy as one file that takes and gives the env's own values."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast.agent import read_policy
+from rollcast_policy.saved import SavedPolicy
+from rollcast_proto.errors import RollcastError, UsageError, missing_extra
+from rollcast_proto.spaces import Array, Part
+from rollcast_runtime.runfolder import replace_file
+
+_CHECKED_BATCHES = (1, 7, 64)
+
+
+def _name(role: str, part: Part) -> str:
+    return f"{role}.{part.name}" if part.path else role
+
+
+class _Portable(nn.Module):
+    """The policy, with the env server's conversions of observations and actions around it."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        super().__init__()
+        self.policy, self._spec, self._frames = saved.policy, saved.spec, saved.config.env.frame_stack
+        self.input_names = [_name("observation", part) for part in saved.spec.observation]
+        self.input_names += ["mask"] * saved.spec.masked + ["state"] * bool(saved.policy.state_size)
+        self.output_names = [_name("action", part) for part in saved.spec.action]
+        self.output_names += ["next_state"] * bool(saved.policy.state_size)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        spec, named = self._spec, dict(zip(self.input_names, inputs, strict=True))
+        observations = [self._to_wire(part, x) for part, x in zip(spec.observation, inputs, strict=False)]
+        actions, state = self.policy.greedy(observations, named.get("mask"), named.get("state"))
+        outputs, next_column = [], {False: 0, True: spec.continuous}
+        for part in spec.action:
+            first = next_column[part.discrete]
+            next_column[part.discrete] += part.size
+            outputs.append(self._to_env(part, actions[:, first : first + part.size]))
+        return (*outputs, *([] if state is None else [state]))
+
+    def example(self, rows: int, random: np.random.Generator) -> list[Array]:
+        """Random inputs, with Boxes spread as the normaliser saw them in training."""
+        arrays: list[Array] = []
+        stack = (self._frames,) if self._frames > 1 else ()
+        for part, module in zip(self._spec.observation, self.policy.inputs.parts, strict=True):
+            shape = (rows, *stack, *part.shape)
+            values: Array
+            if part.discrete:
+                values = random.integers(part.sizes, size=(rows * self._frames, part.size)) + part.starts
+            elif part.kind == "image":
+                values = random.random(shape) * (part.high[0] or 1)
+            else:
+                mean, deviation = [buffer.numpy() for buffer in module.buffers()] or (0, 1)
+                values = mean + deviation * random.standard_normal((rows, *part.stacked_shape(self._frames)))
+            arrays.append(values.reshape(shape).astype(np.int8 if part.kind == "bits" else part.wire_dtype))
+        if self._spec.masked:
+            arrays.append(random.random((rows, sum(self._spec.choices))) < 0.7)
+        if size := self.policy.state_size:
+            arrays.append(random.uniform(-1, 1, (rows, size)).astype(np.float32))
+        return arrays
+
+    def _to_wire(self, part: Part, x: Tensor) -> Tensor:
+        if part.channels_last:
+            x = x.movedim(-1, -3)
+        x = x.reshape(-1, *part.stacked_shape(self._frames))
+        return x - torch.tensor(part.starts * self._frames) if part.kind == "choice" else x
+
+    def _to_env(self, part: Part, x: Tensor) -> Tensor:
+        if part.discrete:
+            x = x.long() + torch.tensor(part.starts)
+        else:
+            low, high = (torch.tensor(bound, dtype=torch.float32) for bound in part.bounds())
+            x = torch.minimum(torch.maximum(x if part.dtype.startswith("float") else x.round(), low), high)
+        return x.reshape(-1, *part.shape).to(getattr(torch, part.dtype))
+
+
+def export_onnx(run: Path, path: Path, at: str = "last") -> str:
+    """Write the file, and describe its inputs and outputs."""
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise missing_extra("rollcast export", "onnx") from None
+    saved = read_policy(run, at)
+    module, random = _Portable(saved).eval().requires_grad_(False), np.random.default_rng(0)
+    model = _convert(module, [torch.from_numpy(array) for array in module.example(3, random)])
+    about = {"env": saved.config.env.id, "steps": saved.steps, "frame_stack": saved.config.env.frame_stack}
+    model.metadata_props.add(key="rollcast", value=json.dumps(about))
+    data = model.SerializeToString()
+    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    _require_agreement(module, session, random)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, data)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+    ports = [("input", session.get_inputs()), ("output", session.get_outputs())]
+    return "\n".join(
+        [str(path), *(f"  {way} {p.name}: {p.type} {p.shape}" for way, items in ports for p in items)]
+    )
+
+
+def _convert(module: _Portable, example: list[Tensor]) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    batch = torch.export.Dim("batch")
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+            warnings.simplefilter("ignore")
+            program = torch.onnx.export(
+                module,
+                tuple(example),
+                input_names=module.input_names,
+                output_names=module.output_names,
+                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                dynamo=True,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise RollcastError(f"torch cannot export this policy: {error.__cause__ or error}") from None
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:  # these hold stack traces, with this machine's paths
+        del node.metadata_props[:]
+    return model
+
+
+def _require_agreement(module: _Portable, session: Any, random: np.random.Generator) -> None:
+    differing = 0
+    for rows in _CHECKED_BATCHES:
+        inputs = module.example(rows, random)
+        theirs = session.run(None, dict(zip(module.input_names, inputs, strict=True)))
+        with torch.no_grad():
+            ours = module(*map(torch.from_numpy, inputs))
+        close = [
+            np.isclose(a, b.numpy(), 1e-3, 1e-4).reshape(rows, -1) for a, b in zip(theirs, ours, strict=True)
+        ]
+        differing += int((~np.concatenate(close, 1).all(1)).sum())
+    if differing > 1:  # rounding may tip one near tie between two actions
+        raise RollcastError(
+            f"ONNX Runtime disagrees with the policy on {differing} of {sum(_CHECKED_BATCHES)} observations, "
+            "so nothing was written. A policy.factory module may use an operation that does not export."
+        )

@@ -1,0 +1,89 @@
+"""`rollcast train --ray`: a Ray cluster places and restarts the workers. Data still flows over ZeroMQ."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rollcast.launch.children import Child
+from rollcast_proto.errors import RollcastError, UsageError, missing_extra
+from rollcast_runtime.address import Address
+from rollcast_runtime.keys import generate_key
+
+MOST_RESTARTS = 100
+"""How often Ray starts one worker again, after its process or its node has died."""
+
+
+def _run_worker(arguments: list[str], key: str | None, folder: str) -> RollcastError | None:
+    """One worker's life on a Ray node. Raising makes Ray start it again; an error returned is final."""
+    if Path(folder).is_dir():
+        os.chdir(folder)
+    with tempfile.NamedTemporaryFile("w") as key_file:
+        key_file.write(key or "")
+        key_file.flush()
+        child = Child(arguments[0], lambda: [*arguments, *(["--key", key_file.name] if key else [])])
+        try:
+            while child.poll() is None:
+                time.sleep(0.2)
+            if child.poll() and not child.error():
+                raise ChildProcessError(f"the {child.role} ended with status {child.poll()}")
+            return child.error()
+        finally:
+            child.close()
+
+
+class RayCluster:
+    def __init__(self, address: str) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError:
+            raise missing_extra("--ray", "ray") from None
+        self._ray: Any = ray
+        self._tasks: list[Any] = []
+        try:
+            self._ray.init(address=address, logging_level="error", log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise UsageError(f"no Ray cluster answers at {address}: {error}") from None
+        self.own_host: str = self._ray.util.get_node_ip_address()
+
+    def make_key(self, folder: Path) -> Path:
+        """A key for this run alone. It reaches the workers inside their Ray tasks."""
+        generate_key(folder / "run.key")
+        return folder / "run.key"
+
+    def start(
+        self, learner: Address, key: Path | None, command: Sequence[object], count: int, gpu: bool
+    ) -> None:
+        if learner.wildcard:
+            learner = Address(self.own_host, learner.port)
+        task = self._ray.remote(_run_worker).options(
+            name=f"rollcast {command[0]}",
+            num_cpus=1,
+            num_gpus=int(gpu),
+            max_retries=MOST_RESTARTS,
+            retry_exceptions=[ChildProcessError],
+            scheduling_strategy="SPREAD",
+        )
+        arguments = [str(word) for word in (*command, "--learner", learner)]
+        self._tasks += [
+            task.remote(arguments, key and key.read_text(), str(Path.cwd())) for _ in range(count)
+        ]
+
+    def check(self) -> None:
+        """Raise if a worker has ended for good with an error."""
+        ended, self._tasks = self._ray.wait(self._tasks, timeout=0) if self._tasks else ([], [])
+        for task in ended:
+            try:
+                error = self._ray.get(task)
+            except self._ray.exceptions.RayError as failure:
+                raise RollcastError(f"Ray could not keep a worker running: {failure}") from None
+            if isinstance(error, UsageError):  # the learner reports a failed run itself
+                raise error
+
+    def close(self) -> None:
+        for task in self._tasks:
+            self._ray.cancel(task, force=True)
+        self._ray.shutdown()
