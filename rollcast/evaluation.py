@@ -43,7 +43,8 @@ class Scores:
 
     def __str__(self) -> str:
         length = statistics.fmean(self.lengths)
-        return f"mean return {self.mean:.2f} ± {self.std:.2f} over {len(self.returns)} episodes of {length:.0f} steps"
+        episodes = f"{len(self.returns)} episodes of {length:.0f} steps"
+        return f"mean return {self.mean:.2f} ± {self.std:.2f} over {episodes}"
 
 
 def play(

@@ -23,7 +23,9 @@ class ActionDistribution(nn.Module):
         super().__init__()
         self._means, sizes = spec.continuous, np.array(spec.choices, np.int64)
         self.width = self._means + int(sizes.sum())
-        self.log_std = nn.Parameter(torch.full((self._means,), math.log(initial_std))) if self._means else None
+        self.log_std = (
+            nn.Parameter(torch.full((self._means,), math.log(initial_std))) if self._means else None
+        )
         # [elements, most options]: each element's logits, or -1, the padding that `_logits` appends.
         options = np.arange(sizes.max(initial=0))
         self._grid = np.where(options < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + options, -1)

@@ -30,7 +30,8 @@ _NEVER_MS = 2**30  # -1 also stops reconnects, but discards what arrived before 
 # pyzmq's enums and wrappers cost more than the calls under them, which matters once per step.
 _EVENTS, _POLLIN, _RCVMORE = zmq.EVENTS, int(zmq.POLLIN), zmq.RCVMORE
 _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_send, _recv, _get = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.backend.Socket.get
+_backend: Any = zmq.backend.Socket
+_send, _recv, _get = _backend.send, _backend.recv, _backend.get
 
 
 @dataclass(frozen=True)

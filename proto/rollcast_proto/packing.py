@@ -70,7 +70,7 @@ def pack_reward(reward: Any) -> float:
 
 def pack_mask(spec: EnvSpec, mask: Any) -> Array:
     """Flatten a mask, flat already or nested like the action space, into one bool row."""
-    row = np.concatenate(_mask_leaves(mask)) != 0
+    row: Array = np.concatenate(_mask_leaves(mask)) != 0
     if row.size != sum(spec.choices):
         raise BadValue(
             f"the action mask has {row.size} entries, but the actions have {sum(spec.choices)} options"

@@ -7,15 +7,16 @@ from rollcast_proto.spaces import EnvSpec
 CLASSIC: Settings = {
     "steps": 100_000,
     "env": {"group_size": 32},
-    "ppo": {"epochs": 10, "gamma": 0.98, "gae_lambda": 0.9, "entropy_coef": 0.0},
+    "ppo": {"epochs": 10, "lr": 2e-3, "entropy_coef": 0.0},
     "sac": {"lr": 1e-3},
 }
 
 MUJOCO: Settings = {
     "steps": 1_000_000,
-    "env": {"group_size": 16},
-    "rollout": {"horizon": 128},
-    "ppo": {"epochs": 10, "minibatch": 256, "lr": 6e-4, "entropy_coef": 0.0},
+    "env": {"count": 8, "group_size": 16},
+    "rollout": {"horizon": 256},
+    "policy": {"initial_std": 0.5},
+    "ppo": {"epochs": 10},
     "sac": {"warmup_steps": 5000},
 }
 
@@ -24,13 +25,13 @@ CONTINUOUS: Settings = {"ppo": {"entropy_coef": 0.0}}
 PIXELS: Settings = {
     "steps": 1_000_000,
     "policy": {"hidden": [512]},
-    "ppo": {"epochs": 4, "lr": 2.5e-4},
+    "ppo": {"epochs": 4, "lr": 5e-4},
 }
 
 ATARI: Settings = {
     "steps": 10_000_000,
     "env": {"group_size": 8, "frame_stack": 4},
-    "ppo": {"epochs": 3, "lr": 5e-4, "clip": 0.1, "normalize_reward": False},
+    "ppo": {"epochs": 3, "clip": 0.1, "normalize_reward": False},
 }
 
 MEMORY: Settings = {"rollout": {"horizon": 32}}

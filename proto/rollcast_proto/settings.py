@@ -24,10 +24,10 @@ MAX_VALUES = 50_000
 def read_settings(path: Path) -> Settings:
     """Read and check a TOML or YAML file."""
     try:
-        parse = {".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}.get(path.suffix.lower())
-        if parse is None:
+        if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
             raise UsageError("a config's name must end in .toml, .yaml or .yml.")
-        settings = parse(_read_text(path))
+        text = _read_text(path)
+        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_yaml(text)
         if not isinstance(settings, dict | None):
             raise UsageError("a config must be a table of keys and values.")
         return check_settings(settings or {})

@@ -25,7 +25,7 @@ class EnvPool:
         self, agent: MemoryAgent, make_env: Callable[[], Env] | str, n_parallel_games: int = 1
     ) -> None:
         self.agent = agent
-        self.make_env = (
+        self.make_env: Callable[[], Env] = (
             (lambda: build_env(EnvConfig(id=make_env), None)) if isinstance(make_env, str) else make_env
         )
         self.envs = [self.make_env() for _ in range(n_parallel_games)]

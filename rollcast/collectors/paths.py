@@ -64,7 +64,8 @@ def _walk(
     """Also says whether the env ended the path."""
     observation, _ = env.reset() if seed is None else env.reset(seed=seed)
     agent.reset()
-    seen, steps, over = [copy.deepcopy(observation)], [], False
+    seen, over = [copy.deepcopy(observation)], False
+    steps: list[tuple[Any, ...]] = []
     while True:
         if render is not None:
             env.render(**render)

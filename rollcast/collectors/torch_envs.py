@@ -95,7 +95,7 @@ class TorchEnvs:
             self._envs.step_async(self._actions)
 
     def step_wait(self) -> Step:
-        """`infos[i]` has `TimeLimit.truncated`, and at an end `terminal_observation`, stacked like the rest."""
+        """`infos[i]` has `TimeLimit.truncated`, and at an end a stacked `terminal_observation`."""
         remote = isinstance(self._envs, VectorEnv)
         step = self._envs.step_wait() if remote else self._envs.step(self._actions)
         observations, rewards, terminated, truncated, batched = step

@@ -157,7 +157,7 @@ class _Launcher:
         self._learner = self._spawn("learner", lambda: [*learner, *self._time_left()], plan.http)
         self._workers: list[Child] = []
         quiet = ["--log-level", "debug" if plan.log_level == "debug" else "warning"]
-        replica = ["inference", "--device", plan.device, *quiet]
+        replica: list[object] = ["inference", "--device", plan.device, *quiet]
         if cluster is not None:
             cluster.start(bind, key, [*replica, *logging], plan.inference_servers, plan.device == "cuda")
             cluster.start(bind, key, ["env-server", *quiet, *logging], servers, False)

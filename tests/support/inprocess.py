@@ -23,7 +23,7 @@ from rollcast_proto.settings import check_settings, merge, parse_assignment, val
 from rollcast_runtime.runfolder import RunFolder, read_json
 
 
-def settings_for(env, *assignments, **tables):
+def settings_for(env, /, *assignments, **tables):
     return check_settings(merge(tables, *map(parse_assignment, assignments), {"env": {"id": env}}))
 
 
@@ -40,7 +40,7 @@ def over_the_wire(message):
 class LocalRun:
     """Resumes if `out` has a checkpoint."""
 
-    def __init__(self, out, env, *assignments, device="cpu", **tables):
+    def __init__(self, out, env, /, *assignments, device="cpu", **tables):
         settings, self.out, self.device = (
             settings_for(env, *assignments, **tables),
             Path(out),

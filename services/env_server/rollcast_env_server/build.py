@@ -61,7 +61,8 @@ def _with_timestep(env: Env) -> Env:
     if not can_add_timestep(env):
         raise UsageError(
             "env.add_timestep needs a 1-D Box observation and a time limit, but this env has "
-            f"{env.observation_space} and a limit of {time_limit(env)}. Unset it, or set env.max_episode_steps."
+            f"{env.observation_space} and a limit of {time_limit(env)}. "
+            "Unset it, or set env.max_episode_steps."
         )
     return gym.wrappers.TimeAwareObservation(env)
 

@@ -79,7 +79,8 @@ def _parts(
             "action": "Map a Box or a discrete space onto it with gymnasium.wrappers:TransformAction.",
         }
         raise UsageError(
-            f"the {role} space has a {type(space).__name__}{entry}, which Rollcast cannot train on. {fixes[role]}"
+            f"the {role} space has a {type(space).__name__}{entry}, which Rollcast cannot train on. "
+            + fixes[role]
         )
 
 

@@ -1,6 +1,7 @@
 """`env.info_keys`: boiling an episode's infos down to one value per key."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 LONGEST_TEXT = 1000
 LONGEST_TRACE = 100_000
 
-_FOLDS = {"max": max, "min": min, "sum": float.__add__, "mean": float.__add__}
+_FOLDS: dict[str, Any] = {"max": max, "min": min, "sum": operator.add, "mean": operator.add}
 
 
 def plain(value: Any) -> Any:

@@ -87,7 +87,7 @@ class Stay:
                     self._leave_if_drained(*self._stop)
         finally:
             self._replicas.close()
-            for holder in filter(None, (self._stepper, self._hosted)):
+            if holder := self._stepper or self._hosted:
                 holder.close()
             self._metrics.groups.set(0)
 

@@ -116,7 +116,8 @@ class Checkpoints:
         if damaged:
             causes = "; ".join(f"{path.name}: {error}" for path, error in damaged.items())
             raise RollcastError(
-                f"every checkpoint in {self._folder} is damaged ({causes}). Restore one, or use another --out."
+                f"every checkpoint in {self._folder} is damaged ({causes}). "
+                "Restore one, or use another --out."
             )
         return None
 

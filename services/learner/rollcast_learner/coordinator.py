@@ -211,8 +211,9 @@ class Coordinator:
         if report.code != known.env_code:
             if self._admitted_any or not self._asked.env.accept_new_code:
                 reason = (
-                    f"its copy of the env's code ({report.code}) differs from the run's ({known.env_code}). Give "
-                    "it the same files, or resume with --set env.accept_new_code=true if the change is meant."
+                    f"its copy of the env's code ({report.code}) differs from the run's ({known.env_code}). "
+                    "Give it the same files. If the change is meant, resume the run with "
+                    "--set env.accept_new_code=true."
                 )
                 return self._refuse(peer, reason, now)
             known.env_code = report.code

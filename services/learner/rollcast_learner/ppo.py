@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rollcast_learner.algorithm import Adam, Arrays, prefixed, restore_tensors, tensors_state, within
 from rollcast_learner.horizon import Horizon, stack_frames
+from rollcast_learner.replay_buffer import ReplayBuffer
 from rollcast_learner.returns import gae
 from rollcast_policy.actor_critic import ActorCritic
 from rollcast_policy.devices import to_tensor
@@ -43,7 +44,7 @@ class Ppo:
     figures: ClassVar[tuple[str, ...]] = (
         "policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "explained_variance", "lr",
     )  # fmt: skip
-    buffer = None
+    buffer: ReplayBuffer | None = None
 
     def __init__(self, config: Config, spec: EnvSpec, policy: Any, device: torch.device) -> None:
         self._config, self._device = config, device
@@ -183,7 +184,7 @@ class _OnDevice:
         for rows, log_probs, _, values in self.minibatches(None):
             both.index_copy_(1, rows, torch.stack([log_probs, values]))
         log_probs, values = both.cpu().numpy().reshape(2, *horizon.ends.shape)
-        return log_probs, values  # type: ignore[return-value]
+        return log_probs, values
 
     @torch.no_grad()
     def next_values(self, values: Array) -> Array:

@@ -80,7 +80,8 @@ class RunLogs:
         return {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
 
     def close(self) -> None:
-        for file in (*self._files.values(), self._events):
+        self._events.close()
+        for file in self._files.values():
             with contextlib.suppress(OSError):  # a full disk has been reported by the write that met it
                 file.close()
 

@@ -194,8 +194,9 @@ class Trainer:
         if theirs != ours:
             name = next(key for key in [*ours, *theirs] if ours.get(key) != theirs.get(key))
             raise UsageError(
-                f"--init-from {run} has another network: its {name} is {theirs.get(name, 'absent')}, and this "
-                f"run's is {ours.get(name, 'absent')}. Use the same algorithm, spaces and policy settings."
+                f"--init-from {run} has another network: its {name} is {theirs.get(name, 'absent')}, "
+                f"and this run's is {ours.get(name, 'absent')}. "
+                "Use the same algorithm, spaces and policy settings."
             )
         self.policy.load_state_dict(source.policy.state_dict())
         self._statistics.adopt(source.steps)
@@ -235,6 +236,7 @@ class _Clock:
 def _require_memory(config: Config, spec: EnvSpec) -> None:
     if (needed := horizon_bytes(config, spec)) > (room := usable_memory()):
         raise UsageError(
-            f"horizons of {config.env.count} envs × {config.rollout.horizon} steps need {size_text(needed)} of "
-            f"memory, but the learner has {size_text(room)}. Lower env.count or rollout.horizon."
+            f"horizons of {config.env.count} envs × {config.rollout.horizon} steps need "
+            f"{size_text(needed)} of memory, but the learner has {size_text(room)}. "
+            "Lower env.count or rollout.horizon."
         )

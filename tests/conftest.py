@@ -1,0 +1,34 @@
+import os
+
+from rollcast.launch.threads import QUIET_THREADS
+
+os.environ.update(QUIET_THREADS | dict(os.environ))  # before NumPy and torch start their thread pools
+
+import hypothesis
+import pytest
+
+from rollcast_runtime.logs import configure_logging
+from tests.support.cluster import Cluster
+from tests.support.inprocess import LocalRun
+
+hypothesis.settings.register_profile(
+    "steady",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("steady")
+configure_logging("test", "text")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def local(tmp_path_factory):
+    """Makes in-process runs, each in a new folder."""
+    return lambda *arguments, **tables: LocalRun(tmp_path_factory.mktemp("local"), *arguments, **tables)

@@ -1,0 +1,113 @@
+"""SAC, OAC and evaluation during training."""
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import rollcast
+from benchmarks import runs
+from rollcast_policy.optimism import optimistic_mean, upper_bound_gradient
+from rollcast_proto.errors import UsageError
+from tests.support.cluster import rollcast as command
+from tests.support.envs import env
+from tests.test_same_weights import TASKS, arguments
+
+QUICK = ("algo=sac", "policy.hidden=[32,32]", "sac.batch=64", "sac.warmup_steps=128", "sac.lr=3e-3")
+
+
+@pytest.fixture
+def critics():
+    torch.manual_seed(0)
+    twins = [
+        torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).double()
+        for _ in range(2)
+    ]
+    return lambda actions: [twin(actions).squeeze(1) for twin in twins]
+
+
+def test_the_shifts_gradient_matches_finite_differences(critics):
+    def bound(mean):
+        first, second = critics(mean.tanh())
+        return (first + second) / 2 + 4.66 * (first - second).abs() / 2
+
+    mean = torch.randn(6, 3).double()
+    differences = [(bound(mean + step) - bound(mean - step)) / 2e-6 for step in 1e-6 * torch.eye(3).double()]
+    torch.testing.assert_close(
+        upper_bound_gradient(mean, critics, 4.66), torch.stack(differences, 1), atol=1e-6, rtol=0
+    )
+
+
+def test_the_shifts_kl_is_delta_in_every_row(critics):
+    mean, deviation = torch.randn(6, 3).double(), torch.rand(6, 3).double() + 0.3
+    shifted = optimistic_mean(mean, deviation, critics, 4.66, 23.53)
+    kl = torch.distributions.kl_divergence(
+        *(torch.distributions.Normal(m, deviation) for m in (shifted, mean))
+    )
+    assert kl.sum(1).tolist() == pytest.approx([23.53] * 6, rel=5e-3)
+
+
+def test_delta_0_is_sac(local):
+    digests = [
+        local(*TASKS["sac"], "steps=768", *more).finish()["weights_sha256"]
+        for more in ((), ("algo=oac", "oac.delta=0"), ("algo=oac",))
+    ]
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(("truncates", "value"), [(True, 5.0), (False, 1.0)])
+def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(local, truncates, value):
+    settings = (
+        "steps=1200",
+        "sac.gamma=0.8",
+        "sac.alpha=0",
+        "sac.tau=0.1",
+        f"env.kwargs.truncates={truncates}",
+    )
+    run = local(env("OneStep"), *QUICK, *settings)
+    run.finish()
+    assert rollcast.load(run.out).value(np.zeros(1)) == pytest.approx(value, abs=0.1)
+
+
+def test_warm_up_and_policy_share_one_scale_and_learn(local):
+    run = local(env("Reach"), *QUICK, "steps=1600", "sac.warmup_steps=512", "sac.gamma=0.5")
+    run.finish()
+    rows = run.trainer._algorithm.buffer.rows(np.arange(1600))
+    assert rows["reached0"] == pytest.approx(
+        [3, -5] + [1, 5] * rows["actions"], abs=1e-5
+    )  # true last ones too
+    assert rows["actions"][:512].std(0) == pytest.approx(3**-0.5, abs=0.05)
+    assert rollcast.load(run.out).act(np.array([3.5, -2]))[0] == pytest.approx([3.5, -2], abs=0.4)
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"),
+    [
+        (("CartPole-v1",), "needs Box actions"),
+        (("Pendulum-v1", "policy.recurrent=gru"), "cannot train memory"),
+        ((env("Reach"), "env.kwargs.high=[inf,1.0]"), "infinite.*finite bounds"),
+        (("Pendulum-v1", "sac.buffer=1e13"), "GB of memory.*Lower it to"),
+    ],
+)
+def test_refusals(local, task, reason):
+    with pytest.raises(UsageError, match=reason):
+        local(*task, "algo=sac")
+
+
+def test_the_buffers_memory_is_stated(local, capsys):
+    local("Pendulum-v1", "algo=sac")
+    assert "replay buffer  transitions=1000000  memory=33.0 MB" in capsys.readouterr().err
+
+
+def test_evaluation_feeds_nothing_back(local, tmp_path):
+    summary = runs.train(tmp_path, *arguments("sac", "steps=1024", "eval.every_steps=300", "eval.episodes=2"))
+    assert summary["weights_sha256"] == local(*TASKS["sac"], "steps=1024").finish()["weights_sha256"]
+    rows = runs.rows(tmp_path / "eval.csv")
+    assert [(row["steps"], row["episodes"]) for row in rows] == [("384", "2"), ("640", "2"), ("1024", "2")]
+    best = max(rows, key=lambda row: float(row["mean_return"]))
+    assert rollcast.load(tmp_path, "best").steps == int(best["steps"])
+    assert (
+        f'"mean_return": {rows[1]["mean_return"]}' in command("eval", tmp_path, "--at", 600, "--json").stdout
+    )
+    events = EventAccumulator(str(tmp_path / "tensorboard/eval")).Reload()
+    assert [event.step for event in events.Scalars("eval/mean_return")] == [384, 640, 1024]

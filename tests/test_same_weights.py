@@ -1,0 +1,110 @@
+"""The first promise, over real processes. The reference is the same run in one process, with no sockets."""
+
+import signal
+
+import psutil
+import pytest
+
+from benchmarks import runs
+from benchmarks.chaos import ROLES, train_in_chaos
+from tests.support.envs import env
+
+SMALL = ("env.count=8", "env.group_size=2", "rollout.horizon=16", "ppo.epochs=2", "ppo.minibatch=64")
+OFF_POLICY = ("policy.hidden=[32,32]", "sac.batch=32", "sac.warmup_steps=200", "sac.updates_per_step=0.05")
+TASKS = {
+    "discrete": ("CartPole-v1", *SMALL),
+    "continuous": ("Hopper-v5", *SMALL),
+    "image": (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2"),
+    "recurrent": (env("Recall"), *SMALL, "policy.recurrent=lstm"),
+    "lag": ("CartPole-v1", *SMALL, "rollout.lag=1"),
+    "sac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=sac", "sac.buffer=1500"),
+    "oac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=oac"),
+}
+
+
+def reference(local, name, *assignments):
+    run = local(*TASKS[name], *assignments)
+    run.finish()
+    return runs.outcome(run.out)
+
+
+def arguments(name, *assignments):
+    return [TASKS[name][0], *runs.sets(*TASKS[name][1:], *assignments)]
+
+
+@pytest.mark.parametrize(
+    ("name", "slots", "layouts"),
+    [
+        (name, slots, [(1, 1), (2, 2), (4, 1)])
+        for name in ("discrete", "continuous", "image")
+        for slots in (1, 4)
+    ]
+    + [(name, 4, [(4, 2)]) for name in ("recurrent", "lag", "sac", "oac")],
+)
+def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layouts):
+    settings = ("steps=1024", f"inference.slots={slots}")
+    expected = reference(local, name, *settings)
+    for servers, replicas in layouts:
+        out = tmp_path / f"{servers}-{replicas}"
+        summary = runs.train(
+            out, *arguments(name, *settings), "--env-servers", servers, "--inference-servers", replicas
+        )
+        assert runs.outcome(out) == expected
+        assert summary["exact"]
+        status = runs.read(out / "status.json")
+        assert [len(server["groups"]) for server in status["env_servers"]] == [4 // servers] * servers
+        assert len(status["replicas"]) == replicas
+    assert reference(local, name, *settings, "seed=1")[0] != expected[0]
+
+
+@pytest.mark.parametrize(("name", "faults"), [("lag", 9), ("recurrent", 6), ("sac", 6), ("oac", 6)])
+def test_chaos(local, tmp_path, name, faults):
+    out, steps = tmp_path / "run", "steps=12800"
+    hits = train_in_chaos(
+        out, arguments(name, steps), updates=30, faults=faults, seed=len(name), longest_pause=3
+    )
+    assert {role for role, _ in hits} == set(ROLES)
+    assert runs.outcome(out) == reference(local, name, steps)
+    summary = runs.read(out / "summary.json")
+    assert summary["exact"] and summary["recoveries"]
+    assert [int(row["update"]) for row in runs.rows(out / "progress.csv")] == list(range(1, 101))
+
+
+def test_scaling_up_and_down_in_any_order(local, cluster):
+    """The run is endless, so that each change is seen. The reference then goes as far."""
+    settings = ("steps=1e9", "ppo.anneal_lr=false", "env.count=16", "env.group_size=4", "rollout.horizon=64")
+    servers, replicas = [cluster.worker("env-server")], [cluster.worker("inference")]
+    learner = cluster.learner(*arguments("discrete", *settings, "ppo.epochs=1", "ppo.minibatch=1024"))
+    cluster.wait_for_updates(2)
+    servers += [cluster.worker("env-server") for _ in range(5)]
+    replicas.append(cluster.worker("inference"))
+    runs.wait_for(lambda: cluster.holdings() == [0, 0, 1, 1, 1, 1], "four holders and two spares")
+    runs.wait_for(
+        lambda: "a replica joined" in learner.log().partition("a replica joined")[2], "two replicas"
+    )
+    for worker in (*servers[:4], replicas[0]):
+        worker.terminate()
+    assert [worker.wait(60) for worker in (*servers[:4], replicas[0])] == [143] * 5
+    runs.wait_for(lambda: sum(cluster.holdings()) == 4 and len(cluster.holdings()) == 2, "two holders")
+    cluster.wait_for_updates(runs.updates(cluster.out) + 2)
+    learner.send_signal(signal.SIGTERM)
+    assert learner.wait(60) == 143
+    run = local(*TASKS["discrete"], *settings, "ppo.epochs=1", "ppo.minibatch=1024")
+    run.finish(cluster.summary["updates"])
+    assert runs.outcome(cluster.out) == runs.outcome(run.out)
+    assert cluster.summary["exact"] and cluster.summary["recoveries"] == 0
+    assert [worker.poll() for worker in (*servers[4:], replicas[1])] == [None] * 3  # they wait for its return
+
+
+def test_all_exit_0_and_workers_are_restarted(local, cluster):
+    workers = [
+        cluster.worker("inference"),
+        cluster.start("env-server", "--learner", cluster.address, "--workers", 2),
+    ]
+    learner = cluster.learner(*arguments("discrete", "steps=12800"))
+    cluster.wait_for_updates(2)
+    for child in psutil.Process(workers[1].pid).children():
+        child.kill()
+    assert [process.wait(120) for process in (learner, *workers)] == [0, 0, 0]
+    assert runs.outcome(cluster.out) == reference(local, "discrete", "steps=12800")
+    assert "restarting the env-server" in workers[1].log()
