@@ -61,7 +61,7 @@ def test_a_pause_is_not_a_hang(cluster, tmp_path):
     assert runs.services(cluster.out, "env-server") == [server] and cluster.summary["exact"]
 
 
-@pytest.mark.parametrize("fault", ["raise", "nan", "nan_reward", "shape"])
+@pytest.mark.parametrize("fault", ["raise", "nan_observation", "nan_reward", "shape"])
 def test_one_bad_step_is_dropped(local, tmp_path, fault):
     run = local(*faulty(fault, tmp_path / "marker"))
     summary = run.finish()

@@ -88,7 +88,7 @@ def test_every_array_of_a_fragment_is_checked(local):
         (name, bad)
         for name, a in vars(good).items()
         if isinstance(a, np.ndarray)
-        for bad in (a[1:], a.astype("f2"))
+        for bad in (a[1:], a.astype("i2"))
     ]
     wrong += [
         ("group", 9),

@@ -17,7 +17,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 
 def _count(value: Any) -> Any:
     if isinstance(value, str):
-        match = _COUNT.fullmatch(value.strip())
+        grouped = re.fullmatch(r"\d{1,3}(,\d{3}){2,}", value)  # one comma could be a decimal one
+        match = _COUNT.fullmatch(value.replace(",", "") if grouped else value.strip())
         number = Decimal(match[1]) * _UNITS[match[2].lower()] if match else None
         if number is None or number % 1:
             raise ValueError("it must be a whole number, such as 5000, 1e6 or 1M")

@@ -27,7 +27,7 @@ def read_settings(path: Path) -> Settings:
         if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
             raise UsageError("a config's name must end in .toml, .yaml or .yml.")
         text = _read_text(path)
-        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_yaml(text)
+        settings = _parse_toml(text) if path.suffix.lower() == ".toml" else _parse_yaml(text)
         if not isinstance(settings, dict | None):
             raise UsageError("a config must be a table of keys and values.")
         return check_settings(settings or {})
@@ -57,6 +57,14 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
+
+
+def _parse_toml(text: str) -> Any:
+    # tomllib takes quadratic time over a long dotted key.
+    key = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+    if re.search(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{key}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}", text):
+        raise RecursionError
+    return tomllib.loads(text)
 
 
 class _YamlLoader(yaml.SafeLoader):

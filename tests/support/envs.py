@@ -238,7 +238,7 @@ class Faulty(gym.Wrapper):
             runs = Path(f"{self.marker}.go")
             while not runs.exists():
                 time.sleep(0.01)
-        wrong = {"nan": observation * np.nan, "shape": observation[:1]}
+        wrong = {"nan_observation": observation * np.nan, "shape": observation[:1]}
         return (
             wrong.get(self.fault, observation),
             {"nan_reward": np.nan, "huge": 1e30}.get(self.fault, reward),

@@ -1,0 +1,25 @@
+# What every Rollcast pod shares. Its first container is the service.
+- op: add
+  path: /spec/template/metadata/annotations
+  value: { prometheus.io/scrape: "true", prometheus.io/port: "8080" }
+- op: add
+  path: /spec/template/spec/securityContext
+  value: { runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000 }
+- op: add
+  path: /spec/template/spec/enableServiceLinks # they would be read as ROLLCAST_* flags
+  value: false
+- op: add
+  path: /spec/template/spec/containers/0/envFrom
+  value: [{ configMapRef: { name: rollcast-flags } }]
+- op: add
+  path: /spec/template/spec/containers/0/ports
+  value: [{ name: http, containerPort: 8080 }]
+- op: add
+  path: /spec/template/spec/containers/0/startupProbe
+  value: { httpGet: { path: /healthz, port: http }, periodSeconds: 2, failureThreshold: 60 }
+- op: add
+  path: /spec/template/spec/containers/0/livenessProbe
+  value: { httpGet: { path: /healthz, port: http }, periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 6 }
+- op: add
+  path: /spec/template/spec/containers/0/readinessProbe
+  value: { httpGet: { path: /readyz, port: http }, periodSeconds: 5, timeoutSeconds: 4 }
