@@ -1,0 +1,66 @@
+"""The learning table, from the presets. Runs resume, so this can be stopped and started again.
+
+python -m benchmarks.learning [TASK...] [--out runs/learning]
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+from pathlib import Path
+
+from benchmarks import runs
+
+NO_VELOCITY = 'CartPole-v1 --steps 200k --set env.wrappers=["examples/no_velocity.py:NoVelocity"]'
+EVALUATED = "--set eval.every_steps=10k --set eval.episodes=3"
+
+# Each task's arguments, and how many seeds it gets.
+TASKS = {
+    "cartpole": ("CartPole-v1", 5),
+    "cartpole-lag": ("CartPole-v1 --set rollout.lag=1", 3),
+    "acrobot": ("Acrobot-v1", 1),
+    "pendulum": ("Pendulum-v1", 1),
+    "no-velocity": (NO_VELOCITY, 1),
+    "no-velocity-lstm": (f"{NO_VELOCITY} --set policy.recurrent=lstm", 1),
+    "taxi": ("Taxi-v4", 1),
+    "hopper-300k": ("Hopper-v5 --steps 300k", 3),
+    "hopper-500k": ("Hopper-v5 --steps 500k", 3),
+    "hopper-500k-lag": ("Hopper-v5 --steps 500k --set rollout.lag=1", 3),
+    "hopper": ("Hopper-v5", 3),
+    "cheetah": ("HalfCheetah-v5", 3),
+    "pendulum-sac": ("Pendulum-v1 --algo sac --steps 20k", 3),
+    "pendulum-oac": ("Pendulum-v1 --algo oac --steps 20k", 3),
+    "cheetah-sac": (f"HalfCheetah-v5 --algo sac --steps 50k {EVALUATED}", 1),
+    "cheetah-oac": (f"HalfCheetah-v5 --algo oac --steps 50k {EVALUATED}", 1),
+    "humanoid-oac": ("Humanoid-v5 --algo oac --steps 7k", 1),
+    "kung-fu": ("--config examples/kung_fu.toml", 1),
+    "pong": ("PongNoFrameskip-v4 --steps 3M", 1),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"all unless set: {', '.join(TASKS)}")
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    options = parser.parse_args()
+    for task in options.tasks or TASKS:
+        line, seeds = TASKS[task]
+        results = []
+        for seed in range(seeds):
+            out = options.out / f"{task}-{seed}"
+            summary = runs.train(out, *line.split(), "--seed", seed)
+            played = subprocess.run(
+                runs.command("eval", out, "--json"), capture_output=True, check=True
+            ).stdout
+            results.append((summary["mean_return"], json.loads(played)["mean_return"], summary["seconds"]))
+        training, evaluation, seconds = (
+            [round(value, 1) for value in column] for column in zip(*results, strict=True)
+        )
+        print(
+            f"{task}: training {training}, median {statistics.median(training)}; evaluation {evaluation}; seconds {seconds}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""RLlib on a workload. Prints its steps per second. Run it only inside a network namespace."""
+
+import os
+import sys
+import time
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+import gymnasium as gym
+import ray
+import torch
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+from ray.tune.registry import register_env
+
+from benchmarks.workloads import HORIZON, WARM_UPDATES, WORKLOADS
+
+NATURE = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
+
+
+def main() -> None:
+    work, runners = WORKLOADS[sys.argv[1]], 2
+    updates = min(work.updates, 8)
+
+    def make(_):
+        if work.atari:
+            return wrap_atari_for_new_api_stack(
+                gym.make(f"ale_py:{work.env}"), dim=84, frameskip=4, framestack=4
+            )
+        return gym.make(work.env, disable_env_checker=True)
+
+    ray.init(num_cpus=runners + 1, include_dashboard=False, log_to_driver=False)
+    register_env("workload", make)
+    model = DefaultModelConfig(fcnet_hiddens=[64, 64], fcnet_activation="tanh", vf_share_layers=False)
+    if work.atari:
+        model = DefaultModelConfig(conv_filters=NATURE, head_fcnet_hiddens=[512], vf_share_layers=True)
+    config = (
+        PPOConfig()
+        .environment("workload")
+        .env_runners(
+            num_env_runners=runners,
+            num_envs_per_env_runner=work.envs // runners,
+            rollout_fragment_length=HORIZON,
+            env_to_module_connector=(lambda *_, **__: MeanStdFilter()) if work.normalise else None,
+        )
+        .training(
+            train_batch_size_per_learner=work.envs * HORIZON,
+            minibatch_size=work.minibatch,
+            num_epochs=work.epochs,
+            use_kl_loss=False,
+        )
+        .rl_module(model_config=model)
+    )
+    algorithm, ends = config.build_algo(), []
+    torch.set_num_threads(2)
+    for _ in range(updates):
+        algorithm.train()
+        ends.append(time.perf_counter())
+    ray.shutdown()
+    print((updates - WARM_UPDATES) * work.envs * HORIZON / (ends[-1] - ends[WARM_UPDATES - 1]))
+
+
+if __name__ == "__main__":
+    main()

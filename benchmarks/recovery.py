@@ -1,0 +1,83 @@
+"""What failures cost: the pause after an env server dies, and a checkpoint's time as the buffer fills.
+
+python -m benchmarks.recovery
+"""
+
+import os
+import random
+import signal
+import statistics
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import runs
+from rollcast_learner.checkpoints import Checkpoints, Pedigree, RunState
+from rollcast_learner.replay_buffer import ReplayBuffer
+from rollcast_proto.config import Config
+
+KILLS = 5
+
+
+def steps_taken(service: dict) -> float:
+    with urllib.request.urlopen(f"http://{service['http']}/metrics") as reply:
+        lines = reply.read().decode().splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith("rollcast_env_steps_total"))
+
+
+def failover(out: Path) -> None:
+    """From SIGKILL to the first new step of the spare, which must build its envs and replay them first."""
+    launcher = runs.start("train", "HalfCheetah-v5", "--env-servers", 3, "--out", out)
+
+    def ready() -> dict[int, bool] | None:
+        """Whether each env server holds a group, once all three have joined."""
+        servers = (runs.read(out / "status.json") or {}).get("env_servers", [])
+        holding = {int(server["name"].rpartition(":")[2]): bool(server["groups"]) for server in servers}
+        return (
+            holding
+            if holding.keys() == {s["pid"] for s in runs.services(out, "env-server")}
+            and sum(holding.values()) == 2
+            else None
+        )
+
+    try:
+        pauses, chance = [], random.Random(0)
+        for _ in range(KILLS):
+            runs.wait_for(ready, "two holders and a spare")
+            goal = runs.updates(out) + chance.randint(5, 8)
+            runs.wait_for(lambda goal=goal: runs.updates(out) >= goal, "some updates")
+            holding = runs.wait_for(ready, "two holders and a spare")
+            [spare] = [service for service in runs.services(out, "env-server") if not holding[service["pid"]]]
+            before, killed = steps_taken(spare), time.monotonic()
+            os.kill(next(pid for pid, holds in holding.items() if holds), signal.SIGKILL)
+            runs.wait_for(lambda spare=spare, before=before: steps_taken(spare) > before, "the spare to step")
+            pauses.append(time.monotonic() - killed)
+        print(
+            f"failover on HalfCheetah-v5: median {statistics.median(pauses):.2f} s, longest {max(pauses):.2f} s"
+        )
+    finally:
+        launcher.terminate()
+        launcher.wait()
+
+
+def checkpoint_time(folder: Path) -> None:
+    """A buffer of a million rows of HalfCheetah's size, saved after each 10,000."""
+    buffer = ReplayBuffer(1_000_000, {"rows": ((41,), np.dtype("f4"))})
+    state = RunState(config=Config(), pedigree=Pedigree(), device="", origin="", started=0)
+    checkpoints, rows, times = Checkpoints(folder), np.random.default_rng(0).random((10_000, 41), "f"), []
+    for state.version in range(120):
+        buffer.add({"rows": rows})
+        began = time.perf_counter()
+        checkpoints.write(state, {"weights": rows}, buffer)
+        times.append(1000 * (time.perf_counter() - began))
+    for label, first in (("under 10% full", 0), ("half full", 45), ("full", 110)):
+        print(f"a checkpoint with the buffer {label}: {statistics.median(times[first : first + 10]):.0f} ms")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        failover(Path(name, "run"))
+        checkpoint_time(Path(name, "checkpoints"))
