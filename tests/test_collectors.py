@@ -236,7 +236,7 @@ class Noisy(torch.nn.Linear):
 
 def test_a_mujoco_snapshot_goes_on_identically_in_another_process():
     weights = Noisy().state_dict()
-    first, second = (rollcast.RemoteMdpPathCollector("Hopper-v5", seed, Noisy, 10) for seed in (1, 2))
+    first, second = (rollcast.RemoteMdpPathCollector("Hopper-v5", seed, Noisy) for seed in (1, 2))
     with first, second:
         future = first.async_collect_new_paths(50, 120, False, True, weights)
         expected = weights["bias"].numpy().copy()

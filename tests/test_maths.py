@@ -10,7 +10,7 @@ from rollcast_learner.algorithm import Adam
 from rollcast_learner.horizon import Horizon
 from rollcast_learner.ppo import RewardScaler
 from rollcast_policy.distributions import ActionDistribution
-from rollcast_policy.layers import Dense
+from rollcast_policy.layers import mlp
 from rollcast_policy.memory import Memory, cut_sequences
 from rollcast_policy.normaliser import RunningMoments
 from rollcast_proto.messages import End
@@ -162,17 +162,17 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "none"])
 @pytest.mark.parametrize("shape", [(5, 3, 4), (512, 16, 128), (512, 128, 16)])
-def test_the_quick_dense_layer_has_torchs_gradients(activation, shape):
+def test_the_quick_dense_layers_have_torchs_gradients(activation, shape):
     torch.manual_seed(0)
-    layer, x = Dense(*shape[1:], activation), torch.randn(shape[:2], requires_grad=True)
-    for parameter in layer.parameters():
+    layers, x = mlp([*shape[1:], shape[1]], activation), torch.randn(shape[:2], requires_grad=True)
+    for parameter in layers.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
-    plain = {"tanh": torch.tanh, "relu": torch.relu, "none": torch.clone}[activation](
-        x @ layer.weight.T + layer.bias
-    )
-    outer, inputs = torch.randn_like(plain), [x, *layer.parameters()]
+    plain, bend = x, {"tanh": torch.tanh, "relu": torch.relu, "none": torch.clone}[activation]
+    for layer in layers:
+        plain = bend(plain @ layer.weight.T + layer.bias)
+    outer, inputs = torch.randn_like(plain), [x, *layers.parameters()]
     torch.testing.assert_close(
-        torch.autograd.grad(layer(x), inputs, outer),
+        torch.autograd.grad(layers(x), inputs, outer),
         torch.autograd.grad(plain, inputs, outer),
         atol=1e-3,
         rtol=1e-3,

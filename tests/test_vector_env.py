@@ -121,7 +121,8 @@ def test_a_hung_env_times_out():
 
 @pytest.mark.parametrize("ending", ["pass", "import os; os.kill(os.getpid(), 9)"])
 def test_the_interpreters_exit_leaves_no_process(ending):
-    script = f"import rollcast; e = rollcast.VectorEnv('CartPole-v1', 2, 2); print(*e.server_pids, flush=True); {ending}"
+    script = "import rollcast; envs = rollcast.VectorEnv('CartPole-v1', 2, 2)\n"
+    script += f"print(*envs.server_pids, flush=True); {ending}"
     pids = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=60).stdout.split()
     assert len(pids) == 2
     runs.wait_for(lambda: not any(alive(int(pid)) for pid in pids), "the servers to end", 20)

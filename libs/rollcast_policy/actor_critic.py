@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from rollcast_policy.distributions import ActionDistribution
 from rollcast_policy.factory import UserEncoder, build_encoder
-from rollcast_policy.layers import Dense, mlp
+from rollcast_policy.layers import Dense, mlp, run_layers
 from rollcast_policy.memory import Memory, Pieces
 from rollcast_policy.normaliser import CLIP
 from rollcast_policy.policy import Observations, Policy
@@ -34,11 +35,17 @@ class Trunk(nn.Module):
         features = self.hidden(self.encoder(inputs))
         return (features, None) if self.memory is None else self.memory(features, state)
 
-    def unroll(self, inputs: list[Tensor], state: Tensor | None, pieces: Pieces | None) -> Tensor:
-        features: Tensor = self.hidden(self.encoder(inputs))
-        if self.memory is None or state is None or pieces is None:
-            return features
-        return self.memory.unroll(features, state, pieces)
+    def unroll(
+        self, inputs: list[Tensor], state: Tensor | None, pieces: Pieces | None, heads: list[Dense]
+    ) -> list[Tensor]:
+        """What each of `heads` makes of a minibatch."""
+        layers: list[Any] = list(self.hidden)
+        if self.memory is None and len(heads) == 1:
+            return [run_layers(layers + heads, self.encoder(inputs))]
+        features = run_layers(layers, self.encoder(inputs))
+        if self.memory is not None and state is not None and pieces is not None:
+            features = self.memory.unroll(features, state, pieces)
+        return [head(features) for head in heads]
 
 
 class ActorCritic(Policy):
@@ -104,11 +111,14 @@ class ActorCritic(Policy):
         self, observations: Observations, state: Tensor | None, pieces: Pieces | None
     ) -> tuple[Tensor, Tensor]:
         """Heads and values for a minibatch. With memory, its rows are [T × N] and `state` is [N, size]."""
-        inputs = self.inputs(observations)
-        features = [
-            t.unroll(inputs, s, pieces) for t, s in zip(self._trunks, self._split(state), strict=True)
-        ]
-        return self.actor(features[0]), self.critic(features[-1]).squeeze(1)
+        inputs, both = self.inputs(observations), [self.actor, self.critic]
+        shares = [both] if len(self._trunks) == 1 else [both[:1], both[1:]]
+        heads, values = (
+            output
+            for trunk, own_state, own_heads in zip(self._trunks, self._split(state), shares, strict=True)
+            for output in trunk.unroll(inputs, own_state, pieces, own_heads)
+        )
+        return heads, values.squeeze(1)
 
     def _step(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs = self.inputs(observations)

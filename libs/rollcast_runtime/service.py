@@ -1,6 +1,7 @@
 """The frame around every service: an event loop, signals, sockets, health and metrics."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -48,6 +49,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 def run_service(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
     """Run `main` to its exit status. SIGINT and SIGTERM reach it as `Stop` events."""
     tune_process()
+    gc.freeze()  # or each full collection walks through all that the imports made, which stalls the run
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(_serve(options, main))
 

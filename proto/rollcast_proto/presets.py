@@ -14,9 +14,8 @@ CLASSIC: Settings = {
 MUJOCO: Settings = {
     "steps": 1_000_000,
     "env": {"count": 8, "group_size": 16},
-    "rollout": {"horizon": 256},
-    "policy": {"initial_std": 0.5},
-    "ppo": {"epochs": 10},
+    "rollout": {"horizon": 128},
+    "ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97},
     "sac": {"warmup_steps": 5000},
 }
 

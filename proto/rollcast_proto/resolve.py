@@ -42,8 +42,8 @@ def _default_group_size(count: int, preferred: int) -> int:
 
 
 def _default_threads(config: Config, spec: EnvSpec, cores: int) -> int:
-    # Small networks gain nothing from threads; convolutions do.
-    return min(cores, 8) if spec.has_images else 1
+    # Only convolutions gain from threads. At lag 1, acting needs cores at the same time.
+    return max(1, min(cores // (1 + config.rollout.lag), 8)) if spec.has_images else 1
 
 
 def _check_on_policy(config: Config, spec: EnvSpec) -> None:

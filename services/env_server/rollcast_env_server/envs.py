@@ -33,6 +33,10 @@ HEALTHY_STEPS = 1000
 _EnvFault = (Exception, SystemExit)
 
 
+def _finite(array: Array) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # `all` costs three times as much on a few values
+
+
 @dataclass
 class Outcome:
     """What one step of a group gave, besides its next observations. The dicts are keyed by env."""
@@ -108,7 +112,7 @@ class Envs:
             except _EnvFault:
                 self._void(row, step, outcome)
         for frame in self._floats:
-            if not np.isfinite(frame).all():
+            if not _finite(frame):
                 self._void_non_finite(step, outcome)
         return outcome
 
@@ -171,7 +175,7 @@ class Envs:
 
     def _require_finite(self, row: int) -> None:
         for frame in self._floats:
-            if not np.isfinite(frame[row]).all():
+            if not _finite(frame[row]):
                 raise BadValue("the observation holds a NaN or an infinity")
 
     def _void_non_finite(self, step: int, outcome: Outcome) -> None:

@@ -10,10 +10,20 @@ from rollcast_proto.messages import End, Fragment
 from rollcast_proto.spaces import Array, EnvSpec
 
 
+def take_rows(source: Any, rows: Any) -> Any:
+    """`source[rows]`, for arrays and tensors alike. NumPy is several times quicker at short rows."""
+    if isinstance(source, np.ndarray):
+        return source.take(rows, 0)
+    if not source.is_cpu:
+        return source.index_select(0, rows)
+    chosen = source.new_empty((len(rows), *source.shape[1:]))
+    source.numpy().take(rows.numpy(), 0, chosen.numpy(), "clip")
+    return chosen
+
+
 def stack_frames(frames: Any, index: Any) -> Any:
     """Observations [B, ...] from `frames` [F, ...] and `index` [B, K], for arrays and tensors alike."""
-    flat = index.reshape(-1)
-    chosen = frames.take(flat, 0) if isinstance(frames, np.ndarray) else frames.index_select(0, flat)
+    chosen = take_rows(frames, index.reshape(-1))
     return chosen.reshape(len(index), index.shape[1] * frames.shape[1], *frames.shape[2:])
 
 

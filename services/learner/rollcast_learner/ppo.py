@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rollcast_learner.algorithm import Adam, Arrays, prefixed, restore_tensors, tensors_state, within
-from rollcast_learner.horizon import Horizon, stack_frames
+from rollcast_learner.horizon import Horizon, stack_frames, take_rows
 from rollcast_learner.replay_buffer import ReplayBuffer
 from rollcast_learner.returns import gae
 from rollcast_policy.actor_critic import ActorCritic
@@ -59,15 +59,18 @@ class Ppo:
         proximal, values = data.reevaluate() if self._config.rollout.lag else (acted, horizon.values)
         advantages, targets = self._advantages_and_targets(horizon, values, data.next_values(values))
         weights = np.exp(np.minimum(proximal - acted, MOST_LOG_WEIGHT))
-        columns = np.stack([proximal, advantages, targets, weights], dtype=np.float32).reshape(4, -1)
-        table = to_tensor(columns, self._device)
+        columns = [
+            to_tensor(c.astype("f").ravel(), self._device) for c in (proximal, advantages, targets, weights)
+        ]
 
         lr = ppo.lr * (self._config.remaining_share(horizon.number) if ppo.anneal_lr else 1.0)
         random = stream(self._config.seed, Purpose.UPDATE, counter=horizon.number)
         losses, log_ratios = [], []
         for _ in range(ppo.epochs):
             for rows, log_probs, entropy, new_values in data.minibatches(random):
-                old_log_probs, advantage, target, weight = table.index_select(1, rows)
+                old_log_probs, advantage, target, weight = (
+                    column.index_select(0, rows) for column in columns
+                )
                 log_ratio = log_probs - old_log_probs
                 objective = clipped_objective(log_ratio.exp(), standardise(advantage), ppo.clip)
                 policy_loss = -(weight * objective).mean()
@@ -164,15 +167,15 @@ class _OnDevice:
                 pieces = cut_sequences(horizon.ends[:, chosen] != End.NONE, self._device)
                 chosen = (np.arange(steps)[:, None] * count + chosen).ravel()
             rows = to_tensor(chosen, self._device)
-            heads, values = policy.unroll(self._observations(self._seen.index_select(0, rows)), state, pieces)
+            heads, values = policy.unroll(self._observations(take_rows(self._seen, rows)), state, pieces)
             if not self._all_valid:
                 keep = to_tensor(np.flatnonzero(horizon.valid.ravel()[chosen]), self._device)
                 rows, heads, values = rows[keep], heads[keep], values[keep]
             if len(rows):
-                masks = None if self._masks is None else self._masks.index_select(0, rows)
+                masks = None if self._masks is None else take_rows(self._masks, rows)
                 yield (
                     rows,
-                    *policy.distribution.evaluate(heads, masks, self._actions.index_select(0, rows)),
+                    *policy.distribution.evaluate(heads, masks, take_rows(self._actions, rows)),
                     values,
                 )
 
