@@ -41,7 +41,7 @@ def main() -> None:
     actions = list(gym.vector.utils.batch_space(env.action_space, HORIZON).sample())
     batch = torch.rand(work.minibatch, *part.stacked_shape(config.env.frame_stack))
     batch = (batch * 255).byte() if work.atari else batch
-    in_numpy, rows = policy.numpy_forward(), batch[: work.envs]
+    quick, rows = policy.quick_forward(), batch[: work.envs]
 
     def play() -> None:
         for action in actions:
@@ -50,7 +50,7 @@ def main() -> None:
 
     stepping = work.envs * seconds(play, 16)
     with torch.no_grad():
-        acting = HORIZON * seconds(lambda: in_numpy(rows.numpy()) if in_numpy else policy([rows], None), 64)
+        acting = HORIZON * seconds(lambda: quick(rows) if quick else policy([rows], None), 64)
     one_gradient = seconds(
         lambda: sum(output.sum() for output in policy.unroll([batch], None, None)).backward(), 8
     )

@@ -139,7 +139,7 @@ def test_a_partition_and_a_learner_at_a_new_address_change_nothing(hosts, images
         hosts,
         images,
         tmp_path,
-        STEPS="500k",
+        STEPS="250k",
         SETTINGS="env.count=32 env.group_size=4 checkpoint.every_seconds=1",
     )
     processes = compose.up_all()

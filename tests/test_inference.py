@@ -50,12 +50,12 @@ def test_a_request_waits_for_its_version_and_a_batch_waits_for_nothing(local):
     assert taken == [[1, 2], [], [0]] and len(batcher) == 1
 
 
-def test_the_numpy_pass_equals_torchs(local):
+def test_the_quick_pass_equals_the_modules(local):
     run = local(*TASKS["continuous"])
     run.update()
     policy, [observations] = run.trainer.policy, run.groups[0].request().observations
     expected = policy([torch.tensor(observations)], None)[0].detach().numpy()
-    assert policy.numpy_forward()(observations) == pytest.approx(expected, abs=1e-5)
+    assert policy.quick_forward()(torch.tensor(observations)) == pytest.approx(expected, abs=1e-5)
 
 
 @needs_gpu

@@ -1,6 +1,5 @@
 """PPO's policy: an actor and a critic, which share their trunk only when it holds convolutions."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,8 @@ from torch import Tensor, nn
 
 from rollcast_policy.distributions import ActionDistribution
 from rollcast_policy.factory import UserEncoder, build_encoder
-from rollcast_policy.layers import Dense, mlp, run_layers
+from rollcast_policy.layers import Dense, bind_layers, mlp, run_layers
 from rollcast_policy.memory import Memory, Pieces
-from rollcast_policy.normaliser import CLIP
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, EnvSpec
@@ -59,7 +57,7 @@ class ActorCritic(Policy):
         self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)
         self._head_width = self.distribution.width
         plain = [part.kind for part in spec.observation] == ["vector"] and config.policy.factory is None
-        self._small = plain and not self.state_size and max([0, *config.policy.hidden]) <= 128
+        self._plain = plain and not self.state_size
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -78,16 +76,20 @@ class ActorCritic(Policy):
         columns = [heads, values] if log_std is None else [heads, values, log_std.expand(len(heads), -1)]
         return torch.cat(columns, 1), state
 
-    def numpy_forward(self) -> Callable[[Array], Array] | None:
-        if not self._small:
+    def quick_forward(self) -> Callable[[Tensor], Array] | None:
+        if not self._plain:
             return None
-        scale = [buffer.numpy() for buffer in self.inputs.buffers()]
-        log_std = [parameter.detach().numpy() for parameter in self.distribution.parameters()]
-        towers = [
-            [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers]
-            for layers in ([*self._trunks[0].hidden, self.actor], [*self._trunks[1].hidden, self.critic])
-        ]
-        return functools.partial(_numpy_forward, scale, towers, log_std)
+        [scale], (actor, critic) = self.inputs.parts, self._trunks
+        layers: list[list[Any]] = [[*actor.hidden, self.actor], [*critic.hidden, self.critic]]
+        towers = [bind_layers(tower) for tower in layers]
+        log_std = [parameter.detach().numpy()[None] for parameter in self.distribution.parameters()]
+
+        def forward(observations: Tensor) -> Array:
+            x = scale.forward(observations).flatten(1)
+            columns = [tower(x)[-1].numpy() for tower in towers]
+            return np.concatenate([*columns, *(row.repeat(x.shape[0], 0) for row in log_std)], 1)
+
+        return forward
 
     def sample(
         self, rows: Array, masks: Array | None, random: np.random.Generator, step: int | None
@@ -128,20 +130,3 @@ class ActorCritic(Policy):
 
     def _split(self, state: Tensor | None) -> list[Tensor | None]:
         return [None] * len(self._trunks) if state is None else [*state.chunk(len(self._trunks), 1)]
-
-
-def _numpy_forward(
-    scale: list[Array], towers: list[list[tuple[Array, Array]]], log_std: list[Array], x: Array
-) -> Array:
-    """A third of torch's time at these sizes, where the calls cost more than the arithmetic."""
-    if scale:
-        x = np.minimum(np.maximum((x - scale[0]) / scale[1], -CLIP), CLIP)
-    columns = []
-    for *hidden, (last_weight, last_bias) in towers:
-        features = x.reshape(len(x), -1)
-        for weight, bias in hidden:
-            features = features.dot(weight)
-            features += bias
-            np.tanh(features, features)
-        columns.append(features.dot(last_weight) + last_bias)
-    return np.concatenate([*columns, *(row[None].repeat(len(x), 0) for row in log_std)], 1)

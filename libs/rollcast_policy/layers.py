@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ _ONEDNN_WORK = 1 << 19
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # On AMD cores oneDNN multiplies twice as fast as torch's default, once the work outweighs its set-up.
+    # NumPy's products are never used: their bits change with OpenBLAS's environment variables.
     if _HAS_ONEDNN and x.shape[0] * weight.numel() >= _ONEDNN_WORK:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
     return functional.linear(x, weight, bias)
@@ -67,6 +68,13 @@ class _CpuLayers(torch.autograd.Function):
                 gradient = _linear(gradient, weight.T)
         results[1] = gradient if ctx.needs_input_grad[1] else None
         return tuple(results)
+
+
+def bind_layers(layers: Sequence["Dense"]) -> Callable[[Tensor], list[Tensor]]:
+    """Layers on the CPU as a bare function, without gradients. It shares their weights' memory."""
+    activations = [layer.activation for layer in layers]
+    parameters = [tensor.detach() for layer in layers for tensor in (layer.weight, layer.bias)]
+    return lambda x: _forward(activations, x, *parameters)
 
 
 def run_layers(layers: Sequence["Dense"], x: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ class Policy(nn.Module, ABC):
         """`forward`, as used to collect training data."""
         return self.forward(observations, state)
 
-    def numpy_forward(self) -> Callable[[Array], Array] | None:
-        """`explore` in NumPy, for a policy on the CPU that is small enough for that to be quicker.
+    def quick_forward(self) -> Callable[[Tensor], Array] | None:
+        """`explore` without torch's modules, for a policy on the CPU whose calls cost more than its sums.
 
         It takes the only observation part, and shares the weights' memory, so it follows their changes.
         """

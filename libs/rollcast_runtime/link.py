@@ -91,7 +91,7 @@ async def _attempt(service: Service, learner: Address) -> Dealer | str:
                 dealer.close()
                 if event.rejected:
                     service.health.wait_for(f"the learner at {learner} ({event.reason})")
-                    service.health.remind(after=0)
+                    service.health.remind(after=1)  # soon, but a dying learner also fails one handshake
                 return event.reason
         if any(isinstance(event, Connected) and event.socket is dealer for event in events):
             return dealer

@@ -1,6 +1,8 @@
 """The commands that look at envs, configs and runs."""
 
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,11 @@ from rollcast.run_settings import gather_settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
+
+
+def _env_output_as_log() -> contextlib.AbstractContextManager[object]:
+    """Standard output is for the result alone."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 def evaluate(
@@ -44,7 +51,8 @@ def evaluate(
         return watch_run(RunFolder(run), episodes, seed, sample)
     from rollcast.evaluation import evaluate_run
 
-    scores = evaluate_run(run, at, env, episodes, seed, sample, video)
+    with _env_output_as_log():
+        scores = evaluate_run(run, at, env, episodes, seed, sample, video)
     print(json.dumps(scores.as_dict()) if as_json else scores)
 
 
@@ -67,7 +75,9 @@ def config(
     settings = gather_settings(
         env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
     )
-    print(to_toml(resolved_config(settings, device)), end="")
+    with _env_output_as_log():
+        resolved = resolved_config(settings, device)
+    print(to_toml(resolved), end="")
 
 
 def check(
@@ -76,7 +86,8 @@ def check(
     """Look an env over: its spaces, its preset, mistakes in its API, its speed, and whether it repeats."""
     from rollcast.check import check_env
 
-    findings = check_env(gather_settings(env, config, assignments or (), algo=algo))
+    with _env_output_as_log():
+        findings = check_env(gather_settings(env, config, assignments or (), algo=algo))
     print(findings)
     raise typer.Exit(findings.exit_status)
 

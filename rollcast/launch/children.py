@@ -180,6 +180,12 @@ class Child:
                 self._relay(line.decode(errors="replace").rstrip("\r\n"))
 
 
+def close_all(children: Iterable[Child], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    for child in children:
+        child.close(max(0.0, deadline - time.monotonic()))
+
+
 @contextlib.contextmanager
 def caught_signals() -> Iterator[list[int]]:
     """Collect SIGINT and SIGTERM in a list, in the main thread. Elsewhere the list stays empty."""
@@ -209,7 +215,5 @@ def supervise_workers(commands: Sequence[Sequence[object]]) -> int:
             time.sleep(0.05)
         for worker in workers:
             worker.signal(signal.SIGTERM)
-        deadline = time.monotonic() + 10
-        for worker in workers:
-            worker.close(max(0.0, deadline - time.monotonic()))
+        close_all(workers, 10.0)
         return 128 + caught[0] if caught else 0

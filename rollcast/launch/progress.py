@@ -19,6 +19,7 @@ class Display:
     def __init__(self, show: bool, as_json: bool) -> None:
         self._show, self._as_json = show, as_json
         self._next_line, self._shown_steps = 0.0, 0
+        self._last_line = ""
         self._bar: Progress | None = None
         if show and not as_json and sys.stderr.isatty():
             columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -30,7 +31,9 @@ class Display:
 
     def relay(self, line: str) -> None:
         """Show a line from a service, above the bar."""
-        line = printable(line.expandtabs())
+        if line in ("", self._last_line):  # a simulator's warning comes once for each env
+            return
+        self._last_line, line = line, printable(line.expandtabs())
         if self._bar:
             self._bar.console.out(line, highlight=False)
         else:

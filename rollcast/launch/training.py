@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import structlog
 import tomli_w
 
-from rollcast.launch.children import Child, caught_signals, reserved_port
+from rollcast.launch.children import Child, caught_signals, close_all, reserved_port
 from rollcast.launch.progress import Display
 from rollcast.run_settings import gather_settings, parse_duration
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address
+from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.runfolder import RunFolder, read_json, write_json
 from rollcast_runtime.service import PEER_TIMEOUT
@@ -82,6 +84,8 @@ def train(
         raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")
     if inference_servers < 1 or (env_servers is not None and env_servers < 1):
         raise UsageError("a run needs at least one env server and one inference server.")
+    if not structlog.is_configured():
+        configure_logging("train", "text", "warning")
     settings = gather_settings(env, config, steps=steps, seed=seed, algo=algo, init_from=init_from)
     folder = RunFolder(Path(out) if out is not None else new_folder(settings))
     seconds = None if max_time is None else parse_duration(str(max_time))
@@ -191,8 +195,7 @@ class _Launcher:
         self._read_status()
         if error := learner.error():
             raise error
-        for worker in self._workers:
-            worker.close(0 if stopped_by else 1.0)
+        close_all(self._workers, 0.0 if stopped_by else 2.0)
         if stopped_by is None and self._status.get("status") == "finished":
             stopped_by = self._finish_evaluating(caught)
         return 128 + stopped_by if stopped_by else 0

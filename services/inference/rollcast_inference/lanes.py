@@ -27,7 +27,7 @@ class Lane:
         staged = [torch.from_numpy(np.zeros((rows, *shape), dtype)).clone() for shape, dtype in layout]
         self._staged = [tensor.pin_memory() for tensor in staged] if pinned else staged
         self._views = [tensor.numpy() for tensor in self._staged]
-        self._in_numpy = {policy: policy.numpy_forward() for policy in policies}
+        self._quick = {policy: policy.quick_forward() for policy in policies}
         self._results: list[Array] = []
 
     def rows(self, request: Request) -> slice:
@@ -46,8 +46,8 @@ class Lane:
         return self._results
 
     def _run(self, policy: Policy) -> None:
-        if forward := self._in_numpy[policy]:
-            self._results = [forward(self._views[0])]
+        if forward := self._quick[policy]:
+            self._results = [forward(self._staged[0])]
         else:
             self._results = [tensor.numpy() for tensor in self._forward(policy, self._staged)]
 

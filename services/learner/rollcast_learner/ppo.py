@@ -105,9 +105,9 @@ class Ppo:
         steps = np.where(void, values, rewards), values, next_values
         flags = horizon.terminated | void, horizon.ends == End.TRUNCATED
         advantages = gae(*steps, *flags, ppo.gamma, ppo.gae_lambda)
-        return advantages, values + (
-            advantages if ppo.value_target == "gae" else gae(*steps, *flags, ppo.gamma, 1.0)
-        )
+        if ppo.value_target == "return":
+            return advantages, values + gae(*steps, *flags, ppo.gamma, lam=1.0)
+        return advantages, values + advantages
 
     def state(self) -> Arrays:
         return prefixed("adam", tensors_state(self._adam.tensors)) | prefixed("rewards", self._scaler.state())
