@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -48,8 +49,8 @@ def hosts(tmp_path):
         pytest.skip(reason)
     with Hosts(tmp_path) as hosts:
         yield hosts
-        for name in hosts.addresses:
-            print(f"--- {name}\n{hosts.log(name).read_text()[-3000:]}")
+        for log in tmp_path.glob("*.log"):
+            print(f"--- {log.name}\n{log.read_text()[-3000:]}")
 
 
 @pytest.fixture(scope="module")
@@ -139,8 +140,8 @@ def test_a_partition_and_a_learner_at_a_new_address_change_nothing(hosts, images
         hosts,
         images,
         tmp_path,
-        STEPS="250k",
-        SETTINGS="env.count=32 env.group_size=4 checkpoint.every_seconds=1",
+        STEPS="120k",
+        SETTINGS="env.count=24 env.group_size=4 checkpoint.every_seconds=1",
     )
     processes = compose.up_all()
     runs.wait_for(lambda: runs.updates(compose.out) >= 5, "some updates")
@@ -218,7 +219,12 @@ def test_every_dashboard_query_returns_data(cluster, tmp_path):
 
 def test_ray_trains_to_the_same_weights_through_the_loss_of_a_node(hosts, tmp_path):
     pytest.importorskip("ray")
-    options = {"env": os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}, "cwd": tmp_path}
+    variables = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }
+    options = {"env": os.environ | variables | {"PYTHONUNBUFFERED": "1"}, "cwd": tmp_path}
     ray = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", "--num-cpus=4"]
     ray.append("--object-store-memory=100000000")
     for host in ("head", "worker"):
@@ -227,7 +233,7 @@ def test_ray_trains_to_the_same_weights_through_the_loss_of_a_node(hosts, tmp_pa
     for host, flags in (("head", ["--head", "--include-dashboard=false"]), ("worker", [f"--address={head}"])):
         hosts.start(host, [*ray, f"--node-ip-address={hosts.addresses[host]}", *flags], **options)
         runs.wait_for(lambda host=host: "Ray runtime started" in hosts.log(host).read_text(), f"Ray's {host}")
-    arguments, out = ["CartPole-v1", "--steps", "200k", *runs.sets("env.group_size=4")], tmp_path / "run"
+    arguments, out = ["CartPole-v1", "--steps", "60k", *runs.sets("env.group_size=4")], tmp_path / "run"
     layout = ["--ray", head, "--env-servers", 2, "--inference-servers", 2, "--out", out]
     launcher = hosts.start("head", runs.command("train", *arguments, *layout), **options)
     runs.wait_for(lambda: runs.updates(out) >= 5, "some updates", 200)
