@@ -2,13 +2,16 @@ PYTHON ?= python3
 ENV ?= CartPole-v1
 BIN := .venv/bin
 
-.PHONY: train test test-deploy lint benchmark
+.PHONY: train test test-long test-deploy lint benchmark
 
 train: .venv/.core
 	$(BIN)/rollcast train $(ENV) $(ARGS)
 
 test: .venv/.all
-	$(BIN)/pytest -n 2 --dist worksteal -m "not deploy" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not deploy" $(ARGS)
+
+test-long: .venv/.all
+	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 
 test-deploy: .venv/.all
 	$(BIN)/pytest -m deploy $(ARGS)

@@ -5,6 +5,7 @@ python -m benchmarks.speed [--workloads cartpole cheetah pong] [--rounds 3]
 """
 
 import argparse
+import importlib.resources
 import statistics
 import subprocess
 import sys
@@ -70,7 +71,8 @@ def isolated(peer: str, name: str) -> float:
     command = module(peer_python(peer), f"peers.{peer.replace('-', '_')}", name)
     with tempfile.TemporaryDirectory() as folder, Hosts(Path(folder)) as hosts:
         hosts.add("peer")
-        return last_number(hosts.command("peer", command))
+        roms = importlib.resources.files("ale_py") / "roms"  # older releases of ale-py come without
+        return last_number(hosts.command("peer", ["env", f"ALE_PY_ROM_DIR={roms}", *command]))
 
 
 def contenders(name: str, peers: list[str]) -> dict[str, Callable[[], float]]:

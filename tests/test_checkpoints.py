@@ -26,7 +26,14 @@ ATARI = (
 
 
 @pytest.mark.parametrize(
-    "task", [TASKS["continuous"], TASKS["image"], TASKS["recurrent"], TASKS["sac"], ATARI]
+    "task",
+    [
+        TASKS["continuous"],
+        TASKS["image"],
+        TASKS["recurrent"],
+        TASKS["sac"],
+        pytest.param(ATARI, marks=pytest.mark.long),
+    ],
 )
 def test_resume_is_exact(local, tmp_path, task):
     """Schedules, optimisers, normalisers, memory and a buffer that has wrapped all go on where they were."""

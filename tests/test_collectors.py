@@ -257,6 +257,7 @@ def test_a_mujoco_snapshot_goes_on_identically_in_another_process():
     assert not any("remote_paths" in " ".join(child.cmdline()) for child in psutil.Process().children())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "example", sorted((ROOT / "examples/own_loop").glob("*.py")), ids=lambda path: path.name
 )

@@ -207,6 +207,7 @@ def test_a_mistake_gets_one_message(tmp_path, busy, line, words):
     assert words in done.stderr.partition("error: ")[2] and not done.stdout
 
 
+@pytest.mark.long
 def test_the_custom_example_learns(tmp_path):
     assert (
         command(

@@ -32,6 +32,7 @@ def blocks(language, page):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks("(?:console|python)", p)], ids=lambda page: page.name
 )

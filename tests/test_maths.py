@@ -1,5 +1,7 @@
 """GAE, PPO and the distributions, against known answers."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,8 @@ from rollcast_learner.algorithm import Adam
 from rollcast_learner.horizon import Horizon
 from rollcast_learner.ppo import RewardScaler
 from rollcast_policy.distributions import ActionDistribution
-from rollcast_policy.layers import mlp
+from rollcast_policy.kernels import side_thread
+from rollcast_policy.layers import mlp, run_towers
 from rollcast_policy.memory import Memory, cut_sequences
 from rollcast_policy.normaliser import RunningMoments
 from rollcast_proto.messages import End
@@ -177,6 +180,23 @@ def test_the_quick_dense_layers_have_torchs_gradients(activation, shape):
         atol=1e-3,
         rtol=1e-3,
     )
+
+
+def test_the_side_thread_changes_no_bits(monkeypatch):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    towers, x = (
+        [mlp([8, 64, 64], kind) for kind in ("tanh", "relu")],
+        torch.randn(1024, 8, requires_grad=True),
+    )
+    parameters = [torch.nn.init.normal_(parameter) for tower in towers for parameter in tower.parameters()]
+    results = []
+    for enabled in (False, True):
+        monkeypatch.setattr(side_thread, "enabled", enabled)
+        first, second = run_towers(towers, [x, x])
+        results.append([first, second, *torch.autograd.grad((first * second).sum(), [x, *parameters])])
+    assert any(thread.name.startswith("tower") for thread in threading.enumerate())
+    assert all(map(torch.equal, *results))
 
 
 def test_adam_with_clipping_matches_torch():

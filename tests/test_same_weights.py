@@ -35,7 +35,7 @@ def arguments(name, *assignments):
 @pytest.mark.parametrize(
     ("name", "slots", "layouts"),
     [
-        (name, slots, [(1, 1), (2, 2), (4, 1)])
+        pytest.param(name, slots, [(1, 1), (2, 2), (4, 1)], marks=[pytest.mark.long] * (slots > 1))
         for name in ("discrete", "continuous", "image")
         for slots in (1, 4)
     ]
@@ -57,7 +57,10 @@ def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layout
     assert reference(local, name, *settings, "seed=1")[0] != expected[0]
 
 
-@pytest.mark.parametrize(("name", "faults"), [("lag", 9), ("recurrent", 6), ("sac", 6), ("oac", 6)])
+@pytest.mark.parametrize(
+    ("name", "faults"),
+    [("lag", 9), *(pytest.param(name, 6, marks=pytest.mark.long) for name in ("recurrent", "sac", "oac"))],
+)
 def test_chaos(local, tmp_path, name, faults):
     out, steps = tmp_path / "run", "steps=12800"
     hits = train_in_chaos(

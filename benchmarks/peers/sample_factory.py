@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 from sample_factory.algo.runners.runner import AlgoObserver
@@ -22,7 +23,7 @@ def make(work: Workload, *_, **__) -> gym.Env:
         return gym.make(work.env.replace("Cheetah-v5", "Cheetah-v4"), disable_env_checker=True)
     from sf_examples.atari.atari_utils import make_atari_env
 
-    return make_atari_env("atari_pong", type("Settings", (), {"env_framestack": 4}), None)
+    return make_atari_env("atari_pong", SimpleNamespace(env_frameskip=4, env_framestack=4), None)
 
 
 class StepClock(AlgoObserver):

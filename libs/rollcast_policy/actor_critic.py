@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rollcast_policy.distributions import ActionDistribution
 from rollcast_policy.factory import UserEncoder, build_encoder
-from rollcast_policy.layers import Dense, bind_layers, mlp, run_layers
+from rollcast_policy.layers import Dense, bind_layers, mlp, run_towers
 from rollcast_policy.memory import Memory, Pieces
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config
@@ -33,17 +33,11 @@ class Trunk(nn.Module):
         features = self.hidden(self.encoder(inputs))
         return (features, None) if self.memory is None else self.memory(features, state)
 
-    def unroll(
-        self, inputs: list[Tensor], state: Tensor | None, pieces: Pieces | None, heads: list[Dense]
-    ) -> list[Tensor]:
-        """What each of `heads` makes of a minibatch."""
-        layers: list[Any] = list(self.hidden)
-        if self.memory is None and len(heads) == 1:
-            return [run_layers(layers + heads, self.encoder(inputs))]
-        features = run_layers(layers, self.encoder(inputs))
-        if self.memory is not None and state is not None and pieces is not None:
-            features = self.memory.unroll(features, state, pieces)
-        return [head(features) for head in heads]
+    def unroll(self, inputs: list[Tensor], state: Tensor | None, pieces: Pieces | None) -> Tensor:
+        features: Tensor = self.hidden(self.encoder(inputs))
+        if self.memory is None or state is None or pieces is None:
+            return features
+        return self.memory.unroll(features, state, pieces)
 
 
 class ActorCritic(Policy):
@@ -79,9 +73,7 @@ class ActorCritic(Policy):
     def quick_forward(self) -> Callable[[Tensor], Array] | None:
         if not self._plain:
             return None
-        [scale], (actor, critic) = self.inputs.parts, self._trunks
-        layers: list[list[Any]] = [[*actor.hidden, self.actor], [*critic.hidden, self.critic]]
-        towers = [bind_layers(tower) for tower in layers]
+        [scale], towers = self.inputs.parts, [bind_layers(tower) for tower in self._towers()]
         log_std = [parameter.detach().numpy()[None] for parameter in self.distribution.parameters()]
 
         def forward(observations: Tensor) -> Array:
@@ -113,13 +105,13 @@ class ActorCritic(Policy):
         self, observations: Observations, state: Tensor | None, pieces: Pieces | None
     ) -> tuple[Tensor, Tensor]:
         """Heads and values for a minibatch. With memory, its rows are [T × N] and `state` is [N, size]."""
-        inputs, both = self.inputs(observations), [self.actor, self.critic]
-        shares = [both] if len(self._trunks) == 1 else [both[:1], both[1:]]
-        heads, values = (
-            output
-            for trunk, own_state, own_heads in zip(self._trunks, self._split(state), shares, strict=True)
-            for output in trunk.unroll(inputs, own_state, pieces, own_heads)
-        )
+        inputs = self.inputs(observations)
+        if len(self._trunks) == 2 and not self.state_size:
+            heads, values = run_towers(self._towers(), [trunk.encoder(inputs) for trunk in self._trunks])
+        else:
+            states = zip(self._trunks, self._split(state), strict=True)
+            features = [trunk.unroll(inputs, own, pieces) for trunk, own in states]
+            heads, values = self.actor(features[0]), self.critic(features[-1])
         return heads, values.squeeze(1)
 
     def _step(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -127,6 +119,10 @@ class ActorCritic(Policy):
         outputs = [trunk(inputs, s) for trunk, s in zip(self._trunks, self._split(state), strict=True)]
         after = None if state is None else torch.cat([next_state for _, next_state in outputs], 1)
         return self.actor(outputs[0][0]), self.critic(outputs[-1][0]), after
+
+    def _towers(self) -> list[list[Any]]:
+        actor, critic = self._trunks
+        return [[*actor.hidden, self.actor], [*critic.hidden, self.critic]]
 
     def _split(self, state: Tensor | None) -> list[Tensor | None]:
         return [None] * len(self._trunks) if state is None else [*state.chunk(len(self._trunks), 1)]

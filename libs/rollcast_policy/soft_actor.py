@@ -4,6 +4,7 @@ Inside, actions lie between -1 and 1. On the wire they are in the env's own scal
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollcast_policy.factory import build_encoder
-from rollcast_policy.layers import Dense, mlp
+from rollcast_policy.layers import Dense, mlp, run_towers
 from rollcast_policy.optimism import optimistic_mean
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config
@@ -41,7 +42,8 @@ class TwinCritics(nn.Module):
 
     def forward(self, inputs: list[Tensor], actions: Tensor) -> list[Tensor]:
         x = torch.cat([self.encoder(inputs), actions], 1)
-        return [twin(x).squeeze(1) for twin in self.twins]
+        twins: list[Any] = list(self.twins)
+        return [q.squeeze(1) for q in run_towers(twins, [x, x])]
 
 
 class SoftActor(Policy):
