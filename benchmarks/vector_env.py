@@ -10,7 +10,7 @@ import gymnasium as gym
 
 import rollcast
 
-ENVS, ROUNDS = 64, 5
+ENVS, ROUNDS = 64, 21
 
 
 def speed(envs: gym.vector.VectorEnv, steps: int) -> float:
@@ -22,7 +22,7 @@ def speed(envs: gym.vector.VectorEnv, steps: int) -> float:
 
 
 def main() -> None:
-    for env, mode, steps in (("CartPole-v1", "async", 500), ("HalfCheetah-v5", "sync", 300)):
+    for env, mode, steps in (("CartPole-v1", "async", 60), ("HalfCheetah-v5", "sync", 60)):
         theirs = gym.make_vec(env, ENVS, mode, disable_env_checker=True)
         with rollcast.VectorEnv(env, ENVS, servers=2) as ours:
             for envs in (ours, theirs):

@@ -68,6 +68,26 @@ def test_equal_to_sync_vector_env(mode, space):
         both("render")
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_numeric_infos_of_mixed_types_and_keys_equal_sync_vector_envs(mode):
+    class Numbers(gym.Wrapper):
+        def step(self, action):
+            *results, _ = super().step(action)
+            kind = [np.int32, int, float, np.float32][self.np_random.integers(4)]
+            rare = {"rare": 1} if self.np_random.random() < 0.2 else {}
+            return *results, {"x": kind(self.np_random.integers(9)), **rare}
+
+    def make():
+        return Numbers(gym.make("CartPole-v1"))
+
+    theirs, actions = SyncVectorEnv([make] * 4, autoreset_mode=mode), np.ones(4, int)
+    with rollcast.VectorEnv(make, 4, servers=2, autoreset_mode=mode) as ours:
+        for envs in (ours, theirs):
+            envs.reset(seed=0)
+        for _ in range(8 if mode == AutoresetMode.DISABLED else 60):
+            assert data_equivalence(ours.step(actions), theirs.step(actions), exact=True)
+
+
 def test_under_wrappers_and_inside_a_running_event_loop():
     def play(envs):
         envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.wrappers.vector.NormalizeObservation(envs))

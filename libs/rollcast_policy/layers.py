@@ -31,7 +31,7 @@ def run_towers(towers: Sequence[Sequence["Dense"]], inputs: Sequence[Tensor]) ->
         tensors = [tensor for tower, x in pairs for tensor in (x, *_parameters(tower))]
         if len(towers) == 1 and not torch.is_grad_enabled():
             return tower_forward(activations[0], *tensors)[-1:]
-        return Towers.apply(activations, *tensors)  # type: ignore[no-any-return]
+        return Towers.apply(activations, *tensors)  # type: ignore[no-any-return, no-untyped-call]
     return [_run_plainly(*pair) for pair in pairs]
 
 

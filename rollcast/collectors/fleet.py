@@ -81,8 +81,11 @@ class Fleet:
             raise ServerLost(self._broken or "this vector env is closed.")
         self._number += 1
         self._asked = [index for index, own in enumerate(arguments) if own is not None]
-        for index in self._asked:
-            call = m.Call(number=self._number, method=method, arguments=to_wire(arguments[index]))
+        # All are built first, since a server that wakes may take this core.
+        calls = [
+            m.Call(number=self._number, method=method, arguments=to_wire(arguments[i])) for i in self._asked
+        ]
+        for index, call in zip(self._asked, calls, strict=True):
             self._router.send(self._peers[index], call)
 
     def receive(self, timeout: float | None = None) -> list[Any]:

@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from rollcast.collectors.fleet import Fleet
 from rollcast_env_server.build import Env
+from rollcast_env_server.columns import Columns, join_columns
 from rollcast_env_server.values import to_wire
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Host
@@ -175,8 +176,12 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _join_infos(self, infos: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
+    def _join_infos(self, shares: Sequence[dict[Any, Any] | Columns]) -> dict[Any, Any]:
         """A key that a server lacks is filled as Gymnasium fills it, and the first server's dtype stands."""
+        plain = [share for share in shares if isinstance(share, list)]
+        if len(plain) == len(shares) and all(share[::2] == plain[0][::2] for share in plain):
+            return join_columns(plain)
+        infos = [join_columns([share]) if isinstance(share, list) else share for share in shares]
         joined: dict[Any, Any] = {}
         for key in dict.fromkeys(key for info in infos for key in info):
             first = next(info[key] for info in infos if key in info)

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from rollcast_env_server.build import Env, build_env
+from rollcast_env_server.columns import ColumnEnvs
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.values import from_wire, to_wire
 from rollcast_proto.errors import UsageError
@@ -24,7 +25,7 @@ class HostedEnvs:
         def start() -> dict[str, Any]:
             config = host.env.model_copy(update={"kwargs": host.env.kwargs | from_wire(host.kwargs)})
             makers = [lambda: build_env(config, host.atari, factory)] * host.count
-            self._envs = envs = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=host.autoreset)
+            self._envs = envs = ColumnEnvs(makers, copy=False, autoreset_mode=host.autoreset)
             return {
                 "spaces": (envs.single_observation_space, envs.single_action_space),
                 "metadata": envs.envs[0].metadata,

@@ -1,0 +1,53 @@
+"""A quick form for the commonest infos of a vector env: the same keys from every env, all plain numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast_proto.spaces import Array
+
+Columns = list[Any]
+"""Keys and their arrays in turn. There are no masks, since each would be all true."""
+
+_NUMBERS = frozenset({bool, int, float, np.int32, np.int64, np.float32, np.float64})
+
+
+class ColumnEnvs(gym.vector.SyncVectorEnv):
+    """`step` gives its infos as `Columns` where they fit, and in Gymnasium's form otherwise."""
+
+    _keys: tuple[Any, ...] = ()
+    _rows: list[tuple[Any, ...]] | None = None
+
+    def step(self, actions: Any) -> Any:
+        self._rows = []
+        try:
+            *results, infos = super().step(actions)
+            if self._rows is None:
+                return *results, infos
+            arrays = (np.array(values, type(values[0])) for values in zip(*self._rows, strict=True))
+            return *results, [item for pair in zip(self._keys, arrays, strict=True) for item in pair]
+        finally:
+            self._rows = None
+
+    def _add_info(self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int) -> Any:
+        if (rows := self._rows) is not None:
+            keys, values = tuple(env_info), tuple(env_info.values())
+            if (keys == self._keys or not rows) and _NUMBERS.issuperset(map(type, values)):
+                self._keys = keys
+                rows.append(values)
+                return vector_infos
+            self._rows = None
+            for env, row in enumerate(rows):
+                vector_infos = super()._add_info(vector_infos, dict(zip(self._keys, row, strict=True)), env)
+        return super()._add_info(vector_infos, env_info, env_num)
+
+
+def join_columns(shares: Sequence[Columns]) -> dict[Any, Array]:
+    """Gymnasium's form of `shares` that have the same keys. The first one's dtypes stand."""
+    infos = {}
+    for key, *arrays in zip(shares[0][::2], *(share[1::2] for share in shares), strict=True):
+        infos[key] = column = np.concatenate(arrays, dtype=arrays[0].dtype, casting="unsafe")
+        infos[f"_{key}"] = np.ones(len(column), bool)
+    return infos
