@@ -1,55 +1,37 @@
-"""Steps per second beside the peers, interleaved, with medians of several rounds.
+"""Steps per second beside the peers, as medians of several rounds.
 
-python -m benchmarks.speed [--workloads cartpole cheetah pong] [--rounds 3]
+python -m benchmarks.speed [--workloads cartpole cheetah pong recurrent sac] [--rounds 3]
                            [--peers sb3-subproc sample-factory rllib limit]
 """
 
 import argparse
+import contextlib
 import importlib.resources
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks import runs
 from benchmarks.hosts import Hosts
-from benchmarks.workloads import HORIZON, WORKLOADS, Workload
+from benchmarks.turns import Contender, updates_per_second
+from benchmarks.workloads import MARK, WORKLOADS
 
 PEERS = {
-    "sample-factory": ["sample-factory==2.1.1", "mujoco<3.4", "imageio", "ale-py==0.8.1", "setuptools<80"],
+    "sample-factory": [
+        "sample-factory==2.1.1",
+        "mujoco<3.4",
+        "imageio",
+        "ale-py==0.8.1",
+        "shimmy==1.3.0",
+        "setuptools<80",
+    ],
     "rllib": ["ray[rllib]==2.61.0", "gymnasium[mujoco]", "ale-py", "opencv-python-headless"],
 }
-
-
-def settings(work: Workload, lag: int) -> list[str]:
-    """The workload and nothing more: servers, groups and threads are left to the defaults."""
-    return [
-        f"steps={work.steps}",
-        f"env.count={work.envs}",
-        f"rollout.horizon={HORIZON}",
-        f"rollout.lag={lag}",
-        f"ppo.epochs={work.epochs}",
-        f"ppo.minibatch={work.minibatch}",
-        f"ppo.normalize_reward={work.normalise}",
-        f"policy.normalize_obs={work.normalise}",
-        *(["policy.recurrent=lstm", f"policy.recurrent_size={work.lstm}"] if work.lstm else []),
-    ]
-
-
-def rollcast(name: str, lag: int) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        work = WORKLOADS[name]
-        return runs.train(Path(out), work.env, *runs.sets(*settings(work, lag)))["steps_per_second"]
-
-
-def last_number(command: list[str]) -> float:
-    done = subprocess.run(command, capture_output=True, text=True, cwd=runs.ROOT, timeout=900)
-    if done.returncode:
-        raise RuntimeError(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-    return float(done.stdout.split()[-1])
+LIMIT = "the two-core limit"
 
 
 def module(python: Path | str, name: str, *arguments: object) -> list[str]:
@@ -66,27 +48,59 @@ def peer_python(peer: str) -> Path:
     return folder / "bin/python"
 
 
-def isolated(peer: str, name: str) -> float:
-    """In a network namespace, because Ray looks for outside addresses as it starts."""
-    command = module(peer_python(peer), f"peers.{peer.replace('-', '_')}", name)
-    with tempfile.TemporaryDirectory() as folder, Hosts(Path(folder)) as hosts:
-        hosts.add("peer")
-        roms = importlib.resources.files("ale_py") / "roms"  # older releases of ale-py come without
-        return last_number(hosts.command("peer", ["env", f"ALE_PY_ROM_DIR={roms}", *command]))
-
-
-def contenders(name: str, peers: list[str]) -> dict[str, Callable[[], float]]:
-    found = {f"rollcast, lag {lag}": partial(rollcast, name, lag) for lag in (0, 1)}
-    # Stable-Baselines3's best setting is the best median among these.
-    layouts = [(1, "dummy"), (2, "dummy"), *([(2, "subproc")] if "sb3-subproc" in peers else [])]
-    for threads, vector in layouts:
-        found[f"sb3, {threads} threads, {vector}"] = partial(
-            last_number, module(sys.executable, "peers.sb3", name, threads, vector)
-        )
-    found |= {peer: partial(isolated, peer, name) for peer in peers if peer in PEERS}
+def commands(
+    name: str, peers: list[str], folder: Path, stack: contextlib.ExitStack
+) -> Iterator[tuple[str, list[str]]]:
+    work = WORKLOADS[name]
+    for lag in (0, 1):
+        flags = [
+            "--out",
+            folder / (label := f"rollcast, lag {lag}"),
+            "--peer-timeout",
+            3600,
+        ]  # pauses are no deaths
+        yield label, runs.command("train", work.env, *runs.sets(*work.settings(lag)), *flags)
+    for threads, vector in [
+        (1, "dummy"),
+        (2, "dummy"),
+        *([(2, "subproc")] if "sb3-subproc" in peers else []),
+    ]:
+        yield f"sb3, {threads} threads, {vector}", module(sys.executable, "peers.sb3", name, threads, vector)
+    if work.lstm or work.algo != "ppo":
+        return
     if "limit" in peers:
-        found["the two-core limit"] = partial(last_number, module(sys.executable, "limit", name))
-    return found
+        yield LIMIT, module(sys.executable, "limit", name)
+    for peer in PEERS.keys() & peers:
+        hosts = stack.enter_context(Hosts(folder))  # Ray looks for outside addresses as it starts
+        hosts.add(peer)
+        roms = importlib.resources.files("ale_py") / "roms"  # older releases of ale-py come without
+        command = module(peer_python(peer), f"peers.{peer.replace('-', '_')}", name)
+        yield peer, hosts.command(peer, ["env", f"ALE_PY_ROM_DIR={roms}", f"TMPDIR={folder}", *command])
+
+
+def measure(name: str, peers: list[str], rounds: int) -> dict[str, list[float]]:
+    """Each contender's steps per second in each round."""
+    work, contenders = WORKLOADS[name], {}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        for label, command in commands(name, peers, Path(scratch), stack):
+            log = Path(scratch, f"{label}.log")
+            with log.open("wb") as output:
+                process = subprocess.Popen(command, stdout=output, stderr=output, cwd=runs.ROOT)
+            ours = label.startswith("rollcast")
+            count = partial(runs.updates, Path(scratch, label)) if ours else partial(_marks, log)
+            contenders[label] = contender = Contender(process, count, log.read_text)
+            stack.callback(contender.close)
+            contender.warm_up()
+        rates = [updates_per_second(contenders, work.turns) for _ in range(rounds)]
+    # The limit's work is timed on one core.
+    return {
+        label: [rate[label] * work.horizon_steps * (2 if label == LIMIT else 1) for rate in rates]
+        for label in contenders
+    }
+
+
+def _marks(log: Path) -> int:
+    return log.read_bytes().count(MARK.encode())
 
 
 def main() -> None:
@@ -96,12 +110,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name in options.workloads:
-        measures = contenders(name, options.peers)
-        rounds = [{label: measure() for label, measure in measures.items()} for _ in range(options.rounds)]
-        medians = {label: statistics.median(speeds[label] for speeds in rounds) for label in measures}
-        best = max(speed for label, speed in medians.items() if label.startswith("sb3"))
-        for label, median in medians.items():
-            each = " ".join(f"{speeds[label]:,.0f}" for speeds in rounds)
+        speeds = measure(name, options.peers, options.rounds)
+        best = max(statistics.median(own) for label, own in speeds.items() if label.startswith("sb3"))
+        for label, own in speeds.items():
+            median, each = statistics.median(own), " ".join(f"{speed:,.0f}" for speed in own)
             print(
                 f"{name:<10}{label:<26}{median:>9,.0f} steps/s {median / best:>6.2f}×   ({each})", flush=True
             )

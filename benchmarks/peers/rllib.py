@@ -1,8 +1,7 @@
-"""RLlib on a workload. Prints its steps per second. Run it only inside a network namespace."""
+"""RLlib on a workload, for ever. Run it only inside a network namespace."""
 
 import os
 import sys
-import time
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
@@ -15,14 +14,13 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from ray.tune.registry import register_env
 
-from benchmarks.workloads import HORIZON, WARM_UPDATES, WORKLOADS
+from benchmarks.workloads import WORKLOADS, mark_update
 
 NATURE = [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]]
 
 
 def main() -> None:
     work, runners = WORKLOADS[sys.argv[1]], 2
-    updates = min(work.updates, 8)
 
     def make(_):
         if work.atari:
@@ -42,24 +40,22 @@ def main() -> None:
         .env_runners(
             num_env_runners=runners,
             num_envs_per_env_runner=work.envs // runners,
-            rollout_fragment_length=HORIZON,
+            rollout_fragment_length=work.horizon,
             env_to_module_connector=(lambda *_, **__: MeanStdFilter()) if work.normalise else None,
         )
         .training(
-            train_batch_size_per_learner=work.envs * HORIZON,
+            train_batch_size_per_learner=work.horizon_steps,
             minibatch_size=work.minibatch,
             num_epochs=work.epochs,
             use_kl_loss=False,
         )
         .rl_module(model_config=model)
     )
-    algorithm, ends = config.build_algo(), []
+    algorithm = config.build_algo()
     torch.set_num_threads(2)
-    for _ in range(updates):
+    while True:
         algorithm.train()
-        ends.append(time.perf_counter())
-    ray.shutdown()
-    print((updates - WARM_UPDATES) * work.envs * HORIZON / (ends[-1] - ends[WARM_UPDATES - 1]))
+        mark_update()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""Sample Factory, asynchronous, on a workload. Prints its steps per second.
+"""Sample Factory, asynchronous, on a workload, for ever.
 
 It pins Gymnasium 0.29, so it runs HalfCheetah-v4, and takes the Pong ROM from this project's ale-py.
 """
 
 import sys
 import tempfile
-import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,7 +14,7 @@ from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 
-from benchmarks.workloads import HORIZON, WARM_UPDATES, WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, mark_update
 
 
 def make(work: Workload, *_, **__) -> gym.Env:
@@ -26,12 +25,9 @@ def make(work: Workload, *_, **__) -> gym.Env:
     return make_atari_env("atari_pong", SimpleNamespace(env_frameskip=4, env_framestack=4), None)
 
 
-class StepClock(AlgoObserver):
-    def __init__(self) -> None:
-        self.marks: list[tuple[float, int]] = []
-
+class Marks(AlgoObserver):
     def on_training_step(self, runner, training_iteration_since_resume: int) -> None:
-        self.marks.append((time.perf_counter(), training_iteration_since_resume))
+        mark_update()
 
 
 def main() -> None:
@@ -41,8 +37,8 @@ def main() -> None:
         flags = {
             "env": "workload", "train_dir": folder, "device": "cpu", "async_rl": True, "batched_sampling": True,
             "num_workers": workers, "num_envs_per_worker": work.envs // workers, "worker_num_splits": 2,
-            "rollout": HORIZON, "batch_size": work.minibatch, "num_epochs": work.epochs,
-            "num_batches_per_epoch": work.envs * HORIZON // work.minibatch, "train_for_env_steps": work.steps,
+            "rollout": work.horizon, "batch_size": work.minibatch, "num_epochs": work.epochs,
+            "num_batches_per_epoch": work.horizon_steps // work.minibatch, "heartbeat_reporting_interval": 3600,
             "use_rnn": False, "normalize_input": work.normalise, "normalize_returns": work.normalise,
             "actor_critic_share_weights": work.atari, "nonlinearity": "relu" if work.atari else "tanh",
             "encoder_conv_architecture": "convnet_atari", "obs_scale": 255.0 if work.atari else 1.0,
@@ -50,11 +46,9 @@ def main() -> None:
         }  # fmt: skip
         words = [f"--{name}={value}" for name, value in flags.items()] + ["--encoder_mlp_layers", "64", "64"]
         _, runner = make_runner(parse_full_cfg(parse_sf_args(words)[0], words))
-        runner.register_observer(clock := StepClock())
+        runner.register_observer(Marks())
         runner.init()
         runner.run()
-    (began, first), (ended, last) = clock.marks[WARM_UPDATES - 1], clock.marks[-1]
-    print((last - first) * work.envs * HORIZON / (ended - began))
 
 
 if __name__ == "__main__":

@@ -1,30 +1,31 @@
-"""Stable-Baselines3 on a workload. Prints its steps per second.
+"""Stable-Baselines3 on a workload, for ever.
 
-python -m benchmarks.peers.sb3 WORKLOAD THREADS dummy|subproc
+python -m benchmarks.peers.sb3 WORKLOAD THREADS dummy|subproc [STEPS]
+
+With STEPS, it stops there and prints its score, for the `sac` workload.
 """
 
 import sys
-import time
 from typing import Any
 
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
-from benchmarks.workloads import HORIZON, WARM_UPDATES, WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, mark_update
+
+SAC_WARM_UP = 5000  # as in Rollcast's MuJoCo preset
 
 
-class UpdateClock(BaseCallback):
-    def __init__(self) -> None:
-        super().__init__()
-        self.starts: list[float] = []
-
+class Marks(BaseCallback):
     def _on_rollout_start(self) -> None:
-        self.starts.append(time.perf_counter())
+        if self.num_timesteps:
+            mark_update()
 
     def _on_step(self) -> bool:
         return True
@@ -50,8 +51,18 @@ def build(work: Workload, vector: str) -> Any:
             work.env, work.envs, seed=0, vec_env_cls=kind, env_kwargs={"disable_env_checker": True}
         )
     envs = VecNormalize(envs) if work.normalise else envs
+    if work.algo == "sac":
+        return SAC(
+            "MlpPolicy",
+            envs,
+            learning_starts=0,
+            train_freq=work.horizon,
+            gradient_steps=-1,
+            seed=0,
+            device="cpu",
+        )
     settings = {
-        "n_steps": HORIZON,
+        "n_steps": work.horizon,
         "batch_size": work.minibatch,
         "n_epochs": work.epochs,
         "device": "cpu",
@@ -70,11 +81,13 @@ def build(work: Workload, vector: str) -> Any:
 def main() -> None:
     work = WORKLOADS[sys.argv[1]]
     torch.set_num_threads(int(sys.argv[2]))
-    model, clock = build(work, sys.argv[3]), UpdateClock()
-    model.learn(work.steps, clock)
-    seconds = time.perf_counter() - clock.starts[WARM_UPDATES]
-    model.env.close()
-    print((work.updates - WARM_UPDATES) * work.envs * HORIZON / seconds)
+    model = build(work, sys.argv[3])
+    if len(sys.argv) == 4:
+        model.learn(10**9, Marks())
+    model.learning_starts = SAC_WARM_UP
+    print(
+        "evaluates at", evaluate_policy(model.learn(int(sys.argv[4])), make_vec_env(work.env, 1, 1000), 10)[0]
+    )
 
 
 if __name__ == "__main__":
