@@ -7,7 +7,7 @@ from rollcast_proto.spaces import EnvSpec
 CLASSIC: Settings = {
     "steps": 100_000,
     "env": {"group_size": 32},
-    "ppo": {"epochs": 10, "lr": 2e-3, "entropy_coef": 0.0},
+    "ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0},
     "sac": {"lr": 1e-3},
 }
 
