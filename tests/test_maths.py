@@ -1,5 +1,6 @@
 """GAE, PPO and the distributions, against known answers."""
 
+import platform
 import threading
 
 import numpy as np
@@ -11,8 +12,8 @@ import rollcast
 from rollcast_learner.algorithm import Adam
 from rollcast_learner.horizon import Horizon
 from rollcast_learner.ppo import RewardScaler
+from rollcast_policy import kernels
 from rollcast_policy.distributions import ActionDistribution
-from rollcast_policy.kernels import side_thread
 from rollcast_policy.layers import mlp, run_towers
 from rollcast_policy.memory import Memory, cut_sequences
 from rollcast_policy.normaliser import RunningMoments
@@ -165,7 +166,10 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "none"])
 @pytest.mark.parametrize("shape", [(5, 3, 4), (512, 16, 128), (512, 128, 16)])
-def test_the_quick_dense_layers_have_torchs_gradients(activation, shape):
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_quick_dense_layers_have_torchs_gradients(monkeypatch, activation, shape, wide):
+    monkeypatch.setattr(kernels, "_AVX512", wide)
+    monkeypatch.setattr(kernels, "_HAS_ONEDNN", wide and platform.machine() == "x86_64")
     torch.manual_seed(0)
     layers, x = mlp([*shape[1:], shape[1]], activation), torch.randn(shape[:2], requires_grad=True)
     for parameter in layers.parameters():
@@ -192,7 +196,7 @@ def test_the_side_thread_changes_no_bits(monkeypatch):
     parameters = [torch.nn.init.normal_(parameter) for tower in towers for parameter in tower.parameters()]
     results = []
     for enabled in (False, True):
-        monkeypatch.setattr(side_thread, "enabled", enabled)
+        monkeypatch.setattr(kernels.side_thread, "enabled", enabled)
         first, second = run_towers(towers, [x, x])
         results.append([first, second, *torch.autograd.grad((first * second).sum(), [x, *parameters])])
     assert any(thread.name.startswith("tower") for thread in threading.enumerate())
