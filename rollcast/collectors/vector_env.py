@@ -181,7 +181,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         plain = [share for share in shares if isinstance(share, list)]
         if len(plain) == len(shares) and all(share[::2] == plain[0][::2] for share in plain):
             return join_columns(plain)
-        infos = [join_columns([share]) if isinstance(share, list) else share for share in shares]
+        infos: list[Any] = [join_columns([share]) if isinstance(share, list) else share for share in shares]
         joined: dict[Any, Any] = {}
         for key in dict.fromkeys(key for info in infos for key in info):
             first = next(info[key] for info in infos if key in info)
