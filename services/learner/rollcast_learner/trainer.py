@@ -51,9 +51,8 @@ class Trainer:
         assert spec is not None
         _require_memory(config, spec)
         torch.set_num_threads(config.learner.threads)
-        side_thread.enabled = usable_cores() >= 2 * (
-            1 + config.rollout.lag
-        )  # at lag 1, acting needs cores too
+        # At lag 1, acting needs cores at the same time.
+        side_thread.enabled = usable_cores() >= 2 * (1 + config.rollout.lag)
         self.state, self._folder, self._config, self._spec = state, folder, config, spec
         self._checkpoints = Checkpoints(folder / "checkpoints")
         self.policy = build_policy(config, spec, initialise=arrays is None).to(device)
