@@ -28,6 +28,7 @@ LAYERS = {
     "MuJoCo": presets.MUJOCO,
     "Atari": presets.ATARI,
     "memory": presets.MEMORY,
+    "`policy.factory`": presets.OWN_NETWORK,
     "SAC and OAC": presets.OFF_POLICY,
 }
 

@@ -30,6 +30,7 @@ ATARI = (
     [
         TASKS["continuous"],
         TASKS["image"],
+        TASKS["standard_image"],
         TASKS["recurrent"],
         TASKS["sac"],
         pytest.param(ATARI, marks=pytest.mark.long),

@@ -94,6 +94,7 @@ def test_plot(cartpole, local, tmp_path):
     "task",
     [
         TASKS["image"],
+        TASKS["standard_image"],
         TASKS["recurrent"],
         TASKS["sac"],
         (

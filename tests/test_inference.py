@@ -32,7 +32,7 @@ def answers(run, requests, device, lanes):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("name", ["continuous", "image", "recurrent", "oac"])
+@pytest.mark.parametrize("name", ["continuous", "image", "standard_image", "recurrent", "oac"])
 def test_company_order_and_lanes_change_no_bit(local, name, device):
     run = local(*TASKS[name], "env.count=15", "inference.slots=3", device=device)
     run.update()
@@ -59,7 +59,7 @@ def test_the_quick_pass_equals_the_modules(local):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["continuous", "image", "recurrent", "oac"])
+@pytest.mark.parametrize("name", ["continuous", "image", "standard_image", "recurrent", "oac"])
 def test_same_weights_on_cuda_through_a_resume_and_on_more_servers(tmp_path, name):
     settings = ("steps=1024", "inference.slots=4")
     for updates in (3, None):

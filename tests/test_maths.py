@@ -9,7 +9,7 @@ import torch
 from torch.distributions import Categorical, Normal
 
 import rollcast
-from rollcast_learner.algorithm import Adam
+from rollcast_learner.adam import Adam
 from rollcast_learner.horizon import Horizon
 from rollcast_learner.ppo import RewardScaler
 from rollcast_policy import kernels
@@ -79,6 +79,7 @@ def test_the_return_target_ignores_lambda_and_the_advantages_do_not(local):
         (env("Recall"), "policy.recurrent=lstm"),
         ("CartPole-v1", "policy.recurrent=gru", "env.frame_stack=2"),
         (env("Dot"), "env.frame_stack=3", "policy.hidden=[16]"),
+        (env("Dot"), "env.frame_stack=3", "policy.hidden=[16]", "policy.normalize_pixels=true"),
         (env("Cue"), "env.kwargs.action=mixed", "env.kwargs.observation=nested"),
     ],
 )
@@ -136,6 +137,19 @@ def test_running_moments_match_numpy():
     assert moments.mean == pytest.approx(data.mean(0), 1e-4) and moments.variance == pytest.approx(
         data.var(0), 1e-4
     )
+
+
+def test_each_pixel_is_standardised_by_its_own_statistics(local):
+    run = local(env("Dot"), *TINY, "env.frame_stack=2", "policy.hidden=[8]", "policy.normalize_pixels=true")
+    fragments, inputs = run.collect(), run.trainer.policy.inputs
+    horizon = Horizon(run.config, run.spec, fragments)
+    [seen] = horizon.observations(horizon.seen.reshape(-1, 2))
+    assert inputs([torch.tensor(seen)])[0].numpy() == pytest.approx(seen / 255, abs=1e-6)
+
+    run.trainer.update(fragments, run.points)
+    mean, deviation = (np.tile(figure(seen[:, 3:], 0), (2, 1, 1)) for figure in (np.mean, np.std))
+    assert inputs([torch.tensor(seen)])[0].numpy() == pytest.approx((seen - mean) / deviation, abs=1e-3)
+    assert inputs([torch.full(seen.shape, 1e4)])[0].unique().tolist() == [5]
 
 
 def test_the_distribution_matches_torch_and_samples_what_it_says():

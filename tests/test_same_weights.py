@@ -15,6 +15,13 @@ TASKS = {
     "discrete": ("CartPole-v1", *SMALL),
     "continuous": ("Hopper-v5", *SMALL),
     "image": (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2"),
+    "standard_image": (
+        env("Dot"),
+        *SMALL,
+        "env.frame_stack=2",
+        "policy.hidden=[32]",
+        "policy.normalize_pixels=true",
+    ),
     "recurrent": (env("Recall"), *SMALL, "policy.recurrent=lstm"),
     "lag": ("CartPole-v1", *SMALL, "rollout.lag=1"),
     "sac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=sac", "sac.buffer=1500"),
@@ -39,7 +46,7 @@ def arguments(name, *assignments):
         for name in ("discrete", "continuous", "image")
         for slots in (1, 4)
     ]
-    + [(name, 4, [(4, 2)]) for name in ("recurrent", "lag", "sac", "oac")],
+    + [(name, 4, [(4, 2)]) for name in ("standard_image", "recurrent", "lag", "sac", "oac")],
 )
 def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layouts):
     settings = ("steps=1024", f"inference.slots={slots}")

@@ -84,6 +84,13 @@ def test_changing_the_count_alone_gives_a_valid_config(count, memory):
     assert [env for group in range(config.groups) for env in config.group_envs(group)] == list(range(count))
 
 
+def test_atari_pixels_are_standardised_unless_the_network_is_the_users_or_normalising_is_off():
+    spec = resolved(settings_for("PongNoFrameskip-v4"))[1]
+    asked = [{}, {"factory": "mine:Encoder"}, {"normalize_obs": False}]
+    configs = [resolve({"policy": policy}, spec, cuda=False, cores=1) for policy in asked]
+    assert [config.policy.standard_pixels for config in configs] == [True, False, False]
+
+
 def test_cuda_gets_slots():
     settings = settings_for("CartPole-v1", "env.count=8192")
     spec = resolved(settings)[1]

@@ -11,6 +11,13 @@ from rollcast_policy.normaliser import Normaliser
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import EnvSpec, Part
 
+PIXEL_CLIP = 5.0
+
+
+def _float_picture(x: Tensor) -> Tensor:
+    # Transposed while still bytes: convolutions are fastest with the channels last.
+    return x.permute(0, 2, 3, 1).contiguous().to(torch.float32, copy=True).permute(0, 3, 1, 2)
+
 
 class _Pixels(nn.Module):
     def __init__(self, part: Part) -> None:
@@ -18,14 +25,19 @@ class _Pixels(nn.Module):
         self._scale = 1 / (part.high[0] or 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Transposed while still bytes: convolutions are fastest with the channels last.
-        return (
-            x.permute(0, 2, 3, 1)
-            .contiguous()
-            .to(torch.float32, copy=True)
-            .mul_(self._scale)
-            .permute(0, 3, 1, 2)
-        )
+        return _float_picture(x).mul_(self._scale)
+
+
+class StandardPixels(Normaliser):
+    """Each pixel by its own statistics, so a still background is 0 and a small moving thing is large."""
+
+    def __init__(self, part: Part, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.mean = _float_picture(self.mean[None])[0]
+        self.deviation = _float_picture(self.deviation[None])[0] * (part.high[0] or 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _float_picture(x).sub_(self.mean).div_(self.deviation).clamp_(-PIXEL_CLIP, PIXEL_CLIP)
 
 
 class _OneHot(nn.Module):
@@ -47,7 +59,7 @@ class _Float(nn.Module):
 
 
 class Inputs(nn.Module):
-    """Makes every part a float tensor: Boxes standardised, pictures from 0 to 1, choices one-hot."""
+    """Makes every part a float tensor: Boxes and pictures scaled or standardised, choices one-hot."""
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__()
@@ -56,7 +68,9 @@ class Inputs(nn.Module):
         self.shapes = []
         for part in spec.observation:
             shape = part.stacked_shape(frames)
-            if part.kind == "image":
+            if part.kind == "image" and config.policy.standard_pixels:
+                self.parts.append(StandardPixels(part, shape))
+            elif part.kind == "image":
                 self.parts.append(_Pixels(part))
             elif part.kind == "choice":
                 self.parts.append(_OneHot(part.sizes * frames))

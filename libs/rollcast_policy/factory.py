@@ -24,17 +24,23 @@ def build_encoder(
     config: Config, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]
 ) -> "Encoder | UserEncoder":
     factory = config.policy.factory
-    return UserEncoder(factory, spec, shapes) if factory else Encoder(spec, shapes)
+    return (
+        UserEncoder(factory, spec, shapes, config.policy.standard_pixels)
+        if factory
+        else Encoder(spec, shapes)
+    )
 
 
 class UserEncoder(nn.Module):
-    def __init__(self, reference: str, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(
+        self, reference: str, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool
+    ) -> None:
         super().__init__()
         self._reference = reference
         self._names = [part.name for part in spec.observation] if spec.observation[0].path else None
         factory = load_object(reference, "policy.factory")
         try:
-            module = factory(self._space(spec, shapes))
+            module = factory(self._space(spec, shapes, standard_pixels))
         except Exception:
             raise self._broken(f"raised:\n{traceback.format_exc()}") from None
         if not isinstance(module, nn.Module):
@@ -46,10 +52,11 @@ class UserEncoder(nn.Module):
         plain = [x.contiguous() for x in inputs]  # so that the module may call `view`
         return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
 
-    def _space(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]) -> Any:
+    def _space(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool) -> Any:
         from gymnasium import spaces
 
-        bounds = [(-np.inf, np.inf) if part.kind == "vector" else (0.0, 1.0) for part in spec.observation]
+        unbounded = ("vector", "image") if standard_pixels else ("vector",)
+        bounds = [(-np.inf, np.inf) if part.kind in unbounded else (0.0, 1.0) for part in spec.observation]
         boxes = [spaces.Box(low, high, shape) for (low, high), shape in zip(bounds, shapes, strict=True)]
         return spaces.Dict(dict(zip(self._names, boxes, strict=True))) if self._names else boxes[0]
 

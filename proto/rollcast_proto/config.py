@@ -117,8 +117,13 @@ class PolicyConfig(Table):
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
-    normalize_obs: bool = _key(True, "Standardise Box observations by running statistics.")
+    normalize_obs: bool = _key(True, "Standardise Box observations by running statistics, bar pictures.")
+    normalize_pixels: bool = _key(False, "With `normalize_obs`, standardise pictures too, pixel by pixel.")
     factory: str | None = _key(None, "`module:function` or `file.py:function` that builds your encoder.")
+
+    @property
+    def standard_pixels(self) -> bool:
+        return self.normalize_obs and self.normalize_pixels
 
 
 class PpoConfig(Table):
@@ -159,7 +164,7 @@ class OacConfig(Table):
 class EvalConfig(Table):
     every_steps: Whole = _key(0, "Save and play a policy at each multiple of this; 0 is never.")
     episodes: Count = _key(10, "Episodes per evaluation.")
-    sample: bool = _key(False, "Sample actions instead of taking the likeliest.")
+    sample: bool = _key(False, "In those evaluations, sample actions instead of taking the likeliest.")
     max_steps: Count = _key(27_000, "The step cap that ends a stuck game, if the env has no time limit.")
 
 

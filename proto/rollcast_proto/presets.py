@@ -30,10 +30,13 @@ PIXELS: Settings = {
 ATARI: Settings = {
     "steps": 10_000_000,
     "env": {"group_size": 8, "frame_stack": 4},
-    "ppo": {"epochs": 3, "clip": 0.1, "normalize_reward": False},
+    "policy": {"normalize_pixels": True},
+    "ppo": {"epochs": 3, "normalize_reward": False},
 }
 
 MEMORY: Settings = {"rollout": {"horizon": 32}}
+
+OWN_NETWORK: Settings = {"policy": {"normalize_pixels": False}}
 
 OFF_POLICY: Settings = {
     "env": {"count": 4},
@@ -45,11 +48,12 @@ FAMILIES = {"classic": CLASSIC, "mujoco": MUJOCO, "atari": ATARI}
 
 
 def preset(asked: Config, spec: EnvSpec) -> Settings:
-    """The defaults for this env, given the algorithm and the memory that the user asked for."""
+    """The defaults for this env, given the algorithm and the network that the user asked for."""
     return merge(
         CONTINUOUS if not spec.choices else {},
         PIXELS if spec.has_images else {},
         FAMILIES.get(spec.family, {}),
         MEMORY if asked.policy.recurrent != "none" else {},
+        OWN_NETWORK if asked.policy.factory else {},
         OFF_POLICY if asked.algo != "ppo" else {},
     )

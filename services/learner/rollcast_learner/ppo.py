@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.algorithm import Adam, Arrays, prefixed, restore_tensors, tensors_state, within
+from rollcast_learner.adam import Adam
+from rollcast_learner.algorithm import Arrays, prefixed, restore_tensors, tensors_state, within
 from rollcast_learner.horizon import Horizon, stack_frames, take_rows
 from rollcast_learner.replay_buffer import ReplayBuffer
 from rollcast_learner.returns import gae

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rollcast_learner.algorithm import Adam, Arrays, prefixed, restore_tensors, tensors_state, within
+from rollcast_learner.adam import Adam
+from rollcast_learner.algorithm import Arrays, prefixed, restore_tensors, tensors_state, within
 from rollcast_learner.horizon import Horizon
 from rollcast_learner.replay_buffer import ReplayBuffer
 from rollcast_policy.devices import to_tensor

@@ -12,10 +12,11 @@ import numpy as np
 import structlog
 import torch
 
-from rollcast_learner.algorithm import Algorithm, Arrays, ObservationStatistics, prefixed, within
+from rollcast_learner.algorithm import Algorithm, Arrays, prefixed, within
 from rollcast_learner.checkpoints import Checkpoints, RunState
 from rollcast_learner.episodes import EpisodeTally
 from rollcast_learner.horizon import Horizon, horizon_bytes
+from rollcast_learner.observations import ObservationStatistics
 from rollcast_learner.ppo import Ppo
 from rollcast_learner.runlogs import RunLogs
 from rollcast_learner.sac import Sac

@@ -1,0 +1,50 @@
+"""The statistics of what the policy sees."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from rollcast_learner.algorithm import Arrays, prefixed, within
+from rollcast_learner.horizon import Horizon
+from rollcast_policy.encoders import StandardPixels
+from rollcast_policy.normaliser import Normaliser, RunningMoments
+from rollcast_policy.policy import Policy
+
+PICTURES_COUNTED = 256
+"""About so many of a horizon's pictures are counted. Neighbours add little, and each costs the CPU."""
+
+
+class ObservationStatistics:
+    """The running moments behind a policy's normalisers. They change only between updates."""
+
+    def __init__(self, policy: Policy, frames: int) -> None:
+        self._frames = frames
+        self._parts: dict[int, tuple[Normaliser, RunningMoments]] = {}
+        modules: Iterable[nn.Module] = policy.inputs.parts
+        for part, module in enumerate(modules):
+            if isinstance(module, Normaliser):
+                first, *rest = module.mean.shape
+                self._parts[part] = module, RunningMoments((first // frames, *rest))
+
+    def add(self, horizon: Horizon) -> None:
+        for part, (normaliser, moments) in self._parts.items():
+            newest = horizon.seen[..., -1]
+            if isinstance(normaliser, StandardPixels):
+                newest = newest[:: max(1, newest.size // PICTURES_COUNTED)]
+            moments.add(horizon.frames[part][newest.ravel()])
+            normaliser.refresh(moments, self._frames)
+
+    def adopt(self, steps: int) -> None:
+        """Go on from the statistics in the policy, as if they came from `steps` observations."""
+        for normaliser, moments in self._parts.values():
+            mean, deviation = (t.cpu().double().numpy()[: len(moments.mean)] for t in normaliser.buffers())
+            moments.restore({"mean": mean, "variance": deviation**2, "count": moments.count + steps})
+
+    def state(self) -> Arrays:
+        return {
+            k: v for part, (_, m) in self._parts.items() for k, v in prefixed(str(part), m.state()).items()
+        }
+
+    def restore(self, state: Arrays) -> None:
+        for part, (_, moments) in self._parts.items():
+            moments.restore(within(str(part), state))
