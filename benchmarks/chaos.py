@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import runs
+from rollcast_runtime.runfolder import read_json
 
 ROLES = ("learner", "env-server", "inference")
 PEER_TIMEOUT = 2.0
@@ -65,10 +66,8 @@ def train_in_chaos(
             time.sleep(chance.uniform(0, 0.03))  # anywhere in acting, training or logging
             if kind == "kill while saving":
                 until((out / "checkpoints/.draft").exists, "a checkpoint to be begun", every=0.0002)
-            victim, pause = (
-                chance.choice(runs.services(out, role))["pid"],
-                longest_pause * chance.random() ** 3,
-            )
+            victim = chance.choice(runs.services(out, role))["pid"]
+            pause = longest_pause * chance.random() ** 3
             if launcher.poll() is not None:
                 break
             with contextlib.suppress(ProcessLookupError):
@@ -104,7 +103,7 @@ def main() -> None:
             hits = train_in_chaos(
                 rough, [env, *arguments], updates * 3 // 4, faults, options.seed, options.longest_pause
             )
-            summary, same = runs.read(rough / "summary.json"), runs.outcome(calm) == runs.outcome(rough)
+            summary, same = read_json(rough / "summary.json"), runs.outcome(calm) == runs.outcome(rough)
             print(
                 f"{env}: {hits.total()} faults, {summary['recoveries']} recoveries, same: {same}, {dict(hits)}",
                 flush=True,

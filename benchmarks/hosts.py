@@ -63,17 +63,8 @@ class Hosts(contextlib.ExitStack):
 
     def command(self, name: str, words: Sequence[object]) -> list[str]:
         script = 'mount --bind "$0" /etc/hosts && exec "$@"'
-        return [
-            "ip",
-            "netns",
-            "exec",
-            self._prefix + name,
-            "sh",
-            "-c",
-            script,
-            str(self._folder / "hosts"),
-            *map(str, words),
-        ]
+        enter = ["ip", "netns", "exec", self._prefix + name, "sh", "-c", script, self._folder / "hosts"]
+        return [str(word) for word in (*enter, *words)]
 
     def start(self, name: str, words: Sequence[object], **options: Any) -> subprocess.Popen[bytes]:
         with self.log(name).open("ab") as log:

@@ -23,6 +23,7 @@ from rollcast_proto.spaces import EnvSpec, Part
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Inbox
 from rollcast_runtime.machine import tune_process
+from rollcast_runtime.runfolder import read_json
 from rollcast_runtime.service import new_event_loop
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Network, Received, Security
 
@@ -114,10 +115,8 @@ async def generate(
     network.close()
     training = sum(float(row["training_seconds"]) for row in rows)
     acting = sum(latencies) / count * HORIZON / (HORIZON - 1)
-    requests, megabytes = (
-        count * HORIZON * UPDATES,
-        count * UPDATES * (FRAMES.nbytes + HORIZON * ENVS * (4 * ACTIONS + 17)) / 1e6,
-    )
+    requests = count * HORIZON * UPDATES
+    megabytes = count * UPDATES * (FRAMES.nbytes + HORIZON * ENVS * (4 * ACTIONS + 17)) / 1e6
     assert int(rows[-1]["steps"]) == requests * ENVS
     print(f"{count} servers, {requests:,} requests, {requests * ENVS:,} steps trained on, none lost")
     print(
@@ -149,14 +148,14 @@ def main() -> None:
             runs.start("inference", "--learner", address),
         ]
         try:
-            runs.wait_for(lambda: (runs.read(Path(out, "status.json")) or {}).get("replicas"), "the services")
+            runs.wait_for(lambda: (read_json(Path(out, "status.json")) or {}).get("replicas"), "the services")
             with asyncio.Runner(loop_factory=new_event_loop) as runner:
                 runner.run(
                     generate(
                         address, count, *(psutil.Process(service.pid) for service in services), Path(out)
                     )
                 )
-            assert runs.read(Path(out, "summary.json"))["recoveries"] == 0
+            assert read_json(Path(out, "summary.json"))["recoveries"] == 0
         finally:
             for service in services:
                 service.kill()

@@ -18,6 +18,7 @@ from benchmarks import runs
 from rollcast_learner.checkpoints import Checkpoints, Pedigree, RunState
 from rollcast_learner.replay_buffer import ReplayBuffer
 from rollcast_proto.config import Config
+from rollcast_runtime.runfolder import read_json
 
 KILLS = 5
 
@@ -34,7 +35,7 @@ def failover(out: Path) -> None:
 
     def ready() -> dict[int, bool] | None:
         """Whether each env server holds a group, once all three have joined."""
-        servers = (runs.read(out / "status.json") or {}).get("env_servers", [])
+        servers = (read_json(out / "status.json") or {}).get("env_servers", [])
         holding = {int(server["name"].rpartition(":")[2]): bool(server["groups"]) for server in servers}
         return (
             holding

@@ -1,7 +1,6 @@
 """Starting `rollcast` commands, and reading what a run writes. The tests use this too."""
 
 import csv
-import json
 import os
 import subprocess
 import sys
@@ -9,6 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+from rollcast_runtime.runfolder import read_json
 
 T = TypeVar("T")
 ROOT = Path(__file__).parent.parent
@@ -32,14 +33,7 @@ def train(out: Path, *arguments: object) -> dict[str, Any]:
     done = subprocess.run(command("train", *arguments, "--out", out), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"training ended with status {done.returncode}:\n{done.stderr}")
-    return read(out / "summary.json")
-
-
-def read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return None
+    return read_json(out / "summary.json")
 
 
 def rows(path: Path) -> list[dict[str, str]]:
@@ -54,13 +48,13 @@ def updates(out: Path) -> int:
 
 
 def services(out: Path, role: str | None = None) -> list[dict[str, Any]]:
-    return [entry for entry in read(out / "services.json") or [] if role in (None, entry["role"])]
+    return [entry for entry in read_json(out / "services.json") or [] if role in (None, entry["role"])]
 
 
 def outcome(out: Path) -> tuple[str, list[tuple[str, str]]]:
     """What must not depend on servers or on faults: the weights, and every episode's score and length."""
     episodes = [(row["r"], row["l"]) for row in rows(out / "monitor.csv")]
-    return read(out / "summary.json")["weights_sha256"], episodes
+    return read_json(out / "summary.json")["weights_sha256"], episodes
 
 
 def wait_for(condition: Callable[[], T], what: str, seconds: float = 120, every: float = 0.02) -> T:

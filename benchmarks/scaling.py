@@ -16,6 +16,7 @@ from benchmarks import runs
 from benchmarks.envs import Sleepy
 from benchmarks.hosts import Hosts
 from rollcast_runtime.keys import generate_key
+from rollcast_runtime.runfolder import read_json
 
 SLEEPY = f"{runs.ROOT}/benchmarks/envs.py:Sleepy"
 SERVERS = 32
@@ -78,7 +79,7 @@ def growth(folder: Path) -> None:
             f"env.count={count}", f"rollout.horizon={horizon}", "ppo.epochs=4", "ppo.minibatch=2048"
         )
         peaks = peak_memory(out, "CartPole-v1", "--steps", count * horizon * updates, *settings)
-        seconds = count * horizon / runs.read(out / "summary.json")["steps_per_second"]
+        seconds = count * horizon / read_json(out / "summary.json")["steps_per_second"]
         print(
             f"{count} envs × {horizon}, {updates} updates: {seconds:.2f} s an update, peak MB {peaks}",
             flush=True,
@@ -106,25 +107,11 @@ def delay(folder: Path) -> None:
                 ):
                     hosts.add(name, round_trip / 2 * (role == "env-server"))
                     hosts.start(name, runs.command(role, "--learner", "learner:5555", "--key", key))
-                flags = [
-                    "--bind",
-                    "0.0.0.0:5555",
-                    "--key",
-                    key,
-                    "--expect-env-servers",
-                    3,
-                    "--linger",
-                    0,
-                    "--out",
-                    scratch / "run",
-                ]
-                assert (
-                    hosts.start(
-                        "learner", runs.command("learner", "CartPole-v1", *flags, *runs.sets(*settings))
-                    ).wait(300)
-                    == 0
-                )
-            speed = runs.read(scratch / "run/summary.json")["steps_per_second"]
+                flags = ["--bind", "0.0.0.0:5555", "--key", key, "--expect-env-servers", 3, "--linger", 0]
+                flags += ["--out", scratch / "run", *runs.sets(*settings)]
+                learner = hosts.start("learner", runs.command("learner", "CartPole-v1", *flags))
+                assert learner.wait(300) == 0
+            speed = read_json(scratch / "run/summary.json")["steps_per_second"]
             print(
                 f"{round_trip} ms added to a round trip, {count} envs in groups of {size}: {speed:,.0f} steps/s",
                 flush=True,

@@ -53,12 +53,8 @@ def commands(
 ) -> Iterator[tuple[str, list[str]]]:
     work = WORKLOADS[name]
     for lag in (0, 1):
-        flags = [
-            "--out",
-            folder / (label := f"rollcast, lag {lag}"),
-            "--peer-timeout",
-            3600,
-        ]  # pauses are no deaths
+        label = f"rollcast, lag {lag}"
+        flags = ["--out", folder / label, "--peer-timeout", 3600]  # pauses are no deaths
         yield label, runs.command("train", work.env, *runs.sets(*work.settings(lag)), *flags)
     for threads, vector in [
         (1, "dummy"),

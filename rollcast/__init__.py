@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from rollcast.collectors.remote_paths import RemotePathCollector as RemotePathCollector
     from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
     from rollcast.collectors.vector_env import VectorEnv as VectorEnv
-    from rollcast.launch.training import Run as Run
-    from rollcast.launch.training import train as train
+    from rollcast.training import Run as Run
+    from rollcast.training import train as train
     from rollcast_learner.returns import gae as gae
     from rollcast_proto.errors import RollcastError as RollcastError
     from rollcast_proto.errors import UsageError as UsageError
@@ -32,7 +32,7 @@ _EXPORTS = {
     "rollcast.collectors.remote_paths": ("RemoteMdpPathCollector", "RemotePathCollector"),
     "rollcast.collectors.torch_envs": ("make_vec_envs",),
     "rollcast.collectors.vector_env": ("VectorEnv",),
-    "rollcast.launch.training": ("Run", "train"),
+    "rollcast.training": ("Run", "train"),
     "rollcast_learner.returns": ("gae",),
     "rollcast_proto.errors": ("RollcastError", "UsageError"),
 }

@@ -1,5 +1,6 @@
 """The settings of a run, from its flags and its file. Flags beat the file."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,6 +30,14 @@ def gather_settings(
             "no env is named. Give one, such as CartPole-v1, or a --config file that has env.id."
         )
     return settings
+
+
+def new_folder(settings: Settings) -> Path:
+    """Where a run goes without `--out`."""
+    name = re.sub(r"[^\w.-]+", "-", settings["env"]["id"].rpartition("/")[2]).strip("-.")
+    return next(
+        path for number in itertools.count(1) if not (path := Path("runs", f"{name}-{number}")).exists()
+    )
 
 
 def parse_duration(text: str) -> float:

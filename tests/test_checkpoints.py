@@ -11,8 +11,9 @@ import rollcast
 from benchmarks import runs
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.settings import read_settings
+from rollcast_runtime.runfolder import read_json
 from tests.support.inprocess import LocalRun
-from tests.test_same_weights import TASKS
+from tests.support.tasks import TASKS
 
 FORMATS = Path(__file__).parent / "formats"
 ATARI = (
@@ -113,8 +114,8 @@ def test_init_from_takes_weights_and_statistics(local):
 def test_released_formats_open_whole(tmp_path, kept):
     """These folders were written by a release. Never regenerate them: add a folder for each new format."""
     out = shutil.copytree(kept, tmp_path / "run")
-    before, episodes = runs.read(out / "summary.json"), runs.outcome(out)[1]
-    expected = runs.read(out / "expected.json")
+    before, episodes = read_json(out / "summary.json"), runs.outcome(out)[1]
+    expected = read_json(out / "expected.json")
     assert rollcast.load(out).value(np.array(expected["observation"])) == pytest.approx(
         expected["value"], abs=1e-4
     )

@@ -109,12 +109,10 @@ class Counter(Base):
     observation_space = gym.spaces.Box(0, 9, (1,), np.float32)
 
     def __init__(self, length=3, truncates=False):
-        self.length, self.truncates, self.shown, self.rendered = (
-            length,
-            truncates,
-            np.zeros(1, np.float32),
-            [],
-        )
+        self.length = length
+        self.truncates = truncates
+        self.shown = np.zeros(1, np.float32)
+        self.rendered = []
 
     def advance(self, action):
         return 10 + np.sum(action)

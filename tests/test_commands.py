@@ -22,7 +22,7 @@ from rollcast.plots import plot_runs
 from rollcast_env_server.describe import mask_reader
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
-from tests.test_same_weights import SMALL, TASKS
+from tests.support.tasks import SMALL, TASKS
 
 
 @pytest.fixture(scope="module")
@@ -117,16 +117,11 @@ def test_onnx_acts_as_the_agent_does(local, tmp_path, task):
     run = local(*task, "steps=512")
     run.finish()
     export_onnx(run.out, tmp_path / "policy.onnx")
-    session, agent, game = (
-        onnxruntime.InferenceSession(tmp_path / "policy.onnx"),
-        rollcast.load(run.out),
-        rollcast.make_env(run.out),
-    )
-    (observation, info), state, feed = (
-        game.reset(seed=0),
-        None,
-        {"state": np.zeros((1, agent.policy.state_size), "f")},
-    )
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    agent = rollcast.load(run.out)
+    game = rollcast.make_env(run.out)
+    observation, info = game.reset(seed=0)
+    state, feed = None, {"state": np.zeros((1, agent.policy.state_size), "f")}
 
     def leaf(value, name):
         for key in name.split(".")[1:]:
@@ -188,8 +183,8 @@ def busy():
         ("train CartPole-v1 --set ppo.minibatch=4096", "a horizon has only 1024 steps"),
         ("train CartPole-v1 --set env.count=1e9 --set env.group_size=1e9", "of memory"),
         ("train CartPole-v1 --device cuda", "needs a GPU"),
-        ("train PongNoFrameskip-v4", "pip install '.[atari]'"),
-        ("train Hopper-v5", "pip install '.[mujoco]'"),
+        ("train PongNoFrameskip-v4", "pip install 'rollcast[atari]'"),
+        ("train Hopper-v5", "pip install 'rollcast[mujoco]'"),
         ("train", "no env is named"),
         ("learner CartPole-v1 --bind BUSY", "--bind"),
         ("env-server --http BUSY", "--http"),
@@ -210,18 +205,7 @@ def test_a_mistake_gets_one_message(tmp_path, busy, line, words):
 
 @pytest.mark.long
 def test_the_custom_example_learns(tmp_path):
-    assert (
-        command(
-            "train",
-            "--config",
-            "examples/custom/forager.toml",
-            "--steps",
-            "12k",
-            "--out",
-            tmp_path,
-            cwd=runs.ROOT,
-        ).returncode
-        == 0
-    )
+    flags = ["--config", "examples/custom/forager.toml", "--steps", "12k", "--out", tmp_path]
+    assert command("train", *flags, cwd=runs.ROOT).returncode == 0
     assert np.mean([int(row["fed"]) for row in runs.rows(tmp_path / "monitor.csv")[-100:]]) > 0.9
     assert command("eval", ".", cwd=tmp_path).returncode == 0  # its files are found from another folder

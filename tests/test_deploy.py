@@ -19,6 +19,7 @@ from benchmarks import runs
 from benchmarks.hosts import Hosts, why_no_hosts
 from benchmarks.runs import ROOT
 from rollcast_proto.settings import read_settings
+from rollcast_runtime.runfolder import read_json
 from tests.support.cluster import get
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]
@@ -122,13 +123,13 @@ class Compose:
     def assert_same_as_local(self):
         runs.train(self.folder / "local", "--config", self.out / "config.toml")
         assert runs.outcome(self.out) == runs.outcome(self.folder / "local")
-        assert runs.read(self.out / "summary.json")["exact"]
+        assert read_json(self.out / "summary.json")["exact"]
 
 
 def test_compose_trains_to_the_weights_of_a_local_run(hosts, images, tmp_path):
     compose = Compose(hosts, images, tmp_path)
     assert [process.wait(300) for process in compose.up_all().values()] == [0] * 6
-    assert len(runs.read(compose.out / "status.json")["env_servers"]) == 3
+    assert len(read_json(compose.out / "status.json")["env_servers"]) == 3
     assert (tmp_path / "keys/run.key").exists() and len(runs.rows(compose.out / "eval.csv")) == 2
     compose.assert_same_as_local()
     programs, _ = images[COMPOSE["env-server"]["build"]["dockerfile"]]
@@ -241,4 +242,4 @@ def test_ray_trains_to_the_same_weights_through_the_loss_of_a_node(hosts, tmp_pa
     assert launcher.wait(400) == 0
     runs.train(tmp_path / "local", *arguments)
     assert runs.outcome(out) == runs.outcome(tmp_path / "local")
-    assert runs.read(out / "summary.json")["recoveries"] >= 1
+    assert read_json(out / "summary.json")["recoveries"] >= 1

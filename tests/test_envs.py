@@ -113,10 +113,8 @@ def test_stacked_rgb_frames_are_channel_first_and_in_order(local):
         env("Dot"), *TINY, "env.frame_stack=3", "env.count=1", "rollout.horizon=20", "policy.hidden=[8]"
     )
     [fragment], plain = run.collect(), env_for(run.config)
-    horizon, (observation, _) = (
-        Horizon(run.config, run.spec, [fragment]),
-        plain.reset(seed=int(fragment.seeds[0])),
-    )
+    horizon = Horizon(run.config, run.spec, [fragment])
+    observation, _ = plain.reset(seed=int(fragment.seeds[0]))
     assert fragment.frames[0].shape == (23, 1, 3, 20, 24)
     for t in range(20):
         expected = np.concatenate([frame.transpose(2, 0, 1) for frame in observation])

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import runs
 from rollcast_proto.errors import RollcastError
+from rollcast_runtime.runfolder import read_json
 from tests.support.cluster import alive, get, metric, rollcast
 from tests.support.envs import env
 from tests.support.inprocess import LocalRun
@@ -83,7 +84,7 @@ def test_an_env_that_always_fails_ends_the_run(tmp_path, fault, evidence):
     done = rollcast("train", *flags(*faulty(fault, None, "env.kwargs.at=3")), "--out", tmp_path)
     error = done.stderr.partition("error: ")[2]
     assert done.returncode == 1 and evidence in error and "envs.py" in error and "env.max_faults" in error
-    assert runs.read(tmp_path / "summary.json")["status"] == "failed"
+    assert read_json(tmp_path / "summary.json")["status"] == "failed"
 
 
 def test_an_unrepeatable_env_trains_and_says_so(cluster):

@@ -9,7 +9,7 @@ from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
 from rollcast_proto.messages import Start, Weights
 from tests.support.inprocess import LocalRun
-from tests.test_same_weights import TASKS, arguments
+from tests.support.tasks import TASKS, arguments
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

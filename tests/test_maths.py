@@ -203,10 +203,8 @@ def test_the_quick_dense_layers_have_torchs_gradients(monkeypatch, activation, s
 def test_the_side_thread_changes_no_bits(monkeypatch):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    towers, x = (
-        [mlp([8, 64, 64], kind) for kind in ("tanh", "relu")],
-        torch.randn(1024, 8, requires_grad=True),
-    )
+    towers = [mlp([8, 64, 64], kind) for kind in ("tanh", "relu")]
+    x = torch.randn(1024, 8, requires_grad=True)
     parameters = [torch.nn.init.normal_(parameter) for tower in towers for parameter in tower.parameters()]
     results = []
     for enabled in (False, True):

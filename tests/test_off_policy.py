@@ -11,7 +11,7 @@ from rollcast_policy.optimism import optimistic_mean, upper_bound_gradient
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
-from tests.test_same_weights import TASKS, arguments
+from tests.support.tasks import TASKS, arguments
 
 QUICK = ("algo=sac", "policy.hidden=[32,32]", "sac.batch=64", "sac.warmup_steps=128", "sac.lr=3e-3")
 

@@ -7,36 +7,14 @@ import pytest
 
 from benchmarks import runs
 from benchmarks.chaos import ROLES, train_in_chaos
-from tests.support.envs import env
-
-SMALL = ("env.count=8", "env.group_size=2", "rollout.horizon=16", "ppo.epochs=2", "ppo.minibatch=64")
-OFF_POLICY = ("policy.hidden=[32,32]", "sac.batch=32", "sac.warmup_steps=200", "sac.updates_per_step=0.05")
-TASKS = {
-    "discrete": ("CartPole-v1", *SMALL),
-    "continuous": ("Hopper-v5", *SMALL),
-    "image": (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2"),
-    "standard_image": (
-        env("Dot"),
-        *SMALL,
-        "env.frame_stack=2",
-        "policy.hidden=[32]",
-        "policy.normalize_pixels=true",
-    ),
-    "recurrent": (env("Recall"), *SMALL, "policy.recurrent=lstm"),
-    "lag": ("CartPole-v1", *SMALL, "rollout.lag=1"),
-    "sac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=sac", "sac.buffer=1500"),
-    "oac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=oac"),
-}
+from rollcast_runtime.runfolder import read_json
+from tests.support.tasks import TASKS, arguments
 
 
 def reference(local, name, *assignments):
     run = local(*TASKS[name], *assignments)
     run.finish()
     return runs.outcome(run.out)
-
-
-def arguments(name, *assignments):
-    return [TASKS[name][0], *runs.sets(*TASKS[name][1:], *assignments)]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +36,7 @@ def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layout
         )
         assert runs.outcome(out) == expected
         assert summary["exact"]
-        status = runs.read(out / "status.json")
+        status = read_json(out / "status.json")
         assert [len(server["groups"]) for server in status["env_servers"]] == [4 // servers] * servers
         assert len(status["replicas"]) == replicas
     assert reference(local, name, *settings, "seed=1")[0] != expected[0]
@@ -75,7 +53,7 @@ def test_chaos(local, tmp_path, name, faults):
     )
     assert {role for role, _ in hits} == set(ROLES)
     assert runs.outcome(out) == reference(local, name, steps)
-    summary = runs.read(out / "summary.json")
+    summary = read_json(out / "summary.json")
     assert summary["exact"] and summary["recoveries"]
     assert [int(row["update"]) for row in runs.rows(out / "progress.csv")] == list(range(1, 101))
 

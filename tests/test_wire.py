@@ -194,10 +194,8 @@ def test_only_holders_of_the_whole_key_get_work(cluster, dealer, tmp_path):
     half = rollcast("env-server", "--learner", cluster.address, "--key", public)
     assert half.returncode == 2 and "public key alone is not enough" in half.stderr
     for address, service in ((cluster.address, learner), (inference, replica)):
-        before, own = (
-            metric(service.http, "rollcast_dropped_messages_total", reason="handshake"),
-            zmq.curve_keypair(),
-        )
+        before = metric(service.http, "rollcast_dropped_messages_total", reason="handshake")
+        own = zmq.curve_keypair()
         socket = dealer(
             address, curve_serverkey=key.server_public, curve_publickey=own[0], curve_secretkey=own[1]
         )

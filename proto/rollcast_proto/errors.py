@@ -23,6 +23,4 @@ def printable(text: str) -> str:
 
 
 def missing_extra(purpose: str, extra: str) -> UsageError:
-    return UsageError(
-        f"{purpose} needs the `{extra}` extra. In Rollcast's checkout, run: pip install '.[{extra}]'"
-    )
+    return UsageError(f"{purpose} needs the `{extra}` extra. Add it with: pip install 'rollcast[{extra}]'")

@@ -47,17 +47,16 @@ def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int,
             array[row] = pack_part(part, observation)
 
     first = parts[0]
-    if first.path or first.discrete or first.channels_last:
-        return write
     shape = first.shape
+    if first.path or first.discrete or first.channels_last or first.wire_shape not in (shape, (1, *shape)):
+        return write
 
     def write_plain(arrays: Sequence[Array], row: int, observation: Any) -> None:
-        if type(observation) is np.ndarray and observation.shape == shape and first_fits:
+        if type(observation) is np.ndarray and observation.shape == shape:
             arrays[0][row] = observation
         else:
             write(arrays, row, observation)
 
-    first_fits = first.wire_shape in (shape, (1, *shape))
     return write_plain
 
 

@@ -21,11 +21,7 @@ MUJOCO: Settings = {
 
 CONTINUOUS: Settings = {"ppo": {"entropy_coef": 0.0}}
 
-PIXELS: Settings = {
-    "steps": 1_000_000,
-    "policy": {"hidden": [512]},
-    "ppo": {"epochs": 4, "lr": 5e-4},
-}
+PIXELS: Settings = {"steps": 1_000_000, "policy": {"hidden": [512]}, "ppo": {"epochs": 4, "lr": 5e-4}}
 
 ATARI: Settings = {
     "steps": 10_000_000,

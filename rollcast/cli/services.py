@@ -10,7 +10,7 @@ import typer
 
 from rollcast.cli import options as o
 from rollcast.launch.children import is_child, supervise_workers
-from rollcast.run_settings import gather_settings, parse_duration
+from rollcast.run_settings import gather_settings, new_folder, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
@@ -49,7 +49,7 @@ def train(
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
     """Train an agent: start the learner, inference and env servers, and restart any that dies."""
-    from rollcast.launch.training import Launch, launch, new_folder
+    from rollcast.launch.launcher import Launch, launch
 
     options = o.service_options("train", http, key, insecure, peer_timeout, log_format, log_level)
     settings = gather_settings(
@@ -99,8 +99,6 @@ def learner(
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
     """Run the learner alone. Env servers and replicas join it, in any order."""
-    from rollcast.launch.training import new_folder
-
     if create_key and key and not key.exists():
         generate_key(key)
     options = o.service_options("learner", http, key, insecure, peer_timeout, log_format, log_level)
@@ -136,11 +134,9 @@ def inference(
 ) -> None:
     """Run one inference replica."""
     options = o.service_options("inference", http, key, insecure, peer_timeout, log_format, log_level)
-    address, own, public = (
-        Address.parse(learner, "--learner"),
-        o.address(bind, "--bind"),
-        o.address(advertise, "--advertise"),
-    )
+    address = Address.parse(learner, "--learner")
+    own = o.address(bind, "--bind")
+    public = o.address(advertise, "--advertise")
     options.security.require(address)
     from rollcast_inference.service import serve
 

@@ -47,10 +47,8 @@ class EnvPool:
         for t in range(n_steps - 1):
             observations.append(np.array(self.prev_observations))
             memory, chosen = self._act(self.prev_memory_states, observations[-1].copy())
-            actions[:, t], is_alive[:, t] = (
-                chosen.reshape(actions[:, t].shape),
-                np.logical_not(self.just_ended),
-            )
+            actions[:, t] = chosen.reshape(actions[:, t].shape)
+            is_alive[:, t] = np.logical_not(self.just_ended)
             for game, env in enumerate(self.envs):
                 if self.just_ended[game]:
                     observation, self.just_ended[game] = env.reset()[0], False

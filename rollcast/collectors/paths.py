@@ -170,10 +170,8 @@ class PathCollector:
         }
 
     def restore_from_snapshot(self, snapshot: Mapping[str, Any]) -> None:
-        self._num_steps_total, self._num_paths_total = (
-            snapshot["num_steps_total"],
-            snapshot["num_paths_total"],
-        )
+        self._num_steps_total = snapshot["num_steps_total"]
+        self._num_paths_total = snapshot["num_paths_total"]
         self._epoch_paths = deque(snapshot["epoch_paths"], maxlen=self._epoch_paths.maxlen)
         self._env.np_random = copy.deepcopy(snapshot["env_random"])
         self._env.action_space.np_random.bit_generator.state = snapshot["action_space_random"]

@@ -76,10 +76,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             for share in self._shares
         ]
         security = Security(Key.read(Path(key)) if key else None, insecure)
-        address, factory = (
-            Address.parse(bind, "bind") if bind else None,
-            None if isinstance(env, str) else env,
-        )
+        address = Address.parse(bind, "bind") if bind else None
+        factory = None if isinstance(env, str) else env
         self._fleet = Fleet(hosts, factory, address, security, join_timeout, asked.env.step_timeout)
         first, *others = self._fleet.descriptions
         if any(other["spaces"] != first["spaces"] for other in others):

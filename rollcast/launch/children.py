@@ -26,6 +26,10 @@ PARENT_VARIABLE = "_ROLLCAST_PARENT"
 ERROR_VARIABLE = "_ROLLCAST_ERROR_FILE"
 MOST_DEATHS = 20
 """Deaths of one child in a row that are survived. Progress, or a minute of life, clears the count."""
+_OWN_FLAGS = "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM"
+_OWN_VARIABLES = {f"ROLLCAST_{flag}" for flag in _OWN_FLAGS.split()}
+"""These have had their effect in this process, and would mean something else to a child."""
+
 _HEALTHY_SECONDS = 60.0
 _PR_SET_PDEATHSIG = 1
 
@@ -55,23 +59,8 @@ def is_child() -> bool:
 
 
 def child_environment() -> dict[str, str]:
-    """Children get flags, not `ROLLCAST_*` variables, and can import whatever this process can."""
-    flags = (
-        "HTTP",
-        "BIND",
-        "ADVERTISE",
-        "WORKERS",
-        "CONFIG",
-        "SET",
-        "STEPS",
-        "SEED",
-        "ALGO",
-        "ENV",
-        "INIT_FROM",
-    )
-    inherited = {
-        k: v for k, v in os.environ.items() if k.removeprefix("ROLLCAST_") not in flags or k in flags
-    }
+    """A child can import whatever this process can."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
     path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
     return {**QUIET_THREADS, **inherited, "PYTHONPATH": path}
 

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import runs
 from rollcast.launch.children import reserved_port
+from rollcast_runtime.runfolder import read_json
 
 
 def rollcast(*arguments, **options):
@@ -80,9 +81,9 @@ class Cluster(contextlib.ExitStack):
 
     def holdings(self):
         """How many groups each env server holds."""
-        status = runs.read(self.out / "status.json") or {"env_servers": []}
+        status = read_json(self.out / "status.json") or {"env_servers": []}
         return sorted(len(server["groups"]) for server in status["env_servers"])
 
     @property
     def summary(self):
-        return runs.read(self.out / "summary.json")
+        return read_json(self.out / "summary.json")

@@ -41,11 +41,9 @@ class LocalRun:
     """Resumes if `out` has a checkpoint."""
 
     def __init__(self, out, env, /, *assignments, device="cpu", **tables):
-        settings, self.out, self.device = (
-            settings_for(env, *assignments, **tables),
-            Path(out),
-            choose_device(device),
-        )
+        settings = settings_for(env, *assignments, **tables)
+        self.out = Path(out)
+        self.device = choose_device(device)
         if checkpoint := Checkpoints(self.out / "checkpoints").newest():
             state, arrays = checkpoint.state, checkpoint.arrays
             state.config = resume(state.config, settings, state.steps)

@@ -60,9 +60,7 @@ class EpisodeTally:
         }
 
     def restore(self, state: dict[str, Array]) -> None:
-        self._scores, self._lengths, self.count = (
-            state["scores"].copy(),
-            state["lengths"].copy(),
-            state["count"].item(),
-        )
+        self._scores = state["scores"].copy()
+        self._lengths = state["lengths"].copy()
+        self.count = state["count"].item()
         self._recent.extend((score, int(length)) for score, length in state["recent"].tolist())

@@ -194,10 +194,8 @@ class _OnDevice:
     def next_values(self, values: Array) -> Array:
         horizon = self._horizon
         following = np.roll(values, -1, 0)
-        index, states = (
-            to_tensor(horizon.reached[horizon.bootstrapped], self._device),
-            horizon.bootstrap_states,
-        )
+        index = to_tensor(horizon.reached[horizon.bootstrapped], self._device)
+        states = horizon.bootstrap_states
         found = []
         for first in range(0, len(index), size := max(self._minibatch, 256)):
             state = None if states is None else to_tensor(states[first : first + size], self._device)

@@ -1,40 +1,27 @@
 """`rollcast train`: the three services on this machine, supervised until the run ends."""
 
 import contextlib
-import itertools
-import re
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import structlog
 import tomli_w
 
 from rollcast.launch.children import Child, caught_signals, close_all, reserved_port
 from rollcast.launch.progress import Display
-from rollcast.run_settings import gather_settings, parse_duration
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address
-from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.runfolder import RunFolder, read_json, write_json
 from rollcast_runtime.service import PEER_TIMEOUT
 
 _POLL_SECONDS = 0.05
 _STATUS_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Run:
-    """A run that has ended: its folder, and the content of its summary.json."""
-
-    path: Path
-    summary: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -54,52 +41,6 @@ class Launch:
     log_level: str = "info"
     progress: bool = True
     ray: str | None = None
-
-
-def train(
-    env: str | None = None,
-    *,
-    steps: int | float | str | None = None,
-    seed: int | None = None,
-    algo: str | None = None,
-    out: str | Path | None = None,
-    config: Mapping[str, Any] | str | Path | None = None,
-    init_from: str | Path | None = None,
-    max_time: float | str | None = None,
-    env_servers: int | None = None,
-    inference_servers: int = 1,
-    device: str = "auto",
-    progress: bool = True,
-) -> Run:
-    """Train as `rollcast train` does. `config` is a nested dict of config keys, or a config file.
-
-    Raises UsageError for bad settings and RollcastError if the run fails. Ctrl-C saves a checkpoint,
-    and then raises KeyboardInterrupt.
-    """
-    if not isinstance(env, str | None):
-        raise UsageError(
-            "env servers are other processes, so name the env: an id, or `path/to/file.py:factory`."
-        )
-    if device not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")
-    if inference_servers < 1 or (env_servers is not None and env_servers < 1):
-        raise UsageError("a run needs at least one env server and one inference server.")
-    if not structlog.is_configured():
-        configure_logging("train", "text", "warning")
-    settings = gather_settings(env, config, steps=steps, seed=seed, algo=algo, init_from=init_from)
-    folder = RunFolder(Path(out) if out is not None else new_folder(settings))
-    seconds = None if max_time is None else parse_duration(str(max_time))
-    plan = Launch(env_servers, inference_servers, device, seconds, log_level="warning", progress=progress)
-    if status := launch(settings, folder, plan):
-        raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
-    return Run(folder.path, read_json(folder / "summary.json") or {"status": "interrupted", "steps": 0})
-
-
-def new_folder(settings: Settings) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", settings["env"]["id"].rpartition("/")[2]).strip("-.")
-    return next(
-        path for number in itertools.count(1) if not (path := Path("runs", f"{name}-{number}")).exists()
-    )
 
 
 def launch(settings: Settings, folder: RunFolder, plan: Launch) -> int:

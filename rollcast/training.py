@@ -1,0 +1,62 @@
+"""`rollcast.train`: the `train` command as a function."""
+
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from rollcast.launch.launcher import Launch, launch
+from rollcast.run_settings import gather_settings, new_folder, parse_duration
+from rollcast_proto.errors import UsageError
+from rollcast_runtime.logs import configure_logging
+from rollcast_runtime.runfolder import RunFolder, read_json
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has ended: its folder, and the content of its summary.json."""
+
+    path: Path
+    summary: dict[str, Any]
+
+
+def train(
+    env: str | None = None,
+    *,
+    steps: int | float | str | None = None,
+    seed: int | None = None,
+    algo: str | None = None,
+    out: str | Path | None = None,
+    config: Mapping[str, Any] | str | Path | None = None,
+    init_from: str | Path | None = None,
+    max_time: float | str | None = None,
+    env_servers: int | None = None,
+    inference_servers: int = 1,
+    device: str = "auto",
+    progress: bool = True,
+) -> Run:
+    """Train as `rollcast train` does. `config` is a nested dict of config keys, or a config file.
+
+    Raises UsageError for bad settings and RollcastError if the run fails. Ctrl-C saves a checkpoint,
+    and then raises KeyboardInterrupt.
+    """
+    if not isinstance(env, str | None):
+        raise UsageError(
+            "env servers are other processes, so name the env: an id, or `path/to/file.py:factory`."
+        )
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")
+    if inference_servers < 1 or (env_servers is not None and env_servers < 1):
+        raise UsageError("a run needs at least one env server and one inference server.")
+    if not structlog.is_configured():
+        configure_logging("train", "text", "warning")
+    settings = gather_settings(env, config, steps=steps, seed=seed, algo=algo, init_from=init_from)
+    folder = RunFolder(Path(out) if out is not None else new_folder(settings))
+    seconds = None if max_time is None else parse_duration(str(max_time))
+    plan = Launch(env_servers, inference_servers, device, seconds, log_level="warning", progress=progress)
+    if status := launch(settings, folder, plan):
+        raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
+    return Run(folder.path, read_json(folder / "summary.json") or {"status": "interrupted", "steps": 0})

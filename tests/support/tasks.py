@@ -1,0 +1,27 @@
+"""A small run of each kind, as an env and its `--set` values."""
+
+from benchmarks import runs
+from tests.support.envs import env
+
+SMALL = ("env.count=8", "env.group_size=2", "rollout.horizon=16", "ppo.epochs=2", "ppo.minibatch=64")
+OFF_POLICY = ("policy.hidden=[32,32]", "sac.batch=32", "sac.warmup_steps=200", "sac.updates_per_step=0.05")
+TASKS = {
+    "discrete": ("CartPole-v1", *SMALL),
+    "continuous": ("Hopper-v5", *SMALL),
+    "image": (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2"),
+    "standard_image": (
+        env("Dot"),
+        *SMALL,
+        "env.frame_stack=2",
+        "policy.hidden=[32]",
+        "policy.normalize_pixels=true",
+    ),
+    "recurrent": (env("Recall"), *SMALL, "policy.recurrent=lstm"),
+    "lag": ("CartPole-v1", *SMALL, "rollout.lag=1"),
+    "sac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=sac", "sac.buffer=1500"),
+    "oac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=oac"),
+}
+
+
+def arguments(name, *assignments):
+    return [TASKS[name][0], *runs.sets(*TASKS[name][1:], *assignments)]
