@@ -23,7 +23,6 @@ TASKS = {
     "no-velocity": (NO_VELOCITY, 1),
     "no-velocity-lstm": (f"{NO_VELOCITY} --set policy.recurrent=lstm", 1),
     "taxi": ("Taxi-v4", 1),
-    "hopper-300k": ("Hopper-v5 --steps 300k", 3),
     "hopper-500k": ("Hopper-v5 --steps 500k", 3),
     "hopper-500k-lag": ("Hopper-v5 --steps 500k --set rollout.lag=1", 3),
     "hopper": ("Hopper-v5", 3),
@@ -34,6 +33,7 @@ TASKS = {
     "cheetah-oac": (f"HalfCheetah-v5 --algo oac --steps 50k {EVALUATED}", 1),
     "humanoid-oac": ("Humanoid-v5 --algo oac --steps 7k", 1),
     "kung-fu": ("--config examples/kung_fu.toml", 1),
+    "breakout": ("BreakoutNoFrameskip-v4 --steps 300k", 1),
     "pong": ("PongNoFrameskip-v4 --steps 3M", 1),
 }
 

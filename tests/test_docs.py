@@ -58,11 +58,16 @@ def test_configs_are_valid():
     assert all(read_settings(file)["env"]["id"] for file in ROOT.glob("examples/**/*.toml"))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
             assert (path := page.parent / target if target else page).exists(), (page.name, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), (
+            assert not anchor or anchor in anchors(path), (
                 page.name,
                 anchor,
             )
