@@ -41,6 +41,8 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("a.toml", "steps = true", "steps is True"),
         ("a.toml", "[ppo]\nlr = nan", "ppo.lr is nan"),
         ("a.toml", "[ppo]\nlr = 0,1", "line 2"),
+        ("a.toml", "[ppo]\nlr =\xa00.1", "Line 2 has a no-break space"),
+        ("a.yaml", "steps:\xa05\nseed: 1", "Line 1 has a no-break space"),
         ("a.toml", "ppo = 3", "must be a table"),
         ("a.yaml", "sac: {alpha: hot}", "sac.alpha is 'hot'"),
         ("a.yaml", "seed: 1\nseed: 2", "line 2 repeats"),

@@ -26,8 +26,7 @@ def read_settings(path: Path) -> Settings:
     try:
         if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
             raise UsageError("a config's name must end in .toml, .yaml or .yml.")
-        text = _read_text(path)
-        settings = _parse_toml(text) if path.suffix.lower() == ".toml" else _parse_yaml(text)
+        settings = _parse(_read_text(path), toml=path.suffix.lower() == ".toml")
         if not isinstance(settings, dict | None):
             raise UsageError("a config must be a table of keys and values.")
         return check_settings(settings or {})
@@ -35,7 +34,7 @@ def read_settings(path: Path) -> Settings:
         raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
     except RecursionError:
         raise UsageError(f"{path}: it nests more than {MAX_DEPTH} levels deep.") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except ValueError as error:
         raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
 
 
@@ -57,6 +56,17 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
+
+
+def _parse(text: str, toml: bool) -> Any:
+    try:
+        return _parse_toml(text) if toml else _parse_yaml(text)
+    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+        cause = str(error).replace('"<unicode string>", ', "")
+        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:  # it comes from web pages, and looks right
+            line = text.count("\n", 0, place) + 1
+            cause += f" Line {line} has a no-break space: type a plain one there."
+        raise UsageError(cause) from None
 
 
 def _parse_toml(text: str) -> Any:
