@@ -1,10 +1,13 @@
 """A workload's env steps, forward passes and gradients alone, for ever. Twice its speed is the two-core limit.
 
 python -m benchmarks.limit WORKLOAD
+
+The networks run as Rollcast runs them, with no sampling, no loss to speak of, no optimiser and no messages.
 """
 
 import sys
 import time
+from collections.abc import Callable
 
 import gymnasium as gym
 import torch
@@ -12,46 +15,73 @@ import torch
 from benchmarks.workloads import WORKLOADS, mark_update
 from rollcast.run_settings import gather_settings
 from rollcast_env_server.build import build_env
-from rollcast_env_server.describe import describe
+from rollcast_env_server.inspection import inspect_env
 from rollcast_policy.build import build_policy
+from rollcast_policy.compiler.program import Program
 from rollcast_proto.resolve import resolve
 from rollcast_proto.settings import validate
 from rollcast_runtime.machine import tune_process
+
+
+def repeated(
+    function: Callable[[torch.Tensor], list[torch.Tensor]], batch: torch.Tensor, times: int
+) -> Callable[[], None]:
+    call = Program(function, [batch]).bind([batch], [torch.empty(t.shape) for t in function(batch)])
+    return lambda: [call() for _ in range(times)]
 
 
 def main() -> None:
     tune_process()
     torch.set_num_threads(1)
     work = WORKLOADS[sys.argv[1]]
-    asked = gather_settings(work.env, None, work.settings(0))
-    env = build_env(validate(asked).env, validate(asked).atari)
-    spec = describe(env, env.reset(seed=0)[1])
-    config = resolve(asked, spec, cuda=False, cores=1)
+    settings = gather_settings(work.env, None, work.settings(0))
+    spec = inspect_env(validate(settings).env, validate(settings).atari, probe=False).spec
+    config = resolve(settings, spec, cuda=False)
     policy, [part] = build_policy(config, spec, initialise=True), spec.observation
-    actions = list(gym.vector.utils.batch_space(env.action_space, work.horizon_steps).sample())
-    batch = torch.rand(work.minibatch, *part.stacked_shape(config.env.frame_stack))
+    rows = work.minibatch // config.learner.threads
+    batch = torch.rand(rows, *part.stacked_shape(config.env.frame_stack))
     batch = (batch * 255).byte() if work.atari else batch
-    quick, rows = policy.quick_forward(), batch[: work.envs]
+    env = gym.make_vec(work.env, work.envs) if work.vector else build_env(config.env, config.atari)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(work.horizon if work.vector else work.horizon_steps)]
 
     def stepping() -> None:
         for action in actions:
-            if any(env.step(action)[2:4]):
+            ended = env.step(action)[2:4]
+            if not work.vector and any(ended):
                 env.reset()
 
-    @torch.no_grad()
-    def forward_passes() -> None:
-        for _ in range(work.horizon):
-            quick(rows) if quick else policy([rows], None)
+    def gradient(outputs: list[torch.Tensor], module: torch.nn.Module) -> list[torch.Tensor]:
+        loss = sum(output.sum() for output in outputs)
+        return [
+            g
+            for g in torch.autograd.grad(loss, list(module.parameters()), allow_unused=True)
+            if g is not None
+        ]
 
-    def gradients() -> None:
-        for _ in range(work.epochs * work.horizon_steps // work.minibatch):
-            sum(output.sum() for output in policy.unroll([batch], None, None)).backward()
+    def ppo(x: torch.Tensor) -> list[torch.Tensor]:
+        return gradient(policy.unroll([x], None, None), policy)
 
+    def sac(x: torch.Tensor) -> list[torch.Tensor]:
+        with torch.no_grad():
+            chosen = policy.gaussian([x + 1])[0]
+            targets = policy.critics([x + 1], chosen)
+        critics = gradient(policy.critics([x], chosen), policy.critics)
+        return [*targets, *critics, *gradient(policy.critics([x], policy.gaussian([x])[0]), policy.actor)]
+
+    trained = work.horizon_steps * (work.epochs if work.algo == "ppo" else work.minibatch)
+    phases = {
+        "stepping": stepping,
+        "forward passes": repeated(
+            torch.no_grad()(lambda x: [policy([x], None)[0]]), batch[: work.envs], work.horizon
+        ),
+        "gradients": repeated(ppo if work.algo == "ppo" else sac, batch, trained // rows),
+    }
     while True:
-        for phase in (stepping, forward_passes, gradients):
+        for name, phase in phases.items():
             began = time.thread_time()
             phase()
-            print(f"{phase.__name__} {time.thread_time() - began:.3f} s", end=", ")
+            print(f"{name} {time.thread_time() - began:.3f} s", end=", ")
         mark_update()
 
 

@@ -1,26 +1,32 @@
-"""Steps per second beside the peers, as medians of several rounds.
+"""Steps per second beside the peers: medians of whole runs, one after another, in interleaved rounds.
 
-python -m benchmarks.speed [--workloads cartpole cheetah pong recurrent sac] [--rounds 3]
-                           [--peers sb3-subproc sample-factory rllib limit]
+python -m benchmarks.speed [--workloads cartpole native cheetah pong small sac recurrent] [--rounds 3]
+                           [--peers sbx limit lag-1 sb3-subproc sample-factory rllib]
+                           [--busy cartpole cheetah pong]
+
+The workloads after --busy are run again with a process beside each contender that never sleeps.
 """
 
 import argparse
 import contextlib
 import importlib.resources
+import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
+
+import psutil
 
 from benchmarks import runs
 from benchmarks.hosts import Hosts
-from benchmarks.turns import Contender, updates_per_second
-from benchmarks.workloads import MARK, WORKLOADS
+from benchmarks.workloads import MARK, WARM_UPDATES, WORKLOADS, Workload
 
 PEERS = {
+    "sbx": ["sbx-rl==0.28.0", "gymnasium[mujoco]"],
     "sample-factory": [
         "sample-factory==2.1.1",
         "mujoco<3.4",
@@ -52,21 +58,26 @@ def commands(
     name: str, peers: list[str], folder: Path, stack: contextlib.ExitStack
 ) -> Iterator[tuple[str, list[str]]]:
     work = WORKLOADS[name]
-    for lag in (0, 1):
-        label = f"rollcast, lag {lag}"
-        flags = ["--out", folder / label, "--peer-timeout", 3600]  # pauses are no deaths
-        yield label, runs.command("train", work.env, *runs.sets(*work.settings(lag)), *flags)
+    for lag in (0, 1) if "lag-1" in peers else (0,):
+        yield (
+            f"rollcast, lag {lag}",
+            runs.command("train", work.env, *runs.sets(*work.settings(lag)), "--out", folder / "run"),
+        )
     for threads, vector in [
         (1, "dummy"),
         (2, "dummy"),
         *([(2, "subproc")] if "sb3-subproc" in peers else []),
     ]:
         yield f"sb3, {threads} threads, {vector}", module(sys.executable, "peers.sb3", name, threads, vector)
-    if work.lstm or work.algo != "ppo":
+    if work.lstm:
         return
     if "limit" in peers:
         yield LIMIT, module(sys.executable, "limit", name)
-    for peer in PEERS.keys() & peers:
+    if work.vector:  # the other peers' figures are those of the same workload with ordinary envs
+        return
+    if "sbx" in peers and not work.atari:
+        yield "sbx", module(peer_python("sbx"), "peers.sbx", name)
+    for peer in [peer for peer in ("sample-factory", "rllib") if peer in peers and work.algo == "ppo"]:
         hosts = stack.enter_context(Hosts(folder))  # Ray looks for outside addresses as it starts
         hosts.add(peer)
         roms = importlib.resources.files("ale_py") / "roms"  # older releases of ale-py come without
@@ -74,45 +85,82 @@ def commands(
         yield peer, hosts.command(peer, ["env", f"ALE_PY_ROM_DIR={roms}", f"TMPDIR={folder}", *command])
 
 
-def measure(name: str, peers: list[str], rounds: int) -> dict[str, list[float]]:
+@contextlib.contextmanager
+def running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that is killed on the way out, with all that it started."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=runs.ROOT)
+    try:
+        yield process
+    finally:
+        children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        for member in (process, *children):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+def steps_per_second(command: list[str], work: Workload, folder: Path) -> float:
+    """One run, with the machine to itself. Each contender notes the end of each update by its own clock."""
+    log, out, wanted = folder / "log", folder / "run", WARM_UPDATES + work.updates
+
+    def ends() -> list[float] | None:
+        if process.poll() is not None:
+            raise RuntimeError(f"{command} ended:\n{log.read_text()[-4000:]}")
+        marks = re.findall(rf"{MARK} (\S+)\n", log.read_text(errors="replace"))
+        times = marks or [row["seconds"] for row in runs.rows(out / "progress.csv")]
+        return [float(time) for time in times] if len(times) >= wanted else None
+
+    with running(command, log) as process:
+        times = runs.wait_for(ends, f"update {wanted}", 900, every=0.25)
+    # A vector env spends a step on each episode's reset, and those are not counted.
+    rows = runs.rows(out / "progress.csv") if work.vector else []
+    resets = int(rows[wanted - 1]["episodes"]) - int(rows[WARM_UPDATES - 1]["episodes"]) if rows else 0
+    shutil.rmtree(out, ignore_errors=True)
+    return (work.updates * work.horizon_steps - resets) / (times[wanted - 1] - times[WARM_UPDATES - 1])
+
+
+def measure(name: str, peers: list[str], rounds: int, busy: bool) -> dict[str, list[float]]:
     """Each contender's steps per second in each round."""
-    work, contenders = WORKLOADS[name], {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        for label, command in commands(name, peers, Path(scratch), stack):
-            log = Path(scratch, f"{label}.log")
-            with log.open("wb") as output:
-                process = subprocess.Popen(command, stdout=output, stderr=output, cwd=runs.ROOT)
-            ours = label.startswith("rollcast")
-            count = partial(runs.updates, Path(scratch, label)) if ours else partial(_marks, log)
-            contenders[label] = contender = Contender(process, count, log.read_text)
-            stack.callback(contender.close)
-            contender.warm_up()
-        rates = [updates_per_second(contenders, work.turns) for _ in range(rounds)]
-    # The limit's work is timed on one core.
-    return {
-        label: [rate[label] * work.horizon_steps * (2 if label == LIMIT else 1) for rate in rates]
-        for label in contenders
-    }
+        contenders = dict(commands(name, peers, Path(scratch), stack))
+        if busy:
+            stack.enter_context(running([sys.executable, "-c", "while True: pass"], Path(scratch, "busy")))
+        speeds = {label: [] for label in contenders}
+        for _ in range(rounds):
+            for label, command in contenders.items():
+                cores = 2 if label == LIMIT else 1  # the limit's work is timed on one
+                speeds[label].append(cores * steps_per_second(command, WORKLOADS[name], Path(scratch)))
+    return speeds
 
 
-def _marks(log: Path) -> int:
-    return log.read_bytes().count(MARK.encode())
+def report(title: str, speeds: dict[str, list[float]]) -> None:
+    best = max(statistics.median(own) for label, own in speeds.items() if label.startswith("sb3"))
+    for label, own in speeds.items():
+        median, each = statistics.median(own), " ".join(f"{speed:,.0f}" for speed in own)
+        print(f"{title:<16}{label:<26}{median:>9,.0f} steps/s {median / best:>6.2f}×   ({each})", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["cartpole", "cheetah", "pong"])
-    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "sb3-subproc", "limit"], default=["limit"])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    usual = ["cartpole", "native", "cheetah", "pong", "small", "sac"]
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=usual)
+    parser.add_argument(
+        "--peers", nargs="*", choices=[*PEERS, "sb3-subproc", "limit", "lag-1"], default=["sbx", "limit"]
+    )
+    parser.add_argument("--busy", nargs="*", choices=WORKLOADS, default=["cartpole", "cheetah", "pong"])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    print(f"{cpu_name()}, {psutil.cpu_count()} cores")
     for name in options.workloads:
-        speeds = measure(name, options.peers, options.rounds)
-        best = max(statistics.median(own) for label, own in speeds.items() if label.startswith("sb3"))
-        for label, own in speeds.items():
-            median, each = statistics.median(own), " ".join(f"{speed:,.0f}" for speed in own)
-            print(
-                f"{name:<10}{label:<26}{median:>9,.0f} steps/s {median / best:>6.2f}×   ({each})", flush=True
-            )
+        report(name, measure(name, options.peers, options.rounds, busy=False))
+    for name in options.busy:
+        report(f"{name}, busy", measure(name, [], options.rounds, busy=True))
+
+
+def cpu_name() -> str:
+    fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    return f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
 
 
 if __name__ == "__main__":

@@ -39,16 +39,15 @@ class Agent:
         `mask` is the env's action mask; without it every action is allowed.
         """
         observations, before = self._observations(obs), self._state(state)
-        masks = None if mask is None or not self.spec.choices else pack_mask(self.spec, mask)[None]
+        masks = None if mask is None or not self.spec.choices else to_tensor(pack_mask(self.spec, mask)[None])
         if sample:
+            noise = torch.empty(1, self.policy.noise_width)
+            self.policy.draw_noise(self._random, noise.numpy(), None)
             rows, after = self.policy(observations, before)
-            actions = self.policy.sample(rows.numpy(), masks, self._random, None)[0]
+            actions, _, _ = self.policy.sample(rows, masks, noise)
         else:
-            greedy, after = self.policy.greedy(
-                observations, None if masks is None else to_tensor(masks), before
-            )
-            actions = greedy.numpy()
-        return self._unpack(actions)[0], None if after is None else after[0].numpy()
+            actions, after = self.policy.greedy(observations, masks, before)
+        return self._unpack(actions.numpy())[0], None if after is None else after[0].numpy()
 
     def value(self, obs: Any, state: Array | None = None) -> float:
         """The critic's value, in the units trained on: scaled or clipped if the rewards were."""

@@ -22,7 +22,6 @@ from rollcast_proto.packing import BadValue
 from rollcast_proto.resolve import resolve
 from rollcast_proto.settings import validate
 from rollcast_proto.spaces import EnvSpec
-from rollcast_runtime.machine import usable_cores
 
 _PLAY_SECONDS = 1.5
 _PLAY_STEPS = 20_000
@@ -39,7 +38,7 @@ def resolved_config(settings: Settings, device: str) -> Config:
 
     asked = validate(settings)
     spec = inspect_env(asked.env, asked.atari, probe=False).spec
-    return resolve(settings, spec, cuda=choose_device(device).type == "cuda", cores=usable_cores())
+    return resolve(settings, spec, cuda=choose_device(device).type == "cuda")
 
 
 @dataclass
@@ -64,7 +63,7 @@ def check_env(settings: Settings) -> Findings:
     asked = validate(settings)
     report = inspect_env(asked.env, asked.atari, probe=True)
     spec = report.spec
-    config = resolve(settings, spec, cuda=False, cores=usable_cores())
+    config = resolve(settings, spec, cuda=False)
     family = spec.family if spec.family != "other" else "default"
     findings = Findings()
     findings.facts = {

@@ -34,7 +34,7 @@ def train(
     init_from: str | Path | None = None,
     max_time: float | str | None = None,
     env_servers: int | None = None,
-    inference_servers: int = 1,
+    inference_servers: int | None = None,
     device: str = "auto",
     progress: bool = True,
 ) -> Run:
@@ -49,7 +49,7 @@ def train(
         )
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")
-    if inference_servers < 1 or (env_servers is not None and env_servers < 1):
+    if any(count is not None and count < 1 for count in (env_servers, inference_servers)):
         raise UsageError("a run needs at least one env server and one inference server.")
     if not structlog.is_configured():
         configure_logging("train", "text", "warning")

@@ -8,8 +8,8 @@ With STEPS, it stops there and prints its score, for the `sac` workload.
 import sys
 from typing import Any
 
+import stable_baselines3
 import torch
-from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -42,7 +42,8 @@ class TanhLayers(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
-def build(work: Workload, vector: str) -> Any:
+def build(work: Workload, vector: str, library: Any = stable_baselines3) -> Any:
+    """`library` is Stable-Baselines3, or SBX, which takes the same arguments."""
     kind = {"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[vector]
     if work.atari:
         envs = VecFrameStack(make_atari_env(f"ale_py:{work.env}", work.envs, seed=0, vec_env_cls=kind), 4)
@@ -52,7 +53,7 @@ def build(work: Workload, vector: str) -> Any:
         )
     envs = VecNormalize(envs) if work.normalise else envs
     if work.algo == "sac":
-        return SAC(
+        return library.SAC(
             "MlpPolicy",
             envs,
             learning_starts=0,
@@ -69,7 +70,7 @@ def build(work: Workload, vector: str) -> Any:
         "seed": 0,
     }
     if not work.lstm:
-        return PPO("CnnPolicy" if work.atari else "MlpPolicy", envs, **settings)
+        return library.PPO("CnnPolicy" if work.atari else "MlpPolicy", envs, **settings)
     from sb3_contrib import RecurrentPPO
 
     network = {"features_extractor_class": TanhLayers, "share_features_extractor": False, "net_arch": []}

@@ -1,8 +1,6 @@
 """PPO's policy: an actor and a critic, which share their trunk only when it holds convolutions."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor, nn
 
 from rollcast_policy.distributions import ActionDistribution
 from rollcast_policy.factory import UserEncoder, build_encoder
-from rollcast_policy.layers import Dense, bind_layers, mlp, run_towers
+from rollcast_policy.layers import Dense, mlp
 from rollcast_policy.memory import Memory, Pieces
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config
@@ -49,9 +47,7 @@ class ActorCritic(Policy):
         self.actor = Dense(self._trunks[0].width, self.distribution.width, "none", gain=0.01)
         self.critic = Dense(self._trunks[0].width, 1, "none", gain=1.0)
         self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)
-        self._head_width = self.distribution.width
-        plain = [part.kind for part in spec.observation] == ["vector"] and config.policy.factory is None
-        self._plain = plain and not self.state_size
+        self.noise_width = self.distribution.width
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -64,31 +60,18 @@ class ActorCritic(Policy):
                     tensor.copy_(nn.init.orthogonal_(empty, gain) if tensor.ndim > 1 else empty)
 
     def forward(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """A row is the head, the value, and then the Gaussian's log deviations."""
+        """A row is the head, and then the value."""
         heads, values, state = self._step(observations, state)
-        log_std = self.distribution.log_std
-        columns = [heads, values] if log_std is None else [heads, values, log_std.expand(len(heads), -1)]
-        return torch.cat(columns, 1), state
+        return torch.cat([heads, values], 1), state
 
-    def quick_forward(self) -> Callable[[Tensor], Array] | None:
-        if not self._plain:
-            return None
-        [scale], towers = self.inputs.parts, [bind_layers(tower) for tower in self._towers()]
-        log_std = [parameter.detach().numpy()[None] for parameter in self.distribution.parameters()]
+    def draw_noise(self, random: np.random.Generator, noise: Array, step: int | None) -> None:
+        self.distribution.draw_noise(random, noise)
 
-        def forward(observations: Tensor) -> Array:
-            x = scale.forward(observations).flatten(1)
-            columns = [tower(x)[-1].numpy() for tower in towers]
-            return np.concatenate([*columns, *(row.repeat(x.shape[0], 0) for row in log_std)], 1)
-
-        return forward
-
-    def sample(
-        self, rows: Array, masks: Array | None, random: np.random.Generator, step: int | None
-    ) -> tuple[Array, Array, Array]:
-        width = self._head_width
-        actions, log_probs = self.distribution.sample(rows[:, :width], rows[0, width + 1 :], masks, random)
-        return actions, log_probs, rows[:, width].copy()
+    def sample(self, rows: Tensor, masks: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        heads, values = rows[:, :-1], rows[:, -1]
+        actions = self.distribution.sample(heads, masks, noise)
+        log_probs, _ = self.distribution.evaluate(heads, masks, actions)
+        return actions, log_probs, values
 
     def greedy(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None
@@ -106,23 +89,15 @@ class ActorCritic(Policy):
     ) -> tuple[Tensor, Tensor]:
         """Heads and values for a minibatch. With memory, its rows are [T × N] and `state` is [N, size]."""
         inputs = self.inputs(observations)
-        if len(self._trunks) == 2 and not self.state_size:
-            heads, values = run_towers(self._towers(), [trunk.encoder(inputs) for trunk in self._trunks])
-        else:
-            states = zip(self._trunks, self._split(state), strict=True)
-            features = [trunk.unroll(inputs, own, pieces) for trunk, own in states]
-            heads, values = self.actor(features[0]), self.critic(features[-1])
-        return heads, values.squeeze(1)
+        states = zip(self._trunks, self._split(state), strict=True)
+        features = [trunk.unroll(inputs, own, pieces) for trunk, own in states]
+        return self.actor(features[0]), self.critic(features[-1]).squeeze(1)
 
     def _step(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs = self.inputs(observations)
         outputs = [trunk(inputs, s) for trunk, s in zip(self._trunks, self._split(state), strict=True)]
         after = None if state is None else torch.cat([next_state for _, next_state in outputs], 1)
         return self.actor(outputs[0][0]), self.critic(outputs[-1][0]), after
-
-    def _towers(self) -> list[list[Any]]:
-        actor, critic = self._trunks
-        return [[*actor.hidden, self.actor], [*critic.hidden, self.critic]]
 
     def _split(self, state: Tensor | None) -> list[Tensor | None]:
         return [None] * len(self._trunks) if state is None else [*state.chunk(len(self._trunks), 1)]

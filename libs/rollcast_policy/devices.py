@@ -6,6 +6,7 @@ import platform
 import numpy as np
 import torch
 
+from rollcast_policy.compiler.graph import RUNTIME_VERSION
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array
 
@@ -23,11 +24,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda")
 
 
+def exit_0_with_gpu() -> None:
+    os._exit(choose_device("auto").type != "cuda")
+
+
 def describe_device(device: torch.device) -> str:
     """Whatever about this machine could change the bits of a result."""
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
-    return f"{hardware}, torch {torch.__version__}, NumPy {np.__version__}"
+    return f"{hardware}, torch {torch.__version__}, NumPy {np.__version__}, ONNX Runtime {RUNTIME_VERSION}"
 
 
 def to_tensor(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:

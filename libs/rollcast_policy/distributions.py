@@ -1,7 +1,6 @@
 """PPO's action distribution: a diagonal Gaussian for Box elements, and a categorical for each other.
 
-A head is one row: the Gaussian's means, then the logits of every option. Sampling is in NumPy, which
-is quicker for a few rows; `evaluate` gives the same log-probabilities in torch.
+A head is one row: the Gaussian's means, then the logits of every option.
 """
 
 import math
@@ -51,25 +50,19 @@ class ActionDistribution(nn.Module):
             return heads
         return torch.cat([heads[:, : self._means], self._logits(heads, masks).argmax(2).float()], 1)
 
-    def sample(
-        self, heads: Array, log_std: Array, masks: Array | None, random: np.random.Generator
-    ) -> tuple[Array, Array]:
-        """Actions [B, width] and their log-probabilities [B]."""
-        if not self._grid.size:
-            return _sample_gaussian(heads, log_std, random)
-        logits = heads[:, self._means :]
-        if masks is not None:
-            logits = np.where(masks, logits, np.float32(_MASKED))
-        if self._ragged:
-            logits = np.where(self._grid < 0, np.float32(_MASKED), logits[:, self._grid])
-        choices, log_probs = _sample_categorical(logits.reshape(-1, self._grid.shape[1]), random)
-        choices = choices.reshape(len(heads), -1)
-        if len(self._grid) > 1:
-            log_probs = log_probs.reshape(len(heads), -1).sum(1)
-        if not self._means:
-            return choices, log_probs
-        values, densities = _sample_gaussian(heads[:, : self._means], log_std, random)
-        return np.concatenate([values, choices], 1), densities + log_probs
+    def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
+        """Fill `noise` [B, width]: normal for each mean, and Gumbel for each logit."""
+        rows, means = len(noise), self._means
+        if means < self.width:
+            noise[:, means:] = random.gumbel(size=(rows, self.width - means))
+        if means:
+            noise[:, :means] = random.standard_normal((rows, means), np.float32)
+
+    def sample(self, heads: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
+        """Actions [B, width]. The likeliest option under Gumbel noise is a sample of the categorical."""
+        if self.log_std is not None:
+            noise = noise * nn.functional.pad(self.log_std, (0, self.width - self._means)).exp()
+        return self.mode(heads + noise, masks)
 
     def _logits(self, heads: Tensor, masks: Tensor | None) -> Tensor:
         """[B, elements, most options]."""
@@ -79,16 +72,3 @@ class ActionDistribution(nn.Module):
         if self._ragged:
             logits = nn.functional.pad(logits, (0, 1), value=_MASKED).index_select(1, self.grid.flatten())
         return logits.reshape(-1, *self._grid.shape)
-
-
-def _sample_gaussian(means: Array, log_std: Array, random: np.random.Generator) -> tuple[Array, Array]:
-    noise = random.standard_normal(means.shape, np.float32)
-    constant = float(np.add.reduce(log_std)) + len(log_std) * _HALF_LOG_2PI
-    return means + noise * np.exp(log_std), np.add.reduce(noise * noise, 1) * -0.5 - constant
-
-
-def _sample_categorical(logits: Array, random: np.random.Generator) -> tuple[Array, Array]:
-    """The Gumbel-max trick on `logits` [rows, options]."""
-    choices = (logits + random.gumbel(size=logits.shape)).argmax(1)
-    log_probs = logits[np.arange(len(logits)), choices] - np.logaddexp.reduce(logits, 1)
-    return choices.astype(np.float32), log_probs

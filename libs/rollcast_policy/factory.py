@@ -1,5 +1,6 @@
 """`policy.factory`: a user's torch module in place of the built-in encoder, held to its contract."""
 
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,8 @@ _CONTRACT = (
     "The factory takes the observation space and returns a torch.nn.Module that maps a batch of "
     "observations to a float32 tensor [batch, features]."
 )
+_ONE_AT_A_TIME = threading.Lock()
+"""The learner's threads share a module, and its `forward` may keep things on `self`."""
 
 
 def build_encoder(
@@ -50,7 +53,8 @@ class UserEncoder(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
         plain = [x.contiguous() for x in inputs]  # so that the module may call `view`
-        return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
+        with _ONE_AT_A_TIME:
+            return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
 
     def _space(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool) -> Any:
         from gymnasium import spaces

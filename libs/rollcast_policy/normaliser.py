@@ -18,6 +18,8 @@ class RunningMoments:
 
     def add(self, batch: Array) -> None:
         """`batch` is [B, *shape]."""
+        if not len(batch):
+            return
         total = self.count + len(batch)
         shift = batch.mean(0, dtype=np.float64) - self.mean
         spread = self.variance * self.count + batch.var(0, dtype=np.float64) * len(batch)

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ class Policy(nn.Module, ABC):
     """Every method treats each row alone. A state is [B, state_size], or None without memory."""
 
     state_size = 0
+    noise_width: int
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__()
@@ -36,18 +37,13 @@ class Policy(nn.Module, ABC):
         """`forward`, as used to collect training data."""
         return self.forward(observations, state)
 
-    def quick_forward(self) -> Callable[[Tensor], Array] | None:
-        """`explore` without torch's modules, for a policy on the CPU whose calls cost more than its sums.
-
-        It takes the only observation part, and shares the weights' memory, so it follows their changes.
-        """
-        return None
+    @abstractmethod
+    def draw_noise(self, random: np.random.Generator, noise: Array, step: int | None) -> None:
+        """Fill `noise` [B, noise_width] for `sample`. `step` is each env's step, or None outside training."""
 
     @abstractmethod
-    def sample(
-        self, rows: Array, masks: Array | None, random: np.random.Generator, step: int | None
-    ) -> tuple[Array, Array, Array]:
-        """Wire actions, log-probabilities and values. `step` is each env's step, or None outside training."""
+    def sample(self, rows: Tensor, masks: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Wire actions [B, width], their log-probabilities [B] and the values [B]."""
 
     @abstractmethod
     def greedy(

@@ -4,7 +4,6 @@ Inside, actions lie between -1 and 1. On the wire they are in the env's own scal
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollcast_policy.factory import build_encoder
-from rollcast_policy.layers import Dense, mlp, run_towers
+from rollcast_policy.layers import Dense, mlp
 from rollcast_policy.optimism import optimistic_mean
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config
@@ -28,7 +27,7 @@ def _head(inputs: int, hidden: list[int], outputs: int) -> nn.Sequential:
 
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Actions [B, A] and log-probabilities [B] of a tanh-Gaussian (Haarnoja et al. 2018, appendix C)."""
-    raw = torch.addcmul(mean, log_std.exp(), noise)
+    raw = mean + log_std.exp() * noise
     log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
     return raw.tanh(), (-0.5 * (noise * noise + math.log(2 * math.pi)) - log_std - log_slope).sum(1)
 
@@ -42,8 +41,7 @@ class TwinCritics(nn.Module):
 
     def forward(self, inputs: list[Tensor], actions: Tensor) -> list[Tensor]:
         x = torch.cat([self.encoder(inputs), actions], 1)
-        twins: list[Any] = list(self.twins)
-        return [q.squeeze(1) for q in run_towers(twins, [x, x])]
+        return [twin(x).squeeze(1) for twin in self.twins]
 
 
 class SoftActor(Policy):
@@ -60,6 +58,7 @@ class SoftActor(Policy):
         self.register_buffer("centre", torch.tensor(self._centre), persistent=False)
         self.register_buffer("reach", torch.tensor(self._reach), persistent=False)
         self._warmup = math.ceil(config.sac.warmup_steps / config.env.count)
+        self.noise_width = spec.continuous + 1
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -81,17 +80,22 @@ class SoftActor(Policy):
     def forward(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return torch.cat(self.gaussian(self.inputs(observations)), 1), None
 
-    def sample(
-        self, rows: Array, masks: Array | None, random: np.random.Generator, step: int | None
-    ) -> tuple[Array, Array, Array]:
-        """Off-policy training needs no log-probabilities or values, so those are zero."""
-        mean, log_std = np.split(rows, 2, 1)
-        if step is not None and step < self._warmup:
-            unit = 2 * random.random(mean.shape, np.float32) - 1
+    def draw_noise(self, random: np.random.Generator, noise: Array, step: int | None) -> None:
+        """The last column is 1 during the warm-up, when the others are the uniform actions themselves."""
+        shape = len(noise), self.noise_width - 1
+        noise[:, -1] = warming_up = step is not None and step < self._warmup
+        if warming_up:
+            noise[:, :-1] = 2 * random.random(shape, np.float32) - 1
         else:
-            unit = np.tanh(mean + np.exp(log_std) * random.standard_normal(mean.shape, np.float32))
-        zeros = np.zeros(len(rows), np.float32)
-        return self._centre + self._reach * unit, zeros, zeros
+            noise[:, :-1] = random.standard_normal(shape, np.float32)
+
+    def sample(self, rows: Tensor, masks: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Off-policy training needs no log-probabilities or values, so those are zero."""
+        mean, log_std = rows.chunk(2, 1)
+        drawn, warming_up = noise[:, :-1], noise[:, -1:] > 0
+        unit = torch.where(warming_up, drawn, (mean + log_std.exp() * drawn).tanh())
+        zeros = rows.new_zeros(len(rows))
+        return self.centre + self.reach * unit, zeros, zeros
 
     def greedy(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None

@@ -54,6 +54,10 @@ class LeaseTable:
             self._holder[group] = None
         return groups
 
+    def dismiss(self, server: bytes) -> list[Order]:
+        """`leave`, for a server that is still there to be told."""
+        return [Order(server, group, self._lease[group], grant=False) for group in sorted(self.leave(server))]
+
     def progress(self, server: bytes, now: float) -> None:
         if server in self.servers:
             self.servers[server].progressed = now
@@ -79,10 +83,11 @@ class LeaseTable:
             heapq.heapreplace(takers, ((load[server] + 1) * cost[server], rank, server))
             return server
 
+        # Each taker gets a run of neighbours, which have different slots and so can share a forward pass.
+        free = [group for group, holder in enumerate(self._holder) if holder is None]
         orders = []
-        for group, holder in enumerate(self._holder):
-            if holder is None:
-                orders += self._assign(group, take(), now)
+        for group, taker in zip(free, sorted(take() for _ in free), strict=True):
+            orders += self._assign(group, taker, now)
         movable = {
             server: sorted(g for g in holder.groups if g in unstarted or g not in pinned)
             for server, holder in self.servers.items()

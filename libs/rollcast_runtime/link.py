@@ -1,13 +1,14 @@
 """A worker's connection to the learner, made again whenever it breaks."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import structlog
 
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_proto.messages import Finish, Message, Refused
+from rollcast_proto.messages import Failure, Finish, Message, Refused
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop
 from rollcast_runtime.service import Service
@@ -39,6 +40,17 @@ def obey(message: Message) -> None:
             raise RollcastError(f"the run failed: {message.failure}")
         log.info("the run has finished")
         raise Exit(0)
+
+
+@contextlib.contextmanager
+def telling_if_unfit(learner: Dealer, incarnation: int) -> Iterator[None]:
+    """If this worker cannot serve the run, it ends with the reason, and the learner hears it too."""
+    try:
+        yield
+    except RollcastError as error:
+        usage = isinstance(error, UsageError)
+        learner.send(Failure(incarnation=incarnation, reason=str(error), usage=usage, unfit=True))
+        raise
 
 
 async def stay_joined(

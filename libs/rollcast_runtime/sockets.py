@@ -17,7 +17,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from rollcast_proto import codec
 from rollcast_proto.errors import ProtocolError, UsageError
-from rollcast_proto.messages import Message, Refused
+from rollcast_proto.messages import Message, Refused, Weights
 from rollcast_runtime.address import Address, cannot_listen
 from rollcast_runtime.inbox import Mailbox
 from rollcast_runtime.keys import Key
@@ -134,13 +134,13 @@ class _Socket:
             self._monitor.close(0)
             self._socket.close(int(linger * 1000))
 
-    def _send(self, frames: Sequence[codec.Frame]) -> bool:
-        # Every frame is copied, so the caller may reuse its arrays at once.
+    def _send(self, frames: Sequence[codec.Frame], copy: bool = True) -> bool:
+        """With `copy`, the caller may reuse its arrays at once."""
         socket = self._socket
         try:
             for frame in frames[:-1]:
-                _send(socket, frame, _MORE)
-            _send(socket, frames[-1], _LAST)
+                _send(socket, frame, _MORE, copy)
+            _send(socket, frames[-1], _LAST, copy)
         except zmq.ZMQError:
             return False
         finally:
@@ -203,7 +203,8 @@ class Router(_Socket):
         self._probe_due = False
 
     def send(self, peer: bytes, message: Message) -> None:
-        if not self._send([peer, *codec.encode(message)]):
+        # A version is never written again, so all replicas are sent the same memory.
+        if not self._send([peer, *codec.encode(message)], copy=not isinstance(message, Weights)):
             self._lose(peer)
 
     def follow(self, peer: bytes) -> None:

@@ -49,6 +49,9 @@ class Checks:
         finals = int(np.count_nonzero((ends == End.TERMINATED) | (ends == End.TRUNCATED)))
         self._parts("frames", fragment.frames, (self._config.env.frame_stack + steps, n), self._single)
         self._parts("finals", fragment.finals, (finals,), self._single)
+        expect("active", fragment.active, _BOOL, (steps, n))
+        if ends[~fragment.active].any() or fragment.rewards[~fragment.active].any():
+            raise ProtocolError("an inactive step has an end or a reward")
         expect("masks", fragment.masks, _BOOL, self._mask_shape(steps, n))
         expect("log_probs", fragment.log_probs, _F32, (steps, n))
         expect("values", fragment.values, _F32, (steps, n))

@@ -63,6 +63,7 @@ class EnvConfig(Table):
     wrappers: Annotated[list[dict[str, Any]], Listed] = _key(
         [], 'Innermost first, each `{ name = "module:Class", ... }`. Lists reach a wrapper as tuples.'
     )
+    vector: bool = _key(False, "Each group is one Gymnasium `VectorEnv`, made with `num_envs`.")
     count: Count = _key(16, "The number of envs.")
     group_size: Count = _key(4, "Envs stepped together. Unset, it follows `env.count`.")
     max_episode_steps: Count | None = _key(None, "A time limit in agent steps, in place of the env's own.")
@@ -174,11 +175,14 @@ class CheckpointConfig(Table):
 
 
 class LearnerConfig(Table):
-    threads: Annotated[Count, Field(le=1024)] = _key(1, "Torch threads. Unset, more for large networks.")
+    threads: Annotated[Count, Field(le=1024)] = _key(
+        1,
+        "Slices of a minibatch, each for one thread of a CPU. Unset, more for large networks and minibatches.",
+    )
 
 
 class InferenceConfig(Table):
-    slots: Count = _key(1, "Groups per forward pass. Unset, 1 on a CPU and up to 4,096 rows on CUDA.")
+    slots: Count = _key(1, "Groups per forward pass. Unset, as many as suit the network and the device.")
 
 
 class Extension(Table):

@@ -4,9 +4,10 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rollcast_proto.config import AtariConfig, Config, EnvConfig
+from rollcast_proto.config import AtariConfig, Config, EnvConfig, Settings
+from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 else:
     Array = np.ndarray
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 Index = Annotated[int, Field(strict=True, ge=0, lt=2**62)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -26,7 +27,8 @@ class End(IntEnum):
 
     The timestep contract: at index t the policy saw observation t under mask t, and gave action t,
     log-probability t and value t. The env answered with reward t and end t. Observation t+1 is what
-    the policy sees next, so from TERMINATED on it is the first of a new episode.
+    the policy sees next, so from TERMINATED on it is the first of a new episode, unless step t+1 is
+    inactive. An inactive step has no reward and no end, and the episode starts after it.
     """
 
     NONE = 0
@@ -43,6 +45,30 @@ class Record(BaseModel):
 class Message(Record):
     incarnation: Index = 0
     """The life of the learner that this belongs to; 0 until a worker has heard from it."""
+
+
+_FOR_ENV_SERVERS: dict[str, Any] = dict.fromkeys(["seed", "steps", "env", "atari", "rollout"], True)
+_FOR_REPLICAS: dict[str, Any] = {
+    **_FOR_ENV_SERVERS,
+    **dict.fromkeys(["algo", "policy", "inference", "oac"], True),
+    "sac": {"warmup_steps"},
+}
+
+
+def worker_settings(config: Config, replica: bool = False) -> Settings:
+    """What a worker needs of `config`. Defaults are left out, so a key that it lacks matters only if it is set."""
+    return config.model_dump(include=_FOR_REPLICAS if replica else _FOR_ENV_SERVERS, exclude_defaults=True)
+
+
+def _read_config(settings: Settings) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        keys = ", ".join(".".join(map(str, problem["loc"])) for problem in error.errors())
+        raise UsageError(
+            f"the run sets {keys}, which this worker's Rollcast does not support. "
+            "Install the learner's version of Rollcast on its host."
+        ) from None
 
 
 class RestartPoint(Record):
@@ -65,6 +91,7 @@ class RestartPoint(Record):
 
 class ServerHello(Message):
     name: Name
+    own_inference: bool = False  # it is also a replica, on a CPU, for its own groups alone
 
 
 class ReplicaHello(Message):
@@ -74,9 +101,11 @@ class ReplicaHello(Message):
 
 
 class Inspect(Message):
-    env: EnvConfig
-    atari: AtariConfig
+    settings: Settings
     probe: bool
+
+    def read_config(self) -> Config:
+        return _read_config(self.settings)
 
 
 class Report(Message):
@@ -88,9 +117,13 @@ class Report(Message):
 
 
 class Start(Message):
-    config: Config
+    settings: Settings
     spec: EnvSpec
     state_size: Index
+
+    def read_config(self) -> Config:
+        """The run's config as far as this worker needs it. The other keys have their defaults."""
+        return _read_config(self.settings)
 
 
 class Replicas(Message):
@@ -112,6 +145,7 @@ class Refused(Message):
 class Failure(Message):
     reason: str
     usage: bool
+    unfit: bool = False  # the run is sound, but this worker cannot serve it
 
 
 class Finish(Message):
@@ -159,6 +193,7 @@ class Fragment(Message):
     values: Array  # [T, n] float32
     rewards: Array  # [T, n] float64, raw
     ends: Array  # [T, n] uint8
+    active: Array  # [T, n] bool: false where the env took no action, as in a vector env's reset tick
     first_state: Array | None  # [n, state size], before step 0
     last_state: Array | None  # [n, state size], after step T - 1
     final_states: Array | None  # [E, state size], before each reset

@@ -14,25 +14,38 @@ class BadValue(ValueError):
 
 def pack_part(part: Part, observation: Any, frames: int = 1) -> Array:
     """Take `part` out of an observation, in its wire shape. With `frames`, its leaves are stacks."""
-    value = observation
-    try:
-        for key in part.path:
-            value = value[key]
-    except (KeyError, IndexError, TypeError):
-        raise BadValue(f"the observation has no entry {part.name!r}, which its space has") from None
-    array = np.asarray(value)
+    array = _leaf(part, observation)
     expected = part.shape if frames == 1 else (frames, *part.shape)
     if array.shape != expected and not array.size == frames * part.size == 1:
         raise BadValue(f"{_label(part)} has shape {array.shape}, but its space says {expected}")
+    return _to_wire(part, array, frames).reshape(part.stacked_shape(frames))
+
+
+def pack_batch(part: Part, observations: Any, count: int) -> Array:
+    """`pack_part` for a vector env's observations, whose leaves are known to be [count, ...]."""
+    return _to_wire(part, _leaf(part, observations), count).reshape(count, *part.wire_shape)
+
+
+def _leaf(part: Part, observation: Any) -> Array:
+    try:
+        for key in part.path:
+            observation = observation[key]
+    except (KeyError, IndexError, TypeError):
+        raise BadValue(f"the observation has no entry {part.name!r}, which its space has") from None
+    return np.asarray(observation)
+
+
+def _to_wire(part: Part, array: Array, rows: int) -> Array:
     if array.dtype.kind not in "biuf":
         raise BadValue(f"{_label(part)} holds {array.dtype} values, not numbers")
     if part.channels_last:
-        array = np.moveaxis(array, -1, -3)
+        return np.moveaxis(array, -1, -3)
     if part.kind == "choice":
-        array = array.reshape(frames, -1) - part.starts
-        if not ((array >= 0) & (array < part.sizes)).all():
-            raise BadValue(f"{_label(part)} is {value}, which is outside its space")
-    return array.reshape(part.stacked_shape(frames))
+        indices: Array = array.reshape(rows, -1) - part.starts
+        if not ((indices >= 0) & (indices < part.sizes)).all():
+            raise BadValue(f"{_label(part)} is {array}, which is outside its space")
+        return indices
+    return array
 
 
 def _label(part: Part) -> str:
@@ -69,25 +82,35 @@ def pack_reward(reward: Any) -> float:
 
 def pack_mask(spec: EnvSpec, mask: Any) -> Array:
     """Flatten a mask, flat already or nested like the action space, into one bool row."""
-    row: Array = np.concatenate(_mask_leaves(mask)) != 0
-    if row.size != sum(spec.choices):
+    return _checked_masks(spec, np.concatenate([np.ravel(leaf) for leaf in _mask_leaves(mask)]) != 0)
+
+
+def pack_masks(spec: EnvSpec, masks: Any, rows: Array) -> Array:
+    """`pack_mask` for the `rows` [n] of a vector env's masks that are true."""
+    leaves = [masks] if isinstance(masks, list) else _mask_leaves(masks)
+    joined = np.concatenate([np.reshape(leaf, (len(rows), -1)) for leaf in leaves], 1)
+    return _checked_masks(spec, joined[rows] != 0)
+
+
+def _checked_masks(spec: EnvSpec, masks: Array) -> Array:
+    if masks.shape[-1] != sum(spec.choices):
         raise BadValue(
-            f"the action mask has {row.size} entries, but the actions have {sum(spec.choices)} options"
+            f"the action mask has {masks.shape[-1]} entries, but the actions have {sum(spec.choices)} options"
         )
     first = 0
     for size in spec.choices:
-        if not row[first : first + size].any():
+        if not masks[..., first : first + size].any(-1).all():
             raise BadValue("the action mask is all false: it must allow at least one action")
         first += size
-    return row
+    return masks
 
 
-def _mask_leaves(mask: Any) -> list[Array]:
+def _mask_leaves(mask: Any) -> list[Any]:
     if isinstance(mask, Mapping):
         mask = [mask[key] for key in sorted(mask, key=str)]
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         return [leaf for item in mask if item is not None for leaf in _mask_leaves(item)]
-    return [np.ravel(mask)]
+    return [mask]
 
 
 class ActionUnpacker:
@@ -103,24 +126,33 @@ class ActionUnpacker:
             self._steps.append(_column_reader(part, slice(first, first + part.size)))
 
     def __call__(self, actions: Array) -> list[Any]:
-        columns = [read(actions) for read in self._steps]
+        columns = [_rows(part, read(actions)) for part, read in zip(self._parts, self._steps, strict=True)]
         if not self._parts[0].path:
             return columns[0]
         return [_nest(list(zip(self._parts, row, strict=True)), 0) for row in zip(*columns, strict=True)]
 
+    def batch(self, actions: Array) -> Any:
+        """The same as one action for a vector env, whose leaves are [n, ...]."""
+        return _nest([(part, read(actions)) for part, read in zip(self._parts, self._steps, strict=True)], 0)
 
-def _column_reader(part: Part, columns: slice) -> Callable[[Array], list[Any]]:
+
+def _rows(part: Part, batch: Array) -> list[Any]:
+    return list(batch) if part.shape or part.discrete else [np.asarray(value) for value in batch]
+
+
+def _column_reader(part: Part, columns: slice) -> Callable[[Array], Array]:
     shape, dtype = (-1, *part.shape), np.dtype(part.dtype)
-    starts = np.array(part.starts, dtype=np.int64)
+    starts = np.array(part.starts, dtype=np.int64) if any(part.starts) else None
     low, high = part.bounds()
 
-    def read_discrete(actions: Array) -> list[Any]:
-        return list((actions[:, columns] + starts).astype(dtype).reshape(shape))
+    def read_discrete(actions: Array) -> Array:
+        indices = actions[:, columns]
+        return (indices if starts is None else indices + starts).astype(dtype).reshape(shape)
 
-    def read_box(actions: Array) -> list[Any]:
+    def read_box(actions: Array) -> Array:
         values = actions[:, columns] if dtype.kind == "f" else np.rint(actions[:, columns])
-        clipped = np.minimum(np.maximum(values, low), high).astype(dtype).reshape(shape)
-        return list(clipped) if part.shape else [np.asarray(value) for value in clipped]
+        clipped: Array = np.minimum(np.maximum(values, low), high)
+        return clipped.astype(dtype).reshape(shape)
 
     return read_discrete if part.discrete else read_box
 

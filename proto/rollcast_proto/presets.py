@@ -4,16 +4,18 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.settings import merge
 from rollcast_proto.spaces import EnvSpec
 
+ANY_ENV: Settings = {"env": {"group_size": 2}}  # it may be slow, so let it spread over many cores
+
 CLASSIC: Settings = {
     "steps": 100_000,
-    "env": {"group_size": 32},
+    "env": {"group_size": 16},
     "ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0},
     "sac": {"lr": 1e-3},
 }
 
 MUJOCO: Settings = {
     "steps": 1_000_000,
-    "env": {"count": 8, "group_size": 16},
+    "env": {"count": 8, "group_size": 4},
     "rollout": {"horizon": 128},
     "ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97},
     "sac": {"warmup_steps": 5000},
@@ -25,7 +27,7 @@ PIXELS: Settings = {"steps": 1_000_000, "policy": {"hidden": [512]}, "ppo": {"ep
 
 ATARI: Settings = {
     "steps": 10_000_000,
-    "env": {"group_size": 8, "frame_stack": 4},
+    "env": {"group_size": 4, "frame_stack": 4},
     "policy": {"normalize_pixels": True},
     "ppo": {"epochs": 3, "normalize_reward": False},
 }
@@ -46,6 +48,7 @@ FAMILIES = {"classic": CLASSIC, "mujoco": MUJOCO, "atari": ATARI}
 def preset(asked: Config, spec: EnvSpec) -> Settings:
     """The defaults for this env, given the algorithm and the network that the user asked for."""
     return merge(
+        ANY_ENV,
         CONTINUOUS if not spec.choices else {},
         PIXELS if spec.has_images else {},
         FAMILIES.get(spec.family, {}),

@@ -1,6 +1,7 @@
-"""From a user's settings to a whole, consistent config. Nothing here depends on the number of servers."""
+"""From a user's settings to a whole, consistent config. Nothing here depends on servers or cores."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,39 +12,75 @@ from rollcast_proto.settings import flatten, merge, validate
 from rollcast_proto.spaces import EnvSpec
 
 CUDA_ROWS = 4096
+CPU_ROWS = 64
+CPU_PASS_PRODUCTS = 300_000
+"""On a CPU a forward pass takes as many groups as cost less than calling it: so many rows, or products."""
+
+LEAST_GROUPS = 4
+MOST_GROUPS = 64
+
+SLICE_PRODUCTS = 2_000_000
+PICTURE_SLICE_ROWS = 32
+MOST_SLICES = 8
+"""A slice of a minibatch is worth a thread once a pass over it has so many products, or pictures."""
 
 
-def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, cores: int) -> Config:
+def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool) -> Config:
     """Fill in the preset, and the keys whose defaults follow from others."""
     base = merge(preset(validate(settings), spec), settings)
     draft = validate(base)
-    group_size = settings.get("env", {}).get("group_size") or _default_group_size(
-        draft.env.count, draft.env.group_size
-    )
+    group_size = settings.get("env", {}).get("group_size") or _default_group_size(draft, spec, cuda)
     group_size = min(group_size, draft.env.count)
     groups = math.ceil(draft.env.count / group_size)
     minibatch = min(draft.ppo.minibatch, draft.horizon_steps)
     if draft.policy.recurrent != "none":
         minibatch = max(minibatch, draft.rollout.horizon)
+    trained_rows = minibatch if draft.algo == "ppo" else draft.sac.batch
+    pass_rows = CUDA_ROWS if cuda else _cpu_pass_rows(draft, spec)
     derived = {
         "atari": {"sticky_actions": spec.sticky_actions},
         "ppo": {"minibatch": minibatch},
-        "learner": {"threads": _default_threads(draft, spec, cores)},
-        "inference": {"slots": max(1, min(groups, CUDA_ROWS // group_size)) if cuda else 1},
+        "learner": {"threads": 1 if cuda else _default_threads(draft, spec, trained_rows)},
+        "inference": {"slots": max(1, min(groups, pass_rows // group_size))},
     }
     config = validate(merge(base, derived, settings, {"env": {"group_size": group_size}}))
     (_check_on_policy if config.algo == "ppo" else _check_off_policy)(config, spec)
     return config
 
 
-def _default_group_size(count: int, preferred: int) -> int:
-    """The family's size, grown for large counts, but always two groups so that one steps while one waits."""
-    return min(math.ceil(count / 2), max(preferred, min(32, count // 16)))
+def _default_group_size(config: Config, spec: EnvSpec, cuda: bool) -> int:
+    """Enough groups to give many cores one each, and none so small that calls cost more than its steps.
+
+    The preset's size is what takes its family a few hundred microseconds to step.
+    """
+    count, preferred = config.env.count, config.env.group_size
+    if config.env.vector and spec.family in ("classic", "other"):  # a step costs about the same at any size
+        return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
+    if cuda:  # each step of a group is a message, and two groups let one step while the other waits
+        return min(math.ceil(count / 2), max(2 * preferred, min(32, count // 16)))
+    return min(math.ceil(count / LEAST_GROUPS), max(preferred, math.ceil(count / MOST_GROUPS)))
 
 
-def _default_threads(config: Config, spec: EnvSpec, cores: int) -> int:
-    # Only convolutions gain from threads. At lag 1, acting needs cores at the same time.
-    return max(1, min(cores // (1 + config.rollout.lag), 8)) if spec.has_images else 1
+def _products(config: Config, spec: EnvSpec) -> int:
+    """About how many multiplications one row takes through one dense network."""
+    inputs = config.env.frame_stack * sum(sum(part.sizes) or part.size for part in spec.observation)
+    memory = [] if config.policy.recurrent == "none" else [8 * config.policy.recurrent_size]
+    return max(1, sum(a * b for a, b in pairwise([inputs, *config.policy.hidden, *memory])))
+
+
+def _cpu_pass_rows(config: Config, spec: EnvSpec) -> int:
+    if spec.has_images or config.policy.factory:
+        return 1
+    return min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec))
+
+
+def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:
+    """A power of two, which shares out evenly on most machines."""
+    if spec.has_images:
+        worth = rows // PICTURE_SLICE_ROWS
+    else:
+        worth = min(rows // 128, rows * _products(config, spec) // SLICE_PRODUCTS)
+    return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
 
 
 def _check_on_policy(config: Config, spec: EnvSpec) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rollcast.launch.parentage import ERROR_VARIABLE
 from rollcast.launch.threads import QUIET_THREADS
 from rollcast_proto.errors import RollcastError, printable
 
@@ -49,10 +50,7 @@ def build_app() -> typer.Typer:
 def main() -> None:
     # Thread pools read their settings when NumPy and torch load, so those load only after this.
     os.environ.update(QUIET_THREADS | dict(os.environ))
-    from rollcast.launch.children import ERROR_VARIABLE, PARENT_VARIABLE, die_with
-
-    if error_file := os.environ.pop(ERROR_VARIABLE, None):
-        die_with(int(os.environ[PARENT_VARIABLE]))
+    error_file = os.environ.pop(ERROR_VARIABLE, None)
     try:
         build_app()(prog_name="rollcast")
     except RollcastError as error:

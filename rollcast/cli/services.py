@@ -4,12 +4,13 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rollcast.cli import options as o
-from rollcast.launch.children import is_child, supervise_workers
+from rollcast.launch.children import supervise_workers
+from rollcast.launch.parentage import is_child
 from rollcast.run_settings import gather_settings, new_folder, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
@@ -35,9 +36,14 @@ def train(
     init_from: o.InitFrom = None,
     max_time: o.MaxTime = None,
     env_servers: Annotated[
-        int | None, o.flag("env-servers", "One a spare core, up to 4, unless set.", "N", min=0)
+        int | None, o.flag("env-servers", "One a core, and at most one a group, unless set.", "N", min=0)
     ] = None,
-    inference_servers: Annotated[int, o.flag("inference-servers", "Replicas to start.", "N", min=0)] = 1,
+    inference_servers: Annotated[
+        int | None,
+        o.flag(
+            "inference-servers", "Replicas to start. Unset, env servers on a CPU host their own.", "N", min=0
+        ),
+    ] = None,
     device: o.Device = o.DeviceName.auto,
     ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster run the workers.", "ADDRESS")] = None,
     bind: Annotated[str | None, o.flag("bind", "Let further workers join here.", "HOST:PORT")] = None,
@@ -153,6 +159,9 @@ def env_server(
             "workers", "Run N servers and restart any that dies. Their --http ports count up.", "N", min=1
         ),
     ] = None,
+    own_inference: Annotated[
+        bool, o.flag("own-inference", "Host a replica for this server's groups, on the CPU. It needs torch.")
+    ] = False,
     patience: o.Patience = None,
     http: o.Http = None,
     key: o.KeyFile = None,
@@ -161,7 +170,7 @@ def env_server(
     log_format: o.LogFormat = o.Format.text,
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
-    """Run an env server. It needs no torch."""
+    """Run an env server. It needs no torch, unless it hosts its own replica."""
     options = o.service_options("env-server", http, key, insecure, peer_timeout, log_format, log_level)
     address = Address.parse(learner, "--learner")
     options.security.require(address)
@@ -169,16 +178,31 @@ def env_server(
         from rollcast_env_server.service import serve
 
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for simulators: parallelism comes from more servers
-        raise typer.Exit(serve(options, address, _seconds(patience), supervised=is_child()))
+        own = _own_replica() if own_inference else None
+        raise typer.Exit(
+            serve(options, address, _seconds(patience), supervised=is_child(), own_inference=own)
+        )
     command: list[object] = ["env-server", "--learner", address, "--peer-timeout", peer_timeout]
     command += ["--log-format", log_format, "--log-level", log_level, *(["--insecure"] if insecure else [])]
     command += [*(["--key", key] if key else []), *(["--patience", patience] if patience else [])]
+    command += ["--own-inference"] if own_inference else []
     first = options.http
     ports = [
         ["--http", Address(first.host, first.port and first.port + n)] if first else []
         for n in range(workers)
     ]
-    raise typer.Exit(supervise_workers([[*command, *port] for port in ports]))
+    raise typer.Exit(supervise_workers([[*command, *port] for port in ports], own_inference))
+
+
+def _own_replica() -> Any:
+    try:
+        from rollcast_inference.replica import Replica
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"--own-inference needs {error.name}, which is not installed here. Install Rollcast with all its "
+            "dependencies, or leave the flag out and run `rollcast inference` beside the learner."
+        ) from None
+    return Replica
 
 
 def keygen(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 from prometheus_client import CollectorRegistry
 
-from rollcast.launch.children import child_environment
+from rollcast.launch.parentage import child_environment
 from rollcast_env_server.values import from_wire, to_wire
 from rollcast_proto import messages as m
 from rollcast_proto.errors import RollcastError, UsageError

@@ -4,7 +4,7 @@ import sys
 
 import cloudpickle
 
-from rollcast.launch.children import die_with
+from rollcast.launch.parentage import die_with
 from rollcast_env_server.service import serve
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key

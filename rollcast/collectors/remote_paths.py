@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from rollcast.collectors.paths import Path, PathCollector
-from rollcast.launch.children import child_environment, die_with
+from rollcast.launch.parentage import child_environment, die_with
 from rollcast_env_server.build import build_env
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import RollcastError

@@ -1,68 +1,27 @@
 """Rollcast commands as child processes, which are restarted when they die and never outlive their parent."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import IO
 
 import structlog
 
-from rollcast.launch.threads import QUIET_THREADS
+from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address
 
 log = structlog.get_logger()
 
-PARENT_VARIABLE = "_ROLLCAST_PARENT"
-ERROR_VARIABLE = "_ROLLCAST_ERROR_FILE"
 MOST_DEATHS = 20
 """Deaths of one child in a row that are survived. Progress, or a minute of life, clears the count."""
-_OWN_FLAGS = "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM"
-_OWN_VARIABLES = {f"ROLLCAST_{flag}" for flag in _OWN_FLAGS.split()}
-"""These have had their effect in this process, and would mean something else to a child."""
-
 _HEALTHY_SECONDS = 60.0
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with(parent: int, by_thread: bool = False) -> None:
-    """Have this process killed when `parent` dies.
-
-    Linux's signal works even if this process is stuck, but it fires when the parent's *thread* ends.
-    Where that thread may be short-lived, ask for the watching thread that other systems get.
-    """
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if sys.platform == "linux" and not by_thread:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() == parent:
-            return
-    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
-
-
-def is_child() -> bool:
-    """Whether a `Child` started this very process."""
-    return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
-
-
-def child_environment() -> dict[str, str]:
-    """A child can import whatever this process can."""
-    inherited = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
-    path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-    return {**QUIET_THREADS, **inherited, "PYTHONPATH": path}
+_COMMAND_LINE = "rollcast.cli.main:main"
 
 
 @contextlib.contextmanager
@@ -84,13 +43,18 @@ def reserved_port(host: str = LOOPBACK) -> Iterator[Address]:
 class Child:
     def __init__(
         self,
+        nursery: Nursery,
         role: str,
         arguments: Callable[[], Iterable[object]],
         http: Address | None = None,
         relay: Callable[[str], None] | None = None,
     ) -> None:
         """`arguments` gives the command line after `rollcast`. `relay` takes each line that it prints."""
-        self.role, self.http, self._arguments, self._relay = role, http, arguments, relay
+        self._nursery = nursery
+        self.role = role
+        self.http = http
+        self._arguments = arguments
+        self._relay = relay
         self.deaths = 0
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._reader: threading.Thread | None = None
@@ -104,19 +68,13 @@ class Child:
     def start(self) -> None:
         self._errors.seek(0)
         self._errors.truncate()
-        own = {PARENT_VARIABLE: str(os.getpid()), ERROR_VARIABLE: str(self._errors.fileno())}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollcast", *map(str, self._arguments())],
-            env=child_environment() | own,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE if self._relay else None,
-            stderr=subprocess.STDOUT if self._relay else None,
-            pass_fds=[self._errors.fileno()],
-            process_group=0,  # so Ctrl-C reaches the parent alone, which stops them in order
-        )
+        printed, output = os.pipe() if self._relay else (None, None)
+        arguments = [str(word) for word in self._arguments()]
+        self._process = self._nursery.fork(_COMMAND_LINE, arguments, self._errors.fileno(), output)
         self._started, self._restart_at = time.monotonic(), None
-        if self._relay:
-            self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
+        if output is not None:
+            os.close(output)
+            self._reader = threading.Thread(target=self._read, args=(printed,), daemon=True)
             self._reader.start()
 
     def poll(self) -> int | None:
@@ -135,7 +93,7 @@ class Child:
         now = time.monotonic()
         if self._restart_at is None:
             self.deaths = 1 if now - self._started > _HEALTHY_SECONDS else self.deaths + 1
-            status = self._process.returncode
+            status = self.poll() or 0
             how = f"signal {-status}" if status < 0 else f"exit status {status}"
             if self.deaths > MOST_DEATHS:
                 raise RollcastError(
@@ -148,25 +106,28 @@ class Child:
             self.start()
 
     def signal(self, number: int) -> None:
-        self._process.send_signal(number)
-        self._process.send_signal(signal.SIGCONT)
+        self._process.signal(number)
+        self._process.signal(signal.SIGCONT)
 
     def close(self, patience: float = 0.0) -> None:
         """Give the child `patience` seconds to end, then kill it and whatever it started."""
-        try:
-            self._process.wait(patience)
-        except subprocess.TimeoutExpired:
-            os.killpg(self.pid, signal.SIGKILL)
-            self._process.wait()
+        if self._process.poll(patience) is None:
+            self._process.signal_group(signal.SIGKILL)
+            self._process.poll(10.0)
         if self._reader:
             self._reader.join(1.0)
         self._errors.close()
 
-    def _read(self, output: IO[bytes]) -> None:
+    def _read(self, printed: int) -> None:
         assert self._relay is not None
-        with output:
+        with os.fdopen(printed, "rb") as output:
             for line in output:
                 self._relay(line.decode(errors="replace").rstrip("\r\n"))
+
+
+def has_gpu(nursery: Nursery) -> bool:
+    """A child looks, since a process that has looked for a GPU cannot be forked."""
+    return nursery.fork("rollcast_policy.devices:exit_0_with_gpu", [], 2, None).poll(60.0) == 0
 
 
 def close_all(children: Iterable[Child], patience: float) -> None:
@@ -188,12 +149,15 @@ def caught_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def supervise_workers(commands: Sequence[Sequence[object]]) -> int:
+def supervise_workers(commands: Sequence[Sequence[object]], with_torch: bool) -> int:
     """Keep env servers running until their run ends or a signal comes, and give the exit status."""
     with caught_signals() as caught, contextlib.ExitStack() as stack:
+        nursery = stack.enter_context(
+            contextlib.closing(Nursery(WITH_TORCH if with_torch else WITHOUT_TORCH))
+        )
         workers = []
         for command in commands:
-            workers.append(Child("env-server", command.__iter__))
+            workers.append(Child(nursery, "env-server", command.__iter__))
             stack.callback(workers[-1].close)
         while not caught and all(worker.poll() != 0 for worker in workers):
             for worker in workers:

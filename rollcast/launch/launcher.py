@@ -11,7 +11,9 @@ from typing import Any
 
 import tomli_w
 
-from rollcast.launch.children import Child, caught_signals, close_all, reserved_port
+from rollcast.launch.children import Child, caught_signals, close_all, has_gpu, reserved_port
+from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
+from rollcast.launch.on_ray import RayCluster
 from rollcast.launch.progress import Display
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError
@@ -28,8 +30,8 @@ _STATUS_SECONDS = 0.5
 class Launch:
     """How a run is laid out. None of it changes the weights."""
 
-    env_servers: int | None = None
-    inference_servers: int = 1
+    env_servers: int | None = None  # unset, one for each core, as far as there are groups for them
+    inference_servers: int | None = None  # unset, one on a GPU, and on a CPU each env server has its own
     device: str = "auto"
     max_seconds: float | None = None
     bind: Address | None = None
@@ -77,43 +79,56 @@ class _Launcher:
         display: Display,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._folder, self._plan, self._display, self._stack = folder, plan, display, stack
+        self._folder = folder
+        self._plan = plan
+        self._display = display
+        self._stack = stack
         self._began = time.monotonic()
         self._listed: list[dict[str, Any]] = []
         self._status: dict[str, Any] = {}
+        self._workers: list[Child] = []
         self._evaluator: Child | None = None
-        self._check_cluster: Callable[[], None] = lambda: None
+        self._nursery = stack.enter_context(contextlib.closing(Nursery(WITH_TORCH)))
+        self._bare_nursery: Nursery | None = None
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollcast-")))
         (scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-        servers = max(1, min(usable_cores() - 1, 4)) if plan.env_servers is None else plan.env_servers
-        bind, key, cluster = plan.bind or Address(LOOPBACK, 0), plan.key, None
+        self._bind, self._key = plan.bind or Address(LOOPBACK, 0), plan.key
+        self._cluster: RayCluster | None = None
         if plan.ray is not None:
-            from rollcast.launch.on_ray import RayCluster
+            self._cluster = cluster = stack.enter_context(contextlib.closing(RayCluster(plan.ray)))
+            self._bind = plan.bind or Address(cluster.own_host, 0)
+            self._key = plan.key or cluster.make_key(scratch)
+        if self._bind.port == 0:
+            self._bind = stack.enter_context(reserved_port(self._bind.host))
 
-            cluster = stack.enter_context(contextlib.closing(RayCluster(plan.ray)))
-            bind, key = plan.bind or Address(cluster.own_host, 0), key or cluster.make_key(scratch)
-        if bind.port == 0:
-            bind = stack.enter_context(reserved_port(bind.host))
-        logging = ["--log-format", plan.log_format, "--peer-timeout", plan.peer_timeout]
-        common = [*logging, *(["--key", key] if key else []), *(["--insecure"] if plan.insecure else [])]
-        learner = ["learner", "--config", scratch / "settings.toml", "--out", folder.path, "--bind", bind]
-        learner += ["--device", plan.device, "--log-level", plan.log_level, *common, "--linger", 0]
-        learner += ["--expect-env-servers", servers, "--expect-replicas", plan.inference_servers]
-        self._learner = self._spawn("learner", lambda: [*learner, *self._time_left()], plan.http)
-        self._workers: list[Child] = []
-        quiet = ["--log-level", "debug" if plan.log_level == "debug" else "warning"]
-        replica: list[object] = ["inference", "--device", plan.device, *quiet]
-        if cluster is not None:
-            cluster.start(bind, key, [*replica, *logging], plan.inference_servers, plan.device == "cuda")
-            cluster.start(bind, key, ["env-server", *quiet, *logging], servers, False)
-            self._check_cluster = cluster.check
-            return
-        joining = ["--learner", bind.local(), *common]
-        replica += [*joining, "--bind", Address(bind.host, 0)]
-        self._workers += [self._spawn("inference", lambda: replica) for _ in range(plan.inference_servers)]
-        self._workers += [
-            self._spawn("env-server", lambda: ["env-server", *quiet, *joining]) for _ in range(servers)
+        self._own_inference = plan.inference_servers is None and not self._acts_on_gpu()
+        replicas = plan.inference_servers
+        if replicas is None:  # beside servers with their own, one is there for the torch-free that may join
+            replicas = int(not self._own_inference or plan.bind is not None)
+        cores = self._cluster.resources("CPU") if self._cluster else usable_cores()
+        self._most_servers = max(1, cores - replicas * (not self._own_inference))
+        if plan.env_servers is not None:
+            self._most_servers = plan.env_servers
+        self._servers = 0
+
+        learner = [
+            "learner",
+            "--config",
+            scratch / "settings.toml",
+            "--out",
+            folder.path,
+            "--bind",
+            self._bind,
         ]
+        learner += ["--device", plan.device, "--log-level", plan.log_level, "--linger", 0]
+        learner += ["--expect-env-servers", self._most_servers, "--expect-replicas", replicas]
+        learner += [*self._common_flags(), *self._security_flags()]
+        self._learner = self._spawn(
+            self._nursery, "learner", lambda: [*learner, *self._time_left()], plan.http
+        )
+        # Until the first server has seen the env, nobody knows how many groups there will be.
+        self._add_servers(min(2, self._most_servers) if plan.env_servers is None else plan.env_servers)
+        self._add_workers(self._nursery, ["inference", "--device", plan.device], replicas)
 
     def supervise(self, caught: list[int]) -> int:
         learner, next_status = self._learner, 0.0
@@ -126,10 +141,11 @@ class _Launcher:
                     raise learner.error() or error
                 child.revive()
             self._list_services()
-            if time.monotonic() >= next_status:
+            if time.monotonic() >= next_status or not self._status.get("groups"):
                 next_status = time.monotonic() + _STATUS_SECONDS
                 self._read_status()
-                self._check_cluster()
+                if self._cluster:
+                    self._cluster.check()
             time.sleep(_POLL_SECONDS)
         stopped_by = caught.pop(0) if caught else None
         self._stop_learner(stopped_by, caught)
@@ -141,10 +157,50 @@ class _Launcher:
             stopped_by = self._finish_evaluating(caught)
         return 128 + stopped_by if stopped_by else 0
 
-    def _spawn(self, role: str, arguments: Callable[[], list[Any]], http: Address | None = None) -> Child:
+    def _acts_on_gpu(self) -> bool:
+        if self._plan.device != "auto":
+            return self._plan.device == "cuda"
+        return bool(self._cluster.resources("GPU")) if self._cluster else has_gpu(self._nursery)
+
+    def _common_flags(self) -> list[object]:
+        return ["--log-format", self._plan.log_format, "--peer-timeout", self._plan.peer_timeout]
+
+    def _security_flags(self) -> list[object]:
+        return [
+            *(["--key", self._key] if self._key else []),
+            *(["--insecure"] if self._plan.insecure else []),
+        ]
+
+    def _add_servers(self, total: int) -> None:
+        if total <= self._servers:
+            return
+        if self._own_inference:
+            self._add_workers(self._nursery, ["env-server", "--own-inference"], total - self._servers)
+        else:
+            if self._bare_nursery is None:
+                self._bare_nursery = self._stack.enter_context(contextlib.closing(Nursery(WITHOUT_TORCH)))
+            self._add_workers(self._bare_nursery, ["env-server"], total - self._servers)
+        self._servers = total
+
+    def _add_workers(self, nursery: Nursery, command: list[Any], count: int) -> None:
+        plan, role = self._plan, command[0]
+        command = [*command, "--log-level", "debug" if plan.log_level == "debug" else "warning"]
+        command += self._common_flags()
+        if self._cluster:
+            return self._cluster.start(
+                self._bind, self._key, command, count, role == "inference" and plan.device == "cuda"
+            )
+        command += ["--learner", self._bind.local(), *self._security_flags()]
+        if role == "inference":
+            command += ["--bind", Address(self._bind.host, 0)]
+        self._workers += [self._spawn(nursery, role, lambda: command) for _ in range(count)]
+
+    def _spawn(
+        self, nursery: Nursery, role: str, arguments: Callable[[], list[Any]], http: Address | None = None
+    ) -> Child:
         if http is None or http.port == 0:
             http = self._stack.enter_context(reserved_port(http.host if http else LOOPBACK))
-        child = Child(role, lambda: [*arguments(), "--http", http], http, self._display.relay)
+        child = Child(nursery, role, lambda: [*arguments(), "--http", http], http, self._display.relay)
         self._stack.callback(child.close)
         return child
 
@@ -163,8 +219,13 @@ class _Launcher:
             time.sleep(_POLL_SECONDS / 5)
 
     def _list_services(self) -> None:
-        children = [self._learner, *self._workers]
-        listed = [{"role": c.role, "pid": c.pid, "http": str(c.http and c.http.local())} for c in children]
+        listed = []
+        for child in (self._learner, *self._workers):
+            also_replica = child.role == "env-server" and self._own_inference
+            for role in (child.role, "inference") if also_replica else (child.role,):
+                listed.append(
+                    {"role": role, "pid": child.pid, "http": str(child.http and child.http.local())}
+                )
         if listed != self._listed:
             with contextlib.suppress(OSError):  # the learner reports a full disk
                 write_json(self._folder / "services.json", listed, durable=False)
@@ -179,10 +240,12 @@ class _Launcher:
                 child.deaths = 0
         self._status = status
         self._display.update(status)
+        if status["groups"] and status["status"] == "running":
+            self._add_servers(min(status["groups"], self._most_servers))
         if status["evaluates"] and self._evaluator is None:
             arguments = ["eval", self._folder.path, "--watch", "--log-format", self._plan.log_format]
             arguments += ["--log-level", self._plan.log_level]
-            self._evaluator = Child("evaluator", lambda: arguments, relay=self._display.relay)
+            self._evaluator = Child(self._nursery, "evaluator", lambda: arguments, relay=self._display.relay)
             self._stack.callback(self._evaluator.close)
 
     def _finish_evaluating(self, caught: list[int]) -> int | None:

@@ -1,5 +1,6 @@
 """`rollcast train --ray`: a Ray cluster places and restarts the workers. Data still flows over ZeroMQ."""
 
+import contextlib
 import os
 import tempfile
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.launch.children import Child
+from rollcast.launch.nursery import Nursery
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
@@ -20,10 +22,10 @@ def _run_worker(arguments: list[str], key: str | None, folder: str) -> RollcastE
     """One worker's life on a Ray node. Raising makes Ray start it again; an error returned is final."""
     if Path(folder).is_dir():
         os.chdir(folder)
-    with tempfile.NamedTemporaryFile("w") as key_file:
+    with tempfile.NamedTemporaryFile("w") as key_file, contextlib.closing(Nursery(())) as nursery:
         key_file.write(key or "")
         key_file.flush()
-        child = Child(arguments[0], lambda: [*arguments, *(["--key", key_file.name] if key else [])])
+        child = Child(nursery, arguments[0], lambda: [*arguments, *(["--key", key_file.name] if key else [])])
         try:
             while child.poll() is None:
                 time.sleep(0.2)
@@ -48,6 +50,10 @@ class RayCluster:
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise UsageError(f"no Ray cluster answers at {address}: {error}") from None
         self.own_host: str = self._ray.util.get_node_ip_address()
+
+    def resources(self, kind: str) -> int:
+        """How many of `CPU` or `GPU` the cluster has."""
+        return int(self._ray.cluster_resources().get(kind, 0))
 
     def make_key(self, folder: Path) -> Path:
         """A key for this run alone. It reaches the workers inside their Ray tasks."""

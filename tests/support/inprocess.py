@@ -3,8 +3,6 @@
 import time
 from pathlib import Path
 
-import torch
-
 from rollcast.agent import env_for, load
 from rollcast.evaluation import play
 from rollcast_env_server.group import Group
@@ -17,7 +15,7 @@ from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device
 from rollcast_proto import codec, restart
 from rollcast_proto.checks import Checks
-from rollcast_proto.messages import Grant, Start, Weights
+from rollcast_proto.messages import Grant, Start, Weights, worker_settings
 from rollcast_proto.resolve import resolve, resume
 from rollcast_proto.settings import check_settings, merge, parse_assignment, validate
 from rollcast_runtime.runfolder import RunFolder, read_json
@@ -30,7 +28,11 @@ def settings_for(env, /, *assignments, **tables):
 def resolved(settings):
     asked = validate(settings)
     spec = inspect_env(asked.env, asked.atari, probe=False).spec
-    return resolve(settings, spec, cuda=False, cores=1), spec
+    return resolve(settings, spec, cuda=False), spec
+
+
+def start_message(config, spec, state_size):
+    return Start(settings=worker_settings(config, replica=True), spec=spec, state_size=state_size)
 
 
 def over_the_wire(message):
@@ -56,7 +58,7 @@ class LocalRun:
         self.config, self.spec = config, spec = state.config, state.pedigree.spec
         self.trainer = trainer = Trainer(RunFolder(self.out), state, arrays, self.device)
         size = trainer.policy.state_size
-        self.engine = Engine(Start(config=config, spec=spec, state_size=size), self.device)
+        self.engine = Engine(start_message(config, spec, size), self.device)
         self.checks, self.points, self.rows = Checks(config, spec, size), list(trainer.points), []
         grants = [Grant(group=g, lease=1, horizon=state.version, point=p) for g, p in enumerate(self.points)]
         self.groups = [Group(config, spec, size, over_the_wire(grant), [0]) for grant in grants]
@@ -67,7 +69,6 @@ class LocalRun:
         """The next horizon's fragments."""
         for version, values in sorted(self.trainer.versions.items()):
             self.engine.load(Weights(version=version, values=values))
-        torch.set_num_threads(1)
         batcher, fragments = Batcher(self.config.inference.slots), {}
         for _ in range(self.config.rollout.horizon):
             for group in self.groups:
@@ -75,7 +76,7 @@ class LocalRun:
             for _, reply in [answer for answers in self.engine.drain(batcher) for answer in answers]:
                 if fragment := self.groups[reply.group].act(reply):
                     fragments[reply.group] = over_the_wire(fragment)
-        torch.set_num_threads(self.config.learner.threads)
+                    list(self.groups[reply.group].between_horizons())
         for number, fragment in fragments.items():
             self.checks.fragment(fragment)
             self.points[number] = restart.advance(self.points[number], fragment)

@@ -82,3 +82,49 @@ class AtariGame(gym.Wrapper[Array, Any, Any, Any]):
         size = self._config.size
         screen = np.maximum(*self._screens) if self._config.frame_skip > 1 else self._screens[0]
         return self._cv2.resize(screen, (size, size), interpolation=self._cv2.INTER_AREA)
+
+
+class AtariGames(gym.vector.VectorWrapper):
+    """ale-py's vector env, set up to give what `AtariGame` gives: single frames, raw scores and lost lives.
+
+    Its envs can be reset and seeded alone, so it is left to the caller to reset them.
+    """
+
+    def __init__(self, arguments: dict[str, Any], config: AtariConfig, count: int) -> None:
+        """`arguments` are those that the game's id registers, and the user's."""
+        from ale_py.vector_env import AtariVectorEnv
+
+        own = arguments.get("repeat_action_probability", 0.0)
+        self.sticky_actions: float = own if config.sticky_actions is None else config.sticky_actions
+        settings = {
+            "num_threads": 1,  # servers share the cores
+            "use_fire_reset": True,
+            **arguments,
+            "repeat_action_probability": self.sticky_actions,
+            "frameskip": config.frame_skip,
+            "img_height": config.size,
+            "img_width": config.size,
+            "stack_num": 1,
+            "reward_clipping": False,
+        }
+        super().__init__(AtariVectorEnv(num_envs=count, **settings))
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
+        self.single_observation_space = gym.spaces.Box(0, 255, (config.size, config.size), np.uint8)
+        self._life_loss = config.life_loss
+        self._lives: Array | None = None
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        seeds = np.array([-1 if own is None else own for own in seed])
+        if self._lives is None:  # its first reset must be of every env
+            options = None
+        frames, info = self.env.reset(
+            seed=seeds[options["reset_mask"]] if options else seeds, options=options
+        )  # type: ignore[arg-type]
+        self._lives = info["lives"].copy()
+        return frames[:, 0], info
+
+    def step(self, actions: Any) -> Any:
+        frames, rewards, terminated, truncated, info = self.env.step(actions)
+        info[LIFE_LOST] = (info["lives"] < self._lives) & self._life_loss
+        self._lives = info["lives"].copy()
+        return frames[:, 0], rewards, terminated, truncated, info

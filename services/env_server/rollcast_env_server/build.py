@@ -1,13 +1,15 @@
 """Building one env from its settings. Everything in Rollcast that needs an env gets it here."""
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 
-from rollcast_env_server.atari import AtariGame, is_raw_atari
+from rollcast_env_server.atari import AtariGame, AtariGames, is_raw_atari
+from rollcast_env_server.batches import Batch, FromTorch, OneEnv, SeededPool, VectorEnv, is_pool
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_runtime.usercode import close_name, load_module, load_object
@@ -22,28 +24,87 @@ OLD_API = (
 
 def build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None = None) -> Env:
     """The env with all its preprocessing but the frame stack, which is kept per group."""
+    if config.vector:
+        return OneEnv(build_batch(config, atari or AtariConfig(), 1))
     env = _call(factory, config.kwargs, "the env factory") if factory else _make(config)
+    if isinstance(env, gym.vector.VectorEnv):
+        raise UsageError(
+            f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
+        )
     if not isinstance(env, gym.Env):
         raise UsageError(
             f"{config.id or 'the factory'} gave a {type(env).__name__}, not a gymnasium.Env. {OLD_API}"
         )
     if atari is not None and is_raw_atari(env):
         env = AtariGame(env, atari)
-    for entry in config.wrappers:
-        arguments = {key: _tupled(value) for key, value in entry.items() if key != "name"}
-        env = _call(
-            load_object(entry["name"], "env.wrappers"), arguments, f"the wrapper {entry['name']}", env
-        )
+    env = _wrap(env, config)
     if config.max_episode_steps is not None:
         env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
     return _with_timestep(env) if config.add_timestep else env
 
 
-def find_wrapper(env: Env, kind: type) -> Any:
-    while isinstance(env, gym.Wrapper):
+def build_batch(config: EnvConfig, atari: AtariConfig, count: int) -> Batch:
+    """`count` envs as one vector env, from an id's vector entry point or from a factory."""
+    if config.add_timestep:
+        raise UsageError(
+            "env.add_timestep does not work with env.vector. Put the time into the observations."
+        )
+    if "num_envs" in config.kwargs:
+        raise UsageError(
+            "Rollcast sets num_envs for each group. Remove it from env.kwargs, and set env.count."
+        )
+    made = _make_vector(config, atari, count)
+    if not isinstance(made, gym.vector.VectorEnv):
+        raise UsageError(
+            f"env.vector is set, but {config.id} gave a {type(made).__name__}, not a gymnasium.vector.VectorEnv. "
+            "Unset env.vector, or return one."
+        )
+    if (actual := getattr(made, "num_envs", None)) != count:
+        made.close()
+        raise UsageError(
+            f"{config.id} was called with num_envs={count}, but its num_envs is {actual}. "
+            "Make as many envs as it is asked for: Rollcast makes one vector env for each group."
+        )
+    env = FromTorch(made)
+    _make_pools_seedable(env)
+    seeds_alone = isinstance(made, AtariGames)
+    return Batch(_wrap(env, config), config.id, count, seeds_alone)
+
+
+def _make_pools_seedable(env: VectorEnv) -> None:
+    while isinstance(env, gym.vector.VectorWrapper):
+        if is_pool(env.env):
+            env.env = SeededPool(env.env)
+            return
+        env = env.env
+
+
+def _wrap(env: Any, config: EnvConfig) -> Any:
+    for entry in config.wrappers:
+        wrapper = load_object(entry["name"], "env.wrappers")
+        if config.vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+            raise UsageError(
+                f"{entry['name']} wraps one env, but env.vector is set. Use one from gymnasium.wrappers.vector."
+            )
+        arguments = {key: _tupled(value) for key, value in entry.items() if key != "name"}
+        env = _call(wrapper, arguments, f"the wrapper {entry['name']}", env)
+    return env
+
+
+def simulator(env: Env) -> Any:
+    """The object that does the simulating, under every wrapper and adapter."""
+    inner: Any = env.unwrapped
+    if isinstance(inner, OneEnv):
+        inner = inner.batch.env.unwrapped
+        return inner.envs[0].unwrapped if isinstance(inner, gym.vector.SyncVectorEnv) else inner
+    return inner
+
+
+def find_wrapper(env: Any, kind: type | tuple[type, ...]) -> Any:
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper | OneEnv):
         if isinstance(env, kind):
             return env
-        env = env.env
+        env = env.batch.env if isinstance(env, OneEnv) else env.env
     return None
 
 
@@ -68,20 +129,51 @@ def _with_timestep(env: Env) -> Env:
 
 
 def _make(config: EnvConfig) -> Any:
-    source, _, name = config.id.rpartition(":")
+    factory, name = _find(config.id)
+    if factory is not None:
+        return _call(factory, config.kwargs, config.id)
+    limit = -1 if config.max_episode_steps is not None else None
+    with _registry_errors(name, config):
+        return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **config.kwargs)
+
+
+def _make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
+    factory, name = _find(config.id)
+    limit = {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
+    if factory is not None:
+        return _call(factory, {"num_envs": count, **config.kwargs, **limit}, config.id)
+    with _registry_errors(name, config):
+        spec = gym.spec(name)
+        if str(spec.entry_point).startswith("ale_py."):
+            frames = {"max_num_frames_per_episode": steps * atari.frame_skip for steps in limit.values()}
+            return AtariGames(spec.kwargs | config.kwargs | frames, atari, count)
+        if spec.vector_entry_point is None:
+            raise UsageError(
+                f"{name} has no vector entry point. Unset env.vector: env servers step ordinary envs in parallel."
+            )
+        return gym.make_vec(spec, count, "vector_entry_point", **config.kwargs, **limit)
+
+
+def _find(reference: str) -> tuple[Callable[..., Any] | None, str]:
+    """The factory that `reference` names, or else its id in Gymnasium's registry."""
+    source, _, name = reference.rpartition(":")
     if source:
         module = load_module(source)
         if callable(factory := getattr(module, name, None)):
-            return _call(factory, config.kwargs, config.id)
+            return factory, name
         if name.isidentifier() and name not in gym.registry:
-            load_object(config.id, "the env")
+            load_object(reference, "the env")
     if name not in gym.registry:
         _register_atari(name)
-    limit = -1 if config.max_episode_steps is not None else None
+    return None, name
+
+
+@contextlib.contextmanager
+def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **config.kwargs)
+            yield
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         hint = "" if "Did you mean" in str(error) else close_name(name, list(gym.registry))
         raise UsageError(

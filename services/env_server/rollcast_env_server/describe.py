@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollcast_env_server.atari import AtariGame
-from rollcast_env_server.build import Env, find_wrapper
+from rollcast_env_server.atari import AtariGame, AtariGames
+from rollcast_env_server.build import Env, find_wrapper, simulator
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec, Family, Part
 
@@ -20,7 +20,7 @@ MaskReader = Callable[[dict[Any, Any]], Any]
 def describe(env: Env, first_info: dict[Any, Any]) -> EnvSpec:
     """`first_info` is from a `reset`, and tells whether the env gives masks."""
     action = tuple(_parts(env.action_space, "action", (), ()))
-    game = find_wrapper(env, AtariGame)
+    game = find_wrapper(env, (AtariGame, AtariGames))
     has_masks = "action_mask" in first_info or env.has_wrapper_attr("action_masks")
     return EnvSpec(
         family="atari" if game else _family(env),
@@ -44,10 +44,11 @@ def mask_reader(env: Env) -> MaskReader:
 
 
 def _family(env: Env) -> Family:
-    modules = " ".join(kind.__module__ for kind in type(env.unwrapped).__mro__)
-    if "gymnasium.envs.mujoco" in modules:
+    modules = " ".join(kind.__module__ for kind in type(simulator(env)).__mro__)
+    if "gymnasium.envs.mujoco" in modules or "envpool.mujoco" in modules:
         return "mujoco"
-    return "classic" if "gymnasium.envs.classic_control" in modules else "other"
+    classic = "gymnasium.envs.classic_control" in modules or "envpool.classic_control" in modules
+    return "classic" if classic else "other"
 
 
 def _parts(

@@ -1,34 +1,49 @@
 """One leased group: brought to its restart point, then stepped into fragments. No sockets."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from rollcast_env_server.envs import Envs, Outcome
+from rollcast_env_server.envs.base import Envs, Outcome
+from rollcast_env_server.envs.single import SingleEnvs
+from rollcast_env_server.envs.vector import VectorEnvs
 from rollcast_proto.config import Config
-from rollcast_proto.messages import End, Fragment, Grant, Reply, Request, RestartPoint
-from rollcast_proto.restart import checksum
+from rollcast_proto.messages import End, Fragment, Grant, Reply, Request
 from rollcast_proto.spaces import Array, EnvSpec
+
+_HAS_FINAL = np.isin(np.arange(len(End)), [End.TERMINATED, End.TRUNCATED])
 
 
 class Group:
     def __init__(self, config: Config, spec: EnvSpec, state_size: int, grant: Grant, heartbeat: Any) -> None:
-        self._config, self._grant = config, grant
-        self.number, self.lease, self.horizon = grant.group, grant.lease, grant.horizon
-        self.envs = envs = Envs(config, spec, grant.group, heartbeat)
-        self._length, self._depth, count = config.rollout.horizon, config.env.frame_stack, envs.count
-        self.step = self.horizon * self._length
+        self._config = config
+        self._grant = grant
+        self.number = grant.group
+        self.lease = grant.lease
+        self.horizon = grant.horizon
+        self.envs: Envs = (
+            VectorEnvs(config, spec, grant.group)
+            if config.env.vector
+            else SingleEnvs(config, spec, grant.group, heartbeat)
+        )
+        envs, count = self.envs, self.envs.count
+        self._length = length = config.rollout.horizon
+        self._depth = config.env.frame_stack
+        self.step = self.horizon * length
+        self.built = False
+        self._fresh = False
         self._state = np.zeros((count, state_size), np.float32) if state_size else None
         self._stacked = [stack.reshape(count, -1, *stack.shape[3:]) for stack in envs.stacks]
-        self.built = self._fresh = False
-        self._frames = [np.zeros((self._depth + self._length, *f.shape), f.dtype) for f in envs.frames]
-        self._masks = None if envs.masks is None else np.zeros((self._length, *envs.masks.shape), bool)
-        self._actions = np.zeros((self._length, count, spec.action_width), np.float32)
-        self._log_probs, self._values = np.zeros((2, self._length, count), np.float32)
-        self._rewards = np.zeros((self._length, count))
-        self._ends = np.zeros((self._length, count), np.uint8)
+        self._frames = [np.zeros((self._depth + length, *f.shape), f.dtype) for f in envs.frames]
+        self._masks = None if envs.masks is None else np.zeros((length, *envs.masks.shape), bool)
+        self._actions = np.zeros((length, count, spec.action_width), np.float32)
+        self._log_probs = np.zeros((length, count), np.float32)
+        self._values = np.zeros((length, count), np.float32)
+        self._rewards = np.zeros((length, count))
+        self._ends = np.zeros((length, count), np.uint8)
+        self._active = np.ones((length, count), bool)
 
     @property
     def at_boundary(self) -> bool:
@@ -40,23 +55,25 @@ class Group:
 
     def prepare(self) -> Iterator[None]:
         """Make the envs and bring them to the horizon's start, yielding after each small piece of work."""
-        for row in range(self.envs.count):
-            self.envs.build(row)
-            self.built = row + 1 == self.envs.count
-            yield
+        yield from self.envs.build()
+        self.built = True
+        yield  # so that what follows is timed as steps are
         grant, note = self._grant, self._grant.note
         if grant.point is not None:
-            difference = yield from self._replay(grant.point)
+            difference = yield from self.envs.replay(grant.point, self.step)
             if difference is None:
                 self._state = grant.point.state
+                yield from self.between_horizons()
                 return
             note = f"a group could not be replayed, so it started fresh episodes: {difference}"
-        for row in range(self.envs.count):
-            self.envs.start(row, self.step, grant.attempt)
-            yield
-        self._fresh = True
+        yield from self._start_afresh(grant.attempt)
         if note is not None:
             self.envs.notes.append(note)
+
+    def between_horizons(self) -> Iterator[None]:
+        """Whatever must be done after a fragment has been sent, and before the next request."""
+        if not self.done and self.envs.due_for_seeding(self.step):
+            yield from self._start_afresh(0)
 
     def request(self) -> Request:
         return Request(
@@ -83,34 +100,46 @@ class Group:
         for frames, frame in zip(self._frames, envs.frames, strict=True):
             frames[self._depth + t] = frame
         self._state = reply.state
-        if outcome.ends:
-            self._note_ends(t, outcome)
+        if outcome.ends is not None:
+            self._note_ends(t, outcome, outcome.ends)
+        if outcome.active is not None:
+            self._active[t] = outcome.active
+            self._forget(~outcome.active)
         self.step += 1
         self._seconds += time.perf_counter() - began
         return self._finish() if t + 1 == self._length else None
+
+    def _start_afresh(self, attempt: int) -> Iterator[None]:
+        """The last fragment bootstrapped the episodes that this cuts, and the next keeps them out of the scores."""
+        yield from self.envs.start_afresh(self.step, attempt)
+        self._forget(np.ones(self.envs.count, bool))
+        self._fresh = True
 
     def _begin(self) -> None:
         for frames, stack in zip(self._frames, self.envs.stacks, strict=True):
             frames[: self._depth] = stack.swapaxes(0, 1)
         self._ends[:] = End.NONE
+        self._active[:] = True
         self._first_state = self._state
-        self._finals: list[list[Array]] = []
-        self._final_states: list[Array] = []
+        self._finals = [[final[:0]] for final in self.envs.finals]
+        self._final_states = [] if self._state is None else [self._state[:0]]
         self._infos: list[dict[str, Any]] = []
         self._seconds = 0.0
 
-    def _note_ends(self, t: int, outcome: Outcome) -> None:
-        state = self._state = None if self._state is None else self._state.copy()
-        for row, end in sorted(outcome.ends.items()):
-            self._ends[t, row] = end
-            if row in outcome.finals:
-                self._finals.append(outcome.finals[row])
-                if state is not None:
-                    self._final_states.append(state[row].copy())
-            if row in outcome.infos and self._config.env.info_keys:
-                self._infos.append(outcome.infos[row])
-            if state is not None:
-                state[row] = 0
+    def _note_ends(self, t: int, outcome: Outcome, ends: Array) -> None:
+        self._ends[t] = ends
+        has_final = _HAS_FINAL.take(ends)
+        for kept, final in zip(self._finals, self.envs.finals, strict=True):
+            kept.append(final.compress(has_final, 0))
+        if self._config.env.info_keys:
+            self._infos += [info for _, info in sorted(outcome.infos.items())]
+        if self._state is not None:
+            self._final_states.append(self._state[has_final])
+            self._forget(ends != End.NONE)
+
+    def _forget(self, rows: Array) -> None:
+        if self._state is not None:
+            self._state = np.where(rows[:, None], np.float32(0), self._state)
 
     def _finish(self) -> Fragment:
         envs, state = self.envs, self._state
@@ -120,18 +149,19 @@ class Group:
             lease=self.lease,
             horizon=self.horizon,
             frames=self._frames,
-            finals=[_rows([final[i] for final in self._finals], like) for i, like in enumerate(envs.frames)],
+            finals=[np.concatenate(kept) for kept in self._finals],
             masks=self._masks,
             actions=self._actions,
             log_probs=self._log_probs,
             values=self._values,
             rewards=self._rewards,
             ends=self._ends,
+            active=self._active,
             first_state=self._first_state,
             last_state=state,
-            final_states=None if state is None else _rows(self._final_states, state),
+            final_states=None if state is None else np.concatenate(self._final_states),
             seeds=envs.seeds,
-            ages=self.step - np.array(envs.seeded_at, np.int64),
+            ages=self.step - envs.seeded_at,
             infos=self._infos,
             fresh=self._fresh,
             notes=envs.notes,
@@ -140,25 +170,3 @@ class Group:
         self.horizon += 1
         self._fresh, envs.notes = False, []
         return fragment
-
-    def _replay(self, point: RestartPoint) -> Generator[None, None, str | None]:
-        """Returns what differed from the log, if anything did."""
-        envs, length = self.envs, len(point.ends)
-        for left in range(length, -1, -1):
-            for row in np.flatnonzero(point.ages == left).tolist():
-                envs.start(row, self.step - left, seed=int(point.seeds[row]))
-                yield
-            if left:
-                rows = np.flatnonzero(point.ages >= left).tolist()
-                outcome = envs.step(point.actions[-left], self.step - left, rows)
-                rewards, ends = point.rewards[-left].tolist(), point.ends[-left].tolist()
-                if any((outcome.rewards[r], outcome.ends.get(r, 0)) != (rewards[r], ends[r]) for r in rows):
-                    return "the same seeds and actions gave other rewards or ends"
-                yield
-        if checksum(envs.frames) != point.checksum:
-            return "the same seeds and actions gave other observations"
-        return None
-
-
-def _rows(rows: list[Array], like: Array) -> Array:
-    return np.array(rows, like.dtype).reshape(len(rows), *like.shape[1:])

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_env_server.build import OLD_API, Env, build_env
+from rollcast_env_server.build import OLD_API, Env, build_batch, build_env, simulator
 from rollcast_env_server.describe import describe, mask_reader
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Report
-from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part, pack_reward
+from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_masks, pack_part, pack_reward
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.usercode import load_module
@@ -26,6 +26,7 @@ from rollcast_runtime.usercode import load_module
 PROBE_STEPS = 48
 PROBE_SECONDS = 1.0
 _PROBE_SEED = 2**31 - 1
+_TRIAL_BATCH = 7
 
 
 def inspect_env(
@@ -40,6 +41,8 @@ def inspect_env(
                 spec = describe(env, first_reset(env)[1])
                 unrepeatable = _find_difference(env, spec, beat) if probe else None
                 code = _code_hash(config, env)
+            if config.vector:
+                _try_batch(config, atari, spec, beat)
         except RollcastError:
             raise
         except (Exception, SystemExit) as error:
@@ -50,6 +53,25 @@ def inspect_env(
             )
         probe = False  # faults while stepping are training's to judge
     raise RollcastError(f"the env {config.id} failed as it started:\n{last}")
+
+
+def _try_batch(config: EnvConfig, atari: AtariConfig, spec: EnvSpec, beat: Callable[[], None]) -> None:
+    """Reset and step several envs together, since a batch of one hides many mistakes in shapes."""
+    with contextlib.closing(build_batch(config, atari, _TRIAL_BATCH)) as batch:
+        beat()
+        everyone = np.ones(_TRIAL_BATCH, bool)
+        _, info = batch.reset(everyone, dict.fromkeys(range(_TRIAL_BATCH), _PROBE_SEED - _TRIAL_BATCH))
+        allowed = pack_masks(spec, batch.masks(info), everyone) if spec.masked else [1] * _TRIAL_BATCH
+        random = stream(0, Purpose.PROBE)
+        batch.step(
+            ActionUnpacker(spec).batch(np.stack([_random_action(spec, random, own) for own in allowed]))
+        )
+
+
+def _random_action(spec: EnvSpec, random: np.random.Generator, allowed: Any) -> Array:
+    scores = (random.random(sum(spec.choices)) + 1) * allowed
+    options = np.split(scores, np.cumsum(spec.choices)[:-1]) if spec.choices else []
+    return np.array([*random.standard_normal(spec.continuous), *map(np.argmax, options)], np.float32)
 
 
 def first_reset(env: Env, seed: int = _PROBE_SEED) -> tuple[Any, dict[Any, Any]]:
@@ -67,18 +89,13 @@ def first_reset(env: Env, seed: int = _PROBE_SEED) -> tuple[Any, dict[Any, Any]]
 def play_randomly(env: Env, spec: EnvSpec) -> Iterator[list[Array]]:
     """Seed the env and take fixed pseudo-random actions, giving all that it shows after each."""
     random, unpack, read_mask = stream(0, Purpose.PROBE), ActionUnpacker(spec), mask_reader(env)
-    cuts = np.cumsum(spec.choices)[:-1]
     observation, info = first_reset(env)
     outcome = np.zeros(3)
     while True:
         yield [*(pack_part(part, observation) for part in spec.observation), outcome]
         if outcome[1:].any():
             observation, info = env.reset()
-        scores = random.random(sum(spec.choices)) + 1
-        if spec.masked:
-            scores *= pack_mask(spec, read_mask(info))
-        choices = [options.argmax() for options in np.split(scores, cuts)] if spec.choices else []
-        action = np.array([[*random.standard_normal(spec.continuous), *choices]], np.float32)
+        action = _random_action(spec, random, pack_mask(spec, read_mask(info)) if spec.masked else 1)[None]
         try:
             observation, reward, terminated, truncated, info = env.step(unpack(action)[0])
         except ValueError as error:
@@ -112,7 +129,7 @@ def _code_hash(config: EnvConfig, env: Env) -> str:
     """Covers the files that the settings name, and the env's class unless a library ships it."""
     references = [config.id, *(wrapper["name"] for wrapper in config.wrappers)]
     named = [load_module(source) for source in (name.rpartition(":")[0] for name in references) if source]
-    own = sys.modules.get(type(env.unwrapped).__module__)
+    own = sys.modules.get(type(simulator(env)).__module__)
     digest = hashlib.sha256()
     for module in [*named, own]:
         file = getattr(module, "__file__", None)

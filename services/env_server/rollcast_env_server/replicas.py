@@ -3,8 +3,9 @@
 import time
 from dataclasses import dataclass
 
+from rollcast_proto.checks import Checks
 from rollcast_proto.errors import UsageError
-from rollcast_proto.messages import Request
+from rollcast_proto.messages import Reply, Request
 from rollcast_runtime.address import Address
 from rollcast_runtime.sockets import Dealer, Network
 
@@ -24,7 +25,8 @@ class ReplicaPool:
         self._network, self._learner = network, learner
         self.listed: list[str] = []
         self.connected: list[Dealer] = []
-        self.open: dict[int, OpenRequest] = {}
+        self._open: dict[int, OpenRequest] = {}
+        self._replies: dict[int, Reply] = {}
         self.problem = ""
         self._dealers: dict[str, Dealer] = {}
         self._retry_at: dict[str, float] = {}
@@ -61,8 +63,26 @@ class ReplicaPool:
         self._resend(dealer)
 
     def ask(self, request: Request) -> None:
-        self.open[request.group] = entry = OpenRequest(request, 0.0)
+        self._open[request.group] = entry = OpenRequest(request, 0.0)
         self._send(entry)
+
+    def cancel(self, group: int) -> None:
+        self._open.pop(group, None)
+        self._replies.pop(group, None)
+
+    def receive(self, reply: Reply, checks: Checks) -> bool:
+        """False if nothing is waiting for this reply."""
+        entry = self._open.get(reply.group)
+        if entry is None or (entry.request.lease, entry.request.step) != (reply.lease, reply.step):
+            return False
+        checks.reply(reply)
+        del self._open[reply.group]
+        self._replies[reply.group] = reply
+        return True
+
+    def replies(self) -> list[Reply]:
+        replies, self._replies = self._replies, {}
+        return list(replies.values())
 
     def tick(self) -> None:
         """Connect to whoever is missing, and put an overdue request again, to the next replica."""
@@ -70,7 +90,7 @@ class ReplicaPool:
         for address in self.listed:
             if address not in self._dealers and now >= self._retry_at.get(address, 0):
                 self._connect(address)
-        for entry in self.open.values():
+        for entry in self._open.values():
             if now - entry.sent > self._network.timeout:
                 entry.tries += 1
                 self._send(entry)
@@ -96,7 +116,7 @@ class ReplicaPool:
             self._dealers[text] = Dealer(self._network, address)
 
     def _resend(self, dealer: Dealer | None) -> None:
-        for entry in self.open.values():
+        for entry in self._open.values():
             if entry.dealer is dealer:
                 self._send(entry)
 

@@ -9,15 +9,17 @@ import structlog
 from rollcast_env_server.build import Env
 from rollcast_env_server.crashes import FlightRecord, collect_blame
 from rollcast_env_server.hosted import HostedEnvs
+from rollcast_env_server.inference import OwnInference, OwnInferenceMaker
 from rollcast_env_server.inspection import inspect_env
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import ReplicaPool
 from rollcast_env_server.stepper import BUILD_SECONDS, Stepper
 from rollcast_proto import messages as m
+from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop, Tick
-from rollcast_runtime.link import Exit, Rejoin, obey, stay_joined
+from rollcast_runtime.link import Exit, Rejoin, obey, stay_joined, telling_if_unfit
 from rollcast_runtime.service import Service, ServiceOptions, run_service
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Received
 
@@ -34,20 +36,22 @@ def serve(
     patience: float | None = None,
     factory: Callable[..., Env] | None = None,
     supervised: bool = False,
+    own_inference: OwnInferenceMaker | None = None,
 ) -> int:
     """Run an env server until its run ends. A `factory` stands in for the env id of a `Host` message.
 
-    A `supervised` server has a process group to itself.
+    A `supervised` server has a process group to itself. With `own_inference` it hosts its own replica.
     """
 
     async def main(service: Service) -> int:
         metrics = ServerMetrics(service.registry)
+        own = own_inference(service.registry) if own_inference else None
         with contextlib.closing(FlightRecord(supervised)) as record:
             return await stay_joined(
                 service,
                 learner,
                 patience,
-                lambda dealer: Stay(service, dealer, record, metrics, factory).run(),
+                lambda dealer: Stay(service, dealer, record, metrics, factory, own).run(),
             )
 
     return run_service(options, main)
@@ -63,9 +67,14 @@ class Stay:
         record: FlightRecord,
         metrics: ServerMetrics,
         factory: Callable[..., Env] | None,
+        own: OwnInference | None,
     ) -> None:
-        self._service, self._learner, self._record = service, learner, record
-        self._metrics, self._factory = metrics, factory
+        self._service = service
+        self._learner = learner
+        self._record = record
+        self._metrics = metrics
+        self._factory = factory
+        self._own = own
         self._replicas = ReplicaPool(service.network, learner.address)
         self._incarnation = 0
         self._stepper: Stepper | None = None
@@ -75,14 +84,13 @@ class Stay:
         self._stop: tuple[int, float] | None = None
 
     async def run(self) -> None:
-        self._learner.send(m.ServerHello(name=self._service.name))
+        self._learner.send(m.ServerHello(name=self._service.name, own_inference=self._own is not None))
         try:
+            busy = False
             while True:
-                stepper = self._stepper
-                for event in await self._service.inbox.receive(wait=not (stepper and stepper.preparing)):
+                for event in await self._service.inbox.receive(wait=not busy):
                     self._handle(event)
-                if stepper and stepper.preparing:
-                    self._guarded(stepper.prepare)
+                busy = self._stepper is not None and self._advance(self._stepper)
                 if self._stop is not None:
                     self._leave_if_drained(*self._stop)
         finally:
@@ -121,11 +129,18 @@ class Stay:
         elif not isinstance(message, m.Reply):
             raise ProtocolError(f"a replica may not send {type(message).__name__}")
         elif not (
-            stepper and message.incarnation == self._incarnation and self._guarded(stepper.act, message)
+            stepper
+            and message.incarnation == self._incarnation
+            and self._replicas.receive(message, stepper.checks)
         ):
             self._service.network.drop("stale")
-        if stepper and time.monotonic() - self._pulsed > _PULSE_SECONDS:
-            self._pulse(stepper)
+
+    def _advance(self, stepper: Stepper) -> bool:
+        busy = bool(self._guarded(stepper.advance))
+        if time.monotonic() - self._pulsed > _PULSE_SECONDS:
+            self._pulsed = time.monotonic()
+            self._learner.send(m.Pulse(incarnation=self._incarnation, work=stepper.work))
+        return busy
 
     def _follow(self, message: m.Message) -> None:
         obey(message)
@@ -137,9 +152,15 @@ class Stay:
                 self._record.joined(message.incarnation)
                 for blame in collect_blame(message.incarnation):
                     self._learner.send(blame)
-                self._guarded(self._inspect, message)
+                with telling_if_unfit(self._learner, self._incarnation):
+                    config = message.read_config()
+                self._guarded(self._inspect, config, message.probe)
             case m.Start() if self._stepper is None:
-                self._stepper = Stepper(message, self._learner, self._replicas, self._record, self._metrics)
+                with telling_if_unfit(self._learner, self._incarnation):
+                    self._start(message)
+            case m.Weights() if self._own and self._stepper:
+                self._own.load(message)
+                self._learner.send(m.Loaded(incarnation=self._incarnation, version=message.version))
             case m.Replicas():
                 self._replicas.set_addresses(message.addresses)
             case m.Grant() if self._stepper:
@@ -153,11 +174,18 @@ class Stay:
             case _:
                 raise ProtocolError(f"{type(message).__name__} is out of place here")
 
-    def _inspect(self, message: m.Inspect) -> None:
-        timeout = message.env.step_timeout
+    def _start(self, start: m.Start) -> None:
+        inference = self._own or self._replicas
+        self._stepper = Stepper(start, self._learner, inference, self._record, self._metrics)
+        if self._own:
+            self._learner.send(m.Ready(incarnation=self._incarnation, probe=self._own.begin(start)))
+            self._tell_readiness()
+
+    def _inspect(self, config: Config, probe: bool) -> None:
+        timeout = config.env.step_timeout
         self._record.enter(-1, 0, max(BUILD_SECONDS, timeout))
         report = inspect_env(
-            message.env, message.atari, probe=message.probe, beat=lambda: self._record.enter(-1, 0, timeout)
+            config.env, config.atari, probe=probe, beat=lambda: self._record.enter(-1, 0, timeout)
         )
         self._record.leave()
         report.incarnation = self._incarnation
@@ -173,11 +201,7 @@ class Stay:
             self._learner.send(m.Failure(incarnation=self._incarnation, reason=str(error), usage=usage))
             if self._stepper:
                 self._stepper.close()
-            return True
-
-    def _pulse(self, stepper: Stepper) -> None:
-        self._pulsed = time.monotonic()
-        self._learner.send(m.Pulse(incarnation=self._incarnation, work=stepper.work))
+            return None
 
     def _tick(self) -> None:
         self._replicas.tick()
@@ -185,19 +209,21 @@ class Stay:
         self._service.health.remind()
         if self._stepper:
             self._metrics.groups.set(len(self._stepper.groups))
-            self._metrics.open_requests.set(len(self._replicas.open))
-            if time.monotonic() - self._pulsed > _PULSE_SECONDS:
-                self._pulse(self._stepper)
+            self._metrics.open_requests.set(len(self._stepper.asked))
         if self._ready and self._replicas.unreachable_seconds > self._service.network.timeout:
             raise Rejoin(
                 f"no replica can be reached, so others must take the groups ({self._replicas.problem})"
             )
 
+    @property
+    def _can_act(self) -> bool:
+        return bool(self._stepper if self._own else self._replicas.connected)
+
     def _tell_readiness(self) -> None:
         replicas, health = self._replicas, self._service.health
         if self._stop is not None:
             health.wait_for("the end of its horizon, to leave")
-        elif self._hosted or replicas.connected:
+        elif self._hosted or self._can_act:
             health.wait_for(None)
         elif replicas.listed:
             health.wait_for(f"a replica that it can reach; check their --advertise ({replicas.problem})")
@@ -208,7 +234,7 @@ class Stay:
             self._learner.send(m.Ready(incarnation=self._incarnation))
 
     def _leave_if_drained(self, signal: int, deadline: float) -> None:
-        finishing = self._stepper and self._stepper.mid_horizon and self._replicas.connected
+        finishing = self._stepper and self._stepper.mid_horizon and self._can_act
         if not finishing or time.monotonic() > deadline:
             self._learner.send(m.Leave(incarnation=self._incarnation))
             raise Exit(128 + signal)

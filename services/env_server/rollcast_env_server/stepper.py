@@ -7,8 +7,8 @@ import structlog
 
 from rollcast_env_server.crashes import FlightRecord
 from rollcast_env_server.group import Group
+from rollcast_env_server.inference import Inference
 from rollcast_env_server.metrics import ServerMetrics
-from rollcast_env_server.replicas import ReplicaPool
 from rollcast_proto.checks import Checks
 from rollcast_proto.messages import Grant, Reply, Revoke, Start
 from rollcast_runtime.sockets import Dealer
@@ -25,19 +25,25 @@ class Stepper:
         self,
         start: Start,
         learner: Dealer,
-        replicas: ReplicaPool,
+        inference: Inference,
         record: FlightRecord,
         metrics: ServerMetrics,
     ) -> None:
-        self._start, self._learner, self._replicas = start, learner, replicas
-        self._record, self._metrics = record, metrics
-        self._checks = Checks(start.config, start.spec, start.state_size)
-        self._timeout = start.config.env.step_timeout
+        self._start = start
+        self._config = start.read_config()
+        self._learner = learner
+        self._inference = inference
+        self._record = record
+        self._metrics = metrics
+        self.checks = Checks(self._config, start.spec, start.state_size)
+        self._timeout = self._config.env.step_timeout
         self._build_timeout = max(BUILD_SECONDS, self._timeout)
         self.groups: dict[int, Group] = {}
-        self.preparing: dict[int, Iterator[None]] = {}
+        self.asked: dict[int, float] = {}  # when each group that waits for its actions asked for them
         self.work = 0
         self.draining = False
+        self._preparing: dict[int, Iterator[None]] = {}
+        self._answered: dict[int, Reply] = {}
         self._busy_seconds = 0.0
         self._began: dict[int, tuple[float, float]] = {}
 
@@ -46,22 +52,31 @@ class Stepper:
         return any(not group.at_boundary for group in self.groups.values())
 
     def grant(self, grant: Grant) -> None:
-        start = self._start
-        self._checks.restart_point(grant.group, grant.point)
+        self.checks.restart_point(grant.group, grant.point)
         self._release(grant.group)
-        group = self.groups[grant.group] = Group(
-            start.config, start.spec, start.state_size, grant, self._record.fields
-        )
-        self.preparing[grant.group] = group.prepare()
+        group = Group(self._config, self._start.spec, self._start.state_size, grant, self._record.fields)
+        self.groups[grant.group] = group
+        self._preparing[grant.group] = group.prepare()
         log.debug("holding a group", group=grant.group, horizon=grant.horizon)
 
     def revoke(self, revoke: Revoke) -> None:
         if revoke.group in self.groups and self.groups[revoke.group].lease == revoke.lease:
             self._release(revoke.group)
 
-    def prepare(self) -> None:
-        """Build or replay for a moment, so that the groups that are running are not held up."""
-        number, work = next(iter(self.preparing.items()))
+    def advance(self) -> bool:
+        """Work for a moment, so that messages and signals get through. True if there is more to do at once."""
+        more = self._step()
+        if self._preparing:
+            self._prepare()
+            return True
+        return more
+
+    def close(self) -> None:
+        for number in list(self.groups):
+            self._release(number)
+
+    def _prepare(self) -> None:
+        number, work = next(iter(self._preparing.items()))
         group, began = self.groups[number], time.perf_counter()
         try:
             while time.perf_counter() - began < _SLICE_SECONDS:
@@ -71,52 +86,59 @@ class Stepper:
                 self.work += 1
                 next(work)
         except StopIteration:
-            del self.preparing[number]
-            self._ask(group)
+            del self._preparing[number]
+            self._ask(group, time.monotonic())
         self._record.leave()
         self._metrics.replay_seconds.inc(time.perf_counter() - began)
 
-    def act(self, reply: Reply) -> bool:
-        """Step the group that `reply` is for. False if nothing is waiting for it."""
-        entry = self._replicas.open.get(reply.group)
-        if entry is None or (entry.request.lease, entry.request.step) != (reply.lease, reply.step):
-            return False
-        self._checks.reply(reply)
-        del self._replicas.open[reply.group]
-        group, began = self.groups[reply.group], time.monotonic()
+    def _step(self) -> bool:
+        answered, deadline = self._answered, time.monotonic() + _SLICE_SECONDS
+        while True:
+            if not answered:
+                for reply in self._inference.replies():
+                    answered[reply.group] = reply
+                if not answered:
+                    return False
+            if self._act(answered.pop(next(iter(answered)))) > deadline:
+                return True
+
+    def _act(self, reply: Reply) -> float:
+        """Step the group that `reply` is for, and give the time afterwards."""
+        group, asked, began = self.groups[reply.group], self.asked.pop(reply.group), time.monotonic()
         if not group.at_boundary:
-            self._metrics.request_seconds.observe(began - entry.sent)
+            self._metrics.request_seconds.observe(began - asked)
         elif self.draining:
-            return True
+            return began
         else:
             self._began[reply.group] = began, self._busy_seconds
         self._record.enter(reply.group, group.horizon, self._timeout)
         fragment = group.act(reply)
         self._record.leave()
-        self._ask(group)
         ended = time.monotonic()
         self._busy_seconds += ended - began
         self.work += 1
         self._metrics.step_seconds.observe(ended - began)
         self._metrics.steps.inc(group.envs.count)
-        if fragment is not None:
-            first, busy_before = self._began[reply.group]
-            fragment.seconds, fragment.server_seconds = ended - first, self._busy_seconds - busy_before
-            self._learner.send(fragment)
-        return True
+        if fragment is None:
+            self._ask(group, ended)
+            return ended
+        first, busy_before = self._began[reply.group]
+        fragment.seconds = ended - first
+        fragment.server_seconds = self._busy_seconds - busy_before
+        self._learner.send(fragment)
+        self._preparing[reply.group] = group.between_horizons()
+        return ended
 
-    def close(self) -> None:
-        for number in list(self.groups):
-            self._release(number)
-
-    def _ask(self, group: Group) -> None:
+    def _ask(self, group: Group, now: float) -> None:
         if not group.done:
-            self._replicas.ask(group.request())
+            self.asked[group.number] = now
+            self._inference.ask(group.request())
 
     def _release(self, number: int) -> None:
         if group := self.groups.pop(number, None):
-            self.preparing.pop(number, None)
-            self._replicas.open.pop(number, None)
+            for held in (self._preparing, self._answered, self.asked):
+                held.pop(number, None)
+            self._inference.cancel(number)
             self._record.enter(number, group.horizon, self._build_timeout)
             group.envs.close()
             self._record.leave()

@@ -50,6 +50,10 @@ class Batcher:
             self._remove(version, waiting.request.group)
         return list(batch.values())
 
+    def cancel(self, group: int) -> None:
+        if group in self._versions:
+            self._remove(self._versions[group], group)
+
     def discard_before(self, version: int) -> None:
         """Older versions will never come back; only a holder of a dead lease can ask for one."""
         for old in [old for old in self._queues if old < version]:

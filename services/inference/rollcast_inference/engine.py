@@ -13,7 +13,7 @@ from rollcast_policy.build import build_policy
 from rollcast_policy.policy import FlatWeights, Policy
 from rollcast_proto.checks import expect
 from rollcast_proto.messages import Reply, Request, Start, Weights
-from rollcast_proto.seeding import Purpose, Streams, stream
+from rollcast_proto.seeding import Purpose, stream
 
 Answers = list[tuple[Waiting, Reply]]
 
@@ -21,14 +21,15 @@ Answers = list[tuple[Waiting, Reply]]
 class Engine:
     def __init__(self, start: Start, device: torch.device, lanes: int | None = None) -> None:
         """With two lanes, the default on CUDA, one batch is copied or sampled while another computes."""
-        self._start, self._cuda = start, device.type == "cuda"
-        count = start.config.rollout.lag + 1
-        self._policies = [build_policy(start.config, start.spec).to(device) for _ in range(count)]
+        self._start = start
+        self._cuda = device.type == "cuda"
+        self.config = start.read_config()
+        count = self.config.rollout.lag + 1
+        self._policies = [build_policy(self.config, start.spec).to(device) for _ in range(count)]
         self._weights = [FlatWeights(policy.requires_grad_(False)) for policy in self._policies]
         self.versions: dict[int, Policy] = {}
         kind = CudaLane if self._cuda else Lane
         self._lanes = [kind(start, self._policies) for _ in range(lanes or 1 + self._cuda)]
-        self._noise = Streams(start.config.seed, Purpose.ACTIONS)
 
     def load(self, weights: Weights) -> None:
         """Keep this version, and as many before it as the lag needs."""
@@ -43,24 +44,24 @@ class Engine:
 
     def drain(self, batcher: Batcher) -> Iterator[Answers]:
         """Answer all that can be answered, a batch at a time."""
-        running: deque[tuple[Lane, Policy, list[Waiting]]] = deque()
+        running: deque[tuple[Lane, list[Waiting]]] = deque()
         idle = list(self._lanes)
         while True:
             while idle and (batch := batcher.take(self.versions)):
-                lane, policy = idle.pop(), self.versions[batch[0].request.version]
-                lane.start(policy, [waiting.request for waiting in batch])
-                running.append((lane, policy, batch))
+                lane, requests = idle.pop(), [waiting.request for waiting in batch]
+                lane.start(self.versions[requests[0].version], requests)
+                running.append((lane, batch))
             if not running:
                 return
-            lane, policy, batch = running.popleft()
-            yield self._answer(lane, policy, batch)
+            lane, batch = running.popleft()
+            yield list(zip(batch, lane.finish(), strict=True))
             idle.append(lane)
 
     def probe(self) -> str:
         """A hash of the answer to a fixed request under fixed weights. Call it before `load`."""
         start, random = self._start, stream(0, Purpose.PROBE)
         self.load(Weights(version=0, values=random.standard_normal(self._weights[0].size, np.float32) / 16))
-        rows, frames = len(start.config.group_envs(0)), start.config.env.frame_stack
+        rows, frames = len(self.config.group_envs(0)), self.config.env.frame_stack
         observations = [
             (random.random((rows, *part.stacked_shape(frames))) * (1 if part.discrete else 9)).astype(
                 part.wire_dtype
@@ -68,7 +69,10 @@ class Engine:
             for part in start.spec.observation
         ]
         state = np.zeros((rows, start.state_size), np.float32) if start.state_size else None
-        request = Request(group=0, lease=0, step=2**40, version=0, observations=observations, state=state)
+        masks = np.ones((rows, sum(start.spec.choices)), bool) if start.spec.masked else None
+        request = Request(
+            group=0, lease=0, step=2**40, version=0, observations=observations, masks=masks, state=state
+        )
         batcher = Batcher(1)
         batcher.add(Waiting(b"", request, 0.0))
         [[(_, reply)]] = self.drain(batcher)
@@ -76,23 +80,3 @@ class Engine:
         return hashlib.sha256(
             b"".join(a.tobytes() for a in (reply.actions, reply.log_probs, reply.values))
         ).hexdigest()
-
-    def _answer(self, lane: Lane, policy: Policy, batch: list[Waiting]) -> Answers:
-        outputs, *states = lane.finish()
-        answers = []
-        for waiting in batch:
-            request = waiting.request
-            rows, noise = lane.rows(request), self._noise.at(request.group, request.step)
-            actions, log_probs, values = policy.sample(outputs[rows], request.masks, noise, request.step)
-            reply = Reply(
-                incarnation=request.incarnation,
-                group=request.group,
-                lease=request.lease,
-                step=request.step,
-                actions=actions,
-                log_probs=log_probs,
-                values=values,
-                state=states[0][rows].copy() if states else None,
-            )
-            answers.append((waiting, reply))
-        return answers

@@ -1,95 +1,131 @@
 """Forward passes of one fixed shape. A row's result depends on its slot, and on no other row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast_policy.compiler.program import Program, run_in_torch
+from rollcast_policy.devices import to_tensor
 from rollcast_policy.policy import Policy
-from rollcast_proto.messages import Request, Start
-from rollcast_proto.spaces import Array
+from rollcast_proto.messages import Reply, Request, Start
+from rollcast_proto.seeding import Purpose, Streams
+
+
+@torch.no_grad()
+def _act(
+    policy: Policy, noise: Tensor, masks: Tensor | None, state: Tensor | None, *observations: Tensor
+) -> list[Tensor]:
+    """One row for each env: its action, the log-probability, the value, and then the next state."""
+    rows, state = policy.explore(observations, state)
+    actions, log_probs, values = policy.sample(rows, masks, noise)
+    columns = [actions, log_probs[:, None], values[:, None]]
+    return [torch.cat(columns if state is None else [*columns, state], 1)]
 
 
 class Lane:
     """The buffers for one pass at a time, on the CPU."""
 
-    def __init__(self, start: Start, policies: Sequence[Policy], pinned: bool = False) -> None:
-        config = start.config
-        self._slots, self._group_size = config.inference.slots, config.env.group_size
-        rows = self._slots * self._group_size
-        layout = [
-            (part.stacked_shape(config.env.frame_stack), part.wire_dtype) for part in start.spec.observation
+    def __init__(self, start: Start, policies: Sequence[Policy]) -> None:
+        config, spec = start.read_config(), start.spec
+        self._slots = config.inference.slots
+        self._group_size = config.env.group_size
+        self._width = spec.action_width
+        self._streams = Streams(config.seed, Purpose.ACTIONS)
+        self._requests: Sequence[Request] = ()
+        rows, frames = self._slots * self._group_size, config.env.frame_stack
+        blanks = [
+            np.zeros((rows, policies[0].noise_width), np.float32),
+            np.ones((rows, sum(spec.choices)), bool) if spec.masked else None,
+            np.zeros((rows, start.state_size), np.float32) if start.state_size else None,
+            *(np.zeros((rows, *part.stacked_shape(frames)), part.wire_dtype) for part in spec.observation),
         ]
-        self._parts = len(layout)
-        if start.state_size:
-            layout.append(((start.state_size,), np.dtype(np.float32)))
-        staged = [torch.from_numpy(np.zeros((rows, *shape), dtype)).clone() for shape, dtype in layout]
-        self._staged = [tensor.pin_memory() for tensor in staged] if pinned else staged
-        self._views = [tensor.numpy() for tensor in self._staged]
-        self._quick = {policy: policy.quick_forward() for policy in policies}
-        self._results: list[Array] = []
+        self._staged = [None if blank is None else self._stage(to_tensor(blank)) for blank in blanks]
+        self._landing = self._stage(torch.empty(rows, self._width + 2 + start.state_size))
+        self._noise, *self._views = (tensor.numpy() for tensor in self._staged if tensor is not None)
+        self._results = self._landing.numpy()
+        self._passes = {policy: self._prepare(policy) for policy in policies}
 
-    def rows(self, request: Request) -> slice:
+    def start(self, policy: Policy, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        for request in requests:
+            rows = self._rows(request)
+            policy.draw_noise(self._streams.at(request.group, request.step), self._noise[rows], request.step)
+            arrays = [array for array in (request.masks, request.state) if array is not None]
+            for view, array in zip(self._views, arrays + request.observations, strict=True):
+                view[rows] = array
+        self._passes[policy]()
+
+    def finish(self) -> list[Reply]:
+        """The replies to the requests of `start`, in their order."""
+        results, width = self._results.copy(), self._width
+        replies = []
+        for request in self._requests:
+            own = results[self._rows(request)]
+            reply = Reply(
+                incarnation=request.incarnation,
+                group=request.group,
+                lease=request.lease,
+                step=request.step,
+                actions=own[:, :width],
+                log_probs=own[:, width],
+                values=own[:, width + 1],
+                state=None if request.state is None else own[:, width + 2 :],
+            )
+            replies.append(reply)
+        return replies
+
+    def _rows(self, request: Request) -> slice:
         first = request.group % self._slots * self._group_size
         return slice(first, first + len(request.observations[0]))
 
-    def start(self, policy: Policy, requests: Sequence[Request]) -> None:
-        for request in requests:
-            rows = self.rows(request)
-            for view, array in zip(self._views, [*request.observations, request.state], strict=False):
-                view[rows] = array
-        self._run(policy)
+    def _stage(self, tensor: Tensor) -> Tensor:
+        return tensor
 
-    def finish(self) -> list[Array]:
-        """The policy's rows, then its next state if it has one. Valid until the next `start`."""
-        return self._results
-
-    def _run(self, policy: Policy) -> None:
-        if forward := self._quick[policy]:
-            self._results = [forward(self._staged[0])]
-        else:
-            self._results = [tensor.numpy() for tensor in self._forward(policy, self._staged)]
-
-    def _forward(self, policy: Policy, inputs: list[Tensor]) -> list[Tensor]:
-        with torch.no_grad():
-            rows, state = policy.explore(inputs[: self._parts], inputs[-1] if policy.state_size else None)
-        return [rows] if state is None else [rows, state]
+    def _prepare(self, policy: Policy) -> Callable[[], None]:
+        return Program(partial(_act, policy), self._staged).bind(self._staged, [self._landing])
 
 
 class CudaLane(Lane):
     """A pass on its own stream: pinned buffers in, a CUDA graph, pinned buffers out, and no waiting."""
 
     def __init__(self, start: Start, policies: Sequence[Policy]) -> None:
-        super().__init__(start, [], pinned=True)
         self._stream = torch.cuda.Stream()
-        self._inputs = [tensor.cuda() for tensor in self._staged]  # images stay uint8 until they are there
-        self._graphs: dict[Policy, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            for policy in list(policies) * 3:  # libraries set themselves up in their first calls
-                outputs = self._forward(policy, self._inputs)
-        self._stream.synchronize()
-        self._landing = [torch.empty(t.shape, dtype=t.dtype, pin_memory=True) for t in outputs]
-        self._results = [tensor.numpy() for tensor in self._landing]
         # A user's module may branch on its data or read it back, which a graph cannot record.
-        for policy in policies if start.config.policy.factory is None else ():
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=self._stream):
-                self._graphs[policy] = graph, self._forward(policy, self._inputs)
+        self._graphed = start.read_config().policy.factory is None
+        super().__init__(start, policies)
 
-    def finish(self) -> list[Array]:
+    def finish(self) -> list[Reply]:
         self._stream.synchronize()
         return super().finish()
 
-    def _run(self, policy: Policy) -> None:
+    def _stage(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory()
+
+    def _prepare(self, policy: Policy) -> Callable[[], None]:
+        # Pictures stay bytes until they are on the device.
+        inputs = [None if tensor is None else tensor.cuda() for tensor in self._staged]
+        output = self._landing.cuda()
+        compute: Callable[[], None] = partial(run_in_torch, partial(_act, policy), inputs, [output])
+        torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            for target, staged in zip(self._inputs, self._staged, strict=True):
-                target.copy_(staged, non_blocking=True)
-            if policy in self._graphs:
-                graph, outputs = self._graphs[policy]
-                graph.replay()
-            else:
-                outputs = self._forward(policy, self._inputs)
-            for result, output in zip(self._landing, outputs, strict=True):
-                result.copy_(output, non_blocking=True)
+            for _ in range(3):  # libraries set themselves up in their first calls
+                compute()
+        self._stream.synchronize()
+        if self._graphed:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self._stream):
+                compute()
+            compute = graph.replay
+
+        def run() -> None:
+            with torch.cuda.stream(self._stream):
+                for target, staged in zip(inputs, self._staged, strict=True):
+                    if target is not None and staged is not None:
+                        target.copy_(staged, non_blocking=True)
+                compute()
+                self._landing.copy_(output, non_blocking=True)
+
+        return run

@@ -25,6 +25,9 @@ from rollcast_runtime.runfolder import FORMAT, read_json, replace_file, require_
 
 log = structlog.get_logger()
 
+ARITHMETIC = 2
+"""Rises with each release that computes other bits from the same config."""
+
 _CHUNK_BYTES = 1 << 26
 
 
@@ -61,6 +64,7 @@ class RunState(BaseModel):
     device: str
     origin: str
     started: float
+    arithmetic: int = 1
     version: int = 0
     seconds: float = 0.0
     timed_steps: int = 0

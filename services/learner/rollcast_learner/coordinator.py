@@ -10,7 +10,7 @@ from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 
 log = structlog.get_logger()
 
@@ -26,6 +26,7 @@ class Server:
     name: str
     contact: float
     admitted: bool = False  # its env matches the run's
+    ready: bool = False  # it has had a replica to ask
     work: int = 0
 
 
@@ -33,7 +34,7 @@ class Server:
 class Replica:
     name: str
     contact: float
-    address: str
+    address: str | None  # None if it is an env server's own
     probed: bool = False
     sent: int = -1
     loaded: int = -1
@@ -44,27 +45,39 @@ class Coordinator:
         self, incarnation: int, asked: Config, pedigree: Pedigree, expected: tuple[int, int], now: float
     ) -> None:
         """`asked` need not be resolved yet. `expected` is how many env servers and replicas are coming."""
-        self._incarnation, self._asked, self.pedigree = incarnation, asked, pedigree
+        self._incarnation = incarnation
+        self._config = asked
+        self.pedigree = pedigree
         self._expected, self._gather_until = expected, now + GATHER_SECONDS
         self.servers: dict[bytes, Server] = {}
         self.replicas: dict[bytes, Replica] = {}
         self.cuda: bool | None = None
         self.outbox: Outgoing = []
         self.rollouts: Rollouts | None = None
-        self._start: m.Start | None = None
+        self._starts: dict[bool, m.Start] = {}  # by whether the worker is a replica
         self._versions: dict[int, Array] = {}
         self._inspection_crashes = 0
         self._admitted_any = False
 
     def begin(
-        self, start: m.Start, versions: dict[int, Array], points: list[m.RestartPoint | None], now: float
+        self,
+        config: Config,
+        spec: EnvSpec,
+        state_size: int,
+        versions: dict[int, Array],
+        points: list[m.RestartPoint | None],
+        now: float,
     ) -> None:
         """The config is resolved and the weights exist: set the workers going."""
-        self._start, self._versions = start, versions
-        self._checks = Checks(start.config, start.spec, start.state_size)
-        self.rollouts = Rollouts(start.config, max(versions), points, self.pedigree.repeatable, now)
-        for peer in [*self.replicas, *(peer for peer, server in self.servers.items() if server.admitted)]:
-            self._send(peer, start)
+        self._config = config
+        self._versions = versions
+        for replica in (False, True):
+            settings = m.worker_settings(config, replica)
+            self._starts[replica] = m.Start(settings=settings, spec=spec, state_size=state_size)
+        self._checks = Checks(config, spec, state_size)
+        self.rollouts = Rollouts(config, max(versions), points, self.pedigree.repeatable, now)
+        for peer in self.replicas | self.servers:
+            self._start(peer)
 
     def publish(self, versions: dict[int, Array], now: float) -> None:
         """An update is done. `versions` are the live ones."""
@@ -76,54 +89,67 @@ class Coordinator:
 
     def receive(self, peer: bytes, message: m.Message, now: float) -> bool:
         """False if the message is stale. Raises ProtocolError if it is malformed."""
-        member = self.servers.get(peer) or self.replicas.get(peer)
-        if member is None:
+        server, replica = self.servers.get(peer), self.replicas.get(peer)
+        if server is None and replica is None:
             return self._greet(peer, message, now)
         if isinstance(message, m.Leave):
             self.lost(peer, now, left=True)
             return True
         if message.incarnation != self._incarnation:
             return False
-        member.contact = now
-        if isinstance(member, Server):
-            return self._from_server(peer, member, message, now)
-        return self._from_replica(peer, member, message, now)
+        for member in filter(None, (server, replica)):
+            member.contact = now
+        if isinstance(message, m.Failure) and message.unfit:
+            self._refuse(peer, f"it cannot serve this run: {message.reason}", now)
+            return True
+        if replica and (server is None or isinstance(message, m.Ready | m.Loaded)):
+            return self._from_replica(peer, replica, message, now)
+        assert server is not None
+        return self._from_server(peer, server, message, now)
 
     def lost(self, peer: bytes, now: float, left: bool = False) -> None:
         """A worker is gone: by its own word if `left`, or else without one."""
         tell = log.info if left else log.warning
+        replica = self.replicas.pop(peer, None)
         if server := self.servers.pop(peer, None):
             groups = self.rollouts.leases.leave(peer) if self.rollouts else set()
             tell(f"an env server {'left' if left else 'was lost'}", server=server.name, groups=len(groups))
             self.pedigree.recoveries += bool(groups) and not left
             if groups:
                 self._balance(now)
-        elif replica := self.replicas.pop(peer, None):
+        elif replica:
             tell(f"a replica {'left' if left else 'was lost'}", replica=replica.name)
             if replica.loaded >= 0:
                 self.pedigree.recoveries += not left
                 self._list_replicas(*self.servers)
 
     def tick(self, now: float) -> None:
-        if self.rollouts is not None:
-            env = self._asked.env
-            deadline = STALL_SECONDS + env.step_timeout * env.group_size
-            for peer in self.rollouts.leases.stalled(self.rollouts.owed(), now, deadline):
-                if self.addresses():
-                    self._refuse(peer, f"it held groups for {deadline:.0f} s and did nothing with them.", now)
-                else:
-                    self.rollouts.leases.progress(peer, now)
-            self._balance(now)
+        if (rollouts := self.rollouts) is None:
+            return
+        env, owed = self._config.env, rollouts.owed()
+        deadline = STALL_SECONDS + env.step_timeout * env.group_size
+        for peer in rollouts.leases.stalled(owed, now, deadline):
+            if self._can_act(peer):
+                self._refuse(peer, f"it held groups for {deadline:.0f} s and did nothing with them.", now)
+            else:
+                rollouts.leases.progress(peer, now)
+        for peer in rollouts.leases.stalled(owed, now, SILENCE_SECONDS):
+            if not self._can_act(peer) and any(map(self._can_act, rollouts.leases.servers)):
+                log.warning(
+                    "an env server has no replica, so others take its groups", server=self.servers[peer].name
+                )
+                self._send_all(rollouts.dismiss(peer))
+        self._balance(now)
 
     def addresses(self) -> list[str]:
-        return [replica.address for replica in self.replicas.values() if replica.loaded >= 0]
+        return [r.address for r in self.replicas.values() if r.address is not None and r.loaded >= 0]
 
     def waiting_for(self, now: float) -> dict[str, str]:
         """What keeps the run from progressing, by kind."""
         rollouts, missing = self.rollouts, {}
         if not any(server.admitted for server in self.servers.values()):
             missing["env_server"] = "an env server"
-        if not (self.addresses() if rollouts else self.replicas):
+        if not (self._loaded_replicas() if rollouts else self.replicas):
             missing["inference"] = "an inference replica"
         if missing:
             return missing
@@ -136,17 +162,25 @@ class Coordinator:
         ]
         return {"progress": f"steps from the env server {', '.join(silent[:3])}"} if silent else {}
 
+    def _loaded_replicas(self) -> int:
+        return sum(replica.loaded >= 0 for replica in self.replicas.values())
+
+    def _can_act(self, server: bytes) -> bool:
+        return server in self.replicas or bool(self.addresses())
+
     def _greet(self, peer: bytes, message: m.Message, now: float) -> bool:
         if isinstance(message, m.ServerHello):
             self.servers[peer] = Server(message.name, now)
+            if message.own_inference:
+                self.replicas[peer] = Replica(message.name, now, None)
+                self.cuda = bool(self.cuda)
             self._send(
-                peer, m.Inspect(env=self._asked.env, atari=self._asked.atari, probe=not self.pedigree.spec)
+                peer, m.Inspect(settings=m.worker_settings(self._config), probe=not self.pedigree.spec)
             )
         elif isinstance(message, m.ReplicaHello):
             self.replicas[peer] = Replica(message.name, now, message.address)
             self.cuda = message.cuda if self.cuda is None else self.cuda
-            if self._start:
-                self._send(peer, self._start)
+            self._start(peer)
         else:
             return False
         return True
@@ -166,6 +200,7 @@ class Coordinator:
             case m.Report() if not server.admitted:
                 self._admit(peer, server, message, now)
             case m.Ready() if rollouts:
+                server.ready = True
                 rollouts.leases.join(peer, now)
                 self._balance(now)
             case m.Blame():
@@ -179,7 +214,7 @@ class Coordinator:
         return True
 
     def _from_replica(self, peer: bytes, replica: Replica, message: m.Message, now: float) -> bool:
-        if isinstance(message, m.Ready) and self._start:
+        if isinstance(message, m.Ready) and self._starts:
             self.pedigree.probe = self.pedigree.probe or message.probe
             if message.probe != self.pedigree.probe:
                 self.pedigree.note("replicas compute different bits: their hardware or libraries differ")
@@ -189,13 +224,28 @@ class Coordinator:
                 return False
             new, replica.loaded = replica.loaded < 0, message.version
             if new:
-                log.info("a replica joined", replica=replica.name)
-                self._list_replicas(*self.servers)
-                self._balance(now)
+                self._welcome(peer, replica, now)
         else:
             raise ProtocolError(f"{type(message).__name__} from a replica is out of place")
         self._feed(peer)
         return True
+
+    def _welcome(self, peer: bytes, replica: Replica, now: float) -> None:
+        """A replica has its first weights, so the servers that it can answer may have groups."""
+        assert self.rollouts is not None
+        if replica.address is None:
+            served = [peer] if self.servers[peer].admitted else []
+        else:
+            log.info("a replica joined", replica=replica.name)
+            self._list_replicas(*self.servers)
+            served = [peer for peer, server in self.servers.items() if server.ready]
+        for server in served:
+            self.rollouts.leases.join(server, now)
+        self._balance(now)
+
+    def _start(self, peer: bytes) -> None:
+        if self._starts and (peer not in self.servers or self.servers[peer].admitted):
+            self._send(peer, self._starts[peer in self.replicas])
 
     def _admit(self, peer: bytes, server: Server, report: m.Report, now: float) -> None:
         known = self.pedigree
@@ -209,7 +259,7 @@ class Coordinator:
                 peer, f"its env's spaces differ: it has {report.spec}, the run {known.spec}.", now
             )
         if report.code != known.env_code:
-            if self._admitted_any or not self._asked.env.accept_new_code:
+            if self._admitted_any or not self._config.env.accept_new_code:
                 reason = (
                     f"its copy of the env's code ({report.code}) differs from the run's ({known.env_code}). "
                     "Give it the same files. If the change is meant, resume the run with "
@@ -224,28 +274,32 @@ class Coordinator:
             known.note(f"an env fault while it was being inspected: {report.fault[:200]}")
         server.admitted = self._admitted_any = True
         log.info("an env server joined", server=server.name)
-        if self._start:
-            self._send(peer, self._start)
+        if self._starts:
+            self._start(peer)
             self._list_replicas(peer)
 
     def _blame(self, blame: m.Blame, now: float) -> None:
         log.warning("an env hung or crashed its server", group=blame.group, horizon=blame.horizon)
         if blame.group is None:
             self._inspection_crashes += 1
-            if self._inspection_crashes > self._asked.env.max_faults and not self._admitted_any:
+            if self._inspection_crashes > self._config.env.max_faults and not self._admitted_any:
                 raise RollcastError(f"the env hangs or crashes its server as it starts:\n{blame.traceback}")
         elif self.rollouts:
             self._send_all(self.rollouts.blame(blame, now))
 
     def _refuse(self, peer: bytes, reason: str, now: float) -> None:
-        log.warning("turned an env server away", server=self.servers[peer].name, reason=reason)
+        if peer in self.servers:
+            log.warning("turned an env server away", server=self.servers[peer].name, reason=reason)
+        else:
+            log.warning("turned a replica away", replica=self.replicas[peer].name, reason=reason)
         self._send(peer, m.Refused(reason=reason))
         self.lost(peer, now, left=True)
 
     def _balance(self, now: float) -> None:
         assert self.rollouts is not None
         servers, replicas = self._expected
-        if len(self.rollouts.leases.servers) >= servers and len(self.addresses()) >= replicas:
+        servers = min(servers, self._config.groups)
+        if len(self.rollouts.leases.servers) >= servers and self._loaded_replicas() >= replicas:
             self._gather_until = now
         if now >= self._gather_until:
             self._send_all(self.rollouts.balance(now))
@@ -260,7 +314,9 @@ class Coordinator:
 
     def _list_replicas(self, *peers: bytes) -> None:
         message = m.Replicas(addresses=self.addresses())
-        self._send_all([(peer, message) for peer in peers if self.servers[peer].admitted])
+        self._send_all(
+            [(peer, message) for peer in peers if self.servers[peer].admitted and peer not in self.replicas]
+        )
 
     def _send(self, peer: bytes, message: m.Message) -> None:
         message.incarnation = self._incarnation

@@ -10,20 +10,10 @@ from rollcast_proto.messages import End, Fragment
 from rollcast_proto.spaces import Array, EnvSpec
 
 
-def take_rows(source: Any, rows: Any) -> Any:
-    """`source[rows]`, for arrays and tensors alike. NumPy is several times quicker at short rows."""
-    if isinstance(source, np.ndarray):
-        return source.take(rows, 0)
-    if not source.is_cpu:
-        return source.index_select(0, rows)
-    chosen = source.new_empty((len(rows), *source.shape[1:]))
-    source.numpy().take(rows.numpy(), 0, chosen.numpy(), "clip")
-    return chosen
-
-
 def stack_frames(frames: Any, index: Any) -> Any:
     """Observations [B, ...] from `frames` [F, ...] and `index` [B, K], for arrays and tensors alike."""
-    chosen = take_rows(frames, index.reshape(-1))
+    flat = index.reshape(-1)
+    chosen = frames.take(flat, 0) if isinstance(frames, np.ndarray) else frames.index_select(0, flat)
     return chosen.reshape(len(index), index.shape[1] * frames.shape[1], *frames.shape[2:])
 
 
@@ -50,7 +40,10 @@ class Horizon:
         clip = spec.family == "atari" and config.atari.clip_rewards
         self.rewards = np.sign(self.raw_rewards) if clip else self.raw_rewards
         self.terminated = (self.ends == End.TERMINATED) | (self.ends == End.LIFE_LOST)
-        self.valid = self.ends != End.FAULT
+        self.active: Array = joined("active", 1)
+        self.valid = self.active & (self.ends != End.FAULT)
+        self.cleared = ~self.active | (self.ends != End.NONE)
+        """Where the memory is zero after the step."""
         sizes = [fragment.ends.shape[1] for fragment in fragments]
         self.fresh = np.repeat([fragment.fresh for fragment in fragments], sizes)
 
@@ -70,7 +63,8 @@ class Horizon:
         self.frames = [_pool(fragments, part, regular) for part in range(len(spec.observation))]
         # A new episode's stack is filled with its first frame, so no index goes back before that one.
         earliest = np.zeros((steps + 1, count), np.int64)
-        earliest[1:] = np.where(self.ends >= End.TERMINATED, np.arange(depth, depth + steps)[:, None], 0)
+        restarts = ~self.active | (self.ends >= End.TERMINATED)
+        earliest[1:] = np.where(restarts, np.arange(depth, depth + steps)[:, None], 0)
         np.maximum.accumulate(earliest, 0, out=earliest)
         times = np.maximum(np.arange(steps + 1)[:, None, None] + np.arange(depth), earliest[..., None])
         index = times * count + np.arange(count)[:, None]
@@ -79,7 +73,7 @@ class Horizon:
 
         self.bootstrapped = self.ends == End.TRUNCATED
         """Where the next value is not that of the next step: truncations, and the horizon's end."""
-        self.bootstrapped[-1] |= self.ends[-1] == End.NONE
+        self.bootstrapped[-1] |= ~self.cleared[-1]
         self.bootstrap_states: Array | None = None
         if self.first_state is not None:
             places = np.broadcast_to(np.arange(count), self.ends.shape).copy()

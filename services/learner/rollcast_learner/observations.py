@@ -28,10 +28,11 @@ class ObservationStatistics:
 
     def add(self, horizon: Horizon) -> None:
         for part, (normaliser, moments) in self._parts.items():
-            newest = horizon.seen[..., -1]
+            newest, active = horizon.seen[..., -1], horizon.active
             if isinstance(normaliser, StandardPixels):
-                newest = newest[:: max(1, newest.size // PICTURES_COUNTED)]
-            moments.add(horizon.frames[part][newest.ravel()])
+                stride = max(1, newest.size // PICTURES_COUNTED)
+                newest, active = newest[::stride], active[::stride]
+            moments.add(horizon.frames[part].take(newest[active], 0))
             normaliser.refresh(moments, self._frames)
 
     def adopt(self, steps: int) -> None:

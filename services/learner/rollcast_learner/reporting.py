@@ -89,6 +89,7 @@ class Reporter:
             "env": config and config.env.id,
             "steps": self._row["steps"],
             "total_steps": total,
+            "groups": config and config.groups,
             "updates": self._row["update"],
             "mean_return": self._row["mean_return"],
             "steps_per_second": speed,

@@ -56,6 +56,9 @@ class Rollouts:
         pinned = {number for number, group in groups if self._cannot_replay(group)}
         return self._carry(self.leases.plan(now, unstarted, pinned))
 
+    def dismiss(self, server: bytes) -> Outgoing:
+        return self._carry(self.leases.dismiss(server))
+
     def accept(self, server: bytes, fragment: Fragment, now: float) -> Outgoing | None:
         """None if the fragment is stale: under a dead lease, a repeat, or out of turn."""
         number, config = fragment.group, self._config

@@ -1,21 +1,17 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018). OAC trains in the same way."""
 
-import contextlib
 import copy
 import math
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
-from rollcast_learner.adam import Adam
 from rollcast_learner.algorithm import Arrays, prefixed, restore_tensors, tensors_state, within
+from rollcast_learner.descent import Descent, cut_rows, slice_count
 from rollcast_learner.horizon import Horizon
 from rollcast_learner.replay_buffer import ReplayBuffer
-from rollcast_policy.devices import to_tensor
 from rollcast_policy.soft_actor import SoftActor, squash
 from rollcast_proto.config import Config
 from rollcast_proto.seeding import Purpose, stream
@@ -29,29 +25,22 @@ def soft_target(
     return rewards + gamma * torch.where(terminated, 0.0, next_q + next_entropy)
 
 
-@contextlib.contextmanager
-def frozen(parameters: list[Tensor]) -> Iterator[None]:
-    for parameter in parameters:
-        parameter.requires_grad_(False)
-    yield
-    for parameter in parameters:
-        parameter.requires_grad_(True)
-
-
 class Sac:
     figures: ClassVar[tuple[str, ...]] = ("critic_loss", "actor_loss", "alpha", "entropy", "mean_q")
 
     def __init__(self, config: Config, spec: EnvSpec, policy: Any, device: torch.device) -> None:
-        self._config, self._device, sac = config, device, config.sac
+        self._config = config
+        self._threads = slice_count(config, device)
+        sac = config.sac
         self._policy: SoftActor = policy
         self._targets = copy.deepcopy(self._policy.critics).requires_grad_(False)
         self._target_tensors: list[Tensor] = list(self._targets.parameters())
-        self._critic_tensors: list[Tensor] = list(self._policy.critics.parameters())
+        self._critic_tensors: list[Tensor] = [tensor.detach() for tensor in self._policy.critics.parameters()]
         first_alpha = 1.0 if sac.alpha == "auto" else sac.alpha
         self._log_alpha = torch.tensor(first_alpha, device=device).log().requires_grad_(sac.alpha == "auto")
         self._target_entropy = -spec.continuous if sac.target_entropy == "auto" else sac.target_entropy
-        self._critic_adam = Adam(self._critic_tensors, epsilon=1e-8)
-        self._actor_adam = Adam([*self._policy.actor.parameters(), self._log_alpha], epsilon=1e-8)
+        self._critics = Descent(self._critic_loss, 1, self._policy.critics.parameters(), 1e-8)
+        self._actor = Descent(self._actor_loss, 4, [*self._policy.actor.parameters(), self._log_alpha], 1e-8)
         self._parts = range(len(spec.observation))
         layout: dict[str, Any] = {
             f"{when}{index}": (part.stacked_shape(config.env.frame_stack), part.wire_dtype)
@@ -71,36 +60,42 @@ class Sac:
         return dict(zip(self.figures, torch.stack(figures).mean(0).tolist(), strict=True)) if figures else {}
 
     def _train(self, random: np.random.Generator) -> Tensor:
-        sac, policy = self._config.sac, self._policy
-        batch = {
-            name: to_tensor(rows, self._device)
-            for name, rows in self._buffer.sample(random, sac.batch).items()
-        }
-        seen = policy.inputs([batch[f"seen{part}"] for part in self._parts])
-        noise = to_tensor(random.standard_normal((2, *batch["actions"].shape), np.float32), self._device)
+        sac, threads = self._config.sac, self._threads
+        batch = self._buffer.sample(random, sac.batch)
+        seen, reached = ([batch[f"{when}{part}"] for part in self._parts] for when in ("seen", "reached"))
+        next_noise, noise = random.standard_normal((2, *batch["actions"].shape), np.float32)
+        transitions = [batch["actions"], batch["rewards"], batch["terminated"], next_noise, *seen, *reached]
+        critic_figures = self._critics.step(cut_rows(transitions, threads), sac.lr)
+        actor_figures = self._actor.step(cut_rows([noise, *seen], threads), sac.lr)
+        torch._foreach_lerp_(self._target_tensors, self._critic_tensors, sac.tau)
+        return torch.cat([critic_figures, actor_figures])
+
+    def _critic_loss(
+        self, actions: Tensor, rewards: Tensor, terminated: Tensor, noise: Tensor, *observations: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """`observations` are the parts that were seen, and then those that were reached."""
+        sac, policy, parts = self._config.sac, self._policy, len(self._parts)
         with torch.no_grad():
-            alpha = self._log_alpha.exp()
-            reached = policy.inputs([batch[f"reached{part}"] for part in self._parts])
-            next_actions, next_log_probs = squash(*policy.gaussian(reached), noise[0])
+            reached = policy.inputs(observations[parts:])
+            next_actions, next_log_probs = squash(*policy.gaussian(reached), noise)
             next_q = torch.minimum(*self._targets(reached, next_actions))
-            rewards = sac.reward_scale * batch["rewards"]
-            target = soft_target(rewards, batch["terminated"], next_q, -alpha * next_log_probs, sac.gamma)
+            next_entropy = -self._log_alpha.exp() * next_log_probs
+            target = soft_target(sac.reward_scale * rewards, terminated, next_q, next_entropy, sac.gamma)
+        first, second = (q - target for q in policy.critics(policy.inputs(observations[:parts]), actions))
+        loss = (first * first + second * second).mean() / 2
+        return loss, [loss]
 
-        first, second = policy.critics(seen, batch["actions"])
-        critic_loss = (mse_loss(first, target) + mse_loss(second, target)) / 2
-        self._critic_adam.minimise(critic_loss, sac.lr)
-
-        actions, log_probs = squash(*policy.gaussian(seen), noise[1])
-        with frozen(self._critic_adam.parameters):
-            entropy, mean_q = -log_probs.mean(), torch.minimum(*policy.critics(seen, actions)).mean()
+    def _actor_loss(self, noise: Tensor, *observations: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The actor's loss, and the temperature's if it is learned."""
+        policy = self._policy
+        seen, alpha = policy.inputs(observations), self._log_alpha.detach().exp()
+        actions, log_probs = squash(*policy.gaussian(seen), noise)
+        entropy = -log_probs.mean()
+        mean_q = torch.minimum(*policy.critics(seen, actions)).mean()
         loss = actor_loss = -alpha * entropy - mean_q
         if self._log_alpha.requires_grad:
             loss = loss + self._log_alpha * (entropy.detach() - self._target_entropy)
-        self._actor_adam.minimise(loss, sac.lr)
-
-        with torch.no_grad():
-            torch._foreach_lerp_(self._target_tensors, self._critic_tensors, sac.tau)
-            return torch.stack([critic_loss, actor_loss, alpha, entropy, mean_q])
+        return loss, [actor_loss, alpha, entropy, mean_q]
 
     def _steps_due(self, horizons: int) -> int:
         """Gradient steps owed after so many horizons. Counting from the start keeps fractions exact."""
@@ -122,8 +117,8 @@ class Sac:
 
     def _stateful(self) -> dict[str, list[Tensor]]:
         return {
-            "critic_adam": self._critic_adam.tensors,
-            "actor_adam": self._actor_adam.tensors,
+            "critic_adam": self._critics.adam.tensors,
+            "actor_adam": self._actor.adam.tensors,
             "targets": [*self._target_tensors, self._log_alpha],
         }
 

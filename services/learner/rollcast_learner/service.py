@@ -13,7 +13,7 @@ from typing import TypeVar
 import structlog
 import torch
 
-from rollcast_learner.checkpoints import Checkpoints, Pedigree, RunState
+from rollcast_learner.checkpoints import ARITHMETIC, Checkpoints, Pedigree, RunState
 from rollcast_learner.coordinator import Coordinator
 from rollcast_learner.reporting import Reporter
 from rollcast_learner.trainer import Trainer
@@ -25,7 +25,6 @@ from rollcast_proto.resolve import resolve, resume
 from rollcast_proto.settings import validate
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop, Tick
-from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.runfolder import RunFolder, read_json, write_json
 from rollcast_runtime.service import Service, ServiceOptions, run_service
 from rollcast_runtime.sockets import PeerLost, Received, Router
@@ -115,9 +114,13 @@ class Learner:
             last = read_json(self._plan.folder / "status.json") or {}
             crashed = not (self._plan.folder / "summary.json").exists()
             state.pedigree.recoveries = max(state.pedigree.recoveries, last.get("recoveries", 0)) + crashed
-            if (device := describe_device(self._device)) != state.device:
+            device = describe_device(self._device)
+            if state.arithmetic != ARITHMETIC:
+                state.pedigree.note("the run was begun by a release of Rollcast that computes other bits")
+                state.pedigree.probe = ""
+            elif device != state.device:
                 state.pedigree.note(f"the learner moved from {state.device} to {device}")
-                state.device = device
+            state.device, state.arithmetic = device, ARITHMETIC
         return state
 
     async def _start(self) -> Trainer | None:
@@ -128,7 +131,7 @@ class Learner:
         else:
             while True:
                 if spec := coordinator.pedigree.spec:  # a bad config is refused before any replica joins
-                    config = resolve(plan.settings, spec, cuda=bool(coordinator.cuda), cores=usable_cores())
+                    config = resolve(plan.settings, spec, cuda=bool(coordinator.cuda))
                     if coordinator.cuda is not None:
                         break
                 if self._stop_status is not None:
@@ -141,6 +144,7 @@ class Learner:
                 device=device,
                 origin=origin,
                 started=time.time(),
+                arithmetic=ARITHMETIC,
             )
         self._trainer = trainer = await self._work(Trainer, plan.folder, state, arrays, self._device)
         config, tally = state.config, trainer.tally
@@ -152,8 +156,9 @@ class Learner:
             "mean_return": tally.means()[0],
         }
         self._reporter.begin(config, row)
-        start = m.Start(config=config, spec=state.pedigree.spec, state_size=trainer.policy.state_size)
-        coordinator.begin(start, trainer.versions, trainer.points, time.monotonic())
+        size, now = trainer.policy.state_size, time.monotonic()
+        coordinator.begin(config, state.pedigree.spec, size, trainer.versions, trainer.points, now)
+        self._report("running")  # the launcher waits to hear how many groups there are
         log.info(
             "training", env=config.env.id, algo=config.algo, envs=config.env.count, device=self._device.type
         )
@@ -240,7 +245,7 @@ class Learner:
     async def _dismiss(self, finish: m.Finish, linger: bool = True) -> None:
         """Tell every worker that the run is over, and for a moment also those that join late."""
         self._service.health.wait_for("nothing: the run is over")
-        for peer in (*self._coordinator.servers, *self._coordinator.replicas):
+        for peer in self._coordinator.servers | self._coordinator.replicas:
             self._router.send(peer, finish)
         until = time.monotonic() + linger * self._plan.linger
         while time.monotonic() < until:

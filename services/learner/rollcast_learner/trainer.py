@@ -21,7 +21,6 @@ from rollcast_learner.ppo import Ppo
 from rollcast_learner.runlogs import RunLogs
 from rollcast_learner.sac import Sac
 from rollcast_policy.build import build_policy
-from rollcast_policy.kernels import side_thread
 from rollcast_policy.policy import FlatWeights, Policy, weights_sha256
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.config import Config
@@ -29,7 +28,7 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Fragment, RestartPoint
 from rollcast_proto.settings import to_toml
 from rollcast_proto.spaces import EnvSpec
-from rollcast_runtime.machine import size_text, usable_cores, usable_memory
+from rollcast_runtime.machine import size_text, usable_memory
 from rollcast_runtime.runfolder import RunFolder, replace_file, write_json
 
 log = structlog.get_logger()
@@ -51,9 +50,7 @@ class Trainer:
         config, spec = state.config, state.pedigree.spec
         assert spec is not None
         _require_memory(config, spec)
-        torch.set_num_threads(config.learner.threads)
-        # At lag 1, acting needs cores at the same time.
-        side_thread.enabled = usable_cores() >= 2 * (1 + config.rollout.lag)
+        torch.set_num_threads(1)  # more would change the bits; slices of a minibatch use the other cores
         self.state, self._folder, self._config, self._spec = state, folder, config, spec
         self._checkpoints = Checkpoints(folder / "checkpoints")
         self.policy = build_policy(config, spec, initialise=arrays is None).to(device)

@@ -1,0 +1,123 @@
+"""An ONNX graph under construction, and the session that runs it."""
+
+import importlib.util
+import os
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read once, as the library loads
+
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
+
+RUNTIME_VERSION: str = onnxruntime.__version__
+
+ELEMENT_TYPES = {
+    torch.float32: 1,
+    torch.uint8: 2,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.bool: 9,
+    torch.float64: 11,
+}
+"""ONNX's numbers for torch's dtypes."""
+
+_OPSET = 18
+_IR_VERSION = 8
+
+
+def _model_class() -> Any:
+    """ONNX's protobuf message alone. Importing the whole package would add a second to every start."""
+    package = importlib.util.find_spec("onnx")
+    assert package is not None and package.origin is not None
+    return runpy.run_path(str(Path(package.origin).with_name("onnx_ml_pb2.py")))["ModelProto"]
+
+
+_Model = _model_class()
+
+
+class Unsupported(Exception):
+    """The function does something that cannot be replayed, so torch has to run it."""
+
+
+class Node(NamedTuple):
+    kind: str
+    inputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+
+class Graph:
+    """Every value has a name, and is an input, a constant, or the one result of a node."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Tensor] = {}
+        self.constants: dict[str, Tensor] = {}
+        self.nodes: dict[str, Node] = {}
+
+    def input(self, example: Tensor) -> str:
+        self.inputs[name := f"input{len(self.inputs)}"] = example
+        return name
+
+    def constant(self, value: Any, dtype: torch.dtype | None = None) -> str:
+        self.constants[name := f"constant{len(self.constants)}"] = torch.as_tensor(value, dtype=dtype).clone()
+        return name
+
+    def integers(self, values: Any) -> str:
+        return self.constant(values, torch.int64)
+
+    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes[name := f"value{len(self.nodes)}"] = Node(kind, inputs, attributes)
+        return name
+
+    def session(self, outputs: Mapping[str, Tensor]) -> Any:
+        """A session that computes `outputs` on its caller's thread. Whatever they do not need is left out."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # more would change the bits
+        options.log_severity_level = 4
+        try:
+            return onnxruntime.InferenceSession(self._serialise(outputs), options, ["CPUExecutionProvider"])
+        except (runtime_errors.NotImplemented, runtime_errors.InvalidGraph) as error:
+            raise Unsupported(str(error)) from None
+
+    def _serialise(self, outputs: Mapping[str, Tensor]) -> bytes:
+        needed = set(outputs)
+        for name, node in reversed(self.nodes.items()):
+            if name in needed:
+                needed.update(node.inputs)
+        model = _Model(ir_version=_IR_VERSION, opset_import=[{"version": _OPSET}])
+        graph = model.graph
+        graph.name = "recorded"
+        for ports, tensors in ((graph.input, self.inputs), (graph.output, outputs)):
+            for name, tensor in tensors.items():
+                if name in needed:
+                    shape = {"dim": [{"dim_value": size} for size in tensor.shape]}
+                    described = {"elem_type": ELEMENT_TYPES[tensor.dtype], "shape": shape}
+                    ports.add(name=name, type={"tensor_type": described})
+        for name, tensor in self.constants.items():
+            if name in needed:
+                graph.initializer.add(
+                    name=name,
+                    dims=tensor.shape,
+                    data_type=ELEMENT_TYPES[tensor.dtype],
+                    raw_data=tensor.detach().numpy().tobytes(),
+                )
+        for name, node in self.nodes.items():
+            if name in needed:
+                attributes = [_attribute(*pair) for pair in node.attributes.items()]
+                graph.node.add(op_type=node.kind, input=node.inputs, output=[name], attribute=attributes)
+        return bytes(model.SerializeToString())
+
+
+def _attribute(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"name": name, "type": "STRING", "s": value.encode()}
+    if isinstance(value, float):
+        return {"name": name, "type": "FLOAT", "f": value}
+    if isinstance(value, int):
+        return {"name": name, "type": "INT", "i": int(value)}
+    return {"name": name, "type": "INTS", "ints": value}

@@ -1,0 +1,314 @@
+"""Torch's operations as ONNX nodes. A function that uses one that is missing here is run by torch.
+
+Each translation takes an `Emitter`, and then the operation's own arguments. It gives its result's name.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollcast_policy.compiler.graph import ELEMENT_TYPES, Graph, Unsupported
+
+Operand = Tensor | str | float
+"""A recorded tensor, the name of a value, or a number."""
+
+
+class Emitter:
+    """Adds the nodes for one operation, whose true `result` gives their shape and dtype."""
+
+    def __init__(self, graph: Graph, name_of: Callable[[Tensor], str], result: Any) -> None:
+        self.graph = graph
+        self.name_of = name_of
+        self.result = result
+
+    def __call__(self, kind: str, *operands: Operand, **attributes: Any) -> str:
+        """A node whose operands all take the result's dtype."""
+        names = [self.typed(operand, self.result.dtype) for operand in operands]
+        return self.graph.node(kind, *names, **attributes)
+
+    def typed(self, operand: Operand, dtype: torch.dtype) -> str:
+        if isinstance(operand, str):
+            return operand
+        if not isinstance(operand, Tensor):
+            return self.graph.constant(operand, dtype)
+        name = self.name_of(operand)
+        return name if operand.dtype == dtype else self.graph.node("Cast", name, to=ELEMENT_TYPES[dtype])
+
+    def reshaped(self, operand: Operand, shape: Sequence[int]) -> str:
+        return self("Reshape", operand, self.graph.integers(shape))
+
+    def transposed_from(self, matrix: Tensor) -> str | None:
+        """The value that `matrix` is the transpose of, if it was made so."""
+        node = self.graph.nodes.get(self.name_of(matrix))
+        return (
+            node.inputs[0]
+            if node and node.kind == "Transpose" and node.attributes["perm"] == [1, 0]
+            else None
+        )
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def translates(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(translation: Callable[..., Any]) -> Callable[..., Any]:
+        OPERATORS.update(dict.fromkeys(names, translation))
+        return translation
+
+    return register
+
+
+def _alike(kind: str) -> Callable[..., str]:
+    return lambda emit, *operands: emit(kind, *operands)
+
+
+def _comparison(kind: str) -> Callable[..., str]:
+    def compare(emit: Emitter, a: Tensor, b: Tensor | float) -> str:
+        dtype = torch.result_type(a, b)
+        return emit(kind, emit.typed(a, dtype), emit.typed(b, dtype))
+
+    return compare
+
+
+_SAME_MEANING = {
+    "abs": "Abs", "div": "Div", "exp": "Exp", "log": "Log", "logical_and": "And", "logical_not": "Not",
+    "logical_or": "Or", "maximum": "Max", "minimum": "Min", "mul": "Mul", "neg": "Neg",
+    "reciprocal": "Reciprocal", "relu": "Relu", "sgn": "Sign", "sigmoid": "Sigmoid", "sqrt": "Sqrt", "tanh": "Tanh",
+}  # fmt: skip
+_COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
+OPERATORS.update({name: _alike(kind) for name, kind in _SAME_MEANING.items()})
+OPERATORS.update({name: _comparison(kind) for name, kind in _COMPARISONS.items()})
+
+
+# Arithmetic
+
+
+def _scaled(emit: Emitter, x: Operand, factor: float) -> Operand:
+    return x if factor == 1 else emit("Mul", x, factor)
+
+
+@translates("add")
+def _add(emit: Emitter, a: Tensor, b: Operand, alpha: float = 1) -> str:
+    return emit("Add", a, _scaled(emit, b, alpha))
+
+
+@translates("sub")
+def _sub(emit: Emitter, a: Tensor, b: Operand, alpha: float = 1) -> str:
+    return emit("Sub", a, _scaled(emit, b, alpha))
+
+
+@translates("rsub")
+def _rsub(emit: Emitter, a: Tensor, b: Operand, alpha: float = 1) -> str:
+    return emit("Sub", b, _scaled(emit, a, alpha))
+
+
+@translates("pow")
+def _pow(emit: Emitter, x: Operand, exponent: Operand) -> str:
+    if not isinstance(exponent, Tensor) and exponent == 1:
+        return emit.typed(x, emit.result.dtype)
+    return emit("Pow", x, exponent)
+
+
+@translates("clamp")
+def _clamp(emit: Emitter, x: Tensor, min: float | None = None, max: float | None = None) -> str:
+    if isinstance(min, Tensor) or isinstance(max, Tensor):
+        raise Unsupported("clamp between tensors")
+    return emit("Clip", x, "" if min is None else min, "" if max is None else max)
+
+
+@translates("where")
+def _where(emit: Emitter, condition: Tensor, a: Operand, b: Operand) -> str:
+    return emit("Where", emit.name_of(condition), a, b)
+
+
+@translates("masked_fill")
+def _masked_fill(emit: Emitter, x: Tensor, mask: Tensor, value: Operand) -> str:
+    return _where(emit, mask, value, x)
+
+
+@translates("softplus")
+def _softplus(emit: Emitter, x: Tensor) -> str:
+    return emit("Softplus", x)
+
+
+@translates("softplus_backward")
+def _softplus_backward(emit: Emitter, gradient: Tensor, x: Tensor, beta: float, threshold: float) -> str:
+    return emit("Mul", gradient, emit("Sigmoid", _scaled(emit, x, beta)))
+
+
+@translates("tanh_backward")
+def _tanh_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
+    return emit("Mul", gradient, emit("Sub", 1, emit("Mul", y, y)))
+
+
+@translates("sigmoid_backward")
+def _sigmoid_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
+    return emit("Mul", gradient, emit("Mul", y, emit("Sub", 1, y)))
+
+
+@translates("threshold_backward")
+def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: float) -> str:
+    passed = emit("Cast", emit("Greater", x, threshold), to=ELEMENT_TYPES[gradient.dtype])
+    return emit("Mul", gradient, passed)  # a third of the time of `Where`
+
+
+# Products and sums
+
+
+@translates("mm")
+def _mm(emit: Emitter, a: Tensor, b: Tensor, bias: Tensor | None = None) -> str:
+    plain_a, plain_b = emit.transposed_from(a), emit.transposed_from(b)
+    operands = [plain_a or a, plain_b or b, *([] if bias is None else [bias])]
+    return emit("Gemm", *operands, transA=bool(plain_a), transB=bool(plain_b))
+
+
+@translates("addmm")
+def _addmm(emit: Emitter, bias: Tensor, a: Tensor, b: Tensor) -> str:
+    return _mm(emit, a, b, bias)
+
+
+@translates("sum")
+def _sum(
+    emit: Emitter, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
+) -> str:
+    axes = sorted(axis % max(1, x.ndim) for axis in dim) if dim else list(range(x.ndim))
+    summed = math.prod(x.shape[axis] for axis in axes)
+    # Over the first or the last axes, a product with ones is several times quicker than `ReduceSum`.
+    if x.dtype == torch.float32 and summed < x.numel():
+        ones = emit.graph.constant(torch.ones(1, summed))
+        if axes == list(range(len(axes))):
+            return emit.reshaped(emit("Gemm", ones, emit.reshaped(x, (summed, -1))), emit.result.shape)
+        if axes == list(range(x.ndim - len(axes), x.ndim)):
+            rows = emit.reshaped(x, (-1, summed))
+            return emit.reshaped(emit("Gemm", ones, rows, transB=True), emit.result.shape)
+    return emit("ReduceSum", x, emit.graph.integers(axes), keepdims=keepdim)
+
+
+@translates("mean")
+def _mean(emit: Emitter, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> str:
+    return emit("ReduceMean", x, emit.graph.integers(dim or list(range(x.ndim))), keepdims=keepdim)
+
+
+@translates("argmax")
+def _argmax(emit: Emitter, x: Tensor, dim: int, keepdim: bool = False) -> str:
+    return emit("ArgMax", emit.name_of(x), axis=dim, keepdims=keepdim)
+
+
+@translates("_log_softmax")
+def _log_softmax(emit: Emitter, x: Tensor, dim: int, half_to_float: bool) -> str:
+    return emit("LogSoftmax", x, axis=dim)
+
+
+@translates("_log_softmax_backward_data")
+def _log_softmax_backward(emit: Emitter, gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> str:
+    total = emit("ReduceSum", gradient, emit.graph.integers([dim]), keepdims=True)
+    return emit("Sub", gradient, emit("Mul", emit("Exp", y), total))
+
+
+# Shapes and indices
+
+
+@translates("alias", "clone", "detach", "_to_copy")
+def _same(emit: Emitter, x: Tensor, **layout: Any) -> str:
+    return emit.typed(x, emit.result.dtype)
+
+
+@translates("view", "_unsafe_view", "squeeze", "unsqueeze")
+def _view(emit: Emitter, x: Tensor, *how: Any) -> str:
+    if x.dtype != emit.result.dtype:
+        raise Unsupported("a view as another dtype")
+    return emit.name_of(x) if x.shape == emit.result.shape else emit.reshaped(x, emit.result.shape)
+
+
+@translates("expand")
+def _expand(emit: Emitter, x: Tensor, *how: Any) -> str:
+    return emit("Expand", x, emit.graph.integers(emit.result.shape))
+
+
+@translates("permute")
+def _permute(emit: Emitter, x: Tensor, dims: Sequence[int]) -> str:
+    order = [axis % x.ndim for axis in dims]
+    if order == sorted(order):
+        return emit.name_of(x)
+    return (order == [1, 0] and emit.transposed_from(x)) or emit("Transpose", x, perm=order)
+
+
+@translates("t")
+def _t(emit: Emitter, x: Tensor) -> str:
+    return _permute(emit, x, range(x.ndim)[::-1])
+
+
+@translates("slice")
+def _slice(
+    emit: Emitter, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> str:
+    start, end, step = slice(start, end, step).indices(x.shape[dim])
+    if (start, end, step) == (0, x.shape[dim], 1):
+        return emit.name_of(x)
+    return emit.graph.node(
+        "Slice", emit.name_of(x), *(emit.graph.integers([n]) for n in (start, end, dim, step))
+    )
+
+
+@translates("split")
+def _split(emit: Emitter, x: Tensor, size: int, dim: int = 0) -> list[str]:
+    return [_slice(emit, x, dim, first, first + size) for first in range(0, x.shape[dim], size)]
+
+
+@translates("slice_backward")
+def _slice_backward(
+    emit: Emitter, gradient: Tensor, sizes: Sequence[int], dim: int, start: int, end: int, step: int
+) -> str:
+    start, end, step = slice(start, end, step).indices(sizes[dim])
+    if step != 1:
+        raise Unsupported("the gradient of a slice with a step")
+    return emit(
+        "Pad", gradient, emit.graph.integers([start, sizes[dim] - end]), 0, emit.graph.integers([dim])
+    )
+
+
+@translates("constant_pad_nd")
+def _pad(emit: Emitter, x: Tensor, pad: Sequence[int], value: float = 0) -> str:
+    axes = [x.ndim - 1 - place for place in range(len(pad) // 2)]
+    return emit("Pad", x, emit.graph.integers([*pad[::2], *pad[1::2]]), value, emit.graph.integers(axes))
+
+
+@translates("select")
+def _select(emit: Emitter, x: Tensor, dim: int, index: int) -> str:
+    return emit("Gather", x, emit.graph.integers(index), axis=dim)
+
+
+@translates("cat")
+def _cat(emit: Emitter, tensors: Sequence[Tensor], dim: int = 0) -> str:
+    return emit("Concat", *(tensor for tensor in tensors if tensor.numel()), axis=dim)
+
+
+@translates("stack")
+def _stack(emit: Emitter, tensors: Sequence[Tensor], dim: int = 0) -> str:
+    axis = emit.graph.integers([dim])
+    return emit("Concat", *(emit("Unsqueeze", tensor, axis) for tensor in tensors), axis=dim)
+
+
+@translates("index_select")
+def _index_select(emit: Emitter, x: Tensor, dim: int, index: Tensor) -> str:
+    return emit("Gather", x, emit.name_of(index), axis=dim)
+
+
+@translates("index_add")
+def _index_add(emit: Emitter, x: Tensor, dim: int, index: Tensor, source: Tensor) -> str:
+    along = [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
+    places = emit("Expand", emit.reshaped(emit.name_of(index), along), emit.graph.integers(source.shape))
+    return emit("ScatterElements", x, places, source, axis=dim, reduction="add")
+
+
+@translates("gather")
+def _gather(emit: Emitter, x: Tensor, dim: int, index: Tensor) -> str:
+    return emit("GatherElements", x, emit.name_of(index), axis=dim)
+
+
+@translates("scatter_add")
+def _scatter_add(emit: Emitter, x: Tensor, dim: int, index: Tensor, source: Tensor) -> str:
+    return emit("ScatterElements", x, emit.name_of(index), source, axis=dim, reduction="add")

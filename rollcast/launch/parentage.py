@@ -1,0 +1,50 @@
+"""What a child process inherits from the one that starts it, and how it is kept from outliving it."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from rollcast.launch.threads import QUIET_THREADS
+
+PARENT_VARIABLE = "_ROLLCAST_PARENT"
+ERROR_VARIABLE = "_ROLLCAST_ERROR_FILE"
+_OWN_FLAGS = "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM OWN_INFERENCE"
+_OWN_VARIABLES = {f"ROLLCAST_{flag}" for flag in _OWN_FLAGS.split()}
+"""These have had their effect in this process, and would mean something else to a child."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int, by_thread: bool = False) -> None:
+    """Have this process killed when `parent` dies.
+
+    Linux's signal works even if this process is stuck, but it fires when the parent's *thread* ends.
+    Where that thread may be short-lived, ask for the watching thread that other systems get.
+    """
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if sys.platform == "linux" and not by_thread:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() == parent:
+            return
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+def is_child() -> bool:
+    """Whether a `Child` started this very process."""
+    return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
+
+
+def child_environment() -> dict[str, str]:
+    """A child can import whatever this process can."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
+    path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
+    return {**QUIET_THREADS, **inherited, "PYTHONPATH": path}

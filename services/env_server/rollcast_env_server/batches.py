@@ -1,0 +1,217 @@
+"""A `VectorEnv` held to its contract, whichever library it comes from and whichever arrays it uses."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import Array
+
+VectorEnv = gym.vector.VectorEnv[Any, Any, Any]
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_leaves(change, inner) for key, inner in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_leaves(change, inner) for inner in value)
+    return change(value)
+
+
+def row_of(batch: Any, row: int) -> Any:
+    return map_leaves(lambda leaf: leaf[row], batch)
+
+
+def info_of(infos: Any, row: int) -> dict[Any, Any]:
+    """One env's info. In Gymnasium's form each key has an array, and `_key` says which envs gave it."""
+    if not isinstance(infos, Mapping):
+        return dict(infos[row] or {})
+    info = {}
+    for key, values in infos.items():
+        if f"_{key}" in infos and not infos[f"_{key}"][row]:
+            continue
+        if isinstance(values, Mapping):
+            info[key] = info_of(values, row)
+        elif not (isinstance(key, str) and key.startswith("_")):
+            has_rows = isinstance(values, list) or getattr(values, "ndim", 0) > 0
+            info[key] = values[row] if has_rows and row < len(values) else values
+    return info
+
+
+class FromTorch(gym.vector.VectorWrapper):
+    """Gives arrays for a simulator's tensors. One that gives tensors also gets them, on the same device."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        self._device: Any = None
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        return map_leaves(self._to_array, result) if "torch" in sys.modules else result
+
+    def step(self, actions: Any) -> Any:
+        if self._device is None:
+            return self.env.step(actions)
+        torch = sys.modules["torch"]
+        tensors = map_leaves(lambda array: torch.as_tensor(array, device=self._device), actions)
+        return map_leaves(self._to_array, self.env.step(tensors))
+
+    def _to_array(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [map_leaves(self._to_array, item) for item in value]
+        if not isinstance(value, sys.modules["torch"].Tensor):
+            return value
+        self._device = self._device or value.device
+        return value.detach().cpu().numpy()
+
+
+class SeededPool(gym.vector.VectorWrapper):
+    """EnvPool takes its seed only as it is made, so a seeded reset makes it again."""
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__(pool)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if seed is not None:
+            old: Any = self.env
+            # It adds each env's number to the seed, in 32 bits. One thread, since servers share the cores.
+            changes = {"seed": seed // 2, "num_threads": old.spec.config.num_threads or 1}
+            new = type(old)(type(old.spec)(old.spec.config._replace(**changes)))
+            vars(new).update({name: value for name, value in vars(old).items() if name.startswith("_render")})
+            old.close()
+            self.env = new
+        return self.env.reset(options=options)
+
+
+def is_pool(env: VectorEnv) -> bool:
+    return any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__)
+
+
+class Batch:
+    """`count` envs that step together. Whatever has the wrong number of rows is refused with its fix."""
+
+    def __init__(self, env: VectorEnv, name: str, count: int, seeds_alone: bool) -> None:
+        """With `seeds_alone`, `reset` takes a list with a seed or None for each env."""
+        self.env = env
+        self.count = count
+        self.seeds_alone = seeds_alone
+        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._name = name
+        self._shapes = list(_leaf_shapes(env.single_observation_space, ()))
+        self._mask_method = getattr(env, "action_masks", None) or getattr(env.unwrapped, "action_masks", None)
+
+    def reset(self, chosen: Array, seeds: Mapping[int, int]) -> tuple[Any, dict[Any, Any]]:
+        """Reset the `chosen` envs. Unless they are seeded alone, `seeds` has every env's or none."""
+        seed: Any = [seeds.get(row) for row in range(self.count)] if self.seeds_alone else seeds.get(0)
+        masked = not seeds or not chosen.all()
+        partial = masked and (self.seeds_alone or self.mode is AutoresetMode.DISABLED)
+        observations, info = self.env.reset(
+            seed=seed, options={"reset_mask": chosen.copy()} if partial else None
+        )
+        self._check_observations(observations)
+        return observations, info
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[Any, Any]]:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        self._check_observations(observations)
+        rewards = np.asarray(rewards, np.float64)
+        terminated = np.asarray(terminated, bool)
+        truncated = np.asarray(truncated, bool)
+        if not rewards.shape == terminated.shape == truncated.shape == (self.count,):
+            for what, array in {"rewards": rewards, "terminated": terminated, "truncated": truncated}.items():
+                self._check_shape(what, array, ())
+        if ("final_obs" in info) != (self.mode is AutoresetMode.SAME_STEP):
+            self._check_mode("final_obs" in info, bool((terminated | truncated).any()))
+        return observations, rewards, terminated, truncated, info
+
+    def masks(self, info: Mapping[Any, Any]) -> Any:
+        """The action masks for the observations that came with `info`, or None."""
+        if "action_mask" in info:
+            return info["action_mask"]
+        if not callable(self._mask_method):
+            return None
+        return map_leaves(lambda mask: mask.cpu() if hasattr(mask, "cpu") else mask, self._mask_method())
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _check_observations(self, observations: Any) -> None:
+        for path, shape in self._shapes:
+            value = observations
+            for key in path:
+                value = value[key]
+            self._check_shape(".".join(map(str, ["observations", *path])), value, shape)
+
+    def _check_shape(self, what: str, value: Any, shape: tuple[int, ...]) -> None:
+        if np.shape(value) != (self.count, *shape):
+            raise UsageError(
+                f"{self._name} was made with num_envs={self.count}, so its {what} must have the shape "
+                f"{(self.count, *shape)}, but they have {np.shape(value)}. Give every array one row for each "
+                "env, and let single_observation_space describe one row."
+            )
+
+    def _check_mode(self, has_finals: bool, ended: bool) -> None:
+        if has_finals:
+            raise UsageError(
+                f"{self._name} gives info['final_obs'], so it resets in the same step, but does not say so. "
+                "Set its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP."
+            )
+        if ended:
+            raise UsageError(
+                f"{self._name} resets in the same step, but ended an episode with no info['final_obs']. "
+                "Put the last observations there: a time limit is bootstrapped from them."
+            )
+
+
+def _leaf_shapes(space: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            yield from _leaf_shapes(inner, (*path, key))
+    elif space.shape is not None:
+        yield path, space.shape
+
+
+class OneEnv(gym.Env[Any, Any]):
+    """A batch of one as an ordinary env, for whatever plays episodes one by one."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.observation_space = batch.env.single_observation_space
+        self.action_space = batch.env.single_action_space
+        self.metadata = batch.env.metadata
+        self.render_mode = batch.env.render_mode
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
+        super().reset(seed=seed)
+        seed = int(self.np_random.integers(2**31)) if seed is None else seed
+        observations, infos = self.batch.reset(np.ones(1, bool), {0: seed})
+        return self._first(observations), self._info(infos)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
+        actions = map_leaves(lambda leaf: np.asarray(leaf)[None], action)
+        observations, rewards, terminated, truncated, infos = self.batch.step(actions)
+        if terminated[0] or truncated[0]:
+            observations, infos = infos.get("final_obs", observations), infos.get("final_info", infos)
+            info = info_of(infos, 0)
+        else:
+            info = self._info(infos)
+        return self._first(observations), float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def render(self) -> Any:
+        frames = self.batch.env.render()
+        return None if frames is None else frames[0]
+
+    def close(self) -> None:
+        self.batch.close()
+
+    def _first(self, observations: Any) -> Any:
+        return map_leaves(np.array, row_of(observations, 0))  # a copy, as simulators reuse their arrays
+
+    def _info(self, infos: Any) -> dict[Any, Any]:
+        masks = self.batch.masks(infos)
+        return info_of(infos, 0) | ({} if masks is None else {"action_mask": row_of(masks, 0)})

@@ -1,0 +1,142 @@
+"""What a group needs from its envs, and what all kinds share: buffers, seeds, replay and fault counts."""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import structlog
+
+from rollcast_env_server.infos import InfoTracker
+from rollcast_proto.config import Config
+from rollcast_proto.errors import RollcastError
+from rollcast_proto.messages import RestartPoint
+from rollcast_proto.packing import ActionUnpacker, BadValue
+from rollcast_proto.restart import checksum
+from rollcast_proto.seeding import env_seed
+from rollcast_proto.spaces import Array, EnvSpec
+
+log = structlog.get_logger()
+
+RESEED_STEPS = {"atari": 4096}
+DEFAULT_RESEED_STEPS = 128
+"""An env is seeded again at its first game end after this many steps. That bounds a replay, and Atari
+waits longer because its seeded reset costs as much as 400 steps."""
+
+HEALTHY_STEPS = 1000
+"""Faults count as "in a row" until the env finishes an episode, or takes this many steps."""
+
+ENV_FAULTS = (Exception, SystemExit)
+
+
+def finite(array: Array) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # `all` costs three times as much on a few values
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What one step of n envs gave, besides its observations."""
+
+    rewards: list[float] | Array
+    ends: Array | None = None  # [n] uint8, or None if nothing ended
+    active: Array | None = None  # [n] bool, or None if every env took its action
+    infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, for episodes that are over
+
+
+class Envs(ABC):
+    """`frames`, `stacks` and `masks` always show what the policy must see next. They are reused.
+
+    After a step that ends an env's episode, its row of `finals` holds the true last frame.
+    Methods that yield do so after each small piece of work, so that their caller can attend to others.
+    """
+
+    def __init__(self, config: Config, spec: EnvSpec, group: int) -> None:
+        self._config = config
+        self._spec = spec
+        self._numbers = config.group_envs(group)
+        self._depth = config.env.frame_stack
+        self.count = count = len(self._numbers)
+        self.stacks = [np.zeros((count, self._depth, *p.wire_shape), p.wire_dtype) for p in spec.observation]
+        self.frames = [stack[:, -1] for stack in self.stacks]
+        self.finals = [np.zeros_like(frame) for frame in self.frames]
+        self.masks = np.ones((count, sum(spec.choices)), bool) if spec.masked else None
+        self.seeds = np.zeros(count, np.int64)
+        self.seeded_at = np.zeros(count, np.int64)
+        self.notes: list[str] = []
+        self._floats = [frame for frame in self.frames if frame.dtype.kind == "f"]
+        self._trackers = [InfoTracker(config.env.info_keys) for _ in range(count)]
+        self._faults = np.zeros(count, np.int64)
+        self._unpack = ActionUnpacker(spec)
+        self._reseed_steps = RESEED_STEPS.get(spec.family, DEFAULT_RESEED_STEPS)
+
+    @abstractmethod
+    def build(self) -> Iterator[None]:
+        """Make the envs ahead of their first `start`, which deals with any failure to make them."""
+
+    @abstractmethod
+    def start(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> Iterator[None]:
+        """Seed some envs, whose next step is number `step`."""
+
+    @abstractmethod
+    def step(self, actions: Array, step: int, rows: Sequence[int] | None = None) -> Outcome:
+        """Take step number `step`. In a replay, only the `rows` that have been started matter."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def due_for_seeding(self, step: int) -> bool:
+        """Whether every episode must be cut at this horizon's boundary, to keep replays short."""
+        return False
+
+    def start_afresh(self, step: int, attempt: int = 0) -> Iterator[None]:
+        rows = range(self.count)
+        return self.start(rows, [self._seed_for(row, step, attempt) for row in rows], step)
+
+    def replay(self, point: RestartPoint, step: int) -> Generator[None, None, str | None]:
+        """Come to `point`, which is before step number `step`. Returns what differed from its log."""
+        for left in range(len(point.ends), -1, -1):
+            if len(starting := np.flatnonzero(point.ages == left)):
+                yield from self.start(starting.tolist(), point.seeds[starting].tolist(), step - left)
+            if left:
+                rows = np.flatnonzero(point.ages >= left)
+                outcome = self.step(point.actions[-left], step - left, rows.tolist())
+                ends = 0 if outcome.ends is None else outcome.ends
+                if ((point.rewards[-left] != outcome.rewards) | (point.ends[-left] != ends))[rows].any():
+                    return "the same seeds and actions gave other rewards or ends"
+                yield
+        if checksum(self.frames) != point.checksum:
+            return "the same seeds and actions gave other observations"
+        return None
+
+    def _seed_for(self, row: int, step: int, attempt: int = 0) -> int:
+        return env_seed(self._config.seed, self._config.env.count, self._numbers[row], step, attempt)
+
+    def _shift_stacks(self) -> None:
+        if self._depth > 1:
+            for stack in self.stacks:
+                stack[:, :-1] = stack[:, 1:]
+
+    def _fill_stacks(self, rows: int | Array) -> None:
+        """An episode's first stack is its first frame, again and again."""
+        if self._depth > 1:
+            for stack in self.stacks:
+                stack[rows, :-1] = stack[rows, -1:]
+
+    def _count_fault(self, row: int, step: int) -> int:
+        """Note the exception that is being handled, and give the env's faults in a row. Too many raise."""
+        trace, number = traceback.format_exc(), self._numbers[row]
+        if step - self.seeded_at[row] > HEALTHY_STEPS:
+            self._faults[row] = 0
+        self._faults[row] += 1
+        if self._faults[row] > self._config.env.max_faults:
+            raise RollcastError(
+                f"env {number} failed {self._faults[row]} times in a row, past env.max_faults:\n{trace}"
+            )
+        cause = trace.strip().splitlines()[-1].removeprefix(f"{BadValue.__module__}.BadValue: ")
+        if not self.notes:
+            log.warning("an env failed, and is being rebuilt", env=number, step=step, traceback=trace)
+        if len(self.notes) < 8:
+            self.notes.append(f"an env fault cut an episode short: {cause[:200]}")
+        return int(self._faults[row])

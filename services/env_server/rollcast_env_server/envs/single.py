@@ -1,0 +1,160 @@
+"""A group of ordinary envs: stepping them, resetting them, and rebuilding those that fail."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast_env_server.atari import LIFE_LOST
+from rollcast_env_server.build import Env, build_env
+from rollcast_env_server.describe import MaskReader, mask_reader
+from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
+from rollcast_proto.config import Config
+from rollcast_proto.errors import RollcastError
+from rollcast_proto.messages import End
+from rollcast_proto.packing import BadValue, observation_writer, pack_mask, pack_reward
+from rollcast_proto.spaces import Array, EnvSpec
+
+
+class SingleEnvs(Envs):
+    def __init__(self, config: Config, spec: EnvSpec, group: int, heartbeat: Any) -> None:
+        """`heartbeat[0]` is set before each env is stepped, so that the watchdog times them one by one."""
+        super().__init__(config, spec, group)
+        self._heartbeat = heartbeat
+        self._envs: list[Any] = [None] * self.count
+        self._mask_readers: dict[int, MaskReader] = {}
+        self._write = observation_writer(spec.observation)
+        self._lives = spec.family == "atari"
+        self._reads_info = bool(spec.masked or config.env.info_keys or self._lives)
+
+    def build(self) -> Iterator[None]:
+        for row in range(self.count):
+            with contextlib.suppress(*ENV_FAULTS):
+                self._env(row)
+            yield
+
+    def start(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> Iterator[None]:
+        for row, seed in zip(rows, seeds, strict=True):
+            self._trackers[row].finish()
+            try:
+                self._seed(row, seed, step)
+            except ENV_FAULTS:
+                self._rebuild(row, step)
+            yield
+
+    def step(self, actions: Array, step: int, rows: Sequence[int] | None = None) -> Outcome:
+        self._shift_stacks()
+        rewards = [0.0] * self.count
+        outcome = Outcome(rewards)
+        unpacked, envs = self._unpack(actions), self._envs
+        frames, write, heartbeat, reads_info = self.frames, self._write, self._heartbeat, self._reads_info
+        for row in range(self.count) if rows is None else rows:
+            heartbeat[0] = row
+            try:
+                observation, reward, terminated, truncated, info = envs[row].step(unpacked[row])
+                write(frames, row, observation)
+                if not isinstance(reward, float):
+                    reward = float(reward) if type(reward) is int else pack_reward(reward)
+                if reward - reward != 0.0:
+                    raise BadValue(f"the reward is {reward}")
+                rewards[row] = reward
+                if reads_info:
+                    self._read_info(row, info, terminated or truncated, outcome)
+                if terminated or truncated:
+                    self._end(row, End.TERMINATED if terminated else End.TRUNCATED, step, outcome)
+            except RollcastError:
+                raise
+            except ENV_FAULTS:
+                self._void(row, step, outcome)
+        for frame in self._floats:
+            if not finite(frame):
+                self._void_non_finite(step, outcome)
+        return outcome
+
+    def close(self) -> None:
+        for row in range(self.count):
+            self._discard(row)
+
+    def _env(self, row: int) -> Env:
+        if self._envs[row] is None:
+            self._envs[row] = env = build_env(self._config.env, self._config.atari)
+            self._mask_readers[row] = mask_reader(env)
+        return self._envs[row]  # type: ignore[no-any-return]
+
+    def _discard(self, row: int) -> None:
+        env, self._envs[row] = self._envs[row], None
+        if env is not None:
+            with contextlib.suppress(Exception):
+                env.close()
+
+    def _seed(self, row: int, seed: int, step: int) -> None:
+        self.seeds[row], self.seeded_at[row] = seed, step
+        self._reset(row, seed)
+
+    def _reset(self, row: int, seed: int | None) -> None:
+        observation, info = self._env(row).reset(seed=seed)
+        self._write(self.frames, row, observation)
+        self._require_finite(row)
+        self._fill_stacks(row)
+        self._read_mask(row, info)
+
+    def _read_mask(self, row: int, info: dict[Any, Any]) -> None:
+        if self.masks is not None:
+            mask = self._mask_readers[row](info)
+            self.masks[row] = True if mask is None else pack_mask(self._spec, mask)
+
+    def _read_info(self, row: int, info: dict[Any, Any], last: bool, outcome: Outcome) -> None:
+        if not last:  # no action follows the last observation, so its mask may well be all false
+            self._read_mask(row, info)
+            if self._lives and info.get(LIFE_LOST):
+                self._mark(row, End.LIFE_LOST, outcome)
+        self._trackers[row].add(info)
+
+    def _mark(self, row: int, end: End, outcome: Outcome) -> None:
+        if outcome.ends is None:
+            outcome.ends = np.zeros(self.count, np.uint8)
+        outcome.ends[row] = end
+        if end >= End.TERMINATED:
+            outcome.infos[row] = self._trackers[row].finish()
+
+    def _end(self, row: int, end: End, step: int, outcome: Outcome) -> None:
+        self._require_finite(row)
+        self._mark(row, end, outcome)
+        for final, frame in zip(self.finals, self.frames, strict=True):
+            final[row] = frame[row]
+        self._faults[row] = 0
+        try:
+            if step + 1 - self.seeded_at[row] >= self._reseed_steps:
+                self._seed(row, self._seed_for(row, step + 1), step + 1)
+            else:
+                self._reset(row, None)
+        except ENV_FAULTS:
+            self._rebuild(row, step + 1)
+
+    def _require_finite(self, row: int) -> None:
+        for frame in self._floats:
+            if not finite(frame[row]):
+                raise BadValue("the observation holds a NaN or an infinity")
+
+    def _void_non_finite(self, step: int, outcome: Outcome) -> None:
+        for row in range(self.count):
+            try:
+                self._require_finite(row)
+            except BadValue:
+                self._void(row, step, outcome)
+
+    def _void(self, row: int, step: int, outcome: Outcome) -> None:
+        outcome.rewards[row] = 0.0
+        self._mark(row, End.FAULT, outcome)
+        self._rebuild(row, step + 1)
+
+    def _rebuild(self, row: int, step: int) -> None:
+        """Replace an env. Call this while handling its exception."""
+        faults = self._count_fault(row, step)
+        while True:
+            self._discard(row)
+            try:
+                return self._seed(row, self._seed_for(row, step, faults), step)
+            except ENV_FAULTS:
+                faults = self._count_fault(row, step)

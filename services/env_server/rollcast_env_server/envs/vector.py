@@ -1,0 +1,191 @@
+"""A group that is one `gymnasium.vector.VectorEnv`, in any autoreset mode."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rollcast_env_server.atari import LIFE_LOST
+from rollcast_env_server.batches import Batch, info_of, row_of
+from rollcast_env_server.build import build_batch
+from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
+from rollcast_proto.config import Config
+from rollcast_proto.errors import RollcastError
+from rollcast_proto.messages import End
+from rollcast_proto.packing import BadValue, pack_batch, pack_masks, pack_part
+from rollcast_proto.restart import MAX_REPLAY_STEPS
+from rollcast_proto.spaces import Array, EnvSpec
+
+LEAST_STEPS = 2048
+LEAST_EPISODES = 8
+"""Envs that share a seed are all seeded again once each has had this many steps and whole episodes.
+So a replay stays short, and few episodes are cut."""
+
+LARGE_LOG_BYTES = 1 << 25
+LEAST_EPISODES_OF_LARGE_LOG = 2
+"""The learner keeps every action since the seeding, so very many envs wait for fewer episodes."""
+
+
+class VectorEnvs(Envs):
+    def __init__(self, config: Config, spec: EnvSpec, group: int) -> None:
+        super().__init__(config, spec, group)
+        self._batch: Batch | None = None
+        self._episodes = np.zeros(self.count, np.int64)  # finished since the seeding
+        self._resetting: Array | None = None  # the envs that will spend the next step on their reset
+        self._lives = spec.family == "atari"
+
+    def build(self) -> Iterator[None]:
+        with contextlib.suppress(*ENV_FAULTS):
+            self._made()
+        yield
+
+    def start(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> Iterator[None]:
+        try:
+            self._seed(rows, seeds, step)
+        except RollcastError:
+            raise
+        except ENV_FAULTS:
+            self._rebuild(step)
+        yield
+
+    def step(self, actions: Array, step: int, rows: Sequence[int] | None = None) -> Outcome:
+        self._shift_stacks()
+        try:
+            return self._step(actions, step)
+        except RollcastError:
+            raise
+        except ENV_FAULTS:  # one simulator holds them all, so every episode is cut
+            infos = {row: tracker.finish() for row, tracker in enumerate(self._trackers)}
+            self._rebuild(step + 1)
+            return Outcome(np.zeros(self.count), np.full(self.count, End.FAULT, np.uint8), None, infos)
+
+    def due_for_seeding(self, step: int) -> bool:
+        if self._batch is not None and self._batch.seeds_alone:
+            return False
+        age = step - int(self.seeded_at[0])
+        large = age * self.count * (4 * self._spec.action_width + 9) > LARGE_LOG_BYTES
+        if self._episodes.min() >= (LEAST_EPISODES_OF_LARGE_LOG if large else LEAST_EPISODES):
+            return large or age >= LEAST_STEPS or self._outgrows_replay(age)
+        return self._outgrows_replay(age)
+
+    def close(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch is not None:
+            with contextlib.suppress(Exception):
+                batch.close()
+
+    def _outgrows_replay(self, age: int) -> bool:
+        return age > 0 and age + self._config.rollout.horizon > MAX_REPLAY_STEPS
+
+    def _made(self) -> Batch:
+        if self._batch is None:
+            self._batch = build_batch(self._config.env, self._config.atari, self.count)
+        return self._batch
+
+    def _step(self, actions: Array, step: int) -> Outcome:
+        batch = self._made()
+        observations, rewards, terminated, truncated, info = batch.step(self._unpack.batch(actions))
+        self._show(observations)
+        outcome, over = Outcome(rewards), terminated | truncated
+        if self._resetting is not None:
+            outcome.active = ~self._resetting
+            outcome.rewards = rewards = np.where(outcome.active, rewards, 0.0)
+            over &= outcome.active
+            self._fill_stacks(self._resetting)
+            self._resetting = None
+        if not finite(rewards):
+            raise BadValue("a reward is a NaN or an infinity")
+        if self._config.env.info_keys:
+            self._track(info, over, outcome)
+        self._read_masks(info, None if batch.mode is AutoresetMode.SAME_STEP else over)
+        if self._lives and info[LIFE_LOST].any():
+            outcome.ends = info[LIFE_LOST] * np.uint8(End.LIFE_LOST)
+        if over.any():
+            going_on = 0 if outcome.ends is None else outcome.ends
+            ends = np.where(over, np.where(terminated, End.TERMINATED, End.TRUNCATED), going_on)
+            outcome.ends = ends.astype(np.uint8)
+            self._end(over, info, step)
+        return outcome
+
+    def _end(self, over: Array, info: dict[Any, Any], step: int) -> None:
+        """Keep the last frames of the episodes that are `over`, and see to it that new ones start."""
+        batch = self._made()
+        self._episodes += over
+        self._faults[over] = 0
+        if batch.mode is AutoresetMode.SAME_STEP:
+            for row in np.flatnonzero(over).tolist():
+                observation = row_of(info["final_obs"], row)
+                for part, final in zip(self._spec.observation, self.finals, strict=True):
+                    final[row] = pack_part(part, observation)
+            if not all(finite(final[over]) for final in self.finals):
+                raise BadValue("an episode's last observation holds a NaN or an infinity")
+            return self._fill_stacks(over)
+        for final, frame in zip(self.finals, self.frames, strict=True):
+            final[over] = frame[over]
+        if batch.mode is AutoresetMode.NEXT_STEP:
+            self._resetting = over
+            return
+        seeds = {}
+        if batch.seeds_alone:
+            due = np.flatnonzero(over & (step + 1 - self.seeded_at >= self._reseed_steps)).tolist()
+            seeds = {row: self._seed_for(row, step + 1) for row in due}
+        self._reset(over, seeds, step + 1)
+
+    def _seed(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> None:
+        chosen = np.zeros(self.count, bool)
+        chosen[rows] = True
+        self._episodes[chosen] = 0
+        self._resetting = None
+        for row in rows:
+            self._trackers[row].finish()
+        self._reset(chosen, dict(zip(rows, seeds, strict=True)), step)
+
+    def _reset(self, chosen: Array, seeds: dict[int, int], step: int) -> None:
+        for row, seed in seeds.items():
+            self.seeds[row], self.seeded_at[row] = seed, step
+        observations, info = self._made().reset(chosen, seeds)
+        self._show(observations, chosen)
+        self._fill_stacks(chosen)
+        self._read_masks(info, None, chosen)
+
+    def _show(self, observations: Any, rows: Array | None = None) -> None:
+        for part, frame in zip(self._spec.observation, self.frames, strict=True):
+            packed = pack_batch(part, observations, self.count)
+            if rows is None:
+                frame[...] = packed
+            else:
+                frame[rows] = packed[rows]
+        for frame in self._floats:
+            if not finite(frame):
+                raise BadValue("an observation holds a NaN or an infinity")
+
+    def _read_masks(self, info: dict[Any, Any], last: Array | None, rows: Array | None = None) -> None:
+        """No action follows an episode's `last` observation, so its mask may well be all false."""
+        if self.masks is None:
+            return
+        rows = np.ones(self.count, bool) if rows is None else rows
+        self.masks[rows] = True
+        if (given := self._made().masks(info)) is not None:
+            wanted = rows & info.get("_action_mask", True) & (True if last is None else ~last)
+            self.masks[wanted] = pack_masks(self._spec, given, wanted)
+
+    def _track(self, info: dict[Any, Any], over: Array, outcome: Outcome) -> None:
+        last_info = info.get("final_info", info)
+        for row in range(self.count) if outcome.active is None else np.flatnonzero(outcome.active).tolist():
+            self._trackers[row].add(info_of(last_info if over[row] else info, row))
+            if over[row]:
+                outcome.infos[row] = self._trackers[row].finish()
+
+    def _rebuild(self, step: int) -> None:
+        """Replace the simulator. Call this while handling its exception."""
+        rows, faults = range(self.count), self._count_fault(0, step)
+        while True:
+            self.close()
+            try:
+                return self._seed(rows, [self._seed_for(row, step, faults) for row in rows], step)
+            except RollcastError:
+                raise
+            except ENV_FAULTS:
+                faults = self._count_fault(0, step)
