@@ -36,18 +36,30 @@ TASKS = {
         [
             "--steps",
             "5k",
-            *runs.sets("env.count=4", "rollout.horizon=16", "ppo.epochs=1", "learner.threads=1"),
+            *runs.sets("env.count=4", "rollout.horizon=16", "ppo.epochs=1"),
         ],
     ),
 }
 
 
 def train_in_chaos(
-    out: Path, arguments: Sequence[object], updates: int, faults: int, seed: int, longest_pause: float = 1.0
+    out: Path,
+    arguments: Sequence[object],
+    updates: int,
+    faults: int,
+    seed: int,
+    longest_pause: float = 1.0,
+    own_inference: bool = False,
 ) -> collections.Counter[tuple[str, str]]:
     """Train, with `faults` spread over the first `updates` updates. Counts those that hit, by role and kind."""
     chance, hits = random.Random(seed), collections.Counter()
-    layout = ["--env-servers", 2, "--inference-servers", 2, "--peer-timeout", PEER_TIMEOUT]
+    layout = [
+        "--env-servers",
+        2,
+        "--peer-timeout",
+        PEER_TIMEOUT,
+        *([] if own_inference else ["--inference-servers", 2]),
+    ]
     layout += runs.sets("checkpoint.every_seconds=0.1")
     kinds = list(itertools.islice(itertools.cycle(itertools.product(("kill", "pause"), ROLES)), faults))
     kinds[0] = ("kill while saving", "learner")
@@ -94,6 +106,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--longest-pause", type=float, default=8.0, help="seconds")
+    parser.add_argument("--own-inference", action="store_true", help="instead of the inference service")
     options = parser.parse_args()
     for env, (share, arguments) in TASKS.items():
         with tempfile.TemporaryDirectory() as scratch:
@@ -101,7 +114,13 @@ def main() -> None:
             updates = runs.train(calm, env, *arguments)["updates"]
             faults = round(options.faults * share)
             hits = train_in_chaos(
-                rough, [env, *arguments], updates * 3 // 4, faults, options.seed, options.longest_pause
+                rough,
+                [env, *arguments],
+                updates * 3 // 4,
+                faults,
+                options.seed,
+                options.longest_pause,
+                options.own_inference,
             )
             summary, same = read_json(rough / "summary.json"), runs.outcome(calm) == runs.outcome(rough)
             print(

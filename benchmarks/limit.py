@@ -26,7 +26,9 @@ from rollcast_runtime.machine import tune_process
 def repeated(
     function: Callable[[torch.Tensor], list[torch.Tensor]], batch: torch.Tensor, times: int
 ) -> Callable[[], None]:
-    call = Program(function, [batch]).bind([batch], [torch.empty(t.shape) for t in function(batch)])
+    call = Program(function, [batch], frozen=batch.ndim == 4).bind(
+        [batch], [torch.empty(t.shape) for t in function(batch)]
+    )
     return lambda: [call() for _ in range(times)]
 
 

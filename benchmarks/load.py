@@ -84,6 +84,7 @@ class Pretender:
             fragment = m.Fragment(
                 horizon=reply.step // HORIZON, frames=[FRAMES], finals=[FRAMES[0, :0]], masks=None, **columns,
                 rewards=np.ones((HORIZON, ENVS)), ends=np.zeros((HORIZON, ENVS), np.uint8), **self.lease,
+                active=np.ones((HORIZON, ENVS), bool),
                 first_state=None, last_state=None, final_states=None,
                 seeds=np.zeros(ENVS, np.int64), ages=np.full(ENVS, reply.step + 1),
             )  # fmt: skip

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rollcast.agent import read_policy
+from rollcast_policy.compiler.graph import open_session
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_proto.spaces import Array, Part
@@ -86,7 +87,6 @@ class _Portable(nn.Module):
 def export_onnx(run: Path, path: Path, at: str = "last") -> str:
     """Write the file, and describe its inputs and outputs."""
     try:
-        import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError:
         raise missing_extra("rollcast export", "onnx") from None
@@ -96,7 +96,7 @@ def export_onnx(run: Path, path: Path, at: str = "last") -> str:
     about = {"env": saved.config.env.id, "steps": saved.steps, "frame_stack": saved.config.env.frame_stack}
     model.metadata_props.add(key="rollcast", value=json.dumps(about))
     data = model.SerializeToString()
-    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    session = open_session(data)
     _require_agreement(module, session, random)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

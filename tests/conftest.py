@@ -3,6 +3,7 @@ import os
 from rollcast.launch.threads import QUIET_THREADS
 
 os.environ.update(QUIET_THREADS | dict(os.environ))  # before NumPy and torch start their thread pools
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis
 import pytest

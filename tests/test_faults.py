@@ -51,7 +51,9 @@ def test_one_hang_or_crash_is_replayed(local, cluster, tmp_path, fault):
 
 def test_a_pause_is_not_a_hang(cluster, tmp_path):
     marker = tmp_path / "marker"
-    launcher = cluster.train(*flags(*faulty("slow", marker, "env.step_timeout=3")), "--peer-timeout", 4)
+    launcher = cluster.train(
+        *flags(*faulty("slow", marker, "env.step_timeout=3")), "--peer-timeout", 4, "--env-servers", 1
+    )
     runs.wait_for(marker.exists, "the slow step")
     [server] = runs.services(cluster.out, "env-server")
     os.kill(server["pid"], signal.SIGSTOP)
@@ -195,3 +197,37 @@ def test_services_say_what_they_wait_for_and_answer_during_a_slow_step(cluster, 
         runs.wait_for(lambda target=target: "bottleneck: " in rollcast("status", target).stdout, "a status")
     marker.with_suffix(".go").touch()
     assert [service.wait(60) for service in (learner, replica, server)] == [0, 0, 0]
+
+
+def test_a_server_with_its_own_replica_answers_and_drains(local, cluster, tmp_path):
+    marker = tmp_path / "marker"
+    server = cluster.worker("env-server", "--own-inference")
+    learner = cluster.learner(*flags(*faulty("slow", marker)))
+    runs.wait_for(marker.exists, "the slow step")
+    assert [get(server.http, path)[0] for path in ("/healthz", "/readyz")] == [200, 200]
+    assert metric(server.http, "rollcast_version") == 2
+    assert (
+        metric(server.http, "rollcast_inference_steps_total")
+        > metric(server.http, "rollcast_env_steps_total")
+        > 256
+    )
+    server.terminate()
+    marker.with_suffix(".go").touch()
+    assert server.wait(60) == 143
+    cluster.wait_for_updates(3)  # it finished its horizon first
+    assert [cluster.worker("env-server", "--own-inference").wait(120), learner.wait(60)] == [0, 0]
+    reference = local("CartPole-v1", *SMALL)
+    reference.finish()
+    assert runs.outcome(cluster.out) == runs.outcome(reference.out)
+    assert cluster.summary["exact"] and cluster.summary["recoveries"] == 0
+
+
+def test_a_killed_nursery_is_replaced(local, cluster):
+    launcher = cluster.train(*flags("CartPole-v1", *SMALL, "steps=20k"))
+    cluster.wait_for_updates(2)
+    [nursery] = psutil.Process(launcher.pid).children()
+    nursery.kill()
+    assert launcher.wait(120) == 0
+    reference = local("CartPole-v1", *SMALL, "steps=20k")
+    reference.finish()
+    assert runs.outcome(cluster.out) == runs.outcome(reference.out)

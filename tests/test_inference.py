@@ -7,15 +7,15 @@ import torch
 from benchmarks import runs
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
-from rollcast_proto.messages import Start, Weights
-from tests.support.inprocess import LocalRun
+from rollcast_proto.messages import Weights
+from tests.support.inprocess import LocalRun, start_message
 from tests.support.tasks import TASKS, arguments
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def answers(run, requests, device, lanes):
-    start = Start(config=run.config, spec=run.spec, state_size=run.trainer.policy.state_size)
+    start = start_message(run.config, run.spec, run.trainer.policy.state_size)
     engine, batcher = Engine(start, torch.device(device), lanes), Batcher(run.config.inference.slots)
     engine.load(
         Weights(version=run.trainer.state.version, values=run.trainer.versions[run.trainer.state.version])
@@ -39,7 +39,16 @@ def test_company_order_and_lanes_change_no_bit(local, name, device):
     requests = [group.request() for group in run.groups]
     alone = [answers(run, [request], device, 1)[0] for request in requests]
     assert all(map(np.array_equal, answers(run, requests[::-1], device, 2), alone))
-    assert np.concatenate(alone) == pytest.approx(np.concatenate(answers(run, requests, "cpu", 1)), abs=0.02)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["continuous", "image", "standard_image", "recurrent", "oac"])
+def test_a_gpu_answers_as_a_cpu_does(local, name):
+    run = local(*TASKS[name], device="cuda")
+    run.update()
+    requests = [group.request() for group in run.groups]
+    cpu, cuda = (np.concatenate(answers(run, requests, device, 1)) for device in ("cpu", "cuda"))
+    assert cuda == pytest.approx(cpu, abs=0.02)
 
 
 def test_a_request_waits_for_its_version_and_a_batch_waits_for_nothing(local):
@@ -48,14 +57,6 @@ def test_a_request_waits_for_its_version_and_a_batch_waits_for_nothing(local):
         batcher.add(Waiting(b"", group.request().model_copy(update={"version": version}), 0))
     taken = [[waiting.request.group for waiting in batcher.take(loaded)] for loaded in ([0], [0], [0, 1])]
     assert taken == [[1, 2], [], [0]] and len(batcher) == 1
-
-
-def test_the_quick_pass_equals_the_modules(local):
-    run = local(*TASKS["continuous"])
-    run.update()
-    policy, [observations] = run.trainer.policy, run.groups[0].request().observations
-    expected = policy([torch.tensor(observations)], None)[0].detach().numpy()
-    assert policy.quick_forward()(torch.tensor(observations)) == pytest.approx(expected, abs=1e-5)
 
 
 @needs_gpu

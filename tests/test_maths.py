@@ -1,20 +1,15 @@
 """GAE, PPO and the distributions, against known answers."""
 
-import platform
-import threading
-
 import numpy as np
 import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
 import rollcast
-from rollcast_learner.adam import Adam
+from rollcast_learner.descent import Descent, Slice
 from rollcast_learner.horizon import Horizon
-from rollcast_learner.ppo import RewardScaler
-from rollcast_policy import kernels
+from rollcast_learner.ppo import RewardScaler, clipped_objective
 from rollcast_policy.distributions import ActionDistribution
-from rollcast_policy.layers import mlp, run_towers
 from rollcast_policy.memory import Memory, cut_sequences
 from rollcast_policy.normaliser import RunningMoments
 from rollcast_proto.messages import End
@@ -106,6 +101,25 @@ def test_lag_1_clips_against_the_present_policy_not_the_one_that_acted(local, me
     assert not np.array_equal(*run.trainer.versions.values())
 
 
+def test_the_clipped_objective_by_hand():
+    ratio = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1], requires_grad=True)
+    objective = clipped_objective(ratio, torch.tensor([2.0, -2.0, 2.0, -2.0, 3.0]), clip=0.2)
+    assert objective.tolist() == pytest.approx([2.4, -3.0, 1.0, -1.6, 3.3])
+    assert torch.autograd.grad(objective.sum(), ratio)[0].tolist() == [0, -2, 2, 0, 3]
+
+
+def test_lag_1_weighs_each_step_by_the_present_policy_over_the_one_that_acted(local):
+    """Two steps of reward 1 and 0 with γ = 0 have standardised advantages of ±1/√2, and every ratio is 1."""
+    settings = ("env.count=1", "rollout.horizon=2", "rollout.lag=1", "ppo.epochs=1", "ppo.gamma=0")
+    for likelier, weights in [((2, 0.5), (2, 0.5)), ((1e6, 1), (np.exp(4.6), 1))]:
+        run = local(env("Endless"), *settings)
+        [fragment] = run.collect()
+        fragment.rewards = np.array([[1.0], [0.0]])
+        fragment.log_probs = fragment.log_probs - np.log(np.float32(likelier))[:, None]
+        figures = run.trainer._algorithm.update(Horizon(run.config, run.spec, [fragment]))
+        assert figures["policy_loss"] == pytest.approx(-(weights[0] - weights[1]) / 2 / 2**0.5, rel=1e-4)
+
+
 def test_a_minibatch_of_one_step_is_finite(local):
     row = local("CartPole-v1", "env.count=1", "rollout.horizon=5", "ppo.minibatch=1").update()
     assert np.isfinite([row["policy_loss"], row["value_loss"]]).all()
@@ -161,7 +175,8 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
     random = np.random.default_rng(0)
     heads = np.repeat(random.standard_normal((1, 11), np.float32), 20_000, 0)
     masks = np.repeat([[1, 1, 1, 0, 1, 1, 1, 0, 1]], 20_000, 0).astype(bool)
-    actions, sampled = distribution.sample(heads, np.log(np.float32([0.5, 0.5])), masks, random)
+    distribution.draw_noise(random, noise := np.empty_like(heads))
+    actions = distribution.sample(*map(torch.tensor, (heads, masks, noise))).detach().numpy()
     log_probs, entropy = distribution.evaluate(*map(torch.tensor, (heads, masks, actions)))
     logits = torch.tensor(np.where(masks[0], heads[0, 2:], -np.inf)).split([2, 3, 2, 2])
     parts = [Normal(torch.tensor(mean), 0.5) for mean in heads[0, :2]] + [
@@ -170,56 +185,18 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
     expected = sum(
         part.log_prob(torch.tensor(column)) for part, column in zip(parts, actions.T, strict=True)
     ).numpy()
-    assert sampled == pytest.approx(expected, abs=1e-4) and log_probs.detach().numpy() == pytest.approx(
-        expected, abs=1e-4
-    )
+    assert log_probs.detach().numpy() == pytest.approx(expected, abs=1e-4)
     assert entropy.item() == pytest.approx(sum(part.entropy() for part in parts).item(), abs=1e-4)
     assert np.bincount(actions[:, 3].astype(int)) / 20_000 == pytest.approx(parts[3].probs.numpy(), abs=0.01)
     assert actions[:, :2].std(0) == pytest.approx(0.5, abs=0.01)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu", "none"])
-@pytest.mark.parametrize("shape", [(5, 3, 4), (512, 16, 128), (512, 128, 16)])
-@pytest.mark.parametrize("wide", [False, True])
-def test_the_quick_dense_layers_have_torchs_gradients(monkeypatch, activation, shape, wide):
-    monkeypatch.setattr(kernels, "_AVX512", wide)
-    monkeypatch.setattr(kernels, "_HAS_ONEDNN", wide and platform.machine() == "x86_64")
-    torch.manual_seed(0)
-    layers, x = mlp([*shape[1:], shape[1]], activation), torch.randn(shape[:2], requires_grad=True)
-    for parameter in layers.parameters():
-        torch.nn.init.normal_(parameter, std=0.2)
-    plain, bend = x, {"tanh": torch.tanh, "relu": torch.relu, "none": torch.clone}[activation]
-    for layer in layers:
-        plain = bend(plain @ layer.weight.T + layer.bias)
-    outer, inputs = torch.randn_like(plain), [x, *layers.parameters()]
-    torch.testing.assert_close(
-        torch.autograd.grad(layers(x), inputs, outer),
-        torch.autograd.grad(plain, inputs, outer),
-        atol=1e-3,
-        rtol=1e-3,
-    )
-
-
-def test_the_side_thread_changes_no_bits(monkeypatch):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    towers = [mlp([8, 64, 64], kind) for kind in ("tanh", "relu")]
-    x = torch.randn(1024, 8, requires_grad=True)
-    parameters = [torch.nn.init.normal_(parameter) for tower in towers for parameter in tower.parameters()]
-    results = []
-    for enabled in (False, True):
-        monkeypatch.setattr(kernels.side_thread, "enabled", enabled)
-        first, second = run_towers(towers, [x, x])
-        results.append([first, second, *torch.autograd.grad((first * second).sum(), [x, *parameters])])
-    assert any(thread.name.startswith("tower") for thread in threading.enumerate())
-    assert all(map(torch.equal, *results))
-
-
 def test_adam_with_clipping_matches_torch():
     ours, theirs = (torch.linspace(-2, 2, 7).requires_grad_() for _ in range(2))
-    adam, reference = Adam([ours], 1e-5), torch.optim.Adam([theirs], 0.1, eps=1e-5)
+    descent = Descent(lambda: ((ours**4).sum(), [ours.sum()]), 1, [ours], 1e-5)
+    reference = torch.optim.Adam([theirs], 0.1, eps=1e-5)
     for _ in range(30):
-        adam.minimise((ours**4).sum(), 0.1, max_norm=0.5)
+        descent.step([Slice(1, [])], 0.1, max_norm=0.5)
         reference.zero_grad()
         (theirs**4).sum().backward()
         torch.nn.utils.clip_grad_norm_([theirs], 0.5)

@@ -33,7 +33,7 @@ def fragment(grant, rewards, horizon):
         incarnation=grant.incarnation, group=grant.group, lease=grant.lease, horizon=horizon,
         frames=[np.zeros((LENGTH + 1, 1, 4), np.float32)], finals=[np.zeros((0, 4), np.float32)], masks=None,
         actions=zeros[..., None], log_probs=zeros, values=zeros, rewards=np.array(rewards, float)[:, None],
-        ends=zeros.astype(np.uint8), first_state=None, last_state=None, final_states=None,
+        ends=zeros.astype(np.uint8), active=zeros == 0, first_state=None, last_state=None, final_states=None,
         seeds=np.zeros(1, np.int64), ages=np.array([(horizon + 1) * LENGTH]),
     )  # fmt: skip
 
@@ -59,9 +59,7 @@ class World:
         del self.trained[version:]
         self.incarnation += 1
         self.learner = Coordinator(self.incarnation, self.config, Pedigree(spec=SPEC), (1, 1), self.now)
-        self.learner.begin(
-            m.Start(config=self.config, spec=SPEC, state_size=0), self.versions(version), points, self.now
-        )
+        self.learner.begin(self.config, SPEC, 0, self.versions(version), points, self.now)
         for peer in list(self.workers):
             self.drop(peer)
 
@@ -70,10 +68,11 @@ class World:
             v: np.zeros(1, np.float32) for v in range(max(0, newest - self.config.rollout.lag), newest + 1)
         }
 
-    def join(self, replica):
+    def join(self, kind):
+        """`kind` is server, replica or both."""
         self.peers += 1
         worker = {
-            "replica": replica,
+            "kind": kind,
             "in": [],
             "out": [],
             "groups": {},
@@ -83,8 +82,8 @@ class World:
         self.workers[str(self.peers).encode()] = worker
         worker["out"].append(
             m.ReplicaHello(name="", address=str(self.peers), cuda=False)
-            if replica
-            else m.ServerHello(name="")
+            if kind == "replica"
+            else m.ServerHello(name="", own_inference=kind == "both")
         )
 
     def drop(self, peer):
@@ -96,8 +95,8 @@ class World:
             return self.learner.lost(peer, self.now)
         try:
             self.learner.receive(peer, message, self.now)
-        except ProtocolError:
-            assert not isinstance(message, m.Fragment) or peer in self.learner.servers
+        except ProtocolError as error:  # only a second report is out of place; all else is merely stale
+            assert isinstance(message, m.Report) and self.learner.servers[peer].admitted, error
         if not isinstance(message, m.ServerHello | m.ReplicaHello):
             self.history.append((peer, message))
 
@@ -135,14 +134,17 @@ class World:
                     version=version,
                     observations=[],
                 )
-                self.requests.append(Waiting(peer, request, self.now))
+                waiting = Waiting(peer, request, self.now)
+                worker["batcher"].add(waiting) if worker["kind"] == "both" else self.requests.append(waiting)
 
-    def answer(self, worker):
+    def receive_requests(self, worker):
         self.chance.shuffle(self.requests)
         for waiting in self.requests[:8]:
             if waiting.request.incarnation == worker.get("incarnation"):
                 worker["batcher"].add(waiting)
         self.requests = self.requests[4:50]  # so some arrive twice, and some never
+
+    def answer(self, worker):
         assert len(worker["batcher"]) <= GROUPS
         batch = worker["batcher"].take(worker["loaded"])
         assert len({waiting.request.group % self.slots for waiting in batch}) == len(batch)
@@ -166,7 +168,8 @@ class World:
                 self.deliver(peer, worker["out"].pop(0))
             if worker["in"] and self.chance.random() < 0.6:
                 self.obey(worker, worker["in"].pop(0))
-            self.answer(worker) if worker["replica"] else self.ask(peer, worker)
+            self.receive_requests(worker) if worker["kind"] == "replica" else self.ask(peer, worker)
+            self.answer(worker)
         rollouts = self.learner.rollouts
         assert rollouts.queued <= GROUPS * (self.config.rollout.lag + 1)
         if self.chance.random() < 0.5 and (whole := rollouts.take()):
@@ -180,8 +183,8 @@ class World:
         self.learner.outbox.clear()
 
     def disturb(self, how):
-        if how in ("server", "replica"):
-            self.join(how == "replica")
+        if how in ("server", "replica", "both"):
+            self.join(how)
         elif how == "drop" and self.workers:
             self.drop(self.chance.choice(list(self.workers)))
         elif how == "repeat" and self.history:
@@ -191,12 +194,12 @@ class World:
             self.deliver(self.chance.choice(list(self.workers)) if stale else peer, message)
         elif how == "restart":
             self.restart_learner()
-            self.join(False)
-            self.join(True)
+            self.join("server")
+            self.join("replica")
 
 
 DISTURBANCES = st.sampled_from(
-    ["server", "server", "replica", "drop", "drop", "repeat", "repeat", "repeat", "restart"]
+    ["server", "server", "replica", "both", "drop", "drop", "repeat", "repeat", "repeat", "restart"]
 )
 
 
@@ -280,9 +283,28 @@ def test_a_server_with_another_env_is_turned_away(change, words):
 
 def test_a_mixed_fleet_is_allowed_but_not_exact():
     learner = Coordinator(1, BASE, Pedigree(spec=SPEC), (1, 1), 0)
-    learner.begin(m.Start(config=BASE, spec=SPEC, state_size=0), {0: np.zeros(1)}, [None] * GROUPS, 0)
+    learner.begin(BASE, SPEC, 0, {0: np.zeros(1)}, [None] * GROUPS, 0)
     for peer in (b"avx2", b"avx512"):
         learner.receive(peer, m.ReplicaHello(name="", address="", cuda=False), 0)
         learner.receive(peer, m.Ready(incarnation=1, probe=peer.decode()), 0)
     assert sum(isinstance(message, m.Weights) for _, message in learner.outbox) == 2
     assert "different bits" in learner.pedigree.inexact[0]
+
+
+def test_a_server_with_no_replica_gives_its_groups_to_one_that_has_its_own():
+    world = World(0, 0, 1)
+    world.join("server")
+    world.join("replica")
+    while not world.workers[b"1"]["groups"]:
+        world.work()
+    world.drop(b"2")
+    world.join("both")
+    for _ in range(5000):
+        world.work()
+    assert len(world.trained) == HORIZONS and not world.workers[b"1"]["groups"]
+
+
+def test_workers_get_only_the_settings_that_they_need_and_that_are_set():
+    settings = m.worker_settings(BASE)
+    assert "ppo" not in settings and "policy" not in settings and "vector" not in settings["env"]
+    assert m.Inspect(settings=settings, probe=False).read_config().env == BASE.env

@@ -1,5 +1,6 @@
 """The first promise, over real processes. The reference is the same run in one process, with no sockets."""
 
+import os
 import signal
 
 import psutil
@@ -8,6 +9,7 @@ import pytest
 from benchmarks import runs
 from benchmarks.chaos import ROLES, train_in_chaos
 from rollcast_runtime.runfolder import read_json
+from tests.support.cluster import alive
 from tests.support.tasks import TASKS, arguments
 
 
@@ -17,39 +19,106 @@ def reference(local, name, *assignments):
     return runs.outcome(run.out)
 
 
+OWN = None
+"""In place of a number of replicas: each env server hosts its own."""
+
+
 @pytest.mark.parametrize(
     ("name", "slots", "layouts"),
     [
-        pytest.param(name, slots, [(1, 1), (2, 2), (4, 1)], marks=[pytest.mark.long] * (slots > 1))
+        pytest.param(
+            name, slots, [(1, 1), (2, 2), (4, OWN), (1, OWN)], marks=[pytest.mark.long] * (slots > 1)
+        )
         for name in ("discrete", "continuous", "image")
         for slots in (1, 4)
     ]
-    + [(name, 4, [(4, 2)]) for name in ("standard_image", "recurrent", "lag", "sac", "oac")],
+    + [
+        (name, 4, [(4, 2), (2, OWN)])
+        for name in ("standard_image", "recurrent", "vector", "lag", "sac", "oac")
+    ],
 )
 def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layouts):
     settings = ("steps=1024", f"inference.slots={slots}")
     expected = reference(local, name, *settings)
     for servers, replicas in layouts:
         out = tmp_path / f"{servers}-{replicas}"
-        summary = runs.train(
-            out, *arguments(name, *settings), "--env-servers", servers, "--inference-servers", replicas
-        )
+        layout = ["--env-servers", servers, *(["--inference-servers", replicas] if replicas else [])]
+        summary = runs.train(out, *arguments(name, *settings), *layout, "--device", "cpu")
         assert runs.outcome(out) == expected
         assert summary["exact"]
         status = read_json(out / "status.json")
         assert [len(server["groups"]) for server in status["env_servers"]] == [4 // servers] * servers
-        assert len(status["replicas"]) == replicas
+        assert len(status["replicas"]) == len(runs.services(out, "inference")) == (replicas or servers)
     assert reference(local, name, *settings, "seed=1")[0] != expected[0]
 
 
+@pytest.mark.parametrize("name", ["vector", "image"])
+def test_any_number_of_cores(local, cluster, name):
+    one_core = {min(os.sched_getaffinity(0))}
+    launcher = cluster.train(
+        *arguments(name, "steps=1024"), preexec_fn=lambda: os.sched_setaffinity(0, one_core)
+    )
+    assert launcher.wait(120) == 0
+    assert runs.outcome(cluster.out) == reference(local, name, "steps=1024")
+    assert len(runs.services(cluster.out, "env-server")) == 1
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
+    """The run is endless, so that each kill is seen. The reference then goes as far."""
+    settings = ("steps=1e9", "ppo.anneal_lr=false", f"rollout.lag={lag}", "checkpoint.every_seconds=0.1")
+    cluster.train(*arguments("discrete", *settings), "--env-servers", 1, "--bind", cluster.address)
+    bare = cluster.start("env-server", "--learner", cluster.address, "--workers", 1)
+
+    def both_step():
+        status = read_json(cluster.out / "status.json") or {}
+        names = {f"{server['name']}".rpartition(":")[2] for server in status.get("env_servers", [])}
+        return cluster.holdings() == [2, 2] and all(alive(int(pid)) for pid in (status["pid"], *names))
+
+    def bare_server():
+        [nursery] = psutil.Process(bare.pid).children()
+        return nursery.children()[0].pid
+
+    victims = [
+        lambda: runs.services(cluster.out, "env-server")[0]["pid"],
+        lambda: runs.services(cluster.out, "inference")[-1]["pid"],
+        bare_server,
+        lambda: runs.services(cluster.out, "learner")[0]["pid"],
+    ]
+    for victim in [*victims, None]:
+        runs.wait_for(both_step, "both kinds of server to hold groups")
+        cluster.wait_for_updates(runs.updates(cluster.out) + 3)
+        if victim:
+            os.kill(pid := victim(), signal.SIGKILL)
+            runs.wait_for(lambda pid=pid: not alive(pid), "its death")
+    cluster.processes[0].terminate()
+    assert cluster.processes[0].wait(60) == 143
+    run = local(*TASKS["discrete"], *settings[:3])
+    run.finish(cluster.summary["updates"])
+    assert runs.outcome(cluster.out) == runs.outcome(run.out)
+    assert cluster.summary["exact"] and cluster.summary["recoveries"] >= 3
+
+
 @pytest.mark.parametrize(
-    ("name", "faults"),
-    [("lag", 9), *(pytest.param(name, 6, marks=pytest.mark.long) for name in ("recurrent", "sac", "oac"))],
+    ("name", "faults", "own"),
+    [
+        ("lag", 9, False),
+        ("lag", 6, True),
+        ("vector", 6, True),
+        *(pytest.param(name, 6, False, marks=pytest.mark.long) for name in ("recurrent", "sac", "oac")),
+        *(pytest.param(name, 6, True, marks=pytest.mark.long) for name in ("continuous", "image", "sac")),
+    ],
 )
-def test_chaos(local, tmp_path, name, faults):
+def test_chaos(local, tmp_path, name, faults, own):
     out, steps = tmp_path / "run", "steps=12800"
     hits = train_in_chaos(
-        out, arguments(name, steps), updates=30, faults=faults, seed=len(name), longest_pause=3
+        out,
+        arguments(name, steps),
+        updates=30,
+        faults=faults,
+        seed=len(name),
+        longest_pause=3,
+        own_inference=own,
     )
     assert {role for role, _ in hits} == set(ROLES)
     assert runs.outcome(out) == reference(local, name, steps)

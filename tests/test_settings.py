@@ -1,11 +1,15 @@
 """Configs as people save and type them."""
 
+import os
+
 import pytest
 
 from rollcast.run_settings import gather_settings, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_proto.resolve import resolve
 from rollcast_proto.settings import MAX_FILE_BYTES, read_settings, to_toml
+from tests.support.cluster import rollcast
+from tests.support.envs import env
 from tests.support.inprocess import resolved, settings_for
 
 TEXTS = {
@@ -89,14 +93,39 @@ def test_changing_the_count_alone_gives_a_valid_config(count, memory):
 def test_atari_pixels_are_standardised_unless_the_network_is_the_users_or_normalising_is_off():
     spec = resolved(settings_for("PongNoFrameskip-v4"))[1]
     asked = [{}, {"factory": "mine:Encoder"}, {"normalize_obs": False}]
-    configs = [resolve({"policy": policy}, spec, cuda=False, cores=1) for policy in asked]
+    configs = [resolve({"policy": policy}, spec, cuda=False) for policy in asked]
     assert [config.policy.standard_pixels for config in configs] == [True, False, False]
 
 
-def test_cuda_gets_slots():
-    settings = settings_for("CartPole-v1", "env.count=8192")
-    spec = resolved(settings)[1]
-    assert [resolve(settings, spec, cuda=cuda, cores=2).inference.slots for cuda in (False, True)] == [1, 128]
+def test_cuda_gets_more_slots_and_no_threads():
+    settings = settings_for("CartPole-v1", "env.count=8192", "ppo.minibatch=4096")
+    cpu, cuda = (resolve(settings, resolved(settings)[1], cuda=cuda) for cuda in (False, True))
+    assert (cpu.inference.slots, cuda.inference.slots) == (1, 128)
+    assert (cpu.learner.threads, cuda.learner.threads) == (8, 1)
+
+
+@pytest.mark.parametrize(
+    ("task", "groups"),
+    [
+        (("CartPole-v1",), 4),
+        (("Hopper-v5",), 4),
+        (("Hopper-v5", "env.count=256"), 64),
+        (("Hopper-v5", "env.count=4096"), 64),
+        ((env("Cue"),), 8),
+        (("CartPole-v1", "env.vector=true", "env.count=64"), 2),
+    ],
+)
+def test_there_are_groups_for_many_cores(task, groups):
+    assert resolved(settings_for(*task))[0].groups == groups
+
+
+def test_no_default_follows_the_cores():
+    one_core = {min(os.sched_getaffinity(0))}
+    printed = [
+        rollcast("config", env("Dot"), preexec_fn=limit).stdout
+        for limit in (None, lambda: os.sched_setaffinity(0, one_core))
+    ]
+    assert printed[0] == printed[1] and "threads = 4" in printed[0]
 
 
 def test_durations():

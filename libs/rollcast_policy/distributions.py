@@ -48,7 +48,8 @@ class ActionDistribution(nn.Module):
     def mode(self, heads: Tensor, masks: Tensor | None) -> Tensor:
         if not self._grid.size:
             return heads
-        return torch.cat([heads[:, : self._means], self._logits(heads, masks).argmax(2).float()], 1)
+        choices = self._logits(heads, masks).argmax(2).float()
+        return torch.cat([heads[:, : self._means], choices], 1) if self._means else choices
 
     def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
         """Fill `noise` [B, width]: normal for each mean, and Gumbel for each logit."""

@@ -16,7 +16,7 @@ PIXEL_CLIP = 5.0
 
 def _float_picture(x: Tensor) -> Tensor:
     # Transposed while still bytes: convolutions are fastest with the channels last.
-    return x.permute(0, 2, 3, 1).contiguous().to(torch.float32, copy=True).permute(0, 3, 1, 2)
+    return x.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True)
 
 
 class _Pixels(nn.Module):

@@ -15,12 +15,14 @@ CUDA_ROWS = 4096
 CPU_ROWS = 64
 CPU_PASS_PRODUCTS = 300_000
 """On a CPU a forward pass takes as many groups as cost less than calling it: so many rows, or products."""
+LEAST_CPU_ROWS = 8
+"""With fewer, a pass through a large network spends most of its time on fetching the weights."""
 
 LEAST_GROUPS = 4
 MOST_GROUPS = 64
 
 SLICE_PRODUCTS = 2_000_000
-PICTURE_SLICE_ROWS = 32
+PICTURE_SLICE_ROWS = 64
 MOST_SLICES = 8
 """A slice of a minibatch is worth a thread once a pass over it has so many products, or pictures."""
 
@@ -36,12 +38,17 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool) -> Config:
     if draft.policy.recurrent != "none":
         minibatch = max(minibatch, draft.rollout.horizon)
     trained_rows = minibatch if draft.algo == "ppo" else draft.sac.batch
-    pass_rows = CUDA_ROWS if cuda else _cpu_pass_rows(draft, spec)
+    # On a CPU there are usually two servers or more, and each pays for every slot, filled or not.
+    slots = (
+        min(groups, CUDA_ROWS // group_size)
+        if cuda
+        else min(groups // 2, _cpu_pass_rows(draft, spec) // group_size)
+    )
     derived = {
         "atari": {"sticky_actions": spec.sticky_actions},
         "ppo": {"minibatch": minibatch},
         "learner": {"threads": 1 if cuda else _default_threads(draft, spec, trained_rows)},
-        "inference": {"slots": max(1, min(groups, pass_rows // group_size))},
+        "inference": {"slots": max(1, slots)},
     }
     config = validate(merge(base, derived, settings, {"env": {"group_size": group_size}}))
     (_check_on_policy if config.algo == "ppo" else _check_off_policy)(config, spec)
@@ -70,8 +77,8 @@ def _products(config: Config, spec: EnvSpec) -> int:
 
 def _cpu_pass_rows(config: Config, spec: EnvSpec) -> int:
     if spec.has_images or config.policy.factory:
-        return 1
-    return min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec))
+        return LEAST_CPU_ROWS
+    return max(LEAST_CPU_ROWS, min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec)))
 
 
 def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:

@@ -5,7 +5,6 @@ from tests.support.envs import env
 
 SMALL = ("env.count=8", "env.group_size=2", "rollout.horizon=16", "ppo.epochs=2", "ppo.minibatch=64")
 OFF_POLICY = ("policy.hidden=[32,32]", "sac.batch=32", "sac.warmup_steps=200", "sac.updates_per_step=0.05")
-# With pictures, unset threads follow the cores, and an in-process run counts only one.
 IMAGE = (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2")
 TASKS = {
     "discrete": ("CartPole-v1", *SMALL),
@@ -13,6 +12,7 @@ TASKS = {
     "image": IMAGE,
     "standard_image": (*IMAGE, "policy.normalize_pixels=true"),
     "recurrent": (env("Recall"), *SMALL, "policy.recurrent=lstm"),
+    "vector": ("CartPole-v1", *SMALL, "env.vector=true", "learner.threads=3"),
     "lag": ("CartPole-v1", *SMALL, "rollout.lag=1"),
     "sac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=sac", "sac.buffer=1500"),
     "oac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=oac"),

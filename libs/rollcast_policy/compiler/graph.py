@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import runpy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,13 @@ def _model_class() -> Any:
 _Model = _model_class()
 
 
+def open_session(model: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # more would change the bits
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 class Unsupported(Exception):
     """The function does something that cannot be replayed, so torch has to run it."""
 
@@ -74,17 +81,17 @@ class Graph:
         self.nodes[name := f"value{len(self.nodes)}"] = Node(kind, inputs, attributes)
         return name
 
-    def session(self, outputs: Mapping[str, Tensor]) -> Any:
-        """A session that computes `outputs` on its caller's thread. Whatever they do not need is left out."""
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # more would change the bits
-        options.log_severity_level = 4
+    def session(self, outputs: Mapping[str, Tensor], frozen: Collection[str] = ()) -> Any:
+        """A session that computes `outputs` on its caller's thread. Whatever they do not need is left out.
+
+        The `frozen` inputs become constants, with the values that they have now.
+        """
         try:
-            return onnxruntime.InferenceSession(self._serialise(outputs), options, ["CPUExecutionProvider"])
+            return open_session(self._serialise(outputs, frozen))
         except (runtime_errors.NotImplemented, runtime_errors.InvalidGraph) as error:
             raise Unsupported(str(error)) from None
 
-    def _serialise(self, outputs: Mapping[str, Tensor]) -> bytes:
+    def _serialise(self, outputs: Mapping[str, Tensor], frozen: Collection[str]) -> bytes:
         needed = set(outputs)
         for name, node in reversed(self.nodes.items()):
             if name in needed:
@@ -94,11 +101,11 @@ class Graph:
         graph.name = "recorded"
         for ports, tensors in ((graph.input, self.inputs), (graph.output, outputs)):
             for name, tensor in tensors.items():
-                if name in needed:
+                if name in needed and name not in frozen:
                     shape = {"dim": [{"dim_value": size} for size in tensor.shape]}
                     described = {"elem_type": ELEMENT_TYPES[tensor.dtype], "shape": shape}
                     ports.add(name=name, type={"tensor_type": described})
-        for name, tensor in self.constants.items():
+        for name, tensor in (self.constants | {name: self.inputs[name] for name in frozen}).items():
             if name in needed:
                 graph.initializer.add(
                     name=name,

@@ -74,7 +74,8 @@ def _comparison(kind: str) -> Callable[..., str]:
 
 
 _SAME_MEANING = {
-    "abs": "Abs", "div": "Div", "exp": "Exp", "log": "Log", "logical_and": "And", "logical_not": "Not",
+    "abs": "Abs",
+    "bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "div": "Div", "exp": "Exp", "log": "Log", "logical_and": "And", "logical_not": "Not",
     "logical_or": "Or", "maximum": "Max", "minimum": "Min", "mul": "Mul", "neg": "Neg",
     "reciprocal": "Reciprocal", "relu": "Relu", "sgn": "Sign", "sigmoid": "Sigmoid", "sqrt": "Sqrt", "tanh": "Tanh",
 }  # fmt: skip
@@ -161,6 +162,9 @@ def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: f
 @translates("mm")
 def _mm(emit: Emitter, a: Tensor, b: Tensor, bias: Tensor | None = None) -> str:
     plain_a, plain_b = emit.transposed_from(a), emit.transposed_from(b)
+    if plain_a and not plain_b and bias is None and len(a) > 2 * b.shape[1]:
+        # A first layer's weight gradient: the product is twice as quick with its long side along the rows.
+        return emit("Transpose", emit("Gemm", b, plain_a, transA=True), perm=[1, 0])
     operands = [plain_a or a, plain_b or b, *([] if bias is None else [bias])]
     return emit("Gemm", *operands, transA=bool(plain_a), transB=bool(plain_b))
 
@@ -168,6 +172,27 @@ def _mm(emit: Emitter, a: Tensor, b: Tensor, bias: Tensor | None = None) -> str:
 @translates("addmm")
 def _addmm(emit: Emitter, bias: Tensor, a: Tensor, b: Tensor) -> str:
     return _mm(emit, a, b, bias)
+
+
+@translates("convolution")
+def _convolution(
+    emit: Emitter,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> str:
+    if transposed or not len(stride) == len(padding) == len(dilation) == x.ndim - 2:
+        raise Unsupported("this form of convolution")
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    return emit(
+        "Conv", *operands, strides=stride, pads=[*padding, *padding], dilations=dilation, group=groups
+    )
 
 
 @translates("sum")
@@ -283,7 +308,7 @@ def _select(emit: Emitter, x: Tensor, dim: int, index: int) -> str:
 
 @translates("cat")
 def _cat(emit: Emitter, tensors: Sequence[Tensor], dim: int = 0) -> str:
-    return emit("Concat", *(tensor for tensor in tensors if tensor.numel()), axis=dim)
+    return emit("Concat", *tensors, axis=dim)
 
 
 @translates("stack")

@@ -18,13 +18,15 @@ Inputs = Sequence[Tensor | None]
 
 
 class Program:
-    """`function`, for inputs shaped like `examples`. Whether it is compiled never depends on their values.
+    """`function`, for inputs shaped like `examples`. Python's numbers in it are fixed as they are now.
 
-    It reads weights where they lie, so it follows changes to them in place. Python's numbers are fixed.
+    It reads weights where they lie, so it follows changes to them in place. A `frozen` one instead copies
+    them into the layout that is quickest, which convolutions need, and holds only until they change.
     """
 
-    def __init__(self, function: Function, examples: Inputs) -> None:
+    def __init__(self, function: Function, examples: Inputs, frozen: bool = False) -> None:
         self._function = function
+        self._frozen = frozen
         self._session: Any = None
         try:
             self._compile(examples)
@@ -35,29 +37,39 @@ class Program:
     def compiled(self) -> bool:
         return self._session is not None
 
+    def refresh(self) -> None:
+        """Take the weights as they are now. A frozen program must be bound again afterwards."""
+        if self._frozen and self.compiled:
+            self._session = self._graph.session(self._outputs, self._weights)
+
     def bind(self, inputs: Inputs, outputs: Sequence[Tensor]) -> Callable[[], None]:
         """A call that fills `outputs` from `inputs`. Several may run at once."""
-        if self._session is None:
+        if not self.compiled:
             return partial(run_in_torch, self._function, inputs, outputs)
-        sources: dict[str | None, Any] = {**self._sources, **dict(zip(self._inputs, inputs, strict=True))}
+        sources: dict[Any, Any] = self._weights | dict(zip(self._inputs, inputs, strict=True))
         binding = self._session.io_binding()
         for port in self._session.get_inputs():
             binding.bind_input(port.name, *_place(sources[port.name]))
         for name, tensor in zip(self._outputs, outputs, strict=True):
             binding.bind_output(name, *_place(tensor))
-        return partial(self._replay, binding, (inputs, outputs))
-
-    def _replay(self, binding: Any, kept_alive: object) -> None:
-        self._session.run_with_iobinding(binding)
+        return partial(_replay, self._session, binding, (sources, outputs))
 
     def _compile(self, examples: Inputs) -> None:
         recording = Recording()
         self._inputs = [None if tensor is None else recording.name_of(tensor) for tensor in examples]
         results = recording.run(self._function, examples)
-        graph = recording.graph
-        self._outputs = [graph.node("Identity", recording.name_of(tensor)) for tensor in results]
-        self._sources: dict[Any, Tensor] = graph.inputs
-        self._session = graph.session(dict(zip(self._outputs, results, strict=True)))
+        self._graph = graph = recording.graph
+        self._outputs = {graph.node("Identity", recording.name_of(t)): t.detach() for t in results}
+        self._weights: dict[Any, Tensor] = {
+            name: t for name, t in graph.inputs.items() if name not in self._inputs
+        }
+        if not (self._frozen or all(weight.is_contiguous() for weight in self._weights.values())):
+            raise Unsupported("a weight that is not contiguous")
+        self._session = graph.session(self._outputs, self._weights if self._frozen else ())
+
+
+def _replay(session: Any, binding: Any, kept_alive: object) -> None:
+    session.run_with_iobinding(binding)
 
 
 def run_in_torch(function: Function, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:

@@ -1,7 +1,6 @@
 """Watching a function run once, and writing down each operation that torch carries out."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,10 +29,9 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.graph = Graph()
         self.problem: str | None = None
-        self._names: dict[int, str] = {}
-        self._kept: list[Tensor] = []  # so that no id or address is used twice
-        self._views: Counter[int] = Counter()  # by the address of their storage
-        self._made: set[int] = set()  # the storage of values that were computed
+        self._names: dict[int, str | None] = {}  # by id; None once a change to another view has outdated it
+        self._views: dict[int, list[Tensor]] = {}  # by storage. Keeping them also keeps their ids unique.
+        self._outside: set[int] = set()  # the storage of the graph's inputs
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -48,13 +46,13 @@ class Recording(TorchDispatchMode):
 
     def name_of(self, tensor: Tensor) -> str:
         if id(tensor) not in self._names:
-            if not tensor.is_contiguous():
-                raise Unsupported("a weight that is not contiguous")
-            if _address(tensor) in self._made:
+            if _storage(tensor) in self._views.keys() - self._outside:
                 raise Unsupported("a view that was made out of sight")
+            self._outside.add(_storage(tensor))
             self._remember(tensor, self.graph.input(tensor))
-            self._views[_address(tensor)] += 1  # its owner sees it too
-        return self._names[id(tensor)]
+        if (name := self._names[id(tensor)]) is None:
+            raise Unsupported("a change in place that shows through another view")
+        return name
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -68,11 +66,6 @@ class Recording(TorchDispatchMode):
     def _write_down(self, operation: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if operation in _CONSTANTS:
             return self._remember(result, self.graph.constant(result))
-        if operation.endswith("_"):
-            # A name stands for one value, so a change in place must not show through another view.
-            self.name_of(result)
-            if self._views[_address(result)] > 1:
-                raise Unsupported(f"{operation} on shared memory")
         translation = OPERATORS.get(operation.removesuffix("_"))
         if translation is None:
             raise Unsupported(operation)
@@ -82,17 +75,17 @@ class Recording(TorchDispatchMode):
         except TypeError:
             raise Unsupported(f"this form of {operation}") from None
         names = translation(emit, *args, **kwargs)
+        if operation.endswith("_"):
+            if _storage(result) in self._outside:
+                raise Unsupported("a change to a tensor from outside")
+            self._names.update(dict.fromkeys(map(id, self._views[_storage(result)])))
         for tensor, name in [(result, names)] if isinstance(names, str) else zip(result, names, strict=True):
-            if not self._views[_address(tensor)] and tensor.numel():
-                self._made.add(_address(tensor))
             self._remember(tensor, name)
 
     def _remember(self, tensor: Tensor, name: str) -> None:
-        if tensor.dtype not in ELEMENT_TYPES or tensor.layout != torch.strided:
-            raise Unsupported(f"a tensor of {tensor.dtype}")
-        if id(tensor) not in self._names:
-            self._kept.append(tensor)
-            self._views[_address(tensor)] += 1
+        if tensor.dtype not in ELEMENT_TYPES or not tensor.numel():
+            raise Unsupported(f"a tensor of {tensor.numel()} {tensor.dtype}")
+        self._views.setdefault(_storage(tensor), []).append(tensor)
         self._names[id(tensor)] = name
 
 
@@ -106,6 +99,8 @@ class _LeakWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _address(tensor: Tensor) -> int:
+def _storage(tensor: Tensor) -> int:
+    if tensor.layout != torch.strided:
+        raise Unsupported("a sparse tensor")
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage().data_ptr()

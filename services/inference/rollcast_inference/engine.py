@@ -36,8 +36,8 @@ class Engine:
         place = weights.version % len(self._policies)
         expect("weights", weights.values, np.dtype(np.float32), (self._weights[place].size,))
         self._weights[place].write(weights.values)
-        if self._cuda:
-            torch.cuda.synchronize()
+        for lane in self._lanes:
+            lane.refresh(self._policies[place])
         oldest = weights.version - len(self._policies) + 1
         self.versions = {v: policy for v, policy in self.versions.items() if oldest <= v < weights.version}
         self.versions[weights.version] = self._policies[place]

@@ -46,7 +46,14 @@ class Lane:
         self._landing = self._stage(torch.empty(rows, self._width + 2 + start.state_size))
         self._noise, *self._views = (tensor.numpy() for tensor in self._staged if tensor is not None)
         self._results = self._landing.numpy()
-        self._passes = {policy: self._prepare(policy) for policy in policies}
+        self._passes: dict[Policy, Callable[[], None]] = {}
+        self._prepare(policies, start)
+
+    def refresh(self, policy: Policy) -> None:
+        """Call this whenever the policy's weights have changed."""
+        program = self._programs[policy]
+        program.refresh()
+        self._passes[policy] = program.bind(self._staged, [self._landing])
 
     def start(self, policy: Policy, requests: Sequence[Request]) -> None:
         self._requests = requests
@@ -84,18 +91,16 @@ class Lane:
     def _stage(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _prepare(self, policy: Policy) -> Callable[[], None]:
-        return Program(partial(_act, policy), self._staged).bind(self._staged, [self._landing])
+    def _prepare(self, policies: Sequence[Policy], start: Start) -> None:
+        frozen = start.spec.has_images
+        self._programs = {policy: Program(partial(_act, policy), self._staged, frozen) for policy in policies}
 
 
 class CudaLane(Lane):
     """A pass on its own stream: pinned buffers in, a CUDA graph, pinned buffers out, and no waiting."""
 
-    def __init__(self, start: Start, policies: Sequence[Policy]) -> None:
-        self._stream = torch.cuda.Stream()
-        # A user's module may branch on its data or read it back, which a graph cannot record.
-        self._graphed = start.read_config().policy.factory is None
-        super().__init__(start, policies)
+    def refresh(self, policy: Policy) -> None:
+        torch.cuda.synchronize()
 
     def finish(self) -> list[Reply]:
         self._stream.synchronize()
@@ -104,7 +109,13 @@ class CudaLane(Lane):
     def _stage(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory()
 
-    def _prepare(self, policy: Policy) -> Callable[[], None]:
+    def _prepare(self, policies: Sequence[Policy], start: Start) -> None:
+        self._stream = torch.cuda.Stream()
+        # A user's module may branch on its data or read it back, which a graph cannot record.
+        graphed = start.read_config().policy.factory is None
+        self._passes = {policy: self._pass(policy, graphed) for policy in policies}
+
+    def _pass(self, policy: Policy, graphed: bool) -> Callable[[], None]:
         # Pictures stay bytes until they are on the device.
         inputs = [None if tensor is None else tensor.cuda() for tensor in self._staged]
         output = self._landing.cuda()
@@ -114,7 +125,7 @@ class CudaLane(Lane):
             for _ in range(3):  # libraries set themselves up in their first calls
                 compute()
         self._stream.synchronize()
-        if self._graphed:
+        if graphed:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=self._stream):
                 compute()

@@ -25,8 +25,11 @@ class Adam:
             g if g.dtype == p.dtype else g.to(p.dtype)
             for g, p in zip(gradients, self._parameters, strict=True)
         ]
+        # A dead unit's moments decay into denormal numbers, which are many times slower on Intel's CPUs.
+        torch.set_flush_denormal(True)
         torch._fused_adam_(
             self._parameters, typed, self._means, self._squares, [], self._steps,
             lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
             weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
+        torch.set_flush_denormal(False)

@@ -19,8 +19,8 @@ class Crew:
     So a helper that gets no core, on a busy machine, holds nothing up. A pool's futures would wait for it.
     """
 
-    def __init__(self) -> None:
-        self._most_helpers = usable_cores() - 1
+    def __init__(self, most_helpers: int) -> None:
+        self._most_helpers = most_helpers
         self._helpers = 0
         self._rounds: SimpleQueue[_Round] = SimpleQueue()
 
@@ -58,4 +58,4 @@ def _work(waiting: deque[Job], outcomes: SimpleQueue[BaseException | None]) -> N
             outcomes.put(None)
 
 
-crew = Crew()
+crew = Crew(usable_cores() - 1)
