@@ -1,8 +1,10 @@
-"""Scaling over env servers, uneven steps, growth with size, and the network's delay.
+"""Scaling over env servers, uneven steps, growth with size, the network's delay, and start-up.
 
-python -m benchmarks.scaling servers|uneven|growth|delay
+python -m benchmarks.scaling servers|uneven|growth|delay|link|start
 """
 
+import contextlib
+import statistics
 import sys
 import tempfile
 import time
@@ -57,19 +59,17 @@ def uneven(folder: Path) -> None:
         )
 
 
-def peak_memory(out: Path, *arguments: object) -> dict[str, float]:
-    """Train, and give each role's highest resident size in MB."""
+def peak_memory(out: Path, *arguments: object) -> dict[str, str]:
+    """Train, and give each role's highest resident size in MB, and how much of it is that process's alone."""
     launcher, peaks = runs.start("train", *arguments, "--out", out), {}
     while launcher.poll() is None:
         for service in runs.services(out):
-            try:
-                size = psutil.Process(service["pid"]).memory_info().rss / 1e6
-            except psutil.NoSuchProcess:
-                continue
-            peaks[service["role"]] = max(peaks.get(service["role"], 0), round(size))
-        time.sleep(0.05)
+            with contextlib.suppress(psutil.Error):
+                memory = psutil.Process(service["pid"]).memory_full_info()
+                peaks[service["role"]] = max(peaks.get(service["role"], (0, 0)), (memory.rss, memory.uss))
+        time.sleep(0.25)
     assert launcher.returncode == 0
-    return peaks
+    return {role: f"{rss / 1e6:.0f} ({own / 1e6:.0f} its own)" for role, (rss, own) in peaks.items()}
 
 
 def growth(folder: Path) -> None:
@@ -86,12 +86,31 @@ def growth(folder: Path) -> None:
         )
 
 
+def speed_over_links(folder: Path, round_trip_ms: float, own_inference: bool, *arguments: object) -> float:
+    """Three env servers behind a slow link each, with keys. The learner and any replica share a fast one."""
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    generate_key(key := scratch / "run.key")
+    joining = ["--learner", "learner:5555", "--key", key]
+    with Hosts(scratch) as hosts:
+        hosts.add("learner")
+        if not own_inference:
+            hosts.add("inference")
+            hosts.start("inference", runs.command("inference", *joining))
+        for name in ("server0", "server1", "server2"):
+            hosts.add(name, round_trip_ms / 2)
+            hosts.start(name, runs.command("env-server", *joining, *["--own-inference"] * own_inference))
+        flags = ["--bind", "0.0.0.0:5555", "--key", key, "--expect-env-servers", 3, "--linger", 0]
+        learner = hosts.start(
+            "learner", runs.command("learner", *arguments, *flags, "--out", scratch / "run")
+        )
+        assert learner.wait(300) == 0
+    return read_json(scratch / "run/summary.json")["steps_per_second"]
+
+
 def delay(folder: Path) -> None:
-    """Three env servers behind a slow link each, with keys. The learner and the replica share a fast one."""
-    generate_key(key := folder / "run.key")
+    """With the inference service, at lag 0."""
     for round_trip in (0, 1, 20):
         for count, size in ((48, 8), (768, 32)):
-            (scratch := folder / f"{round_trip}-{count}").mkdir()
             settings = [
                 f"env.count={count}",
                 f"env.group_size={size}",
@@ -99,25 +118,43 @@ def delay(folder: Path) -> None:
                 f"steps={count * 32 * 7}",
             ]
             settings += ["ppo.epochs=4", f"ppo.minibatch={count * 8}"]
-            with Hosts(scratch) as hosts:
-                hosts.add("learner")
-                for name, role in (
-                    ("inference", "inference"),
-                    *((f"server{n}", "env-server") for n in range(3)),
-                ):
-                    hosts.add(name, round_trip / 2 * (role == "env-server"))
-                    hosts.start(name, runs.command(role, "--learner", "learner:5555", "--key", key))
-                flags = ["--bind", "0.0.0.0:5555", "--key", key, "--expect-env-servers", 3, "--linger", 0]
-                flags += ["--out", scratch / "run", *runs.sets(*settings)]
-                learner = hosts.start("learner", runs.command("learner", "CartPole-v1", *flags))
-                assert learner.wait(300) == 0
-            speed = read_json(scratch / "run/summary.json")["steps_per_second"]
+            speed = speed_over_links(folder, round_trip, False, "CartPole-v1", *runs.sets(*settings))
             print(
                 f"{round_trip} ms added to a round trip, {count} envs in groups of {size}: {speed:,.0f} steps/s",
                 flush=True,
             )
 
 
+def link(folder: Path) -> None:
+    """With servers that host their own replicas, at lag 1, and envs that take 1 ms a step."""
+    settings = [
+        "env.count=48",
+        "rollout.lag=1",
+        "steps=40k",
+        "env.kwargs.least=0.001",
+        "env.kwargs.most=0.001",
+    ]
+    near, far = (speed_over_links(folder, ms, True, SLEEPY, *runs.sets(*settings)) for ms in (0, 20))
+    print(
+        f"{near:,.0f} steps/s, and {far:,.0f} with 20 ms added to a round trip: it costs {1 - far / near:.1%}"
+    )
+
+
+def start(folder: Path) -> None:
+    """From the command to the first update's row, with the defaults."""
+    for env in ("CartPole-v1", "Hopper-v5"):
+        seconds = []
+        for _ in range(5):
+            out, began = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter()
+            launcher = runs.start("train", env, "--out", out)
+            runs.wait_for(partial(runs.updates, out), "the first update")
+            seconds.append(time.perf_counter() - began)
+            launcher.terminate()
+            launcher.wait()
+        print(f"{env}: {statistics.median(seconds):.2f} s to the first update")
+
+
 if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (servers, uneven, growth, delay, link, start)}
     with tempfile.TemporaryDirectory() as name:
-        {"servers": servers, "uneven": uneven, "growth": growth, "delay": delay}[sys.argv[1]](Path(name))
+        benchmarks[sys.argv[1]](Path(name))

@@ -16,7 +16,7 @@ import rollcast
 from benchmarks.runs import ROOT
 from rollcast.cli.main import build_app
 from rollcast_env_server.metrics import ServerMetrics
-from rollcast_inference.service import ReplicaMetrics
+from rollcast_inference.replica import Replica
 from rollcast_learner.reporting import Reporter
 from rollcast_proto.messages import MESSAGES
 from rollcast_proto.settings import check_settings, read_settings
@@ -82,7 +82,7 @@ def test_every_metric_message_and_export_is_documented():
     names = set()
     for make in (
         ServerMetrics,
-        ReplicaMetrics,
+        Replica,
         Reporter,
         Health,
         lambda r: Network(BlockingInbox(), Security(), 1, r).close(),
@@ -106,4 +106,10 @@ def test_the_env_servers_list_is_the_pinned_dependencies_without_torchs():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = {re.match(r"[\w-]+", line)[0].lower() for line in project["dependencies"]}
     assert own <= pins
-    assert needed - {pin.split("==")[0] for pin in own} == {"torch", "safetensors", "tensorboard"}
+    assert needed - {pin.split("==")[0] for pin in own} == {
+        "torch",
+        "safetensors",
+        "tensorboard",
+        "onnx",
+        "onnxruntime",
+    }

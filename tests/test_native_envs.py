@@ -41,14 +41,14 @@ def test_a_time_limit_bootstraps_to_the_known_value(local, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_scores_are_exact_although_seeding_cuts_episodes(local, frequent_seeding, mode):
-    run = local(*clock(mode, *TINY, "steps=3000", 'env.info_keys=["t", "t:sum"]'))
+    run = local(*clock(mode, *TINY, "steps=3000", 'env.info_keys=["tick", "tick:sum"]'))
     run.finish()
     rows = runs.rows(run.out / "monitor.csv")
     assert len(rows) > 300 and max(point.ages.max() for point in run.points) <= 48
     for row in rows:
         length = int(row["l"])
-        assert float(row["r"]) == int(row["t"]) == length and 3 <= length <= 8
-        assert float(row["t:sum"]) == length * (length + 1) / 2
+        assert float(row["r"]) == int(row["tick"]) == length and 3 <= length <= 8
+        assert float(row["tick:sum"]) == length * (length + 1) / 2
     assert 3 <= run.score() <= 8
 
 

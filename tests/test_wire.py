@@ -162,7 +162,12 @@ def test_bad_messages_are_dropped_and_counted_and_the_run_goes_on(cluster, deale
     }
     cluster.worker("env-server")
     cluster.wait_for_updates(1)
-    junk = [[b""], [b"\xc1", b"more"], [msgpack.packb([1, "Fragment", {}])], [bytes(3 * codec.FRAME_BYTES)]]
+    junk = [
+        [b""],
+        [b"\xc1", b"more"],
+        [msgpack.packb([m.PROTOCOL_VERSION, "Fragment", {}])],
+        [bytes(3 * codec.FRAME_BYTES)],
+    ]
     for address, service in services.items():
         dealer(address).send(bytes(70 * codec.FRAME_BYTES))  # so large that libzmq hangs up
         socket = dealer(address)

@@ -16,7 +16,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
-from typing import Any
 
 from rollcast.launch.parentage import ERROR_VARIABLE, PARENT_VARIABLE, child_environment, die_with
 
@@ -117,7 +116,7 @@ def _serve(requests: socket.socket) -> tuple[list[str], list[int]]:
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
-        ready: list[Any] = select.select([requests, woken], [], [])[0]
+        ready, _, _ = select.select([requests.fileno(), woken], [], [])
         if woken in ready:
             os.read(woken, _MESSAGE_BYTES)
             for pid in list(reporters):
@@ -125,7 +124,7 @@ def _serve(requests: socket.socket) -> tuple[list[str], list[int]]:
                 if ended:
                     _report(reporters[pid], os.waitstatus_to_exitcode(status))
                     os.close(reporters.pop(pid))
-        if requests in ready:
+        if requests.fileno() in ready:
             command, descriptors, _, _ = socket.recv_fds(requests, _MESSAGE_BYTES, 4)
             if not command:
                 os._exit(0)

@@ -41,9 +41,9 @@ class Clock(gym.vector.VectorEnv):
         assert self.mode == "NextStep" or not ticking.any(), "an env was not reset"
         self.t += 1
         self.begin(ticking)
-        over, info = self.t >= self.lengths, {"t": self.t.copy()}
+        over, info = self.t >= self.lengths, {"tick": self.t.copy()}
         if self.mode == "SameStep" and over.any():
-            info = {"final_info": info, "t": np.where(over, 0, self.t)}
+            info = {"final_info": info, "tick": np.where(over, 0, self.t)}
             info |= {} if self.mistake == "no_final_obs" else {"final_obs": self.observe()}
             self.begin(over)
         rewards = np.where(ticking, 1000.0, 1.0)

@@ -5,7 +5,7 @@ Each translation takes an `Emitter`, and then the operation's own arguments. It 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from rollcast_policy.compiler.graph import ELEMENT_TYPES, Graph, Unsupported
 
 Operand = Tensor | str | float
 """A recorded tensor, the name of a value, or a number."""
+Translation = TypeVar("Translation", bound=Callable[..., Any])
 
 
 class Emitter:
@@ -32,6 +33,8 @@ class Emitter:
     def typed(self, operand: Operand, dtype: torch.dtype) -> str:
         if isinstance(operand, str):
             return operand
+        if dtype not in ELEMENT_TYPES:
+            raise Unsupported(f"a tensor of {dtype}")
         if not isinstance(operand, Tensor):
             return self.graph.constant(operand, dtype)
         name = self.name_of(operand)
@@ -53,8 +56,8 @@ class Emitter:
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
-def translates(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(translation: Callable[..., Any]) -> Callable[..., Any]:
+def translates(*names: str) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
         OPERATORS.update(dict.fromkeys(names, translation))
         return translation
 
@@ -162,6 +165,12 @@ def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: f
 @translates("mm")
 def _mm(emit: Emitter, a: Tensor, b: Tensor, bias: Tensor | None = None) -> str:
     plain_a, plain_b = emit.transposed_from(a), emit.transposed_from(b)
+    if (
+        b.shape[1] == 1
+    ):  # a value head: one row times a matrix has a kernel of its own, and one column has none
+        row = emit("Gemm", emit.reshaped(b, (1, -1)), plain_a or a, transB=not plain_a)
+        column = emit.reshaped(row, (-1, 1))
+        return column if bias is None else emit("Add", column, bias)
     if plain_a and not plain_b and bias is None and len(a) > 2 * b.shape[1]:
         # A first layer's weight gradient: the product is twice as quick with its long side along the rows.
         return emit("Transpose", emit("Gemm", b, plain_a, transA=True), perm=[1, 0])
@@ -256,8 +265,8 @@ def _expand(emit: Emitter, x: Tensor, *how: Any) -> str:
 @translates("permute")
 def _permute(emit: Emitter, x: Tensor, dims: Sequence[int]) -> str:
     order = [axis % x.ndim for axis in dims]
-    if order == sorted(order):
-        return emit.name_of(x)
+    if (moved := [axis for axis in order if x.shape[axis] > 1]) == sorted(moved):
+        return _view(emit, x)
     return (order == [1, 0] and emit.transposed_from(x)) or emit("Transpose", x, perm=order)
 
 

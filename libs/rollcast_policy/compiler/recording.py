@@ -26,7 +26,7 @@ class Recording(TorchDispatchMode):
     """A tensor from outside the function, such as a weight, becomes one more input of the graph."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.problem: str | None = None
         self._names: dict[int, str | None] = {}  # by id; None once a change to another view has outdated it

@@ -117,9 +117,8 @@ class AtariGames(gym.vector.VectorWrapper):
         seeds = np.array([-1 if own is None else own for own in seed])
         if self._lives is None:  # its first reset must be of every env
             options = None
-        frames, info = self.env.reset(
-            seed=seeds[options["reset_mask"]] if options else seeds, options=options
-        )  # type: ignore[arg-type]
+        chosen: Any = seeds[options["reset_mask"]] if options else seeds
+        frames, info = self.env.reset(seed=chosen, options=options)
         self._lives = info["lives"].copy()
         return frames[:, 0], info
 

@@ -139,7 +139,9 @@ def _make(config: EnvConfig) -> Any:
 
 def _make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
     factory, name = _find(config.id)
-    limit = {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
+    limit: dict[str, Any] = (
+        {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
+    )
     if factory is not None:
         return _call(factory, {"num_envs": count, **config.kwargs, **limit}, config.id)
     with _registry_errors(name, config):

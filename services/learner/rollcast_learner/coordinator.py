@@ -97,8 +97,9 @@ class Coordinator:
             return True
         if message.incarnation != self._incarnation:
             return False
-        for member in filter(None, (server, replica)):
-            member.contact = now
+        for member in (server, replica):
+            if member is not None:
+                member.contact = now
         if isinstance(message, m.Failure) and message.unfit:
             self._refuse(peer, f"it cannot serve this run: {message.reason}", now)
             return True

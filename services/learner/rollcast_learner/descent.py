@@ -115,7 +115,8 @@ class _Sums:
     def __init__(self, parameters: Sequence[Tensor], figures: int) -> None:
         sizes = [parameter.numel() for parameter in parameters]
         self.flat = torch.zeros(sum(sizes) + figures, device=parameters[0].device)
-        self.gradient, self.figures = self.flat.split([sum(sizes), figures])
+        self.gradient = self.flat[: sum(sizes)]
+        self.figures = self.flat[sum(sizes) :]
         self.by_parameter = [
             piece.as_strided(parameter.shape, torch.empty_like(parameter).stride())
             for piece, parameter in zip(self.gradient.split(sizes), parameters, strict=True)
