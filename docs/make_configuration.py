@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from rollcast_proto import presets
 from rollcast_proto.config import Config
-from rollcast_proto.settings import MAX_DEPTH, MAX_FILE_BYTES, flatten
+from rollcast_proto.settings import MAX_DEPTH, MAX_FILE_BYTES, flatten, merge
 
 PAGE = Path(__file__).with_name("configuration.md")
 
@@ -15,13 +15,14 @@ INTRODUCTION = f"""# Configuration
 
 <!-- Written by make_configuration.py. -->
 
-Give settings in a `--config` file, or one at a time with `--set KEY=VALUE`, where the value is TOML or a bare word.
+Give settings in a `--config` file, or one at a time with `--set KEY=VALUE`, where the value is TOML, a Python
+literal or a bare word.
 A file is TOML or YAML, in UTF-8 or UTF-16, of at most {MAX_FILE_BYTES // 1024} KiB and {MAX_DEPTH} levels.
-A count may be written `1e6`, `1_000_000` or `1M`. The defaults below are those for an unknown env;
-the [presets](#presets) change some.
+A count may be written `1e6`, `1_000_000` or `1M`. The [presets](#presets) change some of the defaults below.
 """
 
 LAYERS = {
+    "every new run": merge(presets.ANY_ENV, presets.NEW_RUN),
     "only Box actions": presets.CONTINUOUS,
     "pictures": presets.PIXELS,
     "classic control": presets.CLASSIC,
@@ -58,7 +59,8 @@ def page() -> str:
         "Each that applies is laid over those above it. A preset's `env.group_size` is lowered",
     ]
     lines += [
-        "to make two groups, and raised towards 32 for hundreds of envs.",
+        "to make four groups, and raised to make at most 64. A GPU gets larger groups, and so do vector envs that are",
+        "neither Atari nor MuJoCo. No default follows the number of cores.",
         "",
         "| for | settings |",
         "|---|---|",

@@ -4,6 +4,7 @@ Names are imported on first use, so that commands and env servers do not pay for
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("rollcast")
     if name not in _HOMES:
         raise AttributeError(f"module 'rollcast' has no attribute {name!r}")
+    if sys.platform == "win32" and _HOMES[name] != "rollcast_proto.errors":
+        errors = importlib.import_module("rollcast_proto.errors")
+        raise errors.UsageError(errors.NO_WINDOWS)
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 

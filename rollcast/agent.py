@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rollcast_env_server.build import Env, build_env
+from rollcast_env_server.generators import OwnStreams
 from rollcast_policy.devices import to_tensor
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.config import Config
@@ -38,8 +39,7 @@ class Agent:
 
         `mask` is the env's action mask; without it every action is allowed.
         """
-        observations, before = self._observations(obs), self._state(state)
-        masks = None if mask is None or not self.spec.choices else to_tensor(pack_mask(self.spec, mask)[None])
+        observations, before, masks = self._observations(obs), self._state(state), self._masks(mask)
         if sample:
             noise = torch.empty(1, self.policy.noise_width)
             self.policy.draw_noise(self._random, noise.numpy(), None)
@@ -55,9 +55,22 @@ class Agent:
 
     def _observations(self, obs: Any) -> list[torch.Tensor]:
         frames = self.config.env.frame_stack
-        return [
-            to_tensor(pack_part(p, obs, frames).astype(p.wire_dtype)[None]) for p in self.spec.observation
-        ]
+        try:
+            return [
+                to_tensor(pack_part(p, obs, frames).astype(p.wire_dtype)[None]) for p in self.spec.observation
+            ]
+        except ValueError as error:
+            raise UsageError(
+                f"{error}. Pass one observation, as the env from rollcast.make_env gives it."
+            ) from None
+
+    def _masks(self, mask: Any) -> torch.Tensor | None:
+        try:
+            return (
+                None if mask is None or not self.spec.choices else to_tensor(pack_mask(self.spec, mask)[None])
+            )
+        except ValueError as error:
+            raise UsageError(f"{error}.") from None
 
     def _state(self, state: Array | None) -> torch.Tensor | None:
         size = self.policy.state_size
@@ -89,8 +102,10 @@ def make_env(run: str | Path, *, env: str | None = None, **kwargs: Any) -> Env:
     return env_for(read_policy(run).config, env, **kwargs)
 
 
-def env_for(config: Config, env_id: str | None = None, **kwargs: Any) -> Env:
+def env_for(
+    config: Config, env_id: str | None = None, streams: OwnStreams | None = None, /, **kwargs: Any
+) -> Env:
     changes = {"id": env_id or config.env.id, "kwargs": config.env.kwargs | kwargs}
-    env = build_env(config.env.model_copy(update=changes), config.atari)
+    env = build_env(config.env.model_copy(update=changes), config.atari, streams=streams)
     frames = config.env.frame_stack
     return gym.wrappers.FrameStackObservation(env, frames, padding_type="reset") if frames > 1 else env

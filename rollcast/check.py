@@ -13,8 +13,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
-from rollcast_env_server.build import Env, build_env, time_limit
-from rollcast_env_server.inspection import inspect_env, play_randomly
+from rollcast_env_server.build import Env, build_env, simulator, takes_options, time_limit
+from rollcast_env_server.infos import InfoTracker
+from rollcast_env_server.inspection import inspect_env
+from rollcast_env_server.probing import play_randomly
+from rollcast_learner.memory_needs import require_memory
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import RollcastError, UsageError, printable
 from rollcast_proto.messages import Report
@@ -25,6 +28,7 @@ from rollcast_proto.spaces import EnvSpec
 
 _PLAY_SECONDS = 1.5
 _PLAY_STEPS = 20_000
+_LONG_EPISODE = 1000
 
 _REPEATABLE_FIX = (
     "Call super().reset(seed=seed), draw only from self.np_random, and keep no state across a seeded reset "
@@ -35,10 +39,14 @@ _REPEATABLE_FIX = (
 
 def resolved_config(settings: Settings, device: str) -> Config:
     from rollcast_policy.devices import choose_device
+    from rollcast_policy.saved import with_inherited_network
 
+    settings = with_inherited_network(settings)
     asked = validate(settings)
-    spec = inspect_env(asked.env, asked.atari, probe=False).spec
-    return resolve(settings, spec, cuda=choose_device(device).type == "cuda")
+    report = inspect_env(asked.env, asked.atari, probe=True)
+    return resolve(
+        settings, report.spec, cuda=choose_device(device).type == "cuda", generators=report.generators
+    )
 
 
 @dataclass
@@ -63,26 +71,32 @@ def check_env(settings: Settings) -> Findings:
     asked = validate(settings)
     report = inspect_env(asked.env, asked.atari, probe=True)
     spec = report.spec
-    config = resolve(settings, spec, cuda=False)
+    config = resolve(settings, spec, cuda=False, generators=report.generators)
+    require_memory(config, spec, report.time_limit)
     family = spec.family if spec.family != "other" else "default"
     findings = Findings()
     findings.facts = {
         "env": config.env.id,
         "observations": "; ".join(map(str, spec.observation)),
         "actions": "; ".join(map(str, spec.action)) + (", masked" if spec.masked else ""),
-        "preset": f"{family}{', with pictures' if spec.has_images else ''}: {config.algo}, "
+        "preset": f"{family}{', with pictures' if config.convolves(spec) else ''}: {config.algo}, "
         f"{config.env.count} envs × {config.rollout.horizon} steps a horizon",
     }
     with contextlib.closing(build_env(config.env, config.atari)) as env:
-        _play(env, spec, findings)
+        _play(env, config, spec, findings)
+        if not takes_options(type(simulator(env)).reset):
+            findings.warnings.append(
+                "the env's `reset` takes no `options`. Rollcast passes none, but other tools do: "
+                "write `def reset(self, *, seed=None, options=None)`."
+            )
     _judge_repeatability(report, findings)
     if config.policy.factory:
         _check_factory(config, spec, findings)
     return findings
 
 
-def _play(env: Env, spec: EnvSpec, findings: Findings) -> None:
-    timed, steps, episodes = _Timed(env), 0, 0
+def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
+    timed, steps, episodes = _Timed(env, config.env.info_keys), 0, 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -98,14 +112,19 @@ def _play(env: Env, spec: EnvSpec, findings: Findings) -> None:
         except RollcastError:
             raise
         except BadValue as error:
-            findings.problems.append(f"at step {steps}, {error}. Make the env keep to its spaces.")
+            findings.problems.append(f"at step {steps}, {error}. {error.fix}")
         except Exception:
             findings.problems.append(f"the env raised at step {steps}. Mend this:\n{traceback.format_exc()}")
     texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)) for warning in caught)
     findings.warnings += [f"Gymnasium says: {text}" for text in dict.fromkeys(texts)]
     if timed.seconds:
         findings.facts["speed"] = f"{timed.steps / timed.seconds:,.0f} steps/s, one env on one core"
-    if not (episodes or time_limit(env) or findings.problems or spec.family == "atari"):
+    findings.warnings += timed.complaints
+    if episodes or time_limit(env) or findings.problems or spec.family == "atari":
+        return
+    if steps < _LONG_EPISODE:
+        findings.facts["episodes"] = f"unknown: the env is slow, so there was time for only {steps} steps"
+    else:
         findings.warnings.append(
             f"no episode ended in {steps} random steps, and there is no time limit. Scores and recovery "
             "need episodes that end: set env.max_episode_steps."
@@ -113,12 +132,24 @@ def _play(env: Env, spec: EnvSpec, findings: Findings) -> None:
 
 
 class _Timed(gym.Wrapper[Any, Any, Any, Any]):
-    steps, seconds = 0, 0.0
+    """It also follows the first episode's infos."""
+
+    def __init__(self, env: Env, info_keys: list[str]) -> None:
+        super().__init__(env)
+        self.steps = 0
+        self.seconds = 0.0
+        self.complaints: list[str] = []
+        self._tracker: InfoTracker | None = InfoTracker(info_keys)
 
     def step(self, action: Any) -> Any:
         began = time.perf_counter()
         result = self.env.step(action)
         self.steps, self.seconds = self.steps + 1, self.seconds + time.perf_counter() - began
+        if self._tracker is not None:
+            self._tracker.add(result[4])
+            if result[2] or result[3]:
+                self.complaints += filter(None, [self._tracker.complaint()])
+                self._tracker = None
         return result
 
 
@@ -126,6 +157,14 @@ def _judge_repeatability(report: Report, findings: Findings) -> None:
     findings.facts["repeatable"] = "unknown" if report.fault else "no" if report.unrepeatable else "yes"
     if report.unrepeatable:
         findings.warnings.append(f"the env is not repeatable: {report.unrepeatable}. {_REPEATABLE_FIX}")
+    elif report.lasting and not report.fault:
+        findings.facts["repeatable"] = "yes, as far as a short probe shows"
+        findings.warnings.append(
+            f"state inside the env outlives a seeded reset: {', '.join(report.lasting)}. It is lost whenever the env "
+            "is rebuilt, as on resume. If it steers the env, as a curriculum does, the run will not repeat."
+        )
+    if report.generators:
+        findings.facts["generators"] = f"{', '.join(report.generators)}: each env gets a stream of its own"
     if report.fault and not findings.problems:
         findings.problems.append(
             f"the env failed once, and then not again: {report.fault}. Find what varies."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollcast.collectors.vector_env import VectorEnv, info_of, step_infos
+from rollcast.collectors.vector_env import SeparateInfoVectorEnv, step_infos
 from rollcast_env_server.build import Env
 from rollcast_proto.errors import missing_extra
 
@@ -22,21 +22,21 @@ class VecEnv(base_vec_env.VecEnv):
     def __init__(
         self, env: str | Callable[..., Env], num_envs: int = 1, servers: int | None = None, **kwargs: Any
     ):
-        self._envs = envs = VectorEnv(
+        self._envs = envs = SeparateInfoVectorEnv(
             env, num_envs, servers, autoreset_mode=AutoresetMode.SAME_STEP, **kwargs
         )
         super().__init__(num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
         options = self._options
-        if all(own == options[0] for own in options):
-            observations, infos = self._envs.reset(seed=self._seeds, options=options[0] or None)
-            self.reset_infos = [info_of(infos, env) for env in range(self.num_envs)]
+        if not any(options):
+            observations, infos = self._envs.reset(seed=self._seeds)
+            self.reset_infos = [infos[env] for env in range(self.num_envs)]
         else:
             for env, own in enumerate(options):
                 only = {**own, "reset_mask": np.arange(self.num_envs) == env}
                 observations, infos = self._envs.reset(seed=self._seeds, options=only)
-                self.reset_infos[env] = info_of(infos, env)
+                self.reset_infos[env] = infos[env]
         self._reset_seeds()
         self._reset_options()
         return observations

@@ -14,19 +14,28 @@ from rollcast_runtime.runfolder import read_json
 _STALE_SECONDS = 15.0
 _ADVICE = {
     "envs": "add env servers, or lower env.group_size so that there are groups for them",
-    "inference": "add replicas, raise env.group_size, or give each server more groups to hide the wait",
+    "inference": "raise env.group_size or use a GPU; with the inference service, add replicas",
     "learner": "try rollout.lag = 1, more learner.threads, a GPU, or fewer epochs",
 }
+
+
+def is_live(status: Any) -> bool:
+    """Whether the content of a status.json comes from a learner that is still running."""
+    return (
+        isinstance(status, dict)
+        and status["status"] == "running"
+        and time.time() - status["time"] <= _STALE_SECONDS
+    )
 
 
 def fetch_status(target: str) -> dict[str, Any]:
     if Path(target).is_dir() or ":" not in target:
         status = read_json(Path(target, "status.json"))
-        if not isinstance(status, dict):
+        if not (isinstance(status, dict) and "env_servers" in status):
             raise UsageError(
                 f"{target} holds no run. Give a run's --out folder, or its learner's --http address."
             )
-        if status["status"] == "running" and time.time() - status["time"] > _STALE_SECONDS:
+        if status["status"] == "running" and not is_live(status):
             status |= {"status": "stopped", "waiting_for": "its learner, which has gone silent"}
         return status
     url = (target if "://" in target else f"http://{target}").rstrip("/").removesuffix("/status")

@@ -13,6 +13,7 @@ from rollcast.run_settings import gather_settings, new_folder, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.usercode import being_imported
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ def train(
     Raises UsageError for bad settings and RollcastError if the run fails. Ctrl-C saves a checkpoint,
     and then raises KeyboardInterrupt.
     """
+    if module := being_imported():
+        raise UsageError(
+            f"{module} calls rollcast.train as it is imported, and Rollcast's processes import it to find your code. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
     if not isinstance(env, str | None):
         raise UsageError(
             "env servers are other processes, so name the env: an id, or `path/to/file.py:factory`."

@@ -13,6 +13,7 @@ import numpy as np
 from rollcast.agent import env_for
 from rollcast_env_server.atari import AtariGame
 from rollcast_env_server.build import Env, find_wrapper
+from rollcast_env_server.generators import OwnStreams
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError, missing_extra
 
@@ -23,7 +24,9 @@ _FORMATS: dict[str, dict[str, Any]] = {
 
 
 @contextlib.contextmanager
-def recording(config: Config, env_id: str | None, path: Path) -> Iterator[tuple[Env, Callable[[], None]]]:
+def recording(
+    config: Config, env_id: str | None, streams: OwnStreams, path: Path
+) -> Iterator[tuple[Env, Callable[[], None]]]:
     """Give the run's env, and a function that adds its present picture to the video."""
     try:
         import imageio_ffmpeg
@@ -32,7 +35,16 @@ def recording(config: Config, env_id: str | None, path: Path) -> Iterator[tuple[
     if (options := _FORMATS.get(path.suffix.lower())) is None:
         raise UsageError(f"--video must end in .mp4 or .gif, not {path.name!r}.")
     _render_off_screen()
-    with contextlib.closing(env_for(config, env_id, render_mode="rgb_array")) as env:
+    try:
+        env = env_for(config, env_id, streams, render_mode="rgb_array")
+    except (UsageError, TypeError) as error:
+        if "render_mode" not in str(error):
+            raise
+        raise UsageError(
+            '--video makes the env with render_mode="rgb_array", which this one does not take. '
+            "Give it that argument and a `render` that returns an RGB array, or leave --video out."
+        ) from None
+    with contextlib.closing(env):
         env.reset(seed=0)
         height, width = _picture(env).shape[:2]
         fps = (

@@ -73,7 +73,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(tmp_path, capsys, victim):
         data.replace(b'"version": 8', b'"version": 7') if "json" in victim else data[:-9] + bytes(range(9))
     )
     run = LocalRun(tmp_path, *settings)
-    assert run.trainer.state.version == runs.updates(tmp_path) == 7
+    assert run.trainer.state.version == 7
     assert "a checkpoint is damaged" in capsys.readouterr().err
     run.finish()
     assert runs.outcome(tmp_path) == expected

@@ -243,3 +243,20 @@ def test_ray_trains_to_the_same_weights_through_the_loss_of_a_node(hosts, tmp_pa
     runs.train(tmp_path / "local", *arguments)
     assert runs.outcome(out) == runs.outcome(tmp_path / "local")
     assert read_json(out / "summary.json")["recoveries"] >= 1
+
+    # With the servers' own replicas this time. Ray must not take SIGTERM's handler away.
+    endless = [
+        "CartPole-v1",
+        "--steps",
+        "1e9",
+        "--ray",
+        head,
+        "--env-servers",
+        2,
+        "--out",
+        (out := tmp_path / "endless"),
+    ]
+    launcher = hosts.start("head", runs.command("train", *endless), **options)
+    runs.wait_for(lambda: runs.updates(out) >= 2, "some updates", 200)
+    launcher.terminate()
+    assert launcher.wait(120) == 143 and read_json(out / "summary.json")["updates"] >= 2

@@ -14,7 +14,7 @@ from typer.main import get_command
 
 import rollcast
 from benchmarks.runs import ROOT
-from rollcast.cli.main import build_app
+from rollcast.cli.app import build_app
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_inference.replica import Replica
 from rollcast_learner.reporting import Reporter

@@ -11,7 +11,7 @@ import rollcast
 from benchmarks import runs
 from rollcast.agent import env_for
 from rollcast.check import check_env
-from rollcast.evaluation import play
+from rollcast.evaluation import Match
 from rollcast_learner.horizon import Horizon
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import End
@@ -179,13 +179,11 @@ def test_evaluation_is_frozen_fair_and_capped(local):
     run.finish()
     agent = rollcast.load(run.out)
     trained = run.trainer.policy.inputs.parts[0].mean
-    scores = play(agent, rollcast.make_env(run.out), 7, seed=0, sample=True)
+    match, game = Match(agent, seed=0, sample=True), rollcast.make_env(run.out)
+    scores = [match.play(game, episode) for episode in range(7)]
     assert trained.any() and torch.equal(agent.policy.inputs.parts[0].mean, trained)
-    assert (
-        len(scores.returns) == 7
-        and scores.returns[:3] == play(agent, env_for(run.config), 3, 0, True).returns
-    )
-    assert play(agent, gym.make("CartPole-v1", max_episode_steps=-1), 2, 0, False).lengths == [5, 5]
+    assert len(set(scores)) > 1 and scores[2] == match.play(env_for(run.config), 2)
+    assert Match(agent, 0).play(gym.make("CartPole-v1", max_episode_steps=-1), 0) == (5, 5)
 
 
 def test_a_users_network_trains_repeatably_and_loads(local):

@@ -231,3 +231,20 @@ def test_a_killed_nursery_is_replaced(local, cluster):
     reference = local("CartPole-v1", *SMALL, "steps=20k")
     reference.finish()
     assert runs.outcome(cluster.out) == runs.outcome(reference.out)
+
+
+def test_a_full_disk_that_holds_the_temporary_folder_too_is_one_message(small_disk):
+    settings = (*SMALL, "steps=1e9", "checkpoint.every_seconds=0", "checkpoint.keep=1000")
+    for _ in range(2):  # it fills, and then it is full from the start
+        done = rollcast(
+            "train",
+            *flags("CartPole-v1", *settings),
+            "--out",
+            small_disk / "run",
+            env=os.environ | {"TMPDIR": str(small_disk)},
+        )
+        assert (
+            done.returncode == 1
+            and done.stderr.count("No space left") == 1
+            and "restarting" not in done.stderr
+        )

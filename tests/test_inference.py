@@ -8,15 +8,14 @@ from benchmarks import runs
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
 from rollcast_proto.messages import Weights
-from tests.support.inprocess import LocalRun, start_message
+from tests.support.inprocess import LocalRun
 from tests.support.tasks import TASKS, arguments
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def answers(run, requests, device, lanes):
-    start = start_message(run.config, run.spec, run.trainer.policy.state_size)
-    engine, batcher = Engine(start, torch.device(device), lanes), Batcher(run.config.inference.slots)
+    engine, batcher = Engine(run.start, torch.device(device), lanes), Batcher(run.config.inference.slots)
     engine.load(
         Weights(version=run.trainer.state.version, values=run.trainer.versions[run.trainer.state.version])
     )

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollcast_inference.batching import Batcher, Waiting
-from rollcast_learner.checkpoints import Pedigree
 from rollcast_learner.coordinator import Coordinator
+from rollcast_learner.pedigree import Pedigree
 from rollcast_proto import messages as m
 from rollcast_proto.errors import ProtocolError
 from rollcast_runtime.leases import SPEED_SECONDS, LeaseTable

@@ -51,7 +51,13 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("a.yaml", "sac: {alpha: hot}", "sac.alpha is 'hot'"),
         ("a.yaml", "seed: 1\nseed: 2", "line 2 repeats"),
         ("a.yaml", "- 1", "table of keys"),
-        ("a.yaml", "env: {kwargs: {day: 2020-01-01}}", "env.kwargs.day"),
+        ("a.yaml", "env: {kwargs: {blob: !!binary aGk=}}", "env.kwargs.blob"),
+        ("a.yaml", "env: {kwargs: {x: {$python: [nonsense]}}}", "must be a list of a kind"),
+        ("a.yaml", "n_timesteps: 1e6", "Did you mean steps"),
+        ("a.yaml", "ppo: {lr: lin_3e-4}", "ppo.anneal_lr"),
+        pytest.param(
+            "a.yaml", f"a: &a {'x' * 60_000}\nb: [{'*a,' * 20_000}]", "at most 50,000 values", id="long alias"
+        ),
         ("a.yaml", "env: !!python/object:os.system {}", "constructor"),
         ("a.json", "{}", "must end in"),
         pytest.param("a.yaml", BOMB, "at most 50,000 values", id="aliases"),

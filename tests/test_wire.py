@@ -24,7 +24,7 @@ from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import ServiceOptions
 from tests.support.cluster import get, metric, rollcast
 from tests.support.envs import env
-from tests.support.inprocess import over_the_wire, settings_for
+from tests.support.inprocess import settings_for
 
 ENDLESS = ["CartPole-v1", "--steps", "1e9", *runs.sets("ppo.epochs=1")]
 REQUEST = m.Request(group=0, lease=1, step=2, version=3, observations=[np.ones((8, 4), np.float32)])
@@ -45,7 +45,7 @@ JUNK = st.recursive(
 )
 def test_arrays_survive(array):
     for layout in (array, array.T):
-        copy = over_the_wire(m.Weights(version=1, values=layout)).values
+        copy = codec.decode([*map(bytes, codec.encode(m.Weights(version=1, values=layout)))]).values
         assert (copy.dtype, copy.shape, copy.tobytes()) == (layout.dtype, layout.shape, layout.tobytes())
 
 

@@ -22,7 +22,7 @@ class Trunk(nn.Module):
         super().__init__()
         self.encoder = build_encoder(config, spec, shapes)
         widths = [self.encoder.width, *config.policy.hidden]
-        self.hidden = mlp(widths, "relu" if spec.has_images else "tanh")
+        self.hidden = mlp(widths, "relu" if config.convolves(spec) else "tanh")
         kind, size = config.policy.recurrent, config.policy.recurrent_size
         self.memory = None if kind == "none" else Memory(kind, widths[-1], size)
         self.width = widths[-1] if kind == "none" else size
@@ -41,9 +41,11 @@ class Trunk(nn.Module):
 class ActorCritic(Policy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        self._trunks = [Trunk(config, spec, self.inputs.shapes) for _ in range(1 if spec.has_images else 2)]
+        self._trunks = [
+            Trunk(config, spec, self.inputs.shapes) for _ in range(1 if config.convolves(spec) else 2)
+        ]
         self.trunks = nn.ModuleList(self._trunks)
-        self.distribution = ActionDistribution(spec, config.policy.initial_std)
+        self.distribution = ActionDistribution(spec, config.policy.initial_std, config.policy.scale_actions)
         self.actor = Dense(self._trunks[0].width, self.distribution.width, "none", gain=0.01)
         self.critic = Dense(self._trunks[0].width, 1, "none", gain=1.0)
         self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)

@@ -17,8 +17,11 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 class ActionDistribution(nn.Module):
     grid: Tensor
+    centre: Tensor
+    reach: Tensor
 
-    def __init__(self, spec: EnvSpec, initial_std: float) -> None:
+    def __init__(self, spec: EnvSpec, initial_std: float, scaled: bool = False) -> None:
+        """If `scaled`, the Gaussian is over actions from -1 to 1, which stand for their finite bounds."""
         super().__init__()
         self._means, sizes = spec.continuous, np.array(spec.choices, np.int64)
         self.width = self._means + int(sizes.sum())
@@ -30,12 +33,18 @@ class ActionDistribution(nn.Module):
         self._grid = np.where(options < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + options, -1)
         self._ragged = bool((self._grid < 0).any())
         self.register_buffer("grid", torch.from_numpy(self._grid % (sizes.sum() + 1)), persistent=False)
+        centre, reach = _centre_and_reach(spec) if scaled and self._means else (np.zeros(1), np.ones(1))
+        self._scaled = bool(centre.any() or (reach != 1).any())
+        self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32), persistent=False)
+        self.register_buffer("reach", torch.tensor(reach, dtype=torch.float32), persistent=False)
 
     def evaluate(self, heads: Tensor, masks: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probabilities [B] of `actions`, and the mean entropy."""
         terms = []
         if self.log_std is not None:
-            z = (actions[:, : self._means] - heads[:, : self._means]) * torch.exp(-self.log_std)
+            values = actions[:, : self._means]
+            unit = (values - self.centre) / self.reach if self._scaled else values
+            z = (unit - heads[:, : self._means]) * torch.exp(-self.log_std)
             constant = self.log_std.sum() + self._means * _HALF_LOG_2PI
             terms.append((-0.5 * (z * z).sum(1) - constant, constant + 0.5 * self._means))
         if self._grid.size:
@@ -46,10 +55,13 @@ class ActionDistribution(nn.Module):
         return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
 
     def mode(self, heads: Tensor, masks: Tensor | None) -> Tensor:
-        if not self._grid.size:
-            return heads
-        choices = self._logits(heads, masks).argmax(2).float()
-        return torch.cat([heads[:, : self._means], choices], 1) if self._means else choices
+        columns = []
+        if self._means:
+            means = heads[:, : self._means]
+            columns.append(self.centre + self.reach * means if self._scaled else means)
+        if self._grid.size:
+            columns.append(self._logits(heads, masks).argmax(2).float())
+        return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
     def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
         """Fill `noise` [B, width]: normal for each mean, and Gumbel for each logit."""
@@ -73,3 +85,10 @@ class ActionDistribution(nn.Module):
         if self._ragged:
             logits = nn.functional.pad(logits, (0, 1), value=_MASKED).index_select(1, self.grid.flatten())
         return logits.reshape(-1, *self._grid.shape)
+
+
+def _centre_and_reach(spec: EnvSpec) -> tuple[Array, Array]:
+    low, high = spec.action_bounds()
+    spanned = np.isfinite(low) & np.isfinite(high) & (high > low)
+    low, high = np.where(spanned, low, -1), np.where(spanned, high, 1)
+    return (high + low) / 2, (high - low) / 2

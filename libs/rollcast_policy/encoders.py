@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rollcast_policy.normaliser import Normaliser
 from rollcast_proto.config import Config
-from rollcast_proto.spaces import EnvSpec, Part
+from rollcast_proto.spaces import EnvSpec, Part, picture_layout
 
 PIXEL_CLIP = 5.0
 
@@ -105,15 +105,37 @@ class _Convolutions(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+class _FloatConvolutions(_Convolutions):
+    """For a Box that is a picture by its shape alone. It comes standardised, in the env's own layout."""
+
+    def __init__(self, part: Part, frames: int) -> None:
+        layout = picture_layout(part.shape)
+        assert part.picture_shape and layout
+        channels, height, width = part.picture_shape
+        super().__init__((frames * channels, height, width))
+        self._stack = (frames, *part.shape)
+        self._channels_last = layout[2]
+        self._shape = (frames * channels, height, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._channels_last:
+            x = x.reshape(-1, *self._stack).movedim(-1, -3)
+        return super().forward(x.reshape(-1, *self._shape).contiguous(memory_format=torch.channels_last))
+
+
 class Encoder(nn.Module):
     """Convolves each picture, and joins the results with the other parts into [B, width]."""
 
-    def __init__(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, config: Config, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]) -> None:
         super().__init__()
         self.parts = nn.ModuleList()
         self.width = 0
         for part, shape in zip(spec.observation, shapes, strict=True):
-            encode = _Convolutions(shape) if part.kind == "image" else nn.Flatten()
+            encode: nn.Module = nn.Flatten()
+            if part.kind == "image":
+                encode = _Convolutions(shape)
+            elif part.picture_shape and config.policy.convolve_floats:
+                encode = _FloatConvolutions(part, config.env.frame_stack)
             self.parts.append(encode)
             self.width += encode.width if isinstance(encode, _Convolutions) else math.prod(shape)
         self._already_flat = len(shapes) == len(shapes[0]) == 1

@@ -30,7 +30,7 @@ def build_encoder(
     return (
         UserEncoder(factory, spec, shapes, config.policy.standard_pixels)
         if factory
-        else Encoder(spec, shapes)
+        else Encoder(config, spec, shapes)
     )
 
 

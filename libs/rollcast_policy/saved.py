@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 
 from rollcast_policy.build import build_policy
 from rollcast_policy.policy import Policy
-from rollcast_proto.config import Config
+from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
+from rollcast_proto.settings import merge
 from rollcast_proto.spaces import EnvSpec
-from rollcast_runtime.runfolder import FORMAT, require_format
+from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
 from rollcast_runtime.usercode import also_look_in
 
 
@@ -59,3 +61,19 @@ class SavedPolicy:
                 f"{path} does not fit the module from policy.factory any more: {error}"
             ) from None
         return cls(config, spec, int(metadata["steps"]), metadata["origin"], policy)
+
+
+def read_source(init_from: str) -> SavedPolicy:
+    """The policy that `init_from` names: a policy file, or a run's last."""
+    path = Path(init_from)
+    return SavedPolicy.read(path if path.is_file() else RunFolder(path).find_policy())
+
+
+def with_inherited_network(settings: Settings) -> Settings:
+    """A new run's settings, with those that shape the network taken from `init_from` unless they are set."""
+    if "init_from" not in settings:
+        return settings
+    shaping: Any = {"algo": True, "policy": True, "env": {"frame_stack"}, "atari": {"size"}}
+    return merge(
+        read_source(settings["init_from"]).config.model_dump(include=shaping, exclude_none=True), settings
+    )

@@ -45,7 +45,11 @@ class Health:
         due = self._since + after if self._reminded is None else self._reminded + _REMINDER_SECONDS
         if self.waiting_for is not None and now >= due:
             self._reminded = now
-            log.warning(f"waiting for {self.waiting_for}", waited=f"{now - self._since:.0f}s")
+            # A few seconds of waiting are part of any start.
+            usual = after >= _FIRST_REMINDER_SECONDS and now - self._since < _REMINDER_SECONDS
+            (log.info if usual else log.warning)(
+                f"waiting for {self.waiting_for}", waited=f"{now - self._since:.0f}s"
+            )
 
 
 class HttpServer(socketserver.ThreadingTCPServer):

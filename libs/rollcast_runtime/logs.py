@@ -8,6 +8,14 @@ import structlog
 from structlog.typing import EventDict
 
 from rollcast_proto.errors import printable
+from rollcast_runtime.streams import write_line
+
+
+class _Logger:
+    def msg(self, line: str) -> None:
+        write_line(sys.stderr, line)
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logging(role: str, log_format: str, level: str = "info") -> None:
@@ -24,7 +32,7 @@ def configure_logging(role: str, log_format: str, level: str = "info") -> None:
             structlog.processors.JSONRenderer() if as_json else _render_text,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Logger(),
     )
 
 

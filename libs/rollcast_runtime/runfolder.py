@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,13 @@ from rollcast_proto.errors import UsageError
 
 FORMAT = 1
 """The version of checkpoints and policy files. Every later release must open every earlier one."""
+
+_RESULTS = (
+    "config.toml", "progress.csv", "monitor.csv", "summary.json", "eval.csv", "traces.jsonl",
+    "policies/last.safetensors", "policies/best.safetensors",
+)  # fmt: skip
+_LIVE_FILES = {"status.json": {"pid", "waiting_for", "env_servers"}, "services.json": {"role", "pid", "http"}}
+"""These are written before the first checkpoint, so ours are known by their keys."""
 
 
 def require_format(version: int, path: Path) -> None:
@@ -57,9 +65,19 @@ def read_json(path: Path) -> Any:
         return None
 
 
+def _has_keys(path: Path, keys: set[str]) -> bool:
+    value = read_json(path)
+    entry = value[0] if isinstance(value, list) and value else value
+    return isinstance(entry, dict) and keys <= entry.keys()
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    def pinned(self) -> "RunFolder":
+        """The same folder, wherever the user's code may take the working directory."""
+        return RunFolder(self.path.absolute())
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
@@ -77,7 +95,49 @@ class RunFolder:
 
     def policy_steps(self) -> list[int]:
         """The steps at which policies were saved for evaluation."""
-        return sorted(int(file.stem[5:]) for file in self.path.glob("policies/step-[0-9]*.safetensors"))
+        names = (
+            re.fullmatch(r"step-(\d{12})\.safetensors", file.name)
+            for file in self.path.glob("policies/step-*")
+        )
+        return sorted(int(name[1]) for name in names if name)
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first. Whatever else is in their folder is the user's."""
+        return sorted(path for path in self.path.glob(f"checkpoints/step-{'[0-9]' * 12}") if path.is_dir())
+
+    def require_ours(self) -> None:
+        """Refuse a folder in which a new run would overwrite something."""
+        if self.checkpoints():
+            return
+        taken = [name for name in _RESULTS if (self / name).exists()]
+        taken += [
+            name
+            for name, keys in _LIVE_FILES.items()
+            if (self / name).exists() and not _has_keys(self / name, keys)
+        ]
+        if taken:
+            raise UsageError(
+                f"{self.path} has no checkpoint to resume, and a new run would overwrite its {taken[0]}. "
+                "Choose another --out."
+            )
+
+    @contextlib.contextmanager
+    def undoing_if_idle(self, name: str) -> Iterator[None]:
+        """Put a live file back as it was, if the run in this folder turns out not to have moved on."""
+        path, before = self / name, self._standing()
+        content = path.read_bytes() if path.is_file() else None
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if self._standing() == before and content is None:
+                    path.unlink(missing_ok=True)
+                elif self._standing() == before and content is not None and path.read_bytes() != content:
+                    replace_file(path, content, durable=False)
+
+    def _standing(self) -> list[int | None]:
+        paths = (self / name for name in ("checkpoints", "progress.csv", "summary.json"))
+        return [path.stat().st_mtime_ns if path.exists() else None for path in paths]
 
     def find_policy(self, at: str | int = "last") -> Path:
         """`at` is `last`, `best`, or the steps of a policy that was saved for evaluation."""

@@ -46,8 +46,14 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
+def stop_signals() -> list[signal.Signals]:
+    """SIGHUP is one of them unless it is being ignored, as under `nohup`."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
 def run_service(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
-    """Run `main` to its exit status. SIGINT and SIGTERM reach it as `Stop` events."""
+    """Run `main` to its exit status. The `stop_signals` reach it as `Stop` events."""
     tune_process()
     gc.freeze()  # or each full collection walks through all that the imports made, which stalls the run
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
@@ -58,7 +64,7 @@ async def _serve(options: ServiceOptions, main: Callable[[Service], Awaitable[in
     registry = CollectorRegistry()
     ProcessCollector(namespace="rollcast", registry=registry)
     inbox, health = Inbox(), Health(registry)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, inbox.post, Stop(number))
     http = HttpServer(options.http, health, registry) if options.http else None
     if http:

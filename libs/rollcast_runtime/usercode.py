@@ -1,5 +1,6 @@
-"""Finding what a user names as `module:thing` or `path/to/file.py:thing`."""
+"""Loading what a user names as `module:thing` or `path/to/file.py:thing`, as plain Python would."""
 
+import ast
 import difflib
 import hashlib
 import importlib
@@ -11,8 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_runtime.sources import sources
 
 _folders: list[Path] = []
+_importing: list[str] = []
 
 
 def also_look_in(folder: Path) -> None:
@@ -21,43 +24,89 @@ def also_look_in(folder: Path) -> None:
         _folders.append(folder)
 
 
+def being_imported() -> str | None:
+    """The user's module whose top level is running now, because Rollcast is loading it."""
+    return _importing[-1] if _importing else None
+
+
 def load_module(name: str) -> ModuleType:
+    also_look_in(Path.cwd())  # the user's code may change it
     folders = [Path.cwd(), *_folders]
+    _importing.append(name)
     try:
         if name.endswith(".py"):
-            return _load_file(name, folders)
-        sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
-        return importlib.import_module(name)
+            module = _load_file(name, folders)
+        else:
+            for folder in reversed(folders):
+                _search_first(folder)
+            module = importlib.import_module(name)
     except RollcastError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise UsageError(
                 f"there is no module {name!r}. Check its spelling, install it, or run from its folder."
             ) from None
         raise RollcastError(f"importing {name} failed:\n{traceback.format_exc()}") from None
+    finally:
+        _importing.pop()
+    sources.claim(module)
+    return module
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
 
 
 def _load_file(name: str, folders: list[Path]) -> ModuleType:
+    """Under the name that an `import` would give it, so that pickle and spawned processes find it too."""
     path = next((path.resolve() for folder in folders if (path := folder / name).is_file()), None)
     if path is None:
         raise UsageError(f"there is no file {name} in {Path.cwd()}. Check the path.")
-    known = sys.modules.get(path.stem)
-    if known is not None and getattr(known, "__file__", None) == str(path):
-        return known
-    key = f"_rollcast_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}_{path.stem}"
-    if key not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import its neighbours
-        spec = importlib.util.spec_from_file_location(key, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[key] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[key]
-            raise
-    return sys.modules[key]
+    alias = f"_rollcast_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}.{path.stem}"
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    for known in (_dotted(path, root), path.stem, alias):
+        if _is_from(sys.modules.get(known), path):
+            return sys.modules[known]
+
+    nodes = ast.walk(ast.parse(path.read_bytes(), path))
+    if levels := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0):
+        root = min(
+            root, path.parents[min(levels, len(path.parents) - 1)], key=lambda folder: len(folder.parts)
+        )
+        _search_first(root)
+        module = importlib.import_module(_dotted(path, root))
+        if not _is_from(module, path):
+            raise UsageError(
+                f"{name} is hidden by {module.__file__}, which has the same name. Rename its package."
+            )
+        return module
+
+    _search_first(root)
+    _search_first(path.parent)
+    importlib.invalidate_caches()
+    taken = not path.stem.isidentifier() or path.stem in sys.modules
+    spec = importlib.util.spec_from_file_location(alias if taken else path.stem, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
+    return module
+
+
+def _dotted(path: Path, root: Path) -> str:
+    return ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+
+
+def _is_from(module: ModuleType | None, path: Path) -> bool:
+    file = getattr(module, "__file__", None)
+    return file is not None and Path(file).resolve() == path
 
 
 def load_object(reference: str, key: str) -> Any:

@@ -8,6 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from rollcast_proto.arguments import untagged
+from rollcast_proto.spaces import EnvSpec
+
 Settings = dict[str, Any]
 """The keys that a user set, nested like `Config`. Presets fill in the rest."""
 
@@ -54,14 +57,15 @@ def _key(default: Any, description: str) -> Any:
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
 
 class EnvConfig(Table):
     id: str = _key("", "A Gymnasium id, `module:Id`, `module:factory` or `path/to/file.py:factory`.")
     kwargs: dict[str, Any] = _key({}, "Keyword arguments for the env or its factory.")
     wrappers: Annotated[list[dict[str, Any]], Listed] = _key(
-        [], 'Innermost first, each `{ name = "module:Class", ... }`. Lists reach a wrapper as tuples.'
+        [],
+        'Innermost first, each `{ name = "module:Class", ... }`. Lists reach it as tuples, or as arrays where it is annotated so.',
     )
     vector: bool = _key(False, "Each group is one Gymnasium `VectorEnv`, made with `num_envs`.")
     count: Count = _key(16, "The number of envs.")
@@ -72,10 +76,15 @@ class EnvConfig(Table):
     info_keys: Annotated[list[str], Listed] = _key(
         [], "Logged per episode: `key` (its last value), `key:max`, `:min`, `:sum`, `:mean` or `:trace`."
     )
+    generators: Annotated[list[Literal["numpy", "python", "torch"]], Listed] = _key(
+        [], "Global random generators of which each env gets its own stream. Unset, those that it uses."
+    )
     step_timeout: Positive = _key(60.0, "Seconds that one `step` or `reset` may take.")
     max_faults: Whole = _key(5, "Faults in a row, of one env or group, that the run survives.")
     replay: bool = _key(True, "Rebuild a lost group by replaying it. If false, it starts fresh episodes.")
-    accept_new_code: bool = _key(False, "Resume although the env's source has changed. Not exact.")
+    accept_new_code: bool = _key(
+        False, "Resume although your env's or network's code has changed. Not exact."
+    )
 
     @field_validator("wrappers", mode="before")
     @classmethod
@@ -86,6 +95,12 @@ class EnvConfig(Table):
         if any(isinstance(entry, dict) and not isinstance(entry.get("name"), str) for entry in entries):
             raise ValueError('each wrapper needs a name, as in { name = "gymnasium.wrappers:ClipAction" }')
         return entries
+
+    @field_validator("kwargs", "wrappers")
+    @classmethod
+    def _meaningful(cls, value: Any) -> Any:
+        untagged(value)
+        return value
 
     @field_validator("info_keys")
     @classmethod
@@ -120,6 +135,10 @@ class PolicyConfig(Table):
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
     normalize_obs: bool = _key(True, "Standardise Box observations by running statistics, bar pictures.")
     normalize_pixels: bool = _key(False, "With `normalize_obs`, standardise pictures too, pixel by pixel.")
+    scale_actions: bool = _key(False, "PPO's Gaussian spans a Box's finite bounds, as if they were ±1.")
+    convolve_floats: bool = _key(
+        False, "Convolve Boxes of any range that have a picture's shape, such as depth."
+    )
     factory: str | None = _key(None, "`module:function` or `file.py:function` that builds your encoder.")
 
     @property
@@ -172,6 +191,7 @@ class EvalConfig(Table):
 class CheckpointConfig(Table):
     every_seconds: NonNegative = _key(60.0, "The least time between checkpoints; 0 is every update.")
     keep: Count = _key(3, "Checkpoints kept.")
+    accept_damage: bool = _key(False, "Resume without the replay chunks that are damaged. Not exact.")
 
 
 class LearnerConfig(Table):
@@ -194,7 +214,9 @@ class Config(Table):
     algo: Literal["ppo", "sac", "oac"] = _key("ppo", "`ppo`, `sac` or `oac`.")
     steps: Count = _key(300_000, "Steps to train for, rounded up to whole horizons.")
     seed: Whole = _key(0, "The seed of every random number in the run.")
-    init_from: str | None = _key(None, "A run whose last policy gives the first weights.")
+    init_from: str | None = _key(
+        None, "A run or a policy file that gives the first weights, and the network's settings."
+    )
     extensions: list[Extension] = _key(
         [], "Written when a run is extended: until step `at`, schedules aimed at `planned` steps."
     )
@@ -221,6 +243,10 @@ class Config(Table):
     @cached_property
     def groups(self) -> int:
         return math.ceil(self.env.count / self.env.group_size)
+
+    def convolves(self, spec: EnvSpec) -> bool:
+        floats = self.policy.convolve_floats and not self.policy.factory
+        return any(part.kind == "image" or (floats and part.picture_shape) for part in spec.observation)
 
     def group_envs(self, group: int) -> range:
         """The envs of a group. The last group may be smaller than the others."""

@@ -110,8 +110,13 @@ class Inspect(Message):
 
 class Report(Message):
     spec: EnvSpec
-    code: Name  # a hash of the user's env code
+    files: dict[str, Name] = {}  # a hash of each of the user's source files, as it was loaded
+    code: Name  # one hash of some of them, by which runs of the first release know their code
     versions: dict[Name, Name]
+    fingerprints: list[Index] = []  # a checksum of each of the probe's first steps
+    generators: list[Name] = []  # the global random generators that the env uses
+    time_limit: Index | None = None
+    lasting: list[str] = []  # its attributes that outlive a seeded reset
     unrepeatable: str | None = None
     fault: str | None = None
 
@@ -132,6 +137,7 @@ class Replicas(Message):
 
 class Ready(Message):
     probe: Name = ""  # a replica's hash of its answer to a fixed request
+    files: dict[str, Name] = {}  # as in `Report`
 
 
 class Leave(Message):
@@ -176,7 +182,8 @@ class Pulse(Message):
 class Blame(Message):
     group: Index | None  # None if the env died while it was being inspected
     horizon: Index
-    traceback: str
+    traceback: str  # empty if the server ended without a word, which may have been a kill from outside
+    place: tuple[int, int] | None = None  # the step and the group's row, if an env was being stepped
 
 
 class Fragment(Message):
@@ -202,6 +209,8 @@ class Fragment(Message):
     infos: list[dict[str, Any]] = []  # with env.info_keys: one per end from TERMINATED on
     fresh: bool = False  # the episodes that were running before this horizon were abandoned
     notes: list[str] = []  # why this fragment makes the run inexact
+    warnings: list[str] = []  # for the user
+    files: dict[str, Name] = {}  # as in `Report`, whenever an env has imported more
     seconds: Seconds = 0.0  # from its first actions to its last step
     server_seconds: Seconds = 0.0  # of those, what the server spent stepping any group
     step_seconds: Seconds = 0.0  # of those, what it spent stepping this group
@@ -248,6 +257,7 @@ class Host(Message):
     atari: AtariConfig | None  # None leaves an Atari game as Gymnasium makes it
     count: Index
     autoreset: Literal["NextStep", "SameStep", "Disabled"]
+    separate_infos: bool = False  # a tuple of each env's own info, in place of Gymnasium's arrays
 
 
 class Call(Message):

@@ -7,9 +7,17 @@ import numpy as np
 
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+
 
 class BadValue(ValueError):
     """An observation, a reward or a mask that breaks its space."""
+
+    fix = "Make the env keep to its spaces."
+
+
+class SeveralRewards(BadValue):
+    fix = "Rollcast maximises one number, so combine them with a gymnasium.RewardWrapper in env.wrappers."
 
 
 def pack_part(part: Part, observation: Any, frames: int = 1) -> Array:
@@ -76,8 +84,12 @@ def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int,
 def pack_reward(reward: Any) -> float:
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise BadValue(f"the reward must be one number, but it is {reward!r}")
-    return float(array.item())
+        raise (SeveralRewards if array.size > 1 else BadValue)(
+            f"the reward must be one number, but it is {reward!r}"
+        )
+    if not abs(number := float(array.item())) <= LARGEST_REWARD:
+        raise BadValue(f"the reward is {number}, which is no finite float32")
+    return number
 
 
 def pack_mask(spec: EnvSpec, mask: Any) -> Array:

@@ -4,6 +4,9 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.settings import merge
 from rollcast_proto.spaces import EnvSpec
 
+NEW_RUN: Settings = {"policy": {"scale_actions": True, "convolve_floats": True}}
+"""Where new runs differ from a key's default, which is what runs did before the key existed."""
+
 ANY_ENV: Settings = {"env": {"group_size": 2}}  # it may be slow, so let it spread over many cores
 
 CLASSIC: Settings = {
@@ -15,7 +18,7 @@ CLASSIC: Settings = {
 
 MUJOCO: Settings = {
     "steps": 1_000_000,
-    "env": {"count": 8, "group_size": 4},
+    "env": {"count": 8, "group_size": 8},
     "rollout": {"horizon": 128},
     "ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97},
     "sac": {"warmup_steps": 5000},
@@ -50,7 +53,7 @@ def preset(asked: Config, spec: EnvSpec) -> Settings:
     return merge(
         ANY_ENV,
         CONTINUOUS if not spec.choices else {},
-        PIXELS if spec.has_images else {},
+        PIXELS if asked.convolves(spec) else {},
         FAMILIES.get(spec.family, {}),
         MEMORY if asked.policy.recurrent != "none" else {},
         OWN_NETWORK if asked.policy.factory else {},

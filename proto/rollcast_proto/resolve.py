@@ -1,13 +1,16 @@
 """From a user's settings to a whole, consistent config. Nothing here depends on servers or cores."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from rollcast_proto.arguments import untagged
 from rollcast_proto.config import OPERATIONAL, Config, Settings
 from rollcast_proto.errors import UsageError
-from rollcast_proto.presets import preset
+from rollcast_proto.presets import NEW_RUN, preset
 from rollcast_proto.settings import flatten, merge, validate
 from rollcast_proto.spaces import EnvSpec
 
@@ -27,8 +30,10 @@ MOST_SLICES = 8
 """A slice of a minibatch is worth a thread once a pass over it has so many products, or pictures."""
 
 
-def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool) -> Config:
-    """Fill in the preset, and the keys whose defaults follow from others."""
+def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequence[str] = ()) -> Config:
+    """Fill in the preset, and the keys whose defaults follow from others. The env uses these `generators`."""
+    # Only a run's own config.toml has `extensions`. A key that such a file lacks is newer than its run.
+    settings = merge({} if "extensions" in settings else NEW_RUN, settings)
     base = merge(preset(validate(settings), spec), settings)
     draft = validate(base)
     group_size = settings.get("env", {}).get("group_size") or _default_group_size(draft, spec, cuda)
@@ -45,6 +50,7 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool) -> Config:
         else min(groups // 2, _cpu_pass_rows(draft, spec) // group_size)
     )
     derived = {
+        "env": {"generators": list(generators)},
         "atari": {"sticky_actions": spec.sticky_actions},
         "ppo": {"minibatch": minibatch},
         "learner": {"threads": 1 if cuda else _default_threads(draft, spec, trained_rows)},
@@ -76,14 +82,14 @@ def _products(config: Config, spec: EnvSpec) -> int:
 
 
 def _cpu_pass_rows(config: Config, spec: EnvSpec) -> int:
-    if spec.has_images or config.policy.factory:
+    if config.convolves(spec) or config.policy.factory:
         return LEAST_CPU_ROWS
     return max(LEAST_CPU_ROWS, min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec)))
 
 
 def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:
     """A power of two, which shares out evenly on most machines."""
-    if spec.has_images:
+    if config.convolves(spec):
         worth = rows // PICTURE_SLICE_ROWS
     else:
         worth = min(rows // 128, rows * _products(config, spec) // SLICE_PRODUCTS)
@@ -128,6 +134,11 @@ def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
     """The config that goes on from `saved`. Keys that `settings` leaves out keep their saved values."""
     before = saved.model_dump(exclude_none=True)
     asked = validate(merge(before, settings, {"extensions": before["extensions"]}))
+    for key in ("kwargs", "wrappers"):
+        if _as_plain_toml(untagged(getattr(asked.env, key))) == before["env"][key]:
+            asked = validate(
+                merge(asked.model_dump(exclude={"env": {key}}), {"env": {key: before["env"][key]}})
+            )
     after = asked.model_dump(exclude_none=True)
     after["env"]["group_size"] = min(asked.env.group_size, asked.env.count)
     old, new = dict(flatten(before)), dict(flatten(after))
@@ -146,3 +157,14 @@ def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
     if asked.horizons > saved.horizons and done_steps:
         after["extensions"].append({"at": done_steps, "planned": saved.steps})
     return validate(after)
+
+
+def _as_plain_toml(value: Any) -> Any:
+    """An argument as the first release saved it, so that the command that began such a run resumes it."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_plain_toml(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _as_plain_toml(item) for key, item in value.items()}
+    return "None" if value is None else value

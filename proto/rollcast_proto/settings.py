@@ -1,5 +1,6 @@
 """Reading, merging and checking the settings that a user gives in files and flags."""
 
+import ast
 import codecs
 import difflib
 import re
@@ -13,12 +14,14 @@ import tomli_w
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from rollcast_proto.arguments import is_tagged, tagged
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 
 MAX_FILE_BYTES = 128 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+_CHARACTERS_PER_VALUE = 16
 
 
 def read_settings(path: Path) -> Settings:
@@ -102,7 +105,10 @@ def _parse_yaml(text: str) -> Any:
     values = 0
     for event in yaml.parse(text, _YamlLoader):
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.CollectionStartEvent):
+        if isinstance(event, yaml.ScalarEvent):  # long text counts as many values
+            values += len(event.value) // _CHARACTERS_PER_VALUE
+            sizes[event.anchor] = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+        elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, values))
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_nodes.pop()
@@ -115,21 +121,38 @@ def _parse_yaml(text: str) -> Any:
 
 
 def parse_assignment(text: str) -> Settings:
-    """Read `--set KEY=VALUE`. The value is TOML, or else a bare word."""
+    """Read `--set KEY=VALUE`. The value is TOML, a Python literal, or else a bare word."""
     key, equals, raw = (piece.strip() for piece in text.partition("="))
     if not equals or not key:
         raise UsageError(f"--set takes KEY=VALUE, such as ppo.lr=3e-4, not {text!r}.")
     try:
         value = tomllib.loads(f"value = {raw}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        if raw.startswith(("[", "{")):
-            raise UsageError(
-                f'--set {key}: {raw[:80]} is not TOML. Quote the words in it, as in ["a", "b"].'
-            ) from None
-        value = {"True": True, "False": False}.get(raw, raw)
+        value = _literal(key, raw)
     for name in reversed(key.split(".")):
         value = {name: value}
     return dict(value)
+
+
+class _Words(ast.NodeTransformer):
+    """Reads TOML's and YAML's words inside a Python literal."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        words = {"null": None, "true": True, "false": False, "inf": float("inf")}
+        return ast.Constant(words[node.id]) if node.id in words else node
+
+
+def _literal(key: str, raw: str) -> Any:
+    bracketed = raw.startswith(("[", "{", "("))
+    try:
+        value = ast.literal_eval(_Words().visit(ast.parse(raw, mode="eval")))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        if bracketed and not raw.startswith("("):
+            raise UsageError(
+                f'--set {key}: {raw[:80]} is neither TOML nor Python. Quote the words in it, as in ["a", "b"].'
+            ) from None
+        return raw
+    return value if bracketed or isinstance(value, bool | float | None) else raw
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
@@ -138,14 +161,14 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
     for layer in layers:
         for key, value in layer.items():
             below = merged.get(key)
-            both_tables = isinstance(value, Mapping) and isinstance(below, Mapping)
+            both_tables = all(isinstance(side, Mapping) and not is_tagged(side) for side in (value, below))
             merged[key] = merge(merged[key], value) if both_tables else value
     return merged
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not is_tagged(value):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -180,6 +203,8 @@ def _plain(value: Any, key: str, depth: int) -> Any:
     """Reduce a value to what config.toml and the wire can both hold."""
     if depth > MAX_DEPTH:
         raise UsageError(f"{key[:60]} nests more than {MAX_DEPTH} levels deep.")
+    if key.startswith(("env.kwargs.", "env.wrappers.")):
+        value = tagged(value) or value
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -191,7 +216,7 @@ def _plain(value: Any, key: str, depth: int) -> Any:
     if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     raise UsageError(
-        f"{key} is {value!r}, which config.toml cannot hold. Use text, numbers, booleans, lists and tables."
+        f"{key} is {value!r}, which config.toml cannot hold. Use text, numbers, booleans, None, dates, arrays, or containers of those."
     )
 
 
@@ -212,11 +237,19 @@ def _explain(key: str, kind: str, message: str, value: Any) -> str:
         return f"{key} is not a config key. {_suggestion(key)}"
     if kind == "model_type":
         message = "it must be a table of keys"
+    if isinstance(value, str) and value.startswith("lin_"):
+        return f"{key} is {value!r}, but it must be a number. Give {value[4:]}: ppo.anneal_lr lowers ppo.lr in a line."
     message = message.removeprefix("Value error, ").replace("Input should", "it must")
     return f"{key} is {repr(value)[:80]}, but {message}."
 
 
-_OTHER_NAMES = {"learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count"}
+_OTHER_NAMES = {
+    "learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count", "num_envs": "count",
+    "n_timesteps": "steps", "total_timesteps": "steps", "n_epochs": "epochs", "clip_range": "clip",
+    "ent_coef": "entropy_coef", "vf_coef": "value_coef", "buffer_size": "buffer", "learning_starts": "warmup_steps",
+    "net_arch": "hidden", "env_wrapper": "wrappers", "env_kwargs": "kwargs", "normalize": "normalize_obs",
+}  # fmt: skip
+"""What Stable-Baselines3 and its Zoo call our keys."""
 
 
 def _suggestion(key: str) -> str:

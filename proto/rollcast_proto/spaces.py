@@ -12,6 +12,18 @@ Array = NDArray[Any]
 Family = Literal["classic", "mujoco", "atari", "other"]
 Size = Annotated[int, Field(ge=1)]
 
+SMALLEST_PICTURE = 16
+"""Anything narrower is a grid of codes, such as MiniGrid's 7×7×3, and goes through dense layers."""
+
+
+def picture_layout(shape: tuple[int, ...]) -> tuple[int, int, bool] | None:
+    """The height, the width and whether the channels come last, if `shape` could be a picture's."""
+    if not 2 <= len(shape) <= 4:
+        return None
+    channels_last = len(shape) > 2 and shape[-1] < SMALLEST_PICTURE
+    height, width = shape[-3:-1] if channels_last else shape[-2:]
+    return (height, width, channels_last) if min(height, width) >= SMALLEST_PICTURE else None
+
 
 class Part(BaseModel):
     """One leaf of a possibly nested space.
@@ -66,6 +78,15 @@ class Part(BaseModel):
         return (self.size,) if self.kind == "choice" else self.shape or (1,)
 
     @cached_property
+    def picture_shape(self) -> tuple[int, int, int] | None:
+        """(C, H, W), for a `vector` that is shaped like a picture. A small oblong with no channels is a table."""
+        if self.kind != "vector" or not (layout := picture_layout(self.shape)):
+            return None
+        height, width, _ = layout
+        is_table = len(self.shape) == 2 and height != width and min(height, width) < 2 * SMALLEST_PICTURE
+        return None if is_table else (self.size // (height * width), height, width)
+
+    @cached_property
     def wire_dtype(self) -> np.dtype[Any]:
         if self.kind == "choice":
             return np.dtype(np.int64)
@@ -114,10 +135,6 @@ class EnvSpec(BaseModel):
     @cached_property
     def action_width(self) -> int:
         return self.continuous + len(self.choices)
-
-    @cached_property
-    def has_images(self) -> bool:
-        return any(part.kind == "image" for part in self.observation)
 
     def action_bounds(self) -> tuple[Array, Array]:
         """The bounds of the continuous columns."""

@@ -1,61 +1,46 @@
-"""The `rollcast` command."""
+"""The `rollcast` command. It imports little until it can turn any failure into one message."""
 
+import errno
 import os
+import signal
 import sys
-from typing import Annotated
 
-import typer
-
-from rollcast.launch.parentage import ERROR_VARIABLE
+from rollcast.launch.parentage import report_to_parent
 from rollcast.launch.threads import QUIET_THREADS
-from rollcast_proto.errors import RollcastError, printable
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        import rollcast
-
-        print(rollcast.__version__)
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Distributed reinforcement learning that ends in the same weights on any number of servers."""
-
-
-def build_app() -> typer.Typer:
-    from rollcast.cli import results, services
-
-    app = typer.Typer(
-        callback=_root,
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.command()(services.train)
-    app.command("eval")(results.evaluate)
-    for command in (results.status, results.plot, results.export, results.check, results.config):
-        app.command()(command)
-    for service in (services.learner, services.inference, services.env_server, services.keygen):
-        app.command()(service)
-    return app
+from rollcast_proto.errors import NO_WINDOWS, RollcastError, UsageError, disk_trouble, printable
+from rollcast_runtime.streams import write_line
 
 
 def main() -> None:
     # Thread pools read their settings when NumPy and torch load, so those load only after this.
     os.environ.update(QUIET_THREADS | dict(os.environ))
-    error_file = os.environ.pop(ERROR_VARIABLE, None)
+    report = report_to_parent()
     try:
-        build_app()(prog_name="rollcast")
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except RollcastError as error:
-        if error_file:  # the parent shows it, once, however many children met it
-            os.write(int(error_file), str(error).encode(errors="replace"))
+        if report:  # the parent shows it, once, however many children met it
+            report(str(error))
         else:
-            print(f"error: {printable(str(error).rstrip())}", file=sys.stderr)
+            write_line(sys.stderr, f"error: {printable(str(error).rstrip())}")
         sys.exit(error.exit_status)
+    except SystemExit as end:
+        if report and not end.code:
+            report("done")  # which tells this from an env that ended the process
+        raise
+
+
+def _run() -> None:
+    if sys.platform == "win32":
+        raise UsageError(NO_WINDOWS)
+    from rollcast.cli.app import build_app
+
+    arguments = sys.argv[1:]
+    del sys.argv[1:]  # the user's code may parse them, and they are not its own
+    try:
+        build_app()(arguments, prog_name="rollcast")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RollcastError(disk_trouble(error, error.filename or "the disk")) from None
+        raise

@@ -53,7 +53,9 @@ ConfigFile = Annotated[Path | None, flag("config", "A TOML or YAML file of setti
 Assignments = Annotated[
     list[str] | None, flag("set", "One setting, such as ppo.lr=1e-3. Repeatable.", "KEY=VALUE")
 ]
-InitFrom = Annotated[str | None, flag("init-from", "Start from this run's last weights.", "RUN")]
+InitFrom = Annotated[
+    str | None, flag("init-from", "Start from this run's last weights, or a policy file.", "RUN")
+]
 MaxTime = Annotated[str | None, flag("max-time", "Save and stop after this long, such as 8h.", "TIME")]
 Device = Annotated[DeviceName, flag("device", "Where the network runs.")]
 Learner = Annotated[str, flag("learner", "The learner's --bind address.", "HOST:PORT")]

@@ -1,8 +1,7 @@
 """The commands that look at envs, configs and runs."""
 
-import contextlib
+import dataclasses
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +12,7 @@ from rollcast.run_settings import gather_settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
-
-
-def _env_output_as_log() -> contextlib.AbstractContextManager[object]:
-    """Standard output is for the result alone."""
-    return contextlib.redirect_stdout(sys.stderr)
+from rollcast_runtime.streams import reserve_stdout
 
 
 def evaluate(
@@ -48,12 +43,12 @@ def evaluate(
             )
         from rollcast.watch import watch_run
 
-        return watch_run(RunFolder(run), episodes, seed, sample)
+        return watch_run(RunFolder(run).pinned(), episodes, seed, sample)
     from rollcast.evaluation import evaluate_run
 
-    with _env_output_as_log():
-        scores = evaluate_run(run, at, env, episodes, seed, sample, video)
-    print(json.dumps(scores.as_dict()) if as_json else scores)
+    result = reserve_stdout()
+    scores = evaluate_run(run, at, env, episodes, seed, sample, video and video.absolute())
+    print(json.dumps(scores.as_dict()) if as_json else scores, file=result)
 
 
 def config(
@@ -75,9 +70,8 @@ def config(
     settings = gather_settings(
         env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
     )
-    with _env_output_as_log():
-        resolved = resolved_config(settings, device)
-    print(to_toml(resolved), end="")
+    result = reserve_stdout()
+    print(to_toml(resolved_config(settings, device)), end="", file=result)
 
 
 def check(
@@ -86,10 +80,26 @@ def check(
     """Look an env over: its spaces, its preset, mistakes in its API, its speed, and whether it repeats."""
     from rollcast.check import check_env
 
-    with _env_output_as_log():
-        findings = check_env(gather_settings(env, config, assignments or (), algo=algo))
-    print(findings)
+    result = reserve_stdout()
+    findings = check_env(gather_settings(env, config, assignments or (), algo=algo))
+    print(findings, file=result)
     raise typer.Exit(findings.exit_status)
+
+
+def verify(
+    run: o.RunPath,
+    as_json: o.AsJson = False,
+    device: o.Device = o.DeviceName.auto,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Train again between a run's kept checkpoints, in a scratch folder. Exit 1 if that gives other weights."""
+    configure_logging("verify", o.Format.text, log_level)
+    from rollcast.verification import verify_run
+
+    result = reserve_stdout()
+    verdict = verify_run(RunFolder(run).pinned(), device)
+    print(json.dumps(dataclasses.asdict(verdict)) if as_json else verdict, file=result)
+    raise typer.Exit(0 if verdict.agree else 1)
 
 
 def status(
@@ -133,4 +143,5 @@ def export(
     """Write the greedy policy as ONNX, once ONNX Runtime has been seen to agree with it."""
     from rollcast.export import export_onnx
 
-    print(export_onnx(run, onnx, at))
+    result = reserve_stdout()
+    print(export_onnx(run, onnx.absolute(), at), file=result)

@@ -9,14 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from rollcast.cli import options as o
-from rollcast.launch.children import supervise_workers
 from rollcast.launch.parentage import is_child
+from rollcast.launch.workers import supervise_workers
 from rollcast.run_settings import gather_settings, new_folder, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
 from rollcast_runtime.runfolder import RunFolder, read_json
 from rollcast_runtime.service import PEER_TIMEOUT
+from rollcast_runtime.streams import write_line
 
 DEFAULT_LEARNER = "127.0.0.1:5555"
 
@@ -75,9 +76,9 @@ def train(
     )  # fmt: skip
     status = launch(settings, folder, plan)
     if summary := read_json(folder / "summary.json"):
-        print(json.dumps({"out": str(folder.path), **summary}, indent=2))
+        write_line(sys.stdout, json.dumps({"out": str(folder.path), **summary}, indent=2))
         if summary["status"] == "interrupted" and log_format is o.Format.text:
-            print(f"To go on, run the same command with --out {folder.path}", file=sys.stderr)
+            write_line(sys.stderr, f"To go on, run the same command with --out {folder.path}")
     raise typer.Exit(status)
 
 
@@ -111,7 +112,7 @@ def learner(
     settings = gather_settings(
         env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
     )
-    folder, address = RunFolder(out or new_folder(settings)), Address.parse(bind, "--bind")
+    folder, address = RunFolder(out or new_folder(settings)).pinned(), Address.parse(bind, "--bind")
     options.security.require(address)
     from rollcast_learner.service import Plan, serve
 

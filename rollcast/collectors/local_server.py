@@ -21,7 +21,9 @@ def main() -> int:
     # Unpickled late, so that a factory that fails to load is reported like one that fails to run.
     factory = (lambda **kwargs: cloudpickle.loads(pickled)(**kwargs)) if pickled else None
     options = ServiceOptions(security=Security(key, insecure=True))  # the caller has judged the address
-    return serve(options, Address.parse(sys.argv[2]), patience=5.0, factory=factory, supervised=True)
+    address = Address.parse(sys.argv[2])
+    del sys.argv[1:]  # the user's code may parse them
+    return serve(options, address, patience=5.0, factory=factory, supervised=True)
 
 
 if __name__ == "__main__":

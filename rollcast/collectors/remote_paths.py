@@ -143,6 +143,7 @@ class _Child(PathCollector):
 
 def _serve() -> None:
     die_with(int(sys.argv[1]), by_thread=True)
+    del sys.argv[1:]  # the user's code may parse them
     torch.set_num_threads(1)
     replies, child = os.fdopen(os.dup(1), "wb"), None
     os.dup2(2, 1)  # what the env prints must not land among the replies

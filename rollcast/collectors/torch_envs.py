@@ -9,12 +9,13 @@ import gymnasium as gym
 import numpy as np
 import safetensors.numpy
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rollcast.collectors.scored_env import make_scored_env
-from rollcast.collectors.vector_env import VectorEnv, step_infos
+from rollcast.collectors.vector_env import SeparateInfoVectorEnv, VectorEnv, step_infos
 from rollcast_env_server.build import Env
+from rollcast_env_server.columns import SeparateInfoEnvs
 from rollcast_policy.normaliser import CLIP, RunningMoments
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array
@@ -37,9 +38,9 @@ def make_vec_envs(
     make = functools.partial(make_scored_env, env_name, add_timestep, allow_early_resets)
     mode = AutoresetMode.SAME_STEP
     envs = (
-        SyncVectorEnv([make], autoreset_mode=mode)
+        SeparateInfoEnvs([make], autoreset_mode=mode)
         if num_processes == 1
-        else VectorEnv(make, num_processes, autoreset_mode=mode)
+        else SeparateInfoVectorEnv(make, num_processes, autoreset_mode=mode)
     )
     if not isinstance(envs.single_observation_space, gym.spaces.Box):
         envs.close()

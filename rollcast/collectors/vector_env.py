@@ -35,6 +35,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     keywords, such as `render_mode`, go to each env.
     """
 
+    _separate_infos = False
+
     def __init__(
         self,
         env: str | Callable[..., Env],
@@ -72,6 +74,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 atari=asked.atari if "atari" in settings else None,
                 count=share.stop - share.start,
                 autoreset=self.autoreset_mode.value,
+                separate_infos=self._separate_infos,
             )
             for share in self._shares
         ]
@@ -176,6 +179,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _join_infos(self, shares: Sequence[dict[Any, Any] | Columns]) -> dict[Any, Any]:
         """A key that a server lacks is filled as Gymnasium fills it, and the first server's dtype stands."""
+        if self._separate_infos:
+            return dict(enumerate(info for share in shares for info in share))
         plain = [share for share in shares if isinstance(share, list)]
         if len(plain) == len(shares) and all(share[::2] == plain[0][::2] for share in plain):
             return join_columns(plain)
@@ -214,20 +219,17 @@ def _cut(space: spaces.Space[Any], batch: Any, share: slice, count: int) -> Any:
     return np.asarray(batch)[share] if isinstance(space, _ARRAY_SPACES) else batch[share]
 
 
-def info_of(infos: Mapping[Any, Any], env: int) -> dict[Any, Any]:
-    """One env's info, out of a vector env's."""
-    return {
-        key: info_of(column, env) if isinstance(column, dict) else column[env]
-        for key, column in infos.items()
-        if f"_{key}" in infos and infos[f"_{key}"][env]
-    }
+class SeparateInfoVectorEnv(VectorEnv):
+    """Its infos map each env's number to that env's own info."""
+
+    _separate_infos = True
 
 
-def step_infos(infos: Mapping[Any, Any], terminated: Any, truncated: Any) -> list[tuple[dict[Any, Any], Any]]:
-    """Under same-step autoreset: each env's step info in Stable-Baselines3's form, and its reset info."""
+def step_infos(infos: Any, terminated: Any, truncated: Any) -> list[tuple[dict[Any, Any], Any]]:
+    """From separate infos, under same-step autoreset: each env's step info in Stable-Baselines3's form, and its reset info."""
     pairs = []
     for env, (terminal, cut) in enumerate(zip(terminated.tolist(), truncated.tolist(), strict=True)):
-        info, reset_info = info_of(infos, env), None
+        info, reset_info = infos[env], None
         if terminal or cut:
             reset_info, info = info, info.pop("final_info", {})
             info["terminal_observation"] = reset_info.pop("final_obs")

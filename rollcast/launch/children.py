@@ -5,14 +5,14 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import structlog
 
-from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
+from rollcast.launch.nursery import Nursery
+from rollcast.launch.parentage import REPORT_BYTES
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address
 
@@ -56,7 +56,8 @@ class Child:
         self._arguments = arguments
         self._relay = relay
         self.deaths = 0
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._reports, self._reporter = os.pipe()
+        os.set_blocking(self._reports, False)
         self._reader: threading.Thread | None = None
         self._restart_at: float | None = None
         self.start()
@@ -66,11 +67,11 @@ class Child:
         return self._process.pid
 
     def start(self) -> None:
-        self._errors.seek(0)
-        self._errors.truncate()
+        self._read_report()
+        self._report: str | None = None
         printed, output = os.pipe() if self._relay else (None, None)
         arguments = [str(word) for word in self._arguments()]
-        self._process = self._nursery.fork(_COMMAND_LINE, arguments, self._errors.fileno(), output)
+        self._process = self._nursery.fork(_COMMAND_LINE, arguments, self._reporter, output)
         self._started, self._restart_at = time.monotonic(), None
         if output is not None:
             os.close(output)
@@ -80,15 +81,25 @@ class Child:
     def poll(self) -> int | None:
         return self._process.poll()
 
+    @property
+    def done(self) -> bool:
+        """Whether it has ended because its work is over."""
+        return self.poll() == 0 and bool(self._last_words())
+
     def error(self) -> RollcastError | None:
         """The error that the child ended with, if it ended with a message."""
-        if self.poll() not in (1, 2):
+        if self.poll() not in (1, 2) or not (text := self._last_words()):
             return None
-        self._errors.seek(0)
-        text = self._errors.read().decode(errors="replace")
-        return (UsageError if self.poll() == 2 else RollcastError)(text) if text else None
+        return (UsageError if self.poll() == 2 else RollcastError)(text)
 
-    def revive(self) -> None:
+    def keep_alive(self) -> None:
+        """Restart the child if it has died. If it ended with an error, raise that."""
+        if error := self.error():
+            raise error
+        if self.poll() is not None and not self.done and not self.error():
+            self._revive()
+
+    def _revive(self) -> None:
         """Call this while the child is dead: it starts again after a short, growing pause."""
         now = time.monotonic()
         if self._restart_at is None:
@@ -98,7 +109,7 @@ class Child:
             if self.deaths > MOST_DEATHS:
                 raise RollcastError(
                     f"the {self.role} died {self.deaths} times in a row with no progress, last with {how}. "
-                    "Its output is above; signal 9 often means that memory ran out."
+                    f"Its output is above.{' Signal 9 often means that memory ran out.' * (status == -9)}"
                 )
             log.warning(f"restarting the {self.role}", pid=self.pid, ended_with=how)
             self._restart_at = now + min(0.05 * (self.deaths - 1), 0.5)
@@ -116,7 +127,21 @@ class Child:
             self._process.poll(10.0)
         if self._reader:
             self._reader.join(1.0)
-        self._errors.close()
+        if self._reporter >= 0:
+            os.close(self._reports)
+            os.close(self._reporter)
+            self._reports = self._reporter = -1
+
+    def _last_words(self) -> str:
+        if self._report is None:
+            self._report = self._read_report()
+        return self._report
+
+    def _read_report(self) -> str:
+        try:
+            return os.read(self._reports, REPORT_BYTES).decode(errors="replace")
+        except BlockingIOError:
+            return ""
 
     def _read(self, printed: int) -> None:
         assert self._relay is not None
@@ -134,39 +159,3 @@ def close_all(children: Iterable[Child], patience: float) -> None:
     deadline = time.monotonic() + patience
     for child in children:
         child.close(max(0.0, deadline - time.monotonic()))
-
-
-@contextlib.contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM in a list, in the main thread. Elsewhere the list stays empty."""
-    caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda n, _: caught.append(n)) for number in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def supervise_workers(commands: Sequence[Sequence[object]], with_torch: bool) -> int:
-    """Keep env servers running until their run ends or a signal comes, and give the exit status."""
-    with caught_signals() as caught, contextlib.ExitStack() as stack:
-        nursery = stack.enter_context(
-            contextlib.closing(Nursery(WITH_TORCH if with_torch else WITHOUT_TORCH))
-        )
-        workers = []
-        for command in commands:
-            workers.append(Child(nursery, "env-server", command.__iter__))
-            stack.callback(workers[-1].close)
-        while not caught and all(worker.poll() != 0 for worker in workers):
-            for worker in workers:
-                if error := worker.error():
-                    raise error
-                if worker.poll() not in (None, 0):
-                    worker.revive()
-            time.sleep(0.05)
-        for worker in workers:
-            worker.signal(signal.SIGTERM)
-        close_all(workers, 10.0)
-        return 128 + caught[0] if caught else 0

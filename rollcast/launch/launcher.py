@@ -9,18 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import structlog
 import tomli_w
 
-from rollcast.launch.children import Child, caught_signals, close_all, has_gpu, reserved_port
+from rollcast.launch.children import Child, close_all, has_gpu, reserved_port
 from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
 from rollcast.launch.on_ray import RayCluster
 from rollcast.launch.progress import Display
+from rollcast.launch.signals import caught_signals, pausing_together
 from rollcast_proto.config import Settings
-from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.errors import RollcastError, disk_trouble
 from rollcast_runtime.address import LOOPBACK, Address
 from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.runfolder import RunFolder, read_json, write_json
 from rollcast_runtime.service import PEER_TIMEOUT
+
+log = structlog.get_logger()
 
 _POLL_SECONDS = 0.05
 _STATUS_SECONDS = 0.5
@@ -48,11 +52,13 @@ class Launch:
 def launch(settings: Settings, folder: RunFolder, plan: Launch) -> int:
     """Run to the end or to a signal, and give the exit status."""
     made_here = not folder.path.exists()
+    folder.require_ours()
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(folder.lock("launcher"))
             with folder.lock("learner"):  # refuse now, before services.json is touched
                 pass
+            stack.enter_context(folder.undoing_if_idle("services.json"))
             caught = stack.enter_context(caught_signals())
             display = stack.enter_context(
                 contextlib.closing(Display(plan.progress, plan.log_format == "json"))
@@ -88,10 +94,18 @@ class _Launcher:
         self._status: dict[str, Any] = {}
         self._workers: list[Child] = []
         self._evaluator: Child | None = None
+        self._evaluation_failed = False
+        self._children: list[Child] = []
+        stack.enter_context(pausing_together(lambda: self._children))
         self._nursery = stack.enter_context(contextlib.closing(Nursery(WITH_TORCH)))
         self._bare_nursery: Nursery | None = None
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollcast-")))
-        (scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+        try:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollcast-")))
+            (scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+        except OSError as error:
+            raise RollcastError(
+                disk_trouble(error, f"the temporary folder {tempfile.tempdir or ''}")
+            ) from None
         self._bind, self._key = plan.bind or Address(LOOPBACK, 0), plan.key
         self._cluster: RayCluster | None = None
         if plan.ray is not None:
@@ -127,35 +141,44 @@ class _Launcher:
             self._nursery, "learner", lambda: [*learner, *self._time_left()], plan.http
         )
         # Until the first server has seen the env, nobody knows how many groups there will be.
-        self._add_servers(min(2, self._most_servers) if plan.env_servers is None else plan.env_servers)
+        first = min(2, self._most_servers, settings["env"].get("count", 2))
+        self._add_servers(first if plan.env_servers is None else plan.env_servers)
         self._add_workers(self._nursery, ["inference", "--device", plan.device], replicas)
 
     def supervise(self, caught: list[int]) -> int:
-        learner, next_status = self._learner, 0.0
-        while not caught and learner.poll() != 0:
-            for child in (learner, *self._workers, *filter(None, [self._evaluator])):
-                if child.poll() in (None, 0):
-                    continue
-                if error := child.error():
-                    self._stop_learner(signal.SIGTERM if isinstance(error, UsageError) else None, caught)
-                    raise learner.error() or error
-                child.revive()
-            self._list_services()
+        learner = self._learner
+        try:
+            self._watch(caught)
+        except BaseException:
+            self._stop_learner(caught)  # whatever has gone wrong, it saves first
+            if error := learner.error():
+                raise error from None
+            raise
+        stopped_by = caught[0] if caught else None
+        self._stop_learner(caught)
+        self._read_status()
+        if error := learner.error():
+            raise error
+        # Servers that the learner has not yet met cannot hear from it that the run is over.
+        close_all(self._workers, 2.0 if self._status.get("updates") and not stopped_by else 0.0)
+        if stopped_by is None:
+            stopped_by = self._finish_evaluating(caught)
+        return 128 + stopped_by if stopped_by else 0
+
+    def _watch(self, caught: list[int]) -> None:
+        next_status = 0.0
+        while not caught and not self._learner.done:
+            for child in (self._learner, *self._workers):
+                child.keep_alive()
+            self._keep_evaluating()
             if time.monotonic() >= next_status or not self._status.get("groups"):
                 next_status = time.monotonic() + _STATUS_SECONDS
                 self._read_status()
                 if self._cluster:
                     self._cluster.check()
+            if self._status:  # a finished run that is asked for again has none, and is left as it is
+                self._list_services()
             time.sleep(_POLL_SECONDS)
-        stopped_by = caught.pop(0) if caught else None
-        self._stop_learner(stopped_by, caught)
-        self._read_status()
-        if error := learner.error():
-            raise error
-        close_all(self._workers, 0.0 if stopped_by else 2.0)
-        if stopped_by is None and self._status.get("status") == "finished":
-            stopped_by = self._finish_evaluating(caught)
-        return 128 + stopped_by if stopped_by else 0
 
     def _acts_on_gpu(self) -> bool:
         if self._plan.device != "auto":
@@ -201,6 +224,10 @@ class _Launcher:
         if http is None or http.port == 0:
             http = self._stack.enter_context(reserved_port(http.host if http else LOOPBACK))
         child = Child(nursery, role, lambda: [*arguments(), "--http", http], http, self._display.relay)
+        return self._adopt(child)
+
+    def _adopt(self, child: Child) -> Child:
+        self._children.append(child)
         self._stack.callback(child.close)
         return child
 
@@ -210,12 +237,10 @@ class _Launcher:
             [] if limit is None else ["--max-time", f"{max(0.0, limit - time.monotonic() + self._began):.3f}"]
         )
 
-    def _stop_learner(self, number: int | None, caught: list[int]) -> None:
+    def _stop_learner(self, caught: list[int]) -> None:
         """Let it finish its update and its checkpoint. A further signal gives up on that."""
-        if number is not None:
-            self._learner.signal(number)
-        deadline = time.monotonic() + 5 if number is None else float("inf")
-        while self._learner.poll() is None and not caught and time.monotonic() < deadline:
+        self._learner.signal(signal.SIGTERM)
+        while self._learner.poll() is None and len(caught) < 2:
             time.sleep(_POLL_SECONDS / 5)
 
     def _list_services(self) -> None:
@@ -233,7 +258,7 @@ class _Launcher:
 
     def _read_status(self) -> None:
         status = read_json(self._folder / "status.json")
-        if not status or status["pid"] != self._learner.pid:
+        if not isinstance(status, dict) or status.get("pid") != self._learner.pid:
             return
         if status["steps"] > self._status.get("steps", 0):
             for child in (self._learner, *self._workers):
@@ -242,17 +267,33 @@ class _Launcher:
         self._display.update(status)
         if status["groups"] and status["status"] == "running":
             self._add_servers(min(status["groups"], self._most_servers))
-        if status["evaluates"] and self._evaluator is None:
-            arguments = ["eval", self._folder.path, "--watch", "--log-format", self._plan.log_format]
-            arguments += ["--log-level", self._plan.log_level]
-            self._evaluator = Child(self._nursery, "evaluator", lambda: arguments, relay=self._display.relay)
-            self._stack.callback(self._evaluator.close)
+        if status["evaluates"] and self._evaluator is None and status["status"] == "running":
+            self._start_evaluator()
+
+    def _start_evaluator(self) -> None:
+        arguments = ["eval", self._folder.path, "--watch", "--log-format", self._plan.log_format]
+        arguments += ["--log-level", self._plan.log_level]
+        self._evaluator = self._adopt(
+            Child(self._nursery, "evaluator", lambda: arguments, relay=self._display.relay)
+        )
+
+    def _keep_evaluating(self) -> bool:
+        """Whether the evaluator is at work. Nothing that happens to it ends the run."""
+        if self._evaluator is None or self._evaluator.done or self._evaluation_failed:
+            return False
+        try:
+            self._evaluator.keep_alive()
+        except RollcastError as error:
+            self._evaluation_failed = True
+            log.warning(f"evaluation has stopped, and training is not affected: {error}")
+        return True
 
     def _finish_evaluating(self, caught: list[int]) -> int | None:
-        while self._evaluator and self._evaluator.poll() != 0 and not caught:
-            if error := self._evaluator.error():
-                raise RollcastError(f"training has finished, but evaluation failed: {error}")
-            if self._evaluator.poll() not in (None, 0):
-                self._evaluator.revive()
+        status = read_json(self._folder / "status.json") or {}
+        if status.get("status") != "finished":
+            return None
+        if status.get("evaluates") and (self._evaluator is None or self._evaluator.done):
+            self._start_evaluator()
+        while self._keep_evaluating() and not caught:
             time.sleep(_POLL_SECONDS)
         return caught[0] if caught else None

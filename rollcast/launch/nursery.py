@@ -21,8 +21,7 @@ from rollcast.launch.parentage import ERROR_VARIABLE, PARENT_VARIABLE, child_env
 
 WITHOUT_TORCH = (
     "rollcast.cli.main",
-    "rollcast.cli.services",
-    "rollcast.cli.results",
+    "rollcast.cli.app",
     "rollcast_env_server.service",
 )
 WITH_TORCH = (*WITHOUT_TORCH, "rollcast_inference.service", "rollcast_learner.service")
@@ -169,6 +168,7 @@ def main() -> None:
         os.dup2(descriptor, standard)
         os.close(descriptor)
     os.environ.update({PARENT_VARIABLE: str(nursery), ERROR_VARIABLE: str(errors)})
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sys.argv = ["rollcast", *arguments]
     setproctitle(" ".join(sys.argv))
     if "numpy.random" in sys.modules:

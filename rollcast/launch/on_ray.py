@@ -10,6 +10,7 @@ from typing import Any
 
 from rollcast.launch.children import Child
 from rollcast.launch.nursery import Nursery
+from rollcast.launch.signals import keeping_handlers
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
@@ -29,7 +30,7 @@ def _run_worker(arguments: list[str], key: str | None, folder: str) -> RollcastE
         try:
             while child.poll() is None:
                 time.sleep(0.2)
-            if child.poll() and not child.error():
+            if not (child.done or child.error()):
                 raise ChildProcessError(f"the {child.role} ended with status {child.poll()}")
             return child.error()
         finally:
@@ -46,7 +47,8 @@ class RayCluster:
         self._ray: Any = ray
         self._tasks: list[Any] = []
         try:
-            self._ray.init(address=address, logging_level="error", log_to_driver=False)
+            with keeping_handlers():
+                self._ray.init(address=address, logging_level="error", log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise UsageError(f"no Ray cluster answers at {address}: {error}") from None
         self.own_host: str = self._ray.util.get_node_ip_address()

@@ -6,12 +6,15 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from rollcast.launch.threads import QUIET_THREADS
 
 PARENT_VARIABLE = "_ROLLCAST_PARENT"
 ERROR_VARIABLE = "_ROLLCAST_ERROR_FILE"
+REPORT_BYTES = 1 << 14
+"""Less than a pipe holds, so that a report never waits, and needs no disk."""
 _OWN_FLAGS = "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM OWN_INFERENCE"
 _OWN_VARIABLES = {f"ROLLCAST_{flag}" for flag in _OWN_FLAGS.split()}
 """These have had their effect in this process, and would mean something else to a child."""
@@ -41,6 +44,23 @@ def die_with(parent: int, by_thread: bool = False) -> None:
 def is_child() -> bool:
     """Whether a `Child` started this very process."""
     return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
+
+
+def report_to_parent() -> Callable[[str], None] | None:
+    """In a `Child`, what takes the message that it ends with."""
+    if (descriptor := os.environ.pop(ERROR_VARIABLE, None)) is None:
+        return None
+    os.set_inheritable(int(descriptor), False)
+    own = os.getpid()
+
+    def report(text: str) -> None:
+        data = text.encode(errors="replace")
+        if len(data) > REPORT_BYTES:  # a traceback's cause is at its end
+            data = data[: REPORT_BYTES // 4] + b"\n...\n" + data[-REPORT_BYTES // 2 :]
+        if os.getpid() == own:
+            os.write(int(descriptor), data)
+
+    return report
 
 
 def child_environment() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rollcast.status import progress_text
 from rollcast_proto.errors import printable
+from rollcast_runtime.streams import surviving, write_line
 
 _LINE_SECONDS = 10.0
 
@@ -20,6 +22,8 @@ class Display:
         self._show, self._as_json = show, as_json
         self._next_line, self._shown_steps = 0.0, 0
         self._last_line = ""
+        self._repeats = 0
+        self._relaying = threading.Lock()
         self._bar: Progress | None = None
         if show and not as_json and sys.stderr.isatty():
             columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
@@ -30,22 +34,23 @@ class Display:
             self._bar.start()
 
     def relay(self, line: str) -> None:
-        """Show a line from a service, above the bar."""
-        if line in ("", self._last_line):  # a simulator's warning comes once for each env
-            return
-        self._last_line, line = line, printable(line.expandtabs())
-        if self._bar:
-            self._bar.console.out(line, highlight=False)
-        else:
-            sys.stderr.write(f"{line}\n")
+        """Show a line from a service, above the bar. Repeats are counted: a simulator's come once for each env."""
+        with self._relaying:
+            if line == self._last_line or not line:
+                self._repeats += bool(line)
+                return
+            self._tell_repeats()
+            self._last_line = line
+            self._write(printable(line.expandtabs()))
 
     def update(self, status: Mapping[str, Any]) -> None:
         steps, over = status["steps"], status["status"] != "running"
         if self._bar:
             text = progress_text(status)
-            self._bar.update(
-                self._task, completed=steps, total=status["total_steps"], description=text, refresh=True
-            )
+            with surviving(sys.stderr):
+                self._bar.update(
+                    self._task, completed=steps, total=status["total_steps"], description=text, refresh=True
+                )
         elif self._show and steps != self._shown_steps and (over or time.monotonic() >= self._next_line):
             self._next_line, self._shown_steps = time.monotonic() + _LINE_SECONDS, steps
             fields = {
@@ -55,5 +60,25 @@ class Display:
             self.relay(record if self._as_json else progress_text(status))
 
     def close(self) -> None:
+        with self._relaying:
+            self._tell_repeats()
         if self._bar:
-            self._bar.stop()
+            with surviving(sys.stderr):
+                self._bar.stop()
+
+    def _tell_repeats(self) -> None:
+        if self._repeats:
+            text = f"the last line came {self._repeats} more time{'s' * (self._repeats > 1)}"
+            self._write(
+                json.dumps({"event": text, "role": "train", "level": "info"})
+                if self._as_json
+                else f"({text})"
+            )
+            self._repeats = 0
+
+    def _write(self, line: str) -> None:
+        if self._bar:
+            with surviving(sys.stderr):
+                self._bar.console.out(line, highlight=False)
+        else:
+            write_line(sys.stderr, line)

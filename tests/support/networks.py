@@ -1,5 +1,9 @@
 """Modules for `policy.factory`: one that keeps the contract, and the ways to break it."""
 
+import os
+import time
+from pathlib import Path
+
 from torch import nn
 
 
@@ -29,3 +33,18 @@ def random(space):
 
 def mixes_rows(space):
     return nn.BatchNorm1d(4)
+
+
+class Sticks(nn.Linear):
+    """Hangs once while acting, if it can make the file that STICK_ONCE names. NumPy keeps it from being compiled."""
+
+    def __init__(self, space):
+        super().__init__(space.shape[0], 8)
+        self.passes = 0
+
+    def forward(self, x):
+        self.passes += not self.weight.requires_grad and bool(x.numpy().size)
+        if self.passes == 50 and not (marker := Path(os.environ["STICK_ONCE"])).exists():
+            marker.touch()
+            time.sleep(1e6)
+        return super().forward(x)

@@ -98,3 +98,8 @@ def pool(num_envs):
     import envpool
 
     return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs)
+
+
+class GlobalClock(Clock):
+    def observe(self):
+        return np.random.uniform(0, 8, (self.num_envs, 2)).astype(np.float32)

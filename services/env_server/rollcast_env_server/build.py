@@ -2,14 +2,18 @@
 
 import contextlib
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from rollcast_env_server.atari import AtariGame, AtariGames, is_raw_atari
 from rollcast_env_server.batches import Batch, FromTorch, OneEnv, SeededPool, VectorEnv, is_pool
+from rollcast_env_server.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
+from rollcast_proto.arguments import untagged
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_runtime.usercode import close_name, load_module, load_object
@@ -18,15 +22,29 @@ Env = gym.Env[Any, Any]
 
 OLD_API = (
     "Rollcast needs Gymnasium's API, where `reset(seed=, options=)` gives (observation, info) and `step` "
-    "gives five values. Update the env, or wrap it in shimmy's GymV21CompatibilityV0."
+    "gives five values. Update the env, or write a factory that returns it inside shimmy's "
+    "GymV21CompatibilityV0(env=...), and name that factory as path/to/file.py:factory."
 )
 
 
-def build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None = None) -> Env:
+def build_env(
+    config: EnvConfig,
+    atari: AtariConfig | None,
+    factory: Callable[..., Env] | None = None,
+    streams: OwnStreams | None = None,
+) -> Env:
     """The env with all its preprocessing but the frame stack, which is kept per group."""
     if config.vector:
-        return OneEnv(build_batch(config, atari or AtariConfig(), 1))
-    env = _call(factory, config.kwargs, "the env factory") if factory else _make(config)
+        return OneEnv(build_batch(config, atari or AtariConfig(), 1, streams))
+    if streams is None or not streams.names:
+        return _build_env(config, atari, factory)
+    _find(config.id)  # importing is no part of any one env's stream
+    with streams:
+        return WithOwnStreams(_build_env(config, atari, factory), streams)
+
+
+def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
+    env = _call(factory, untagged(config.kwargs), "the env factory") if factory else _make(config)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError(
             f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
@@ -35,6 +53,9 @@ def build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..
         raise UsageError(
             f"{config.id or 'the factory'} gave a {type(env).__name__}, not a gymnasium.Env. {OLD_API}"
         )
+    _allow_options(env.unwrapped)
+    if config.max_episode_steps is not None:
+        _lift_time_limits(env)
     if atari is not None and is_raw_atari(env):
         env = AtariGame(env, atari)
     env = _wrap(env, config)
@@ -43,8 +64,38 @@ def build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..
     return _with_timestep(env) if config.add_timestep else env
 
 
-def build_batch(config: EnvConfig, atari: AtariConfig, count: int) -> Batch:
+def takes_options(reset: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(p.name == "options" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _allow_options(env: Any) -> None:
+    """Gymnasium's wrappers pass `options` to `reset` even when there are none."""
+    reset = env.reset
+    if inspect.ismethod(reset) and not takes_options(reset):
+        env.reset = lambda options=None, **seed: reset(**seed)
+
+
+def _lift_time_limits(env: Env) -> None:
+    while limit := find_wrapper(env, gym.wrappers.TimeLimit):
+        limit._max_episode_steps = sys.maxsize
+        env = limit.env
+
+
+def build_batch(
+    config: EnvConfig, atari: AtariConfig, count: int, streams: OwnStreams | None = None
+) -> Batch:
     """`count` envs as one vector env, from an id's vector entry point or from a factory."""
+    if streams is None or not streams.names:
+        env = _build_vector(config, atari, count)
+    else:
+        _find(config.id)
+        with streams:
+            env = VectorWithOwnStreams(_build_vector(config, atari, count), streams)
+    return Batch(env, config.id, count, seeds_alone=find_wrapper(env, AtariGames) is not None)
+
+
+def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
     if config.add_timestep:
         raise UsageError(
             "env.add_timestep does not work with env.vector. Put the time into the observations."
@@ -67,8 +118,7 @@ def build_batch(config: EnvConfig, atari: AtariConfig, count: int) -> Batch:
         )
     env = FromTorch(made)
     _make_pools_seedable(env)
-    seeds_alone = isinstance(made, AtariGames)
-    return Batch(_wrap(env, config), config.id, count, seeds_alone)
+    return _wrap(env, config)
 
 
 def _make_pools_seedable(env: VectorEnv) -> None:
@@ -86,7 +136,9 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
             raise UsageError(
                 f"{entry['name']} wraps one env, but env.vector is set. Use one from gymnasium.wrappers.vector."
             )
-        arguments = {key: _tupled(value) for key, value in entry.items() if key != "name"}
+        arguments = {
+            key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
+        }
         env = _call(wrapper, arguments, f"the wrapper {entry['name']}", env)
     return env
 
@@ -131,10 +183,10 @@ def _with_timestep(env: Env) -> Env:
 def _make(config: EnvConfig) -> Any:
     factory, name = _find(config.id)
     if factory is not None:
-        return _call(factory, config.kwargs, config.id)
+        return _call(factory, untagged(config.kwargs), config.id)
     limit = -1 if config.max_episode_steps is not None else None
     with _registry_errors(name, config):
-        return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **config.kwargs)
+        return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **untagged(config.kwargs))
 
 
 def _make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
@@ -143,17 +195,17 @@ def _make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
         {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
     )
     if factory is not None:
-        return _call(factory, {"num_envs": count, **config.kwargs, **limit}, config.id)
+        return _call(factory, {"num_envs": count, **untagged(config.kwargs), **limit}, config.id)
     with _registry_errors(name, config):
         spec = gym.spec(name)
         if str(spec.entry_point).startswith("ale_py."):
             frames = {"max_num_frames_per_episode": steps * atari.frame_skip for steps in limit.values()}
-            return AtariGames(spec.kwargs | config.kwargs | frames, atari, count)
+            return AtariGames(spec.kwargs | untagged(config.kwargs) | frames, atari, count)
         if spec.vector_entry_point is None:
             raise UsageError(
                 f"{name} has no vector entry point. Unset env.vector: env servers step ordinary envs in parallel."
             )
-        return gym.make_vec(spec, count, "vector_entry_point", **config.kwargs, **limit)
+        return gym.make_vec(spec, count, "vector_entry_point", **untagged(config.kwargs), **limit)
 
 
 def _find(reference: str) -> tuple[Callable[..., Any] | None, str]:
@@ -178,9 +230,14 @@ def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
             yield
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         hint = "" if "Did you mean" in str(error) else close_name(name, list(gym.registry))
-        raise UsageError(
-            f"there is no env {name!r}: {error}{hint} For an env from another package, write module:Id."
-        ) from None
+        source = config.id.rpartition(":")[0]
+        fix = (
+            f"Importing {source} did not register it. If the package registers its envs only on request, "
+            "write a factory that asks it to and calls gymnasium.make, and name that as path/to/file.py:factory."
+            if source
+            else "For an env from another package, write module:Id."
+        )
+        raise UsageError(f"there is no env {name!r}: {error}{hint} {fix}") from None
     except gym.error.DependencyNotInstalled as error:
         if "mujoco" in str(error).lower():
             raise missing_extra(name, "mujoco") from None
@@ -213,6 +270,16 @@ def _call(function: Callable[..., Any], keywords: dict[str, Any], label: str, *a
     except ValueError:
         pass  # compiled callables may have no signature to check
     return function(*arguments, **keywords)
+
+
+def _argument(wrapper: Callable[..., Any], name: str, value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    with contextlib.suppress(KeyError, ValueError):
+        annotation = str(inspect.signature(wrapper).parameters[name].annotation).lower()
+        if "ndarray" in annotation and "tuple" not in annotation.partition("ndarray")[0]:
+            return np.array(value)
+    return _tupled(value)
 
 
 def _tupled(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A quick form for the commonest infos of a vector env: the same keys from every env, all plain numbers."""
+"""Forms for a vector env's infos. `Columns` is a quick one for the same keys from every env, all plain numbers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +42,22 @@ class ColumnEnvs(gym.vector.SyncVectorEnv):
             for env, row in enumerate(rows):
                 vector_infos = super()._add_info(vector_infos, dict(zip(self._keys, row, strict=True)), env)
         return super()._add_info(vector_infos, env_info, env_num)
+
+
+class SeparateInfoEnvs(gym.vector.SyncVectorEnv):
+    """Gives a tuple of each env's info as it is, since Gymnasium's arrays force one dtype and shape on a key."""
+
+    def reset(self, **arguments: Any) -> Any:
+        self._infos: tuple[dict[Any, Any], ...] = tuple({} for _ in self.envs)
+        return super().reset(**arguments)[0], self._infos
+
+    def step(self, actions: Any) -> Any:
+        self._infos = tuple({} for _ in self.envs)
+        return *super().step(actions)[:4], self._infos
+
+    def _add_info(self, vector_infos: dict[str, Any], env_info: dict[str, Any], env_num: int) -> Any:
+        self._infos[env_num].update(env_info)
+        return vector_infos
 
 
 def join_columns(shares: Sequence[Columns]) -> dict[Any, Array]:

@@ -9,10 +9,7 @@ from gymnasium import spaces
 from rollcast_env_server.atari import AtariGame, AtariGames
 from rollcast_env_server.build import Env, find_wrapper, simulator
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Array, EnvSpec, Family, Part
-
-SMALLEST_PICTURE = 16
-"""Anything narrower is a grid of codes, such as MiniGrid's 7×7×3, and goes through dense layers."""
+from rollcast_proto.spaces import Array, EnvSpec, Family, Part, picture_layout
 
 MaskReader = Callable[[dict[Any, Any]], Any]
 
@@ -88,12 +85,10 @@ def _parts(
 def _box(space: spaces.Box, role: str) -> dict[str, Any]:
     if role == "action":
         return {"kind": "vector", "low": _bounds(space.low), "high": _bounds(space.high)}
-    shape, top = space.shape, float(space.high.max())
+    top = float(space.high.max())
     pixel_range = space.low.min() == 0 and (top == 255 or (top == 1 and space.dtype.kind == "f"))
-    channels_last = len(shape) > 2 and shape[-1] < SMALLEST_PICTURE
-    sides = shape[-3:-1] if channels_last else shape[-2:]
-    if pixel_range and 2 <= len(shape) <= 4 and min(sides) >= SMALLEST_PICTURE:
-        return {"kind": "image", "high": (top,), "channels_last": channels_last}
+    if pixel_range and (layout := picture_layout(space.shape)):
+        return {"kind": "image", "high": (top,), "channels_last": layout[2]}
     return {"kind": "vector"}
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from rollcast_env_server.envs.base import Envs, Outcome
 from rollcast_env_server.envs.single import SingleEnvs
 from rollcast_env_server.envs.vector import VectorEnvs
+from rollcast_env_server.generators import GENERATORS, shared_digests
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment, Grant, Reply, Request
 from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_runtime.sources import sources
 
 _HAS_FINAL = np.isin(np.arange(len(End)), [End.TERMINATED, End.TRUNCATED])
 
@@ -65,7 +67,10 @@ class Group:
                 self._state = grant.point.state
                 yield from self.between_horizons()
                 return
-            note = f"a group could not be replayed, so it started fresh episodes: {difference}"
+            note = (
+                f"a group could not be replayed, so it started fresh episodes: {difference}. "
+                "State inside the env that outlives a seed, such as a curriculum, was lost"
+            )
         yield from self._start_afresh(grant.attempt)
         if note is not None:
             self.envs.notes.append(note)
@@ -120,6 +125,7 @@ class Group:
             frames[: self._depth] = stack.swapaxes(0, 1)
         self._ends[:] = End.NONE
         self._active[:] = True
+        self._shared = shared_digests()
         self._first_state = self._state
         self._finals = [[final[:0]] for final in self.envs.finals]
         self._final_states = [] if self._state is None else [self._state[:0]]
@@ -142,7 +148,12 @@ class Group:
             self._state = np.where(rows[:, None], np.float32(0), self._state)
 
     def _finish(self) -> Fragment:
-        envs, state = self.envs, self._state
+        envs, state, shared = self.envs, self._state, shared_digests()
+        for name in [name for name, digest in self._shared.items() if digest != shared[name]]:
+            envs.notes.append(
+                f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
+                f'To give each env its own stream, add "{name}" to env.generators in a new run'
+            )
         fragment = Fragment(
             incarnation=self._grant.incarnation,
             group=self.number,
@@ -165,8 +176,11 @@ class Group:
             infos=self._infos,
             fresh=self._fresh,
             notes=envs.notes,
+            warnings=envs.warnings,
+            files=sources.hashes() if sources.read_new() else {},
             step_seconds=self._seconds,
         )
         self.horizon += 1
-        self._fresh, envs.notes = False, []
+        self._fresh = False
+        envs.notes, envs.warnings = [], []
         return fragment

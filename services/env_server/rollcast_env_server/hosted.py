@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from rollcast_env_server.build import Env, build_env
-from rollcast_env_server.columns import ColumnEnvs
+from rollcast_env_server.columns import ColumnEnvs, SeparateInfoEnvs
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.values import from_wire, to_wire
 from rollcast_proto.errors import UsageError
@@ -25,7 +25,8 @@ class HostedEnvs:
         def start() -> dict[str, Any]:
             config = host.env.model_copy(update={"kwargs": host.env.kwargs | from_wire(host.kwargs)})
             makers = [lambda: build_env(config, host.atari, factory)] * host.count
-            self._envs = envs = ColumnEnvs(makers, copy=False, autoreset_mode=host.autoreset)
+            kind = SeparateInfoEnvs if host.separate_infos else ColumnEnvs
+            self._envs = envs = kind(makers, copy=False, autoreset_mode=host.autoreset)
             return {
                 "spaces": (envs.single_observation_space, envs.single_action_space),
                 "metadata": envs.envs[0].metadata,
@@ -43,7 +44,9 @@ class HostedEnvs:
 
     def _reset(self, seeds: list[int | None], options: dict[str, Any] | None) -> Any:
         if options is not None and "reset_mask" in options and not options["reset_mask"].any():
-            return self._envs._observations, {}
+            return self._envs._observations, ({},) * len(seeds) if isinstance(
+                self._envs, SeparateInfoEnvs
+            ) else {}
         return self._envs.reset(seed=seeds, options=options)
 
     def _step(self, actions: Any) -> Any:

@@ -26,6 +26,29 @@ def plain(value: Any) -> Any:
     return None if value is None else str(value)[:LONGEST_TEXT].encode(errors="replace").decode()
 
 
+_ABSENT = object()
+
+
+def _nested(info: Any, name: str) -> Any:
+    """The value under a dotted name. A key may itself hold dots."""
+    if not isinstance(info, Mapping):
+        return _ABSENT
+    if name in info:
+        return info[name]
+    for place in (place for place, character in enumerate(name) if character == "."):
+        if (value := _nested(info.get(name[:place]), name[place + 1 :])) is not _ABSENT:
+            return value
+    return _ABSENT
+
+
+def _names(info: Mapping[Any, Any], depth: int = 3) -> list[str]:
+    names = []
+    for key, value in info.items():
+        nested = isinstance(value, Mapping) and depth
+        names += [f"{key}.{inner}" for inner in _names(value, depth - 1)] if nested else [str(key)]
+    return names
+
+
 class InfoTracker:
     """Follows one env. A step whose info lacks a key is left out for that key."""
 
@@ -33,13 +56,14 @@ class InfoTracker:
         self._keys = [(key, *key.partition(":")[::2]) for key in keys]
         self._values: dict[str, Any] = {}
         self._counts: dict[str, int] = {}
+        self._last: Mapping[Any, Any] = {}
 
     def add(self, info: Mapping[Any, Any]) -> None:
-        values = self._values
+        values, self._last = self._values, info
         for key, name, how in self._keys:
-            if name not in info:
+            if (found := _nested(info, name)) is _ABSENT:
                 continue
-            value = plain(info[name])
+            value = plain(found)
             if how == "trace":
                 if len(trace := values.setdefault(key, [])) < LONGEST_TRACE:
                     trace.append(value)
@@ -48,6 +72,13 @@ class InfoTracker:
             elif isinstance(value, int | float):
                 values[key] = _FOLDS[how](values[key], float(value)) if key in values else float(value)
                 self._counts[key] = self._counts.get(key, 0) + 1
+
+    def complaint(self) -> str | None:
+        """At an episode's end: a warning, if it had no value for some of the keys."""
+        if not (missing := [key for key, _, _ in self._keys if key not in self._values]):
+            return None
+        seen = ", ".join(sorted(_names(self._last))[:40]) or "no keys"
+        return f"env.info_keys has {', '.join(missing)}, but a whole episode gave no value for that. Its last info had: {seen}"
 
     def finish(self) -> dict[str, Any]:
         values, counts = self._values, self._counts

@@ -1,6 +1,7 @@
 """An env server's connections to the replicas, and its open requests. Any replica can answer any."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 from rollcast_proto.checks import Checks
@@ -17,7 +18,6 @@ class OpenRequest:
     request: Request
     sent: float
     dealer: Dealer | None = None
-    tries: int = 0
 
 
 class ReplicaPool:
@@ -28,6 +28,7 @@ class ReplicaPool:
         self._open: dict[int, OpenRequest] = {}
         self._replies: dict[int, Reply] = {}
         self.problem = ""
+        self._overdue: Counter[int] = Counter()  # by group, which so stays with the replica that answered it
         self._dealers: dict[str, Dealer] = {}
         self._retry_at: dict[str, float] = {}
         self._reachable_at = time.monotonic()
@@ -92,7 +93,7 @@ class ReplicaPool:
                 self._connect(address)
         for entry in self._open.values():
             if now - entry.sent > self._network.timeout:
-                entry.tries += 1
+                self._overdue[entry.request.group] += 1
                 self._send(entry)
 
     def close(self) -> None:
@@ -123,5 +124,6 @@ class ReplicaPool:
     def _send(self, entry: OpenRequest) -> None:
         entry.sent, entry.dealer = time.monotonic(), None
         if self.connected:
-            entry.dealer = self.connected[(entry.request.group + entry.tries) % len(self.connected)]
+            group = entry.request.group
+            entry.dealer = self.connected[(group + self._overdue[group]) % len(self.connected)]
             entry.dealer.send(entry.request)

@@ -7,21 +7,23 @@ from collections.abc import Callable
 import structlog
 
 from rollcast_env_server.build import Env
-from rollcast_env_server.crashes import FlightRecord, collect_blame
 from rollcast_env_server.hosted import HostedEnvs
 from rollcast_env_server.inference import OwnInference, OwnInferenceMaker
 from rollcast_env_server.inspection import inspect_env
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import ReplicaPool
-from rollcast_env_server.stepper import BUILD_SECONDS, Stepper
+from rollcast_env_server.stepper import Stepper
 from rollcast_proto import messages as m
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError
 from rollcast_runtime.address import Address
+from rollcast_runtime.crashes import BUILD_SECONDS, FlightRecord, collect_blame, leave_pid_1
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.link import Exit, Rejoin, obey, stay_joined, telling_if_unfit
 from rollcast_runtime.service import Service, ServiceOptions, run_service
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Received
+from rollcast_runtime.sources import sources
+from rollcast_runtime.watchdog import INSPECTION
 
 log = structlog.get_logger()
 
@@ -54,6 +56,7 @@ def serve(
                 lambda dealer: Stay(service, dealer, record, metrics, factory, own).run(),
             )
 
+    leave_pid_1()
     return run_service(options, main)
 
 
@@ -178,15 +181,21 @@ class Stay:
         inference = self._own or self._replicas
         self._stepper = Stepper(start, self._learner, inference, self._record, self._metrics)
         if self._own:
-            self._learner.send(m.Ready(incarnation=self._incarnation, probe=self._own.begin(start)))
+            self._record.enter_network(BUILD_SECONDS)
+            probe = self._own.begin(start)
+            self._record.leave()
+            self._learner.send(m.Ready(incarnation=self._incarnation, probe=probe, files=sources.hashes()))
             self._tell_readiness()
 
     def _inspect(self, config: Config, probe: bool) -> None:
-        timeout = config.env.step_timeout
-        self._record.enter(-1, 0, max(BUILD_SECONDS, timeout))
-        report = inspect_env(
-            config.env, config.atari, probe=probe, beat=lambda: self._record.enter(-1, 0, timeout)
-        )
+        def beat(building: bool) -> None:
+            self._record.enter(INSPECTION, 0, max(BUILD_SECONDS * building, config.env.step_timeout))
+
+        if edited := sources.edited():
+            log.warning(
+                "this server runs its code as it loaded it; restart it to take the edits", files=edited
+            )
+        report = inspect_env(config.env, config.atari, probe=probe, beat=beat)
         self._record.leave()
         report.incarnation = self._incarnation
         self._learner.send(report)

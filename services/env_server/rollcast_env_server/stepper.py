@@ -5,18 +5,16 @@ from collections.abc import Iterator
 
 import structlog
 
-from rollcast_env_server.crashes import FlightRecord
 from rollcast_env_server.group import Group
 from rollcast_env_server.inference import Inference
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_proto.checks import Checks
 from rollcast_proto.messages import Grant, Reply, Revoke, Start
+from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
 from rollcast_runtime.sockets import Dealer
 
 log = structlog.get_logger()
 
-BUILD_SECONDS = 300.0
-"""The least time that making one env is allowed, however short `env.step_timeout` is."""
 _SLICE_SECONDS = 0.01
 
 
@@ -37,6 +35,7 @@ class Stepper:
         self._metrics = metrics
         self.checks = Checks(self._config, start.spec, start.state_size)
         self._timeout = self._config.env.step_timeout
+        self._pass_timeout = learner.network.timeout * PASS_TIMEOUTS
         self._build_timeout = max(BUILD_SECONDS, self._timeout)
         self.groups: dict[int, Group] = {}
         self.asked: dict[int, float] = {}  # when each group that waits for its actions asked for them
@@ -95,8 +94,10 @@ class Stepper:
         answered, deadline = self._answered, time.monotonic() + _SLICE_SECONDS
         while True:
             if not answered:
+                self._record.enter_network(self._pass_timeout * max(1, len(self.asked)))
                 for reply in self._inference.replies():
                     answered[reply.group] = reply
+                self._record.leave()
                 if not answered:
                     return False
             if self._act(answered.pop(next(iter(answered)))) > deadline:
@@ -111,7 +112,7 @@ class Stepper:
             return began
         else:
             self._began[reply.group] = began, self._busy_seconds
-        self._record.enter(reply.group, group.horizon, self._timeout)
+        self._record.enter(reply.group, group.horizon, self._timeout, group.step)
         fragment = group.act(reply)
         self._record.leave()
         ended = time.monotonic()

@@ -92,7 +92,7 @@ class Lane:
         return tensor
 
     def _prepare(self, policies: Sequence[Policy], start: Start) -> None:
-        frozen = start.spec.has_images
+        frozen = start.read_config().convolves(start.spec)
         self._programs = {policy: Program(partial(_act, policy), self._staged, frozen) for policy in policies}
 
 

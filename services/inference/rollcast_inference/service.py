@@ -1,5 +1,7 @@
 """A replica's loop."""
 
+import contextlib
+
 import structlog
 import torch
 
@@ -9,10 +11,12 @@ from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import ProtocolError
 from rollcast_runtime.address import Address, host_towards
+from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord, leave_pid_1
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.link import Exit, Rejoin, obey, stay_joined, telling_if_unfit
 from rollcast_runtime.service import Service, ServiceOptions, run_service
 from rollcast_runtime.sockets import Closed, Dealer, Received, Router
+from rollcast_runtime.sources import sources
 
 log = structlog.get_logger()
 
@@ -27,6 +31,7 @@ def serve(
     patience: float | None,
 ) -> int:
     """Run a replica until its run ends."""
+    leave_pid_1()
     chosen = choose_device(device)
 
     async def main(service: Service) -> int:
@@ -40,27 +45,35 @@ def serve(
             if address.wildcard and not dealer.address.loopback:
                 address = Address(own_host, address.port)
             try:
-                await Stay(service, dealer, router, chosen, replica).run(address)
+                await Stay(service, dealer, router, chosen, replica, record).run(address)
             finally:
                 if router is not fixed:
                     router.close()
 
         return await stay_joined(service, learner, patience, stay)
 
-    return run_service(options, main)
+    with contextlib.closing(FlightRecord(owns_group=False)) as record:
+        return run_service(options, main)
 
 
 class Stay:
     """All that a replica knows for as long as one connection to the learner lasts."""
 
     def __init__(
-        self, service: Service, learner: Dealer, router: Router, device: torch.device, replica: Replica
+        self,
+        service: Service,
+        learner: Dealer,
+        router: Router,
+        device: torch.device,
+        replica: Replica,
+        record: FlightRecord,
     ) -> None:
         self._service = service
         self._learner = learner
         self._router = router
         self._device = device
         self._replica = replica
+        self._record = record
         self._incarnation = 0
         self._checks: Checks | None = None  # until the run starts
 
@@ -76,9 +89,18 @@ class Stay:
                     self._handle(event)
                 except ProtocolError as error:
                     service.network.drop("malformed", error)
-            for answers in self._replica.answers() if self._checks else ():
-                for waiting, reply in answers:
-                    self._router.send(waiting.peer, reply)
+            if self._checks is not None:
+                self._answer()
+
+    def _answer(self) -> None:
+        """If a pass hangs, the watchdog ends this process, so that it leaves the run and can be restarted."""
+        limit = self._service.network.timeout * PASS_TIMEOUTS
+        self._record.enter_network(limit)
+        for answers in self._replica.answers():
+            for waiting, reply in answers:
+                self._router.send(waiting.peer, reply)
+            self._record.enter_network(limit)
+        self._record.leave()
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):
@@ -98,10 +120,12 @@ class Stay:
         obey(message)
         if isinstance(message, m.Start) and self._checks is None:
             self._incarnation = message.incarnation
+            self._record.enter_network(BUILD_SECONDS)
             with telling_if_unfit(self._learner, self._incarnation):
                 probe = self._replica.begin(message)
+            self._record.leave()
             self._checks = Checks(message.read_config(), message.spec, message.state_size)
-            self._learner.send(m.Ready(incarnation=self._incarnation, probe=probe))
+            self._learner.send(m.Ready(incarnation=self._incarnation, probe=probe, files=sources.hashes()))
             self._service.health.wait_for("weights from the learner")
         elif isinstance(message, m.Weights) and self._checks is not None:
             self._replica.load(message)

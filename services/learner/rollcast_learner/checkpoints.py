@@ -6,7 +6,9 @@ checkpoints/replay/<first>-<end>-<hash>.safetensors   replay rows, shared betwee
 """
 
 import hashlib
+import itertools
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,13 +17,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 import structlog
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from rollcast_learner.pedigree import Pedigree
 from rollcast_learner.replay_buffer import ReplayBuffer
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_proto.spaces import Array, EnvSpec
-from rollcast_runtime.runfolder import FORMAT, read_json, replace_file, require_format, sync_folder
+from rollcast_proto.spaces import Array
+from rollcast_runtime.runfolder import FORMAT, RunFolder, read_json, replace_file, require_format, sync_folder
 
 log = structlog.get_logger()
 
@@ -29,6 +32,8 @@ ARITHMETIC = 2
 """Rises with each release that computes other bits from the same config."""
 
 _CHUNK_BYTES = 1 << 26
+_CHUNK_NAME = re.compile(r"\d{12}-\d{12}-[0-9a-f]{12}\.safetensors")
+_FILES = {"state.json", "arrays.safetensors"}
 
 
 class Chunk(BaseModel):
@@ -39,23 +44,6 @@ class Chunk(BaseModel):
     @property
     def name(self) -> str:
         return f"{self.first:012d}-{self.end:012d}-{self.sha256[:12]}.safetensors"
-
-
-class Pedigree(BaseModel):
-    """What every worker must match for the run to stay exact, and what has already gone wrong."""
-
-    spec: EnvSpec | None = None
-    env_code: str = ""
-    env_versions: dict[str, str] = {}
-    repeatable: bool = True
-    probe: str = ""
-    inexact: list[str] = []
-    recoveries: int = 0
-
-    def note(self, reason: str) -> None:
-        if reason not in self.inexact and len(self.inexact) < 20:
-            self.inexact.append(reason)
-            log.warning("the run is no longer exact", reason=reason)
 
 
 class RunState(BaseModel):
@@ -71,6 +59,7 @@ class RunState(BaseModel):
     timed_seconds: float = 0.0
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
+    has_gaps: bool = Field(False, exclude=True)  # damaged chunks have been left out
 
     @property
     def steps(self) -> int:
@@ -81,6 +70,15 @@ class RunState(BaseModel):
 class Checkpoint:
     state: RunState
     arrays: dict[str, Array]
+
+
+class DamagedChunks(ValueError):
+    """A checkpoint that is sound but for some of its replay chunks."""
+
+    def __init__(self, checkpoint: Checkpoint, chunks: list[Chunk]) -> None:
+        super().__init__(f"the replay chunk {chunks[0].name} does not match its digest")
+        self.checkpoint = checkpoint
+        self.chunks = chunks
 
 
 def _sha256(data: bytes) -> str:
@@ -95,41 +93,71 @@ def _pack(arrays: Mapping[str, Array]) -> bytes:
     return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
 
 
-class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._replay = folder, folder / "replay"
+def _is_flipped_format(value: object) -> bool:
+    """Whether the digit of our format, with one bit flipped, reads as `value`. The digest does not cover it."""
+    return type(value) is int and 0 <= value <= 9 and (value ^ FORMAT).bit_count() == 1
 
-    def newest(self) -> Checkpoint | None:
-        """The newest sound checkpoint. Damaged ones after it are set aside, not deleted."""
+
+class Checkpoints:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._folder = run / "checkpoints"
+        self._replay = self._folder / "replay"
+
+    def newest(self, accept_damage: bool = False) -> Checkpoint | None:
+        """The newest sound checkpoint. Damaged ones after it are set aside, not deleted.
+
+        If there is none, `accept_damage` takes the newest that lacks only replay chunks, and leaves those out.
+        """
         damaged: dict[Path, Exception] = {}
-        for path in reversed(self._all()):
+        for path in reversed(self._run.checkpoints()):
             try:
-                checkpoint = self._read(path)
+                checkpoint = self.read(path)
             except UsageError:
                 raise
             except (OSError, ValueError, KeyError, TypeError) as error:
                 damaged[path] = error
-                continue
-            for bad, cause in damaged.items():
-                log.warning(
-                    "a checkpoint is damaged", checkpoint=bad.name, cause=cause, going_back_to=path.name
-                )
-                shutil.rmtree(aside := bad.with_name(f"damaged-{bad.name}"), ignore_errors=True)
-                bad.rename(aside)
-            return checkpoint
-        if damaged:
-            causes = "; ".join(f"{path.name}: {error}" for path, error in damaged.items())
-            raise RollcastError(
-                f"every checkpoint in {self._folder} is damaged ({causes}). "
-                "Restore one, or use another --out."
-            )
-        return None
+            else:
+                self._set_aside(damaged, path)
+                return checkpoint
+        if not damaged:
+            return None
+        usable = {path: error for path, error in damaged.items() if isinstance(error, DamagedChunks)}
+        if usable and accept_damage:
+            self._set_aside(damaged, max(usable))
+            return _without_damage(usable[max(usable)])
+        causes = "; ".join(f"{path.name}: {error}" for path, error in damaged.items())
+        offer = (
+            " To go on without that chunk, no longer exact, add --set checkpoint.accept_damage=true."
+            if usable
+            else ""
+        )
+        raise RollcastError(
+            f"every checkpoint in {self._folder} is damaged ({causes}). Restore one, or use another --out.{offer}"
+        )
+
+    def read(self, path: Path) -> Checkpoint:
+        record = json.loads((path / "state.json").read_bytes())
+        data = (path / "arrays.safetensors").read_bytes() if (path / "arrays.safetensors").exists() else b""
+        sound = (
+            _digest(record.get("state"), data) == record.get("sha256") if isinstance(record, dict) else False
+        )
+        if sound and _is_flipped_format(record["format"]):
+            raise ValueError("its format number is damaged")
+        require_format(record["format"], path)
+        if not sound:
+            raise ValueError("its content does not match its digest")
+        checkpoint = Checkpoint(RunState.model_validate(record["state"]), safetensors.numpy.load(data))
+        if damaged := [chunk for chunk in checkpoint.state.chunks if not self._is_sound(chunk)]:
+            raise DamagedChunks(checkpoint, damaged)
+        return checkpoint
 
     def write(self, state: RunState, arrays: Mapping[str, Array], buffer: ReplayBuffer | None) -> None:
         """Also brings `state.chunks` up to date, writing only the buffer's new rows."""
         draft, path = self._folder / ".draft", self._folder / f"step-{state.steps:012d}"
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        self._folder.mkdir(exist_ok=True)
+        draft.mkdir()
         try:
             if buffer is not None:
                 state.chunks = self._append_chunks(state.chunks, buffer)
@@ -144,25 +172,24 @@ class Checkpoints:
         sync_folder(self._folder)
         self._prune(state.config.checkpoint.keep)
 
-    def fill(self, buffer: ReplayBuffer, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            buffer.written = chunk.first
-            buffer.add(safetensors.numpy.load_file(self._replay / chunk.name))
-
-    def _all(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*"))
-
-    def _read(self, path: Path) -> Checkpoint:
-        record = json.loads((path / "state.json").read_bytes())
-        require_format(record["format"], path)
-        data = (path / "arrays.safetensors").read_bytes()
-        if _digest(record["state"], data) != record["sha256"]:
-            raise ValueError("its content does not match its digest")
-        state = RunState.model_validate(record["state"])
+    def fill(self, buffer: ReplayBuffer, state: RunState) -> None:
+        buffer.written = state.chunks[0].first if state.chunks and not state.has_gaps else 0
         for chunk in state.chunks:
-            if _sha256((self._replay / chunk.name).read_bytes()) != chunk.sha256:
-                raise ValueError(f"the replay chunk {chunk.name} does not match its digest")
-        return Checkpoint(state, safetensors.numpy.load(data))
+            buffer.add(safetensors.numpy.load_file(self._replay / chunk.name))
+        if state.has_gaps:  # the rows have moved up, so the next checkpoint writes them all again
+            state.chunks, state.has_gaps = [], False
+
+    def _is_sound(self, chunk: Chunk) -> bool:
+        path = self._replay / chunk.name
+        return path.is_file() and _sha256(path.read_bytes()) == chunk.sha256
+
+    def _set_aside(self, damaged: dict[Path, Exception], used: Path) -> None:
+        for path in [path for path in damaged if path > used]:
+            log.warning(
+                "a checkpoint is damaged", checkpoint=path.name, cause=damaged[path], going_back_to=used.name
+            )
+            names = (path.with_name("damaged-" * times + path.name) for times in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
 
     def _append_chunks(self, chunks: list[Chunk], buffer: ReplayBuffer) -> list[Chunk]:
         self._replay.mkdir(exist_ok=True)
@@ -176,14 +203,28 @@ class Checkpoints:
         return kept
 
     def _prune(self, keep: int) -> None:
-        for path in self._all()[:-keep]:
-            shutil.rmtree(path.rename(self._folder / ".draft"))  # so that a kill leaves no half of it
-        if self._replay.exists():
+        """A checkpoint that the user has added files to is kept, and so are the chunks of their copies."""
+        for path in self._run.checkpoints()[:-keep]:
+            if {file.name for file in path.iterdir()} <= _FILES:
+                shutil.rmtree(path.rename(self._folder / ".draft"))  # so that a kill leaves no half of it
+        if not self._replay.exists():
+            return
+        ours, needed = self._run.checkpoints(), set()
+        for file in self._folder.glob("*/state.json"):
             try:
-                states = [read_json(path / "state.json")["state"] for path in self._all()]
-                needed = {Chunk(**chunk).name for state in states for chunk in state["chunks"]}
+                needed |= {Chunk(**chunk).name for chunk in read_json(file)["state"]["chunks"]}
             except (TypeError, KeyError, ValueError):
-                return  # a damaged checkpoint's needs are unknown until it has been pruned itself
-            for file in self._replay.iterdir():
-                if file.name not in needed:
-                    file.unlink()
+                if file.parent in ours:
+                    return  # a damaged checkpoint's needs are unknown until it has been pruned itself
+        for file in self._replay.iterdir():
+            if _CHUNK_NAME.fullmatch(file.name) and file.name not in needed:
+                file.unlink()
+
+
+def _without_damage(damage: DamagedChunks) -> Checkpoint:
+    state = damage.checkpoint.state
+    rows = sum(chunk.end - chunk.first for chunk in damage.chunks)
+    state.pedigree.note(f"{rows} transitions of the replay buffer were damaged on disk, and left out")
+    state.chunks = [chunk for chunk in state.chunks if chunk not in damage.chunks]
+    state.has_gaps = True
+    return damage.checkpoint

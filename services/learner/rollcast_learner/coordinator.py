@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from rollcast_learner.checkpoints import Pedigree
+from rollcast_learner.pedigree import Pedigree
 from rollcast_learner.rollouts import Outgoing, Rollouts
 from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
@@ -14,6 +14,7 @@ from rollcast_proto.spaces import Array, EnvSpec
 
 log = structlog.get_logger()
 
+MOST_WARNINGS = 5
 GATHER_SECONDS = 30.0
 """The longest that the first leases wait for the workers that the learner was told to expect."""
 SILENCE_SECONDS = 10.0
@@ -27,6 +28,7 @@ class Server:
     contact: float
     admitted: bool = False  # its env matches the run's
     ready: bool = False  # it has had a replica to ask
+    failure: str | None = None  # why it could not build the env
     work: int = 0
 
 
@@ -58,6 +60,7 @@ class Coordinator:
         self._versions: dict[int, Array] = {}
         self._inspection_crashes = 0
         self._admitted_any = False
+        self._warned: set[str] = set()
 
     def begin(
         self,
@@ -126,6 +129,8 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         if (rollouts := self.rollouts) is None:
+            if self.servers and all(failures := [server.failure for server in self.servers.values()]):
+                raise RollcastError(failures[0])
             return
         env, owed = self._config.env, rollouts.owed()
         deadline = STALL_SECONDS + env.step_timeout * env.group_size
@@ -193,6 +198,8 @@ class Coordinator:
                 self._checks.fragment(message)
                 outgoing = rollouts.accept(peer, message, now)
                 self._send_all(outgoing or [])
+                if outgoing is not None:
+                    self._heed(message)
                 return outgoing is not None
             case m.Pulse() if rollouts:
                 if message.work != server.work:
@@ -207,7 +214,10 @@ class Coordinator:
             case m.Blame():
                 self._blame(message, now)
             case m.Failure() if server.admitted or self.pedigree.spec is None:
-                raise (UsageError if message.usage else RollcastError)(message.reason)
+                # A server that is still looking may find the cause, such as that only one env can be open.
+                server.failure = message.reason
+                if server.admitted or message.usage or all(other.failure for other in self.servers.values()):
+                    raise (UsageError if message.usage else RollcastError)(message.reason)
             case m.Failure():
                 self._refuse(peer, f"it cannot build the env: {message.reason}", now)
             case _:
@@ -216,6 +226,9 @@ class Coordinator:
 
     def _from_replica(self, peer: bytes, replica: Replica, message: m.Message, now: float) -> bool:
         if isinstance(message, m.Ready) and self._starts:
+            if refusal := self.pedigree.admit_code(message.files, self._config.env.accept_new_code):
+                self._refuse(peer, refusal, now)
+                return True
             self.pedigree.probe = self.pedigree.probe or message.probe
             if message.probe != self.pedigree.probe:
                 self.pedigree.note("replicas compute different bits: their hardware or libraries differ")
@@ -230,6 +243,14 @@ class Coordinator:
             raise ProtocolError(f"{type(message).__name__} from a replica is out of place")
         self._feed(peer)
         return True
+
+    def _heed(self, fragment: m.Fragment) -> None:
+        if fragment.files:
+            self.pedigree.add_late_code(fragment.files)
+        for warning in set(fragment.warnings) - self._warned:
+            if len(self._warned) < MOST_WARNINGS:
+                self._warned.add(warning)
+                log.warning(warning)
 
     def _welcome(self, peer: bytes, replica: Replica, now: float) -> None:
         """A replica has its first weights, so the servers that it can answer may have groups."""
@@ -249,30 +270,10 @@ class Coordinator:
             self._send(peer, self._starts[peer in self.replicas])
 
     def _admit(self, peer: bytes, server: Server, report: m.Report, now: float) -> None:
-        known = self.pedigree
-        if known.spec is None:
-            known.spec, known.env_code, known.env_versions = report.spec, report.code, report.versions
-            known.repeatable = report.unrepeatable is None
-            if report.unrepeatable:
-                known.note(f"the env is not repeatable: {report.unrepeatable}")
-        if report.spec != known.spec:
-            return self._refuse(
-                peer, f"its env's spaces differ: it has {report.spec}, the run {known.spec}.", now
-            )
-        if report.code != known.env_code:
-            if self._admitted_any or not self._config.env.accept_new_code:
-                reason = (
-                    f"its copy of the env's code ({report.code}) differs from the run's ({known.env_code}). "
-                    "Give it the same files. If the change is meant, resume the run with "
-                    "--set env.accept_new_code=true."
-                )
-                return self._refuse(peer, reason, now)
-            known.env_code = report.code
-            known.note("the env's code was changed in mid-run")
-        if report.versions != known.env_versions:
-            known.note(f"env servers have different libraries: {report.versions} and {known.env_versions}")
-        if report.fault:
-            known.note(f"an env fault while it was being inspected: {report.fault[:200]}")
+        if refusal := self.pedigree.admit(report, self._config.env.accept_new_code):
+            return self._refuse(peer, refusal, now)
+        for other, failure in [(other, s.failure) for other, s in self.servers.items() if s.failure]:
+            self._refuse(other, f"it cannot build the env: {failure}", now)
         server.admitted = self._admitted_any = True
         log.info("an env server joined", server=server.name)
         if self._starts:
@@ -280,8 +281,8 @@ class Coordinator:
             self._list_replicas(peer)
 
     def _blame(self, blame: m.Blame, now: float) -> None:
-        log.warning("an env hung or crashed its server", group=blame.group, horizon=blame.horizon)
         if blame.group is None:
+            log.warning("an env hung or crashed its server as it was inspected")
             self._inspection_crashes += 1
             if self._inspection_crashes > self._config.env.max_faults and not self._admitted_any:
                 raise RollcastError(f"the env hangs or crashes its server as it starts:\n{blame.traceback}")

@@ -1,5 +1,6 @@
 """TensorBoard event files."""
 
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -22,7 +23,9 @@ class EventFile:
 
     def add(self, steps: int, scalars: Mapping[str, float | None]) -> None:
         values = [
-            Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items() if value is not None
+            Summary.Value(tag=tag, simple_value=_as_float32(value))
+            for tag, value in scalars.items()
+            if value is not None
         ]
         self._write(step=steps, summary=Summary(value=values))
 
@@ -31,3 +34,7 @@ class EventFile:
 
     def _write(self, **fields: object) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _as_float32(value: float) -> float:
+    return value if abs(value) < 3e38 else math.inf * value

@@ -94,11 +94,3 @@ def _pool(fragments: Sequence[Fragment], part: int, regular: int) -> Array:
     np.concatenate(pieces, 1, out=pool[:regular].reshape(len(pieces[0]), -1, *shape))
     np.concatenate(finals, out=pool[regular:])
     return pool
-
-
-def horizon_bytes(config: Config, spec: EnvSpec) -> int:
-    """About what the learner holds: each horizon in flight as fragments, and one of them joined."""
-    frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
-    step = 4 * spec.action_width + spec.masked * sum(spec.choices) + 16 * config.env.frame_stack + 64
-    frames = config.horizon_steps + config.env.count * config.env.frame_stack
-    return (config.rollout.lag + 3) * (frames * frame + config.horizon_steps * step)

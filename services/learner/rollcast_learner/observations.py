@@ -6,9 +6,10 @@ from torch import nn
 
 from rollcast_learner.algorithm import Arrays, prefixed, within
 from rollcast_learner.horizon import Horizon
-from rollcast_policy.encoders import StandardPixels
 from rollcast_policy.normaliser import Normaliser, RunningMoments
 from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import EnvSpec
 
 PICTURES_COUNTED = 256
 """About so many of a horizon's pictures are counted. Neighbours add little, and each costs the CPU."""
@@ -17,8 +18,12 @@ PICTURES_COUNTED = 256
 class ObservationStatistics:
     """The running moments behind a policy's normalisers. They change only between updates."""
 
-    def __init__(self, policy: Policy, frames: int) -> None:
-        self._frames = frames
+    def __init__(self, config: Config, spec: EnvSpec, policy: Policy) -> None:
+        self._frames = frames = config.env.frame_stack
+        floats = config.policy.convolve_floats
+        self._is_picture = [
+            part.kind == "image" or (floats and part.picture_shape) for part in spec.observation
+        ]
         self._parts: dict[int, tuple[Normaliser, RunningMoments]] = {}
         modules: Iterable[nn.Module] = policy.inputs.parts
         for part, module in enumerate(modules):
@@ -29,7 +34,7 @@ class ObservationStatistics:
     def add(self, horizon: Horizon) -> None:
         for part, (normaliser, moments) in self._parts.items():
             newest, active = horizon.seen[..., -1], horizon.active
-            if isinstance(normaliser, StandardPixels):
+            if self._is_picture[part]:
                 stride = max(1, newest.size // PICTURES_COUNTED)
                 newest, active = newest[::stride], active[::stride]
             moments.add(horizon.frames[part].take(newest[active], 0))

@@ -1,12 +1,16 @@
 """Leases and horizons: which fragment counts, and when a horizon is whole. No sockets, no clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import structlog
 
 from rollcast_proto import restart
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import Blame, Fragment, Grant, Message, RestartPoint, Revoke
 from rollcast_runtime.leases import LeaseTable, Order
+
+log = structlog.get_logger()
 
 Outgoing = list[tuple[bytes, Message]]
 
@@ -18,6 +22,7 @@ class _Group:
     blames: int = 0  # at that horizon
     streak: int = 0  # since its last horizon without one
     delivered: float = 0.0
+    silent_deaths: set[tuple[int, int]] = field(default_factory=set)  # their places, in that horizon
 
 
 @dataclass
@@ -80,6 +85,7 @@ class Rollouts:
             "transfer_seconds": max(0.0, elapsed - fragment.seconds),
         }
         group.horizon += 1
+        group.silent_deaths.clear()
         group.streak, group.blames, group.delivered = group.streak if group.blames else 0, 0, now
         movable = group.horizon < config.horizons and not self._cannot_replay(group)
         return self._carry(
@@ -92,12 +98,19 @@ class Rollouts:
         if number is None or number >= len(self._groups) or blame.horizon != self._groups[number].horizon:
             return []
         group = self._groups[number]
+        if not blame.traceback:
+            # A kill from outside looks the same, but does not come twice at the same step of the same env.
+            if blame.place not in group.silent_deaths:
+                group.silent_deaths.add(blame.place or (-1, -1))
+                return []
+            group.blames = max(group.blames, 1)
+        log.warning("an env hung or crashed its server", group=number, horizon=blame.horizon)
         group.blames += 1
         group.streak += 1
         if group.streak > self._config.env.max_faults:
             raise RollcastError(
                 f"an env of group {number} hung or crashed its server {group.streak} times in a row, "
-                f"past env.max_faults:\n{blame.traceback}"
+                f"past env.max_faults:\n{blame.traceback or 'It ended its process without a word.'}"
             )
         return self._carry(self.leases.renew(number, now)) if group.blames > 1 else []
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -64,13 +63,13 @@ class RunLogs:
         self._append("monitor.csv", csv_lines(rows))
         if self._traces:
             self._append("traces.jsonl", b"".join(self._trace(episode, row["steps"]) for episode in episodes))
-        self._append("progress.csv", csv_lines([[_short(row.get(name)) for name in self._columns]]))
+        self._append("progress.csv", csv_lines([[short(row.get(name)) for name in self._columns]]))
         scalars = {f"rollout/{name}": row[name] for name in ("mean_return", "mean_length")}
         scalars |= {f"train/{name}": row.get(name) for name in self._figures}
         scalars |= {f"time/{name}": row[name] for name in ("steps_per_second", *TIME_COLUMNS)}
         for key in self._keys:
             numbers = [value for e in episodes if isinstance(value := e.info.get(key), int | float)]
-            scalars[f"info/{key}"] = statistics.fmean(numbers) if numbers else None
+            scalars[f"info/{key}"] = sum(numbers) / len(numbers) if numbers else None
         self._events.add(row["steps"], scalars)
 
     def sync(self) -> dict[str, int]:
@@ -95,5 +94,5 @@ class RunLogs:
         self._files[name].flush()
 
 
-def _short(value: Any) -> Any:
+def short(value: Any) -> Any:
     return float(f"{value:.7g}") if isinstance(value, float) else value

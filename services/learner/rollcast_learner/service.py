@@ -13,14 +13,16 @@ from typing import TypeVar
 import structlog
 import torch
 
-from rollcast_learner.checkpoints import ARITHMETIC, Checkpoints, Pedigree, RunState
+from rollcast_learner.checkpoints import ARITHMETIC, Checkpoints, RunState
 from rollcast_learner.coordinator import Coordinator
+from rollcast_learner.pedigree import Pedigree
 from rollcast_learner.reporting import Reporter
 from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device, describe_device
+from rollcast_policy.saved import with_inherited_network
 from rollcast_proto import messages as m
 from rollcast_proto.config import Settings
-from rollcast_proto.errors import ProtocolError, RollcastError, UsageError
+from rollcast_proto.errors import ProtocolError, RollcastError, UsageError, disk_trouble
 from rollcast_proto.resolve import resolve, resume
 from rollcast_proto.settings import validate
 from rollcast_runtime.address import Address
@@ -50,9 +52,14 @@ def serve(options: ServiceOptions, plan: Plan) -> int:
     """Run the learner until the run ends or is stopped."""
     options.security.require(plan.bind)
     device = choose_device(plan.device)
+    plan.folder.require_ours()
 
     async def main(service: Service) -> int:
-        with plan.folder.lock("learner"), ThreadPoolExecutor(1, "trainer") as thread:
+        with (
+            plan.folder.lock("learner"),
+            plan.folder.undoing_if_idle("status.json"),
+            ThreadPoolExecutor(1, "trainer") as thread,
+        ):
             return await Learner(service, plan, device, thread).run()
 
     return run_service(options, main)
@@ -64,12 +71,17 @@ class Learner:
     ) -> None:
         self._service, self._plan, self._device, self._thread = service, plan, device, thread
         self._router = Router(service.network, plan.bind)
-        self._checkpoint = checkpoint = Checkpoints(plan.folder / "checkpoints").newest()
+        self._settings = plan.settings
+        self._checkpoint = checkpoint = Checkpoints(plan.folder).newest(
+            validate(plan.settings).checkpoint.accept_damage
+        )
         if checkpoint is None:
-            _require_unused(plan.folder)
-            asked, pedigree = validate(plan.settings), Pedigree()
+            self._settings = with_inherited_network(plan.settings)
+            asked, pedigree = validate(self._settings), Pedigree()
         else:
             asked, pedigree = self._resume(checkpoint.state).config, checkpoint.state.pedigree
+        done = checkpoint is not None and checkpoint.state.version >= asked.horizons
+        self._already_finished = done and (plan.folder / "summary.json").exists()
         now = time.monotonic()
         self._coordinator = Coordinator(secrets.randbits(61) + 1, asked, pedigree, plan.expected, now)
         self._reporter = Reporter(service.registry)
@@ -92,13 +104,8 @@ class Learner:
                 if finished:
                     await self._dismiss(m.Finish())
                     return 0
-        except OSError as error:
-            kept = self._trainer.what_is_kept() if self._trainer else ""
-            failure = RollcastError(
-                f"cannot write to {self._plan.folder.path}: {error.strerror or error}. {kept} "
-                "Make room, and run the same command to go on from it."
-            )
-            await self._fail(failure)
+        except (OSError, RollcastError) as error:
+            failure = await self._fail(error)
             raise failure from None
         except Exception as error:
             await self._fail(error)
@@ -111,6 +118,12 @@ class Learner:
         state.config = resume(state.config, self._plan.settings, state.steps)
         if state.version < state.config.horizons:
             log.info("resuming from a checkpoint", steps=state.steps)
+            if state.version and state.pedigree.lasting:
+                log.warning(
+                    "the envs are rebuilt, so state inside them that outlives a seed was lost. If it matters, "
+                    "as a curriculum does, the run strays from an unbroken one; `rollcast verify` can tell",
+                    attributes=", ".join(state.pedigree.lasting),
+                )
             last = read_json(self._plan.folder / "status.json") or {}
             crashed = not (self._plan.folder / "summary.json").exists()
             state.pedigree.recoveries = max(state.pedigree.recoveries, last.get("recoveries", 0)) + crashed
@@ -131,7 +144,8 @@ class Learner:
         else:
             while True:
                 if spec := coordinator.pedigree.spec:  # a bad config is refused before any replica joins
-                    config = resolve(plan.settings, spec, cuda=bool(coordinator.cuda))
+                    generators = coordinator.pedigree.generators
+                    config = resolve(self._settings, spec, cuda=bool(coordinator.cuda), generators=generators)
                     if coordinator.cuda is not None:
                         break
                 if self._stop_status is not None:
@@ -230,17 +244,25 @@ class Learner:
         missing = self._coordinator.waiting_for(now) if state == "running" else {}
         self._service.health.wait_for(" and ".join(missing.values()) or None)
         self._reporter.refresh(self._coordinator, missing, state, now)
+        if self._already_finished:
+            return
         with contextlib.suppress(OSError):  # a full disk is reported by the writes that matter
             write_json(self._plan.folder / "status.json", self._reporter.status, durable=False)
 
-    async def _fail(self, error: Exception) -> None:
+    async def _fail(self, error: Exception) -> RollcastError:
+        """Save what can be saved, tell the workers, and give the error to end with."""
+        text = (
+            disk_trouble(error, self._plan.folder.path)
+            if isinstance(error, OSError)
+            else str(error) or repr(error)
+        )
         if self._trainer is not None:
-            with contextlib.suppress(OSError):
-                await asyncio.wrap_future(
-                    self._thread.submit(self._trainer.conclude, "failed", str(error) or repr(error))
-                )
+            with contextlib.suppress(OSError, RollcastError):
+                await asyncio.wrap_future(self._thread.submit(self._trainer.conclude, "failed", text))
+            text = f"{text.rstrip()}\n{self._trainer.what_is_kept()}"
         self._report("failed")
-        await self._dismiss(m.Finish(failure=str(error)), linger=self._trainer is not None)
+        await self._dismiss(m.Finish(failure=text), linger=self._trainer is not None)
+        return UsageError(text) if isinstance(error, UsageError) else RollcastError(text)
 
     async def _dismiss(self, finish: m.Finish, linger: bool = True) -> None:
         """Tell every worker that the run is over, and for a moment also those that join late."""
@@ -254,11 +276,3 @@ class Learner:
                     return
                 if isinstance(event, Received) and isinstance(event.message, m.ServerHello | m.ReplicaHello):
                     self._router.send(event.peer, finish)
-
-
-def _require_unused(folder: RunFolder) -> None:
-    if found := [name for name in ("config.toml", "progress.csv", "monitor.csv") if (folder / name).exists()]:
-        raise UsageError(
-            f"{folder.path} has no checkpoint to resume, and a new run would overwrite its {found[0]}. "
-            "Choose another --out."
-        )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import structlog
 
+from rollcast_env_server.generators import OwnStreams
 from rollcast_env_server.infos import InfoTracker
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
@@ -65,6 +66,8 @@ class Envs(ABC):
         self.seeds = np.zeros(count, np.int64)
         self.seeded_at = np.zeros(count, np.int64)
         self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self._infos_judged = False
         self._floats = [frame for frame in self.frames if frame.dtype.kind == "f"]
         self._trackers = [InfoTracker(config.env.info_keys) for _ in range(count)]
         self._faults = np.zeros(count, np.int64)
@@ -112,6 +115,16 @@ class Envs(ABC):
 
     def _seed_for(self, row: int, step: int, attempt: int = 0) -> int:
         return env_seed(self._config.seed, self._config.env.count, self._numbers[row], step, attempt)
+
+    def _streams_for(self, row: int) -> OwnStreams:
+        """What an env draws as it is made follows from its number, since any server may have to make it."""
+        return OwnStreams(self._config.env.generators, self._seed_for(row, 0))
+
+    def _episode_info(self, row: int) -> dict[str, Any]:
+        if not self._infos_judged:
+            self._infos_judged = True
+            self.warnings += filter(None, [self._trackers[row].complaint()])
+        return self._trackers[row].finish()
 
     def _shift_stacks(self) -> None:
         if self._depth > 1:

@@ -13,8 +13,10 @@ from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import End
-from rollcast_proto.packing import BadValue, observation_writer, pack_mask, pack_reward
+from rollcast_proto.packing import LARGEST_REWARD, BadValue, observation_writer, pack_mask, pack_reward
 from rollcast_proto.spaces import Array, EnvSpec
+
+_NUMBERS = (float, int)
 
 
 class SingleEnvs(Envs):
@@ -54,10 +56,8 @@ class SingleEnvs(Envs):
             try:
                 observation, reward, terminated, truncated, info = envs[row].step(unpacked[row])
                 write(frames, row, observation)
-                if not isinstance(reward, float):
-                    reward = float(reward) if type(reward) is int else pack_reward(reward)
-                if reward - reward != 0.0:
-                    raise BadValue(f"the reward is {reward}")
+                if not (isinstance(reward, _NUMBERS) and -LARGEST_REWARD <= reward <= LARGEST_REWARD):
+                    reward = pack_reward(reward)
                 rewards[row] = reward
                 if reads_info:
                     self._read_info(row, info, terminated or truncated, outcome)
@@ -78,7 +78,9 @@ class SingleEnvs(Envs):
 
     def _env(self, row: int) -> Env:
         if self._envs[row] is None:
-            self._envs[row] = env = build_env(self._config.env, self._config.atari)
+            self._envs[row] = env = build_env(
+                self._config.env, self._config.atari, streams=self._streams_for(row)
+            )
             self._mask_readers[row] = mask_reader(env)
         return self._envs[row]  # type: ignore[no-any-return]
 
@@ -116,7 +118,7 @@ class SingleEnvs(Envs):
             outcome.ends = np.zeros(self.count, np.uint8)
         outcome.ends[row] = end
         if end >= End.TERMINATED:
-            outcome.infos[row] = self._trackers[row].finish()
+            outcome.infos[row] = self._trackers[row].finish() if end is End.FAULT else self._episode_info(row)
 
     def _end(self, row: int, end: End, step: int, outcome: Outcome) -> None:
         self._require_finite(row)

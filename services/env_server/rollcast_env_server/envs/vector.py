@@ -14,7 +14,7 @@ from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import End
-from rollcast_proto.packing import BadValue, pack_batch, pack_masks, pack_part
+from rollcast_proto.packing import LARGEST_REWARD, BadValue, pack_batch, pack_masks, pack_part
 from rollcast_proto.restart import MAX_REPLAY_STEPS
 from rollcast_proto.spaces import Array, EnvSpec
 
@@ -81,7 +81,7 @@ class VectorEnvs(Envs):
 
     def _made(self) -> Batch:
         if self._batch is None:
-            self._batch = build_batch(self._config.env, self._config.atari, self.count)
+            self._batch = build_batch(self._config.env, self._config.atari, self.count, self._streams_for(0))
         return self._batch
 
     def _step(self, actions: Array, step: int) -> Outcome:
@@ -95,8 +95,8 @@ class VectorEnvs(Envs):
             over &= outcome.active
             self._fill_stacks(self._resetting)
             self._resetting = None
-        if not finite(rewards):
-            raise BadValue("a reward is a NaN or an infinity")
+        if not np.maximum.reduce(np.abs(rewards)) <= LARGEST_REWARD:
+            raise BadValue("a reward is no finite float32")
         if self._config.env.info_keys:
             self._track(info, over, outcome)
         self._read_masks(info, None if batch.mode is AutoresetMode.SAME_STEP else over)
@@ -176,7 +176,7 @@ class VectorEnvs(Envs):
         for row in range(self.count) if outcome.active is None else np.flatnonzero(outcome.active).tolist():
             self._trackers[row].add(info_of(last_info if over[row] else info, row))
             if over[row]:
-                outcome.infos[row] = self._trackers[row].finish()
+                outcome.infos[row] = self._episode_info(row)
 
     def _rebuild(self, step: int) -> None:
         """Replace the simulator. Call this while handling its exception."""

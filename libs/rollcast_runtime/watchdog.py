@@ -1,4 +1,4 @@
-"""Ends an env server whose env hangs. It is a process of its own, so a held GIL cannot stop it.
+"""Ends a worker whose env or network hangs. It is a process of its own, so a held GIL cannot stop it.
 
 It runs as a script on the standard library alone, and reads the server's flight record: a file that
 starts with the int64 fields below, followed by whatever `faulthandler` wrote as the server died.
@@ -12,9 +12,12 @@ import struct
 import sys
 from pathlib import Path
 
-ROW, BEAT, LIMIT_MS, INCARNATION, GROUP, HORIZON = range(6)
-"""LIMIT_MS is 0 unless an env is executing. GROUP is -1 while the env is being inspected."""
-HEADER = struct.Struct("6q")
+ROW, BEAT, LIMIT_MS, INCARNATION, GROUP, HORIZON, STEP = range(7)
+"""LIMIT_MS is 0 unless the user's code is executing. STEP is -1 unless an env is being stepped."""
+HEADER = struct.Struct("7q")
+
+INSPECTION, NETWORK = -1, -2
+"""In place of a GROUP."""
 
 _TICK_MS = 100
 _GRACE_MS = 5000
@@ -40,7 +43,14 @@ def watch(record: int, server: int, leads_group: bool) -> None:
         if still_ms > limit_ms + _GRACE_MS:
             os.kill(server, signal.SIGKILL)
         elif still_ms > limit_ms and not aborted:
-            os.write(record, b"The env hung for more than %g s: see env.step_timeout.\n" % (limit_ms / 1000))
+            what = (
+                (b"network", b"--peer-timeout") if fields[GROUP] == NETWORK else (b"env", b"env.step_timeout")
+            )
+            with contextlib.suppress(OSError):
+                os.write(
+                    record,
+                    b"The %s hung for more than %d s: see %s.\n" % (what[0], limit_ms // 1000, what[1]),
+                )
             os.kill(server, signal.SIGABRT)  # faulthandler adds the traceback
             aborted = True
     with contextlib.suppress(OSError):
@@ -52,4 +62,5 @@ def watch(record: int, server: int, leads_group: bool) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     watch(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "True")

@@ -1,7 +1,7 @@
 """Flight records, which tell the learner whose env was executing when a server hung or crashed.
 
 A dead server cannot speak, so the next one to join from the same machine reports for it. A server
-killed from outside leaves no traceback, and so blames nobody.
+that was killed from outside, or whose env called `exit`, leaves no traceback, but only the place where it was.
 """
 
 import contextlib
@@ -9,22 +9,39 @@ import faulthandler
 import fcntl
 import mmap
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from rollcast_env_server import watchdog
-from rollcast_env_server.watchdog import BEAT, GROUP, HEADER, HORIZON, INCARNATION, LIMIT_MS
-from rollcast_proto.errors import UsageError
+from rollcast_proto.errors import RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import Blame
+from rollcast_runtime import watchdog
+from rollcast_runtime.watchdog import (
+    BEAT,
+    GROUP,
+    HEADER,
+    HORIZON,
+    INCARNATION,
+    INSPECTION,
+    LIMIT_MS,
+    NETWORK,
+    ROW,
+    STEP,
+)
+
+BUILD_SECONDS = 300.0
+"""The least time that making one env or network is allowed, however short the timeouts are."""
+PASS_TIMEOUTS = 2
+"""A forward pass may take this many times `--peer-timeout`. After one, env servers ask another replica."""
 
 _KEEP_SECONDS = 24 * 3600
 
 
 def _folder() -> Path:
-    folder = Path(tempfile.gettempdir(), f"rollcast-records-{os.getuid()}")
+    folder = Path(tempfile.gettempdir(), f"rollcast-flight-records-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise UsageError(f"{folder} belongs to another user. Remove it, or set TMPDIR.")
@@ -34,11 +51,16 @@ def _folder() -> Path:
 class FlightRecord:
     def __init__(self, owns_group: bool) -> None:
         """With `owns_group`, everything in the process group is killed if this server dies."""
-        descriptor, name = tempfile.mkstemp(dir=_folder())
-        self._path = Path(name)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)  # held for life, which is how others know that we live
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-        os.write(descriptor, bytes(HEADER.size))
+        try:
+            descriptor, name = tempfile.mkstemp(dir=_folder())
+            self._path = Path(name)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # held for life, which is how others know that we live
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+            os.write(descriptor, bytes(HEADER.size))
+        except OSError as error:
+            raise RollcastError(
+                disk_trouble(error, f"the temporary folder {tempfile.tempdir or ''}")
+            ) from None
         self.fields = memoryview(mmap.mmap(descriptor, HEADER.size)).cast("q")
         faulthandler.enable(descriptor, all_threads=False)
         with self._path.open("ab+") as shared:
@@ -52,11 +74,15 @@ class FlightRecord:
     def joined(self, incarnation: int) -> None:
         self.fields[INCARNATION] = incarnation
 
-    def enter(self, group: int, horizon: int, seconds: float) -> None:
+    def enter(self, group: int, horizon: int, seconds: float, step: int = -1) -> None:
         """Envs are about to execute, and each may take `seconds`."""
         fields = self.fields
         fields[BEAT] += 1
+        fields[STEP] = step
         fields[GROUP], fields[HORIZON], fields[LIMIT_MS] = group, horizon, int(min(seconds, 1e9) * 1000) + 1
+
+    def enter_network(self, seconds: float) -> None:
+        self.enter(NETWORK, 0, seconds)
 
     def leave(self) -> None:
         self.fields[LIMIT_MS] = 0
@@ -76,12 +102,29 @@ def collect_blame(incarnation: int) -> list[Blame]:
                 continue  # its server is only now making it
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             fields, trace = HEADER.unpack(file.read(HEADER.size)), file.read(1 << 16).decode(errors="replace")
-            guilty, ours = bool(trace and fields[LIMIT_MS]), fields[INCARNATION] == incarnation
+            guilty = fields[LIMIT_MS] and fields[GROUP] != NETWORK and (trace or fields[STEP] >= 0)
+            ours = fields[INCARNATION] == incarnation
             if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
                 path.unlink()
             if guilty and ours:
-                group = None if fields[GROUP] < 0 else fields[GROUP]
-                blames.append(
-                    Blame(incarnation=incarnation, group=group, horizon=fields[HORIZON], traceback=trace)
+                blame = Blame(
+                    incarnation=incarnation,
+                    group=None if fields[GROUP] == INSPECTION else fields[GROUP],
+                    horizon=fields[HORIZON],
+                    traceback=trace,
+                    place=(fields[STEP], fields[ROW]) if fields[STEP] >= 0 else None,
                 )
+                blames.append(blame)
     return blames
+
+
+def leave_pid_1() -> None:
+    """Linux drops the watchdog's signals to a container's first process, so that one only minds a child."""
+    if os.getpid() != 1 or (child := os.fork()) == 0:
+        return
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: os.kill(child, received))
+    while (ended := os.wait())[0] != child:
+        pass  # orphans are this process's to reap
+    status = os.waitstatus_to_exitcode(ended[1])
+    os._exit(status if status >= 0 else 128 - status)

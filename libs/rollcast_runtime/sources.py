@@ -1,0 +1,91 @@
+"""The user's source files, as they were when this process loaded them."""
+
+import contextlib
+import hashlib
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+Hashes = dict[str, str]
+"""By file, named from its module so that it is the same on every host."""
+
+_LIBRARIES = {"gymnasium", "ale_py", "envpool", "torch"}
+"""These are compared by their versions, or by what they compute."""
+_ROLLCAST = {
+    "rollcast",
+    *(f"rollcast_{name}" for name in "env_server inference learner policy proto runtime".split()),
+}  # noqa: SIM905
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class Source(NamedTuple):
+    path: Path
+    text: bytes
+
+
+class Sources:
+    """The user's code is each module that is not installed, and each package that the settings name."""
+
+    def __init__(self) -> None:
+        self.by_module: dict[str, Source] = {}
+        self._claimed: set[str] = set()
+        self._passed: set[str] = set()
+        self._modules_seen = 0
+
+    def claim(self, module: ModuleType | None) -> None:
+        """Count a module's package as the user's, even if it is installed."""
+        package = getattr(module, "__name__", "").partition(".")[0]
+        if package not in self._claimed | _LIBRARIES:
+            self._claimed.add(package)
+            self._passed = {name for name in self._passed if name.partition(".")[0] != package}
+            self._modules_seen = 0
+        self.read_new()
+
+    def read_new(self) -> bool:
+        """Read what has been imported since the last call, and say whether there was any."""
+        if len(sys.modules) == self._modules_seen:
+            return False
+        self._modules_seen, before = len(sys.modules), len(self.by_module)
+        standard = sysconfig.get_path("stdlib")
+        for name in sys.modules.keys() - self._passed:
+            self._passed.add(name)
+            module, package = sys.modules[name], name.partition(".")[0]
+            file = vars(module).get("__file__") if type(module) is ModuleType else None
+            if not isinstance(file, str) or name in self.by_module or _is_ours(package):
+                continue
+            installed = file.startswith(standard) or any(folder in file for folder in _INSTALLED)
+            if package in self._claimed or not installed:
+                with contextlib.suppress(OSError):
+                    self.by_module[name] = Source(Path(file).absolute(), _read(Path(file)))
+        return len(self.by_module) > before
+
+    def hashes(self) -> Hashes:
+        self.read_new()
+        return {
+            _file_name(name, source.path): hashlib.sha256(source.text).hexdigest()[:16]
+            for name, source in self.by_module.items()
+        }
+
+    def edited(self) -> list[str]:
+        """The files that are no longer what was loaded."""
+        sources = self.by_module.values()
+        return [str(s.path) for s in sources if s.path.is_file() and _read(s.path) != s.text]
+
+
+def _is_ours(package: str) -> bool:
+    """Rollcast, its libraries, and the interpreter's own hooks."""
+    return package in _ROLLCAST | _LIBRARIES or package.startswith("__") or package.endswith("customize")
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes().replace(b"\r\n", b"\n")
+
+
+def _file_name(module: str, path: Path) -> str:
+    packages = [name for name in module.split(".") if not name.startswith("_rollcast_user_")]
+    return "/".join([*(packages if path.stem == "__init__" else packages[:-1]), path.name])
+
+
+sources = Sources()

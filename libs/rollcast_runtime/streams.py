@@ -1,0 +1,32 @@
+"""Standard output and error, which may be shared with a noisy simulator, or lose their reader."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+
+def write_line(stream: TextIO, text: str) -> None:
+    with surviving(stream):
+        stream.write(f"{text}\n")
+        stream.flush()
+
+
+@contextlib.contextmanager
+def surviving(stream: TextIO) -> Iterator[None]:
+    """If the terminal or the pipe behind `stream` has gone, the work goes on unheard."""
+    try:
+        yield
+    except OSError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def reserve_stdout() -> TextIO:
+    """Standard output, for a command's result alone. Whatever else prints from now on goes to standard error."""
+    sys.stdout.flush()
+    reserved = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return reserved

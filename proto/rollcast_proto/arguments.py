@@ -1,0 +1,61 @@
+"""The values of `env.kwargs` and of wrappers' arguments, in a form that TOML, JSON and the wire all hold.
+
+Text, numbers, booleans, lists and tables with text keys stand for themselves. Any other value is a table
+with one key, `"$python" = [kind, ...]`.
+"""
+
+import datetime
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+TAG = "$python"
+
+_KINDS: dict[str, Callable[..., Any]] = {
+    "none": lambda: None,
+    "tuple": lambda *items: items,
+    "set": lambda *items: set(items),
+    "dict": lambda *pairs: dict(pairs),
+    "array": lambda values, dtype=None: np.array(values, dtype),
+    "datetime": datetime.datetime.fromisoformat,
+    "date": datetime.date.fromisoformat,
+    "time": datetime.time.fromisoformat,
+}
+
+
+def tagged(value: Any) -> dict[str, list[Any]] | None:
+    """The tagged form of `value`, with its items as they are, or None if it needs none or has none."""
+    if value is None:
+        return {TAG: ["none"]}
+    if isinstance(value, tuple):
+        return {TAG: ["tuple", *value]}
+    if isinstance(value, set | frozenset):
+        return {TAG: ["set", *sorted(value, key=repr)]}
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        return {TAG: ["dict", *map(list, value.items())]}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {TAG: ["array", value.tolist(), value.dtype.name]}
+    for kind in (datetime.datetime, datetime.date, datetime.time):
+        if isinstance(value, kind):
+            return {TAG: [kind.__name__, value.isoformat()]}
+    return None
+
+
+def is_tagged(value: Any) -> bool:
+    return isinstance(value, Mapping) and TAG in value
+
+
+def untagged(value: Any) -> Any:
+    """The value that the user meant. Raises ValueError for a tagged form that stands for none."""
+    if type(value) is list:
+        return [untagged(item) for item in value]
+    if type(value) is not dict:
+        return value
+    if TAG not in value:
+        return {key: untagged(item) for key, item in value.items()}
+    try:
+        kind, *items = value[TAG]
+        return _KINDS[kind](*map(untagged, items))
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f'"{TAG}" must be a list of a kind ({", ".join(_KINDS)}) and its items') from None

@@ -1,0 +1,49 @@
+"""The commands that `rollcast` offers."""
+
+from typing import Annotated
+
+import typer
+
+from rollcast.cli import results, services
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import rollcast
+
+        print(rollcast.__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Distributed reinforcement learning that ends in the same weights on any number of servers."""
+
+
+def build_app() -> typer.Typer:
+
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.command()(services.train)
+    app.command("eval")(results.evaluate)
+    for command in (
+        results.status,
+        results.plot,
+        results.export,
+        results.check,
+        results.config,
+        results.verify,
+    ):
+        app.command()(command)
+    for service in (services.learner, services.inference, services.env_server, services.keygen):
+        app.command()(service)
+    return app

@@ -1,0 +1,57 @@
+"""The signals that a supervising process answers for all its children."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from rollcast.launch.children import Child
+from rollcast_runtime.service import stop_signals
+
+
+@contextlib.contextmanager
+def _handled(handlers: Mapping[int, Any]) -> Iterator[None]:
+    """Only the main thread can handle signals, so elsewhere this does nothing."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items() if in_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    """Collect the signals that ask for a stop, in a list."""
+    caught: list[int] = []
+
+    def catch(number: int, _: object) -> None:
+        if number != signal.SIGHUP or not caught:  # a closing terminal sends it twice, which is no insistence
+            caught.append(number)
+
+    with _handled(dict.fromkeys(stop_signals(), catch)):
+        yield caught
+
+
+def keeping_handlers() -> contextlib.AbstractContextManager[None]:
+    """Undo whatever a library does to the handlers of those signals."""
+    return _handled({number: signal.getsignal(number) for number in stop_signals()})
+
+
+def pausing_together(children: Callable[[], Iterable[Child]]) -> contextlib.AbstractContextManager[None]:
+    """Ctrl-Z reaches this process alone, since each child has a process group of its own."""
+
+    def tell_all(number: int) -> None:
+        for child in children():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, number)
+
+    def pause(*_: object) -> None:
+        tell_all(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        tell_all(signal.SIGCONT)
+
+    return _handled({signal.SIGTSTP: pause})

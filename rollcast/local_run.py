@@ -1,0 +1,70 @@
+"""A run in this one process: the services' own groups, engine and trainer, with no sockets between them."""
+
+from typing import Any
+
+import torch
+
+from rollcast_env_server.group import Group
+from rollcast_inference.batching import Batcher, Waiting
+from rollcast_inference.engine import Engine
+from rollcast_learner.runlogs import TIME_COLUMNS
+from rollcast_learner.trainer import Trainer
+from rollcast_proto import codec, restart
+from rollcast_proto.checks import Checks
+from rollcast_proto.messages import Fragment, Grant, Start, Weights, worker_settings
+
+
+class InProcessRun:
+    def __init__(self, trainer: Trainer, acting_device: torch.device) -> None:
+        spec = trainer.state.pedigree.spec
+        assert spec is not None
+        self.trainer = trainer
+        self.config = config = trainer.state.config
+        self.spec = spec
+        size = trainer.policy.state_size
+        self.start = Start(settings=worker_settings(config, replica=True), spec=spec, state_size=size)
+        self.engine = Engine(self.start, acting_device)
+        self.points = list(trainer.points)
+        self.groups: list[Group] = []
+        self._checks = Checks(config, spec, size)
+        self.rebuild_groups()
+
+    def rebuild_groups(self) -> None:
+        """Make every env anew and replay it, as after the loss of all env servers."""
+        self.close()
+        for number, point in enumerate(self.points):
+            grant = Grant(group=number, lease=1, horizon=self.trainer.state.version, point=point)
+            self.groups.append(Group(self.config, self.spec, self.start.state_size, grant, [0]))
+            list(self.groups[-1].prepare())
+
+    def collect(self) -> list[Fragment]:
+        """The next horizon's fragments."""
+        for version, values in sorted(self.trainer.versions.items()):
+            self.engine.load(Weights(version=version, values=values))
+        batcher, fragments = Batcher(self.config.inference.slots), {}
+        for _ in range(self.config.rollout.horizon):
+            for group in self.groups:
+                batcher.add(Waiting(b"", group.request(), 0))
+            for _, reply in [answer for answers in self.engine.drain(batcher) for answer in answers]:
+                if fragment := self.groups[reply.group].act(reply):
+                    fragments[reply.group] = self._receive(fragment)
+                    list(self.groups[reply.group].between_horizons())
+        return [fragments[number] for number in sorted(fragments)]
+
+    def update(self) -> dict[str, Any]:
+        """Train on the next horizon, and give its row of progress.csv."""
+        self.trainer.update(self.collect(), list(self.points))
+        return self.trainer.record(dict.fromkeys(TIME_COLUMNS[:-1], 0.0))
+
+    def close(self) -> None:
+        while self.groups:
+            self.groups.pop().envs.close()
+
+    def _receive(self, sent: Fragment) -> Fragment:
+        fragment = codec.decode([bytes(frame) for frame in codec.encode(sent)])
+        assert isinstance(fragment, Fragment)
+        self._checks.fragment(fragment)
+        self.points[fragment.group] = restart.advance(self.points[fragment.group], fragment)
+        for note in fragment.notes:
+            self.trainer.state.pedigree.note(note)
+        return fragment

@@ -1,0 +1,140 @@
+"""Global random generators. An env that draws from one gets a stream of its own, so that it can be replayed."""
+
+import random
+import re
+import sys
+import zlib
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast_runtime.sources import sources
+
+
+class _Generator(NamedTuple):
+    label: str
+    take: Callable[[], Any]  # the stream that is in place
+    put: Callable[[Any], Any]
+    seeded: Callable[[int], Any]  # a new stream
+    digest: Callable[[Any], int]
+    mention: re.Pattern[bytes]  # in source code that may draw from it
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def _numpy_digest(bits: Any) -> int:
+    state = bits.state["state"]
+    return zlib.crc32(b"".join(np.asarray(value).tobytes() for value in state.values()))
+
+
+GENERATORS = {
+    "numpy": _Generator(
+        "NumPy's",
+        np.random.get_bit_generator,
+        np.random.set_bit_generator,
+        np.random.MT19937,
+        _numpy_digest,
+        re.compile(
+            rb"\b(np|numpy)\.random\b(?!\.(default_rng|[A-Z]))|from numpy import .*\brandom\b|\.rvs\("
+        ),
+    ),
+    "python": _Generator(
+        "Python's",
+        random.getstate,
+        random.setstate,
+        lambda seed: random.Random(seed).getstate(),
+        hash,
+        re.compile(rb"(?m)^\s*(import ([\w.]+, *)*random\b|from random import)"),
+    ),
+    "torch": _Generator(
+        "torch's",
+        lambda: _torch().get_rng_state(),
+        lambda state: _torch().set_rng_state(state),
+        lambda seed: _torch().Generator().manual_seed(seed).get_state(),
+        lambda state: zlib.crc32(state.numpy()),
+        re.compile(rb"\btorch\.(rand|normal|bernoulli|multinomial|distributions|manual_seed)"),
+    ),
+}
+
+
+def _loaded(names: Collection[str]) -> dict[str, _Generator]:
+    return {name: GENERATORS[name] for name in names if name != "torch" or "torch" in sys.modules}
+
+
+def mentioned() -> set[str]:
+    """The generators that the user's source names. It may draw too rarely for a probe to see."""
+    sources.read_new()
+    texts = [source.text for source in sources.by_module.values()]
+    return {name for name, generator in GENERATORS.items() if any(map(generator.mention.search, texts))}
+
+
+def shared_digests() -> dict[str, int]:
+    """These change only if something draws from a generator without a stream of its own."""
+    return {name: generator.digest(generator.take()) for name, generator in _loaded(GENERATORS).items()}
+
+
+class OwnStreams:
+    """Inside `with`, the named global generators draw from these streams and from no other."""
+
+    def __init__(self, names: Collection[str], seed: int) -> None:
+        self.names = names
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        self._streams: dict[str, Any] = {}
+
+    def drawn_from(self) -> set[str]:
+        """The generators that have been used since the seeding."""
+        return {
+            name
+            for name, stream in self._streams.items()
+            if GENERATORS[name].digest(stream) != GENERATORS[name].digest(GENERATORS[name].seeded(self._seed))
+        }
+
+    def __enter__(self) -> None:
+        self._outside = []
+        for name, generator in _loaded(self.names).items():
+            self._outside.append((name, generator, generator.take()))
+            generator.put(self._streams[name] if name in self._streams else generator.seeded(self._seed))
+
+    def __exit__(self, *exception: object) -> None:
+        for name, generator, outside in self._outside:
+            self._streams[name] = generator.take()
+            generator.put(outside)
+
+
+class WithOwnStreams(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], streams: OwnStreams) -> None:
+        super().__init__(env)
+        self._streams = streams
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            self._streams.seed(seed)
+        with self._streams:
+            return self.env.reset(seed=seed, **({} if options is None else {"options": options}))
+
+    def step(self, action: Any) -> Any:
+        with self._streams:
+            return self.env.step(action)
+
+
+class VectorWithOwnStreams(gym.vector.VectorWrapper):
+    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], streams: OwnStreams) -> None:
+        super().__init__(env)
+        self._streams = streams
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if isinstance(seed, int):
+            self._streams.seed(seed)
+        with self._streams:
+            return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> Any:
+        with self._streams:
+            return self.env.step(actions)

@@ -1,0 +1,58 @@
+"""Refusing a run that cannot fit in memory, before anything large is made."""
+
+from itertools import pairwise
+
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.restart import MAX_REPLAY_STEPS
+from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.machine import size_text, usable_memory
+
+_USUAL_EPISODE = 1000
+_CONVOLUTIONS_SHRINK = 9
+
+
+def require_memory(config: Config, spec: EnvSpec, time_limit: int | None) -> None:
+    needs = _needs(config, spec, time_limit)
+    if (total := sum(needs.values())) > (room := usable_memory()):
+        what, keys = largest = max(needs, key=needs.__getitem__)
+        raise UsageError(
+            f"the run needs about {size_text(total)} of memory, {size_text(needs[largest])} of it for {what}, "
+            f"but this machine has {size_text(room)}. Lower {keys}."
+        )
+
+
+def _needs(config: Config, spec: EnvSpec, time_limit: int | None) -> dict[tuple[str, str], int]:
+    """Low estimates in bytes, by what they are for and the keys that set them."""
+    env, rollout, policy = config.env, config.rollout, config.policy
+    frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
+    step = 4 * spec.action_width + spec.masked * sum(spec.choices) + 16 * env.frame_stack + 64
+    frames = config.horizon_steps + env.count * env.frame_stack
+
+    inputs = env.frame_stack * sum(sum(part.sizes) or part.size for part in spec.observation)
+    features = 1 if policy.factory else inputs // _CONVOLUTIONS_SHRINK if config.convolves(spec) else inputs
+    memory = [] if policy.recurrent == "none" else [policy.recurrent_size, 3 * policy.recurrent_size]
+    widths = [features, *policy.hidden, *memory]
+    weights = 4 * sum(a * b for a, b in pairwise(widths))
+    row = 4 * (inputs + sum(widths[1:]))
+
+    on_policy = config.algo == "ppo"
+    batch, batch_key = (
+        (config.ppo.minibatch, "ppo.minibatch") if on_policy else (config.sac.batch, "sac.batch")
+    )
+    logged = min(config.horizons * rollout.horizon, time_limit or _USUAL_EPISODE, MAX_REPLAY_STEPS)
+    return {
+        # Each horizon in flight as fragments, and one of them joined.
+        (f"horizons of {env.count} envs × {rollout.horizon} steps", "env.count or rollout.horizon"): (
+            (rollout.lag + 3) * (frames * frame + config.horizon_steps * step)
+        ),
+        # The weights, Adam's two moments, each slice's gradient, and the versions.
+        ("the network", "policy.hidden or policy.recurrent_size"): weights * (5 + config.learner.threads),
+        ("a gradient step", batch_key): 2 * batch * row,
+        ("a forward pass", "inference.slots or env.group_size"): config.inference.slots
+        * env.group_size
+        * row,
+        ("the actions that are kept for replays", "env.count, or set env.replay=false"): (
+            2 * env.replay * env.count * logged * (4 * spec.action_width + 9)
+        ),
+    }

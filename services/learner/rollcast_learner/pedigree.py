@@ -1,0 +1,88 @@
+"""What every worker must match for a run to stay exact, and what has already gone wrong."""
+
+import structlog
+from pydantic import BaseModel, PrivateAttr
+
+from rollcast_proto.messages import Report
+from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.sources import Hashes
+
+log = structlog.get_logger()
+
+_CODE_FIX = "If the change is meant, resume the run with --set env.accept_new_code=true."
+
+
+class Pedigree(BaseModel):
+    spec: EnvSpec | None = None
+    files: Hashes = {}
+    env_code: str = ""  # the first release's hash of the env's code, until a server has matched it
+    env_versions: dict[str, str] = {}
+    fingerprints: list[int] = []
+    generators: list[str] = []
+    time_limit: int | None = None
+    repeatable: bool = True
+    lasting: list[str] = []
+    probe: str = ""
+    inexact: list[str] = []
+    recoveries: int = 0
+    _in_use: set[str] = PrivateAttr(default_factory=set)  # files that this life of the learner has accepted
+
+    def note(self, reason: str) -> None:
+        if reason not in self.inexact and len(self.inexact) < 20:
+            self.inexact.append(reason)
+            log.warning("the run is no longer exact", reason=reason)
+
+    def admit(self, report: Report, accept_new_code: bool) -> str | None:
+        """Why a server that sent this report cannot serve the run, if it cannot. The first defines the run."""
+        if self.spec is None:
+            self._define(report)
+        if report.spec != self.spec:
+            return f"its env's spaces differ: it has {report.spec}, the run {self.spec}."
+        if self.env_code not in ("", report.code):
+            if not accept_new_code:
+                return f"its copy of the env's code ({', '.join(report.files)}) differs from the run's. {_CODE_FIX}"
+            self.note("the env's code was changed in mid-run")
+        changed = self.changed(report.files)
+        if refusal := self.admit_code(report.files, accept_new_code):
+            return refusal
+        self.env_code = ""
+        if changed or not self.fingerprints:
+            self.fingerprints = report.fingerprints
+        if self.repeatable and any(
+            a != b for a, b in zip(self.fingerprints, report.fingerprints, strict=False)
+        ):
+            self.note("the env plays differently from one process to another, for the same seed and actions")
+        if report.versions != self.env_versions:
+            self.note(f"env servers have different libraries: {report.versions} and {self.env_versions}")
+        if report.fault:
+            self.note(f"an env fault while it was being inspected: {report.fault[:200]}")
+        return None
+
+    def changed(self, files: Hashes) -> list[str]:
+        return sorted(name for name, digest in files.items() if self.files.get(name, digest) != digest)
+
+    def admit_code(self, files: Hashes, accept_new_code: bool) -> str | None:
+        """Why a process that has loaded these files cannot take part, if it cannot."""
+        if changed := self.changed(files):
+            if not accept_new_code or self._in_use.intersection(changed):
+                return f"its copy of the code in {', '.join(changed)} differs from the run's. Give it the same files. {_CODE_FIX}"
+            self.note(f"the code in {', '.join(changed)} was changed in mid-run")
+        self.files = self.files | files
+        self._in_use.update(files)
+        return None
+
+    def add_late_code(self, files: Hashes) -> None:
+        """Files that an env imported only as it ran, when it is too late to turn its server away."""
+        if changed := self.changed(files):
+            self.note(f"the code in {', '.join(changed)} was changed in mid-run")
+        self.files = self.files | files
+
+    def _define(self, report: Report) -> None:
+        self.spec = report.spec
+        self.env_versions = report.versions
+        self.generators = report.generators
+        self.time_limit = report.time_limit
+        self.lasting = report.lasting
+        self.repeatable = report.unrepeatable is None
+        if report.unrepeatable:
+            self.note(f"the env is not repeatable: {report.unrepeatable}")
