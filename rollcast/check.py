@@ -160,7 +160,8 @@ def _judge_repeatability(report: Report, findings: Findings) -> None:
     elif report.lasting and not report.fault:
         findings.facts["repeatable"] = "yes, as far as a short probe shows"
         findings.warnings.append(
-            f"state inside the env outlives a seeded reset: {', '.join(report.lasting)}. It is lost whenever the env "
+            f"state inside the env outlives a seeded reset: {', '.join(report.lasting)}. "
+            "It is lost whenever the env "
             "is rebuilt, as on resume. If it steers the env, as a curriculum does, the run will not repeat."
         )
     if report.generators:

@@ -95,7 +95,10 @@ class Match:
 
 
 def play_guarded(match: Match, episodes: int) -> Scores:
-    """Play in a child process. An episode in which the env raises, hangs or crashes is dropped and counted."""
+    """Play in a child process.
+
+    An episode in which the env raises, hangs or crashes is dropped and counted.
+    """
     scores, context = Scores(), multiprocessing.get_context("fork")
     while (first := len(scores.returns) + len(scores.faults)) < episodes:
         results, sender = context.Pipe(duplex=False)
@@ -124,7 +127,10 @@ def play_guarded(match: Match, episodes: int) -> Scores:
 
 
 def _results(results: Connection, beats: Any, timeout: float) -> Iterator[Any]:
-    """What the player sends, until its None. Ticks are counted, not clock time, so that a pause is no hang."""
+    """What the player sends, until its None.
+
+    Ticks are counted, not clock time, so that a pause is no hang.
+    """
     seen, still = 0, 0.0
     while True:
         if results.poll(_TICK_SECONDS):

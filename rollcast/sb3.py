@@ -28,15 +28,8 @@ class VecEnv(base_vec_env.VecEnv):
         super().__init__(num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
-        options = self._options
-        if not any(options):
-            observations, infos = self._envs.reset(seed=self._seeds)
-            self.reset_infos = [infos[env] for env in range(self.num_envs)]
-        else:
-            for env, own in enumerate(options):
-                only = {**own, "reset_mask": np.arange(self.num_envs) == env}
-                observations, infos = self._envs.reset(seed=self._seeds, options=only)
-                self.reset_infos[env] = infos[env]
+        observations, infos = self._envs.reset_each(self._seeds, self._options)
+        self.reset_infos = list(infos.values())
         self._reset_seeds()
         self._reset_options()
         return observations

@@ -46,7 +46,8 @@ def train(
     """
     if module := being_imported():
         raise UsageError(
-            f"{module} calls rollcast.train as it is imported, and Rollcast's processes import it to find your code. "
+            f"{module} calls rollcast.train as it is imported, "
+            "and Rollcast's processes import it to find your code. "
             'Put that call under `if __name__ == "__main__":`.'
         )
     if not isinstance(env, str | None):

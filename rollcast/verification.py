@@ -1,4 +1,5 @@
-"""`rollcast verify`: training again between a run's checkpoints, to see whether it ends in the same weights."""
+"""`rollcast verify`: training again between a run's checkpoints, to see whether it ends in the same
+weights."""
 
 import contextlib
 import csv

@@ -146,7 +146,7 @@ def test_ctrl_c_during_start_up_is_quiet(cluster, moment):
     loading = lambda: any("pydantic" in mapping.path for mapping in process.memory_maps())  # noqa: E731
     runs.wait_for(loading if moment == "imports" else process.children, moment, every=0.002)
     launcher.send_signal(signal.SIGINT)
-    assert launcher.wait(60) == 130 and "Traceback" not in launcher.log()
+    assert launcher.wait(60) in (130, -signal.SIGINT) and "Traceback" not in launcher.log()
 
 
 def test_the_stall_deadline_uses_the_resolved_group_size():

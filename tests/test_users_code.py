@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ from tests.support.tasks import SMALL
 
 
 def test_actions_are_scaled_to_their_bounds(local, tmp_path):
-    run = local(awkward("Heater"), "steps=10k")
+    run = local(awkward("Heater"), "steps=60k")
     run.finish()
     assert rollcast.load(run.out).act(np.zeros(2))[0] == pytest.approx([22], abs=0.5)
     export_onnx(run.out, tmp_path / "policy.onnx")  # which checks that it acts alike
@@ -41,7 +42,7 @@ def test_actions_are_scaled_to_their_bounds(local, tmp_path):
 )
 def test_pictures_of_any_range_are_convolved(local, tmp_path, kwargs):
     run = local(
-        awkward("Range"), "steps=4096", "policy.hidden=[32]", "env.frame_stack=2", env={"kwargs": kwargs}
+        awkward("Range"), "steps=10k", "policy.hidden=[32]", "env.frame_stack=2", env={"kwargs": kwargs}
     )
     assert run.finish()["exact"] and run.score() > 5
     assert any(tensor.ndim == 4 for tensor in run.trainer.policy.parameters())
@@ -50,7 +51,8 @@ def test_pictures_of_any_range_are_convolved(local, tmp_path, kwargs):
 
 def test_a_users_network_gets_floats_as_the_env_gives_them(local, tmp_path):
     (file := tmp_path / "flat.py").write_text(
-        "import torch\ndef make(space):\n    assert space.shape == (16, 20, 1)\n    return torch.nn.Flatten()\n"
+        "import torch\ndef make(space):\n    assert space.shape == (16, 20, "
+        "1)\n    return torch.nn.Flatten()\n"
     )
     assert len(local(awkward("Range"), *SMALL, f"policy.factory={file}:make").trainer.policy.trunks) == 2
 
@@ -141,9 +143,7 @@ def test_a_file_behaves_as_under_plain_python_and_results_stay_clean(tmp_path):
     assert json.loads(trained.stdout)["exact"]
     lines = trained.stderr.splitlines()
     counted = [
-        int(line.split()[4])
-        for before, line in zip(lines, lines[1:], strict=False)
-        if before == "a step" and "more time" in line
+        int(line.split()[4]) for before, line in pairwise(lines) if before == "a step" and "more time" in line
     ]
     assert lines.count("a step") + sum(counted) >= 128
     assert json.loads(command("eval", "run", "--json", cwd=tmp_path).stdout)["lengths"] == [5] * 10

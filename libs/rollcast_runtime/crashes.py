@@ -1,7 +1,7 @@
 """Flight records, which tell the learner whose env was executing when a server hung or crashed.
 
 A dead server cannot speak, so the next one to join from the same machine reports for it. A server
-that was killed from outside, or whose env called `exit`, leaves no traceback, but only the place where it was.
+that was killed from outside, or whose env called `exit`, leaves only the place where it was.
 """
 
 import contextlib

@@ -64,7 +64,7 @@ async def stay_joined(
             try:
                 await stay(dealer)
             except Rejoin as reason:
-                log.warning("joining the learner again", reason=str(reason))
+                log.info("joining the learner again", reason=str(reason))
                 dealer.close()
     except Exit as end:
         return end.status

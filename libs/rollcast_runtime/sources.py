@@ -14,9 +14,9 @@ Hashes = dict[str, str]
 _LIBRARIES = {"gymnasium", "ale_py", "envpool", "torch"}
 """These are compared by their versions, or by what they compute."""
 _ROLLCAST = {
-    "rollcast",
-    *(f"rollcast_{name}" for name in "env_server inference learner policy proto runtime".split()),
-}  # noqa: SIM905
+    "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",
+    "rollcast_policy", "rollcast_proto", "rollcast_runtime",
+}  # fmt: skip
 _INSTALLED = {"site-packages", "dist-packages"}
 
 

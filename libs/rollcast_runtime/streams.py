@@ -25,7 +25,10 @@ def surviving(stream: TextIO) -> Iterator[None]:
 
 
 def reserve_stdout() -> TextIO:
-    """Standard output, for a command's result alone. Whatever else prints from now on goes to standard error."""
+    """Standard output, for a command's result alone.
+
+    Whatever else prints from now on goes to standard error.
+    """
     sys.stdout.flush()
     reserved = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -65,7 +65,8 @@ class EnvConfig(Table):
     kwargs: dict[str, Any] = _key({}, "Keyword arguments for the env or its factory.")
     wrappers: Annotated[list[dict[str, Any]], Listed] = _key(
         [],
-        'Innermost first, each `{ name = "module:Class", ... }`. Lists reach it as tuples, or as arrays where it is annotated so.',
+        'Innermost first, each `{ name = "module:Class", ... }`. Lists reach it as tuples, '
+        "or as arrays where it is annotated so.",
     )
     vector: bool = _key(False, "Each group is one Gymnasium `VectorEnv`, made with `num_envs`.")
     count: Count = _key(16, "The number of envs.")
@@ -197,7 +198,8 @@ class CheckpointConfig(Table):
 class LearnerConfig(Table):
     threads: Annotated[Count, Field(le=1024)] = _key(
         1,
-        "Slices of a minibatch, each for one thread of a CPU. Unset, more for large networks and minibatches.",
+        "Slices of a minibatch, each for one thread of a CPU. Unset, "
+        "more for large networks and minibatches.",
     )
 
 

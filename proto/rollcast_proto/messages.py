@@ -56,7 +56,10 @@ _FOR_REPLICAS: dict[str, Any] = {
 
 
 def worker_settings(config: Config, replica: bool = False) -> Settings:
-    """What a worker needs of `config`. Defaults are left out, so a key that it lacks matters only if it is set."""
+    """What a worker needs of `config`.
+
+    Defaults are left out, so a key that it lacks matters only if it is set.
+    """
     return config.model_dump(include=_FOR_REPLICAS if replica else _FOR_ENV_SERVERS, exclude_defaults=True)
 
 

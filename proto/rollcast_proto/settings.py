@@ -149,7 +149,8 @@ def _literal(key: str, raw: str) -> Any:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         if bracketed and not raw.startswith("("):
             raise UsageError(
-                f'--set {key}: {raw[:80]} is neither TOML nor Python. Quote the words in it, as in ["a", "b"].'
+                f'--set {key}: {raw[:80]} is neither TOML nor Python. Quote the words in it, as in ["a", '
+                '"b"].'
             ) from None
         return raw
     return value if bracketed or isinstance(value, bool | float | None) else raw
@@ -216,7 +217,8 @@ def _plain(value: Any, key: str, depth: int) -> Any:
     if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     raise UsageError(
-        f"{key} is {value!r}, which config.toml cannot hold. Use text, numbers, booleans, None, dates, arrays, or containers of those."
+        f"{key} is {value!r}, which config.toml cannot hold. Use text, numbers, booleans, None, dates, "
+        "arrays, or containers of those."
     )
 
 
@@ -238,16 +240,20 @@ def _explain(key: str, kind: str, message: str, value: Any) -> str:
     if kind == "model_type":
         message = "it must be a table of keys"
     if isinstance(value, str) and value.startswith("lin_"):
-        return f"{key} is {value!r}, but it must be a number. Give {value[4:]}: ppo.anneal_lr lowers ppo.lr in a line."
+        return (
+            f"{key} is {value!r}, but it must be a number. Give {value[4:]}: "
+            "ppo.anneal_lr lowers ppo.lr in a line."
+        )
     message = message.removeprefix("Value error, ").replace("Input should", "it must")
     return f"{key} is {repr(value)[:80]}, but {message}."
 
 
 _OTHER_NAMES = {
-    "learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count", "num_envs": "count",
-    "n_timesteps": "steps", "total_timesteps": "steps", "n_epochs": "epochs", "clip_range": "clip",
-    "ent_coef": "entropy_coef", "vf_coef": "value_coef", "buffer_size": "buffer", "learning_starts": "warmup_steps",
-    "net_arch": "hidden", "env_wrapper": "wrappers", "env_kwargs": "kwargs", "normalize": "normalize_obs",
+    "learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count",
+    "num_envs": "count", "n_timesteps": "steps", "total_timesteps": "steps", "n_epochs": "epochs",
+    "clip_range": "clip", "ent_coef": "entropy_coef", "vf_coef": "value_coef", "buffer_size": "buffer",
+    "learning_starts": "warmup_steps", "net_arch": "hidden", "env_wrapper": "wrappers",
+    "env_kwargs": "kwargs", "normalize": "normalize_obs",
 }  # fmt: skip
 """What Stable-Baselines3 and its Zoo call our keys."""
 

@@ -79,7 +79,10 @@ class Part(BaseModel):
 
     @cached_property
     def picture_shape(self) -> tuple[int, int, int] | None:
-        """(C, H, W), for a `vector` that is shaped like a picture. A small oblong with no channels is a table."""
+        """(C, H, W), for a `vector` that is shaped like a picture.
+
+        A small oblong with no channels is a table.
+        """
         if self.kind != "vector" or not (layout := picture_layout(self.shape)):
             return None
         height, width, _ = layout

@@ -92,7 +92,10 @@ def verify(
     device: o.Device = o.DeviceName.auto,
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
-    """Train again between a run's kept checkpoints, in a scratch folder. Exit 1 if that gives other weights."""
+    """Train again between a run's kept checkpoints, in a scratch folder.
+
+    Exit 1 if that gives other weights.
+    """
     configure_logging("verify", o.Format.text, log_level)
     from rollcast.verification import verify_run
 

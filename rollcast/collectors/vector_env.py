@@ -120,11 +120,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
                 f"reset_mask must be a bool array of shape ({count},) with a true entry, not {mask!r}."
             )
         own = [options if mask is None else {**(options or {}), "reset_mask": mask[s]} for s in self._shares]
-        self._fleet.send(
-            "reset", [(seeds[share], mine) for share, mine in zip(self._shares, own, strict=True)]
-        )
-        observations, infos = zip(*self._fleet.receive(), strict=True)
-        return _join(self.single_observation_space, observations), self._join_infos(infos)
+        return self._reset(seeds, own)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.step_async(actions)
@@ -177,6 +173,14 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, dict[Any, Any]]:
+        """`options` has an entry for each server."""
+        self._fleet.send(
+            "reset", [(seeds[share], own) for share, own in zip(self._shares, options, strict=True)]
+        )
+        observations, infos = zip(*self._fleet.receive(), strict=True)
+        return _join(self.single_observation_space, observations), self._join_infos(infos)
+
     def _join_infos(self, shares: Sequence[dict[Any, Any] | Columns]) -> dict[Any, Any]:
         """A key that a server lacks is filled as Gymnasium fills it, and the first server's dtype stands."""
         if self._separate_infos:
@@ -224,9 +228,15 @@ class SeparateInfoVectorEnv(VectorEnv):
 
     _separate_infos = True
 
+    def reset_each(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, dict[Any, Any]]:
+        """Reset every env with its own seed and its own options."""
+        plain = [None if seed is None else int(seed) for seed in seeds]
+        return self._reset(plain, [list(options[share]) for share in self._shares])
+
 
 def step_infos(infos: Any, terminated: Any, truncated: Any) -> list[tuple[dict[Any, Any], Any]]:
-    """From separate infos, under same-step autoreset: each env's step info in Stable-Baselines3's form, and its reset info."""
+    """From separate infos, under same-step autoreset: each env's step info in Stable-Baselines3's form,
+    and its reset info."""
     pairs = []
     for env, (terminal, cut) in enumerate(zip(terminated.tolist(), truncated.tolist(), strict=True)):
         info, reset_info = infos[env], None

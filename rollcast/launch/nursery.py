@@ -99,7 +99,7 @@ class Nursery:
                     str(theirs.fileno()),
                     *self._modules,
                 ],
-                # Parallelism comes from more processes. Titles must leave /proc's copy of the variables alone.
+                # Parallelism comes from more processes. Titles must not overwrite the variables.
                 env={"OMP_NUM_THREADS": "1", "SPT_NOENV": "1"} | child_environment(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

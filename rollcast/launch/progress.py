@@ -34,7 +34,10 @@ class Display:
             self._bar.start()
 
     def relay(self, line: str) -> None:
-        """Show a line from a service, above the bar. Repeats are counted: a simulator's come once for each env."""
+        """Show a line from a service, above the bar.
+
+        Repeats are counted: a simulator's come once for each env.
+        """
         with self._relaying:
             if line == self._last_line or not line:
                 self._repeats += bool(line)

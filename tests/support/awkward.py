@@ -198,7 +198,8 @@ class HoldsPort(Tidy):
 
 
 class Unlucky(Tidy):
-    """Goes wrong in an episode whose seed is in `seeds`, or at the `at`-th step after any seed but the probe's."""
+    """Goes wrong in an episode whose seed is in `seeds`, or at the `at`-th step after any seed but the
+    probe's."""
 
     def __init__(self, how, seeds=(), at=None):
         self.how, self.seeds, self.at = how, seeds, at

@@ -36,7 +36,10 @@ def mixes_rows(space):
 
 
 class Sticks(nn.Linear):
-    """Hangs once while acting, if it can make the file that STICK_ONCE names. NumPy keeps it from being compiled."""
+    """Hangs once while acting, if it can make the file that STICK_ONCE names.
+
+    NumPy keeps it from being compiled.
+    """
 
     def __init__(self, space):
         super().__init__(space.shape[0], 8)

@@ -77,10 +77,10 @@ def _comparison(kind: str) -> Callable[..., str]:
 
 
 _SAME_MEANING = {
-    "abs": "Abs",
-    "bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "div": "Div", "exp": "Exp", "log": "Log", "logical_and": "And", "logical_not": "Not",
-    "logical_or": "Or", "maximum": "Max", "minimum": "Min", "mul": "Mul", "neg": "Neg",
-    "reciprocal": "Reciprocal", "relu": "Relu", "sgn": "Sign", "sigmoid": "Sigmoid", "sqrt": "Sqrt", "tanh": "Tanh",
+    "abs": "Abs", "bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "div": "Div", "exp": "Exp",
+    "log": "Log", "logical_and": "And", "logical_not": "Not", "logical_or": "Or", "maximum": "Max",
+    "minimum": "Min", "mul": "Mul", "neg": "Neg", "reciprocal": "Reciprocal", "relu": "Relu", "sgn": "Sign",
+    "sigmoid": "Sigmoid", "sqrt": "Sqrt", "tanh": "Tanh",
 }  # fmt: skip
 _COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
 OPERATORS.update({name: _alike(kind) for name, kind in _SAME_MEANING.items()})

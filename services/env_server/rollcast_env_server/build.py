@@ -107,7 +107,8 @@ def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
     made = _make_vector(config, atari, count)
     if not isinstance(made, gym.vector.VectorEnv):
         raise UsageError(
-            f"env.vector is set, but {config.id} gave a {type(made).__name__}, not a gymnasium.vector.VectorEnv. "
+            f"env.vector is set, but {config.id} gave a {type(made).__name__}, "
+            "not a gymnasium.vector.VectorEnv. "
             "Unset env.vector, or return one."
         )
     if (actual := getattr(made, "num_envs", None)) != count:
@@ -134,7 +135,8 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
         wrapper = load_object(entry["name"], "env.wrappers")
         if config.vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise UsageError(
-                f"{entry['name']} wraps one env, but env.vector is set. Use one from gymnasium.wrappers.vector."
+                f"{entry['name']} wraps one env, but env.vector is set. "
+                "Use one from gymnasium.wrappers.vector."
             )
         arguments = {
             key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
@@ -199,11 +201,14 @@ def _make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
     with _registry_errors(name, config):
         spec = gym.spec(name)
         if str(spec.entry_point).startswith("ale_py."):
-            frames = {"max_num_frames_per_episode": steps * atari.frame_skip for steps in limit.values()}
+            frames = (
+                {"max_num_frames_per_episode": limit["max_episode_steps"] * atari.frame_skip} if limit else {}
+            )
             return AtariGames(spec.kwargs | untagged(config.kwargs) | frames, atari, count)
         if spec.vector_entry_point is None:
             raise UsageError(
-                f"{name} has no vector entry point. Unset env.vector: env servers step ordinary envs in parallel."
+                f"{name} has no vector entry point. Unset env.vector: "
+                "env servers step ordinary envs in parallel."
             )
         return gym.make_vec(spec, count, "vector_entry_point", **untagged(config.kwargs), **limit)
 
@@ -233,7 +238,8 @@ def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
         source = config.id.rpartition(":")[0]
         fix = (
             f"Importing {source} did not register it. If the package registers its envs only on request, "
-            "write a factory that asks it to and calls gymnasium.make, and name that as path/to/file.py:factory."
+            "write a factory that asks it to and calls gymnasium.make, "
+            "and name that as path/to/file.py:factory."
             if source
             else "For an env from another package, write module:Id."
         )

@@ -1,4 +1,7 @@
-"""Forms for a vector env's infos. `Columns` is a quick one for the same keys from every env, all plain numbers."""
+"""Forms for a vector env's infos.
+
+`Columns` is a quick one for the same keys from every env, all plain numbers.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,12 +47,29 @@ class ColumnEnvs(gym.vector.SyncVectorEnv):
         return super()._add_info(vector_infos, env_info, env_num)
 
 
-class SeparateInfoEnvs(gym.vector.SyncVectorEnv):
-    """Gives a tuple of each env's info as it is, since Gymnasium's arrays force one dtype and shape on a key."""
+class _OwnOptions(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], options: Any) -> None:
+        super().__init__(env)
+        self._options = options or None
 
-    def reset(self, **arguments: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.env.reset(seed=seed, options=self._options)
+
+
+class SeparateInfoEnvs(gym.vector.SyncVectorEnv):
+    """Gives a tuple of each env's info as it is, since Gymnasium's arrays force one dtype and shape on a
+    key."""
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        """`options` may be a list of each env's own."""
         self._infos: tuple[dict[Any, Any], ...] = tuple({} for _ in self.envs)
-        return super().reset(**arguments)[0], self._infos
+        envs = self.envs
+        if isinstance(options, list):
+            self.envs, options = [_OwnOptions(*pair) for pair in zip(envs, options, strict=True)], None
+        try:
+            return super().reset(seed=seed, options=options)[0], self._infos
+        finally:
+            self.envs = envs
 
     def step(self, actions: Any) -> Any:
         self._infos = tuple({} for _ in self.envs)

@@ -1,4 +1,7 @@
-"""Global random generators. An env that draws from one gets a stream of its own, so that it can be replayed."""
+"""Global random generators.
+
+An env that draws from one gets a stream of its own, so that it can be replayed.
+"""
 
 import random
 import re
@@ -34,8 +37,8 @@ def _numpy_digest(bits: Any) -> int:
 GENERATORS = {
     "numpy": _Generator(
         "NumPy's",
-        np.random.get_bit_generator,
-        np.random.set_bit_generator,
+        np.random.mtrand.get_bit_generator,
+        np.random.mtrand.set_bit_generator,
         np.random.MT19937,
         _numpy_digest,
         re.compile(

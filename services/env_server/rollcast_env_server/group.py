@@ -115,7 +115,8 @@ class Group:
         return self._finish() if t + 1 == self._length else None
 
     def _start_afresh(self, attempt: int) -> Iterator[None]:
-        """The last fragment bootstrapped the episodes that this cuts, and the next keeps them out of the scores."""
+        """The last fragment bootstrapped the episodes that this cuts, and the next keeps them out of the
+        scores."""
         yield from self.envs.start_afresh(self.step, attempt)
         self._forget(np.ones(self.envs.count, bool))
         self._fresh = True

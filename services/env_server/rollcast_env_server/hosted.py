@@ -42,8 +42,8 @@ class HostedEnvs:
         if self._envs is not None:
             self._envs.close()
 
-    def _reset(self, seeds: list[int | None], options: dict[str, Any] | None) -> Any:
-        if options is not None and "reset_mask" in options and not options["reset_mask"].any():
+    def _reset(self, seeds: list[int | None], options: Any) -> Any:
+        if isinstance(options, dict) and "reset_mask" in options and not options["reset_mask"].any():
             return self._envs._observations, ({},) * len(seeds) if isinstance(
                 self._envs, SeparateInfoEnvs
             ) else {}

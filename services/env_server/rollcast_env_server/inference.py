@@ -19,7 +19,10 @@ class Inference(Protocol):
 
 
 class OwnInference(Inference, Protocol):
-    """A replica inside the server's process. The command line supplies it, so that this package needs no torch."""
+    """A replica inside the server's process.
+
+    The command line supplies it, so that this package needs no torch.
+    """
 
     def begin(self, start: Start) -> str:
         """Forget any earlier run, get ready for this one, and give the answer to the replicas' probe."""

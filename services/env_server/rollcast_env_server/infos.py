@@ -78,7 +78,10 @@ class InfoTracker:
         if not (missing := [key for key, _, _ in self._keys if key not in self._values]):
             return None
         seen = ", ".join(sorted(_names(self._last))[:40]) or "no keys"
-        return f"env.info_keys has {', '.join(missing)}, but a whole episode gave no value for that. Its last info had: {seen}"
+        return (
+            f"env.info_keys has {', '.join(missing)}, but a whole episode gave no value for that. "
+            f"Its last info had: {seen}"
+        )
 
     def finish(self) -> dict[str, Any]:
         values, counts = self._values, self._counts

@@ -109,13 +109,17 @@ class Probe:
     def _difference(self, fingerprints: Iterator[Fingerprint]) -> str | None:
         for step, before, again in zip(itertools.count(), self.first, fingerprints):
             if before != again:
-                return f"another {'observation' if before[:-1] != again[:-1] else 'reward or end flag'} at step {step}"
+                what = "observation" if before[:-1] != again[:-1] else "reward or end flag"
+                return f"another {what} at step {step}"
         return None
 
 
 def counters(env: Any) -> dict[str, Any]:
-    """The numbers that the user's env and wrappers hold. Those that a seeded reset leaves changed outlive it."""
-    found = {}
+    """The numbers that the user's env and wrappers hold.
+
+    Those that a seeded reset leaves changed outlive it.
+    """
+    found: dict[str, Any] = {}
     while True:
         if not type(env).__module__.startswith(("gymnasium", "ale_py", "rollcast_env_server")):
             numbers = {

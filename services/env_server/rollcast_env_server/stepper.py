@@ -63,7 +63,10 @@ class Stepper:
             self._release(revoke.group)
 
     def advance(self) -> bool:
-        """Work for a moment, so that messages and signals get through. True if there is more to do at once."""
+        """Work for a moment, so that messages and signals get through.
+
+        True if there is more to do at once.
+        """
         more = self._step()
         if self._preparing:
             self._prepare()

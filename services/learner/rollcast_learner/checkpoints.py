@@ -59,7 +59,7 @@ class RunState(BaseModel):
     timed_seconds: float = 0.0
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
-    has_gaps: bool = Field(False, exclude=True)  # damaged chunks have been left out
+    has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
 
     @property
     def steps(self) -> int:
@@ -94,7 +94,10 @@ def _pack(arrays: Mapping[str, Array]) -> bytes:
 
 
 def _is_flipped_format(value: object) -> bool:
-    """Whether the digit of our format, with one bit flipped, reads as `value`. The digest does not cover it."""
+    """Whether the digit of our format, with one bit flipped, reads as `value`.
+
+    The digest does not cover it.
+    """
     return type(value) is int and 0 <= value <= 9 and (value ^ FORMAT).bit_count() == 1
 
 
@@ -107,7 +110,7 @@ class Checkpoints:
     def newest(self, accept_damage: bool = False) -> Checkpoint | None:
         """The newest sound checkpoint. Damaged ones after it are set aside, not deleted.
 
-        If there is none, `accept_damage` takes the newest that lacks only replay chunks, and leaves those out.
+        If there is none, `accept_damage` takes the newest that lacks only some replay chunks.
         """
         damaged: dict[Path, Exception] = {}
         for path in reversed(self._run.checkpoints()):
@@ -133,7 +136,8 @@ class Checkpoints:
             else ""
         )
         raise RollcastError(
-            f"every checkpoint in {self._folder} is damaged ({causes}). Restore one, or use another --out.{offer}"
+            f"every checkpoint in {self._folder} is damaged ({causes}). Restore one, "
+            f"or use another --out.{offer}"
         )
 
     def read(self, path: Path) -> Checkpoint:

@@ -53,7 +53,8 @@ class Descent:
         epsilon: float,
         fixed_shapes: bool = True,
     ) -> None:
-        """With `fixed_shapes`, slices of the same size have the same shapes, so a CPU can compile the loss."""
+        """With `fixed_shapes`, slices of the same size have the same shapes, so a CPU can compile the
+        loss."""
         self._loss = loss
         self._figures = figures
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]

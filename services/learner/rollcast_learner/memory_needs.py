@@ -17,7 +17,8 @@ def require_memory(config: Config, spec: EnvSpec, time_limit: int | None) -> Non
     if (total := sum(needs.values())) > (room := usable_memory()):
         what, keys = largest = max(needs, key=needs.__getitem__)
         raise UsageError(
-            f"the run needs about {size_text(total)} of memory, {size_text(needs[largest])} of it for {what}, "
+            f"the run needs about {size_text(total)} of memory, "
+            f"{size_text(needs[largest])} of it for {what}, "
             f"but this machine has {size_text(room)}. Lower {keys}."
         )
 

@@ -33,14 +33,20 @@ class Pedigree(BaseModel):
             log.warning("the run is no longer exact", reason=reason)
 
     def admit(self, report: Report, accept_new_code: bool) -> str | None:
-        """Why a server that sent this report cannot serve the run, if it cannot. The first defines the run."""
+        """Why a server that sent this report cannot serve the run, if it cannot.
+
+        The first defines the run.
+        """
         if self.spec is None:
             self._define(report)
         if report.spec != self.spec:
             return f"its env's spaces differ: it has {report.spec}, the run {self.spec}."
         if self.env_code not in ("", report.code):
             if not accept_new_code:
-                return f"its copy of the env's code ({', '.join(report.files)}) differs from the run's. {_CODE_FIX}"
+                return (
+                    f"its copy of the env's code ({', '.join(report.files)}) differs from the run's. "
+                    f"{_CODE_FIX}"
+                )
             self.note("the env's code was changed in mid-run")
         changed = self.changed(report.files)
         if refusal := self.admit_code(report.files, accept_new_code):
@@ -65,7 +71,10 @@ class Pedigree(BaseModel):
         """Why a process that has loaded these files cannot take part, if it cannot."""
         if changed := self.changed(files):
             if not accept_new_code or self._in_use.intersection(changed):
-                return f"its copy of the code in {', '.join(changed)} differs from the run's. Give it the same files. {_CODE_FIX}"
+                return (
+                    f"its copy of the code in {', '.join(changed)} differs from the run's. "
+                    f"Give it the same files. {_CODE_FIX}"
+                )
             self.note(f"the code in {', '.join(changed)} was changed in mid-run")
         self.files = self.files | files
         self._in_use.update(files)

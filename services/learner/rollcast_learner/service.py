@@ -120,7 +120,8 @@ class Learner:
             log.info("resuming from a checkpoint", steps=state.steps)
             if state.version and state.pedigree.lasting:
                 log.warning(
-                    "the envs are rebuilt, so state inside them that outlives a seed was lost. If it matters, "
+                    "the envs are rebuilt, so state inside them that outlives a seed was lost. "
+                    "If it matters, "
                     "as a curriculum does, the run strays from an unbroken one; `rollcast verify` can tell",
                     attributes=", ".join(state.pedigree.lasting),
                 )
@@ -251,6 +252,11 @@ class Learner:
 
     async def _fail(self, error: Exception) -> RollcastError:
         """Save what can be saved, tell the workers, and give the error to end with."""
+        try:
+            if self._trainer is not None:
+                self._trainer.require_folder()
+        except RollcastError as moved:  # which is why a write has failed
+            error = moved
         text = (
             disk_trouble(error, self._plan.folder.path)
             if isinstance(error, OSError)

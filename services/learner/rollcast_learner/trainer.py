@@ -90,7 +90,10 @@ class Trainer:
             self._restore(arrays)
 
     def update(self, fragments: Sequence[Fragment], points: Points) -> None:
-        """Train on one horizon, and add the next version to `versions`. If that fails, nothing has changed."""
+        """Train on one horizon, and add the next version to `versions`.
+
+        If that fails, nothing has changed.
+        """
         began, buffer = time.perf_counter(), self._algorithm.buffer
         if self._logs is None:
             self._open()
@@ -103,7 +106,8 @@ class Trainer:
             weights = self._weights.read()
             if not (all(map(math.isfinite, self._figures.values())) and np.isfinite(weights).all()):
                 raise RollcastError(
-                    f"the loss is not finite in update {self.state.version + 1}, at {self.state.steps} steps. "
+                    f"the loss is not finite in update {self.state.version + 1}, "
+                    f"at {self.state.steps} steps. "
                     "Try a lower learning rate, or smaller rewards, in a new --out."
                 )
         except Exception:
@@ -123,7 +127,7 @@ class Trainer:
         state, every = self.state, self._config.eval.every_steps
         assert self._horizon is not None and self._logs is not None
         horizon, self._horizon, self._torn = self._horizon, None, True
-        self._require_folder()
+        self.require_folder()
         episodes = self.tally.add(horizon)
         mean_return, mean_length = self.tally.means()
         row = {
@@ -150,7 +154,7 @@ class Trainer:
         if self.saved_version == state.version:
             return
         began = time.monotonic()
-        self._require_folder()
+        self.require_folder()
         state.log_sizes = self._logs.sync() if self._logs else {}
         arrays = self._learned() | prefixed("episodes", self.tally.state())
         arrays |= {f"versions/{version}": weights for version, weights in self.versions.items()}
@@ -169,7 +173,10 @@ class Trainer:
         )
 
     def conclude(self, status: str, error: str | None = None) -> None:
-        """Save the last whole update, and write summary.json. A run that has not moved on is left as it is."""
+        """Save the last whole update, and write summary.json.
+
+        A run that has not moved on is left as it is.
+        """
         state, pedigree = self.state, self.state.pedigree
         if self._logs is None:
             if status != "finished":
@@ -183,7 +190,7 @@ class Trainer:
                 self.record(dict.fromkeys(TIME_COLUMNS[:-1], 0.0))
             if not self._torn:
                 self.checkpoint()
-        self._require_folder()
+        self.require_folder()
         own = {name: importlib.metadata.version(name) for name in ("rollcast", "torch", "numpy", "pyzmq")}
         summary = {
             "status": status,
@@ -206,7 +213,7 @@ class Trainer:
     def _open(self) -> None:
         """Cut the folder back to the state that the run goes on from."""
         folder, state = self._folder, self.state
-        self._require_folder()
+        self.require_folder()
         replace_file(folder / "config.toml", to_toml(self._config).encode())
         self._save_policy(folder.last_policy)
         cut_back(folder, state.steps)
@@ -215,7 +222,7 @@ class Trainer:
         )
         (folder / "summary.json").unlink(missing_ok=True)
 
-    def _require_folder(self) -> None:
+    def require_folder(self) -> None:
         path = self._folder.path
         if not (path.exists() and os.path.samestat(path.stat(), self._identity)):
             raise RollcastError(
@@ -244,7 +251,8 @@ class Trainer:
         self.versions = {int(v): weights for v, weights in within("versions", arrays).items()}
         if (saved := len(self.versions[self.state.version])) != self._weights.size:
             raise UsageError(
-                f"policy.factory now builds a network of {self._weights.size:,} numbers, but the run's has {saved:,}. "
+                f"policy.factory now builds a network of {self._weights.size:,} numbers, "
+                f"but the run's has {saved:,}. "
                 f"Undo the change to {self._config.policy.factory}, or use another --out."
             )
         self._set_learned(arrays)
