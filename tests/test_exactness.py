@@ -40,6 +40,7 @@ def test_an_env_that_draws_from_a_global_generator_is_exact(local, tmp_path, tas
     assert runs.outcome(tmp_path) == runs.outcome(whole.out)
 
 
+@pytest.mark.long
 def test_global_generators_on_any_number_of_servers_and_only_where_they_are_used(tmp_path):
     flags = [awkward("Globals"), *runs.sets(*SMALL, "steps=512", "env.kwargs.source=numpy")]
     assert all(runs.train(tmp_path / str(n), *flags, "--env-servers", n)["exact"] for n in (1, 2))
@@ -97,6 +98,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("file", "old", "new"), [("game/envs/rules.py", "50", "500"), ("net.py", "8", "16")])
 def test_edited_code_is_refused_by_name_and_nothing_changes(project, file, old, new):
     assert train_project(project, "steps=256").returncode == 0
@@ -112,6 +114,7 @@ def test_edited_code_is_refused_by_name_and_nothing_changes(project, file, old, 
         assert file in json.loads(accepted.stdout)["inexact_reasons"][0]
 
 
+@pytest.mark.long
 def test_a_live_server_answers_for_the_code_that_it_loaded(project, cluster):
     flags = ["game/envs/short.py:make", *runs.sets(*SMALL, "steps=1e9")]
     server = cluster.worker("env-server", "--own-inference", cwd=project)
@@ -155,6 +158,7 @@ def test_verify_agrees_with_an_exact_run_and_touches_nothing(tmp_path, name, kee
     assert contents(tmp_path) == before
 
 
+@pytest.mark.long
 def test_verify_finds_a_curriculum_and_a_resume_warns_of_it(cluster):
     flags = [awkward("Curriculum"), *runs.sets(*SMALL, "steps=2560")]
     assert runs.train(cluster.out, *flags)["exact"]

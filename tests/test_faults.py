@@ -166,6 +166,7 @@ def test_ctrl_c_saves_a_second_learner_is_refused_and_kill_9_leaves_nothing(clus
     assert len(family) >= 4
 
 
+@pytest.mark.long
 def test_max_time_saves_and_stops(tmp_path):
     summary = runs.train(tmp_path, *flags("CartPole-v1", *SMALL, "steps=1e9"), "--max-time", "12s")
     assert summary["status"] == "interrupted"
@@ -222,6 +223,7 @@ def test_a_server_with_its_own_replica_answers_and_drains(local, cluster, tmp_pa
     assert cluster.summary["exact"] and cluster.summary["recoveries"] == 0
 
 
+@pytest.mark.long
 def test_a_killed_nursery_is_replaced(local, cluster):
     launcher = cluster.train(*flags("CartPole-v1", *SMALL, "steps=20k"))
     cluster.wait_for_updates(2)
@@ -233,6 +235,7 @@ def test_a_killed_nursery_is_replaced(local, cluster):
     assert runs.outcome(cluster.out) == runs.outcome(reference.out)
 
 
+@pytest.mark.long
 def test_a_full_disk_that_holds_the_temporary_folder_too_is_one_message(small_disk):
     settings = (*SMALL, "steps=1e9", "checkpoint.every_seconds=0", "checkpoint.keep=1000")
     for _ in range(2):  # it fills, and then it is full from the start

@@ -104,6 +104,7 @@ def test_a_resume_replays_to_the_same_weights(local, tmp_path, frequent_seeding,
     assert runs.outcome(tmp_path) == runs.outcome(whole.out)
 
 
+@pytest.mark.long
 def test_ale_envs_are_seeded_alone_and_replayed(local, tmp_path, monkeypatch):
     monkeypatch.setitem(base.RESEED_STEPS, "atari", 50)
     settings = (
@@ -125,6 +126,7 @@ def test_ale_envs_are_seeded_alone_and_replayed(local, tmp_path, monkeypatch):
     assert runs.outcome(tmp_path) == runs.outcome(whole.out)
 
 
+@pytest.mark.long
 def test_ale_pong_trains_over_the_sockets(tmp_path):
     settings = runs.sets(VECTOR, "env.count=4", "rollout.horizon=16", "ppo.epochs=1", "eval.max_steps=20")
     assert runs.train(tmp_path, "PongNoFrameskip-v4", "--steps", 192, *settings)["exact"]

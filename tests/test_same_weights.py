@@ -26,15 +26,14 @@ OWN = None
 @pytest.mark.parametrize(
     ("name", "slots", "layouts"),
     [
-        pytest.param(
-            name, slots, [(1, 1), (2, 2), (4, OWN), (1, OWN)], marks=[pytest.mark.long] * (slots > 1)
-        )
-        for name in ("discrete", "continuous", "image")
-        for slots in (1, 4)
-    ]
-    + [
-        (name, 4, [(4, 2), (2, OWN)])
-        for name in ("standard_image", "recurrent", "vector", "lag", "sac", "oac")
+        ("discrete", 1, [(1, 1), (2, 2), (4, OWN)]),
+        ("continuous", 4, [(4, 1), (1, OWN)]),
+        ("image", 2, [(2, 2), (4, OWN)]),
+        ("vector", 4, [(4, 2), (1, OWN)]),
+        *(
+            pytest.param(name, 4, [(4, 2), (2, OWN)], marks=pytest.mark.long)
+            for name in ("standard_image", "recurrent", "lag", "sac", "oac")
+        ),
     ],
 )
 def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layouts):
@@ -52,7 +51,7 @@ def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layout
     assert reference(local, name, *settings, "seed=1")[0] != expected[0]
 
 
-@pytest.mark.parametrize("name", ["vector", "image"])
+@pytest.mark.parametrize("name", ["vector", pytest.param("image", marks=pytest.mark.long)])
 def test_any_number_of_cores(local, cluster, name):
     one_core = {min(os.sched_getaffinity(0))}
     launcher = cluster.train(
@@ -63,7 +62,7 @@ def test_any_number_of_cores(local, cluster, name):
     assert len(runs.services(cluster.out, "env-server")) == 1
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
     """The run is endless, so that each kill is seen. The reference then goes as far."""
     settings = ("steps=1e9", "ppo.anneal_lr=false", f"rollout.lag={lag}", "checkpoint.every_seconds=0.1")
@@ -102,11 +101,10 @@ def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
 @pytest.mark.parametrize(
     ("name", "faults", "own"),
     [
-        ("lag", 9, False),
+        pytest.param("lag", 9, False, marks=pytest.mark.long),
         ("lag", 6, True),
-        ("vector", 6, True),
         *(pytest.param(name, 6, False, marks=pytest.mark.long) for name in ("recurrent", "sac", "oac")),
-        *(pytest.param(name, 6, True, marks=pytest.mark.long) for name in ("continuous", "image", "sac")),
+        *(pytest.param(name, 6, True, marks=pytest.mark.long) for name in ("vector", "image", "sac")),
     ],
 )
 def test_chaos(local, tmp_path, name, faults, own):

@@ -38,6 +38,7 @@ def unlucky(how, seed, *more):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["raise", "hang", "quit"])
 def test_an_evaluations_bad_episode_is_dropped_and_counted(tmp_path, how):
     second_episode = stream(0, Purpose.EVALUATION, 1).integers(2**31, size=2)[0]
@@ -86,6 +87,7 @@ def test_an_update_that_is_not_finite_is_undone_and_the_one_before_is_saved(loca
     assert resumed.finish()["weights_sha256"] == local(*TASKS[name], "steps=2048").finish()["weights_sha256"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", [[], ["--inference-servers", 1]])
 def test_a_stuck_replica_is_restarted(tmp_path, layout):
     flags = arguments("discrete", "steps=1024", f"policy.factory={network('Sticks')}")
@@ -105,6 +107,7 @@ def test_a_stuck_replica_is_restarted(tmp_path, layout):
     assert "The network hung" in done.stderr and json.loads(done.stdout)["exact"]
 
 
+@pytest.mark.long
 def test_a_hung_server_ends_although_it_is_pid_1(cluster, tmp_path):
     alone = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*alone, "true"], capture_output=True).returncode:

@@ -37,6 +37,7 @@ def test_actions_are_scaled_to_their_bounds(local, tmp_path):
     export_onnx(run.out, tmp_path / "policy.onnx")  # which checks that it acts alike
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "kwargs", [{}, {"low": -1.0, "high": 1.0, "shape": [3, 16, 20]}, {"shape": [20, 20], "high": 5000.0}]
 )
@@ -123,6 +124,7 @@ def test_the_command_that_began_an_older_run_resumes_it():
     assert resume(saved, settings_for("X", env={"kwargs": {"size": (3, 4), "name": None}}), 0) == saved
 
 
+@pytest.mark.long
 def test_none_reaches_a_registered_env_through_the_services(tmp_path):
     runs.train(tmp_path, "FrozenLake-v1", *runs.sets(*SMALL, "steps=128", "env.kwargs.map_name=None"))
     assert rollcast.make_env(tmp_path).observation_space.n == 64
@@ -136,6 +138,7 @@ def test_a_wrappers_argument_can_be_an_array(weights):
     assert env.step(1)[1] == 0.5
 
 
+@pytest.mark.long
 def test_a_file_behaves_as_under_plain_python_and_results_stay_clean(tmp_path):
     name = os.path.relpath(awkward("Unruly"), tmp_path)
     flags = runs.sets(*SMALL, "steps=128", "env.max_episode_steps=5")
@@ -152,6 +155,7 @@ def test_a_file_behaves_as_under_plain_python_and_results_stay_clean(tmp_path):
     assert checked.returncode == 0 and "options=None" in checked.stdout and "a step" not in checked.stdout
 
 
+@pytest.mark.long
 def test_an_env_can_spawn_its_own_functions(tmp_path):
     assert runs.train(tmp_path, awkward("Spawns"), *runs.sets("env.count=1", "steps=64"))["exact"]
 

@@ -74,7 +74,8 @@ class ActionDistribution(nn.Module):
     def sample(self, heads: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
         """Actions [B, width]. The likeliest option under Gumbel noise is a sample of the categorical."""
         if self.log_std is not None:
-            noise = noise * nn.functional.pad(self.log_std, (0, self.width - self._means)).exp()
+            logits = self.width - self._means
+            noise = noise * (nn.functional.pad(self.log_std, (0, logits)) if logits else self.log_std).exp()
         return self.mode(heads + noise, masks)
 
     def _logits(self, heads: Tensor, masks: Tensor | None) -> Tensor:

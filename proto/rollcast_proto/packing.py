@@ -155,7 +155,7 @@ def _rows(part: Part, batch: Array) -> list[Any]:
 def _column_reader(part: Part, columns: slice) -> Callable[[Array], Array]:
     shape, dtype = (-1, *part.shape), np.dtype(part.dtype)
     starts = np.array(part.starts, dtype=np.int64) if any(part.starts) else None
-    low, high = part.bounds()
+    low, high = (bound.astype(np.float32 if dtype == np.float32 else float) for bound in part.bounds())
 
     def read_discrete(actions: Array) -> Array:
         indices = actions[:, columns]
@@ -164,7 +164,7 @@ def _column_reader(part: Part, columns: slice) -> Callable[[Array], Array]:
     def read_box(actions: Array) -> Array:
         values = actions[:, columns] if dtype.kind == "f" else np.rint(actions[:, columns])
         clipped: Array = np.minimum(np.maximum(values, low), high)
-        return clipped.astype(dtype).reshape(shape)
+        return clipped.astype(dtype, copy=False).reshape(shape)
 
     return read_discrete if part.discrete else read_box
 
