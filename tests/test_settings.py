@@ -115,7 +115,7 @@ def test_cuda_gets_more_slots_and_no_threads():
     [
         (("CartPole-v1",), 4),
         (("Hopper-v5",), 4),
-        (("Hopper-v5", "env.count=256"), 64),
+        (("Hopper-v5", "env.count=256"), 32),
         (("Hopper-v5", "env.count=4096"), 64),
         ((env("Cue"),), 8),
         (("CartPole-v1", "env.vector=true", "env.count=64"), 2),

@@ -64,8 +64,15 @@ async def _serve(options: ServiceOptions, main: Callable[[Service], Awaitable[in
     registry = CollectorRegistry()
     ProcessCollector(namespace="rollcast", registry=registry)
     inbox, health = Inbox(), Health(registry)
+    loop = asyncio.get_running_loop()
+
+    def stop(number: int, _: object) -> None:
+        """It outlives the loop, so that a late signal cannot cut the exit short."""
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(inbox.post, Stop(number))
+
     for number in stop_signals():
-        asyncio.get_running_loop().add_signal_handler(number, inbox.post, Stop(number))
+        signal.signal(number, stop)
     http = HttpServer(options.http, health, registry) if options.http else None
     if http:
         log.info("serving health and metrics", http=str(http.address))

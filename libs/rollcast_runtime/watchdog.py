@@ -54,7 +54,10 @@ def watch(record: int, server: int, leads_group: bool) -> None:
             os.kill(server, signal.SIGABRT)  # faulthandler adds the traceback
             aborted = True
     with contextlib.suppress(OSError):
-        os.write(2, os.pread(record, 1 << 16, HEADER.size))
+        if trace := os.pread(record, 1 << 16, HEADER.size):
+            fields = HEADER.unpack(os.pread(record, HEADER.size, 0))
+            in_env = fields[LIMIT_MS] and fields[GROUP] != NETWORK
+            os.write(2, b"An env hung or crashed its server.\n" * bool(in_env) + trace)
     if leads_group:
         os.killpg(0, signal.SIGKILL)  # whatever the env started goes with the server
 

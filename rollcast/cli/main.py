@@ -21,13 +21,13 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except RollcastError as error:
         if report:  # the parent shows it, once, however many children met it
-            report(str(error))
+            report(error.exit_status, str(error))
         else:
             write_line(sys.stderr, f"error: {printable(str(error).rstrip())}")
         sys.exit(error.exit_status)
     except SystemExit as end:
         if report and not end.code:
-            report("done")  # which tells this from an env that ended the process
+            report(0, "")  # which tells this from an env that ended the process
         raise
 
 

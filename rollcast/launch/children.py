@@ -84,13 +84,13 @@ class Child:
     @property
     def done(self) -> bool:
         """Whether it has ended because its work is over."""
-        return self.poll() == 0 and bool(self._last_words())
+        return self._last_words() == "0"
 
     def error(self) -> RollcastError | None:
         """The error that the child ended with, if it ended with a message."""
-        if self.poll() not in (1, 2) or not (text := self._last_words()):
-            return None
-        return (UsageError if self.poll() == 2 else RollcastError)(text)
+        words = self._last_words()
+        kind = {"1": RollcastError, "2": UsageError}.get(words[:1])
+        return kind and kind(words[1:])
 
     def keep_alive(self) -> None:
         """Restart the child if it has died. If it ended with an error, raise that."""
@@ -133,6 +133,9 @@ class Child:
             self._reports = self._reporter = -1
 
     def _last_words(self) -> str:
+        """Once it has ended: the exit status that it meant, and its message. Empty if it died."""
+        if self.poll() is None:
+            return ""
         if self._report is None:
             self._report = self._read_report()
         return self._report

@@ -46,15 +46,15 @@ def is_child() -> bool:
     return os.environ.get(PARENT_VARIABLE) == str(os.getppid())
 
 
-def report_to_parent() -> Callable[[str], None] | None:
-    """In a `Child`, what takes the message that it ends with."""
+def report_to_parent() -> Callable[[int, str], None] | None:
+    """In a `Child`, what takes the exit status and the message that it ends with."""
     if (descriptor := os.environ.pop(ERROR_VARIABLE, None)) is None:
         return None
     os.set_inheritable(int(descriptor), False)
     own = os.getpid()
 
-    def report(text: str) -> None:
-        data = text.encode(errors="replace")
+    def report(status: int, text: str) -> None:
+        data = f"{status}{text}".encode(errors="replace")
         if len(data) > REPORT_BYTES:  # a traceback's cause is at its end
             data = data[: REPORT_BYTES // 4] + b"\n...\n" + data[-REPORT_BYTES // 2 :]
         if os.getpid() == own:

@@ -49,7 +49,7 @@ class Pedigree(BaseModel):
                 )
             self.note("the env's code was changed in mid-run")
         changed = self.changed(report.files)
-        if refusal := self.admit_code(report.files, accept_new_code):
+        if refusal := self.admit_code(report.files, accept_new_code, "the env's"):
             return refusal
         self.env_code = ""
         if changed or not self.fingerprints:
@@ -67,12 +67,12 @@ class Pedigree(BaseModel):
     def changed(self, files: Hashes) -> list[str]:
         return sorted(name for name, digest in files.items() if self.files.get(name, digest) != digest)
 
-    def admit_code(self, files: Hashes, accept_new_code: bool) -> str | None:
+    def admit_code(self, files: Hashes, accept_new_code: bool, whose: str = "the network's") -> str | None:
         """Why a process that has loaded these files cannot take part, if it cannot."""
         if changed := self.changed(files):
             if not accept_new_code or self._in_use.intersection(changed):
                 return (
-                    f"its copy of the code in {', '.join(changed)} differs from the run's. "
+                    f"its copy of {whose} code in {', '.join(changed)} differs from the run's. "
                     f"Give it the same files. {_CODE_FIX}"
                 )
             self.note(f"the code in {', '.join(changed)} was changed in mid-run")
