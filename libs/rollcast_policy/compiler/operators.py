@@ -155,8 +155,9 @@ def _sigmoid_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
 
 @translates("threshold_backward")
 def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: float) -> str:
-    passed = emit("Cast", emit("Greater", x, threshold), to=ELEMENT_TYPES[gradient.dtype])
-    return emit("Mul", gradient, passed)  # a third of the time of `Where`
+    # This ramp is 0 up to the threshold, and 1 for every normal number past it. `Where` is far slower.
+    passed = emit("HardSigmoid", emit("Sub", x, threshold) if threshold else x, alpha=2.0**126, beta=0.0)
+    return emit("Mul", gradient, passed)
 
 
 # Products and sums
