@@ -161,8 +161,8 @@ def _judge_repeatability(report: Report, findings: Findings) -> None:
         findings.facts["repeatable"] = "yes, as far as a short probe shows"
         findings.warnings.append(
             f"state inside the env outlives a seeded reset: {', '.join(report.lasting)}. "
-            "It is lost whenever the env "
-            "is rebuilt, as on resume. If it steers the env, as a curriculum does, the run will not repeat."
+            "It is lost whenever the env is rebuilt, as on resume. "
+            "If it steers the env, as a curriculum does, the run will not repeat."
         )
     if report.generators:
         findings.facts["generators"] = f"{', '.join(report.generators)}: each env gets a stream of its own"

@@ -8,7 +8,8 @@ from typing import Any
 
 import structlog
 
-from rollcast.launch.launcher import Launch, launch
+from rollcast.launch.launcher import launch
+from rollcast.launch.plan import Launch
 from rollcast.run_settings import gather_settings, new_folder, parse_duration
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging

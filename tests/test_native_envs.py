@@ -134,14 +134,14 @@ def test_ale_pong_trains_over_the_sockets(tmp_path):
 
 
 def test_envpool_learns_and_its_groups_and_seeds_differ(local):
-    run = local(vector_env("pool"), VECTOR, "steps=20k")
+    run = local(vector_env("pool"), VECTOR, "steps=20k", "env.group_size=8")
     assert run.spec.family == "classic"
     starts = [
         group.envs.frames[0].tobytes()
-        for r in (run, local(vector_env("pool"), VECTOR, "seed=1"))
+        for r in (run, local(vector_env("pool"), VECTOR, "seed=1", "env.group_size=8"))
         for group in r.groups
     ]
-    assert len(set(starts)) == 4
+    assert len(set(starts)) == len(starts) == 4
     assert run.finish()["exact"] and run.score() > 100
 
 

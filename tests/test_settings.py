@@ -118,7 +118,7 @@ def test_cuda_gets_more_slots_and_no_threads():
         (("Hopper-v5", "env.count=256"), 32),
         (("Hopper-v5", "env.count=4096"), 64),
         ((env("Cue"),), 8),
-        (("CartPole-v1", "env.vector=true", "env.count=64"), 2),
+        (("CartPole-v1", "env.vector=true", "env.count=4096"), 4),
     ],
 )
 def test_there_are_groups_for_many_cores(task, groups):

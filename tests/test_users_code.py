@@ -169,6 +169,13 @@ def test_check_and_train_refuse_in_the_same_words(tmp_path, name, words):
     assert trained.stderr.endswith(checked.stderr) and "Traceback" not in trained.stderr
 
 
+def test_a_file_may_have_the_name_of_the_library_that_it_imports(tmp_path):
+    (file := tmp_path / "colorsys.py").write_text(
+        "import colorsys, gymnasium\ncolorsys.rgb_to_hsv\nmake = lambda: gymnasium.make('CartPole-v1')\n"
+    )
+    assert command("check", f"{file}:make").returncode == 0
+
+
 def test_a_factorys_own_time_limit_gives_way():
     env = env_for(resolved(settings_for(awkward("limited"), "env.max_episode_steps=500"))[0])
     env.reset(seed=0)

@@ -101,6 +101,9 @@ class RunFolder:
         )
         return sorted(int(name[1]) for name in names if name)
 
+    def is_finished(self) -> bool:
+        return bool((read_json(self / "summary.json") or {}).get("status") == "finished")
+
     def checkpoints(self) -> list[Path]:
         """Oldest first. Whatever else is in their folder is the user's."""
         return sorted(path for path in self.path.glob(f"checkpoints/step-{'[0-9]' * 12}") if path.is_dir())

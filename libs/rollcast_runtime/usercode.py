@@ -85,10 +85,13 @@ def _load_file(name: str, folders: list[Path]) -> ModuleType:
             )
         return module
 
-    _search_first(root)
-    _search_first(path.parent)
     importlib.invalidate_caches()
-    taken = not path.stem.isidentifier() or path.stem in sys.modules
+    taken = _names_another(path)
+    for folder in (root, path.parent):
+        if not taken:
+            _search_first(folder)
+        elif str(folder) not in sys.path:  # last, so that the file can import the library whose name it has
+            sys.path.append(str(folder))
     spec = importlib.util.spec_from_file_location(alias if taken else path.stem, path)
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
@@ -98,6 +101,13 @@ def _load_file(name: str, folders: list[Path]) -> ModuleType:
         del sys.modules[spec.name]
         raise
     return module
+
+
+def _names_another(path: Path) -> bool:
+    if not path.stem.isidentifier() or path.stem in sys.modules:
+        return True
+    found = importlib.util.find_spec(path.stem)
+    return found is not None and found.origin is not None and Path(found.origin).resolve() != path
 
 
 def _dotted(path: Path, root: Path) -> str:

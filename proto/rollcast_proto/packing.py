@@ -145,6 +145,8 @@ class ActionUnpacker:
 
     def batch(self, actions: Array) -> Any:
         """The same as one action for a vector env, whose leaves are [n, ...]."""
+        if not self._parts[0].path:
+            return self._steps[0](actions)
         return _nest([(part, read(actions)) for part, read in zip(self._parts, self._steps, strict=True)], 0)
 
 

@@ -56,7 +56,8 @@ def train(
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
     """Train an agent: start the learner, inference and env servers, and restart any that dies."""
-    from rollcast.launch.launcher import Launch, launch
+    from rollcast.launch.launcher import launch
+    from rollcast.launch.plan import Launch
 
     options = o.service_options("train", http, key, insecure, peer_timeout, log_format, log_level)
     settings = gather_settings(

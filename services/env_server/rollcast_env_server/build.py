@@ -3,8 +3,7 @@
 import contextlib
 import inspect
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -13,10 +12,11 @@ import numpy as np
 from rollcast_env_server.atari import AtariGame, AtariGames, is_raw_atari
 from rollcast_env_server.batches import Batch, FromTorch, OneEnv, SeededPool, VectorEnv, is_pool
 from rollcast_env_server.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
+from rollcast_env_server.lookup import checked_call, find_env, make_one, make_vector
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import AtariConfig, EnvConfig
-from rollcast_proto.errors import UsageError, missing_extra
-from rollcast_runtime.usercode import close_name, load_module, load_object
+from rollcast_proto.errors import UsageError
+from rollcast_runtime.usercode import load_object
 
 Env = gym.Env[Any, Any]
 
@@ -38,13 +38,13 @@ def build_env(
         return OneEnv(build_batch(config, atari or AtariConfig(), 1, streams))
     if streams is None or not streams.names:
         return _build_env(config, atari, factory)
-    _find(config.id)  # importing is no part of any one env's stream
+    find_env(config.id)  # importing is no part of any one env's stream
     with streams:
         return WithOwnStreams(_build_env(config, atari, factory), streams)
 
 
 def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
-    env = _call(factory, untagged(config.kwargs), "the env factory") if factory else _make(config)
+    env = checked_call(factory, untagged(config.kwargs), "the env factory") if factory else make_one(config)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError(
             f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
@@ -89,7 +89,7 @@ def build_batch(
     if streams is None or not streams.names:
         env = _build_vector(config, atari, count)
     else:
-        _find(config.id)
+        find_env(config.id)
         with streams:
             env = VectorWithOwnStreams(_build_vector(config, atari, count), streams)
     return Batch(env, config.id, count, seeds_alone=find_wrapper(env, AtariGames) is not None)
@@ -104,12 +104,11 @@ def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
         raise UsageError(
             "Rollcast sets num_envs for each group. Remove it from env.kwargs, and set env.count."
         )
-    made = _make_vector(config, atari, count)
+    made = make_vector(config, atari, count)
     if not isinstance(made, gym.vector.VectorEnv):
         raise UsageError(
             f"env.vector is set, but {config.id} gave a {type(made).__name__}, "
-            "not a gymnasium.vector.VectorEnv. "
-            "Unset env.vector, or return one."
+            "not a gymnasium.vector.VectorEnv. Unset env.vector, or return one."
         )
     if (actual := getattr(made, "num_envs", None)) != count:
         made.close()
@@ -141,7 +140,7 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
         arguments = {
             key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
         }
-        env = _call(wrapper, arguments, f"the wrapper {entry['name']}", env)
+        env = checked_call(wrapper, arguments, f"the wrapper {entry['name']}", env)
     return env
 
 
@@ -180,102 +179,6 @@ def _with_timestep(env: Env) -> Env:
             "Unset it, or set env.max_episode_steps."
         )
     return gym.wrappers.TimeAwareObservation(env)
-
-
-def _make(config: EnvConfig) -> Any:
-    factory, name = _find(config.id)
-    if factory is not None:
-        return _call(factory, untagged(config.kwargs), config.id)
-    limit = -1 if config.max_episode_steps is not None else None
-    with _registry_errors(name, config):
-        return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **untagged(config.kwargs))
-
-
-def _make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
-    factory, name = _find(config.id)
-    limit: dict[str, Any] = (
-        {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
-    )
-    if factory is not None:
-        return _call(factory, {"num_envs": count, **untagged(config.kwargs), **limit}, config.id)
-    with _registry_errors(name, config):
-        spec = gym.spec(name)
-        if str(spec.entry_point).startswith("ale_py."):
-            frames = (
-                {"max_num_frames_per_episode": limit["max_episode_steps"] * atari.frame_skip} if limit else {}
-            )
-            return AtariGames(spec.kwargs | untagged(config.kwargs) | frames, atari, count)
-        if spec.vector_entry_point is None:
-            raise UsageError(
-                f"{name} has no vector entry point. Unset env.vector: "
-                "env servers step ordinary envs in parallel."
-            )
-        return gym.make_vec(spec, count, "vector_entry_point", **untagged(config.kwargs), **limit)
-
-
-def _find(reference: str) -> tuple[Callable[..., Any] | None, str]:
-    """The factory that `reference` names, or else its id in Gymnasium's registry."""
-    source, _, name = reference.rpartition(":")
-    if source:
-        module = load_module(source)
-        if callable(factory := getattr(module, name, None)):
-            return factory, name
-        if name.isidentifier() and name not in gym.registry:
-            load_object(reference, "the env")
-    if name not in gym.registry:
-        _register_atari(name)
-    return None, name
-
-
-@contextlib.contextmanager
-def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            yield
-    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
-        hint = "" if "Did you mean" in str(error) else close_name(name, list(gym.registry))
-        source = config.id.rpartition(":")[0]
-        fix = (
-            f"Importing {source} did not register it. If the package registers its envs only on request, "
-            "write a factory that asks it to and calls gymnasium.make, "
-            "and name that as path/to/file.py:factory."
-            if source
-            else "For an env from another package, write module:Id."
-        )
-        raise UsageError(f"there is no env {name!r}: {error}{hint} {fix}") from None
-    except gym.error.DependencyNotInstalled as error:
-        if "mujoco" in str(error).lower():
-            raise missing_extra(name, "mujoco") from None
-        raise UsageError(f"{name} needs a package that is not installed: {error}") from None
-    except gym.error.Error as error:
-        raise UsageError(f"cannot make the env {name!r}: {error}") from None
-    except TypeError as error:
-        if "unexpected keyword argument" in str(error) and any(repr(k) in str(error) for k in config.kwargs):
-            raise UsageError(
-                f"env.kwargs does not fit {name}: {str(error).split(' was raised')[0]}."
-            ) from None
-        raise
-
-
-def _register_atari(name: str) -> None:
-    try:
-        import ale_py
-    except ImportError:
-        if name.startswith("ALE/") or "NoFrameskip" in name or name.startswith(("Pong-", "Breakout-")):
-            raise missing_extra(name, "atari") from None
-    else:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-
-
-def _call(function: Callable[..., Any], keywords: dict[str, Any], label: str, *arguments: Any) -> Any:
-    try:
-        inspect.signature(function).bind(*arguments, **keywords)
-    except TypeError as error:
-        raise UsageError(f"the arguments {sorted(keywords)} do not fit {label}: {error}.") from None
-    except ValueError:
-        pass  # compiled callables may have no signature to check
-    return function(*arguments, **keywords)
 
 
 def _argument(wrapper: Callable[..., Any], name: str, value: Any) -> Any:

@@ -51,7 +51,9 @@ GENERATORS = {
         random.setstate,
         lambda seed: random.Random(seed).getstate(),
         hash,
-        re.compile(rb"(?m)^\s*(import ([\w.]+, *)*random\b|from random import)"),
+        re.compile(
+            rb"(?ms)^\s*(from random import|import ([\w.]+, *)*random( as |\b.*?(?<![\w.])random\.\w))"
+        ),
     ),
     "torch": _Generator(
         "torch's",

@@ -114,10 +114,9 @@ class _Inspection:
             if config.group_size == 1 or config.vector:  # each may be meant to have a server to itself
                 return None
             raise UsageError(
-                f"a second {config.id} cannot be made while the first is open ({type(error).__name__}: "
-                f"{error}), "
-                "but a server holds several envs. Give each its own port, file or device, "
-                "or set env.count=1. "
+                f"a second {config.id} cannot be made while the first is open "
+                f"({type(error).__name__}: {error}), but a server holds several envs. "
+                "Give each its own port, file or device, or set env.count=1. "
                 "If there can be one in each process, set env.group_size=1, with as many servers as envs."
             ) from None
         with contextlib.closing(other):

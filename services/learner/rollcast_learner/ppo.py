@@ -6,6 +6,7 @@ action than the one that acted.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -53,6 +54,8 @@ class Ppo:
         self._device = device
         self._policy: ActorCritic = policy
         self._descent = Descent(self._loss, 5, policy.parameters(), 1e-5, fixed_shapes=not policy.state_size)
+        # Between two steps the caches are cold, so a whole epoch is gathered at once where that is small.
+        self._gathers_ahead = config.env.frame_stack == 1 and not config.convolves(spec)
         self._scaler = RewardScaler(config.env.count, config.ppo.gamma)
 
     def update(self, horizon: Horizon) -> dict[str, float]:
@@ -66,12 +69,14 @@ class Ppo:
 
         lr = ppo.lr * (self._config.remaining_share(horizon.number) if ppo.anneal_lr else 1.0)
         random = stream(self._config.seed, Purpose.UPDATE, counter=horizon.number)
-        figures = []
+        figures: list[Tensor] = []
         for _ in range(ppo.epochs):
-            for rows, slices in data.epoch(random):
-                chosen = columns.take(rows, 1)
-                chosen[1] = standardise(chosen[1])
-                figures.append(self._descent.step(_with_columns(chosen, slices), lr, ppo.max_grad_norm))
+            minibatches: Iterable[list[Slice]] = (
+                _with_columns(columns.take(rows, 1), slices) for rows, slices in data.epoch(random)
+            )
+            if self._gathers_ahead:
+                minibatches = list(minibatches)
+            figures += [self._descent.step(slices, lr, ppo.max_grad_norm) for slices in minibatches]
         if not figures:
             return {"lr": lr}
 
@@ -126,7 +131,8 @@ class Ppo:
 
 
 def _with_columns(columns: Array, slices: list[Slice]) -> list[Slice]:
-    """Put each slice's share of `columns` [4, B] before its other inputs."""
+    """Put each slice's share of `columns` [4, B] before its other inputs. Row 1 is the advantages."""
+    columns[1] = standardise(columns[1])
     joined, first = [], 0
     for rows, inputs in slices:
         joined.append(Slice(rows, [columns[:, first : first + rows], *inputs]))

@@ -81,7 +81,7 @@ class Learner:
         else:
             asked, pedigree = self._resume(checkpoint.state).config, checkpoint.state.pedigree
         done = checkpoint is not None and checkpoint.state.version >= asked.horizons
-        self._already_finished = done and (plan.folder / "summary.json").exists()
+        self._already_finished = done and plan.folder.is_finished()
         now = time.monotonic()
         self._coordinator = Coordinator(secrets.randbits(61) + 1, asked, pedigree, plan.expected, now)
         self._reporter = Reporter(service.registry)
@@ -120,9 +120,8 @@ class Learner:
             log.info("resuming from a checkpoint", steps=state.steps)
             if state.version and state.pedigree.lasting:
                 log.warning(
-                    "the envs are rebuilt, so state inside them that outlives a seed was lost. "
-                    "If it matters, "
-                    "as a curriculum does, the run strays from an unbroken one; `rollcast verify` can tell",
+                    "the envs are rebuilt, so state inside them that outlives a seed was lost. If it steers "
+                    "them, as a curriculum does, the run will not repeat; `rollcast verify` can tell",
                     attributes=", ".join(state.pedigree.lasting),
                 )
             last = read_json(self._plan.folder / "status.json") or {}

@@ -107,8 +107,8 @@ class Trainer:
             if not (all(map(math.isfinite, self._figures.values())) and np.isfinite(weights).all()):
                 raise RollcastError(
                     f"the loss is not finite in update {self.state.version + 1}, "
-                    f"at {self.state.steps} steps. "
-                    "Try a lower learning rate, or smaller rewards, in a new --out."
+                    f"at {self.state.steps} steps. Try a lower learning rate, or smaller rewards, "
+                    "in a new --out."
                 )
         except Exception:
             self._set_learned(before)
@@ -181,7 +181,7 @@ class Trainer:
         if self._logs is None:
             if status != "finished":
                 return
-            if (self._folder / "summary.json").exists():
+            if self._folder.is_finished():
                 return self._mend_last_policy()
             self._open()  # it died between its last checkpoint and its summary
         assert self._logs is not None
@@ -252,8 +252,8 @@ class Trainer:
         if (saved := len(self.versions[self.state.version])) != self._weights.size:
             raise UsageError(
                 f"policy.factory now builds a network of {self._weights.size:,} numbers, "
-                f"but the run's has {saved:,}. "
-                f"Undo the change to {self._config.policy.factory}, or use another --out."
+                f"but the run's has {saved:,}. Undo the change to {self._config.policy.factory}, "
+                "or use another --out."
             )
         self._set_learned(arrays)
         self.tally.restore(within("episodes", arrays))

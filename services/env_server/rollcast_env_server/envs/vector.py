@@ -27,6 +27,8 @@ LARGE_LOG_BYTES = 1 << 25
 LEAST_EPISODES_OF_LARGE_LOG = 2
 """The learner keeps every action since the seeding, so very many envs wait for fewer episodes."""
 
+_ENDS = np.array([End.NONE, End.TRUNCATED, End.TERMINATED], np.uint8)
+
 
 class VectorEnvs(Envs):
     def __init__(self, config: Config, spec: EnvSpec, group: int) -> None:
@@ -102,10 +104,9 @@ class VectorEnvs(Envs):
         self._read_masks(info, None if batch.mode is AutoresetMode.SAME_STEP else over)
         if self._lives and info[LIFE_LOST].any():
             outcome.ends = info[LIFE_LOST] * np.uint8(End.LIFE_LOST)
-        if over.any():
-            going_on = 0 if outcome.ends is None else outcome.ends
-            ends = np.where(over, np.where(terminated, End.TERMINATED, End.TRUNCATED), going_on)
-            outcome.ends = ends.astype(np.uint8)
+        if np.count_nonzero(over):
+            ends = _ENDS.take(over.view(np.uint8) + (over & terminated).view(np.uint8))
+            outcome.ends = ends if outcome.ends is None else np.maximum(ends, outcome.ends)
             self._end(over, info, step)
         return outcome
 
@@ -123,7 +124,7 @@ class VectorEnvs(Envs):
                 raise BadValue("an episode's last observation holds a NaN or an infinity")
             return self._fill_stacks(over)
         for final, frame in zip(self.finals, self.frames, strict=True):
-            final[over] = frame[over]
+            final[...] = frame
         if batch.mode is AutoresetMode.NEXT_STEP:
             self._resetting = over
             return

@@ -1,0 +1,24 @@
+"""How `rollcast train` lays a run out. None of it changes the weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollcast_runtime.address import Address
+from rollcast_runtime.service import PEER_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Launch:
+    env_servers: int | None = None  # unset, one for each core, as far as there are groups for them
+    inference_servers: int | None = None  # unset, one on a GPU, and on a CPU each env server has its own
+    device: str = "auto"
+    max_seconds: float | None = None
+    bind: Address | None = None
+    http: Address | None = None
+    key: Path | None = None
+    insecure: bool = False
+    peer_timeout: float = PEER_TIMEOUT
+    log_format: str = "text"
+    log_level: str = "info"
+    progress: bool = True
+    ray: str | None = None
