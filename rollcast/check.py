@@ -2,10 +2,13 @@
 
 import contextlib
 import itertools
+import multiprocessing
+import os
 import re
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +16,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
+from rollcast.launch.parentage import die_with
 from rollcast_env_server.build import Env, build_env, simulator, takes_options, time_limit
+from rollcast_env_server.envs.base import HEALTHY_STEPS
 from rollcast_env_server.infos import InfoTracker
 from rollcast_env_server.inspection import inspect_env
 from rollcast_env_server.probing import play_randomly
@@ -25,8 +30,10 @@ from rollcast_proto.packing import BadValue
 from rollcast_proto.resolve import resolve
 from rollcast_proto.settings import validate
 from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.crashes import BUILD_SECONDS
 
 _PLAY_SECONDS = 1.5
+_PLAY_GRACE_SECONDS = 10.0
 _PLAY_STEPS = 20_000
 _LONG_EPISODE = 1000
 
@@ -67,7 +74,43 @@ class Findings:
         return printable("\n".join([*lines, "", *(remarks or ["no problems found"])]))
 
 
-def check_env(settings: Settings) -> Findings:
+def check_guarded(settings: Settings) -> Findings:
+    """`check_env` in a child process, since the env may hang, or end its process."""
+    context, parent = multiprocessing.get_context("fork"), os.getpid()
+    results, sender = context.Pipe(duplex=False)
+
+    def check() -> None:
+        die_with(parent)
+        try:
+            sender.send(check_env(settings, before_playing=sender.send))
+        except RollcastError as error:
+            sender.send(error)
+
+    child = context.Process(target=check)
+    child.start()
+    sender.close()
+    received: list[Findings] = []
+    timeout = validate(settings).env.step_timeout
+    with contextlib.suppress(EOFError):
+        while len(received) < 2 and results.poll(
+            timeout + _PLAY_GRACE_SECONDS if received else BUILD_SECONDS
+        ):
+            if isinstance(result := results.recv(), RollcastError):
+                raise result
+            received.append(result)
+    child.join(_PLAY_GRACE_SECONDS if len(received) == 2 else 0)
+    child.kill()
+    if not received:
+        raise RollcastError("the env hung, or ended its process, as it started. Its output is above.")
+    if len(received) == 1:
+        received[0].warnings.append(
+            "the env hung, or ended its process, after its first steps. A run survives that up to "
+            "env.max_faults times in a row, but loses episodes and is not exact."
+        )
+    return received[-1]
+
+
+def check_env(settings: Settings, before_playing: Callable[[Findings], None] = lambda _: None) -> Findings:
     asked = validate(settings)
     report = inspect_env(asked.env, asked.atari, probe=True)
     spec = report.spec
@@ -83,6 +126,7 @@ def check_env(settings: Settings) -> Findings:
         f"{config.env.count} envs × {config.rollout.horizon} steps a horizon",
     }
     with contextlib.closing(build_env(config.env, config.atari)) as env:
+        before_playing(findings)
         _play(env, config, spec, findings)
         if not takes_options(type(simulator(env)).reset):
             findings.warnings.append(
@@ -111,10 +155,15 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
                     break
         except RollcastError:
             raise
-        except BadValue as error:
-            findings.problems.append(f"at step {steps}, {error}. {error.fix}")
-        except Exception:
-            findings.problems.append(f"the env raised at step {steps}. Mend this:\n{traceback.format_exc()}")
+        except Exception as error:
+            if isinstance(error, BadValue):
+                text = f"at step {steps}, {error}. {error.fix}"
+            else:
+                text = f"the env raised at step {steps}. Mend this:\n{traceback.format_exc()}"
+            if episodes or steps > HEALTHY_STEPS:  # as in a run, only faults in a row are fatal
+                findings.warnings.append(f"a run survives a rare fault, but is then not exact: {text}")
+            else:
+                findings.problems.append(text)
     texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)) for warning in caught)
     findings.warnings += [f"Gymnasium says: {text}" for text in dict.fromkeys(texts)]
     if timed.seconds:

@@ -21,6 +21,7 @@ from rollcast.export import export_onnx
 from rollcast.launch.children import reserved_port
 from rollcast.run_settings import gather_settings
 from rollcast_env_server.build import build_env
+from rollcast_env_server.probing import PROBE_SEED
 from rollcast_proto.errors import UsageError
 from rollcast_proto.resolve import resume
 from rollcast_proto.settings import read_settings, to_toml, validate
@@ -174,6 +175,13 @@ def test_a_file_may_have_the_name_of_the_library_that_it_imports(tmp_path):
         "import colorsys, gymnasium\ncolorsys.rgb_to_hsv\nmake = lambda: gymnasium.make('CartPole-v1')\n"
     )
     assert command("check", f"{file}:make").returncode == 0
+
+
+@pytest.mark.parametrize(("how", "words"), [("raise", "bad luck"), ("quit", "ended its process")])
+def test_check_warns_of_what_a_run_survives(how, words):
+    kwargs = (f"env.kwargs.how={how}", f"env.kwargs.seeds=[{PROBE_SEED}]", "env.kwargs.at=200")
+    done = command("check", awkward("Unlucky"), *runs.sets(*kwargs))
+    assert done.returncode == 0 and words in done.stdout.partition("warning: ")[2]
 
 
 def test_a_factorys_own_time_limit_gives_way():

@@ -78,10 +78,10 @@ def check(
     env: o.Env = None, algo: o.Algo = None, config: o.ConfigFile = None, assignments: o.Assignments = None
 ) -> None:
     """Look an env over: its spaces, its preset, mistakes in its API, its speed, and whether it repeats."""
-    from rollcast.check import check_env
+    from rollcast.check import check_guarded
 
     result = reserve_stdout()
-    findings = check_env(gather_settings(env, config, assignments or (), algo=algo))
+    findings = check_guarded(gather_settings(env, config, assignments or (), algo=algo))
     print(findings, file=result)
     raise typer.Exit(findings.exit_status)
 
