@@ -68,8 +68,7 @@ def _default_group_size(config: Config, spec: EnvSpec, cuda: bool) -> int:
     """
     count, preferred = config.env.count, config.env.group_size
     if config.env.vector and spec.family in ("classic", "other"):  # a step costs about the same at any size
-        least = 1 if spec.family == "classic" else 2  # an unknown simulator may be worth a second core
-        return math.ceil(count / min(MOST_GROUPS, max(least, count // 1024)))
+        return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
     if cuda:  # each step of a group is a message, and two groups let one step while the other waits
         return min(math.ceil(count / 2), max(2 * preferred, min(32, count // 16)))
     return min(math.ceil(count / LEAST_GROUPS), max(preferred, math.ceil(count / MOST_GROUPS)))
