@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import runs
-from rollcast_learner.checkpoints import Checkpoints, Pedigree, RunState
-from rollcast_learner.replay_buffer import ReplayBuffer
+from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.storage.checkpoints import Checkpoints, Pedigree, RunState
 from rollcast_proto.config import Config
 from rollcast_runtime.runfolder import read_json
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rollcast_proto import presets
+from rollcast_config import presets
+from rollcast_config.settings import MAX_DEPTH, MAX_FILE_BYTES, flatten, merge
 from rollcast_proto.config import Config
-from rollcast_proto.settings import MAX_DEPTH, MAX_FILE_BYTES, flatten, merge
 
 PAGE = Path(__file__).with_name("configuration.md")
 

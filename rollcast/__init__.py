@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rollcast.collectors.vector_env import VectorEnv as VectorEnv
     from rollcast.training import Run as Run
     from rollcast.training import train as train
-    from rollcast_learner.returns import gae as gae
+    from rollcast_learner.data.returns import gae as gae
     from rollcast_proto.errors import RollcastError as RollcastError
     from rollcast_proto.errors import UsageError as UsageError
 
@@ -34,7 +34,7 @@ _EXPORTS = {
     "rollcast.collectors.torch_envs": ("make_vec_envs",),
     "rollcast.collectors.vector_env": ("VectorEnv",),
     "rollcast.training": ("Run", "train"),
-    "rollcast_learner.returns": ("gae",),
+    "rollcast_learner.data.returns": ("gae",),
     "rollcast_proto.errors": ("RollcastError", "UsageError"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -7,14 +7,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rollcast_env_server.build import Env, build_env
-from rollcast_env_server.generators import OwnStreams
+from rollcast_config.settings import validate
+from rollcast_env_server.making.build import Env, build_env
+from rollcast_env_server.making.generators import OwnStreams
 from rollcast_policy.devices import to_tensor
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part
-from rollcast_proto.settings import validate
 from rollcast_proto.spaces import Array
 from rollcast_runtime.runfolder import RunFolder
 

@@ -17,18 +17,18 @@ import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rollcast.launch.parentage import die_with
-from rollcast_env_server.build import Env, build_env, simulator, takes_options, time_limit
+from rollcast_config.resolve import resolve
+from rollcast_config.settings import validate
 from rollcast_env_server.envs.base import HEALTHY_STEPS
-from rollcast_env_server.infos import InfoTracker
-from rollcast_env_server.inspection import inspect_env
-from rollcast_env_server.probing import play_randomly
+from rollcast_env_server.envs.infos import InfoTracker
+from rollcast_env_server.making.build import Env, build_env, simulator, takes_options, time_limit
+from rollcast_env_server.supervision.inspection import inspect_env
+from rollcast_env_server.supervision.probing import play_randomly
 from rollcast_learner.memory_needs import require_memory
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import RollcastError, UsageError, printable
 from rollcast_proto.messages import Report
 from rollcast_proto.packing import BadValue
-from rollcast_proto.resolve import resolve
-from rollcast_proto.settings import validate
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.crashes import BUILD_SECONDS
 

@@ -7,7 +7,7 @@ import torch
 from rollcast_env_server.group import Group
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
-from rollcast_learner.runlogs import TIME_COLUMNS
+from rollcast_learner.logs.runlogs import TIME_COLUMNS
 from rollcast_learner.trainer import Trainer
 from rollcast_proto import codec, restart
 from rollcast_proto.checks import Checks

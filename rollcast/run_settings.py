@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rollcast_config.settings import check_settings, merge, parse_assignment, read_settings
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
-from rollcast_proto.settings import check_settings, merge, parse_assignment, read_settings
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 

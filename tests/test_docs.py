@@ -15,11 +15,11 @@ from typer.main import get_command
 import rollcast
 from benchmarks.runs import ROOT
 from rollcast.cli.app import build_app
+from rollcast_config.settings import check_settings, read_settings
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_inference.replica import Replica
-from rollcast_learner.reporting import Reporter
+from rollcast_learner.logs.reporting import Reporter
 from rollcast_proto.messages import MESSAGES
-from rollcast_proto.settings import check_settings, read_settings
 from rollcast_runtime.health import Health
 from rollcast_runtime.inbox import BlockingInbox
 from rollcast_runtime.sockets import Network, Security

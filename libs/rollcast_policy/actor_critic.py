@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.distributions import ActionDistribution
-from rollcast_policy.factory import UserEncoder, build_encoder
-from rollcast_policy.layers import Dense, mlp
-from rollcast_policy.memory import Memory, Pieces
+from rollcast_policy.networks.distributions import ActionDistribution
+from rollcast_policy.networks.factory import UserEncoder, build_encoder
+from rollcast_policy.networks.layers import Dense, mlp
+from rollcast_policy.networks.memory import Memory, Pieces
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, EnvSpec

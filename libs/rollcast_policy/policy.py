@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.encoders import Inputs
+from rollcast_policy.networks.encoders import Inputs
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, EnvSpec
 

@@ -7,11 +7,11 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
+from rollcast_config.settings import merge
 from rollcast_policy.build import build_policy
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
-from rollcast_proto.settings import merge
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
 from rollcast_runtime.usercode import also_look_in

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rollcast_policy.factory import build_encoder
-from rollcast_policy.layers import Dense, mlp
+from rollcast_policy.networks.factory import build_encoder
+from rollcast_policy.networks.layers import Dense, mlp
 from rollcast_policy.optimism import optimistic_mean
 from rollcast_policy.policy import Observations, Policy
 from rollcast_proto.config import Config

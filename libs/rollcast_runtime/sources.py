@@ -15,7 +15,7 @@ _LIBRARIES = {"gymnasium", "ale_py", "envpool", "torch"}
 """These are compared by their versions, or by what they compute."""
 _ROLLCAST = {
     "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",
-    "rollcast_policy", "rollcast_proto", "rollcast_runtime",
+    "rollcast_config", "rollcast_policy", "rollcast_proto", "rollcast_runtime",
 }  # fmt: skip
 _INSTALLED = {"site-packages", "dist-packages"}
 

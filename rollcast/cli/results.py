@@ -41,10 +41,10 @@ def evaluate(
             raise UsageError(
                 "--watch plays every saved policy on the run's env: leave out --at, --env and --video."
             )
-        from rollcast.watch import watch_run
+        from rollcast.results.watch import watch_run
 
         return watch_run(RunFolder(run).pinned(), episodes, seed, sample)
-    from rollcast.evaluation import evaluate_run
+    from rollcast.results.evaluation import evaluate_run
 
     result = reserve_stdout()
     scores = evaluate_run(run, at, env, episodes, seed, sample, video and video.absolute())
@@ -65,7 +65,7 @@ def config(
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
     from rollcast.check import resolved_config
-    from rollcast_proto.settings import to_toml
+    from rollcast_config.settings import to_toml
 
     settings = gather_settings(
         env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
@@ -97,7 +97,7 @@ def verify(
     Exit 1 if that gives other weights.
     """
     configure_logging("verify", o.Format.text, log_level)
-    from rollcast.verification import verify_run
+    from rollcast.results.verification import verify_run
 
     result = reserve_stdout()
     verdict = verify_run(RunFolder(run).pinned(), device)
@@ -112,7 +112,7 @@ def status(
     as_json: o.AsJson = False,
 ) -> None:
     """Show a run's progress, its servers and its bottleneck."""
-    from rollcast.status import fetch_status, status_text
+    from rollcast.results.status import fetch_status, status_text
 
     found = fetch_status(target)
     print(json.dumps(found, indent=2) if as_json else status_text(found))
@@ -131,7 +131,7 @@ def plot(
     ] = None,
 ) -> None:
     """Plot returns, evaluations and info keys."""
-    from rollcast.plots import plot_runs
+    from rollcast.results.plots import plot_runs
 
     out = out or runs[0] / "plot.png"
     plot_runs(runs, out, x, key)
@@ -144,7 +144,7 @@ def export(
     at: o.At = "last",
 ) -> None:
     """Write the greedy policy as ONNX, once ONNX Runtime has been seen to agree with it."""
-    from rollcast.export import export_onnx
+    from rollcast.results.export import export_onnx
 
     result = reserve_stdout()
     print(export_onnx(run, onnx.absolute(), at), file=result)

@@ -115,7 +115,7 @@ def learner(
     )
     folder, address = RunFolder(out or new_folder(settings)).pinned(), Address.parse(bind, "--bind")
     options.security.require(address)
-    from rollcast_learner.service import Plan, serve
+    from rollcast_learner.control.service import Plan, serve
 
     expected = expect_env_servers, expect_replicas
     raise typer.Exit(

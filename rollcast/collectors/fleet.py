@@ -14,7 +14,7 @@ import cloudpickle
 from prometheus_client import CollectorRegistry
 
 from rollcast.launch.parentage import child_environment
-from rollcast_env_server.values import from_wire, to_wire
+from rollcast_env_server.hosted.values import from_wire, to_wire
 from rollcast_proto import messages as m
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address

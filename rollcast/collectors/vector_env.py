@@ -12,12 +12,12 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from rollcast.collectors.fleet import Fleet
-from rollcast_env_server.build import Env
-from rollcast_env_server.columns import Columns, join_columns
-from rollcast_env_server.values import to_wire
+from rollcast_config.settings import check_settings, validate
+from rollcast_env_server.hosted.columns import Columns, join_columns
+from rollcast_env_server.hosted.values import to_wire
+from rollcast_env_server.making.build import Env
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Host
-from rollcast_proto.settings import check_settings, validate
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
 from rollcast_runtime.machine import usable_cores

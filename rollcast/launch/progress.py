@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from rollcast.status import progress_text
+from rollcast.results.status import progress_text
 from rollcast_proto.errors import printable
 from rollcast_runtime.streams import surviving, write_line
 

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from rollcast.agent import env_for, load
-from rollcast.evaluation import Match
 from rollcast.local_run import InProcessRun
-from rollcast_env_server.inspection import inspect_env
-from rollcast_learner.checkpoints import ARITHMETIC, Checkpoints, RunState
-from rollcast_learner.pedigree import Pedigree
+from rollcast.results.evaluation import Match
+from rollcast_config.resolve import resolve, resume
+from rollcast_config.settings import check_settings, merge, parse_assignment, validate
+from rollcast_env_server.supervision.inspection import inspect_env
+from rollcast_learner.control.pedigree import Pedigree
+from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoints, RunState
 from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device, describe_device
 from rollcast_policy.saved import with_inherited_network
-from rollcast_proto.resolve import resolve, resume
-from rollcast_proto.settings import check_settings, merge, parse_assignment, validate
 from rollcast_runtime.runfolder import RunFolder, read_json
 
 

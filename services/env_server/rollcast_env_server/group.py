@@ -9,7 +9,7 @@ import numpy as np
 from rollcast_env_server.envs.base import Envs, Outcome
 from rollcast_env_server.envs.single import SingleEnvs
 from rollcast_env_server.envs.vector import VectorEnvs
-from rollcast_env_server.generators import GENERATORS, shared_digests
+from rollcast_env_server.making.generators import GENERATORS, shared_digests
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment, Grant, Reply, Request
 from rollcast_proto.spaces import Array, EnvSpec

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import structlog
 
-from rollcast_env_server.build import Env
-from rollcast_env_server.hosted import HostedEnvs
+from rollcast_env_server.hosted.envs import HostedEnvs
 from rollcast_env_server.inference import OwnInference, OwnInferenceMaker
-from rollcast_env_server.inspection import inspect_env
+from rollcast_env_server.making.build import Env
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import ReplicaPool
 from rollcast_env_server.stepper import Stepper
+from rollcast_env_server.supervision.inspection import inspect_env
 from rollcast_proto import messages as m
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.crew import crew
-from rollcast_learner.descent import Slice, cut_rows, slice_count
-from rollcast_learner.horizon import Horizon, stack_frames
+from rollcast_learner.algorithms.crew import crew
+from rollcast_learner.algorithms.descent import Slice, cut_rows, slice_count
+from rollcast_learner.data.horizon import Horizon, stack_frames
 from rollcast_policy.actor_critic import ActorCritic
 from rollcast_policy.devices import to_tensor
-from rollcast_policy.memory import Pieces, cut_sequences
+from rollcast_policy.networks.memory import Pieces, cut_sequences
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array
 

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.algorithm import Arrays, prefixed, restore_tensors, tensors_state, within
-from rollcast_learner.descent import Descent, Slice
-from rollcast_learner.horizon import Horizon
+from rollcast_learner.algorithms.base import Arrays, prefixed, restore_tensors, tensors_state, within
+from rollcast_learner.algorithms.descent import Descent, Slice
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.data.returns import gae
 from rollcast_learner.minibatches import Minibatches, evaluate
-from rollcast_learner.replay_buffer import ReplayBuffer
-from rollcast_learner.returns import gae
 from rollcast_policy.actor_critic import ActorCritic
-from rollcast_policy.normaliser import CLIP, RunningMoments
+from rollcast_policy.networks.normaliser import CLIP, RunningMoments
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End
 from rollcast_proto.seeding import Purpose, stream

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.algorithm import Arrays, prefixed, restore_tensors, tensors_state, within
-from rollcast_learner.descent import Descent, cut_rows, slice_count
-from rollcast_learner.horizon import Horizon
-from rollcast_learner.replay_buffer import ReplayBuffer
+from rollcast_learner.algorithms.base import Arrays, prefixed, restore_tensors, tensors_state, within
+from rollcast_learner.algorithms.descent import Descent, cut_rows, slice_count
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.soft_actor import SoftActor, squash
 from rollcast_proto.config import Config
 from rollcast_proto.seeding import Purpose, stream

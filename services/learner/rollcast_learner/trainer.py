@@ -13,23 +13,23 @@ import numpy as np
 import structlog
 import torch
 
-from rollcast_learner.algorithm import Algorithm, Arrays, prefixed, within
-from rollcast_learner.checkpoints import Checkpoints, RunState
-from rollcast_learner.clock import Clock
-from rollcast_learner.episodes import EpisodeTally
-from rollcast_learner.horizon import Horizon
+from rollcast_config.settings import to_toml
+from rollcast_learner.algorithms.base import Algorithm, Arrays, prefixed, within
+from rollcast_learner.data.episodes import EpisodeTally
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.observations import ObservationStatistics
+from rollcast_learner.logs.clock import Clock
+from rollcast_learner.logs.runlogs import TIME_COLUMNS, RunLogs
 from rollcast_learner.memory_needs import require_memory
-from rollcast_learner.observations import ObservationStatistics
 from rollcast_learner.ppo import Ppo
-from rollcast_learner.runlogs import TIME_COLUMNS, RunLogs
 from rollcast_learner.sac import Sac
+from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_policy.build import build_policy
 from rollcast_policy.policy import FlatWeights, Policy, weights_sha256
 from rollcast_policy.saved import SavedPolicy, read_source
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Fragment, RestartPoint
-from rollcast_proto.settings import to_toml
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.evaluations import cut_back
 from rollcast_runtime.runfolder import RunFolder, replace_file, write_json

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import structlog
 
-from rollcast_env_server.generators import OwnStreams
-from rollcast_env_server.infos import InfoTracker
+from rollcast_env_server.envs.infos import InfoTracker
+from rollcast_env_server.making.generators import OwnStreams
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import RestartPoint

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_env_server.atari import LIFE_LOST
-from rollcast_env_server.build import Env, build_env
-from rollcast_env_server.describe import MaskReader, mask_reader
 from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
+from rollcast_env_server.making.atari import LIFE_LOST
+from rollcast_env_server.making.build import Env, build_env
+from rollcast_env_server.making.describe import MaskReader, mask_reader
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import End

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollcast_env_server.atari import LIFE_LOST
-from rollcast_env_server.batches import Batch, info_of, row_of
-from rollcast_env_server.build import build_batch
 from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
+from rollcast_env_server.making.atari import LIFE_LOST
+from rollcast_env_server.making.batches import Batch, info_of, row_of
+from rollcast_env_server.making.build import build_batch
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import End

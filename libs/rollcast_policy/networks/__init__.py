@@ -1,0 +1,1 @@
+"""The pieces that policies are built from."""

@@ -1,0 +1,92 @@
+"""`policy.factory`: a user's torch module in place of the built-in encoder, held to its contract."""
+
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast_policy.networks.encoders import Encoder
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.usercode import load_object
+
+_CONTRACT = (
+    "The factory takes the observation space and returns a torch.nn.Module that maps a batch of "
+    "observations to a float32 tensor [batch, features]."
+)
+_ONE_AT_A_TIME = threading.Lock()
+"""The learner's threads share a module, and its `forward` may keep things on `self`."""
+
+
+def build_encoder(
+    config: Config, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]
+) -> "Encoder | UserEncoder":
+    factory = config.policy.factory
+    return (
+        UserEncoder(factory, spec, shapes, config.policy.standard_pixels)
+        if factory
+        else Encoder(config, spec, shapes)
+    )
+
+
+class UserEncoder(nn.Module):
+    def __init__(
+        self, reference: str, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool
+    ) -> None:
+        super().__init__()
+        self._reference = reference
+        self._names = [part.name for part in spec.observation] if spec.observation[0].path else None
+        factory = load_object(reference, "policy.factory")
+        try:
+            module = factory(self._space(spec, shapes, standard_pixels))
+        except Exception:
+            raise self._broken(f"raised:\n{traceback.format_exc()}") from None
+        if not isinstance(module, nn.Module):
+            raise self._broken(f"returned a {type(module).__name__}. ")
+        self.module = module
+        self.width = self._check(shapes)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Any:
+        plain = [x.contiguous() for x in inputs]  # so that the module may call `view`
+        with _ONE_AT_A_TIME:
+            return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
+
+    def _space(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool) -> Any:
+        from gymnasium import spaces
+
+        unbounded = ("vector", "image") if standard_pixels else ("vector",)
+        bounds = [(-np.inf, np.inf) if part.kind in unbounded else (0.0, 1.0) for part in spec.observation]
+        boxes = [spaces.Box(low, high, shape) for (low, high), shape in zip(bounds, shapes, strict=True)]
+        return spaces.Dict(dict(zip(self._names, boxes, strict=True))) if self._names else boxes[0]
+
+    def _check(self, shapes: Sequence[tuple[int, ...]]) -> int:
+        noise = torch.Generator().manual_seed(0)
+        batch, other = ([torch.rand(3, *shape, generator=noise) for shape in shapes] for _ in range(2))
+        mixed = [torch.cat([x[:1], y[1:]]) for x, y in zip(batch, other, strict=True)]
+        try:
+            with torch.no_grad():
+                first, again, beside_others = self(batch), self(batch), self(mixed)
+        except Exception:
+            given = ", ".join(str([3, *shape]) for shape in shapes)
+            raise self._broken(
+                f"built a module that raised on input {given}:\n{traceback.format_exc()}"
+            ) from None
+        if not isinstance(first, Tensor):
+            raise self._broken(f"built a module that returns a {type(first).__name__}. ")
+        if first.ndim != 2 or len(first) != 3 or first.dtype != torch.float32:
+            raise self._broken(f"built a module that gives {first.dtype} {list(first.shape)} for 3 rows. ")
+        if not torch.equal(first, again):
+            raise self._broken("built a module that answers the same input differently. Remove its dropout. ")
+        if not torch.equal(first[0], beside_others[0]):
+            raise self._broken(
+                "built a module whose rows depend on each other. Use LayerNorm, not BatchNorm. "
+            )
+        return int(first.shape[1])
+
+    def _broken(self, how: str) -> UsageError:
+        return UsageError(f"policy.factory {self._reference} {how}{_CONTRACT}")

@@ -1,0 +1,1 @@
+"""Looking at a run: playing, plotting, exporting and verifying it."""

@@ -1,0 +1,178 @@
+"""`rollcast verify`: training again between a run's checkpoints, to see whether it ends in the same
+weights."""
+
+import contextlib
+import csv
+import tempfile
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import structlog
+
+from rollcast.local_run import InProcessRun
+from rollcast_config.settings import merge, validate
+from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoint, Checkpoints, RunState
+from rollcast_learner.trainer import Trainer
+from rollcast_policy.devices import choose_device, describe_device
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_runtime.runfolder import RunFolder
+from rollcast_runtime.sources import sources
+from rollcast_runtime.usercode import also_look_in
+
+log = structlog.get_logger()
+
+_SCRATCH_SETTINGS = {"checkpoint": {"every_seconds": 1e12}, "eval": {"every_steps": 0}}
+
+Row = dict[str, str]
+
+
+@dataclass
+class Verdict:
+    agree: bool = True
+    checked: list[tuple[int, int]] = field(default_factory=list)  # from and to, in updates
+    first_differing_update: int | None = None
+    differs: str | None = None  # "episodes", or "weights" if only they do
+    notes: list[str] = field(default_factory=list)  # what may explain a difference
+
+    def __str__(self) -> str:
+        if self.agree:
+            first, last = self.checked[0][0], self.checked[-1][1]
+            return f"updates {first + 1} to {last} repeat: the same weights and the same episodes"
+        what = (
+            "the episodes differ"
+            if self.differs == "episodes"
+            else "the episodes agree, and only the weights differ"
+        )
+        return "\n".join(
+            [f"update {self.first_differing_update} is the first that does not repeat: {what}", *self.notes]
+        )
+
+
+def verify_run(folder: RunFolder, device: str) -> Verdict:
+    """Each span between two kept checkpoints in turn, or from the start if only one is kept."""
+    paths = folder.checkpoints()
+    if not paths or paths[-1].name.endswith("-000000000000"):
+        raise UsageError(f"{folder.path} has no checkpoint after an update. Give the --out folder of a run.")
+    verdict = Verdict()
+    for earlier, later in pairwise(paths) if len(paths) > 1 else [(None, paths[0])]:
+        with tempfile.TemporaryDirectory(prefix="rollcast-") as scratch:
+            start = None if earlier is None else _read(folder, earlier)
+            _repeat(folder, start, _read(folder, later), RunFolder(Path(scratch)), device, verdict)
+        if not verdict.agree:
+            break
+    return verdict
+
+
+def _read(folder: RunFolder, path: Path) -> Checkpoint:
+    try:
+        return Checkpoints(folder).read(path)
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RollcastError(f"{path} cannot be read, so it cannot be verified: {error}.") from None
+
+
+def _repeat(
+    folder: RunFolder,
+    start: Checkpoint | None,
+    end: Checkpoint,
+    scratch: RunFolder,
+    device: str,
+    verdict: Verdict,
+) -> None:
+    also_look_in(Path(end.state.origin))
+    first, last = start.state.version if start else 0, end.state.version
+    log.info("training again", first_update=first + 1, last_update=last)
+    trainer = Trainer(
+        scratch,
+        _scratch_state(folder, start, end, scratch),
+        start.arrays if start else None,
+        choose_device(device),
+    )
+    episodes_before = trainer.tally.count
+    with contextlib.closing(InProcessRun(trainer, choose_device(device))) as run:
+        for version in range(first, last):
+            # A run promises to repeat through crashes too, so halfway the envs are lost and replayed.
+            if version == (first + last) // 2 > first and run.config.env.replay and all(run.points):
+                run.rebuild_groups()
+            run.update()
+    verdict.checked.append((first, last))
+
+    theirs, ours = _rows(folder / "progress.csv")[first:last], _rows(scratch / "progress.csv")
+    episodes = _first_other_episode(folder, scratch, episodes_before, theirs, ours)
+    if episodes is None and np.array_equal(trainer.versions[last], end.arrays[f"versions/{last}"]):
+        return
+    figures = (int(a["update"]) for a, b in zip(theirs, ours, strict=False) if _figures(a) != _figures(b))
+    update = min(next(figures, last), episodes or last)
+    verdict.agree = False
+    verdict.first_differing_update = update
+    verdict.differs = "weights" if episodes is None else "episodes"
+    verdict.notes = _explanations(end.state, trainer, describe_device(choose_device(device)))
+
+
+def _scratch_state(
+    folder: RunFolder, start: Checkpoint | None, end: Checkpoint, scratch: RunFolder
+) -> RunState:
+    """The earlier state under the later config, which knows of any extension between the two."""
+    settings = merge(end.state.config.model_dump(), _SCRATCH_SETTINGS, {"env": {"accept_new_code": True}})
+    chunks = start.state.chunks if start else []
+    for chunk in chunks:
+        (link := scratch / f"checkpoints/replay/{chunk.name}").parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(folder / f"checkpoints/replay/{chunk.name}")
+    changes: dict[str, Any] = {
+        "config": validate(settings),
+        "pedigree": end.state.pedigree.model_copy(update={"inexact": []}, deep=True),
+        "version": start.state.version if start else 0,
+        "log_sizes": {},
+        "chunks": chunks,
+    }
+    return end.state.model_copy(update=changes)
+
+
+def _rows(path: Path) -> list[Row]:
+    try:
+        return list(
+            csv.DictReader(line for line in path.read_text().splitlines() if not line.startswith("#"))
+        )
+    except OSError as error:
+        raise UsageError(f"verifying compares with {path}, which cannot be read: {error.strerror}.") from None
+
+
+def _figures(row: Row) -> Row:
+    return {name: value for name, value in row.items() if "second" not in name}
+
+
+def _first_other_episode(
+    folder: RunFolder, scratch: RunFolder, before: int, theirs: list[Row], ours: list[Row]
+) -> int | None:
+    """The first update in whose horizon other episodes ended."""
+    logged, again = (
+        [(row["r"], row["l"]) for row in _rows(run / "monitor.csv")] for run in (folder, scratch)
+    )
+    done = before
+    for their_row, our_row in zip(theirs, ours, strict=False):
+        count = int(their_row["episodes"])
+        if count != int(our_row["episodes"]) or logged[done:count] != again[done - before : count - before]:
+            return int(their_row["update"])
+        done = count
+    return None
+
+
+def _explanations(state: RunState, trainer: Trainer, device: str) -> list[str]:
+    pedigree = state.pedigree
+    notes = [f"the run itself noted: {reason}" for reason in pedigree.inexact]
+    notes += [f"this repeat noted: {reason}" for reason in trainer.state.pedigree.inexact]
+    if changed := pedigree.changed(sources.hashes()):
+        notes.append(f"the code in {', '.join(changed)} has changed since")
+    if pedigree.lasting:
+        notes.append(
+            f"state inside the env outlives a seed, and a replay loses it: {', '.join(pedigree.lasting)}"
+        )
+    if state.arithmetic != ARITHMETIC:
+        notes.append("the run was trained by a release of Rollcast that computes other bits")
+    elif state.device != device:
+        notes.append(f"the run was trained on {state.device}, and this is {device}")
+    return notes

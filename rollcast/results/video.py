@@ -1,0 +1,95 @@
+"""`rollcast eval --video`: an episode as MP4 or GIF, rendered without a display."""
+
+import contextlib
+import ctypes.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollcast.agent import env_for
+from rollcast_env_server.making.atari import AtariGame
+from rollcast_env_server.making.build import Env, find_wrapper
+from rollcast_env_server.making.generators import OwnStreams
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError, missing_extra
+
+_FORMATS: dict[str, dict[str, Any]] = {
+    ".mp4": {"macro_block_size": 2},
+    ".gif": {"macro_block_size": 1, "codec": "gif", "pix_fmt_out": "rgb8", "quality": None},
+}
+
+
+@contextlib.contextmanager
+def recording(
+    config: Config, env_id: str | None, streams: OwnStreams, path: Path
+) -> Iterator[tuple[Env, Callable[[], None]]]:
+    """Give the run's env, and a function that adds its present picture to the video."""
+    try:
+        import imageio_ffmpeg
+    except ImportError:
+        raise missing_extra("--video", "plot") from None
+    if (options := _FORMATS.get(path.suffix.lower())) is None:
+        raise UsageError(f"--video must end in .mp4 or .gif, not {path.name!r}.")
+    _render_off_screen()
+    try:
+        env = env_for(config, env_id, streams, render_mode="rgb_array")
+    except (UsageError, TypeError) as error:
+        if "render_mode" not in str(error):
+            raise
+        raise UsageError(
+            '--video makes the env with render_mode="rgb_array", which this one does not take. '
+            "Give it that argument and a `render` that returns an RGB array, or leave --video out."
+        ) from None
+    with contextlib.closing(env):
+        env.reset(seed=0)
+        height, width = _picture(env).shape[:2]
+        fps = (
+            60 / config.atari.frame_skip
+            if find_wrapper(env, AtariGame)
+            else env.metadata.get("render_fps", 30)
+        )
+        if path.suffix.lower() == ".gif":  # viewers slow down anything faster than 50 frames a second
+            options = {**options, "output_params": ["-r", str(min(fps, 50))]}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+        video = imageio_ffmpeg.write_frames(
+            path, (width, height), fps=fps, ffmpeg_log_level="error", **options
+        )
+        with contextlib.closing(video):
+            video.send(None)
+            yield env, lambda: video.send(_picture(env))
+
+
+def _render_off_screen() -> None:
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        for backend, library in (("osmesa", "OSMesa"), ("egl", "EGL")):
+            if ctypes.util.find_library(library):
+                os.environ.setdefault("MUJOCO_GL", backend)
+
+
+def _picture(env: Env) -> np.ndarray[Any, Any]:
+    if (
+        "mujoco" in sys.modules
+        and sys.platform == "linux"
+        and not {"DISPLAY", "MUJOCO_GL"} & os.environ.keys()
+    ):
+        raise UsageError(
+            "MuJoCo needs OSMesa or EGL to draw without a display. On Debian: apt install libosmesa6"
+        )
+    picture = None
+    with contextlib.suppress(NotImplementedError):
+        picture = env.render()
+    if not (isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.shape[2] >= 3):
+        raise UsageError(
+            '--video needs an env whose `render` gives an RGB array with render_mode="rgb_array".'
+        )
+    return np.ascontiguousarray(picture[..., :3], np.uint8)

@@ -1,0 +1,1 @@
+"""Envs that a user's own loop drives, through `rollcast.VectorEnv`."""

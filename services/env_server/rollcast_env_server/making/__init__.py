@@ -1,0 +1,1 @@
+"""From an env's settings to an env, and to the spec that describes it."""

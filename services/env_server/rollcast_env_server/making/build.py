@@ -1,0 +1,195 @@
+"""Building one env from its settings. Everything in Rollcast that needs an env gets it here."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast_env_server.making.atari import AtariGame, AtariGames, is_raw_atari
+from rollcast_env_server.making.batches import Batch, FromTorch, OneEnv, SeededPool, VectorEnv, is_pool
+from rollcast_env_server.making.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
+from rollcast_env_server.making.lookup import checked_call, find_env, make_one, make_vector
+from rollcast_proto.arguments import untagged
+from rollcast_proto.config import AtariConfig, EnvConfig
+from rollcast_proto.errors import UsageError
+from rollcast_runtime.usercode import load_object
+
+Env = gym.Env[Any, Any]
+
+OLD_API = (
+    "Rollcast needs Gymnasium's API, where `reset(seed=, options=)` gives (observation, info) and `step` "
+    "gives five values. Update the env, or write a factory that returns it inside shimmy's "
+    "GymV21CompatibilityV0(env=...), and name that factory as path/to/file.py:factory."
+)
+
+
+def build_env(
+    config: EnvConfig,
+    atari: AtariConfig | None,
+    factory: Callable[..., Env] | None = None,
+    streams: OwnStreams | None = None,
+) -> Env:
+    """The env with all its preprocessing but the frame stack, which is kept per group."""
+    if config.vector:
+        return OneEnv(build_batch(config, atari or AtariConfig(), 1, streams))
+    if streams is None or not streams.names:
+        return _build_env(config, atari, factory)
+    find_env(config.id)  # importing is no part of any one env's stream
+    with streams:
+        return WithOwnStreams(_build_env(config, atari, factory), streams)
+
+
+def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
+    env = checked_call(factory, untagged(config.kwargs), "the env factory") if factory else make_one(config)
+    if isinstance(env, gym.vector.VectorEnv):
+        raise UsageError(
+            f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
+        )
+    if not isinstance(env, gym.Env):
+        raise UsageError(
+            f"{config.id or 'the factory'} gave a {type(env).__name__}, not a gymnasium.Env. {OLD_API}"
+        )
+    _allow_options(env.unwrapped)
+    if config.max_episode_steps is not None:
+        _lift_time_limits(env)
+    if atari is not None and is_raw_atari(env):
+        env = AtariGame(env, atari)
+    env = _wrap(env, config)
+    if config.max_episode_steps is not None:
+        env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
+    return _with_timestep(env) if config.add_timestep else env
+
+
+def takes_options(reset: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(reset).parameters.values()
+    return any(p.name == "options" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _allow_options(env: Any) -> None:
+    """Gymnasium's wrappers pass `options` to `reset` even when there are none."""
+    reset = env.reset
+    if inspect.ismethod(reset) and not takes_options(reset):
+        env.reset = lambda options=None, **seed: reset(**seed)
+
+
+def _lift_time_limits(env: Env) -> None:
+    while limit := find_wrapper(env, gym.wrappers.TimeLimit):
+        limit._max_episode_steps = sys.maxsize
+        env = limit.env
+
+
+def build_batch(
+    config: EnvConfig, atari: AtariConfig, count: int, streams: OwnStreams | None = None
+) -> Batch:
+    """`count` envs as one vector env, from an id's vector entry point or from a factory."""
+    if streams is None or not streams.names:
+        env = _build_vector(config, atari, count)
+    else:
+        find_env(config.id)
+        with streams:
+            env = VectorWithOwnStreams(_build_vector(config, atari, count), streams)
+    return Batch(env, config.id, count, seeds_alone=find_wrapper(env, AtariGames) is not None)
+
+
+def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
+    if config.add_timestep:
+        raise UsageError(
+            "env.add_timestep does not work with env.vector. Put the time into the observations."
+        )
+    if "num_envs" in config.kwargs:
+        raise UsageError(
+            "Rollcast sets num_envs for each group. Remove it from env.kwargs, and set env.count."
+        )
+    made = make_vector(config, atari, count)
+    if not isinstance(made, gym.vector.VectorEnv):
+        raise UsageError(
+            f"env.vector is set, but {config.id} gave a {type(made).__name__}, "
+            "not a gymnasium.vector.VectorEnv. Unset env.vector, or return one."
+        )
+    if (actual := getattr(made, "num_envs", None)) != count:
+        made.close()
+        raise UsageError(
+            f"{config.id} was called with num_envs={count}, but its num_envs is {actual}. "
+            "Make as many envs as it is asked for: Rollcast makes one vector env for each group."
+        )
+    env = FromTorch(made)
+    _make_pools_seedable(env)
+    return _wrap(env, config)
+
+
+def _make_pools_seedable(env: VectorEnv) -> None:
+    while isinstance(env, gym.vector.VectorWrapper):
+        if is_pool(env.env):
+            env.env = SeededPool(env.env)
+            return
+        env = env.env
+
+
+def _wrap(env: Any, config: EnvConfig) -> Any:
+    for entry in config.wrappers:
+        wrapper = load_object(entry["name"], "env.wrappers")
+        if config.vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+            raise UsageError(
+                f"{entry['name']} wraps one env, but env.vector is set. "
+                "Use one from gymnasium.wrappers.vector."
+            )
+        arguments = {
+            key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
+        }
+        env = checked_call(wrapper, arguments, f"the wrapper {entry['name']}", env)
+    return env
+
+
+def simulator(env: Env) -> Any:
+    """The object that does the simulating, under every wrapper and adapter."""
+    inner: Any = env.unwrapped
+    if isinstance(inner, OneEnv):
+        inner = inner.batch.env.unwrapped
+        return inner.envs[0].unwrapped if isinstance(inner, gym.vector.SyncVectorEnv) else inner
+    return inner
+
+
+def find_wrapper(env: Any, kind: type | tuple[type, ...]) -> Any:
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper | OneEnv):
+        if isinstance(env, kind):
+            return env
+        env = env.batch.env if isinstance(env, OneEnv) else env.env
+    return None
+
+
+def time_limit(env: Env) -> int | None:
+    wrapper = find_wrapper(env, gym.wrappers.TimeLimit)
+    return wrapper._max_episode_steps if wrapper else None
+
+
+def can_add_timestep(env: Env) -> bool:
+    space = env.observation_space
+    return isinstance(space, gym.spaces.Box) and len(space.shape) == 1 and time_limit(env) is not None
+
+
+def _with_timestep(env: Env) -> Env:
+    if not can_add_timestep(env):
+        raise UsageError(
+            "env.add_timestep needs a 1-D Box observation and a time limit, but this env has "
+            f"{env.observation_space} and a limit of {time_limit(env)}. "
+            "Unset it, or set env.max_episode_steps."
+        )
+    return gym.wrappers.TimeAwareObservation(env)
+
+
+def _argument(wrapper: Callable[..., Any], name: str, value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    with contextlib.suppress(KeyError, ValueError):
+        annotation = str(inspect.signature(wrapper).parameters[name].annotation).lower()
+        if "ndarray" in annotation and "tuple" not in annotation.partition("ndarray")[0]:
+            return np.array(value)
+    return _tupled(value)
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(map(_tupled, value)) if isinstance(value, list) else value

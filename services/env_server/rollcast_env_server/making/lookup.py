@@ -1,0 +1,111 @@
+"""From an env's name to the object that it makes: by a factory, or by Gymnasium's registry."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+
+from rollcast_env_server.making.atari import AtariGames
+from rollcast_proto.arguments import untagged
+from rollcast_proto.config import AtariConfig, EnvConfig
+from rollcast_proto.errors import UsageError, missing_extra
+from rollcast_runtime.usercode import close_name, load_module, load_object
+
+
+def make_one(config: EnvConfig) -> Any:
+    factory, name = find_env(config.id)
+    if factory is not None:
+        return checked_call(factory, untagged(config.kwargs), config.id)
+    limit = -1 if config.max_episode_steps is not None else None
+    with _registry_errors(name, config):
+        return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **untagged(config.kwargs))
+
+
+def make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
+    factory, name = find_env(config.id)
+    limit: dict[str, Any] = (
+        {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
+    )
+    if factory is not None:
+        return checked_call(factory, {"num_envs": count, **untagged(config.kwargs), **limit}, config.id)
+    with _registry_errors(name, config):
+        spec = gym.spec(name)
+        if str(spec.entry_point).startswith("ale_py."):
+            frames = (
+                {"max_num_frames_per_episode": limit["max_episode_steps"] * atari.frame_skip} if limit else {}
+            )
+            return AtariGames(spec.kwargs | untagged(config.kwargs) | frames, atari, count)
+        if spec.vector_entry_point is None:
+            raise UsageError(
+                f"{name} has no vector entry point. Unset env.vector: "
+                "env servers step ordinary envs in parallel."
+            )
+        return gym.make_vec(spec, count, "vector_entry_point", **untagged(config.kwargs), **limit)
+
+
+def find_env(reference: str) -> tuple[Callable[..., Any] | None, str]:
+    """The factory that `reference` names, or else its id in Gymnasium's registry."""
+    source, _, name = reference.rpartition(":")
+    if source:
+        module = load_module(source)
+        if callable(factory := getattr(module, name, None)):
+            return factory, name
+        if name.isidentifier() and name not in gym.registry:
+            load_object(reference, "the env")
+    if name not in gym.registry:
+        _register_atari(name)
+    return None, name
+
+
+@contextlib.contextmanager
+def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
+        hint = "" if "Did you mean" in str(error) else close_name(name, list(gym.registry))
+        source = config.id.rpartition(":")[0]
+        fix = (
+            f"Importing {source} did not register it. If the package registers its envs only on request, "
+            "write a factory that asks it to and calls gymnasium.make, "
+            "and name that as path/to/file.py:factory."
+            if source
+            else "For an env from another package, write module:Id."
+        )
+        raise UsageError(f"there is no env {name!r}: {error}{hint} {fix}") from None
+    except gym.error.DependencyNotInstalled as error:
+        if "mujoco" in str(error).lower():
+            raise missing_extra(name, "mujoco") from None
+        raise UsageError(f"{name} needs a package that is not installed: {error}") from None
+    except gym.error.Error as error:
+        raise UsageError(f"cannot make the env {name!r}: {error}") from None
+    except TypeError as error:
+        if "unexpected keyword argument" in str(error) and any(repr(k) in str(error) for k in config.kwargs):
+            raise UsageError(
+                f"env.kwargs does not fit {name}: {str(error).split(' was raised')[0]}."
+            ) from None
+        raise
+
+
+def _register_atari(name: str) -> None:
+    try:
+        import ale_py
+    except ImportError:
+        if name.startswith("ALE/") or "NoFrameskip" in name or name.startswith(("Pong-", "Breakout-")):
+            raise missing_extra(name, "atari") from None
+    else:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+def checked_call(function: Callable[..., Any], keywords: dict[str, Any], label: str, *arguments: Any) -> Any:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise UsageError(f"the arguments {sorted(keywords)} do not fit {label}: {error}.") from None
+    except ValueError:
+        pass  # compiled callables may have no signature to check
+    return function(*arguments, **keywords)

@@ -1,0 +1,1 @@
+"""Looking an env over before a run trusts it."""

@@ -1,0 +1,166 @@
+"""A first look at an env: its spaces, its code, the generators that it uses, and whether it can be
+replayed."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import sys
+import traceback
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from rollcast_env_server.making.build import Env, build_batch, build_env, simulator, time_limit
+from rollcast_env_server.making.describe import describe
+from rollcast_env_server.making.generators import GENERATORS, OwnStreams, mentioned
+from rollcast_env_server.supervision.probing import (
+    PROBE_SEED,
+    PROBE_STEPS,
+    Probe,
+    counters,
+    first_reset,
+    random_action,
+)
+from rollcast_proto.config import AtariConfig, EnvConfig
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.messages import Report
+from rollcast_proto.packing import ActionUnpacker, BadValue, pack_masks
+from rollcast_proto.seeding import Purpose, stream
+from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.sources import sources
+from rollcast_runtime.usercode import load_module
+
+_GLANCE_STEPS = 2
+_TRIAL_BATCH = 7
+
+Beat = Callable[[bool], None]
+"""Called between uses of the env, with whether the next is to build one."""
+
+
+def inspect_env(
+    config: EnvConfig, atari: AtariConfig, *, probe: bool, beat: Beat = lambda building: None
+) -> Report:
+    """Build an env and describe it. With `probe`, also see whether it repeats."""
+    fault, steps = None, PROBE_STEPS if probe else _GLANCE_STEPS
+    for _ in range(config.max_faults + 1):
+        inspection = _Inspection(config, atari, beat)
+        try:
+            report = inspection.run(steps)
+        except RollcastError:
+            raise
+        except (Exception, SystemExit) as error:
+            fault, last = f"{type(error).__name__}: {error}", traceback.format_exc()
+            if isinstance(error, BadValue) and inspection.steps_seen <= 1:
+                raise UsageError(f"as the env {config.id} starts, {error}. {error.fix}") from None
+            steps = 0  # faults while stepping are training's to judge
+        else:
+            report.fault = fault
+            return report
+    raise RollcastError(f"the env {config.id} failed as it started:\n{last}")
+
+
+class _Inspection:
+    def __init__(self, config: EnvConfig, atari: AtariConfig, beat: Beat) -> None:
+        self._config = config
+        self._atari = atari
+        self._beat = beat
+        self._probe: Probe | None = None
+
+    @property
+    def steps_seen(self) -> int:
+        return len(self._probe.first) if self._probe else 0
+
+    def run(self, steps: int) -> Report:
+        env, streams = self._build()
+        with contextlib.closing(env):
+            used = streams.drawn_from()
+            begun = first_reset(env)
+            spec, before = describe(env, begun[1]), counters(env)
+            self._probe = probe = Probe(spec, lambda: self._beat(False))
+            probe.play_first(env, begun, steps)
+            used |= streams.drawn_from()
+            sources.claim(sys.modules.get(type(simulator(env)).__module__))
+            report = Report(
+                spec=spec,
+                code=_format_1_hash(self._config, env),
+                versions=_versions(spec),
+                time_limit=time_limit(env),
+                fingerprints=[zlib.crc32(np.array(own).data) for own in probe.first],
+            )
+            if steps == PROBE_STEPS:
+                begun = first_reset(env)
+                report.lasting = [
+                    name for name, value in counters(env).items() if before.get(name, value) != value
+                ]
+                report.unrepeatable = probe.play_again(env, begun)
+                difference = self._try_two(env, probe)
+                report.unrepeatable = report.unrepeatable or difference
+        if self._config.vector:
+            self._try_batch(spec)
+        report.generators = sorted(used | mentioned())
+        report.files = sources.hashes()
+        return report
+
+    def _build(self) -> tuple[Env, OwnStreams]:
+        self._beat(True)
+        streams = OwnStreams(self._config.generators or GENERATORS, PROBE_SEED)
+        env = build_env(self._config, self._atari, streams=streams)
+        self._beat(False)
+        return env, streams
+
+    def _try_two(self, env: Env, probe: Probe) -> str | None:
+        config = self._config
+        if config.count == 1 or not sources.by_module:  # Gymnasium's own envs share nothing
+            return None
+        try:
+            other, _ = self._build()
+        except RollcastError:
+            raise
+        except (Exception, SystemExit) as error:
+            if config.group_size == 1 or config.vector:  # each may be meant to have a server to itself
+                return None
+            raise UsageError(
+                f"a second {config.id} cannot be made while the first is open "
+                f"({type(error).__name__}: {error}), but a server holds several envs. "
+                "Give each its own port, file or device, or set env.count=1. "
+                "If there can be one in each process, set env.group_size=1, with as many servers as envs."
+            ) from None
+        with contextlib.closing(other):
+            return probe.play_beside(env, other)
+
+    def _try_batch(self, spec: EnvSpec) -> None:
+        """Reset and step several envs together, since a batch of one hides many mistakes in shapes."""
+        self._beat(True)
+        streams = OwnStreams(GENERATORS, PROBE_SEED)
+        with contextlib.closing(build_batch(self._config, self._atari, _TRIAL_BATCH, streams)) as batch:
+            self._beat(False)
+            everyone = np.ones(_TRIAL_BATCH, bool)
+            _, info = batch.reset(everyone, dict.fromkeys(range(_TRIAL_BATCH), PROBE_SEED - _TRIAL_BATCH))
+            allowed = pack_masks(spec, batch.masks(info), everyone) if spec.masked else [1] * _TRIAL_BATCH
+            random = stream(0, Purpose.PROBE)
+            batch.step(
+                ActionUnpacker(spec).batch(np.stack([random_action(spec, random, own) for own in allowed]))
+            )
+
+
+def _format_1_hash(config: EnvConfig, env: Env) -> str:
+    """What the first release recorded: the files that the settings name, and the env's class's."""
+    references = [config.id, *(wrapper["name"] for wrapper in config.wrappers)]
+    named = [
+        load_module(source).__name__ for source in (name.rpartition(":")[0] for name in references) if source
+    ]
+    digest = hashlib.sha256()
+    for name in [*named, type(simulator(env)).__module__]:
+        if name in sources.by_module:
+            digest.update(sources.by_module[name].text)
+    return digest.hexdigest()[:16]
+
+
+def _versions(spec: EnvSpec) -> dict[str, str]:
+    names = ["gymnasium", *{"atari": ["ale-py"], "mujoco": ["mujoco"]}.get(spec.family, [])]
+    versions = {}
+    for name in [*names, *(["envpool"] if "envpool" in sys.modules else [])]:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # EnvPool brings its own MuJoCo
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,0 +1,1 @@
+"""What every algorithm stands on: its base class, its gradient steps and its saved state."""

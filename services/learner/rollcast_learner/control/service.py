@@ -1,0 +1,283 @@
+"""The learner's loop. It carries messages for the coordinator, and jobs for the trainer's thread."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+import torch
+
+from rollcast_config.resolve import resolve, resume
+from rollcast_config.settings import validate
+from rollcast_learner.control.coordinator import Coordinator
+from rollcast_learner.control.pedigree import Pedigree
+from rollcast_learner.logs.reporting import Reporter
+from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoints, RunState
+from rollcast_learner.trainer import Trainer
+from rollcast_policy.devices import choose_device, describe_device
+from rollcast_policy.saved import with_inherited_network
+from rollcast_proto import messages as m
+from rollcast_proto.config import Settings
+from rollcast_proto.errors import ProtocolError, RollcastError, UsageError, disk_trouble
+from rollcast_runtime.address import Address
+from rollcast_runtime.inbox import Stop, Tick
+from rollcast_runtime.runfolder import RunFolder, read_json, write_json
+from rollcast_runtime.service import Service, ServiceOptions, run_service
+from rollcast_runtime.sockets import PeerLost, Received, Router
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+_CHORE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    folder: RunFolder
+    bind: Address
+    device: str = "auto"
+    max_seconds: float | None = None
+    expected: tuple[int, int] = (1, 1)  # env servers and replicas
+    linger: float = 0.0  # how long to stay, once the run is over, to tell workers that join late
+
+
+def serve(options: ServiceOptions, plan: Plan) -> int:
+    """Run the learner until the run ends or is stopped."""
+    options.security.require(plan.bind)
+    device = choose_device(plan.device)
+    plan.folder.require_ours()
+
+    async def main(service: Service) -> int:
+        with (
+            plan.folder.lock("learner"),
+            plan.folder.undoing_if_idle("status.json"),
+            ThreadPoolExecutor(1, "trainer") as thread,
+        ):
+            return await Learner(service, plan, device, thread).run()
+
+    return run_service(options, main)
+
+
+class Learner:
+    def __init__(
+        self, service: Service, plan: Plan, device: torch.device, thread: ThreadPoolExecutor
+    ) -> None:
+        self._service, self._plan, self._device, self._thread = service, plan, device, thread
+        self._router = Router(service.network, plan.bind)
+        self._settings = plan.settings
+        self._checkpoint = checkpoint = Checkpoints(plan.folder).newest(
+            validate(plan.settings).checkpoint.accept_damage
+        )
+        if checkpoint is None:
+            self._settings = with_inherited_network(plan.settings)
+            asked, pedigree = validate(self._settings), Pedigree()
+        else:
+            asked, pedigree = self._resume(checkpoint.state).config, checkpoint.state.pedigree
+        done = checkpoint is not None and checkpoint.state.version >= asked.horizons
+        self._already_finished = done and plan.folder.is_finished()
+        now = time.monotonic()
+        self._coordinator = Coordinator(secrets.randbits(61) + 1, asked, pedigree, plan.expected, now)
+        self._reporter = Reporter(service.registry)
+        service.health.status = lambda: self._reporter.status
+        self._trainer: Trainer | None = None
+        self._deadline = now + (float("inf") if plan.max_seconds is None else plan.max_seconds)
+        self._stop_status: int | None = None
+        self._next_chores = now
+
+    async def run(self) -> int:
+        log.info("listening", address=str(self._router.address), out=str(self._plan.folder.path))
+        try:
+            if trainer := await self._start():
+                await self._train(trainer)
+                finished = trainer.state.version >= trainer.state.config.horizons
+                status = "finished" if finished else "interrupted"
+                await self._work(trainer.conclude, status)
+                self._report(status)
+                log.info(f"the run is {status}", steps=trainer.state.steps)
+                if finished:
+                    await self._dismiss(m.Finish())
+                    return 0
+        except (OSError, RollcastError) as error:
+            failure = await self._fail(error)
+            raise failure from None
+        except Exception as error:
+            await self._fail(error)
+            raise
+        if not self._stop_status:  # out of time. After a signal, workers wait for the learner to return.
+            await self._dismiss(m.Finish())
+        return self._stop_status or 0
+
+    def _resume(self, state: RunState) -> RunState:
+        state.config = resume(state.config, self._plan.settings, state.steps)
+        if state.version < state.config.horizons:
+            log.info("resuming from a checkpoint", steps=state.steps)
+            if state.version and state.pedigree.lasting:
+                log.warning(
+                    "the envs are rebuilt, so state inside them that outlives a seed was lost. If it steers "
+                    "them, as a curriculum does, the run will not repeat; `rollcast verify` can tell",
+                    attributes=", ".join(state.pedigree.lasting),
+                )
+            last = read_json(self._plan.folder / "status.json") or {}
+            crashed = not (self._plan.folder / "summary.json").exists()
+            state.pedigree.recoveries = max(state.pedigree.recoveries, last.get("recoveries", 0)) + crashed
+            device = describe_device(self._device)
+            if state.arithmetic != ARITHMETIC:
+                state.pedigree.note("the run was begun by a release of Rollcast that computes other bits")
+                state.pedigree.probe = ""
+            elif device != state.device:
+                state.pedigree.note(f"the learner moved from {state.device} to {device}")
+            state.device, state.arithmetic = device, ARITHMETIC
+        return state
+
+    async def _start(self) -> Trainer | None:
+        """Resolve the config, from the first workers' reports if the run is new, and build the trainer."""
+        coordinator, plan = self._coordinator, self._plan
+        if self._checkpoint is not None:
+            state, arrays, self._checkpoint = self._checkpoint.state, self._checkpoint.arrays, None
+        else:
+            while True:
+                if spec := coordinator.pedigree.spec:  # a bad config is refused before any replica joins
+                    generators = coordinator.pedigree.generators
+                    config = resolve(self._settings, spec, cuda=bool(coordinator.cuda), generators=generators)
+                    if coordinator.cuda is not None:
+                        break
+                if self._stop_status is not None:
+                    return None
+                await self._pump()
+            device, origin, arrays = describe_device(self._device), str(Path.cwd()), None
+            state = RunState(
+                config=config,
+                pedigree=coordinator.pedigree,
+                device=device,
+                origin=origin,
+                started=time.time(),
+                arithmetic=ARITHMETIC,
+            )
+        self._trainer = trainer = await self._work(Trainer, plan.folder, state, arrays, self._device)
+        config, tally = state.config, trainer.tally
+        assert state.pedigree.spec is not None
+        row = {
+            "update": state.version,
+            "steps": state.steps,
+            "episodes": tally.count,
+            "mean_return": tally.means()[0],
+        }
+        self._reporter.begin(config, row)
+        size, now = trainer.policy.state_size, time.monotonic()
+        coordinator.begin(config, state.pedigree.spec, size, trainer.versions, trainer.points, now)
+        self._report("running")  # the launcher waits to hear how many groups there are
+        log.info(
+            "training", env=config.env.id, algo=config.algo, envs=config.env.count, device=self._device.type
+        )
+        return trainer
+
+    async def _train(self, trainer: Trainer) -> None:
+        coordinator, rollouts = self._coordinator, self._coordinator.rollouts
+        assert rollouts is not None
+        while rollouts.version < trainer.state.config.horizons and self._stop_status is None:
+            if (whole := rollouts.take()) is None:
+                await self._pump()
+                continue
+            for note in (note for fragment in whole.fragments for note in fragment.notes):
+                coordinator.pedigree.note(note)
+            await self._work(trainer.update, whole.fragments, whole.points)
+            coordinator.publish(trainer.versions, time.monotonic())
+            self._flush()
+            self._reporter.update(await self._work(trainer.record, whole.times))
+
+    async def _work(self, job: Callable[..., T], *arguments: object) -> T:
+        """Run a job in the trainer's thread, and keep answering workers until it is done."""
+        future = asyncio.get_running_loop().run_in_executor(self._thread, job, *arguments)
+        future.add_done_callback(self._service.inbox.post)
+        while not future.done():
+            await self._pump()
+        return future.result()
+
+    async def _pump(self) -> None:
+        self._flush()
+        for event in await self._service.inbox.receive():
+            now = time.monotonic()
+            if isinstance(event, Received):
+                self._receive(event, now)
+            elif isinstance(event, PeerLost):
+                self._coordinator.lost(event.peer, now)
+            elif isinstance(event, Tick) and now >= self._next_chores:
+                self._chores(now)
+            elif isinstance(event, Stop):
+                log.info("stopping after a checkpoint")
+                self._stop_status = 128 + event.signal
+        self._flush()
+
+    def _receive(self, event: Received, now: float) -> None:
+        try:
+            if not self._coordinator.receive(event.peer, event.message, now):
+                self._service.network.drop("stale")
+            elif isinstance(event.message, m.ServerHello | m.ReplicaHello):
+                self._router.follow(event.peer)
+        except ProtocolError as error:
+            self._service.network.drop("malformed", error)
+
+    def _flush(self) -> None:
+        outbox, self._coordinator.outbox = self._coordinator.outbox, []
+        for peer, message in outbox:
+            self._router.send(peer, message)
+
+    def _chores(self, now: float) -> None:
+        self._next_chores = now + _CHORE_SECONDS
+        self._router.probe()
+        self._coordinator.tick(now)
+        self._report("running")
+        self._service.health.remind()
+        if now > self._deadline and self._stop_status is None:
+            log.info("--max-time has passed: stopping after a checkpoint")
+            self._stop_status = 0
+
+    def _report(self, state: str) -> None:
+        now = time.monotonic()
+        missing = self._coordinator.waiting_for(now) if state == "running" else {}
+        self._service.health.wait_for(" and ".join(missing.values()) or None)
+        self._reporter.refresh(self._coordinator, missing, state, now)
+        if self._already_finished:
+            return
+        with contextlib.suppress(OSError):  # a full disk is reported by the writes that matter
+            write_json(self._plan.folder / "status.json", self._reporter.status, durable=False)
+
+    async def _fail(self, error: Exception) -> RollcastError:
+        """Save what can be saved, tell the workers, and give the error to end with."""
+        try:
+            if self._trainer is not None:
+                self._trainer.require_folder()
+        except RollcastError as moved:  # which is why a write has failed
+            error = moved
+        text = (
+            disk_trouble(error, self._plan.folder.path)
+            if isinstance(error, OSError)
+            else str(error) or repr(error)
+        )
+        if self._trainer is not None:
+            with contextlib.suppress(OSError, RollcastError):
+                await asyncio.wrap_future(self._thread.submit(self._trainer.conclude, "failed", text))
+            text = f"{text.rstrip()}\n{self._trainer.what_is_kept()}"
+        self._report("failed")
+        await self._dismiss(m.Finish(failure=text), linger=self._trainer is not None)
+        return UsageError(text) if isinstance(error, UsageError) else RollcastError(text)
+
+    async def _dismiss(self, finish: m.Finish, linger: bool = True) -> None:
+        """Tell every worker that the run is over, and for a moment also those that join late."""
+        self._service.health.wait_for("nothing: the run is over")
+        for peer in self._coordinator.servers | self._coordinator.replicas:
+            self._router.send(peer, finish)
+        until = time.monotonic() + linger * self._plan.linger
+        while time.monotonic() < until:
+            for event in await self._service.inbox.receive():
+                if isinstance(event, Stop):
+                    return
+                if isinstance(event, Received) and isinstance(event.message, m.ServerHello | m.ReplicaHello):
+                    self._router.send(event.peer, finish)

@@ -1,0 +1,1 @@
+"""Experience, as algorithms and scores read it."""

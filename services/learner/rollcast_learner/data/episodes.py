@@ -1,0 +1,66 @@
+"""Scores: raw rewards of whole games, tallied in (horizon, step, env) order."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollcast_learner.data.horizon import Horizon
+from rollcast_proto.messages import End
+from rollcast_proto.spaces import Array
+
+
+class Episode(NamedTuple):
+    env: int
+    score: float
+    length: int
+    info: dict[str, Any]
+
+
+class EpisodeTally:
+    def __init__(self, envs: int) -> None:
+        self._scores, self._lengths = np.zeros(envs), np.zeros(envs, np.int64)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=100)
+        self.count = 0
+
+    def means(self) -> tuple[float | None, float | None]:
+        """The mean score and length of the last 100 episodes."""
+        score, length = np.mean(self._recent, 0).tolist() if self._recent else (None, None)
+        return score, length
+
+    def add(self, horizon: Horizon) -> list[Episode]:
+        """The episodes that end in this horizon."""
+        self._scores[horizon.fresh] = self._lengths[horizon.fresh] = 0
+        over = horizon.ends >= End.TERMINATED
+        scores, lengths = horizon.raw_rewards.copy(), horizon.valid.astype(np.int64)
+        for t, going_on in enumerate(~over):
+            scores[t] += self._scores
+            lengths[t] += self._lengths
+            self._scores, self._lengths = scores[t] * going_on, lengths[t] * going_on
+        envs = np.nonzero(over)[1].tolist()
+        ended = zip(
+            envs,
+            scores[over].tolist(),
+            lengths[over].tolist(),
+            horizon.infos or [{}] * len(envs),
+            strict=True,
+        )
+        episodes = [Episode(*fields) for fields in ended if fields[2]]
+        self._recent.extend((episode.score, episode.length) for episode in episodes[-100:])
+        self.count += len(episodes)
+        return episodes
+
+    def state(self) -> dict[str, Array]:
+        recent = np.array(self._recent, np.float64).reshape(-1, 2)
+        return {
+            "scores": self._scores,
+            "lengths": self._lengths,
+            "recent": recent,
+            "count": np.array(self.count),
+        }
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self._scores = state["scores"].copy()
+        self._lengths = state["lengths"].copy()
+        self.count = state["count"].item()
+        self._recent.extend((score, int(length)) for score, length in state["recent"].tolist())

@@ -1,0 +1,56 @@
+"""The statistics of what the policy sees."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from rollcast_learner.algorithms.base import Arrays, prefixed, within
+from rollcast_learner.data.horizon import Horizon
+from rollcast_policy.networks.normaliser import Normaliser, RunningMoments
+from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import EnvSpec
+
+PICTURES_COUNTED = 256
+"""About so many of a horizon's pictures are counted. Neighbours add little, and each costs the CPU."""
+
+
+class ObservationStatistics:
+    """The running moments behind a policy's normalisers. They change only between updates."""
+
+    def __init__(self, config: Config, spec: EnvSpec, policy: Policy) -> None:
+        self._frames = frames = config.env.frame_stack
+        floats = config.policy.convolve_floats
+        self._is_picture = [
+            part.kind == "image" or (floats and part.picture_shape) for part in spec.observation
+        ]
+        self._parts: dict[int, tuple[Normaliser, RunningMoments]] = {}
+        modules: Iterable[nn.Module] = policy.inputs.parts
+        for part, module in enumerate(modules):
+            if isinstance(module, Normaliser):
+                first, *rest = module.mean.shape
+                self._parts[part] = module, RunningMoments((first // frames, *rest))
+
+    def add(self, horizon: Horizon) -> None:
+        for part, (normaliser, moments) in self._parts.items():
+            newest, active = horizon.seen[..., -1], horizon.active
+            if self._is_picture[part]:
+                stride = max(1, newest.size // PICTURES_COUNTED)
+                newest, active = newest[::stride], active[::stride]
+            moments.add(horizon.frames[part].take(newest[active], 0))
+            normaliser.refresh(moments, self._frames)
+
+    def adopt(self, steps: int) -> None:
+        """Go on from the statistics in the policy, as if they came from `steps` observations."""
+        for normaliser, moments in self._parts.values():
+            mean, deviation = (t.cpu().double().numpy()[: len(moments.mean)] for t in normaliser.buffers())
+            moments.restore({"mean": mean, "variance": deviation**2, "count": moments.count + steps})
+
+    def state(self) -> Arrays:
+        return {
+            k: v for part, (_, m) in self._parts.items() for k, v in prefixed(str(part), m.state()).items()
+        }
+
+    def restore(self, state: Arrays) -> None:
+        for part, (_, moments) in self._parts.items():
+            moments.restore(within(str(part), state))

@@ -1,0 +1,124 @@
+"""What the learner shows of a live run: Prometheus metrics, and the status behind `rollcast status`."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from rollcast_learner.control.coordinator import Coordinator
+from rollcast_learner.logs.runlogs import TIME_COLUMNS
+from rollcast_proto.config import Config
+from rollcast_runtime.health import LATENCY_BUCKETS
+
+PHASES = tuple(column.removesuffix("_seconds") for column in TIME_COLUMNS)
+
+
+def bottleneck(seconds: Mapping[str, float]) -> str:
+    """Transfer counts against the learner, whose link and intake it measures."""
+    shares = {"envs": seconds["stepping"], "inference": seconds["inference"]}
+    shares["learner"] = seconds["training"] + seconds["transfer"]
+    return max(shares, key=shares.__getitem__)
+
+
+class Reporter:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def gauge(name: str, description: str, *labels: str) -> Gauge:
+            return Gauge(f"rollcast_{name}", description, labels, registry=registry)
+
+        self._steps = Counter("rollcast_steps", "Steps trained on in the run.", registry=registry)
+        self._episodes = Counter("rollcast_episodes", "Episodes finished in the run.", registry=registry)
+        self._phases = Counter(
+            "rollcast_phase_seconds", "Update time, by phase.", ["phase"], registry=registry
+        )
+        self._update_seconds = Histogram(
+            "rollcast_update_seconds",
+            "Time to train on a horizon.",
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self._target = gauge("target_steps", "The steps at which the run ends.")
+        self._version = gauge("version", "The newest version of the weights.")
+        self._return = gauge("mean_return", "The mean score of the last 100 episodes.")
+        self._speed = gauge("steps_per_second", "Speed over the last few updates.")
+        self._queue = gauge("queue_depth", "Fragments waiting to be trained on.")
+        self._workers = gauge("workers", "Workers that have joined, by role.", "role")
+        self._waiting = gauge("waiting", "1 while the run cannot progress, by what it lacks.", "on")
+        self._exact = gauge("exact", "1 while the same-weights promise holds.")
+        self._recoveries = gauge("recoveries", "Lost workers and learner restarts survived.")
+        self._return.set(float("nan"))
+        for phase in PHASES:
+            self._phases.labels(phase)
+        self._config: Config | None = None
+        self._row: dict[str, Any] = {"update": 0, "steps": 0, "episodes": 0, "mean_return": None}
+        self._seconds: dict[str, float] = {}
+        self.status: dict[str, Any] = {}
+
+    def begin(self, config: Config, row: Mapping[str, Any]) -> None:
+        self._config = config
+        self._target.set(config.horizons * config.horizon_steps)
+        self._advance(row)
+
+    def update(self, row: Mapping[str, Any]) -> None:
+        self._advance(row)
+        self._speed.set(row["steps_per_second"])
+        self._update_seconds.observe(row["training_seconds"])
+        for phase in PHASES:
+            seconds = row[f"{phase}_seconds"]
+            self._phases.labels(phase).inc(seconds)
+            self._seconds[phase] = (
+                seconds if row["update"] < 3 else 0.7 * self._seconds.get(phase, seconds) + 0.3 * seconds
+            )
+
+    def refresh(self, coordinator: Coordinator, missing: Mapping[str, str], state: str, now: float) -> None:
+        rollouts, pedigree, config = coordinator.rollouts, coordinator.pedigree, self._config
+        self._queue.set(rollouts.queued if rollouts else 0)
+        self._workers.labels("env-server").set(len(coordinator.servers))
+        self._workers.labels("inference").set(len(coordinator.replicas))
+        for kind in ("env_server", "inference", "progress"):
+            self._waiting.labels(kind).set(kind in missing)
+        self._exact.set(not pedigree.inexact)
+        self._recoveries.set(pedigree.recoveries)
+        holders = rollouts.leases.servers if rollouts else {}
+        total, speed = config and config.horizons * config.horizon_steps, self._row.get("steps_per_second")
+        self.status = {
+            "status": state,
+            "pid": os.getpid(),
+            "time": time.time(),
+            "env": config and config.env.id,
+            "steps": self._row["steps"],
+            "total_steps": total,
+            "groups": config and config.groups,
+            "updates": self._row["update"],
+            "mean_return": self._row["mean_return"],
+            "steps_per_second": speed,
+            "seconds_left": (total - self._row["steps"]) / speed if speed else None,
+            "evaluates": bool(config and config.eval.every_steps),
+            "exact": not pedigree.inexact,
+            "recoveries": pedigree.recoveries,
+            "waiting_for": " and ".join(missing.values()) or None,
+            "update_seconds": dict(self._seconds),
+            "bottleneck": bottleneck(self._seconds) if self._seconds else None,
+            "env_servers": [
+                {
+                    "name": server.name,
+                    "groups": sorted(holders[peer].groups) if peer in holders else [],
+                    "steps_per_second": holders[peer].speed if peer in holders else None,
+                    "last_contact_seconds": round(now - server.contact, 2),
+                }
+                for peer, server in coordinator.servers.items()
+            ],
+            "replicas": [
+                {"name": r.name, "version": r.loaded, "last_contact_seconds": round(now - r.contact, 2)}
+                for r in coordinator.replicas.values()
+            ],
+        }
+
+    def _advance(self, row: Mapping[str, Any]) -> None:
+        self._steps.inc(row["steps"] - self._row["steps"])
+        self._episodes.inc(row["episodes"] - self._row["episodes"])
+        self._version.set(row["update"])
+        if row["mean_return"] is not None:
+            self._return.set(row["mean_return"])
+        self._row = dict(row)

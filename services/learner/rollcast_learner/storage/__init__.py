@@ -1,0 +1,1 @@
+"""Checkpoints, in today's format and in earlier ones."""

@@ -1,0 +1,234 @@
+"""Checkpoints on disk: written whole or not at all, verified when read, pruned last.
+
+checkpoints/step-000000102400/state.json           the format, a digest, and `RunState`
+checkpoints/step-000000102400/arrays.safetensors   every array
+checkpoints/replay/<first>-<end>-<hash>.safetensors   replay rows, shared between checkpoints
+"""
+
+import hashlib
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import structlog
+from pydantic import BaseModel, Field
+
+from rollcast_learner.control.pedigree import Pedigree
+from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_proto.config import Config
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.spaces import Array
+from rollcast_runtime.runfolder import FORMAT, RunFolder, read_json, replace_file, require_format, sync_folder
+
+log = structlog.get_logger()
+
+ARITHMETIC = 2
+"""Rises with each release that computes other bits from the same config."""
+
+_CHUNK_BYTES = 1 << 26
+_CHUNK_NAME = re.compile(r"\d{12}-\d{12}-[0-9a-f]{12}\.safetensors")
+_FILES = {"state.json", "arrays.safetensors"}
+
+
+class Chunk(BaseModel):
+    first: int
+    end: int
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.first:012d}-{self.end:012d}-{self.sha256[:12]}.safetensors"
+
+
+class RunState(BaseModel):
+    config: Config
+    pedigree: Pedigree
+    device: str
+    origin: str
+    started: float
+    arithmetic: int = 1
+    version: int = 0
+    seconds: float = 0.0
+    timed_steps: int = 0
+    timed_seconds: float = 0.0
+    log_sizes: dict[str, int] = {}
+    chunks: list[Chunk] = []
+    has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
+
+    @property
+    def steps(self) -> int:
+        return self.version * self.config.horizon_steps
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: RunState
+    arrays: dict[str, Array]
+
+
+class DamagedChunks(ValueError):
+    """A checkpoint that is sound but for some of its replay chunks."""
+
+    def __init__(self, checkpoint: Checkpoint, chunks: list[Chunk]) -> None:
+        super().__init__(f"the replay chunk {chunks[0].name} does not match its digest")
+        self.checkpoint = checkpoint
+        self.chunks = chunks
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _digest(state: object, arrays: bytes) -> str:
+    return _sha256(json.dumps(state, sort_keys=True).encode() + _sha256(arrays).encode())
+
+
+def _pack(arrays: Mapping[str, Array]) -> bytes:
+    return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
+
+
+def _is_flipped_format(value: object) -> bool:
+    """Whether the digit of our format, with one bit flipped, reads as `value`.
+
+    The digest does not cover it.
+    """
+    return type(value) is int and 0 <= value <= 9 and (value ^ FORMAT).bit_count() == 1
+
+
+class Checkpoints:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._folder = run / "checkpoints"
+        self._replay = self._folder / "replay"
+
+    def newest(self, accept_damage: bool = False) -> Checkpoint | None:
+        """The newest sound checkpoint. Damaged ones after it are set aside, not deleted.
+
+        If there is none, `accept_damage` takes the newest that lacks only some replay chunks.
+        """
+        damaged: dict[Path, Exception] = {}
+        for path in reversed(self._run.checkpoints()):
+            try:
+                checkpoint = self.read(path)
+            except UsageError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                damaged[path] = error
+            else:
+                self._set_aside(damaged, path)
+                return checkpoint
+        if not damaged:
+            return None
+        usable = {path: error for path, error in damaged.items() if isinstance(error, DamagedChunks)}
+        if usable and accept_damage:
+            self._set_aside(damaged, max(usable))
+            return _without_damage(usable[max(usable)])
+        causes = "; ".join(f"{path.name}: {error}" for path, error in damaged.items())
+        offer = (
+            " To go on without that chunk, no longer exact, add --set checkpoint.accept_damage=true."
+            if usable
+            else ""
+        )
+        raise RollcastError(
+            f"every checkpoint in {self._folder} is damaged ({causes}). Restore one, "
+            f"or use another --out.{offer}"
+        )
+
+    def read(self, path: Path) -> Checkpoint:
+        record = json.loads((path / "state.json").read_bytes())
+        data = (path / "arrays.safetensors").read_bytes() if (path / "arrays.safetensors").exists() else b""
+        sound = (
+            _digest(record.get("state"), data) == record.get("sha256") if isinstance(record, dict) else False
+        )
+        if sound and _is_flipped_format(record["format"]):
+            raise ValueError("its format number is damaged")
+        require_format(record["format"], path)
+        if not sound:
+            raise ValueError("its content does not match its digest")
+        checkpoint = Checkpoint(RunState.model_validate(record["state"]), safetensors.numpy.load(data))
+        if damaged := [chunk for chunk in checkpoint.state.chunks if not self._is_sound(chunk)]:
+            raise DamagedChunks(checkpoint, damaged)
+        return checkpoint
+
+    def write(self, state: RunState, arrays: Mapping[str, Array], buffer: ReplayBuffer | None) -> None:
+        """Also brings `state.chunks` up to date, writing only the buffer's new rows."""
+        draft, path = self._folder / ".draft", self._folder / f"step-{state.steps:012d}"
+        shutil.rmtree(draft, ignore_errors=True)
+        self._folder.mkdir(exist_ok=True)
+        draft.mkdir()
+        try:
+            if buffer is not None:
+                state.chunks = self._append_chunks(state.chunks, buffer)
+            data, fields = _pack(arrays), json.loads(json.dumps(state.model_dump()))
+            replace_file(draft / "arrays.safetensors", data)
+            record = {"format": FORMAT, "sha256": _digest(fields, data), "state": fields}
+            replace_file(draft / "state.json", json.dumps(record, indent=1).encode())
+            draft.rename(path)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        sync_folder(self._folder)
+        self._prune(state.config.checkpoint.keep)
+
+    def fill(self, buffer: ReplayBuffer, state: RunState) -> None:
+        buffer.written = state.chunks[0].first if state.chunks and not state.has_gaps else 0
+        for chunk in state.chunks:
+            buffer.add(safetensors.numpy.load_file(self._replay / chunk.name))
+        if state.has_gaps:  # the rows have moved up, so the next checkpoint writes them all again
+            state.chunks, state.has_gaps = [], False
+
+    def _is_sound(self, chunk: Chunk) -> bool:
+        path = self._replay / chunk.name
+        return path.is_file() and _sha256(path.read_bytes()) == chunk.sha256
+
+    def _set_aside(self, damaged: dict[Path, Exception], used: Path) -> None:
+        for path in [path for path in damaged if path > used]:
+            log.warning(
+                "a checkpoint is damaged", checkpoint=path.name, cause=damaged[path], going_back_to=used.name
+            )
+            names = (path.with_name("damaged-" * times + path.name) for times in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
+
+    def _append_chunks(self, chunks: list[Chunk], buffer: ReplayBuffer) -> list[Chunk]:
+        self._replay.mkdir(exist_ok=True)
+        oldest, rows = buffer.written - len(buffer), max(1, _CHUNK_BYTES // buffer.row_bytes)
+        kept = [chunk for chunk in chunks if chunk.end > oldest]
+        for first in range(kept[-1].end if kept else oldest, buffer.written, rows):
+            end = min(first + rows, buffer.written)
+            data = _pack(buffer.rows(np.arange(first, end)))
+            kept.append(Chunk(first=first, end=end, sha256=_sha256(data)))
+            replace_file(self._replay / kept[-1].name, data)
+        return kept
+
+    def _prune(self, keep: int) -> None:
+        """A checkpoint that the user has added files to is kept, and so are the chunks of their copies."""
+        for path in self._run.checkpoints()[:-keep]:
+            if {file.name for file in path.iterdir()} <= _FILES:
+                shutil.rmtree(path.rename(self._folder / ".draft"))  # so that a kill leaves no half of it
+        if not self._replay.exists():
+            return
+        ours, needed = self._run.checkpoints(), set()
+        for file in self._folder.glob("*/state.json"):
+            try:
+                needed |= {Chunk(**chunk).name for chunk in read_json(file)["state"]["chunks"]}
+            except (TypeError, KeyError, ValueError):
+                if file.parent in ours:
+                    return  # a damaged checkpoint's needs are unknown until it has been pruned itself
+        for file in self._replay.iterdir():
+            if _CHUNK_NAME.fullmatch(file.name) and file.name not in needed:
+                file.unlink()
+
+
+def _without_damage(damage: DamagedChunks) -> Checkpoint:
+    state = damage.checkpoint.state
+    rows = sum(chunk.end - chunk.first for chunk in damage.chunks)
+    state.pedigree.note(f"{rows} transitions of the replay buffer were damaged on disk, and left out")
+    state.chunks = [chunk for chunk in state.chunks if chunk not in damage.chunks]
+    state.has_gaps = True
+    return damage.checkpoint

@@ -1,0 +1,236 @@
+"""GAE, PPO and the distributions, against known answers."""
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import Categorical, Normal
+
+import rollcast
+from rollcast_learner.algorithms.descent import Descent, Slice
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.ppo import RewardScaler, clipped_objective
+from rollcast_policy.networks.distributions import ActionDistribution
+from rollcast_policy.networks.memory import Memory, cut_sequences
+from rollcast_policy.networks.normaliser import RunningMoments
+from rollcast_proto.messages import End
+from rollcast_proto.seeding import Purpose, Streams, env_seed, stream
+from tests.support.envs import env
+from tests.support.inprocess import resolved, settings_for
+
+TINY = ("env.count=4", "rollout.horizon=32")
+
+
+@pytest.mark.parametrize(("lam", "expected"), [(1.0, [3, 2, 1, 0, -4.9]), (0.7, [2.2899, 1.73, 1, 0, -4.9])])
+def test_gae_on_the_rlax_vector(lam, expected):
+    columns = [0, 0, 0, 0, 1], [-3, -2, -1, 0, 5], [-2, -1, 0, 5, -1], [0, 0, 0, 1, 0], [0] * 5
+    advantages = rollcast.gae(*(np.array(column)[:, None] for column in columns), gamma=0.9, lam=lam)
+    assert advantages[:, 0] == pytest.approx(expected)
+
+
+def test_gae_bootstraps_a_truncation_and_stops_there():
+    ones, no, cut = np.ones((2, 1)), np.zeros((2, 1), bool), np.array([[True], [False]])
+    assert rollcast.gae(ones, 0 * ones, [[10], [100]], no, cut, gamma=0.5, lam=1).tolist() == [[6], [51]]
+    with pytest.raises(ValueError, match="one shape"):
+        rollcast.gae(ones, ones, ones[0], no, no)
+
+
+@pytest.mark.parametrize("target", ["gae", "return"])
+def test_a_time_limit_is_not_the_end_of_the_world(local, target):
+    run = local(
+        env("Endless"),
+        "steps=80k",
+        "ppo.gamma=0.98",
+        "ppo.normalize_reward=false",
+        "ppo.lr=0.01",
+        "ppo.epochs=4",
+        f"ppo.value_target={target}",
+    )
+    run.finish()
+    assert rollcast.load(run.out).value(np.zeros(1)) == pytest.approx(50, abs=1)
+
+
+def test_the_return_target_ignores_lambda_and_the_advantages_do_not(local):
+    run = local(
+        "CartPole-v1", *TINY, "ppo.value_target=return", "ppo.gae_lambda=0.5", "ppo.normalize_reward=false"
+    )
+    horizon, gamma = Horizon(run.config, run.spec, run.collect()), run.config.ppo.gamma
+    following = np.concatenate([horizon.values[1:], np.full((1, 4), 7.0)])
+    advantages, targets = run.trainer._algorithm._advantages_and_targets(horizon, horizon.values, following)
+    ahead = np.full(4, 7.0)
+    for t in reversed(range(32)):
+        ahead = 1 + gamma * ahead * ~horizon.terminated[t]
+        assert targets[t] == pytest.approx(ahead, abs=1e-4)
+    flags = horizon.terminated, np.zeros((32, 4), bool)
+    assert advantages == pytest.approx(
+        rollcast.gae(horizon.rewards, horizon.values, following, *flags, gamma, 0.5)
+    )
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        ("Hopper-v5",),
+        ("Taxi-v4",),
+        (env("Recall"), "policy.recurrent=lstm"),
+        ("CartPole-v1", "policy.recurrent=gru", "env.frame_stack=2"),
+        (env("Dot"), "env.frame_stack=3", "policy.hidden=[16]"),
+        (env("Dot"), "env.frame_stack=3", "policy.hidden=[16]", "policy.normalize_pixels=true"),
+        (env("Cue"), "env.kwargs.action=mixed", "env.kwargs.observation=nested"),
+    ],
+)
+def test_the_first_ratio_is_one(local, task):
+    """With one minibatch and one epoch, every ratio is a first ratio. Gaussian actions pass their bounds."""
+    run = local(*task, *TINY, "ppo.epochs=1", "ppo.minibatch=128", "ppo.lr=0.01")
+    for _ in range(4):
+        row = run.update()
+        assert row["approx_kl"] < 1e-9 and row["clip_fraction"] == 0
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+def test_lag_1_clips_against_the_present_policy_not_the_one_that_acted(local, memory):
+    run = local(
+        "CartPole-v1",
+        *TINY,
+        "rollout.lag=1",
+        "ppo.epochs=1",
+        "ppo.minibatch=128",
+        "ppo.lr=0.03",
+        f"policy.recurrent={memory}",
+    )
+    assert all(run.update()["approx_kl"] < 1e-9 for _ in range(4))
+    assert not np.array_equal(*run.trainer.versions.values())
+
+
+def test_the_clipped_objective_by_hand():
+    ratio = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1], requires_grad=True)
+    objective = clipped_objective(ratio, torch.tensor([2.0, -2.0, 2.0, -2.0, 3.0]), clip=0.2)
+    assert objective.tolist() == pytest.approx([2.4, -3.0, 1.0, -1.6, 3.3])
+    assert torch.autograd.grad(objective.sum(), ratio)[0].tolist() == [0, -2, 2, 0, 3]
+
+
+def test_lag_1_weighs_each_step_by_the_present_policy_over_the_one_that_acted(local):
+    """Two steps of reward 1 and 0 with γ = 0 have standardised advantages of ±1/√2, and every ratio is 1."""
+    settings = ("env.count=1", "rollout.horizon=2", "rollout.lag=1", "ppo.epochs=1", "ppo.gamma=0")
+    for likelier, weights in [((2, 0.5), (2, 0.5)), ((1e6, 1), (np.exp(4.6), 1))]:
+        run = local(env("Endless"), *settings)
+        [fragment] = run.collect()
+        fragment.rewards = np.array([[1.0], [0.0]])
+        fragment.log_probs = fragment.log_probs - np.log(np.float32(likelier))[:, None]
+        figures = run.trainer._algorithm.update(Horizon(run.config, run.spec, [fragment]))
+        assert figures["policy_loss"] == pytest.approx(-(weights[0] - weights[1]) / 2 / 2**0.5, rel=1e-4)
+
+
+def test_a_minibatch_of_one_step_is_finite(local):
+    row = local("CartPole-v1", "env.count=1", "rollout.horizon=5", "ppo.minibatch=1").update()
+    assert np.isfinite([row["policy_loss"], row["value_loss"]]).all()
+
+
+def test_the_env_gets_the_clipped_action_and_the_loss_the_raw_one(local):
+    run = local(env("Reach"), *TINY)
+    horizon = Horizon(run.config, run.spec, run.collect())
+    actions, [received] = horizon.actions.reshape(-1, 2), horizon.observations(horizon.reached.reshape(-1, 1))
+    assert (actions[:, 0] < 2).any()
+    assert np.array_equal(received, np.clip(actions, [2, -10], [4, 0]))
+
+
+def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return(local):
+    run = local("CartPole-v1", *TINY, "rollout.lag=1")  # so that two horizons need no update between them
+    scaler, running, seen = RewardScaler(4, 0.9), np.zeros(4), []
+    for _ in range(2):
+        horizon = Horizon(run.config, run.spec, run.collect())
+        for rewards, ends in zip(horizon.rewards, horizon.ends, strict=True):
+            seen.append(running * 0.9 + rewards)
+            running = seen[-1] * (ends == End.NONE)
+        assert scaler.scale(horizon) == pytest.approx(horizon.rewards / np.std(seen), rel=1e-3)
+
+
+def test_running_moments_match_numpy():
+    data, moments = np.random.default_rng(0).normal(3, 2, (300, 4)), RunningMoments((4,))
+    for batch in np.split(data, [1, 100]):
+        moments.add(batch)
+    assert moments.mean == pytest.approx(data.mean(0), 1e-4) and moments.variance == pytest.approx(
+        data.var(0), 1e-4
+    )
+
+
+def test_each_pixel_is_standardised_by_its_own_statistics(local):
+    run = local(env("Dot"), *TINY, "env.frame_stack=2", "policy.hidden=[8]", "policy.normalize_pixels=true")
+    fragments, inputs = run.collect(), run.trainer.policy.inputs
+    horizon = Horizon(run.config, run.spec, fragments)
+    [seen] = horizon.observations(horizon.seen.reshape(-1, 2))
+    assert inputs([torch.tensor(seen)])[0].numpy() == pytest.approx(seen / 255, abs=1e-6)
+
+    run.trainer.update(fragments, run.points)
+    mean, deviation = (np.tile(figure(seen[:, 3:], 0), (2, 1, 1)) for figure in (np.mean, np.std))
+    assert inputs([torch.tensor(seen)])[0].numpy() == pytest.approx((seen - mean) / deviation, abs=1e-3)
+    assert inputs([torch.full(seen.shape, 1e4)])[0].unique().tolist() == [5]
+
+
+def test_the_distribution_matches_torch_and_samples_what_it_says():
+    _, spec = resolved(settings_for(env("Cue"), "env.kwargs.action=multi_discrete"))
+    _, box = resolved(settings_for(env("Cue"), "env.kwargs.action=box"))
+    distribution = ActionDistribution(
+        type(spec)(family="other", observation=spec.observation, action=spec.action + box.action), 0.5
+    )
+    random = np.random.default_rng(0)
+    heads = np.repeat(random.standard_normal((1, 11), np.float32), 20_000, 0)
+    masks = np.repeat([[1, 1, 1, 0, 1, 1, 1, 0, 1]], 20_000, 0).astype(bool)
+    distribution.draw_noise(random, noise := np.empty_like(heads))
+    actions = distribution.sample(*map(torch.tensor, (heads, masks, noise))).detach().numpy()
+    log_probs, entropy = distribution.evaluate(*map(torch.tensor, (heads, masks, actions)))
+    logits = torch.tensor(np.where(masks[0], heads[0, 2:], -np.inf)).split([2, 3, 2, 2])
+    parts = [Normal(torch.tensor(mean), 0.5) for mean in heads[0, :2]] + [
+        Categorical(logits=part) for part in logits
+    ]
+    expected = sum(
+        part.log_prob(torch.tensor(column)) for part, column in zip(parts, actions.T, strict=True)
+    ).numpy()
+    assert log_probs.detach().numpy() == pytest.approx(expected, abs=1e-4)
+    assert entropy.item() == pytest.approx(sum(part.entropy() for part in parts).item(), abs=1e-4)
+    assert np.bincount(actions[:, 3].astype(int)) / 20_000 == pytest.approx(parts[3].probs.numpy(), abs=0.01)
+    assert actions[:, :2].std(0) == pytest.approx(0.5, abs=0.01)
+
+
+def test_adam_with_clipping_matches_torch():
+    ours, theirs = (torch.linspace(-2, 2, 7).requires_grad_() for _ in range(2))
+    descent = Descent(lambda: ((ours**4).sum(), [ours.sum()]), 1, [ours], 1e-5)
+    reference = torch.optim.Adam([theirs], 0.1, eps=1e-5)
+    for _ in range(30):
+        descent.step([Slice(1, [])], 0.1, max_norm=0.5)
+        reference.zero_grad()
+        (theirs**4).sum().backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 0.5)
+        reference.step()
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("chance", [0.0, 0.05, 0.7])
+def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
+    torch.manual_seed(0)
+    memory, x = Memory(kind, 3, 4), torch.randn(40, 5, 3)
+    cleared = np.random.default_rng(0).random((40, 5)) < [0, chance, chance, chance, chance]
+    first = state = torch.randn(5, memory.state_size)
+    outputs = []
+    for t in range(40):
+        output, state = memory(x[t], state)
+        state = state * torch.tensor(~cleared[t])[:, None]
+        outputs.append(output)
+    pieces = cut_sequences(cleared, torch.device("cpu"))
+    torch.testing.assert_close(
+        memory.unroll(x.flatten(0, 1), first, pieces), torch.cat(outputs), atol=1e-5, rtol=1e-4
+    )
+    assert sum(rows.numel() for rows in pieces.rows) <= 4 * cleared.size
+
+
+def test_seeds_and_streams():
+    one, two = (
+        [env_seed(seed, 16, index, step) for index in range(16) for step in range(2000)] for seed in (1, 2)
+    )
+    assert len({*one, *two}) == 64_000 and max(one) < 2**31
+    streams = Streams(3, Purpose.ACTIONS)
+    for index, counter in [(0, 0), (2, 9), (0, 0)]:
+        assert np.array_equal(
+            streams.at(index, counter).random(3, "f"),
+            stream(3, Purpose.ACTIONS, index, counter).random(3, "f"),
+        )

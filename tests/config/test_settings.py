@@ -1,0 +1,140 @@
+"""Configs as people save and type them."""
+
+import os
+
+import pytest
+
+from rollcast.run_settings import gather_settings, parse_duration
+from rollcast_config.resolve import resolve
+from rollcast_config.settings import MAX_FILE_BYTES, read_settings, to_toml
+from rollcast_proto.errors import UsageError
+from tests.support.cluster import rollcast
+from tests.support.envs import env
+from tests.support.inprocess import resolved, settings_for
+
+TEXTS = {
+    "toml": '# naïve\nsteps = 1e6\n[ppo]\nlr = 3e-4\n[env]\nid = "X"\nkwargs = { g = 1e-2 }\n',
+    "yaml": "# naïve\nsteps: 1e6\nppo:\n  lr: 3e-4\nenv:\n  id: X\n  kwargs: {g: 1e-2}\nsac:\n",
+}
+
+
+@pytest.mark.parametrize("name", ["a.toml", "A.TOML", "a.yaml", "a.Yml"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"])
+def test_every_way_of_saving_gives_the_same_config(tmp_path, name, encoding):
+    for newline in ("\n", "\r\n", "\r"):
+        (tmp_path / name).write_text(
+            TEXTS["toml" if "toml" in name.lower() else "yaml"], encoding, newline=newline
+        )
+        assert read_settings(tmp_path / name) == {
+            "steps": 10**6,
+            "ppo": {"lr": 3e-4},
+            "env": {"id": "X", "kwargs": {"g": 0.01}},
+        }
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.toml", "[ppo]\nlearning_rate = 1", "Did you mean ppo.lr"),
+        ("a.toml", "[ppo]\nepocs = 1", "ppo.epocs is not a config key. Did you mean ppo.epochs"),
+        ("a.toml", "horizon = 1", "Did you mean rollout.horizon"),
+        ("a.toml", "steps = 1.5", "steps is 1.5"),
+        ("a.toml", "steps = true", "steps is True"),
+        ("a.toml", "[ppo]\nlr = nan", "ppo.lr is nan"),
+        ("a.toml", "[ppo]\nlr = 0,1", "line 2"),
+        ("a.toml", "[ppo]\nlr =\xa00.1", "Line 2 has a no-break space"),
+        ("a.yaml", "steps:\xa05\nseed: 1", "Line 1 has a no-break space"),
+        ("a.toml", "ppo = 3", "must be a table"),
+        ("a.yaml", "sac: {alpha: hot}", "sac.alpha is 'hot'"),
+        ("a.yaml", "seed: 1\nseed: 2", "line 2 repeats"),
+        ("a.yaml", "- 1", "table of keys"),
+        ("a.yaml", "env: {kwargs: {blob: !!binary aGk=}}", "env.kwargs.blob"),
+        ("a.yaml", "env: {kwargs: {x: {$python: [nonsense]}}}", "must be a list of a kind"),
+        ("a.yaml", "n_timesteps: 1e6", "Did you mean steps"),
+        ("a.yaml", "ppo: {lr: lin_3e-4}", "ppo.anneal_lr"),
+        pytest.param(
+            "a.yaml", f"a: &a {'x' * 60_000}\nb: [{'*a,' * 20_000}]", "at most 50,000 values", id="long alias"
+        ),
+        ("a.yaml", "env: !!python/object:os.system {}", "constructor"),
+        ("a.json", "{}", "must end in"),
+        pytest.param("a.yaml", BOMB, "at most 50,000 values", id="aliases"),
+        pytest.param("a.yaml", "a: &a {b: *a}", "nests more than", id="cycle"),
+        pytest.param("a.yaml", "a: " + "[" * 50_000, "nests more than", id="deep yaml"),
+        pytest.param("a.toml", "a = " + "[" * 50_000, "nests more than", id="deep toml"),
+        pytest.param("a.toml", "a." * 50_000 + "a = 1", "nests more than", id="long key"),
+        pytest.param("a.toml", "#" * (MAX_FILE_BYTES + 1), "at most 128 KiB", id="large"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError, match=rf"{name}: .*{words}"):
+        read_settings(tmp_path / name)
+
+
+@pytest.mark.parametrize("steps", ["1e6", "1_000_000", "1M", "1000k", "1.0E+6", "1,000,000", 1e6])
+def test_counts(steps):
+    assert gather_settings("X", None, steps=steps)["steps"] == 10**6
+
+
+def test_flags_beat_the_file_and_the_file_beats_the_preset(tmp_path):
+    (file := tmp_path / "a.toml").write_text(
+        'seed = 1\n[env]\nid = "CartPole-v1"\n[ppo]\nepochs = 2\nclip = 0.3\n'
+    )
+    config, _ = resolved(gather_settings(None, file, ["ppo.epochs=3", "policy.recurrent=gru"], seed="2"))
+    assert (config.seed, config.ppo.epochs, config.ppo.clip, config.policy.recurrent) == (2, 3, 0.3, "gru")
+    file.write_text(to_toml(config))
+    assert resolved(read_settings(file))[0] == config
+
+
+@pytest.mark.parametrize("memory", ["none", "lstm"])
+@pytest.mark.parametrize("count", [1, 3, 7, 100, 1000])
+def test_changing_the_count_alone_gives_a_valid_config(count, memory):
+    config, _ = resolved(settings_for("CartPole-v1", f"env.count={count}", f"policy.recurrent={memory}"))
+    assert [env for group in range(config.groups) for env in config.group_envs(group)] == list(range(count))
+
+
+def test_atari_pixels_are_standardised_unless_the_network_is_the_users_or_normalising_is_off():
+    spec = resolved(settings_for("PongNoFrameskip-v4"))[1]
+    asked = [{}, {"factory": "mine:Encoder"}, {"normalize_obs": False}]
+    configs = [resolve({"policy": policy}, spec, cuda=False) for policy in asked]
+    assert [config.policy.standard_pixels for config in configs] == [True, False, False]
+
+
+def test_cuda_gets_more_slots_and_no_threads():
+    settings = settings_for("CartPole-v1", "env.count=8192", "ppo.minibatch=4096")
+    cpu, cuda = (resolve(settings, resolved(settings)[1], cuda=cuda) for cuda in (False, True))
+    assert (cpu.inference.slots, cuda.inference.slots) == (1, 128)
+    assert (cpu.learner.threads, cuda.learner.threads) == (8, 1)
+
+
+@pytest.mark.parametrize(
+    ("task", "groups"),
+    [
+        (("CartPole-v1",), 4),
+        (("Hopper-v5",), 4),
+        (("Hopper-v5", "env.count=256"), 32),
+        (("Hopper-v5", "env.count=4096"), 64),
+        ((env("Cue"),), 8),
+        (("CartPole-v1", "env.vector=true", "env.count=4096"), 4),
+    ],
+)
+def test_there_are_groups_for_many_cores(task, groups):
+    assert resolved(settings_for(*task))[0].groups == groups
+
+
+def test_no_default_follows_the_cores():
+    one_core = {min(os.sched_getaffinity(0))}
+    printed = [
+        rollcast("config", env("Dot"), preexec_fn=limit).stdout
+        for limit in (None, lambda: os.sched_setaffinity(0, one_core))
+    ]
+    assert printed[0] == printed[1] and "threads = 4" in printed[0]
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("90", "8h", "1h30m", "0.5s")] == [90, 28800, 5400, 0.5]
+    with pytest.raises(UsageError):
+        parse_duration("soon")

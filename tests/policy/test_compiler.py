@@ -1,0 +1,148 @@
+"""Compiled functions against torch, and minibatches in slices."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from rollcast_learner.algorithms import descent
+from rollcast_learner.algorithms.crew import Crew
+from rollcast_policy.compiler.program import Program, run_in_torch
+from tests.support.envs import env
+from tests.support.networks import network
+from tests.support.tasks import SMALL, TASKS
+
+
+def compare(function, *shapes, frozen=False):
+    """Record on some inputs, and replay on others. Gives whether it was compiled."""
+    torch.manual_seed(0)
+    examples, inputs = ([torch.randn(shape) for shape in shapes] for _ in range(2))
+    program, expected = Program(function, examples, frozen), function(*inputs)
+    outputs = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in expected]
+    program.bind(inputs, outputs)()
+    torch.testing.assert_close(outputs, list(expected), atol=1e-5, rtol=1e-4)
+    return program.compiled
+
+
+FUNCTIONS = {
+    "arithmetic": lambda x: (1 - x) * x / (x.abs() + 2) - torch.sub(x, x.exp(), alpha=0.5) + x**3,
+    "activations": lambda x: x.tanh() + x.relu() * x.sigmoid() + functional.softplus(x),
+    "roots": lambda x: (x * x + 1).sqrt().log().reciprocal().clamp(max=5),
+    "ties": lambda x: torch.minimum(x, x.clamp(-0.5, 0.5)) + torch.maximum(x, -x),
+    "choices": lambda x: torch.where((x > 0) & (x < 1), x, 0.25).masked_fill(x <= -1, 2.0),
+    "sums": lambda x: x.sum(0) * x.sum(1, keepdim=True) + x.view(2, 3, 4).sum(1).mean(0) + x.sum(),
+    "products": lambda x: functional.linear(x, x.T @ x, x[0].detach()) @ x.T,
+    "softmax": lambda x: x.log_softmax(0).gather(1, x.argmax(1, keepdim=True)),
+    "pieces": lambda x: torch.cat([x[:, 1:3], *x.chunk(2, 1)[::-1], functional.pad(x, (1, 2))], 1),
+    "indices": lambda x: x.index_select(1, torch.tensor([3, 0, 3])).T.unsqueeze(1).expand(-1, 2, -1),
+    "in place": lambda x: (x * 2).add_(1).relu_(),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_and_gradients_are_torchs(name):
+    weight = torch.linspace(0.5, 1.5, 24).view(6, 4).requires_grad_()
+
+    def function(x):
+        y = FUNCTIONS[name](x * weight)
+        return [y.detach(), *torch.autograd.grad((y * y).mean(), weight)]
+
+    assert compare(function, (6, 4))
+
+
+def _changed_through_a_view(x):
+    y = x * 1
+    y[0].add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x if x[0, 0] > 0 else -x,
+        lambda x: torch.from_numpy(np.sin(x.numpy())),
+        lambda x: torch.tensor(x.tolist()),
+        lambda x: x.cumsum(0),
+        lambda x: torch.div(x, 0.3, rounding_mode="floor"),
+        lambda x: x.half().float(),
+        _changed_through_a_view,
+    ],
+)
+def test_what_cannot_be_replayed_is_left_to_torch(function):
+    assert not compare(lambda x: [function(x)], (6, 4))
+
+
+def test_neither_random_numbers_nor_changes_to_outside_tensors_are_frozen():
+    count = torch.zeros(())
+    for function in (lambda x: [x + torch.randn(3)], lambda x: [x + count.add_(1)]):
+        assert not Program(function, [torch.zeros(3)]).compiled
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_new_weights_are_followed(frozen):
+    layer = torch.nn.Conv2d(2, 16, 3, 2, 1).requires_grad_(False)
+    x, y = torch.randn(3, 2, 8, 8), torch.empty(3, 16, 4, 4)
+    program = Program(lambda x: [layer(x)], [x], frozen)
+    layer.weight.mul_(-2)
+    program.refresh()
+    program.bind([x], [y])()
+    assert program.compiled
+    torch.testing.assert_close(y, layer(x))
+
+
+MIXED = (env("Cue"), *SMALL, "env.kwargs.action=mixed", "env.kwargs.observation=nested")
+RAGGED = (env("Cue"), *SMALL, "env.kwargs.action=multi_discrete")
+USERS = ("CartPole-v1", *SMALL, f"policy.factory={network('sound')}")
+
+
+@pytest.mark.parametrize(
+    "task",
+    [*(TASKS[name] for name in ("discrete", "continuous", "sac")), ("Taxi-v4", *SMALL), MIXED, RAGGED, USERS],
+)
+def test_the_algorithms_are_compiled_and_have_torchs_gradients(local, monkeypatch, task):
+    bind, compared = Program.bind, []
+
+    def checked_bind(program, inputs, outputs):
+        call = bind(program, inputs, outputs)
+
+        def checked():
+            call()
+            expected = [torch.empty_like(tensor) for tensor in outputs]
+            run_in_torch(program._function, inputs, expected)
+            torch.testing.assert_close(list(outputs), expected, atol=1e-4, rtol=1e-3)
+            compared.append((len(outputs) > 1, program.compiled))
+
+        return checked
+
+    monkeypatch.setattr(Program, "bind", checked_bind)
+    local(*task, "steps=512", "ppo.lr=0.01").finish()
+    assert {trains for trains, _ in compared} == {False, True}
+    assert all(compiled for _, compiled in compared) or task is USERS
+
+
+@pytest.mark.parametrize("name", ["continuous", "image", "recurrent", "sac"])
+def test_slices_change_only_the_rounding(local, name):
+    whole, sliced = (local(*TASKS[name], "steps=384", f"learner.threads={n}") for n in (1, 3))
+    whole.finish()
+    sliced.finish()
+    assert sliced.trainer.versions[3] == pytest.approx(whole.trainer.versions[3], abs=2e-4)
+
+
+def test_helpers_change_no_bit(local, monkeypatch):
+    digests = []
+    for helpers in (0, 3):
+        monkeypatch.setattr(descent, "crew", Crew(helpers))
+        digests.append(
+            local(*TASKS["continuous"], "steps=512", "learner.threads=4").finish()["weights_sha256"]
+        )
+    assert digests[0] == digests[1]
+
+
+def test_a_crew_works_at_once_and_passes_errors_on():
+    crew, meeting = Crew(2), threading.Barrier(3)
+    crew.run([lambda: meeting.wait(60)] * 3)
+    with pytest.raises(ZeroDivisionError):
+        crew.run([lambda: None, lambda: 1 / 0, lambda: None])
