@@ -82,7 +82,7 @@ class Pretender:
             }
             self.replies = []
             fragment = m.Fragment(
-                horizon=reply.step // HORIZON, frames=[FRAMES], finals=[FRAMES[0, :0]], masks=None, **columns,
+                horizon=reply.step // HORIZON, frames=[FRAMES], finals=[FRAMES[0, :0]], masks=None, next_masks=None, **columns,
                 rewards=np.ones((HORIZON, ENVS)), ends=np.zeros((HORIZON, ENVS), np.uint8), **self.lease,
                 active=np.ones((HORIZON, ENVS), bool),
                 first_state=None, last_state=None, final_states=None,

@@ -1,6 +1,6 @@
 """Steps per second beside the peers: medians of whole runs, one after another, in interleaved rounds.
 
-python -m benchmarks.speed [--workloads cartpole native cheetah pong small sac recurrent] [--rounds 3]
+python -m benchmarks.speed [--workloads cartpole native cheetah pong small sac dqn recurrent] [--rounds 3]
                            [--peers sbx limit lag-1 sb3-subproc sample-factory rllib]
                            [--busy cartpole cheetah pong]
 
@@ -71,9 +71,11 @@ def commands(
         yield f"sb3, {threads} threads, {vector}", module(sys.executable, "peers.sb3", name, threads, vector)
     if work.lstm:
         return
-    if "limit" in peers:
+    if "limit" in peers and work.algo != "dqn":
         yield LIMIT, module(sys.executable, "limit", name)
     if work.vector:  # the other peers' figures are those of the same workload with ordinary envs
+        return
+    if work.algo == "dqn":
         return
     if "sbx" in peers and not work.atari:
         yield "sbx", module(peer_python("sbx"), "peers.sbx", name)
@@ -143,7 +145,7 @@ def report(title: str, speeds: dict[str, list[float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    usual = ["cartpole", "native", "cheetah", "pong", "small", "sac"]
+    usual = ["cartpole", "native", "cheetah", "pong", "small", "sac", "dqn"]
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=usual)
     parser.add_argument(
         "--peers", nargs="*", choices=[*PEERS, "sb3-subproc", "limit", "lag-1"], default=["sbx", "limit"]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 MARK = "an update has ended at"
 WARM_UPDATES = 2
 """Speed is counted from the end of this update, which leaves start-up out."""
+DQN_HIDDEN = [128, 128]
+DQN_UPDATES_PER_STEP = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,28 @@ class Workload:
             f"rollout.lag={lag}",
             f"policy.normalize_obs={self.normalise}",
             *(["policy.recurrent=lstm", f"policy.recurrent_size={self.lstm}"] if self.lstm else []),
-            *(
-                [
-                    f"ppo.epochs={self.epochs}",
-                    f"ppo.minibatch={self.minibatch}",
-                    f"ppo.normalize_reward={self.normalise}",
-                ]
-                if self.algo == "ppo"
-                else ["sac.warmup_steps=0", f"sac.batch={self.minibatch}"]
-            ),
+            *self._algorithm_settings(),
+        ]
+
+    def _algorithm_settings(self) -> list[str]:
+        if self.algo == "sac":
+            return ["sac.warmup_steps=0", f"sac.batch={self.minibatch}"]
+        if self.algo == "dqn":  # Stable-Baselines3's has no double or dueling form
+            return [
+                "dqn.warmup_steps=0",
+                f"dqn.batch={self.minibatch}",
+                f"dqn.updates_per_step={DQN_UPDATES_PER_STEP}",
+                "dqn.epsilon=0.1",
+                "dqn.double=false",
+                "dqn.dueling=false",
+                "dqn.n_step=1",
+                f"policy.hidden={DQN_HIDDEN}",
+                "policy.layer_norm=false",
+            ]
+        return [
+            f"ppo.epochs={self.epochs}",
+            f"ppo.minibatch={self.minibatch}",
+            f"ppo.normalize_reward={self.normalise}",
         ]
 
 
@@ -55,6 +70,7 @@ WORKLOADS = {
     "pong": Workload("PongNoFrameskip-v4", envs=16, updates=3, epochs=1, atari=True),
     "small": Workload("Hopper-v5", envs=8, updates=16, epochs=10, normalise=True),
     "sac": Workload("HalfCheetah-v5", envs=4, updates=8, horizon=16, algo="sac"),
+    "dqn": Workload("CartPole-v1", envs=8, updates=40, minibatch=128, horizon=16, algo="dqn"),
     "recurrent": Workload("CartPole-v1", envs=64, updates=3, minibatch=2048, lstm=64),
 }
 WORKLOADS["native"] = replace(WORKLOADS["cartpole"], vector=True)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+import rollcast
 from rollcast_config import presets
-from rollcast_config.settings import MAX_DEPTH, MAX_FILE_BYTES, flatten, merge
-from rollcast_proto.config import Config
+from rollcast_config.algorithms import config_model
+from rollcast_config.files import MAX_FILE_BYTES
+from rollcast_config.settings import MAX_DEPTH, flatten, merge
 
 PAGE = Path(__file__).with_name("configuration.md")
 
@@ -19,22 +21,25 @@ Give settings in a `--config` file, or one at a time with `--set KEY=VALUE`, whe
 literal or a bare word.
 A file is TOML or YAML, in UTF-8 or UTF-16, of at most {MAX_FILE_BYTES // 1024} KiB and {MAX_DEPTH} levels.
 A count may be written `1e6`, `1_000_000` or `1M`. The [presets](#presets) change some of the defaults below.
+
+Any number with a decimal point in an algorithm's table may be a linear schedule instead. With
+`ppo.clip = {{ start = 0.2, end = 0.05, fraction = 0.5 }}`, the clip falls over the first half of `steps`, and then
+stays. Without `fraction` it takes the whole run. A schedule moves once for each horizon.
 """
 
-LAYERS = {
-    "every new run": merge(presets.ANY_ENV, presets.NEW_RUN),
-    "only Box actions": presets.CONTINUOUS,
-    "pictures": presets.PIXELS,
-    "classic control": presets.CLASSIC,
-    "MuJoCo": presets.MUJOCO,
-    "Atari": presets.ATARI,
-    "memory": presets.MEMORY,
-    "`policy.factory`": presets.OWN_NETWORK,
-    "SAC and OAC": presets.OFF_POLICY,
+OWNERS = {
+    "all": presets.PRESETS,
+    "PPO": rollcast.PPO.presets,
+    "off-policy": rollcast.OffPolicy.presets,
+    "SAC and OAC": rollcast.SAC.presets,
+    "DQN": rollcast.DQN.presets,
 }
+Config = config_model("ppo")
 
 
 def shown(value: object) -> str:
+    if isinstance(value, rollcast.Linear):
+        return f"from {float(value)} to {value.end}, over {value.fraction:.0%} of the run"
     return "unset" if value in (None, "") else json.dumps(value)
 
 
@@ -62,11 +67,14 @@ def page() -> str:
         "to make four groups, and raised to make at most 64. A GPU gets larger groups, and so do vector envs that are",
         "neither Atari nor MuJoCo. No default follows the number of cores.",
         "",
-        "| for | settings |",
-        "|---|---|",
+        "| algorithms | for | settings |",
+        "|---|---|---|",
     ]
-    for label, layer in LAYERS.items():
-        lines.append(f"| {label} | {', '.join(f'`{key}` {shown(value)}' for key, value in flatten(layer))} |")
+    for owner, layers in OWNERS.items():
+        for label, layer in layers.items():
+            new = presets.NEW_RUN if (owner, label) == ("all", "any") else {}
+            listed = ", ".join(f"`{key}` {shown(value)}" for key, value in flatten(merge(layer, new)))
+            lines.append(f"| {owner} | {presets.LABELS[label]} | {listed} |")
     return "\n".join(lines) + "\n"
 
 

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from rollcast.agent import Agent as Agent
     from rollcast.agent import load as load
     from rollcast.agent import make_env as make_env
+    from rollcast.algorithms.dqn.algorithm import DQN as DQN
+    from rollcast.algorithms.oac.algorithm import OAC as OAC
+    from rollcast.algorithms.ppo.algorithm import PPO as PPO
+    from rollcast.algorithms.sac.algorithm import SAC as SAC
     from rollcast.collectors.env_pool import EnvPool as EnvPool
     from rollcast.collectors.paths import MdpPathCollector as MdpPathCollector
     from rollcast.collectors.paths import PathCollector as PathCollector
@@ -22,20 +26,48 @@ if TYPE_CHECKING:
     from rollcast.collectors.vector_env import VectorEnv as VectorEnv
     from rollcast.training import Run as Run
     from rollcast.training import train as train
+    from rollcast_config.tables import AlgorithmSettings as AlgorithmSettings
+    from rollcast_config.tables import Linear as Linear
+    from rollcast_config.tables import OffPolicySettings as OffPolicySettings
+    from rollcast_learner.algorithms.base import Algorithm as Algorithm
+    from rollcast_learner.algorithms.base import compiled as compiled
+    from rollcast_learner.algorithms.off_policy import OffPolicy as OffPolicy
+    from rollcast_learner.algorithms.optimiser import Optimiser as Optimiser
+    from rollcast_learner.data.batch import Batch as Batch
+    from rollcast_learner.data.horizon import Horizon as Horizon
     from rollcast_learner.data.returns import gae as gae
+    from rollcast_policy.networks.normaliser import RunningMoments as RunningMoments
+    from rollcast_policy.policy import Decision as Decision
+    from rollcast_policy.policy import Policy as Policy
+    from rollcast_proto.config import Config as Config
     from rollcast_proto.errors import RollcastError as RollcastError
     from rollcast_proto.errors import UsageError as UsageError
+    from rollcast_proto.spaces import EnvSpec as EnvSpec
 
 _EXPORTS = {
     "rollcast.agent": ("Agent", "load", "make_env"),
+    "rollcast.algorithms.dqn.algorithm": ("DQN",),
+    "rollcast.algorithms.oac.algorithm": ("OAC",),
+    "rollcast.algorithms.ppo.algorithm": ("PPO",),
+    "rollcast.algorithms.sac.algorithm": ("SAC",),
     "rollcast.collectors.env_pool": ("EnvPool",),
     "rollcast.collectors.paths": ("MdpPathCollector", "PathCollector", "rollout"),
     "rollcast.collectors.remote_paths": ("RemoteMdpPathCollector", "RemotePathCollector"),
     "rollcast.collectors.torch_envs": ("make_vec_envs",),
     "rollcast.collectors.vector_env": ("VectorEnv",),
     "rollcast.training": ("Run", "train"),
+    "rollcast_config.tables": ("AlgorithmSettings", "Linear", "OffPolicySettings"),
+    "rollcast_learner.algorithms.base": ("Algorithm", "compiled"),
+    "rollcast_learner.algorithms.off_policy": ("OffPolicy",),
+    "rollcast_learner.algorithms.optimiser": ("Optimiser",),
+    "rollcast_learner.data.batch": ("Batch",),
+    "rollcast_learner.data.horizon": ("Horizon",),
     "rollcast_learner.data.returns": ("gae",),
+    "rollcast_policy.networks.normaliser": ("RunningMoments",),
+    "rollcast_policy.policy": ("Decision", "Policy"),
+    "rollcast_proto.config": ("Config",),
     "rollcast_proto.errors": ("RollcastError", "UsageError"),
+    "rollcast_proto.spaces": ("EnvSpec",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -52,8 +84,9 @@ def __getattr__(name: str) -> Any:
     if sys.platform == "win32" and _HOMES[name] != "rollcast_proto.errors":
         errors = importlib.import_module("rollcast_proto.errors")
         raise errors.UsageError(errors.NO_WINDOWS)
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+    return sorted({*globals(), *__all__})

@@ -1,32 +1,63 @@
 """A trained policy and its env, with no service running."""
 
+import contextlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from torch import Tensor
 
+from rollcast.check import resolve_for_env
+from rollcast.run_settings import gather_settings
 from rollcast_config.settings import validate
+from rollcast_env_server.making.batches import row_of
 from rollcast_env_server.making.build import Env, build_env
 from rollcast_env_server.making.generators import OwnStreams
+from rollcast_policy.build import build_policy
+from rollcast_policy.contract import draws_for_itself
 from rollcast_policy.devices import to_tensor
+from rollcast_policy.networks.normaliser import Normaliser, RunningMoments
+from rollcast_policy.randomness import borrowed_globals
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part
 from rollcast_proto.spaces import Array
-from rollcast_runtime.runfolder import RunFolder
+from rollcast_runtime.runfolder import RunFolder, replace_file
 
 
 class Agent:
-    """Takes the observations of `make_env`, one at a time. Its normaliser is frozen."""
+    """A policy that takes the observations of `make_env`. Its normaliser is frozen."""
 
     def __init__(self, saved: SavedPolicy) -> None:
-        self.config, self.spec, self.steps = saved.config, saved.spec, saved.steps
-        self.policy = saved.policy.requires_grad_(False)
+        self.config = saved.config
+        self.spec = saved.spec
+        self.steps = saved.steps
+        self.module = self.policy = saved.policy.eval()
+        self._origin = saved.origin
         self._unpack = ActionUnpacker(saved.spec)
         self.seed(None)
+
+    @classmethod
+    def new(cls, env: Any, config: Mapping[str, Any] | str | Path | None = None) -> "Agent":
+        """An untrained agent, with the weights that `train` would start from."""
+        settings = gather_settings(env, config)
+        resolved, spec = resolve_for_env(settings, cuda=False, probe=False)
+        policy = build_policy(resolved, spec, initialise=True)
+        return cls(SavedPolicy(resolved, spec, 0, str(Path.cwd()), policy))
+
+    def save(self, file: str | Path) -> None:
+        """Write a file for `load`, `eval`, `export` and `--init-from`."""
+        saved = SavedPolicy(self.config, self.spec, self.steps, self._origin, self.module)
+        try:
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            replace_file(Path(file), saved.to_bytes())
+        except OSError as error:
+            raise UsageError(f"cannot write {file}: {error.strerror}.") from None
 
     def seed(self, seed: int | None) -> None:
         """Seed the noise of `act(sample=True)`."""
@@ -39,45 +70,102 @@ class Agent:
 
         `mask` is the env's action mask; without it every action is allowed.
         """
-        observations, before, masks = self._observations(obs), self._state(state), self._masks(mask)
-        if sample:
-            noise = torch.empty(1, self.policy.noise_width)
-            self.policy.draw_noise(self._random, noise.numpy(), None)
-            rows, after = self.policy(observations, before)
-            actions, _, _ = self.policy.sample(rows, masks, noise)
-        else:
-            actions, after = self.policy.greedy(observations, masks, before)
-        return self._unpack(actions.numpy())[0], None if after is None else after[0].numpy()
+        masks = None if mask is None else [mask]
+        actions, after = self._decide(self._observations([obs], acting=True), state, masks, sample)
+        return self._unpack(actions)[0], None if after is None else after[0]
+
+    def act_batch(
+        self, obs: Any, state: Array | None = None, mask: Any = None, *, sample: bool = False
+    ) -> tuple[Any, Array | None]:
+        """`act` for B observations: a list of them, or arrays [B, ...] as a vector env gives them.
+
+        The actions are as a vector env takes them. The state is [B, size]: zero a row at its episode's start.
+        """
+        actions, after = self._decide(self._observations(self._rows(obs), acting=True), state, mask, sample)
+        return self._unpack.batch(actions), after
 
     def value(self, obs: Any, state: Array | None = None) -> float:
         """The critic's value, in the units trained on: scaled or clipped if the rewards were."""
-        return self.policy.value(self._observations(obs), self._state(state)).item()
+        with torch.no_grad():
+            return self.module.value(self._observations([obs], acting=False), self._state(state, 1)).item()
 
-    def _observations(self, obs: Any) -> list[torch.Tensor]:
+    def tensors(self, obs: Any) -> list[Tensor]:
+        """B observations, as for `act_batch`, in the form that the methods of `module` take."""
+        return self._observations(self._rows(obs), acting=True)
+
+    def observe(self, obs: Any) -> None:
+        """Set the normaliser's statistics to those of these B observations, and count them as its `steps`."""
         frames = self.config.env.frame_stack
+        parts = self._observations(self._rows(obs), acting=False)
+        for normaliser, part in zip(self.module.inputs.parts, parts, strict=True):
+            if isinstance(normaliser, Normaliser):
+                newest = part.chunk(frames, 1)[-1].numpy()
+                moments = RunningMoments(newest.shape[1:])
+                moments.add(newest)
+                normaliser.refresh(moments, frames)
+        self.steps = len(parts[0])
+
+    @cached_property
+    def _draws_for_itself(self) -> bool:
+        return draws_for_itself(self.module, "sample")
+
+    @torch.no_grad()
+    def _decide(
+        self, observations: list[Tensor], state: Array | None, masks: Any, sample: bool
+    ) -> tuple[Array, Array | None]:
+        rows = len(observations[0])
+        inputs = observations, self._masks(masks), self._state(state, rows)
+        if sample:
+            noise = torch.empty(rows, self.module.noise_width)
+            self.module.draw_noise(self._random, noise.numpy())
+            with borrowed_globals(self._random) if self._draws_for_itself else contextlib.nullcontext():
+                decision = self.module.sample(*inputs, noise)
+        else:
+            decision = self.module.greedy(*inputs)
+        return decision.actions.float().numpy(), None if decision.state is None else decision.state.numpy()
+
+    def _rows(self, obs: Any) -> Sequence[Any]:
+        if isinstance(obs, list):
+            return obs
+        first: Any = obs
+        while isinstance(first, Mapping | tuple) and len(first):
+            first = next(iter(first.values() if isinstance(first, Mapping) else first))
+        if not np.ndim(first):
+            raise UsageError("pass a list of observations, or arrays with one row for each.")
+        return [row_of(obs, row) for row in range(len(first))]
+
+    def _observations(self, rows: Sequence[Any], acting: bool) -> list[Tensor]:
+        """For `acting`, the parts that only the critic sees are not read."""
+        frames = self.config.env.frame_stack
+        arrays = [
+            np.zeros((len(rows), *p.stacked_shape(frames)), p.wire_dtype) for p in self.spec.observation
+        ]
         try:
-            return [
-                to_tensor(pack_part(p, obs, frames).astype(p.wire_dtype)[None]) for p in self.spec.observation
-            ]
+            for part, array in zip(self.spec.observation, arrays, strict=True):
+                for place, row in enumerate(() if acting and self.config.policy.hides(part) else rows):
+                    array[place] = pack_part(part, row, frames)
         except ValueError as error:
             raise UsageError(
-                f"{error}. Pass one observation, as the env from rollcast.make_env gives it."
+                f"{error}. Pass one observation, as the env from rollcast.make_env gives it, "
+                "or many to act_batch."
             ) from None
+        return [to_tensor(array) for array in arrays]
 
-    def _masks(self, mask: Any) -> torch.Tensor | None:
+    def _masks(self, masks: Any) -> Tensor | None:
+        if masks is None or not self.spec.choices:
+            return None
         try:
-            return (
-                None if mask is None or not self.spec.choices else to_tensor(pack_mask(self.spec, mask)[None])
-            )
+            return to_tensor(np.stack([pack_mask(self.spec, mask) for mask in self._rows(masks)]))
         except ValueError as error:
             raise UsageError(f"{error}.") from None
 
-    def _state(self, state: Array | None) -> torch.Tensor | None:
-        size = self.policy.state_size
-        if not size:
+    def _state(self, state: Array | None, rows: int) -> Tensor | None:
+        if not (size := self.module.state_size):
             return None
         return (
-            torch.zeros(1, size) if state is None else to_tensor(np.asarray(state, np.float32)).view(1, size)
+            torch.zeros(rows, size)
+            if state is None
+            else to_tensor(np.asarray(state, np.float32)).view(rows, size)
         )
 
 

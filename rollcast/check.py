@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rollcast.launch.parentage import die_with
+from rollcast_config.algorithms import BUILT_IN
 from rollcast_config.resolve import resolve
 from rollcast_config.settings import validate
 from rollcast_env_server.envs.base import HEALTHY_STEPS
@@ -26,7 +27,7 @@ from rollcast_env_server.supervision.inspection import inspect_env
 from rollcast_env_server.supervision.probing import play_randomly
 from rollcast_learner.memory_needs import require_memory
 from rollcast_proto.config import Config, Settings
-from rollcast_proto.errors import RollcastError, UsageError, printable
+from rollcast_proto.errors import RollcastError, printable
 from rollcast_proto.messages import Report
 from rollcast_proto.packing import BadValue
 from rollcast_proto.spaces import EnvSpec
@@ -44,16 +45,14 @@ _REPEATABLE_FIX = (
 )
 
 
-def resolved_config(settings: Settings, device: str) -> Config:
-    from rollcast_policy.devices import choose_device
+def resolve_for_env(settings: Settings, cuda: bool, probe: bool) -> tuple[Config, EnvSpec]:
+    """What a new run would make of these settings. Only a `probe` finds the generators that the env uses."""
     from rollcast_policy.saved import with_inherited_network
 
     settings = with_inherited_network(settings)
     asked = validate(settings)
-    report = inspect_env(asked.env, asked.atari, probe=True)
-    return resolve(
-        settings, report.spec, cuda=choose_device(device).type == "cuda", generators=report.generators
-    )
+    report = inspect_env(asked.env, asked.atari, probe=probe)
+    return resolve(settings, report.spec, cuda=cuda, generators=report.generators), report.spec
 
 
 @dataclass
@@ -134,8 +133,8 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
                 "write `def reset(self, *, seed=None, options=None)`."
             )
     _judge_repeatability(report, findings)
-    if config.policy.factory:
-        _check_factory(config, spec, findings)
+    if config.policy.factory or config.algo not in BUILT_IN:
+        _check_network(config, spec, findings)
     return findings
 
 
@@ -221,11 +220,14 @@ def _judge_repeatability(report: Report, findings: Findings) -> None:
         )
 
 
-def _check_factory(config: Config, spec: EnvSpec, findings: Findings) -> None:
-    from rollcast_policy.build import build_policy
+def _check_network(config: Config, spec: EnvSpec, findings: Findings) -> None:
+    import torch
+
+    from rollcast_learner.model import Model
 
     try:
-        size = sum(tensor.numel() for tensor in build_policy(config, spec).parameters())
-        findings.facts["policy"] = f"{config.policy.factory}, {size:,} parameters in all"
-    except UsageError as error:
+        policy = Model(config, spec, torch.device("cpu"), new=False).policy
+        size = sum(tensor.numel() for tensor in policy.parameters())
+        findings.facts["policy"] = f"{config.policy.factory or config.algo}, {size:,} parameters in all"
+    except RollcastError as error:
         findings.problems.append(str(error))

@@ -7,11 +7,12 @@ import torch
 from rollcast_env_server.group import Group
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
+from rollcast_learner.control.coordinator import start_message
 from rollcast_learner.logs.runlogs import TIME_COLUMNS
 from rollcast_learner.trainer import Trainer
 from rollcast_proto import codec, restart
 from rollcast_proto.checks import Checks
-from rollcast_proto.messages import Fragment, Grant, Start, Weights, worker_settings
+from rollcast_proto.messages import Fragment, Grant
 
 
 class InProcessRun:
@@ -22,7 +23,7 @@ class InProcessRun:
         self.config = config = trainer.state.config
         self.spec = spec
         size = trainer.policy.state_size
-        self.start = Start(settings=worker_settings(config, replica=True), spec=spec, state_size=size)
+        self.start = start_message(config, spec, size, replica=True)
         self.engine = Engine(self.start, acting_device)
         self.points = list(trainer.points)
         self.groups: list[Group] = []
@@ -39,9 +40,9 @@ class InProcessRun:
 
     def collect(self) -> list[Fragment]:
         """The next horizon's fragments."""
-        for version, values in sorted(self.trainer.versions.items()):
-            self.engine.load(Weights(version=version, values=values))
-        batcher, fragments = Batcher(self.config.inference.slots), {}
+        for weights in self.trainer.weights().values():
+            self.engine.load(weights)
+        batcher, fragments = Batcher(self.engine.slots), {}
         for _ in range(self.config.rollout.horizon):
             for group in self.groups:
                 batcher.add(Waiting(b"", group.request(), 0))

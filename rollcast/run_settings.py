@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rollcast_config.settings import check_settings, merge, parse_assignment, read_settings
+from rollcast_config.assignments import parse_assignment
+from rollcast_config.files import read_settings
+from rollcast_config.settings import check_settings, merge
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 
@@ -20,9 +22,11 @@ def gather_settings(
     **flags: Any,
 ) -> Settings:
     """`flags` are top-level keys; one that is None was not given."""
-    base = read_settings(Path(config)) if isinstance(config, str | Path) else config or {}
-    given = {key: value for key, value in flags.items() if value is not None}
-    settings = check_settings(merge(base, *map(parse_assignment, assignments), given))
+    given = merge(
+        *map(parse_assignment, assignments), {key: value for key, value in flags.items() if value is not None}
+    )
+    base = read_settings(Path(config), given.get("algo")) if isinstance(config, str | Path) else config or {}
+    settings = check_settings(merge(base, given))
     if env is not None:
         settings = merge(settings, {"env": {"id": env}})
     if not settings.get("env", {}).get("id"):

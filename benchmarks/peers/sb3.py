@@ -17,7 +17,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
-from benchmarks.workloads import WORKLOADS, Workload, mark_update
+from benchmarks.workloads import DQN_HIDDEN, DQN_UPDATES_PER_STEP, WORKLOADS, Workload, mark_update
 
 SAC_WARM_UP = 5000  # as in Rollcast's MuJoCo preset
 
@@ -59,6 +59,22 @@ def build(work: Workload, vector: str, library: Any = stable_baselines3) -> Any:
             learning_starts=0,
             train_freq=work.horizon,
             gradient_steps=-1,
+            seed=0,
+            device="cpu",
+        )
+    if work.algo == "dqn":
+        return library.DQN(
+            "MlpPolicy",
+            envs,
+            learning_starts=0,
+            batch_size=work.minibatch,
+            buffer_size=100_000,
+            train_freq=work.horizon,
+            gradient_steps=int(work.horizon_steps * DQN_UPDATES_PER_STEP),
+            target_update_interval=200,
+            exploration_initial_eps=0.1,
+            exploration_final_eps=0.1,
+            policy_kwargs={"net_arch": DQN_HIDDEN},
             seed=0,
             device="cpu",
         )

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
-import numpy as np
-
+from rollcast_config.algorithms import algorithm_class
 from rollcast_config.presets import NEW_RUN, preset
-from rollcast_config.settings import flatten, merge, validate
-from rollcast_proto.arguments import untagged
-from rollcast_proto.config import OPERATIONAL, Config, Settings
+from rollcast_config.settings import merge, validate, value_of
+from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.usercode import users_code
 
 CUDA_ROWS = 4096
 CPU_ROWS = 64
@@ -39,10 +37,11 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
     group_size = settings.get("env", {}).get("group_size") or _default_group_size(draft, spec, cuda)
     group_size = min(group_size, draft.env.count)
     groups = math.ceil(draft.env.count / group_size)
-    minibatch = min(draft.ppo.minibatch, draft.horizon_steps)
-    if draft.policy.recurrent != "none":
-        minibatch = max(minibatch, draft.rollout.horizon)
-    trained_rows = minibatch if draft.algo == "ppo" else draft.sac.batch
+    algorithm = algorithm_class(draft.algo)
+    with users_code(f"{draft.algo}'s derive"):
+        own = algorithm.derive(draft)
+    batch_key = algorithm.batch_key(draft)
+    trained_rows = value_of(validate(merge(base, own, settings)), batch_key) if batch_key else 0
     # On a CPU there are usually two servers or more, and each pays for every slot, filled or not.
     slots = (
         min(groups, CUDA_ROWS // group_size)
@@ -52,12 +51,13 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
     derived = {
         "env": {"generators": list(generators)},
         "atari": {"sticky_actions": spec.sticky_actions},
-        "ppo": {"minibatch": minibatch},
         "learner": {"threads": 1 if cuda else _default_threads(draft, spec, trained_rows)},
         "inference": {"slots": max(1, slots)},
     }
-    config = validate(merge(base, derived, settings, {"env": {"group_size": group_size}}))
-    (_check_on_policy if config.algo == "ppo" else _check_off_policy)(config, spec)
+    config = validate(merge(base, derived, own, settings, {"env": {"group_size": group_size}}))
+    _check_critic_only(config, spec)
+    with users_code(f"{config.algo}'s check"):
+        algorithm.check(config, spec)
     return config
 
 
@@ -96,75 +96,10 @@ def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:
     return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
 
 
-def _check_on_policy(config: Config, spec: EnvSpec) -> None:
-    minibatch, horizon = config.ppo.minibatch, config.rollout.horizon
-    if minibatch > config.horizon_steps:
-        raise UsageError(
-            f"ppo.minibatch is {minibatch}, but a horizon has only {config.horizon_steps} steps "
-            f"({config.env.count} envs × {horizon}). Lower it, or raise env.count."
-        )
-    if config.policy.recurrent != "none" and minibatch < horizon:
-        raise UsageError(
-            f"ppo.minibatch is {minibatch}, but with memory a minibatch holds whole sequences of "
-            f"{horizon} steps. Raise it, or lower rollout.horizon."
-        )
-
-
-def _check_off_policy(config: Config, spec: EnvSpec) -> None:
-    algo = config.algo
-    if spec.choices:
-        raise UsageError(f"{algo} needs Box actions, but this env has discrete ones. Use --algo ppo.")
-    if not np.isfinite(spec.action_bounds()).all():
-        raise UsageError(
-            f"{algo} squashes actions into their bounds, but this env's are infinite. "
-            "Give its Box finite bounds, in the env or with a wrapper, or use --algo ppo."
-        )
-    if config.policy.recurrent != "none":
-        raise UsageError(
-            f"{algo} trains on single transitions, so it cannot train memory. "
-            "Unset policy.recurrent and try env.frame_stack, or use --algo ppo."
-        )
-    if config.sac.buffer < config.horizon_steps:
-        raise UsageError(
-            f"sac.buffer is {config.sac.buffer}, but one horizon has {config.horizon_steps} steps. Raise it."
-        )
-
-
-def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
-    """The config that goes on from `saved`. Keys that `settings` leaves out keep their saved values."""
-    before = saved.model_dump(exclude_none=True)
-    asked = validate(merge(before, settings, {"extensions": before["extensions"]}))
-    for key in ("kwargs", "wrappers"):
-        if _as_plain_toml(untagged(getattr(asked.env, key))) == before["env"][key]:
-            asked = validate(
-                merge(asked.model_dump(exclude={"env": {key}}), {"env": {key: before["env"][key]}})
-            )
-    after = asked.model_dump(exclude_none=True)
-    after["env"]["group_size"] = min(asked.env.group_size, asked.env.count)
-    old, new = dict(flatten(before)), dict(flatten(after))
-    changed = [
-        f"{key} (was {old.get(key)!r}, now {new.get(key)!r})"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and key != "steps" and not key.startswith(OPERATIONAL)
-    ]
-    if not changed and asked.horizons < saved.horizons:
-        changed.append(f"steps (was {saved.steps}, now {asked.steps}; it can only grow)")
-    if changed:
-        raise UsageError(
-            f"this folder holds a run with other settings: {', '.join(changed)}. "
-            "Use another --out, with --init-from to start from this run's weights."
-        )
-    if asked.horizons > saved.horizons and done_steps:
-        after["extensions"].append({"at": done_steps, "planned": saved.steps})
-    return validate(after)
-
-
-def _as_plain_toml(value: Any) -> Any:
-    """An argument as the first release saved it, so that the command that began such a run resumes it."""
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, list | tuple):
-        return [_as_plain_toml(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _as_plain_toml(item) for key, item in value.items()}
-    return "None" if value is None else value
+def _check_critic_only(config: Config, spec: EnvSpec) -> None:
+    for key in config.policy.critic_only:
+        if not any(part.path and part.is_under(key) for part in spec.observation):
+            names = ", ".join(part.name for part in spec.observation) or "none, since it is not a Dict"
+            raise UsageError(f"policy.critic_only has {key!r}, but the observation's keys are: {names}.")
+    if all(map(config.policy.hides, spec.observation)):
+        raise UsageError("policy.critic_only hides the whole observation from the actor. Leave it a key.")

@@ -1,28 +1,25 @@
-"""The policy for each algorithm."""
+"""Making a run's policy, with first weights that follow from its seed."""
 
-from collections.abc import Callable
-
-import torch
-
-from rollcast_policy.actor_critic import ActorCritic
+from rollcast_config.algorithms import algorithm_class
 from rollcast_policy.policy import Policy
-from rollcast_policy.soft_actor import OptimisticActor, SoftActor
+from rollcast_policy.randomness import borrowed_globals, seed_globals
 from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
-
-POLICIES: dict[str, Callable[[Config, EnvSpec], Policy]] = {
-    "ppo": ActorCritic,
-    "sac": SoftActor,
-    "oac": OptimisticActor,
-}
+from rollcast_runtime.usercode import users_code
 
 
 def build_policy(config: Config, spec: EnvSpec, *, initialise: bool = False) -> Policy:
     """On the CPU. Without `initialise` it is ready to have weights loaded, not to be trained."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(stream(config.seed, Purpose.WEIGHTS).integers(2**63)))
-        policy = POLICIES[config.algo](config, spec)
+    algorithm = algorithm_class(config.algo)
+    with borrowed_globals(stream(config.seed, Purpose.WEIGHTS)), users_code(f"{config.algo}'s make_policy"):
+        policy = algorithm.make_policy(config, spec)
+        if not isinstance(policy, Policy):
+            raise UsageError(
+                f"{config.algo}'s make_policy gave a {type(policy).__name__}. It must give a rollcast.Policy."
+            )
         if initialise:
+            seed_globals(stream(config.seed, Purpose.WEIGHTS))
             policy.initialise()
     return policy

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,3 +45,12 @@ def to_tensor(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:
     if torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor if tensor.dtype != torch.float32 else tensor.clone()
+
+
+def on_device(value: Any, device: torch.device) -> Any:
+    """Arrays become tensors there, with doubles as float32, and so do those in a list. The rest stays."""
+    if type(value) is list:
+        return [on_device(item, device) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    return to_tensor(value.astype(np.float32) if value.dtype == np.float64 else value, device)

@@ -1,77 +1,104 @@
-"""What the services need from a policy, whichever algorithm trains it."""
+"""The base of every policy: the torch module that acts, and whose weights the learner publishes."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.networks.encoders import Inputs
+from rollcast_policy.networks.encoders import Encoder, Inputs
+from rollcast_policy.networks.factory import UserEncoder
+from rollcast_policy.networks.layers import Dense, hidden_layers
 from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 
 Observations = Sequence[Tensor]
-"""Per part [B, ...], as on the wire."""
+"""One tensor [B, ...] for each part of the observation, as the env gave it. Pictures are [B, C, H, W]."""
+
+
+class Decision(NamedTuple):
+    """What a policy answers for B observations. Training finds the first three in the horizon."""
+
+    actions: Tensor  # [B, action_width]: every Box element in the env's scale, then each discrete one's index
+    log_probs: Tensor | None = None  # [B]
+    values: Tensor | None = None  # [B]
+    state: Tensor | None = None  # [B, state_size], for a policy with memory
 
 
 class Policy(nn.Module, ABC):
-    """Every method treats each row alone. A state is [B, state_size], or None without memory."""
+    """Every method treats each row alone.
+
+    `masks` is [B, options], true where an option is allowed, or None. `state` is [B, state_size], or None.
+    """
 
     state_size = 0
-    noise_width: int
+    action_centre: Tensor
+    action_reach: Tensor
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__()
+        self.config = config
+        self.spec = spec
         self.inputs = Inputs(config, spec)
-
-    def initialise(self) -> None:
-        """Draw the weights that training starts from, with torch's global generator."""
-
-    @abstractmethod
-    def forward(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Rows [B, width] for `sample`, and the next state."""
-
-    def explore(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """`forward`, as used to collect training data."""
-        return self.forward(observations, state)
+        self.noise_width = spec.continuous + sum(spec.choices)
+        centre, reach = spec.action_span()
+        self.register_buffer("action_centre", torch.tensor(centre), persistent=False)
+        self.register_buffer("action_reach", torch.tensor(reach), persistent=False)
 
     @abstractmethod
-    def draw_noise(self, random: np.random.Generator, noise: Array, step: int | None) -> None:
-        """Fill `noise` [B, noise_width] for `sample`. `step` is each env's step, or None outside training."""
+    def greedy(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Decision:
+        """The best actions. Evaluation and the export use this."""
 
-    @abstractmethod
-    def sample(self, rows: Tensor, masks: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Wire actions [B, width], their log-probabilities [B] and the values [B]."""
+    def sample(
+        self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
+    ) -> Decision:
+        """Random actions, made from the `noise` of `draw_noise`."""
+        return self.greedy(observations, masks, state)
 
-    @abstractmethod
-    def greedy(
-        self, observations: Observations, masks: Tensor | None, state: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The likeliest wire actions, and the next state."""
+    def explore(
+        self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
+    ) -> Decision:
+        """The actions that collect training data."""
+        return self.sample(observations, masks, state, noise)
 
-    @abstractmethod
+    def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
+        """Fill `noise` [B, noise_width]: normal for each Box element, then Gumbel for each option."""
+        rows, width = noise.shape
+        normal = self.spec.continuous if self.spec.choices else width
+        if normal < width:
+            noise[:, normal:] = random.gumbel(size=(rows, width - normal))
+        if normal:
+            noise[:, :normal] = random.standard_normal((rows, normal), np.float32)
+
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
         """[B], in the units trained on."""
+        raise UsageError(f"{type(self).__name__} defines no `value`, so this agent has none.")
 
+    def initialise(self) -> None:
+        """Replace the layers' own first weights. It runs only before training, as it may be slow."""
 
-class FlatWeights:
-    """A policy's weights and normaliser statistics as one float32 vector, in `state_dict` order."""
+    def make_encoder(self, critic: bool = False) -> Encoder | UserEncoder:
+        """A new module from `self.inputs(observations)` to features [B, its `width`].
 
-    def __init__(self, policy: Policy) -> None:
-        self._tensors = [tensor for tensor in policy.state_dict().values() if tensor.is_floating_point()]
-        self._sizes = [tensor.numel() for tensor in self._tensors]
-        self.size = sum(self._sizes)
+        It convolves pictures, or is the user's `policy.factory`. Only a `critic`'s sees `policy.critic_only`.
+        """
+        parts = self.spec.observation
+        seen = [place for place, part in enumerate(parts) if critic or not self.config.policy.hides(part)]
+        kind = UserEncoder if self.config.policy.factory else Encoder
+        return kind(self.config, parts, self.inputs.shapes, seen)
 
-    def read(self) -> Array:
-        return torch.cat([tensor.reshape(-1) for tensor in self._tensors]).float().cpu().numpy()
+    def make_layers(self, inputs: int, outputs: int) -> nn.Sequential:
+        """New layers from [B, inputs] to [B, outputs], by `policy.hidden`, `activation` and `layer_norm`."""
+        settings = self.config.policy
+        last = [inputs, *settings.hidden][-1]
+        return hidden_layers(settings, inputs, "relu").append(Dense(last, outputs))
 
-    def write(self, values: Array) -> None:
-        flat = torch.tensor(values, device=self._tensors[0].device)
-        for tensor, piece in zip(self._tensors, flat.split(self._sizes), strict=True):
-            tensor.copy_(piece.view(tensor.shape))
+    def from_unit(self, actions: Tensor) -> Tensor:
+        """Box actions between -1 and 1, stretched to the env's bounds."""
+        return self.action_centre + self.action_reach * actions
 
-
-def weights_sha256(values: Array) -> str:
-    return hashlib.sha256(values.data).hexdigest()
+    def to_unit(self, actions: Tensor) -> Tensor:
+        return (actions - self.action_centre) / self.action_reach.clamp(min=1e-30)

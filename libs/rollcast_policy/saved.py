@@ -1,5 +1,7 @@
 """A policy in one safetensors file, with all that is needed to rebuild it in the file's metadata."""
 
+import inspect
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,9 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
-from rollcast_config.settings import merge
+from rollcast_config.algorithms import BUILT_IN, algorithm_class, tables_of
+from rollcast_config.settings import merge, nested, validate, value_of
+from rollcast_config.timeline import Timeline, with_values
 from rollcast_policy.build import build_policy
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config, Settings
@@ -29,7 +33,7 @@ class SavedPolicy:
         tensors = {name: t.cpu().contiguous().clone() for name, t in self.policy.state_dict().items()}
         metadata = {
             "format": str(FORMAT),
-            "config": self.config.model_dump_json(),
+            "config": _portable(self.config).model_dump_json(),
             "spec": self.spec.model_dump_json(),
             "steps": str(self.steps),
             "origin": self.origin,
@@ -43,7 +47,9 @@ class SavedPolicy:
                 metadata = file.metadata()
                 require_format(int(metadata["format"]), path)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            config = Config.model_validate_json(metadata["config"])
+            also_look_in(Path(metadata["origin"]))
+            config = validate(json.loads(metadata["config"]))
+            steps = int(metadata["steps"])
             spec = EnvSpec.model_validate_json(metadata["spec"])
         except UsageError:
             raise
@@ -52,15 +58,28 @@ class SavedPolicy:
                 f"{path} is not a whole Rollcast policy ({error}). Running the run's training command "
                 "again rewrites its last policy from a checkpoint."
             ) from None
-        also_look_in(Path(metadata["origin"]))
         policy = build_policy(config, spec)
+        policy.config = with_values(config, Timeline(config).values_at(steps // config.horizon_steps))
         try:
             policy.load_state_dict(tensors)
         except RuntimeError as error:
             raise UsageError(
-                f"{path} does not fit the module from policy.factory any more: {error}"
+                f"{path} no longer fits the module from {config.policy.factory or config.algo}: {error}"
             ) from None
-        return cls(config, spec, int(metadata["steps"]), metadata["origin"], policy)
+        return cls(config, spec, steps, metadata["origin"], policy)
+
+
+def _portable(config: Config) -> Config:
+    """A subclass that keeps a built-in algorithm's policy is saved as that, so it plays without its code."""
+    maker = inspect.getattr_static(algorithm_class(config.algo), "make_policy")
+    for name in BUILT_IN if config.algo not in BUILT_IN else ():
+        if inspect.getattr_static(algorithm_class(name), "make_policy") is maker:
+            keys: dict[str, Any] = dict.fromkeys(Config.model_fields, True)
+            tables = {
+                table: set(kind.model_fields) for table, kind in tables_of(algorithm_class(name)).items()
+            }
+            return validate(config.model_dump(include=keys | tables) | {"algo": name})
+    return config
 
 
 def read_source(init_from: str) -> SavedPolicy:
@@ -73,7 +92,7 @@ def with_inherited_network(settings: Settings) -> Settings:
     """A new run's settings, with those that shape the network taken from `init_from` unless they are set."""
     if "init_from" not in settings:
         return settings
+    source = read_source(settings["init_from"]).config
     shaping: Any = {"algo": True, "policy": True, "env": {"frame_stack"}, "atari": {"size"}}
-    return merge(
-        read_source(settings["init_from"]).config.model_dump(include=shaping, exclude_none=True), settings
-    )
+    own = [nested(key, value_of(source, key)) for key in algorithm_class(source.algo).network_keys]
+    return merge(source.model_dump(include=shaping, exclude_none=True), *own, settings)

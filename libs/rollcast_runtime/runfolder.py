@@ -12,7 +12,7 @@ from typing import Any
 
 from rollcast_proto.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 """The version of checkpoints and policy files. Every later release must open every earlier one."""
 
 _RESULTS = (

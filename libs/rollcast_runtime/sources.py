@@ -13,7 +13,7 @@ Hashes = dict[str, str]
 
 _LIBRARIES = {"gymnasium", "ale_py", "envpool", "torch"}
 """These are compared by their versions, or by what they compute."""
-_ROLLCAST = {
+ROLLCAST = {
     "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",
     "rollcast_config", "rollcast_policy", "rollcast_proto", "rollcast_runtime",
 }  # fmt: skip
@@ -76,7 +76,7 @@ class Sources:
 
 def _is_ours(package: str) -> bool:
     """Rollcast, its libraries, and the interpreter's own hooks."""
-    return package in _ROLLCAST | _LIBRARIES or package.startswith("__") or package.endswith("customize")
+    return package in ROLLCAST | _LIBRARIES or package.startswith("__") or package.endswith("customize")
 
 
 def _read(path: Path) -> bytes:

@@ -1,18 +1,20 @@
 """Loading what a user names as `module:thing` or `path/to/file.py:thing`, as plain Python would."""
 
 import ast
+import contextlib
 import difflib
 import hashlib
 import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_runtime.sources import sources
+from rollcast_runtime.sources import ROLLCAST, sources
 
 _folders: list[Path] = []
 _importing: list[str] = []
@@ -128,6 +130,25 @@ def load_object(reference: str, key: str) -> Any:
     if not callable(found := getattr(module, name, None)):
         raise UsageError(f"{key}: {source} has no function or class {name!r}.{close_name(name, dir(module))}")
     return found
+
+
+@contextlib.contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Turn an exception into an error that ends the run, with a traceback from the user's first frame."""
+    try:
+        yield
+    except RollcastError:
+        raise
+    except (Exception, SystemExit) as error:
+        trace = traceback.TracebackException.from_exception(error)
+        theirs = [place for place, frame in enumerate(trace.stack) if not _is_rollcasts(frame.filename)]
+        del trace.stack[: theirs[0] if theirs else 0]
+        raise RollcastError(f"{what} raised:\n{''.join(trace.format())}") from error
+
+
+def _is_rollcasts(file: str) -> bool:
+    packages = [sys.modules[name].__path__[0] for name in ROLLCAST if name in sys.modules]
+    return file == contextlib.__file__ or any(Path(file).is_relative_to(folder) for folder in packages)
 
 
 def close_name(name: str, names: list[str]) -> str:

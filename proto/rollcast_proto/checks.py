@@ -53,6 +53,7 @@ class Checks:
         if ends[~fragment.active].any() or fragment.rewards[~fragment.active].any():
             raise ProtocolError("an inactive step has an end or a reward")
         expect("masks", fragment.masks, _BOOL, self._mask_shape(steps, n))
+        expect("next_masks", fragment.next_masks, _BOOL, self._mask_shape(steps, n))
         expect("log_probs", fragment.log_probs, _F32, (steps, n))
         expect("values", fragment.values, _F32, (steps, n))
         expect("first_state", fragment.first_state, _F32, self._state_shape(n))

@@ -1,15 +1,15 @@
-"""Every setting of a run. The defaults here are the preset for an unknown env."""
+"""The settings that every run has. Each algorithm adds a table of its own."""
 
 import math
 import re
 from decimal import Decimal
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from rollcast_proto.arguments import untagged
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.spaces import EnvSpec, Part
 
 Settings = dict[str, Any]
 """The keys that a user set, nested like `Config`. Presets fill in the rest."""
@@ -18,7 +18,7 @@ _COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmgb]?)", re.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 
 
-def _count(value: Any) -> Any:
+def read_count(value: Any) -> Any:
     if isinstance(value, str):
         grouped = re.fullmatch(r"\d{1,3}(,\d{3}){2,}", value)  # one comma could be a decimal one
         match = _COUNT.fullmatch(value.replace(",", "") if grouped else value.strip())
@@ -26,10 +26,10 @@ def _count(value: Any) -> Any:
         if number is None or number % 1:
             raise ValueError("it must be a whole number, such as 5000, 1e6 or 1M")
         return int(number)
-    return _number(value)
+    return read_number(value)
 
 
-def _number(value: Any) -> Any:
+def read_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
@@ -43,9 +43,9 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | dict) else value
 
 
-Whole = Annotated[int, BeforeValidator(_count), Field(ge=0, lt=2**63)]
-Count = Annotated[int, BeforeValidator(_count), Field(ge=1, lt=2**63)]
-Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(read_count), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(read_count), Field(ge=1, lt=2**63)]
+Real = Annotated[float, BeforeValidator(read_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
@@ -129,8 +129,20 @@ class RolloutConfig(Table):
     lag: Annotated[Whole, Field(le=1)] = _key(0, "0, or 1 to act with the last weights while training.")
 
 
+Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu", "gelu"]
+
+
 class PolicyConfig(Table):
     hidden: Annotated[list[Count], Listed] = _key([64, 64], "Widths of the hidden layers.")
+    activation: Activation | None = _key(
+        None,
+        "Of the hidden layers: `tanh`, `relu`, `leaky_relu`, `elu`, `silu` or `gelu`. "
+        "Unset, `tanh` for PPO without pictures, and otherwise `relu`.",
+    )
+    layer_norm: bool = _key(False, "Normalise each hidden layer before its activation.")
+    critic_only: Annotated[list[str], Listed] = _key(
+        [], "Keys of the observation that only the critic sees. Acting and the export do not need them."
+    )
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
@@ -146,40 +158,9 @@ class PolicyConfig(Table):
     def standard_pixels(self) -> bool:
         return self.normalize_obs and self.normalize_pixels
 
-
-class PpoConfig(Table):
-    epochs: Count = _key(8, "Passes over each horizon.")
-    minibatch: Count = _key(256, "Steps per gradient step; with memory, rounded down to whole sequences.")
-    lr: NonNegative = _key(1e-3, "Adam's learning rate.")
-    anneal_lr: bool = _key(True, "Lower the learning rate in a line, to 0 at `steps`.")
-    gamma: Fraction = _key(0.99, "The discount.")
-    gae_lambda: Fraction = _key(0.95, "GAE's λ.")
-    clip: Positive = _key(0.2, "How far the probability ratio may move from 1.")
-    entropy_coef: NonNegative = _key(0.01, "The weight of the entropy bonus.")
-    value_coef: NonNegative = _key(0.5, "The weight of the value loss, a mean squared error.")
-    max_grad_norm: Positive = _key(0.5, "The gradient is scaled down to this norm.")
-    normalize_reward: bool = _key(True, "Divide rewards by the deviation of the discounted return.")
-    value_target: Literal["gae", "return"] = _key(
-        "gae", "`gae`: advantage plus value. `return`: the discounted return, bootstrapped at the end."
-    )
-
-
-class SacConfig(Table):
-    lr: NonNegative = _key(3e-4, "Adam's learning rate, for the actor, the critics and the temperature.")
-    gamma: Fraction = _key(0.99, "The discount.")
-    tau: Fraction = _key(0.005, "How far the targets move towards the critics at each gradient step.")
-    batch: Count = _key(256, "Transitions per gradient step.")
-    buffer: Count = _key(1_000_000, "Transitions kept.")
-    warmup_steps: Whole = _key(1000, "Steps of uniform actions before training starts.")
-    updates_per_step: Positive = _key(1.0, "Gradient steps per env step.")
-    alpha: NonNegative | Literal["auto"] = _key("auto", "The temperature, or `auto` to learn it.")
-    target_entropy: Real | Literal["auto"] = _key("auto", "`auto` is minus the number of action elements.")
-    reward_scale: Positive = _key(1.0, "Rewards are multiplied by this.")
-
-
-class OacConfig(Table):
-    beta_ub: NonNegative = _key(4.66, "β: the weight of the critics' disagreement in the upper bound.")
-    delta: NonNegative = _key(23.53, "δ: the KL divergence between the exploring and the trained policy.")
+    def hides(self, part: Part) -> bool:
+        """Whether this part of the observation is kept from the actor."""
+        return any(part.is_under(key) for key in self.critic_only)
 
 
 class EvalConfig(Table):
@@ -213,7 +194,7 @@ class Extension(Table):
 
 
 class Config(Table):
-    algo: Literal["ppo", "sac", "oac"] = _key("ppo", "`ppo`, `sac` or `oac`.")
+    algo: str = _key("ppo", "`ppo`, `sac`, `oac`, `dqn`, or your own as `file.py:Class` or `module:Class`.")
     steps: Count = _key(300_000, "Steps to train for, rounded up to whole horizons.")
     seed: Whole = _key(0, "The seed of every random number in the run.")
     init_from: str | None = _key(
@@ -226,13 +207,15 @@ class Config(Table):
     atari: AtariConfig = AtariConfig()
     rollout: RolloutConfig = RolloutConfig()
     policy: PolicyConfig = PolicyConfig()
-    ppo: PpoConfig = PpoConfig()
-    sac: SacConfig = SacConfig()
-    oac: OacConfig = OacConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     learner: LearnerConfig = LearnerConfig()
     inference: InferenceConfig = InferenceConfig()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, table: str) -> Any:
+            """An algorithm's table, which `rollcast_config` adds."""
 
     @cached_property
     def horizon_steps(self) -> int:

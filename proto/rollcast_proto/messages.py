@@ -47,16 +47,12 @@ class Message(Record):
     """The life of the learner that this belongs to; 0 until a worker has heard from it."""
 
 
-_FOR_ENV_SERVERS: dict[str, Any] = dict.fromkeys(["seed", "steps", "env", "atari", "rollout"], True)
-_FOR_REPLICAS: dict[str, Any] = {
-    **_FOR_ENV_SERVERS,
-    **dict.fromkeys(["algo", "policy", "inference", "oac"], True),
-    "sac": {"warmup_steps"},
-}
+_FOR_ENV_SERVERS = {"seed", "steps", "env", "atari", "rollout"}
+_FOR_REPLICAS = _FOR_ENV_SERVERS | {"algo", "policy", "inference"}
 
 
 def worker_settings(config: Config, replica: bool = False) -> Settings:
-    """What a worker needs of `config`.
+    """What a worker needs of `config`, besides the algorithm's tables.
 
     Defaults are left out, so a key that it lacks matters only if it is set.
     """
@@ -128,6 +124,7 @@ class Start(Message):
     settings: Settings
     spec: EnvSpec
     state_size: Index
+    tables: Settings = {}  # for a replica: the algorithm's, which its policy may read
 
     def read_config(self) -> Config:
         """The run's config as far as this worker needs it. The other keys have their defaults."""
@@ -198,6 +195,7 @@ class Fragment(Message):
     frames: list[Array]  # per part [K + T, n, ...]: observation t is frames t to t + K - 1
     finals: list[Array]  # per part [E, ...]: the true last frame at each TERMINATED or TRUNCATED
     masks: Array | None  # [T, n, options] bool
+    next_masks: Array | None  # [T, n, options]: of the observation that each step led to, the true last too
     actions: Array  # [T, n, width] float32
     log_probs: Array  # [T, n] float32
     values: Array  # [T, n] float32
@@ -224,7 +222,8 @@ class Fragment(Message):
 
 class Weights(Message):
     version: Index
-    values: Array  # [size] float32: the policy's state, flattened in order
+    values: Array  # [size] uint8: the bytes of the policy's tensors
+    settings: dict[Name, float] = {}  # by key, those that a schedule or a change has moved
 
 
 class Loaded(Message):

@@ -11,6 +11,7 @@ class Purpose(IntEnum):
     UPDATE = 3
     EVALUATION = 4
     PROBE = 5
+    GLOBALS = 6
 
 
 def stream(seed: int, purpose: Purpose, index: int = 0, counter: int = 0) -> np.random.Generator:

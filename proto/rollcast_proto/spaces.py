@@ -96,6 +96,10 @@ class Part(BaseModel):
         compact = self.kind == "bits" or (self.kind == "image" and self.dtype == "uint8")
         return np.dtype(np.uint8 if compact else np.float32)
 
+    def is_under(self, key: str) -> bool:
+        """Whether `key` names this part, or a space that holds it."""
+        return f"{self.name}.".startswith(f"{key}.")
+
     def stacked_shape(self, frames: int) -> tuple[int, ...]:
         """Frames are joined along the first axis, oldest first."""
         first, *rest = self.wire_shape
@@ -143,6 +147,19 @@ class EnvSpec(BaseModel):
         """The bounds of the continuous columns."""
         pairs = [part.bounds() for part in self.action if not part.discrete]
         return np.concatenate([low for low, _ in pairs]), np.concatenate([high for _, high in pairs])
+
+    def action_span(self) -> tuple[Array, Array]:
+        """The centre of each continuous column, and how far its bounds lie from that.
+
+        A column with an infinite bound has 0 and 1.
+        """
+        if not self.continuous:
+            return np.zeros(0, np.float32), np.ones(0, np.float32)
+        low, high = self.action_bounds()
+        finite = np.isfinite(low) & np.isfinite(high)
+        low = np.where(finite, low, -1)
+        high = np.where(finite, high, 1)
+        return ((high + low) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
 
     def __str__(self) -> str:
         observation, action = (", ".join(map(str, parts)) for parts in (self.observation, self.action))

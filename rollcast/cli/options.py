@@ -47,7 +47,7 @@ Env = Annotated[
 RunPath = Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")]
 Steps = Annotated[str | None, flag("steps", "Steps to train for: 1e6, 1_000_000 or 1M.", "N")]
 Seed = Annotated[str | None, flag("seed", "The run's seed; 0 unless set.", "S")]
-Algo = Annotated[str | None, flag("algo", "The algorithm; ppo unless set.", "ppo|sac|oac")]
+Algo = Annotated[str | None, flag("algo", "The algorithm; ppo unless set.", "ppo|sac|oac|dqn|FILE.py:CLASS")]
 Out = Annotated[Path | None, flag("out", "The run's folder. The same one resumes.", "DIR")]
 ConfigFile = Annotated[Path | None, flag("config", "A TOML or YAML file of settings.", "FILE")]
 Assignments = Annotated[

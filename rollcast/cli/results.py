@@ -64,14 +64,16 @@ def config(
     device: o.Device = o.DeviceName.auto,
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
-    from rollcast.check import resolved_config
+    from rollcast.check import resolve_for_env
     from rollcast_config.settings import to_toml
+    from rollcast_policy.devices import choose_device
 
     settings = gather_settings(
         env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
     )
     result = reserve_stdout()
-    print(to_toml(resolved_config(settings, device)), end="", file=result)
+    resolved, _ = resolve_for_env(settings, choose_device(device).type == "cuda", probe=True)
+    print(to_toml(resolved), end="", file=result)
 
 
 def check(

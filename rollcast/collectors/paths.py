@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from rollcast.algorithms.oac.policy import optimistic_mean
 from rollcast_env_server.making.build import Env
-from rollcast_policy.optimism import optimistic_mean
 from rollcast_proto.packing import pack_reward
 from rollcast_proto.spaces import Array
 

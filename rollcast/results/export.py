@@ -31,16 +31,24 @@ class _Portable(nn.Module):
 
     def __init__(self, saved: SavedPolicy) -> None:
         super().__init__()
-        self.policy, self._spec, self._frames = saved.policy, saved.spec, saved.config.env.frame_stack
-        self.input_names = [_name("observation", part) for part in saved.spec.observation]
+        self.policy = saved.policy
+        self._spec = saved.spec
+        self._frames = saved.config.env.frame_stack
+        self._seen = [part for part in saved.spec.observation if not saved.config.policy.hides(part)]
+        self.input_names = [_name("observation", part) for part in self._seen]
         self.input_names += ["mask"] * saved.spec.masked + ["state"] * bool(saved.policy.state_size)
         self.output_names = [_name("action", part) for part in saved.spec.action]
         self.output_names += ["next_state"] * bool(saved.policy.state_size)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, named = self._spec, dict(zip(self.input_names, inputs, strict=True))
-        observations = [self._to_wire(part, x) for part, x in zip(spec.observation, inputs, strict=False)]
-        actions, state = self.policy.greedy(observations, named.get("mask"), named.get("state"))
+        observations = [
+            self._to_wire(part, named[_name("observation", part)])
+            if part in self._seen
+            else self._blank(part, inputs[0])
+            for part in spec.observation
+        ]
+        actions, _, _, state = self.policy.greedy(observations, named.get("mask"), named.get("state"))
         outputs, next_column = [], {False: 0, True: spec.continuous}
         for part in spec.action:
             first = next_column[part.discrete]
@@ -53,6 +61,8 @@ class _Portable(nn.Module):
         arrays: list[Array] = []
         stack = (self._frames,) if self._frames > 1 else ()
         for part, module in zip(self._spec.observation, self.policy.inputs.parts, strict=True):
+            if part not in self._seen:
+                continue
             shape = (rows, *stack, *part.shape)
             values: Array
             if part.discrete:
@@ -68,6 +78,11 @@ class _Portable(nn.Module):
         if size := self.policy.state_size:
             arrays.append(random.uniform(-1, 1, (rows, size)).astype(np.float32))
         return arrays
+
+    def _blank(self, part: Part, other: Tensor) -> Tensor:
+        """In place of a part that only the critic sees."""
+        shape = (other.shape[0], *part.stacked_shape(self._frames))
+        return torch.zeros(shape, dtype=getattr(torch, part.wire_dtype.name))
 
     def _to_wire(self, part: Part, x: Tensor) -> Tensor:
         if part.channels_last:

@@ -14,6 +14,7 @@ import structlog
 
 from rollcast.local_run import InProcessRun
 from rollcast_config.settings import merge, validate
+from rollcast_learner.storage.arrays import within
 from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoint, Checkpoints, RunState
 from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device, describe_device
@@ -103,7 +104,7 @@ def _repeat(
 
     theirs, ours = _rows(folder / "progress.csv")[first:last], _rows(scratch / "progress.csv")
     episodes = _first_other_episode(folder, scratch, episodes_before, theirs, ours)
-    if episodes is None and np.array_equal(trainer.versions[last], end.arrays[f"versions/{last}"]):
+    if episodes is None and _same_weights(trainer, end):
         return
     figures = (int(a["update"]) for a, b in zip(theirs, ours, strict=False) if _figures(a) != _figures(b))
     update = min(next(figures, last), episodes or last)
@@ -111,6 +112,21 @@ def _repeat(
     verdict.first_differing_update = update
     verdict.differs = "weights" if episodes is None else "episodes"
     verdict.notes = _explanations(end.state, trainer, describe_device(choose_device(device)))
+
+
+def _same_weights(trainer: Trainer, end: Checkpoint) -> bool:
+    ours, prefix = trainer.model.save(), f"weights/{end.state.version}"
+    if end.state.format == 1:
+        return bool(
+            np.array_equal(
+                trainer.versions[end.state.version].view(np.float32),
+                end.arrays[f"versions/{end.state.version}"],
+            )
+        )
+    theirs = within(prefix, end.arrays)
+    return all(
+        np.array_equal(array, theirs.get(name, ())) for name, array in within(prefix, ours.arrays).items()
+    )
 
 
 def _scratch_state(
@@ -128,6 +144,8 @@ def _scratch_state(
         "version": start.state.version if start else 0,
         "log_sizes": {},
         "chunks": chunks,
+        "algorithm": start.state.algorithm if start else {},
+        "format": (start or end).state.format,
     }
     return end.state.model_copy(update=changes)
 
@@ -142,7 +160,7 @@ def _rows(path: Path) -> list[Row]:
 
 
 def _figures(row: Row) -> Row:
-    return {name: value for name, value in row.items() if "second" not in name}
+    return {name: value for name, value in row.items() if value and "second" not in name}
 
 
 def _first_other_episode(

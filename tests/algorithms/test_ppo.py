@@ -1,21 +1,16 @@
-"""GAE, PPO and the distributions, against known answers."""
+"""GAE and PPO, against known answers."""
 
 import numpy as np
 import pytest
 import torch
-from torch.distributions import Categorical, Normal
 
 import rollcast
-from rollcast_learner.algorithms.descent import Descent, Slice
+from rollcast.algorithms.ppo.algorithm import RewardScaler, clipped_objective
+from rollcast_learner.algorithms.descent import Descent
+from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.data.horizon import Horizon
-from rollcast_learner.ppo import RewardScaler, clipped_objective
-from rollcast_policy.networks.distributions import ActionDistribution
-from rollcast_policy.networks.memory import Memory, cut_sequences
-from rollcast_policy.networks.normaliser import RunningMoments
 from rollcast_proto.messages import End
-from rollcast_proto.seeding import Purpose, Streams, env_seed, stream
 from tests.support.envs import env
-from tests.support.inprocess import resolved, settings_for
 
 TINY = ("env.count=4", "rollout.horizon=32")
 
@@ -55,7 +50,7 @@ def test_the_return_target_ignores_lambda_and_the_advantages_do_not(local):
     )
     horizon, gamma = Horizon(run.config, run.spec, run.collect()), run.config.ppo.gamma
     following = np.concatenate([horizon.values[1:], np.full((1, 4), 7.0)])
-    advantages, targets = run.trainer._algorithm._advantages_and_targets(horizon, horizon.values, following)
+    advantages, targets = run.algorithm.advantages_and_targets(horizon, horizon.values, following)
     ahead = np.full(4, 7.0)
     for t in reversed(range(32)):
         ahead = 1 + gamma * ahead * ~horizon.terminated[t]
@@ -116,7 +111,7 @@ def test_lag_1_weighs_each_step_by_the_present_policy_over_the_one_that_acted(lo
         [fragment] = run.collect()
         fragment.rewards = np.array([[1.0], [0.0]])
         fragment.log_probs = fragment.log_probs - np.log(np.float32(likelier))[:, None]
-        figures = run.trainer._algorithm.update(Horizon(run.config, run.spec, [fragment]))
+        figures = run.trainer.model.update(Horizon(run.config, run.spec, [fragment]), {})
         assert figures["policy_loss"] == pytest.approx(-(weights[0] - weights[1]) / 2 / 2**0.5, rel=1e-4)
 
 
@@ -128,75 +123,33 @@ def test_a_minibatch_of_one_step_is_finite(local):
 def test_the_env_gets_the_clipped_action_and_the_loss_the_raw_one(local):
     run = local(env("Reach"), *TINY)
     horizon = Horizon(run.config, run.spec, run.collect())
-    actions, [received] = horizon.actions.reshape(-1, 2), horizon.observations(horizon.reached.reshape(-1, 1))
+    actions, [received] = (
+        horizon.actions.reshape(-1, 2),
+        [part.reshape(-1, 2) for part in horizon.next_observations],
+    )
     assert (actions[:, 0] < 2).any()
     assert np.array_equal(received, np.clip(actions, [2, -10], [4, 0]))
 
 
 def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return(local):
     run = local("CartPole-v1", *TINY, "rollout.lag=1")  # so that two horizons need no update between them
-    scaler, running, seen = RewardScaler(4, 0.9), np.zeros(4), []
+    scaler, running, seen = RewardScaler(4), np.zeros(4), []
     for _ in range(2):
         horizon = Horizon(run.config, run.spec, run.collect())
         for rewards, ends in zip(horizon.rewards, horizon.ends, strict=True):
             seen.append(running * 0.9 + rewards)
             running = seen[-1] * (ends == End.NONE)
-        assert scaler.scale(horizon) == pytest.approx(horizon.rewards / np.std(seen), rel=1e-3)
-
-
-def test_running_moments_match_numpy():
-    data, moments = np.random.default_rng(0).normal(3, 2, (300, 4)), RunningMoments((4,))
-    for batch in np.split(data, [1, 100]):
-        moments.add(batch)
-    assert moments.mean == pytest.approx(data.mean(0), 1e-4) and moments.variance == pytest.approx(
-        data.var(0), 1e-4
-    )
-
-
-def test_each_pixel_is_standardised_by_its_own_statistics(local):
-    run = local(env("Dot"), *TINY, "env.frame_stack=2", "policy.hidden=[8]", "policy.normalize_pixels=true")
-    fragments, inputs = run.collect(), run.trainer.policy.inputs
-    horizon = Horizon(run.config, run.spec, fragments)
-    [seen] = horizon.observations(horizon.seen.reshape(-1, 2))
-    assert inputs([torch.tensor(seen)])[0].numpy() == pytest.approx(seen / 255, abs=1e-6)
-
-    run.trainer.update(fragments, run.points)
-    mean, deviation = (np.tile(figure(seen[:, 3:], 0), (2, 1, 1)) for figure in (np.mean, np.std))
-    assert inputs([torch.tensor(seen)])[0].numpy() == pytest.approx((seen - mean) / deviation, abs=1e-3)
-    assert inputs([torch.full(seen.shape, 1e4)])[0].unique().tolist() == [5]
-
-
-def test_the_distribution_matches_torch_and_samples_what_it_says():
-    _, spec = resolved(settings_for(env("Cue"), "env.kwargs.action=multi_discrete"))
-    _, box = resolved(settings_for(env("Cue"), "env.kwargs.action=box"))
-    distribution = ActionDistribution(
-        type(spec)(family="other", observation=spec.observation, action=spec.action + box.action), 0.5
-    )
-    random = np.random.default_rng(0)
-    heads = np.repeat(random.standard_normal((1, 11), np.float32), 20_000, 0)
-    masks = np.repeat([[1, 1, 1, 0, 1, 1, 1, 0, 1]], 20_000, 0).astype(bool)
-    distribution.draw_noise(random, noise := np.empty_like(heads))
-    actions = distribution.sample(*map(torch.tensor, (heads, masks, noise))).detach().numpy()
-    log_probs, entropy = distribution.evaluate(*map(torch.tensor, (heads, masks, actions)))
-    logits = torch.tensor(np.where(masks[0], heads[0, 2:], -np.inf)).split([2, 3, 2, 2])
-    parts = [Normal(torch.tensor(mean), 0.5) for mean in heads[0, :2]] + [
-        Categorical(logits=part) for part in logits
-    ]
-    expected = sum(
-        part.log_prob(torch.tensor(column)) for part, column in zip(parts, actions.T, strict=True)
-    ).numpy()
-    assert log_probs.detach().numpy() == pytest.approx(expected, abs=1e-4)
-    assert entropy.item() == pytest.approx(sum(part.entropy() for part in parts).item(), abs=1e-4)
-    assert np.bincount(actions[:, 3].astype(int)) / 20_000 == pytest.approx(parts[3].probs.numpy(), abs=0.01)
-    assert actions[:, :2].std(0) == pytest.approx(0.5, abs=0.01)
+        assert scaler.scale(horizon, 0.9) == pytest.approx(horizon.rewards / np.std(seen), rel=1e-3)
 
 
 def test_adam_with_clipping_matches_torch():
     ours, theirs = (torch.linspace(-2, 2, 7).requires_grad_() for _ in range(2))
-    descent = Descent(lambda: ((ours**4).sum(), [ours.sum()]), 1, [ours], 1e-5)
+    optimiser = rollcast.Optimiser(ours, epsilon=1e-5)
+    optimiser.start({"ours": ours})
+    descent = Descent(optimiser, Metrics(ours.device), logged=[])
     reference = torch.optim.Adam([theirs], 0.1, eps=1e-5)
     for _ in range(30):
-        descent.step([Slice(1, [])], 0.1, max_norm=0.5)
+        descent.step(lambda _: (ours**4).sum(), [rollcast.Batch()], 0.1, max_norm=0.5)
         reference.zero_grad()
         (theirs**4).sum().backward()
         torch.nn.utils.clip_grad_norm_([theirs], 0.5)
@@ -204,33 +157,20 @@ def test_adam_with_clipping_matches_torch():
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
-@pytest.mark.parametrize("chance", [0.0, 0.05, 0.7])
-def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
-    torch.manual_seed(0)
-    memory, x = Memory(kind, 3, 4), torch.randn(40, 5, 3)
-    cleared = np.random.default_rng(0).random((40, 5)) < [0, chance, chance, chance, chance]
-    first = state = torch.randn(5, memory.state_size)
-    outputs = []
-    for t in range(40):
-        output, state = memory(x[t], state)
-        state = state * torch.tensor(~cleared[t])[:, None]
-        outputs.append(output)
-    pieces = cut_sequences(cleared, torch.device("cpu"))
-    torch.testing.assert_close(
-        memory.unroll(x.flatten(0, 1), first, pieces), torch.cat(outputs), atol=1e-5, rtol=1e-4
-    )
-    assert sum(rows.numel() for rows in pieces.rows) <= 4 * cleared.size
+def test_target_kl_ends_an_update_early(local):
+    rows = [
+        local("CartPole-v1", *TINY, "ppo.lr=0.03", "ppo.minibatch=32", f"ppo.target_kl={kl}").update()
+        for kl in (1e-3, 100)
+    ]
+    assert rows[0]["epochs"] < rows[1]["epochs"] == 10
+    assert rows[0]["approx_kl"] < rows[1]["approx_kl"]
 
 
-def test_seeds_and_streams():
-    one, two = (
-        [env_seed(seed, 16, index, step) for index in range(16) for step in range(2000)] for seed in (1, 2)
+def test_schedules_reach_the_compiled_loss_and_follow_the_run(local):
+    settings = ("CartPole-v1", *TINY, "steps=512", "ppo.minibatch=32")
+    run = local(
+        *settings, "ppo.lr={start=0.01,end=0.002,fraction=0.5}", "ppo.clip={start=100,end=0,fraction=0.5}"
     )
-    assert len({*one, *two}) == 64_000 and max(one) < 2**31
-    streams = Streams(3, Purpose.ACTIONS)
-    for index, counter in [(0, 0), (2, 9), (0, 0)]:
-        assert np.array_equal(
-            streams.at(index, counter).random(3, "f"),
-            stream(3, Purpose.ACTIONS, index, counter).random(3, "f"),
-        )
+    rows = [run.update() for _ in range(4)]
+    assert [row["lr"] for row in rows] == pytest.approx([0.01, 0.006, 0.002, 0.002])
+    assert [row["clip_fraction"] > 0.5 for row in rows] == [False, False, True, True]

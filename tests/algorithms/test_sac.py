@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rollcast
 from benchmarks import runs
-from rollcast_policy.optimism import optimistic_mean, upper_bound_gradient
+from rollcast.algorithms.oac.policy import optimistic_mean, upper_bound_gradient
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
@@ -72,11 +72,9 @@ def test_a_time_limit_is_bootstrapped_and_a_terminal_state_is_not(local, truncat
 def test_warm_up_and_policy_share_one_scale_and_learn(local):
     run = local(env("Reach"), *QUICK, "steps=1600", "sac.warmup_steps=512", "sac.gamma=0.5")
     run.finish()
-    rows = run.trainer._algorithm.buffer.rows(np.arange(1600))
-    assert rows["reached0"] == pytest.approx(
-        [3, -5] + [1, 5] * rows["actions"], abs=1e-5
-    )  # true last ones too
-    assert rows["actions"][:512].std(0) == pytest.approx(3**-0.5, abs=0.05)
+    rows = run.algorithm.buffer.batch(np.arange(1600), gamma=1)
+    assert rows.next_observations[0] == pytest.approx(rows.actions, abs=1e-5)  # true last ones too
+    assert rows.actions[:512].std(0) == pytest.approx(np.array([1, 5]) * 3**-0.5, rel=0.1)
     assert rollcast.load(run.out).act(np.array([3.5, -2]))[0] == pytest.approx([3.5, -2], abs=0.4)
 
 
@@ -96,7 +94,7 @@ def test_refusals(local, task, reason):
 
 def test_the_buffers_memory_is_stated(local, capsys):
     local("Pendulum-v1", "algo=sac")
-    assert "replay buffer  transitions=1000000  memory=33.0 MB" in capsys.readouterr().err
+    assert "replay buffer  transitions=1000000  memory=45.0 MB" in capsys.readouterr().err
 
 
 def test_evaluation_feeds_nothing_back(local, tmp_path):

@@ -96,6 +96,7 @@ def test_plot(cartpole, local, tmp_path):
         TASKS["image"],
         TASKS["standard_image"],
         TASKS["recurrent"],
+        TASKS["dqn"],
         TASKS["sac"],
         (
             env("Cue"),

@@ -5,8 +5,9 @@ import os
 import pytest
 
 from rollcast.run_settings import gather_settings, parse_duration
+from rollcast_config.files import MAX_FILE_BYTES, read_settings
 from rollcast_config.resolve import resolve
-from rollcast_config.settings import MAX_FILE_BYTES, read_settings, to_toml
+from rollcast_config.settings import to_toml
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import rollcast
 from tests.support.envs import env

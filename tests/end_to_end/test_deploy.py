@@ -18,7 +18,7 @@ import yaml
 from benchmarks import runs
 from benchmarks.hosts import Hosts, why_no_hosts
 from benchmarks.runs import ROOT
-from rollcast_config.settings import read_settings
+from rollcast_config.files import read_settings
 from rollcast_runtime.runfolder import read_json
 from tests.support.cluster import get
 

@@ -231,7 +231,7 @@ def test_a_damaged_old_chunk_can_be_left_out(tmp_path):
     with pytest.raises(RollcastError, match=r"checkpoint\.accept_damage=true"):
         LocalRun(tmp_path, *settings)
     run = LocalRun(tmp_path, *settings, "checkpoint.accept_damage=true")
-    assert len(run.trainer._algorithm.buffer) == 7 * 128
+    assert len(run.trainer.model.runner.buffer) == 7 * 128
     assert "128 transitions" in run.finish(1)["inexact_reasons"][0]
     assert LocalRun(tmp_path, *settings).finish()["status"] == "finished"
 

@@ -20,8 +20,9 @@ from rollcast.check import check_env
 from rollcast.launch.children import reserved_port
 from rollcast.results.export import export_onnx
 from rollcast.run_settings import gather_settings
-from rollcast_config.resolve import resume
-from rollcast_config.settings import read_settings, to_toml, validate
+from rollcast_config.files import read_settings
+from rollcast_config.resume import resume
+from rollcast_config.settings import to_toml, validate
 from rollcast_env_server.making.build import build_env
 from rollcast_env_server.supervision.probing import PROBE_SEED
 from rollcast_proto.errors import UsageError

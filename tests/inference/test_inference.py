@@ -7,7 +7,6 @@ import torch
 from benchmarks import runs
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
-from rollcast_proto.messages import Weights
 from tests.support.inprocess import LocalRun
 from tests.support.tasks import TASKS, arguments
 
@@ -16,9 +15,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 def answers(run, requests, device, lanes):
     engine, batcher = Engine(run.start, torch.device(device), lanes), Batcher(run.config.inference.slots)
-    engine.load(
-        Weights(version=run.trainer.state.version, values=run.trainer.versions[run.trainer.state.version])
-    )
+    engine.load(run.trainer.weights()[run.trainer.state.version])
     for request in requests:
         batcher.add(Waiting(b"", request, 0))
     replies = sorted(

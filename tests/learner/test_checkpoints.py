@@ -8,7 +8,7 @@ import pytest
 
 import rollcast
 from benchmarks import runs
-from rollcast_config.settings import read_settings
+from rollcast_config.files import read_settings
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.runfolder import read_json
 from tests.support.inprocess import LocalRun
@@ -33,6 +33,7 @@ ATARI = (
         TASKS["standard_image"],
         TASKS["recurrent"],
         TASKS["sac"],
+        TASKS["dqn"],
         pytest.param(ATARI, marks=pytest.mark.long),
     ],
 )

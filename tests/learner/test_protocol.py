@@ -31,7 +31,8 @@ def fragment(grant, rewards, horizon):
     zeros = np.zeros((LENGTH, 1), np.float32)
     return m.Fragment(
         incarnation=grant.incarnation, group=grant.group, lease=grant.lease, horizon=horizon,
-        frames=[np.zeros((LENGTH + 1, 1, 4), np.float32)], finals=[np.zeros((0, 4), np.float32)], masks=None,
+        frames=[np.zeros((LENGTH + 1, 1, 4), np.float32)], finals=[np.zeros((0, 4), np.float32)],
+        masks=None, next_masks=None,
         actions=zeros[..., None], log_probs=zeros, values=zeros, rewards=np.array(rewards, float)[:, None],
         ends=zeros.astype(np.uint8), active=zeros == 0, first_state=None, last_state=None, final_states=None,
         seeds=np.zeros(1, np.int64), ages=np.array([(horizon + 1) * LENGTH]),
@@ -65,7 +66,8 @@ class World:
 
     def versions(self, newest):
         return {
-            v: np.zeros(1, np.float32) for v in range(max(0, newest - self.config.rollout.lag), newest + 1)
+            v: m.Weights(version=v, values=np.zeros(1, np.uint8))
+            for v in range(max(0, newest - self.config.rollout.lag), newest + 1)
         }
 
     def join(self, kind):
@@ -283,7 +285,7 @@ def test_a_server_with_another_env_is_turned_away(change, words):
 
 def test_a_mixed_fleet_is_allowed_but_not_exact():
     learner = Coordinator(1, BASE, Pedigree(spec=SPEC), (1, 1), 0)
-    learner.begin(BASE, SPEC, 0, {0: np.zeros(1)}, [None] * GROUPS, 0)
+    learner.begin(BASE, SPEC, 0, {0: m.Weights(version=0, values=np.zeros(1))}, [None] * GROUPS, 0)
     for peer in (b"avx2", b"avx512"):
         learner.receive(peer, m.ReplicaHello(name="", address="", cuda=False), 0)
         learner.receive(peer, m.Ready(incarnation=1, probe=peer.decode()), 0)

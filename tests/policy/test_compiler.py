@@ -37,6 +37,15 @@ FUNCTIONS = {
     "softmax": lambda x: x.log_softmax(0).gather(1, x.argmax(1, keepdim=True)),
     "pieces": lambda x: torch.cat([x[:, 1:3], *x.chunk(2, 1)[::-1], functional.pad(x, (1, 2))], 1),
     "indices": lambda x: x.index_select(1, torch.tensor([3, 0, 3])).T.unsqueeze(1).expand(-1, 2, -1),
+    "smooth": lambda x: (
+        functional.elu(x) + functional.silu(x) * functional.gelu(x) + functional.leaky_relu(x)
+    ),
+    "layer norm": lambda x: functional.layer_norm(x, (4,), x[0].detach() + x.sum(0), x.mean(0)),
+    "losses": lambda x: (
+        functional.huber_loss(x, x.tanh() / 2) + functional.mse_loss(x, x * x, reduction="none")
+    ),
+    "bounds": lambda x: x.clamp(x.detach().mean() - 0.5, x.detach().mean() + 0.5) * (x != 0) + x.softmax(1),
+    "transposes": lambda x: (x * x + 1).rsqrt().view(2, 3, 4).transpose(0, 2) + x.detach().amax(0).mean(),
     "in place": lambda x: (x * 2).add_(1).relu_(),
 }
 
@@ -95,12 +104,26 @@ def test_new_weights_are_followed(frozen):
 
 MIXED = (env("Cue"), *SMALL, "env.kwargs.action=mixed", "env.kwargs.observation=nested")
 RAGGED = (env("Cue"), *SMALL, "env.kwargs.action=multi_discrete")
+SCHEDULED = (
+    *TASKS["discrete"],
+    "ppo.clip={start=0.2,end=0}",
+    "ppo.entropy_coef={start=0.1,end=0}",
+    "policy.activation=gelu",
+    "policy.layer_norm=true",
+)
 USERS = ("CartPole-v1", *SMALL, f"policy.factory={network('sound')}")
 
 
 @pytest.mark.parametrize(
     "task",
-    [*(TASKS[name] for name in ("discrete", "continuous", "sac")), ("Taxi-v4", *SMALL), MIXED, RAGGED, USERS],
+    [
+        *(TASKS[name] for name in ("discrete", "continuous", "sac", "dqn")),
+        ("Taxi-v4", *SMALL),
+        MIXED,
+        RAGGED,
+        USERS,
+        SCHEDULED,
+    ],
 )
 def test_the_algorithms_are_compiled_and_have_torchs_gradients(local, monkeypatch, task):
     bind, compared = Program.bind, []
@@ -120,7 +143,7 @@ def test_the_algorithms_are_compiled_and_have_torchs_gradients(local, monkeypatc
     monkeypatch.setattr(Program, "bind", checked_bind)
     local(*task, "steps=512", "ppo.lr=0.01").finish()
     assert {trains for trains, _ in compared} == {False, True}
-    assert all(compiled for _, compiled in compared) or task is USERS
+    assert all(compiled for _, compiled in compared)
 
 
 @pytest.mark.parametrize("name", ["continuous", "image", "recurrent", "sac"])
@@ -128,7 +151,9 @@ def test_slices_change_only_the_rounding(local, name):
     whole, sliced = (local(*TASKS[name], "steps=384", f"learner.threads={n}") for n in (1, 3))
     whole.finish()
     sliced.finish()
-    assert sliced.trainer.versions[3] == pytest.approx(whole.trainer.versions[3], abs=2e-4)
+    assert sliced.trainer.versions[3].view("f") == pytest.approx(
+        whole.trainer.versions[3].view("f"), abs=2e-4
+    )
 
 
 def test_helpers_change_no_bit(local, monkeypatch):

@@ -343,3 +343,25 @@ class OneStep(Base):
 
     def __init__(self, truncates):
         self.truncates = truncates
+
+
+class Secret(Base):
+    observation_space = Dict(seen=Box(-1, 1, (1,)), secret=Dict(a=Box(-1, 1, (2,))))
+    action_space = Box(-1, 1, (1,))
+
+    def observe(self):
+        values = self.np_random.uniform(-1, 1, 3).astype(np.float32)
+        return {"seen": values[:1], "secret": {"a": values[1:]}}
+
+
+class Forbidden(Base):
+    """Action 1 pays 1, but only an episode's first step allows it. A time limit ends the second."""
+
+    length = 2
+    truncates = True
+
+    def advance(self, action):
+        return float(action)
+
+    def info(self):
+        return {"action_mask": np.array([True, self.t == 0])}

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from rollcast.agent import env_for, load
+from rollcast.check import resolve_for_env
 from rollcast.local_run import InProcessRun
 from rollcast.results.evaluation import Match
-from rollcast_config.resolve import resolve, resume
-from rollcast_config.settings import check_settings, merge, parse_assignment, validate
-from rollcast_env_server.supervision.inspection import inspect_env
+from rollcast_config.assignments import parse_assignment
+from rollcast_config.resume import resume
+from rollcast_config.settings import check_settings, merge, validate
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoints, RunState
 from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device, describe_device
-from rollcast_policy.saved import with_inherited_network
 from rollcast_runtime.runfolder import RunFolder, read_json
 
 
@@ -24,10 +24,7 @@ def settings_for(env, /, *assignments, **tables):
 
 
 def resolved(settings):
-    settings = with_inherited_network(settings)
-    asked = validate(settings)
-    report = inspect_env(asked.env, asked.atari, probe=False)
-    return resolve(settings, report.spec, cuda=False, generators=report.generators), report.spec
+    return resolve_for_env(settings, cuda=False, probe=False)
 
 
 class LocalRun(InProcessRun):
@@ -50,6 +47,10 @@ class LocalRun(InProcessRun):
             )
             arrays = None
         super().__init__(Trainer(folder, state, arrays, self.device), self.device)
+
+    @property
+    def algorithm(self):
+        return self.trainer.model.runner.algorithm
 
     def finish(self, updates=None):
         """Train to the end, or for some more `updates`, and give the summary."""

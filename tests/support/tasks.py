@@ -15,6 +15,15 @@ TASKS = {
     "vector": ("CartPole-v1", *SMALL, "env.vector=true", "learner.threads=3"),
     "lag": ("CartPole-v1", *SMALL, "rollout.lag=1"),
     "sac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=sac", "sac.buffer=1500"),
+    "dqn": (
+        env("Recall"),
+        *SMALL,
+        *(setting.replace("sac.", "dqn.") for setting in OFF_POLICY),
+        "algo=dqn",
+        "dqn.buffer=1500",
+        "dqn.target_every=7",
+        "env.frame_stack=2",
+    ),
     "oac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=oac"),
 }
 

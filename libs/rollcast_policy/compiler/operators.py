@@ -30,6 +30,10 @@ class Emitter:
         names = [self.typed(operand, self.result.dtype) for operand in operands]
         return self.graph.node(kind, *names, **attributes)
 
+    def with_result(self, result: Tensor) -> "Emitter":
+        """For an operation with several results, all of this one's dtype."""
+        return Emitter(self.graph, self.name_of, result)
+
     def typed(self, operand: Operand, dtype: torch.dtype) -> str:
         if isinstance(operand, str):
             return operand
@@ -90,23 +94,23 @@ OPERATORS.update({name: _comparison(kind) for name, kind in _COMPARISONS.items()
 # Arithmetic
 
 
-def _scaled(emit: Emitter, x: Operand, factor: float) -> Operand:
+def scaled(emit: Emitter, x: Operand, factor: float) -> Operand:
     return x if factor == 1 else emit("Mul", x, factor)
 
 
 @translates("add")
 def _add(emit: Emitter, a: Tensor, b: Operand, alpha: float = 1) -> str:
-    return emit("Add", a, _scaled(emit, b, alpha))
+    return emit("Add", a, scaled(emit, b, alpha))
 
 
 @translates("sub")
 def _sub(emit: Emitter, a: Tensor, b: Operand, alpha: float = 1) -> str:
-    return emit("Sub", a, _scaled(emit, b, alpha))
+    return emit("Sub", a, scaled(emit, b, alpha))
 
 
 @translates("rsub")
 def _rsub(emit: Emitter, a: Tensor, b: Operand, alpha: float = 1) -> str:
-    return emit("Sub", b, _scaled(emit, a, alpha))
+    return emit("Sub", b, scaled(emit, a, alpha))
 
 
 @translates("pow")
@@ -116,11 +120,22 @@ def _pow(emit: Emitter, x: Operand, exponent: Operand) -> str:
     return emit("Pow", x, exponent)
 
 
-@translates("clamp")
-def _clamp(emit: Emitter, x: Tensor, min: float | None = None, max: float | None = None) -> str:
-    if isinstance(min, Tensor) or isinstance(max, Tensor):
-        raise Unsupported("clamp between tensors")
-    return emit("Clip", x, "" if min is None else min, "" if max is None else max)
+@translates("clamp", "clamp_min")
+def _clamp(emit: Emitter, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> str:
+    if not (isinstance(min, Tensor) or isinstance(max, Tensor)):
+        return emit("Clip", x, "" if min is None else min, "" if max is None else max)
+    raised = x if min is None else emit("Max", x, min)
+    return emit("Identity", raised) if max is None else emit("Min", raised, max)
+
+
+@translates("ne")
+def _ne(emit: Emitter, a: Tensor, b: Tensor | float) -> str:
+    return emit("Not", _comparison("Equal")(emit, a, b))
+
+
+@translates("rsqrt")
+def _rsqrt(emit: Emitter, x: Tensor) -> str:
+    return emit("Reciprocal", emit("Sqrt", x))
 
 
 @translates("where")
@@ -131,33 +146,6 @@ def _where(emit: Emitter, condition: Tensor, a: Operand, b: Operand) -> str:
 @translates("masked_fill")
 def _masked_fill(emit: Emitter, x: Tensor, mask: Tensor, value: Operand) -> str:
     return _where(emit, mask, value, x)
-
-
-@translates("softplus")
-def _softplus(emit: Emitter, x: Tensor) -> str:
-    return emit("Softplus", x)
-
-
-@translates("softplus_backward")
-def _softplus_backward(emit: Emitter, gradient: Tensor, x: Tensor, beta: float, threshold: float) -> str:
-    return emit("Mul", gradient, emit("Sigmoid", _scaled(emit, x, beta)))
-
-
-@translates("tanh_backward")
-def _tanh_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
-    return emit("Mul", gradient, emit("Sub", 1, emit("Mul", y, y)))
-
-
-@translates("sigmoid_backward")
-def _sigmoid_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
-    return emit("Mul", gradient, emit("Mul", y, emit("Sub", 1, y)))
-
-
-@translates("threshold_backward")
-def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: float) -> str:
-    # This ramp is 0 up to the threshold, and 1 for every normal number past it. `Where` is far slower.
-    passed = emit("HardSigmoid", emit("Sub", x, threshold) if threshold else x, alpha=2.0**126, beta=0.0)
-    return emit("Mul", gradient, passed)
 
 
 # Products and sums
@@ -227,20 +215,14 @@ def _mean(emit: Emitter, x: Tensor, dim: Sequence[int] | None = None, keepdim: b
     return emit("ReduceMean", x, emit.graph.integers(dim or list(range(x.ndim))), keepdims=keepdim)
 
 
+@translates("amax")
+def _amax(emit: Emitter, x: Tensor, dim: Sequence[int], keepdim: bool = False) -> str:
+    return emit("ReduceMax", x, emit.graph.integers(dim or list(range(x.ndim))), keepdims=keepdim)
+
+
 @translates("argmax")
 def _argmax(emit: Emitter, x: Tensor, dim: int, keepdim: bool = False) -> str:
     return emit("ArgMax", emit.name_of(x), axis=dim, keepdims=keepdim)
-
-
-@translates("_log_softmax")
-def _log_softmax(emit: Emitter, x: Tensor, dim: int, half_to_float: bool) -> str:
-    return emit("LogSoftmax", x, axis=dim)
-
-
-@translates("_log_softmax_backward_data")
-def _log_softmax_backward(emit: Emitter, gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> str:
-    total = emit("ReduceSum", gradient, emit.graph.integers([dim]), keepdims=True)
-    return emit("Sub", gradient, emit("Mul", emit("Exp", y), total))
 
 
 # Shapes and indices
@@ -274,6 +256,13 @@ def _permute(emit: Emitter, x: Tensor, dims: Sequence[int]) -> str:
 @translates("t")
 def _t(emit: Emitter, x: Tensor) -> str:
     return _permute(emit, x, range(x.ndim)[::-1])
+
+
+@translates("transpose")
+def _transpose(emit: Emitter, x: Tensor, first: int, second: int) -> str:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return _permute(emit, x, order)
 
 
 @translates("slice")

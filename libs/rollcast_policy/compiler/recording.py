@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rollcast_policy.compiler import layers  # noqa: F401  (it adds to OPERATORS)
 from rollcast_policy.compiler.graph import ELEMENT_TYPES, Graph, Unsupported
 from rollcast_policy.compiler.operators import OPERATORS, Emitter
 
@@ -80,7 +81,8 @@ class Recording(TorchDispatchMode):
                 raise Unsupported("a change to a tensor from outside")
             self._names.update(dict.fromkeys(map(id, self._views[_storage(result)])))
         for tensor, name in [(result, names)] if isinstance(names, str) else zip(result, names, strict=True):
-            self._remember(tensor, name)
+            if tensor is not None:  # a gradient that nothing asked for
+                self._remember(tensor, name)
 
     def _remember(self, tensor: Tensor, name: str) -> None:
         if tensor.dtype not in ELEMENT_TYPES or not tensor.numel():

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_proto.spaces import EnvSpec
 
 _MASKED = -1e30  # finite, so that 0 × it is 0 in the entropy
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -33,25 +33,29 @@ class ActionDistribution(nn.Module):
         self._grid = np.where(options < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + options, -1)
         self._ragged = bool((self._grid < 0).any())
         self.register_buffer("grid", torch.from_numpy(self._grid % (sizes.sum() + 1)), persistent=False)
-        centre, reach = _centre_and_reach(spec) if scaled and self._means else (np.zeros(1), np.ones(1))
+        centre, reach = spec.action_span() if scaled and self._means else (np.zeros(1), np.ones(1))
+        centre = np.where(reach > 0, centre, 0)  # a column with one possible value is left as it is
+        reach = np.where(reach > 0, reach, 1)
         self._scaled = bool(centre.any() or (reach != 1).any())
         self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32), persistent=False)
         self.register_buffer("reach", torch.tensor(reach, dtype=torch.float32), persistent=False)
 
     def evaluate(self, heads: Tensor, masks: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities [B] of `actions`, and the mean entropy."""
+        """The log-probabilities [B] of `actions`, and the entropies [B]."""
         terms = []
         if self.log_std is not None:
             values = actions[:, : self._means]
             unit = (values - self.centre) / self.reach if self._scaled else values
             z = (unit - heads[:, : self._means]) * torch.exp(-self.log_std)
             constant = self.log_std.sum() + self._means * _HALF_LOG_2PI
-            terms.append((-0.5 * (z * z).sum(1) - constant, constant + 0.5 * self._means))
+            terms.append(
+                (-0.5 * (z * z).sum(1) - constant, (constant + 0.5 * self._means).expand(len(heads)))
+            )
         if self._grid.size:
             # Options go on the first axis, where softmax is vectorised over the batch.
             log_p = self._logits(heads, masks).permute(2, 1, 0).contiguous().log_softmax(0)
             chosen = log_p.gather(0, actions[:, self._means :].T.long().unsqueeze(0))
-            terms.append((chosen.sum((0, 1)), (log_p.exp() * log_p).sum() / -len(heads)))
+            terms.append((chosen.sum((0, 1)), -(log_p.exp() * log_p).sum((0, 1))))
         return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
 
     def mode(self, heads: Tensor, masks: Tensor | None) -> Tensor:
@@ -62,14 +66,6 @@ class ActionDistribution(nn.Module):
         if self._grid.size:
             columns.append(self._logits(heads, masks).argmax(2).float())
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
-
-    def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
-        """Fill `noise` [B, width]: normal for each mean, and Gumbel for each logit."""
-        rows, means = len(noise), self._means
-        if means < self.width:
-            noise[:, means:] = random.gumbel(size=(rows, self.width - means))
-        if means:
-            noise[:, :means] = random.standard_normal((rows, means), np.float32)
 
     def sample(self, heads: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
         """Actions [B, width]. The likeliest option under Gumbel noise is a sample of the categorical."""
@@ -86,10 +82,3 @@ class ActionDistribution(nn.Module):
         if self._ragged:
             logits = nn.functional.pad(logits, (0, 1), value=_MASKED).index_select(1, self.grid.flatten())
         return logits.reshape(-1, *self._grid.shape)
-
-
-def _centre_and_reach(spec: EnvSpec) -> tuple[Array, Array]:
-    low, high = spec.action_bounds()
-    spanned = np.isfinite(low) & np.isfinite(high) & (high > low)
-    low, high = np.where(spanned, low, -1), np.where(spanned, high, 1)
-    return (high + low) / 2, (high - low) / 2

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -126,11 +127,16 @@ class _FloatConvolutions(_Convolutions):
 class Encoder(nn.Module):
     """Convolves each picture, and joins the results with the other parts into [B, width]."""
 
-    def __init__(self, config: Config, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(
+        self, config: Config, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]], seen: Sequence[int]
+    ) -> None:
+        """`seen` are the places of the parts that it reads."""
         super().__init__()
         self.parts = nn.ModuleList()
         self.width = 0
-        for part, shape in zip(spec.observation, shapes, strict=True):
+        self._seen = seen
+        for place in seen:
+            part, shape = parts[place], shapes[place]
             encode: nn.Module = nn.Flatten()
             if part.kind == "image":
                 encode = _Convolutions(shape)
@@ -138,10 +144,10 @@ class Encoder(nn.Module):
                 encode = _FloatConvolutions(part, config.env.frame_stack)
             self.parts.append(encode)
             self.width += encode.width if isinstance(encode, _Convolutions) else math.prod(shape)
-        self._already_flat = len(shapes) == len(shapes[0]) == 1
+        self._already_flat = len(seen) == len(shapes[seen[0]]) == 1
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if self._already_flat:
-            return inputs[0]
-        features: list[Tensor] = [encode(x) for encode, x in zip(self.parts, inputs, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
+            return inputs[self._seen[0]]
+        features = [encode(inputs[place]) for encode, place in zip(self.parts, self._seen, strict=True)]
+        return cast(Tensor, features[0] if len(features) == 1 else torch.cat(features, 1))

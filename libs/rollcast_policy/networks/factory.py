@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.networks.encoders import Encoder
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.spaces import Part
 from rollcast_runtime.usercode import load_object
 
 _CONTRACT = (
@@ -23,27 +22,18 @@ _ONE_AT_A_TIME = threading.Lock()
 """The learner's threads share a module, and its `forward` may keep things on `self`."""
 
 
-def build_encoder(
-    config: Config, spec: EnvSpec, shapes: Sequence[tuple[int, ...]]
-) -> "Encoder | UserEncoder":
-    factory = config.policy.factory
-    return (
-        UserEncoder(factory, spec, shapes, config.policy.standard_pixels)
-        if factory
-        else Encoder(config, spec, shapes)
-    )
-
-
 class UserEncoder(nn.Module):
     def __init__(
-        self, reference: str, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool
+        self, config: Config, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]], seen: Sequence[int]
     ) -> None:
+        """`seen` are the places of the parts that it reads."""
         super().__init__()
-        self._reference = reference
-        self._names = [part.name for part in spec.observation] if spec.observation[0].path else None
-        factory = load_object(reference, "policy.factory")
+        self._reference = str(config.policy.factory)
+        self._seen = seen
+        self._names = [parts[place].name for place in seen] if parts[0].path else None
+        factory = load_object(self._reference, "policy.factory")
         try:
-            module = factory(self._space(spec, shapes, standard_pixels))
+            module = factory(self._space(parts, shapes, config.policy.standard_pixels))
         except Exception:
             raise self._broken(f"raised:\n{traceback.format_exc()}") from None
         if not isinstance(module, nn.Module):
@@ -52,16 +42,16 @@ class UserEncoder(nn.Module):
         self.width = self._check(shapes)
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
-        plain = [x.contiguous() for x in inputs]  # so that the module may call `view`
+        plain = [inputs[place].contiguous() for place in self._seen]  # so that the module may call `view`
         with _ONE_AT_A_TIME:
             return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
 
-    def _space(self, spec: EnvSpec, shapes: Sequence[tuple[int, ...]], standard_pixels: bool) -> Any:
+    def _space(self, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]], standard_pixels: bool) -> Any:
         from gymnasium import spaces
 
         unbounded = ("vector", "image") if standard_pixels else ("vector",)
-        bounds = [(-np.inf, np.inf) if part.kind in unbounded else (0.0, 1.0) for part in spec.observation]
-        boxes = [spaces.Box(low, high, shape) for (low, high), shape in zip(bounds, shapes, strict=True)]
+        bounds = [(-np.inf, np.inf) if part.kind in unbounded else (0.0, 1.0) for part in parts]
+        boxes = [spaces.Box(*bounds[place], shapes[place]) for place in self._seen]
         return spaces.Dict(dict(zip(self._names, boxes, strict=True))) if self._names else boxes[0]
 
     def _check(self, shapes: Sequence[tuple[int, ...]]) -> int:
@@ -72,7 +62,7 @@ class UserEncoder(nn.Module):
             with torch.no_grad():
                 first, again, beside_others = self(batch), self(batch), self(mixed)
         except Exception:
-            given = ", ".join(str([3, *shape]) for shape in shapes)
+            given = ", ".join(str([3, *shapes[place]]) for place in self._seen)
             raise self._broken(
                 f"built a module that raised on input {given}:\n{traceback.format_exc()}"
             ) from None

@@ -1,33 +1,54 @@
-"""Dense layers with their activation built in."""
+"""Dense layers with their normalisation and activation built in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Activation = Literal["tanh", "relu", "none"]
+from rollcast_proto.config import Activation, PolicyConfig
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh_,
+    "relu": torch.relu_,
+    "leaky_relu": functional.leaky_relu,
+    "elu": functional.elu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+}
 
 
 class Dense(nn.Module):
-    """`gain` scales the orthogonal weights that PPO starts it with."""
+    """It starts as `nn.Linear` does. `gain` scales the orthogonal weights that PPO gives it instead."""
 
-    def __init__(self, inputs: int, outputs: int, activation: Activation, gain: float = math.sqrt(2)) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        activation: Activation | None = None,
+        layer_norm: bool = False,
+        gain: float = math.sqrt(2),
+    ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
-        self.bias = nn.Parameter(torch.zeros(outputs))
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+        self.norm = nn.LayerNorm(outputs) if layer_norm else None
         self.activation = activation
         self.gain = gain
 
     def forward(self, x: Tensor) -> Tensor:
         y = functional.linear(x, self.weight, self.bias)
-        if self.activation == "none":
-            return y
-        return y.tanh_() if self.activation == "tanh" else y.relu_()
+        if self.norm is not None:
+            y = self.norm(y)
+        return y if self.activation is None else _ACTIVATIONS[self.activation](y)
 
 
-def mlp(widths: Sequence[int], activation: Activation) -> nn.Sequential:
-    return nn.Sequential(*(Dense(inputs, outputs, activation) for inputs, outputs in pairwise(widths)))
+def hidden_layers(settings: PolicyConfig, inputs: int, usual: Activation) -> nn.Sequential:
+    """`usual` is the activation if `policy.activation` is unset."""
+    widths = pairwise([inputs, *settings.hidden])
+    return nn.Sequential(
+        *(Dense(*pair, settings.activation or usual, settings.layer_norm) for pair in widths)
+    )

@@ -1,5 +1,7 @@
 """Running statistics, kept by the learner, and the frozen scaling that travels with the weights."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,7 +16,9 @@ class RunningMoments:
     """A mean and a variance, merged batch by batch in float64 (Chan et al. 1979)."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.mean, self.variance, self.count = np.zeros(shape), np.ones(shape), np.array(1e-4)
+        self.mean = np.zeros(shape)
+        self.variance = np.ones(shape)
+        self.count = np.array(1e-4)
 
     def add(self, batch: Array) -> None:
         """`batch` is [B, *shape]."""
@@ -24,17 +28,18 @@ class RunningMoments:
         shift = batch.mean(0, dtype=np.float64) - self.mean
         spread = self.variance * self.count + batch.var(0, dtype=np.float64) * len(batch)
         self.variance = (spread + shift**2 * self.count * len(batch) / total) / total
-        self.mean, self.count = self.mean + shift * len(batch) / total, total
+        self.mean = self.mean + shift * len(batch) / total
+        self.count = total
 
     @property
     def deviation(self) -> Array:
         return np.sqrt(self.variance + EPSILON)
 
     def state(self) -> dict[str, Array]:
-        return {name: np.asarray(value) for name, value in vars(self).items()}
+        return {name: np.array(value) for name, value in vars(self).items()}
 
-    def restore(self, state: dict[str, Array]) -> None:
-        self.mean, self.variance, self.count = state["mean"], state["variance"], state["count"]
+    def restore(self, state: Mapping[str, Array]) -> None:
+        vars(self).update({name: state[name] for name in vars(self)})
 
 
 class Normaliser(nn.Module):

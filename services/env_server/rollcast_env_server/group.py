@@ -40,6 +40,7 @@ class Group:
         self._stacked = [stack.reshape(count, -1, *stack.shape[3:]) for stack in envs.stacks]
         self._frames = [np.zeros((self._depth + length, *f.shape), f.dtype) for f in envs.frames]
         self._masks = None if envs.masks is None else np.zeros((length, *envs.masks.shape), bool)
+        self._next_masks = None if self._masks is None else self._masks.copy()
         self._actions = np.zeros((length, count, spec.action_width), np.float32)
         self._log_probs = np.zeros((length, count), np.float32)
         self._values = np.zeros((length, count), np.float32)
@@ -104,6 +105,8 @@ class Group:
         self._rewards[t] = outcome.rewards
         for frames, frame in zip(self._frames, envs.frames, strict=True):
             frames[self._depth + t] = frame
+        if self._next_masks is not None:
+            self._next_masks[t] = envs.masks
         self._state = reply.state
         if outcome.ends is not None:
             self._note_ends(t, outcome, outcome.ends)
@@ -138,6 +141,9 @@ class Group:
         has_final = _HAS_FINAL.take(ends)
         for kept, final in zip(self._finals, self.envs.finals, strict=True):
             kept.append(final.compress(has_final, 0))
+        if self._next_masks is not None and self.envs.final_masks is not None:
+            truncated = ends == End.TRUNCATED
+            self._next_masks[t, truncated] = self.envs.final_masks[truncated]
         if self._config.env.info_keys:
             self._infos += [info for _, info in sorted(outcome.infos.items())]
         if self._state is not None:
@@ -163,6 +169,7 @@ class Group:
             frames=self._frames,
             finals=[np.concatenate(kept) for kept in self._finals],
             masks=self._masks,
+            next_masks=self._next_masks,
             actions=self._actions,
             log_probs=self._log_probs,
             values=self._values,

@@ -7,10 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from rollcast_config.settings import validate
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.lanes import CudaLane, Lane
 from rollcast_policy.build import build_policy
-from rollcast_policy.policy import FlatWeights, Policy
+from rollcast_policy.contract import draws_for_itself, made_up_inputs
+from rollcast_policy.live_settings import LiveSettings
+from rollcast_policy.policy import Policy
+from rollcast_policy.weights import FlatWeights
 from rollcast_proto.checks import expect
 from rollcast_proto.messages import Reply, Request, Start, Weights
 from rollcast_proto.seeding import Purpose, stream
@@ -21,26 +25,34 @@ Answers = list[tuple[Waiting, Reply]]
 class Engine:
     def __init__(self, start: Start, device: torch.device, lanes: int | None = None) -> None:
         """With two lanes, the default on CUDA, one batch is copied or sampled while another computes."""
-        self._start = start
-        self._cuda = device.type == "cuda"
-        self.config = start.read_config()
-        count = self.config.rollout.lag + 1
-        self._policies = [build_policy(self.config, start.spec).to(device) for _ in range(count)]
-        self._weights = [FlatWeights(policy.requires_grad_(False)) for policy in self._policies]
+        start.read_config()  # which says so if this release lacks a key
+        self.config = config = validate(start.settings | start.tables)
+        self._policies = [build_policy(config, start.spec).eval() for _ in range(config.rollout.lag + 1)]
+        self._draws = draws_for_itself(self._policies[0], "explore")
+        self.slots = 1 if self._draws else config.inference.slots
+        """Groups in one pass. A policy that draws its own random numbers is seeded for one at a time."""
+        self._weights = [FlatWeights(policy.to(device).requires_grad_(False)) for policy in self._policies]
+        self._settings = [LiveSettings(config, device) for _ in self._policies]
         self.versions: dict[int, Policy] = {}
-        kind = CudaLane if self._cuda else Lane
-        self._lanes = [kind(start, self._policies) for _ in range(lanes or 1 + self._cuda)]
+        cuda = device.type == "cuda"
+        kind = CudaLane if cuda else Lane
+        self._lanes = [kind(self._policies, self._draws) for _ in range(lanes or 1 + cuda)]
 
     def load(self, weights: Weights) -> None:
         """Keep this version, and as many before it as the lag needs."""
         place = weights.version % len(self._policies)
-        expect("weights", weights.values, np.dtype(np.float32), (self._weights[place].size,))
+        policy, settings = self._policies[place], self._settings[place]
+        expect("weights", weights.values, np.dtype(np.uint8), (self._weights[place].size,))
         self._weights[place].write(weights.values)
+        if settings.set(weights.settings):
+            policy.config = settings.config
+            for lane in self._lanes:
+                lane.compile(policy)
         for lane in self._lanes:
-            lane.refresh(self._policies[place])
+            lane.refresh(policy)
         oldest = weights.version - len(self._policies) + 1
-        self.versions = {v: policy for v, policy in self.versions.items() if oldest <= v < weights.version}
-        self.versions[weights.version] = self._policies[place]
+        self.versions = {v: kept for v, kept in self.versions.items() if oldest <= v < weights.version}
+        self.versions[weights.version] = policy
 
     def drain(self, batcher: Batcher) -> Iterator[Answers]:
         """Answer all that can be answered, a batch at a time."""
@@ -59,17 +71,13 @@ class Engine:
 
     def probe(self) -> str:
         """A hash of the answer to a fixed request under fixed weights. Call it before `load`."""
-        start, random = self._start, stream(0, Purpose.PROBE)
-        self.load(Weights(version=0, values=random.standard_normal(self._weights[0].size, np.float32) / 16))
-        rows, frames = len(self.config.group_envs(0)), self.config.env.frame_stack
-        observations = [
-            (random.random((rows, *part.stacked_shape(frames))) * (1 if part.discrete else 9)).astype(
-                part.wire_dtype
-            )
-            for part in start.spec.observation
-        ]
-        state = np.zeros((rows, start.state_size), np.float32) if start.state_size else None
-        masks = np.ones((rows, sum(start.spec.choices)), bool) if start.spec.masked else None
+        random = stream(0, Purpose.PROBE)
+        tensors = dict(self._weights[0].tensors)
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point():
+                tensors[name] = torch.tensor(random.standard_normal(tensor.shape, np.float32) / 16).to(tensor)
+        self.load(Weights(version=0, values=self._weights[0].join(tensors)))
+        observations, masks, state = made_up_inputs(self._policies[0], len(self.config.group_envs(0)), random)
         request = Request(
             group=0, lease=0, step=2**40, version=0, observations=observations, masks=masks, state=state
         )

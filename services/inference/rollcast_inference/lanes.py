@@ -1,5 +1,6 @@
 """Forward passes of one fixed shape. A row's result depends on its slot, and on no other row."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -7,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast_config.algorithms import BUILT_IN, algorithm_class
 from rollcast_policy.compiler.program import Program, run_in_torch
 from rollcast_policy.devices import to_tensor
 from rollcast_policy.policy import Policy
-from rollcast_proto.messages import Reply, Request, Start
-from rollcast_proto.seeding import Purpose, Streams
+from rollcast_policy.randomness import borrowed_globals
+from rollcast_proto.messages import Reply, Request
+from rollcast_proto.seeding import Purpose, Streams, stream
+from rollcast_proto.spaces import Array, EnvSpec
 
 
 @torch.no_grad()
@@ -19,17 +23,33 @@ def _act(
     policy: Policy, noise: Tensor, masks: Tensor | None, state: Tensor | None, *observations: Tensor
 ) -> list[Tensor]:
     """One row for each env: its action, the log-probability, the value, and then the next state."""
-    rows, state = policy.explore(observations, state)
-    actions, log_probs, values = policy.sample(rows, masks, noise)
-    columns = [actions, log_probs[:, None], values[:, None]]
-    return [torch.cat(columns if state is None else [*columns, state], 1)]
+    decision = policy.explore(observations, masks, state, noise)
+    actions = decision.actions.float()
+    zeros = actions.new_zeros(len(actions), 1)
+    columns = [actions, *(zeros if x is None else x[:, None] for x in (decision.log_probs, decision.values))]
+    return [torch.cat(columns if decision.state is None else [*columns, decision.state], 1)]
+
+
+def _uniform_actions(spec: EnvSpec, random: np.random.Generator, rows: int, masks: Array | None) -> Array:
+    """Actions [rows, width], each as likely as any other that is allowed."""
+    centre, reach = spec.action_span()
+    columns = [centre + reach * (2 * random.random((rows, spec.continuous), np.float32) - 1)]
+    if spec.choices:
+        scores = random.random((rows, sum(spec.choices))) + (0 if masks is None else masks)
+        columns += [options.argmax(1) for options in np.split(scores, np.cumsum(spec.choices)[:-1], 1)]
+    return np.column_stack(columns)
 
 
 class Lane:
     """The buffers for one pass at a time, on the CPU."""
 
-    def __init__(self, start: Start, policies: Sequence[Policy]) -> None:
-        config, spec = start.read_config(), start.spec
+    def __init__(self, policies: Sequence[Policy], draws: bool) -> None:
+        """`draws` says that the policies use the global random generators."""
+        config, spec, state_size = policies[0].config, policies[0].spec, policies[0].state_size
+        self._config = config
+        self._spec = spec
+        self._draws = draws
+        self._warmup = math.ceil(algorithm_class(config.algo).warmup_steps(config) / config.env.count)
         self._slots = config.inference.slots
         self._group_size = config.env.group_size
         self._width = spec.action_width
@@ -39,15 +59,23 @@ class Lane:
         blanks = [
             np.zeros((rows, policies[0].noise_width), np.float32),
             np.ones((rows, sum(spec.choices)), bool) if spec.masked else None,
-            np.zeros((rows, start.state_size), np.float32) if start.state_size else None,
+            np.zeros((rows, state_size), np.float32) if state_size else None,
             *(np.zeros((rows, *part.stacked_shape(frames)), part.wire_dtype) for part in spec.observation),
         ]
         self._staged = [None if blank is None else self._stage(to_tensor(blank)) for blank in blanks]
-        self._landing = self._stage(torch.empty(rows, self._width + 2 + start.state_size))
+        self._landing = self._stage(torch.empty(rows, self._width + 2 + state_size))
         self._noise, *self._views = (tensor.numpy() for tensor in self._staged if tensor is not None)
         self._results = self._landing.numpy()
         self._passes: dict[Policy, Callable[[], None]] = {}
-        self._prepare(policies, start)
+        self._programs: dict[Policy, Program] = {}
+        for policy in policies:
+            self.compile(policy)
+
+    def compile(self, policy: Policy) -> None:
+        """Record the policy's pass, with the Python numbers that it reads now."""
+        with borrowed_globals(self._streams.at(0, 0)):
+            frozen = self._config.convolves(self._spec)
+            self._programs[policy] = Program(partial(_act, policy), self._staged, frozen)
 
     def refresh(self, policy: Policy) -> None:
         """Call this whenever the policy's weights have changed."""
@@ -59,11 +87,18 @@ class Lane:
         self._requests = requests
         for request in requests:
             rows = self._rows(request)
-            policy.draw_noise(self._streams.at(request.group, request.step), self._noise[rows], request.step)
+            policy.draw_noise(self._streams.at(request.group, request.step), self._noise[rows])
             arrays = [array for array in (request.masks, request.state) if array is not None]
             for view, array in zip(self._views, arrays + request.observations, strict=True):
                 view[rows] = array
-        self._passes[policy]()
+        if self._draws:
+            [request] = requests
+            with borrowed_globals(
+                stream(self._config.seed, Purpose.GLOBALS, request.group + 1, request.step)
+            ):
+                self._passes[policy]()
+        else:
+            self._passes[policy]()
 
     def finish(self) -> list[Reply]:
         """The replies to the requests of `start`, in their order."""
@@ -71,6 +106,9 @@ class Lane:
         replies = []
         for request in self._requests:
             own = results[self._rows(request)]
+            if request.step < self._warmup:
+                random = self._streams.at(request.group, request.step)
+                own[:, :width] = _uniform_actions(self._spec, random, len(own), request.masks)
             reply = Reply(
                 incarnation=request.incarnation,
                 group=request.group,
@@ -91,13 +129,13 @@ class Lane:
     def _stage(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _prepare(self, policies: Sequence[Policy], start: Start) -> None:
-        frozen = start.read_config().convolves(start.spec)
-        self._programs = {policy: Program(partial(_act, policy), self._staged, frozen) for policy in policies}
-
 
 class CudaLane(Lane):
     """A pass on its own stream: pinned buffers in, a CUDA graph, pinned buffers out, and no waiting."""
+
+    def __init__(self, policies: Sequence[Policy], draws: bool) -> None:
+        self._stream = torch.cuda.Stream()
+        super().__init__(policies, draws)
 
     def refresh(self, policy: Policy) -> None:
         torch.cuda.synchronize()
@@ -109,11 +147,10 @@ class CudaLane(Lane):
     def _stage(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory()
 
-    def _prepare(self, policies: Sequence[Policy], start: Start) -> None:
-        self._stream = torch.cuda.Stream()
+    def compile(self, policy: Policy) -> None:
         # A user's module may branch on its data or read it back, which a graph cannot record.
-        graphed = start.read_config().policy.factory is None
-        self._passes = {policy: self._pass(policy, graphed) for policy in policies}
+        graphed = self._config.policy.factory is None and self._config.algo in BUILT_IN
+        self._passes[policy] = self._pass(policy, graphed)
 
     def _pass(self, policy: Policy, graphed: bool) -> Callable[[], None]:
         # Pictures stay bytes until they are on the device.

@@ -41,7 +41,7 @@ class Replica:
         """Forget any earlier run, get ready for this one, and give the answer to the probe."""
         torch.set_num_threads(1)  # the number of threads changes the bits; more replicas use more cores
         self._engine = Engine(start, self._device)
-        self._batcher = Batcher(self._engine.config.inference.slots)
+        self._batcher = Batcher(self._engine.slots)
         return self._engine.probe()
 
     def load(self, weights: Weights) -> None:

@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+from rollcast_config.algorithms import algorithm_class
+from rollcast_config.settings import value_of
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.restart import MAX_REPLAY_STEPS
@@ -37,10 +39,8 @@ def _needs(config: Config, spec: EnvSpec, time_limit: int | None) -> dict[tuple[
     weights = 4 * sum(a * b for a, b in pairwise(widths))
     row = 4 * (inputs + sum(widths[1:]))
 
-    on_policy = config.algo == "ppo"
-    batch, batch_key = (
-        (config.ppo.minibatch, "ppo.minibatch") if on_policy else (config.sac.batch, "sac.batch")
-    )
+    batch_key = algorithm_class(config.algo).batch_key(config)
+    batch = value_of(config, batch_key) if batch_key else 0
     logged = min(config.horizons * rollout.horizon, time_limit or _USUAL_EPISODE, MAX_REPLAY_STEPS)
     return {
         # Each horizon in flight as fragments, and one of them joined.

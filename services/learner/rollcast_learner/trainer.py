@@ -2,48 +2,44 @@
 
 import contextlib
 import importlib.metadata
-import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import structlog
 import torch
 
 from rollcast_config.settings import to_toml
-from rollcast_learner.algorithms.base import Algorithm, Arrays, prefixed, within
+from rollcast_config.timeline import Timeline
+from rollcast_learner.algorithms.state import Snapshot
 from rollcast_learner.data.episodes import EpisodeTally
 from rollcast_learner.data.horizon import Horizon
-from rollcast_learner.data.observations import ObservationStatistics
 from rollcast_learner.logs.clock import Clock
-from rollcast_learner.logs.runlogs import TIME_COLUMNS, RunLogs
+from rollcast_learner.logs.runlogs import TIME_COLUMNS, RunLogs, free_names
 from rollcast_learner.memory_needs import require_memory
-from rollcast_learner.ppo import Ppo
-from rollcast_learner.sac import Sac
+from rollcast_learner.model import Model
+from rollcast_learner.storage.arrays import (
+    Arrays,
+    Points,
+    points_as_arrays,
+    points_from_arrays,
+    prefixed,
+    within,
+)
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
-from rollcast_policy.build import build_policy
-from rollcast_policy.policy import FlatWeights, Policy, weights_sha256
-from rollcast_policy.saved import SavedPolicy, read_source
-from rollcast_proto.config import Config
+from rollcast_learner.storage.migrations import name_tensors
+from rollcast_policy.saved import SavedPolicy
+from rollcast_policy.weights import weights_sha256
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_proto.messages import Fragment, RestartPoint
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.messages import Fragment, Weights
+from rollcast_proto.spaces import Array
 from rollcast_runtime.evaluations import cut_back
 from rollcast_runtime.runfolder import RunFolder, replace_file, write_json
 from rollcast_runtime.sources import sources
 
 log = structlog.get_logger()
-
-ALGORITHMS: dict[str, Callable[[Config, EnvSpec, Policy, torch.device], Algorithm]] = {
-    "ppo": Ppo,
-    "sac": Sac,
-    "oac": Sac,
-}
-
-Points = list[RestartPoint | None]
 
 
 class Trainer:
@@ -64,18 +60,16 @@ class Trainer:
         self._config = config
         self._spec = spec
         self._checkpoints = Checkpoints(folder)
-        self.policy = build_policy(config, spec, initialise=arrays is None).to(device)
-        if config.policy.factory and state.version < config.horizons:
-            refusal = state.pedigree.admit_code(sources.hashes(), config.env.accept_new_code)
-            if refusal is not None:
-                raise UsageError(f"the learner cannot go on with policy.factory: {refusal}")
-        self._weights = FlatWeights(self.policy)
-        self._statistics = ObservationStatistics(config, spec, self.policy)
-        if arrays is None and config.init_from is not None:
-            self._start_from(config.init_from)
-        self._algorithm = ALGORITHMS[config.algo](config, spec, self.policy, device)
+        self._timeline = Timeline(config)
+        if arrays is not None and not state.version and state.pedigree.forget_changed(sources.hashes()):
+            arrays = None  # nothing has been trained yet, so mended code simply begins again
+        self.model = Model(config, spec, device, new=arrays is None)
+        self.policy = self.model.policy
+        if state.version < config.horizons and (
+            refusal := state.pedigree.admit_code(sources.hashes(), config.env.accept_new_code)
+        ):
+            raise UsageError(f"the learner cannot go on: {refusal}")
         self.tally = EpisodeTally(config.env.count)
-        self.versions = {0: self._weights.read()}
         self.points: Points = [None] * config.groups
         self._logs: RunLogs | None = None
         self._clock = Clock(state)
@@ -89,38 +83,29 @@ class Trainer:
         else:
             self._restore(arrays)
 
-    def update(self, fragments: Sequence[Fragment], points: Points) -> None:
-        """Train on one horizon, and add the next version to `versions`.
+    @property
+    def versions(self) -> dict[int, Array]:
+        return self.model.versions
 
-        If that fails, nothing has changed.
-        """
-        began, buffer = time.perf_counter(), self._algorithm.buffer
+    def weights(self) -> dict[int, Weights]:
+        """By version, what the replicas need. Each comes with the settings of the horizon that it acts in."""
+        lag = self._config.rollout.lag
+        return {
+            version: Weights(version=version, values=values, settings=self._timeline.values_at(version + lag))
+            for version, values in self.versions.items()
+        }
+
+    def update(self, fragments: Sequence[Fragment], points: Points) -> None:
+        """Train on one horizon, and add the next version. If that fails, nothing has changed."""
+        began = time.perf_counter()
         if self._logs is None:
             self._open()
         horizon = Horizon(self._config, self._spec, fragments)
-        before = {name: array.copy() for name, array in self._learned().items()}
-        written = 0 if buffer is None else buffer.written
-        try:
-            self._figures = self._algorithm.update(horizon)
-            self._statistics.add(horizon)
-            weights = self._weights.read()
-            if not (all(map(math.isfinite, self._figures.values())) and np.isfinite(weights).all()):
-                raise RollcastError(
-                    f"the loss is not finite in update {self.state.version + 1}, "
-                    f"at {self.state.steps} steps. Try a lower learning rate, or smaller rewards, "
-                    "in a new --out."
-                )
-        except Exception:
-            self._set_learned(before)
-            if buffer is not None:  # the rows that this overwrote are the first that a resumed run overwrites
-                buffer.written = written
-            raise
-        self.state.version = version = self.state.version + 1
-        self.versions = {v: w for v, w in self.versions.items() if v >= version - self._config.rollout.lag}
-        self.versions[version] = weights
+        self._metrics = self.model.update(horizon, self._timeline.values_at(horizon.number))
+        self.state.version = self.model.version
         self.points = points
         self._horizon = horizon
-        self._figures["training_seconds"] = time.perf_counter() - began
+        self._training_seconds = time.perf_counter() - began
 
     def record(self, times: Mapping[str, float]) -> dict[str, Any]:
         """Log the last update and save what is due, while the envs already act on its weights."""
@@ -138,9 +123,10 @@ class Trainer:
             "mean_length": mean_length,
             "steps_per_second": self._clock.update_done(),
             "seconds": state.seconds,
-            **self._figures,
             **times,
+            "training_seconds": self._training_seconds,
         }
+        row |= {name: self._metrics[name] for name in free_names(self._metrics)}
         self._logs.add(row, episodes)
         if every and state.steps // every > (state.steps - self._config.horizon_steps) // every:
             self._save_policy(self._folder.policy_at(state.steps))
@@ -156,12 +142,10 @@ class Trainer:
         began = time.monotonic()
         self.require_folder()
         state.log_sizes = self._logs.sync() if self._logs else {}
-        arrays = self._learned() | prefixed("episodes", self.tally.state())
-        arrays |= {f"versions/{version}": weights for version, weights in self.versions.items()}
-        for group, point in enumerate(self.points):
-            fields = {} if point is None else vars(point)
-            arrays |= {f"points/{group}/{k}": np.asarray(v) for k, v in fields.items() if v is not None}
-        self._checkpoints.write(state, arrays, self._algorithm.buffer)
+        learned = self.model.save()
+        state.algorithm = learned.values
+        arrays = learned.arrays | prefixed("episodes", self.tally.state()) | points_as_arrays(self.points)
+        self._checkpoints.write(state, arrays, self.model.runner.buffer)
         self.saved_version = state.version
         self._save_policy(self._folder.last_policy)
         self._saved_at = time.monotonic()
@@ -188,7 +172,7 @@ class Trainer:
         with contextlib.closing(self._logs), contextlib.suppress(*([OSError] if error else [])):
             if self._horizon is not None:
                 self.record(dict.fromkeys(TIME_COLUMNS[:-1], 0.0))
-            if not self._torn:
+            if self.model.whole and not self._torn:
                 self.checkpoint()
         self.require_folder()
         own = {name: importlib.metadata.version(name) for name in ("rollcast", "torch", "numpy", "pyzmq")}
@@ -217,9 +201,7 @@ class Trainer:
         replace_file(folder / "config.toml", to_toml(self._config).encode())
         self._save_policy(folder.last_policy)
         cut_back(folder, state.steps)
-        self._logs = RunLogs(
-            folder, self._config, self._algorithm.figures, state.started, state.steps, state.log_sizes
-        )
+        self._logs = RunLogs(folder, state, self.model.runner.algorithm.columns)
         (folder / "summary.json").unlink(missing_ok=True)
 
     def require_folder(self) -> None:
@@ -235,53 +217,20 @@ class Trainer:
         except UsageError:
             self._save_policy(self._folder.last_policy)
 
-    def _learned(self) -> Arrays:
-        """What an update changes, besides the weights and the buffer."""
-        return prefixed("algorithm", self._algorithm.state()) | prefixed(
-            "observations", self._statistics.state()
-        )
-
-    def _set_learned(self, arrays: Arrays) -> None:
-        self._weights.write(self.versions[self.state.version])
-        self._algorithm.restore(within("algorithm", arrays))
-        self._statistics.restore(within("observations", arrays))
-
     def _restore(self, arrays: Arrays) -> None:
-        self.saved_version = self.state.version
-        self.versions = {int(v): weights for v, weights in within("versions", arrays).items()}
-        if (saved := len(self.versions[self.state.version])) != self._weights.size:
-            raise UsageError(
-                f"policy.factory now builds a network of {self._weights.size:,} numbers, "
-                f"but the run's has {saved:,}. Undo the change to {self._config.policy.factory}, "
-                "or use another --out."
-            )
-        self._set_learned(arrays)
-        self.tally.restore(within("episodes", arrays))
-        if self._algorithm.buffer is not None:
-            self._checkpoints.fill(self._algorithm.buffer, self.state)
-        points: dict[int, dict[str, Any]] = {}
-        for name, array in within("points", arrays).items():
-            group, field = name.split("/")
-            points.setdefault(int(group), {"state": None})[field] = (
-                array.item() if field == "checksum" else array
-            )
-        for number, fields in points.items():
-            self.points[number] = RestartPoint(**fields)
-
-    def _start_from(self, run: str) -> None:
-        source = read_source(run)
-        theirs, ours = (
-            {k: list(t.shape) for k, t in p.state_dict().items()} for p in (source.policy, self.policy)
+        state, model = self.state, self.model
+        self.saved_version = state.version
+        saved = (
+            name_tensors(arrays, model.save(), model.policy)
+            if state.format == 1
+            else Snapshot(arrays, state.algorithm)
         )
-        if theirs != ours:
-            name = next(key for key in [*ours, *theirs] if ours.get(key) != theirs.get(key))
-            raise UsageError(
-                f"--init-from {run} has another network: its {name} is {theirs.get(name, 'absent')}, "
-                f"and this run's is {ours.get(name, 'absent')}. "
-                "Use the same algorithm, spaces and policy settings."
-            )
-        self.policy.load_state_dict(source.policy.state_dict())
-        self._statistics.adopt(source.steps)
+        model.restore(saved, state.version)
+        if model.runner.buffer is not None:
+            self._checkpoints.fill(model.runner.buffer, state)
+        model.keep()
+        self.tally.restore(within("episodes", arrays))
+        self.points = points_from_arrays(arrays, self._config.groups)
 
     def _save_policy(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)

@@ -1,8 +1,9 @@
 """What a group needs from its envs, and what all kinds share: buffers, seeds, replay and fault counts."""
 
+import contextlib
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from rollcast_env_server.making.generators import OwnStreams
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import RestartPoint
-from rollcast_proto.packing import ActionUnpacker, BadValue
+from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask
 from rollcast_proto.restart import checksum
 from rollcast_proto.seeding import env_seed
 from rollcast_proto.spaces import Array, EnvSpec
@@ -49,7 +50,8 @@ class Outcome:
 class Envs(ABC):
     """`frames`, `stacks` and `masks` always show what the policy must see next. They are reused.
 
-    After a step that ends an env's episode, its row of `finals` holds the true last frame.
+    After a step that ends an env's episode, its row of `finals` holds the true last frame, and after a
+    truncation its row of `final_masks` holds that frame's mask.
     Methods that yield do so after each small piece of work, so that their caller can attend to others.
     """
 
@@ -63,6 +65,7 @@ class Envs(ABC):
         self.frames = [stack[:, -1] for stack in self.stacks]
         self.finals = [np.zeros_like(frame) for frame in self.frames]
         self.masks = np.ones((count, sum(spec.choices)), bool) if spec.masked else None
+        self.final_masks = None if self.masks is None else self.masks.copy()
         self.seeds = np.zeros(count, np.int64)
         self.seeded_at = np.zeros(count, np.int64)
         self.notes: list[str] = []
@@ -125,6 +128,14 @@ class Envs(ABC):
             self._infos_judged = True
             self.warnings += filter(None, [self._trackers[row].complaint()])
         return self._trackers[row].finish()
+
+    def _keep_final_mask(self, row: int, read: Callable[[], Any]) -> None:
+        """No action follows a last observation, so an env may give no usable mask. Then all is allowed."""
+        assert self.final_masks is not None
+        self.final_masks[row] = True
+        with contextlib.suppress(Exception):
+            if (mask := read()) is not None:
+                self.final_masks[row] = pack_mask(self._spec, mask)
 
     def _shift_stacks(self) -> None:
         if self._depth > 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,8 @@ class SingleEnvs(Envs):
                 if reads_info:
                     self._read_info(row, info, terminated or truncated, outcome)
                 if terminated or truncated:
+                    if self.masks is not None and not terminated:
+                        self._keep_final_mask(row, partial(self._mask_readers[row], info))
                     self._end(row, End.TERMINATED if terminated else End.TRUNCATED, step, outcome)
             except RollcastError:
                 raise

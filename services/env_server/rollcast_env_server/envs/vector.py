@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,8 +108,15 @@ class VectorEnvs(Envs):
         if np.count_nonzero(over):
             ends = _ENDS.take(over.view(np.uint8) + (over & terminated).view(np.uint8))
             outcome.ends = ends if outcome.ends is None else np.maximum(ends, outcome.ends)
+            for row in np.flatnonzero(over & ~terminated).tolist() if self.masks is not None else ():
+                self._keep_final_mask(row, partial(self._last_mask, info, row))
             self._end(over, info, step)
         return outcome
+
+    def _last_mask(self, info: dict[Any, Any], row: int) -> Any:
+        if self._made().mode is AutoresetMode.SAME_STEP:
+            return info_of(info["final_info"], row).get("action_mask")
+        return row_of(self._made().masks(info), row)
 
     def _end(self, over: Array, info: dict[Any, Any], step: int) -> None:
         """Keep the last frames of the episodes that are `over`, and see to it that new ones start."""

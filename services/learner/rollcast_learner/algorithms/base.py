@@ -1,49 +1,157 @@
-"""What the learner needs from an algorithm, and how it hands over its state."""
+"""The class that every algorithm is: its settings, presets, checks, policy and update."""
 
-from collections.abc import Iterable, Mapping
-from typing import ClassVar, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Protocol, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.horizon import Horizon
-from rollcast_learner.data.replay import ReplayBuffer
-from rollcast_proto.spaces import Array
+from rollcast_policy.devices import on_device
+from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.spaces import Array, EnvSpec
 
-Arrays = dict[str, Array]
-
-
-class Algorithm(Protocol):
-    figures: ClassVar[tuple[str, ...]]
-    """The columns that `update` fills in progress.csv."""
-
-    buffer: ReplayBuffer | None
-    """Experience that outlives a horizon. Checkpoints save only what is new in it."""
-
-    def update(self, horizon: Horizon) -> dict[str, float]:
-        """Train the policy on a horizon. Its random numbers follow from the seed and `horizon.number`."""
-        ...
-
-    def state(self) -> Arrays:
-        """All else that decides the future, besides the policy's weights and the buffer."""
-        ...
-
-    def restore(self, state: Arrays) -> None: ...
+Presets = dict[str, Settings]
+Loss = Callable[[Batch], Tensor]
+Forward = Callable[[Batch], None]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def prefixed(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
-    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+class Sliceable(Protocol):
+    def slices(self, count: int) -> list[Batch]: ...
 
 
-def within(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
-    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}/")}
+class Learner(Protocol):
+    """What does the work behind an algorithm's `log` and `gradient_step`."""
+
+    def log(self, name: str, value: Any) -> None: ...
+
+    def latest(self, name: str) -> float: ...
+
+    def gradient_step(
+        self,
+        optimiser: Optimiser,
+        loss: Loss,
+        batch: Sliceable,
+        lr: float,
+        max_norm: float | None,
+        forward: Forward | None,
+    ) -> None: ...
 
 
-def tensors_state(tensors: Iterable[Tensor]) -> Arrays:
-    return {str(place): tensor.detach().cpu().numpy() for place, tensor in enumerate(tensors)}
+def compiled(method: Method) -> Method:
+    """Let a loss be recorded once and replayed without Python, on several threads.
+
+    That is a promise: it is a mean over rows, and besides the batch it reads only tensors and settings.
+    A subclass that overrides the method is not bound by the promise, and runs in plain torch.
+    """
+    vars(method)["compiled"] = True
+    return method
 
 
-@torch.no_grad()
-def restore_tensors(tensors: Iterable[Tensor], state: Arrays) -> None:
-    for place, tensor in enumerate(tensors):
-        tensor.copy_(torch.tensor(state[str(place)]).view(tensor.shape))
+class Algorithm(ABC):
+    """Define `make_policy` and `update`. Whatever you keep on `self` is checkpointed.
+
+    A nested class `Settings`, of `AlgorithmSettings`, becomes a table of the config. It has the name of
+    your class in lower case, or the one in `table`.
+    """
+
+    presets: ClassVar[Mapping[str, Settings]] = {}
+    """Defaults by kind of env, such as `any`, `pictures` or `mujoco`. They lie over the base class's."""
+    columns: ClassVar[tuple[str, ...]] = ()
+    """Logged names that have a column from the start, and end the run if they are not finite."""
+    network_keys: ClassVar[tuple[str, ...]] = ()
+    """Its own settings that shape the policy, which `--init-from` therefore inherits."""
+    transient: ClassVar[tuple[str, ...]] = ()
+    """Attributes that are not checkpointed, since `setup` makes them and training does not need them."""
+
+    def __init__(self, config: Config, policy: Policy, device: torch.device, learner: Learner) -> None:
+        self.config = config
+        """In `update`, every schedule in it has its present value."""
+        self.spec = policy.spec
+        self.policy = policy
+        self.device = device
+        self.random: np.random.Generator
+        """Seeded anew for each update. So are the global generators of torch, NumPy and Python."""
+        self._learner = learner
+        self._base_set_up = False
+
+    @classmethod
+    @abstractmethod
+    def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
+        """A new policy. The learner, each replica and `rollcast.load` call this."""
+
+    @classmethod
+    def derive(cls, config: Config) -> Settings:
+        """Defaults that follow from other settings. What the user has set lies over them."""
+        return {}
+
+    @classmethod
+    def check(cls, config: Config, spec: EnvSpec) -> None:
+        """Raise UsageError if it cannot train on this env with these settings."""
+        return None
+
+    @classmethod
+    def batch_key(cls, config: Config) -> str | None:
+        """The setting with the rows of a gradient step, for choosing threads and for checking memory."""
+        return None
+
+    @classmethod
+    def warmup_steps(cls, config: Config) -> int:
+        """For so many steps the envs get uniform actions, and not the policy's."""
+        return 0
+
+    def setup(self) -> None:
+        """Make modules, optimisers and other state. On resume it runs again, before they are restored."""
+        self._base_set_up = True
+
+    def rewards(self, horizon: Horizon) -> Array:
+        """The rewards [T, N] that `update` finds in `horizon.rewards`. Scores stay the env's own."""
+        return horizon.env_rewards.copy()
+
+    @abstractmethod
+    def update(self, horizon: Horizon) -> None:
+        """Train `self.policy` on one horizon."""
+
+    def gradient_step(
+        self,
+        optimiser: Optimiser,
+        loss: Loss,
+        batch: Sliceable,
+        lr: float,
+        max_norm: float | None = None,
+        forward: Forward | None = None,
+    ) -> None:
+        """One step against the scalar `loss(batch)`, with the gradient scaled down to `max_norm`.
+
+        The batch reaches the loss as tensors on the device. `forward(batch)` may first add to it.
+        """
+        self._learner.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
+
+    def log(self, name: str, value: Any) -> None:
+        """Add a number, or the mean of an array or a tensor, to a column of progress.csv.
+
+        The column has the mean over the update.
+        """
+        self._learner.log(name, value)
+
+    def latest(self, name: str) -> float:
+        """The value that was last logged under this name, in this update."""
+        return self._learner.latest(name)
+
+    def tensors(self, arrays: Any) -> Any:
+        """An array, or a list of arrays, on the device. Doubles become float32."""
+        return on_device(arrays, self.device)
+
+    @staticmethod
+    @torch.no_grad()
+    def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
+        """Move a target network this share of the way to the one that it follows."""
+        torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), float(share))
+        for theirs, ours in zip(target.buffers(), source.buffers(), strict=True):
+            theirs.copy_(ours)

@@ -4,28 +4,25 @@ A minibatch is cut into `learner.threads` slices. One thread computes each slice
 added up in order, so the bits follow from the config, however many cores there are to share the work.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.algorithms.adam import Adam
 from rollcast_learner.algorithms.crew import Job, crew
+from rollcast_learner.algorithms.metrics import Metrics
+from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.data.batch import Batch
 from rollcast_policy.compiler.program import Program, run_in_torch
-from rollcast_policy.devices import to_tensor
+from rollcast_policy.devices import on_device
 from rollcast_proto.config import Config
 
-Loss = Callable[..., tuple[Tensor, Sequence[Tensor]]]
-"""From a slice's inputs to the loss and the figures to log. All are scalars, and means over its rows."""
+Objective = Callable[[Batch], Tensor]
 
-
-class Slice(NamedTuple):
-    rows: int
-    inputs: Sequence[Any]  # arrays reach the loss as tensors on the device, and anything else as it is
+_MOST_SHAPES = 64
 
 
 def slice_count(config: Config, device: torch.device) -> int:
@@ -33,93 +30,102 @@ def slice_count(config: Config, device: torch.device) -> int:
     return config.learner.threads if device.type == "cpu" else 1
 
 
-def cut_rows(batch: Sequence[Any], count: int) -> list[Slice]:
-    """`batch` in up to `count` slices. Its entries are arrays or tensors [B, ...], or None."""
-    rows = len(batch[0])
-    count = min(count, rows)
-    edges = [rows * number // count for number in range(count + 1)]
-    return [
-        Slice(end - first, [None if entry is None else entry[first:end] for entry in batch])
-        for first, end in pairwise(edges)
-    ]
-
-
 class Descent:
-    def __init__(
-        self,
-        loss: Loss,
-        figures: int,
-        parameters: Iterable[Tensor],
-        epsilon: float,
-        fixed_shapes: bool = True,
-    ) -> None:
-        """With `fixed_shapes`, slices of the same size have the same shapes, so a CPU can compile the
-        loss."""
-        self._loss = loss
-        self._figures = figures
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    def __init__(self, optimiser: Optimiser, metrics: Metrics, logged: Sequence[str] | None) -> None:
+        """`logged` are the names that a compiled loss logs. With None, torch runs the loss just as it is."""
+        self._optimiser = optimiser
+        self._parameters = optimiser.parameters
+        self._metrics = metrics
+        self.logged = logged
         self._device = self._parameters[0].device
-        self._compiles = fixed_shapes and all(p.is_cpu and p.is_contiguous() for p in self._parameters)
-        self.adam = Adam(self._parameters, epsilon)
+        self._compiles = logged is not None and all(p.is_cpu and p.is_contiguous() for p in self._parameters)
         self._sums: list[_Sums] = []  # by the slice's place in its minibatch
-        self._programs: dict[int, Program] = {}  # by rows
-        self._bound: dict[tuple[int, int], Callable[[float, Sequence[Any]], None]] = {}  # by place and rows
+        self._programs: dict[Any, Program] = {}  # by shapes
+        self._bound: dict[Any, Callable[[float, Sequence[Any]], None]] = {}  # by place and shapes
 
-    def step(self, slices: Sequence[Slice], lr: float, max_norm: float | None = None) -> Tensor:
-        """One step of Adam, with the gradient scaled down to `max_norm`. Gives the minibatch's figures."""
+    def step(self, objective: Objective, slices: Sequence[Batch], lr: float, max_norm: float | None) -> None:
+        """One step of the optimiser, with the gradient scaled down to `max_norm`."""
         while len(self._sums) < len(slices):
-            self._sums.append(_Sums(self._parameters, self._figures))
-        rows = sum(part.rows for part in slices)
-        crew.run([self._job(place, part, part.rows / rows) for place, part in enumerate(slices)])
+            self._sums.append(_Sums(self._parameters, len(self.logged or ())))
         total = self._sums[0]
-        for other in self._sums[1 : len(slices)]:
-            total.flat.add_(other.flat)
+        if len(slices) == 1:
+            self._job(objective, 0, slices[0], 1.0)()
+        else:
+            rows = sum(map(len, slices))
+            crew.run(
+                [self._job(objective, place, part, len(part) / rows) for place, part in enumerate(slices)]
+            )
+            for other in self._sums[1 : len(slices)]:
+                total.flat.add_(other.flat)
         divisor = None
         if max_norm is not None:
             divisor = torch.linalg.vector_norm(total.gradient).div_(max_norm).clamp_(min=1.0)
-        self.adam.step(total.by_parameter, lr, divisor)
-        return total.figures.clone()
+        self._optimiser.step(total.by_parameter, lr, divisor)
+        if self.logged:
+            self._metrics.add_vector(self.logged, total.metrics.clone())
 
-    def _differentiate(self, share: Tensor | float, *inputs: Any) -> list[Tensor]:
-        """A slice's part of the minibatch's gradients, and then of its figures."""
-        loss, figures = self._loss(*inputs)
+    def _differentiate(
+        self, objective: Objective, form: Batch, share: Tensor | float, *leaves: Any
+    ) -> list[Tensor]:
+        """A slice's part of the minibatch's gradients, and then of what it logs."""
+        batch = form.with_leaves(leaves)
+        if self.logged is None:
+            for part in getattr(batch, "observations", ()):  # so that a loss may penalise its gradient
+                if part.is_floating_point() and part.is_leaf:
+                    part.requires_grad_()
+            loss, logged = objective(batch), []
+        else:
+            with self._metrics.capturing() as captured:
+                loss = objective(batch)
+            logged = [torch.stack([captured[name] for name in self.logged]) * share] if self.logged else []
         gradients = torch.autograd.grad(loss * share, self._parameters, materialize_grads=True)
-        return [*(g.float() for g in gradients), torch.stack([f.detach().float() for f in figures]) * share]
+        return [*(gradient.float() for gradient in gradients), *logged]
 
-    def _job(self, place: int, part: Slice, share: float) -> Job:
-        if not self._compiles:
-            inputs = [to_tensor(x, self._device) if isinstance(x, np.ndarray) else x for x in part.inputs]
-            return partial(run_in_torch, self._differentiate, [share, *inputs], self._sums[place].outputs)
-        if (place, part.rows) not in self._bound:
-            self._bound[place, part.rows] = self._bind(place, part)
-        return partial(self._bound[place, part.rows], share, part.inputs)
+    def _job(self, objective: Objective, place: int, part: Batch, share: float) -> Job:
+        leaves = part.leaves()
+        if not (self._compiles and all(x is None or isinstance(x, np.ndarray | Tensor) for x in leaves)):
+            inputs = [share, *on_device(leaves, self._device)]
+            return partial(
+                run_in_torch, partial(self._differentiate, objective, part), inputs, self._sums[place].outputs
+            )
+        shapes = tuple([None if leaf is None else leaf.shape for leaf in leaves])
+        if (place, shapes) not in self._bound:
+            self._bind(objective, place, part, shapes)
+        return partial(self._bound[place, shapes], share, leaves)
 
-    def _bind(self, place: int, example: Slice) -> Callable[[float, Sequence[Any]], None]:
-        staged = [torch.ones(()), *(None if x is None else torch.tensor(x) for x in example.inputs)]
-        if example.rows not in self._programs:
-            self._programs[example.rows] = Program(self._differentiate, staged)
-        call = self._programs[example.rows].bind(staged, self._sums[place].outputs)
+    def _bind(self, objective: Objective, place: int, example: Batch, shapes: Any) -> None:
+        if len(self._programs) >= _MOST_SHAPES:
+            self._programs.clear()
+            self._bound.clear()
+        tensors = on_device(example.leaves(), self._device)
+        staged = [
+            torch.ones(()),
+            *(x if x is None else x.clone(memory_format=torch.contiguous_format) for x in tensors),
+        ]
+        if shapes not in self._programs:
+            self._programs[shapes] = Program(partial(self._differentiate, objective, example), staged)
+        call = self._programs[shapes].bind(staged, self._sums[place].outputs)
         views = [None if tensor is None else tensor.numpy() for tensor in staged]
 
-        def run(share: float, inputs: Sequence[Any]) -> None:
-            for view, values in zip(views, (share, *inputs), strict=True):
+        def run(share: float, leaves: Sequence[Any]) -> None:
+            for view, values in zip(views, (share, *leaves), strict=True):
                 if view is not None:
                     view[...] = values
             call()
 
-        return run
+        self._bound[place, shapes] = run
 
 
 class _Sums:
-    """A gradient and its figures in one flat tensor, so that one operation adds or measures all of it."""
+    """A gradient and its metrics in one flat tensor, so that one operation adds or measures all of it."""
 
-    def __init__(self, parameters: Sequence[Tensor], figures: int) -> None:
+    def __init__(self, parameters: Sequence[Tensor], metrics: int) -> None:
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = torch.zeros(sum(sizes) + figures, device=parameters[0].device)
+        self.flat = torch.zeros(sum(sizes) + metrics, device=parameters[0].device)
         self.gradient = self.flat[: sum(sizes)]
-        self.figures = self.flat[sum(sizes) :]
+        self.metrics = self.flat[sum(sizes) :]
         self.by_parameter = [
             piece.as_strided(parameter.shape, torch.empty_like(parameter).stride())
             for piece, parameter in zip(self.gradient.split(sizes), parameters, strict=True)
         ]
-        self.outputs = [*self.by_parameter, self.figures]
+        self.outputs = [*self.by_parameter, self.metrics] if metrics else self.by_parameter

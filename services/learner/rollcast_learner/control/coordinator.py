@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import structlog
 
+from rollcast_config.algorithms import own_tables
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.control.rollouts import Outgoing, Rollouts
 from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError
-from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_proto.spaces import EnvSpec
 
 log = structlog.get_logger()
 
@@ -42,6 +43,13 @@ class Replica:
     loaded: int = -1
 
 
+def start_message(config: Config, spec: EnvSpec, state_size: int, replica: bool) -> m.Start:
+    tables = own_tables(config) if replica else {}
+    return m.Start(
+        settings=m.worker_settings(config, replica), spec=spec, state_size=state_size, tables=tables
+    )
+
+
 class Coordinator:
     def __init__(
         self, incarnation: int, asked: Config, pedigree: Pedigree, expected: tuple[int, int], now: float
@@ -57,7 +65,7 @@ class Coordinator:
         self.outbox: Outgoing = []
         self.rollouts: Rollouts | None = None
         self._starts: dict[bool, m.Start] = {}  # by whether the worker is a replica
-        self._versions: dict[int, Array] = {}
+        self._versions: dict[int, m.Weights] = {}
         self._inspection_crashes = 0
         self._admitted_any = False
         self._warned: set[str] = set()
@@ -67,7 +75,7 @@ class Coordinator:
         config: Config,
         spec: EnvSpec,
         state_size: int,
-        versions: dict[int, Array],
+        versions: dict[int, m.Weights],
         points: list[m.RestartPoint | None],
         now: float,
     ) -> None:
@@ -75,14 +83,13 @@ class Coordinator:
         self._config = config
         self._versions = versions
         for replica in (False, True):
-            settings = m.worker_settings(config, replica)
-            self._starts[replica] = m.Start(settings=settings, spec=spec, state_size=state_size)
+            self._starts[replica] = start_message(config, spec, state_size, replica)
         self._checks = Checks(config, spec, state_size)
         self.rollouts = Rollouts(config, max(versions), points, self.pedigree.repeatable, now)
         for peer in self.replicas | self.servers:
             self._start(peer)
 
-    def publish(self, versions: dict[int, Array], now: float) -> None:
+    def publish(self, versions: dict[int, m.Weights], now: float) -> None:
         """An update is done. `versions` are the live ones."""
         assert self.rollouts is not None
         self.rollouts.trained(now)
@@ -312,7 +319,7 @@ class Coordinator:
         lacking = [version for version in self._versions if version > replica.sent]
         if replica.probed and replica.loaded == replica.sent and lacking:
             replica.sent = min(lacking)
-            self._send(peer, m.Weights(version=replica.sent, values=self._versions[replica.sent]))
+            self._send(peer, self._versions[replica.sent])
 
     def _list_replicas(self, *peers: bytes) -> None:
         message = m.Replicas(addresses=self.addresses())

@@ -67,7 +67,16 @@ class Pedigree(BaseModel):
     def changed(self, files: Hashes) -> list[str]:
         return sorted(name for name, digest in files.items() if self.files.get(name, digest) != digest)
 
-    def admit_code(self, files: Hashes, accept_new_code: bool, whose: str = "the network's") -> str | None:
+    def forget_changed(self, files: Hashes) -> bool:
+        """For a run that has not trained yet: whether any of these files is another by now."""
+        if changed := self.changed(files):
+            self.files = {name: digest for name, digest in self.files.items() if name not in changed}
+            self.probe = ""
+        return bool(changed)
+
+    def admit_code(
+        self, files: Hashes, accept_new_code: bool, whose: str = "the network's or the algorithm's"
+    ) -> str | None:
         """Why a process that has loaded these files cannot take part, if it cannot."""
         if changed := self.changed(files):
             if not accept_new_code or self._in_use.intersection(changed):

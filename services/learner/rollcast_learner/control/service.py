@@ -13,7 +13,8 @@ from typing import TypeVar
 import structlog
 import torch
 
-from rollcast_config.resolve import resolve, resume
+from rollcast_config.resolve import resolve
+from rollcast_config.resume import resume
 from rollcast_config.settings import validate
 from rollcast_learner.control.coordinator import Coordinator
 from rollcast_learner.control.pedigree import Pedigree
@@ -171,7 +172,7 @@ class Learner:
         }
         self._reporter.begin(config, row)
         size, now = trainer.policy.state_size, time.monotonic()
-        coordinator.begin(config, state.pedigree.spec, size, trainer.versions, trainer.points, now)
+        coordinator.begin(config, state.pedigree.spec, size, trainer.weights(), trainer.points, now)
         self._report("running")  # the launcher waits to hear how many groups there are
         log.info(
             "training", env=config.env.id, algo=config.algo, envs=config.env.count, device=self._device.type
@@ -188,7 +189,7 @@ class Learner:
             for note in (note for fragment in whole.fragments for note in fragment.notes):
                 coordinator.pedigree.note(note)
             await self._work(trainer.update, whole.fragments, whole.points)
-            coordinator.publish(trainer.versions, time.monotonic())
+            coordinator.publish(trainer.weights(), time.monotonic())
             self._flush()
             self._reporter.update(await self._work(trainer.record, whole.times))
 

@@ -1,6 +1,7 @@
 """One horizon of every env, joined from its fragments in group order."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,72 +19,108 @@ def stack_frames(frames: Any, index: Any) -> Any:
 
 
 class Horizon:
-    """Arrays are [T, N, ...] and follow the timestep contract of `End`.
+    """T steps of N envs. Arrays are NumPy's, [T, N, ...], and follow the timestep contract of `End`.
 
     Each frame is held once, in `frames`. `seen[t, n]` lists the frames of the observation that step t
     acted on, and `reached[t, n]` those of the one it led to, which at an episode's end is the true last.
     """
 
     def __init__(self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment]) -> None:
-        def joined(name: str, axis: int) -> Any:
-            pieces = [getattr(fragment, name) for fragment in fragments]
-            return None if pieces[0] is None else np.concatenate(pieces, axis)
-
         self.number = fragments[0].horizon
-        self.masks: Array | None = joined("masks", 1)
-        self.actions: Array = joined("actions", 1)
-        self.log_probs: Array = joined("log_probs", 1)
-        self.values: Array = joined("values", 1)
-        self.raw_rewards: Array = joined("rewards", 1)
-        self.ends: Array = joined("ends", 1)
-        self.first_state: Array | None = joined("first_state", 0)
-        clip = spec.family == "atari" and config.atari.clip_rewards
-        self.rewards = np.sign(self.raw_rewards) if clip else self.raw_rewards
+        self.masks: Array | None = _joined(fragments, "masks", 1)
+        self.next_masks: Array | None = _joined(fragments, "next_masks", 1)
+        self.actions: Array = _joined(fragments, "actions", 1)
+        self.log_probs: Array = _joined(fragments, "log_probs", 1)
+        self.values: Array = _joined(fragments, "values", 1)
+        self.ends: Array = _joined(fragments, "ends", 1)
+        self.active: Array = _joined(fragments, "active", 1)
+        self.first_state: Array | None = _joined(fragments, "first_state", 0)
+
+        self.raw_rewards: Array = _joined(fragments, "rewards", 1)
+        """The env's own, which make the scores."""
+        clips = spec.family == "atari" and config.atari.clip_rewards
+        self.env_rewards: Array = np.sign(self.raw_rewards) if clips else self.raw_rewards
+        self.rewards = self.env_rewards.copy()
+        """Those to train on. The learner puts what `Algorithm.rewards` gives here."""
+
         self.terminated = (self.ends == End.TERMINATED) | (self.ends == End.LIFE_LOST)
-        self.active: Array = joined("active", 1)
+        self.truncated = self.ends == End.TRUNCATED
         self.valid = self.active & (self.ends != End.FAULT)
+        """The steps that may be trained on."""
         self.cleared = ~self.active | (self.ends != End.NONE)
         """Where the memory is zero after the step."""
         sizes = [fragment.ends.shape[1] for fragment in fragments]
         self.fresh = np.repeat([fragment.fresh for fragment in fragments], sizes)
+        """[N]: the envs whose episodes were abandoned before this horizon."""
 
-        steps, count = self.ends.shape
-        group_of = np.repeat(np.arange(len(sizes)), sizes)
-
-        def rank(flags: Array) -> Array:
-            """For each true flag in (step, env) order, its place in (group, step, env) order."""
-            return np.argsort(np.argsort(group_of[np.nonzero(flags)[1]], kind="stable"))
-
+        over = self.ends >= End.TERMINATED
         infos = [info for fragment in fragments for info in fragment.infos]
-        self.infos = [infos[place] for place in rank(self.ends >= End.TERMINATED)] if infos else []
+        self.infos = [infos[place] for place in _places_by_group(over, sizes)] if infos else []
 
-        depth = config.env.frame_stack
-        has_final = (self.ends == End.TERMINATED) | (self.ends == End.TRUNCATED)
-        final_places, regular = rank(has_final), (depth + steps) * count
-        self.frames = [_pool(fragments, part, regular) for part in range(len(spec.observation))]
-        # A new episode's stack is filled with its first frame, so no index goes back before that one.
-        earliest = np.zeros((steps + 1, count), np.int64)
-        restarts = ~self.active | (self.ends >= End.TERMINATED)
-        earliest[1:] = np.where(restarts, np.arange(depth, depth + steps)[:, None], 0)
-        np.maximum.accumulate(earliest, 0, out=earliest)
-        times = np.maximum(np.arange(steps + 1)[:, None, None] + np.arange(depth), earliest[..., None])
-        index = times * count + np.arange(count)[:, None]
-        self.seen, self.reached = index[:-1], index[1:].copy()
-        self.reached[has_final] = np.column_stack([self.seen[has_final][:, 1:], regular + final_places])
+        depth, (steps, count) = config.env.frame_stack, self.ends.shape
+        has_final = (self.ends == End.TERMINATED) | self.truncated
+        final_places = _places_by_group(has_final, sizes)
+        regular_frames = (depth + steps) * count  # the true last frames come after these
+        self.frames = [_pool(fragments, part, regular_frames) for part in range(len(spec.observation))]
+        stacks = _stack_index(over | ~self.active, depth)
+        self.seen = stacks[:-1]
+        self.reached = stacks[1:].copy()
+        self.reached[has_final] = np.column_stack(
+            [self.seen[has_final][:, 1:], regular_frames + final_places]
+        )
+        self.next_seen = stacks[-1]
+        """[N, K]: the frames of the observation that the next horizon starts with."""
 
-        self.bootstrapped = self.ends == End.TRUNCATED
+        self.bootstrapped = self.truncated.copy()
         """Where the next value is not that of the next step: truncations, and the horizon's end."""
         self.bootstrapped[-1] |= ~self.cleared[-1]
         self.bootstrap_states: Array | None = None
         if self.first_state is not None:
             places = np.broadcast_to(np.arange(count), self.ends.shape).copy()
             places[has_final] = count + final_places
-            states = np.concatenate([joined("last_state", 0), joined("final_states", 0)])
+            states = np.concatenate([_joined(fragments, name, 0) for name in ("last_state", "final_states")])
             self.bootstrap_states = states[places[self.bootstrapped]]
 
-    def observations(self, index: Array) -> list[Array]:
-        """`index` is [B, K], from `seen` or `reached`."""
-        return [stack_frames(frames, index) for frames in self.frames]
+    @cached_property
+    def observations(self) -> list[Array]:
+        """For each part of the observation, what each step acted on: [T, N, ...]."""
+        return self._by_step(self.seen)
+
+    @cached_property
+    def next_observations(self) -> list[Array]:
+        """What each step led to. At an episode's end that is its true last observation."""
+        return self._by_step(self.reached)
+
+    def _by_step(self, index: Array) -> list[Array]:
+        parts = (stack_frames(frames, index.reshape(-1, index.shape[2])) for frames in self.frames)
+        return [part.reshape(*self.ends.shape, *part.shape[1:]) for part in parts]
+
+
+def _joined(fragments: Sequence[Fragment], name: str, env_axis: int) -> Any:
+    pieces = [getattr(fragment, name) for fragment in fragments]
+    return None if pieces[0] is None else np.concatenate(pieces, env_axis)
+
+
+def _places_by_group(flags: Array, group_sizes: Sequence[int]) -> Array:
+    """For each true one of `flags` [T, N] in (step, env) order, its place in (group, step, env) order."""
+    group_of_env = np.repeat(np.arange(len(group_sizes)), group_sizes)
+    groups = group_of_env[np.nonzero(flags)[1]]
+    return np.argsort(np.argsort(groups, kind="stable"))
+
+
+def _stack_index(restarts: Array, depth: int) -> Array:
+    """[T + 1, N, K]: the frames of each observation, among frames that are flat [(K + T) × N].
+
+    `restarts` [T, N] is true where a new episode follows the step. Its stack is filled with its first
+    frame, so no index goes back before that one.
+    """
+    steps, count = restarts.shape
+    episode_start = np.zeros((steps + 1, count), np.int64)
+    episode_start[1:] = np.where(restarts, np.arange(depth, depth + steps)[:, None], 0)
+    np.maximum.accumulate(episode_start, 0, out=episode_start)
+    times = np.maximum(np.arange(steps + 1)[:, None, None] + np.arange(depth), episode_start[..., None])
+    index: Array = times * count + np.arange(count)[:, None]
+    return index
 
 
 def _pool(fragments: Sequence[Fragment], part: int, regular: int) -> Array:

@@ -1,15 +1,14 @@
 """The statistics of what the policy sees."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from rollcast_learner.algorithms.base import Arrays, prefixed, within
 from rollcast_learner.data.horizon import Horizon
 from rollcast_policy.networks.normaliser import Normaliser, RunningMoments
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.spaces import Array, EnvSpec
 
 PICTURES_COUNTED = 256
 """About so many of a horizon's pictures are counted. Neighbours add little, and each costs the CPU."""
@@ -44,13 +43,17 @@ class ObservationStatistics:
         """Go on from the statistics in the policy, as if they came from `steps` observations."""
         for normaliser, moments in self._parts.values():
             mean, deviation = (t.cpu().double().numpy()[: len(moments.mean)] for t in normaliser.buffers())
-            moments.restore({"mean": mean, "variance": deviation**2, "count": moments.count + steps})
+            moments.mean = mean
+            moments.variance = deviation**2
+            moments.count = moments.count + steps
 
-    def state(self) -> Arrays:
+    def state(self) -> dict[str, Array]:
         return {
-            k: v for part, (_, m) in self._parts.items() for k, v in prefixed(str(part), m.state()).items()
+            f"{part}/{name}": value
+            for part, (_, moments) in self._parts.items()
+            for name, value in moments.state().items()
         }
 
-    def restore(self, state: Arrays) -> None:
+    def restore(self, state: Mapping[str, Array]) -> None:
         for part, (_, moments) in self._parts.items():
-            moments.restore(within(str(part), state))
+            moments.restore({name: state[f"{part}/{name}"] for name in vars(moments)})

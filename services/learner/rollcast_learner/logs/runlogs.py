@@ -11,7 +11,9 @@ import structlog
 
 from rollcast_learner.data.episodes import Episode
 from rollcast_learner.logs.events import EventFile
-from rollcast_proto.config import Config
+from rollcast_learner.logs.progress import ProgressFile
+from rollcast_learner.storage.checkpoints import RunState
+from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.tables import cell, csv_lines
 
@@ -19,26 +21,33 @@ log = structlog.get_logger()
 
 _FIRST_COLUMNS = ("update", "steps", "episodes", "mean_return", "mean_length", "steps_per_second", "seconds")
 TIME_COLUMNS = ("stepping_seconds", "inference_seconds", "transfer_seconds", "training_seconds")
+_SHORTER = "a log is shorter than at the checkpoint; its missing rows are lost"
+
+
+def free_names(metrics: Mapping[str, Any]) -> list[str]:
+    """The names of logged values, none of which may be one of the run's own columns."""
+    for name in metrics:
+        if name in _FIRST_COLUMNS + TIME_COLUMNS or not isinstance(name, str):
+            raise UsageError(
+                f"{name!r} cannot be logged: it needs a name that progress.csv does not have already."
+            )
+    return list(metrics)
 
 
 class RunLogs:
-    def __init__(
-        self,
-        folder: RunFolder,
-        config: Config,
-        figures: Sequence[str],
-        started: float,
-        steps: int,
-        sizes: Mapping[str, int],
-    ) -> None:
-        """`steps` and `sizes` are those at the checkpoint that the run goes on from."""
-        self._started, self._figures = started, figures
-        self._columns = [*_FIRST_COLUMNS, *figures, *TIME_COLUMNS]
+    def __init__(self, folder: RunFolder, state: RunState, columns: Sequence[str]) -> None:
+        """`state` is that of the checkpoint that the run goes on from, and `columns` are the algorithm's."""
+        config, started, sizes = state.config, state.started, state.log_sizes
+        self._started = started
+        self._progress = ProgressFile(
+            folder / "progress.csv", [*_FIRST_COLUMNS, *columns, *TIME_COLUMNS], state.version
+        )
+        if self._progress.lacks_rows and sizes:
+            log.warning(_SHORTER, file="progress.csv")
         self._traces = [key for key in config.env.info_keys if key.endswith(":trace")]
         self._keys = [key for key in config.env.info_keys if key not in self._traces]
         preamble = f"#{json.dumps({'t_start': started, 'env_id': config.env.id})}\n".encode()
         headers = {
-            "progress.csv": csv_lines([self._columns]),
             "monitor.csv": preamble + csv_lines([["r", "l", "t", *map(cell, self._keys)]]),
             **({"traces.jsonl": b""} if self._traces else {}),
         }
@@ -48,11 +57,11 @@ class RunLogs:
             file.seek(0)
             size = sizes.get(name, 0)
             if os.fstat(file.fileno()).st_size < size:
-                log.warning("a log is shorter than at the checkpoint; its missing rows are lost", file=name)
+                log.warning(_SHORTER, file=name)
                 size = file.read().rfind(b"\n") + 1
             file.truncate(size)
             self._append(name, b"" if size else header)
-        self._events = EventFile(folder / "tensorboard", steps)
+        self._events = EventFile(folder / "tensorboard", state.steps)
 
     def add(self, row: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
         """Log an update, and the episodes that ended in its horizon."""
@@ -63,9 +72,9 @@ class RunLogs:
         self._append("monitor.csv", csv_lines(rows))
         if self._traces:
             self._append("traces.jsonl", b"".join(self._trace(episode, row["steps"]) for episode in episodes))
-        self._append("progress.csv", csv_lines([[short(row.get(name)) for name in self._columns]]))
+        self._progress.add(row)
         scalars = {f"rollout/{name}": row[name] for name in ("mean_return", "mean_length")}
-        scalars |= {f"train/{name}": row.get(name) for name in self._figures}
+        scalars |= {f"train/{name}": row[name] for name in row if name not in _FIRST_COLUMNS + TIME_COLUMNS}
         scalars |= {f"time/{name}": row[name] for name in ("steps_per_second", *TIME_COLUMNS)}
         for key in self._keys:
             numbers = [value for e in episodes if isinstance(value := e.info.get(key), int | float)]
@@ -73,16 +82,17 @@ class RunLogs:
         self._events.add(row["steps"], scalars)
 
     def sync(self) -> dict[str, int]:
-        """Make the logs durable, and give their sizes."""
+        """Make the logs durable, and give the sizes of those that are cut back by size."""
+        self._progress.sync()
         for file in self._files.values():
             os.fsync(file.fileno())
         return {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
 
     def close(self) -> None:
         self._events.close()
-        for file in self._files.values():
+        for close in (self._progress.close, *(file.close for file in self._files.values())):
             with contextlib.suppress(OSError):  # a full disk has been reported by the write that met it
-                file.close()
+                close()
 
     def _trace(self, episode: Episode, steps: int) -> bytes:
         traces = {key.removesuffix(":trace"): episode.info.get(key, []) for key in self._traces}
@@ -92,7 +102,3 @@ class RunLogs:
     def _append(self, name: str, data: bytes) -> None:
         self._files[name].write(data)
         self._files[name].flush()
-
-
-def short(value: Any) -> Any:
-    return float(f"{value:.7g}") if isinstance(value, float) else value

@@ -1,7 +1,7 @@
 """Checkpoints on disk: written whole or not at all, verified when read, pruned last.
 
 checkpoints/step-000000102400/state.json           the format, a digest, and `RunState`
-checkpoints/step-000000102400/arrays.safetensors   every array
+checkpoints/step-000000102400/arrays.safetensors   every array, by name
 checkpoints/replay/<first>-<end>-<hash>.safetensors   replay rows, shared between checkpoints
 """
 
@@ -13,18 +13,22 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import structlog
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SerializeAsAny
 
+from rollcast_config.settings import validate
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.storage.migrations import split_stacks
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.spaces import Array
 from rollcast_runtime.runfolder import FORMAT, RunFolder, read_json, replace_file, require_format, sync_folder
+from rollcast_runtime.usercode import also_look_in
 
 log = structlog.get_logger()
 
@@ -47,7 +51,7 @@ class Chunk(BaseModel):
 
 
 class RunState(BaseModel):
-    config: Config
+    config: SerializeAsAny[Config]
     pedigree: Pedigree
     device: str
     origin: str
@@ -59,6 +63,8 @@ class RunState(BaseModel):
     timed_seconds: float = 0.0
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
+    algorithm: dict[str, Any] = {}  # what its state holds besides arrays
+    format: int = Field(default=FORMAT, exclude=True)  # of the checkpoint that this was read from
     has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
 
     @property
@@ -85,20 +91,19 @@ def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _digest(state: object, arrays: bytes) -> str:
-    return _sha256(json.dumps(state, sort_keys=True).encode() + _sha256(arrays).encode())
+def _digest(format: int, state: object, arrays_sha256: str) -> str:
+    """That of format 1 does not cover the format's number."""
+    covered = state if format == 1 else [format, state]
+    return _sha256(json.dumps(covered, sort_keys=True).encode() + arrays_sha256.encode())
 
 
 def _pack(arrays: Mapping[str, Array]) -> bytes:
     return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
 
 
-def _is_flipped_format(value: object) -> bool:
-    """Whether the digit of our format, with one bit flipped, reads as `value`.
-
-    The digest does not cover it.
-    """
-    return type(value) is int and 0 <= value <= 9 and (value ^ FORMAT).bit_count() == 1
+def _is_flipped(value: object, format: int) -> bool:
+    """Whether the digit of `format`, with one bit flipped, reads as `value`."""
+    return type(value) is int and 0 <= value <= 9 and (value ^ format).bit_count() == 1
 
 
 class Checkpoints:
@@ -143,15 +148,18 @@ class Checkpoints:
     def read(self, path: Path) -> Checkpoint:
         record = json.loads((path / "state.json").read_bytes())
         data = (path / "arrays.safetensors").read_bytes() if (path / "arrays.safetensors").exists() else b""
-        sound = (
-            _digest(record.get("state"), data) == record.get("sha256") if isinstance(record, dict) else False
-        )
-        if sound and _is_flipped_format(record["format"]):
+        if isinstance(record, dict) and "state" not in record:  # a later format may be laid out otherwise
+            require_format(record["format"], path)
+        saved, hashed = record["state"], _sha256(data)
+        formats = [n for n in range(1, FORMAT + 1) if _digest(n, saved, hashed) == record["sha256"]]
+        if formats and _is_flipped(record["format"], formats[0]):
             raise ValueError("its format number is damaged")
         require_format(record["format"], path)
-        if not sound:
+        if not formats:
             raise ValueError("its content does not match its digest")
-        checkpoint = Checkpoint(RunState.model_validate(record["state"]), safetensors.numpy.load(data))
+        also_look_in(Path(saved["origin"]))
+        state = RunState.model_validate(saved | {"config": validate(saved["config"]), "format": formats[0]})
+        checkpoint = Checkpoint(state, safetensors.numpy.load(data))
         if damaged := [chunk for chunk in checkpoint.state.chunks if not self._is_sound(chunk)]:
             raise DamagedChunks(checkpoint, damaged)
         return checkpoint
@@ -167,8 +175,10 @@ class Checkpoints:
                 state.chunks = self._append_chunks(state.chunks, buffer)
             data, fields = _pack(arrays), json.loads(json.dumps(state.model_dump()))
             replace_file(draft / "arrays.safetensors", data)
-            record = {"format": FORMAT, "sha256": _digest(fields, data), "state": fields}
+            record = {"format": FORMAT, "sha256": _digest(FORMAT, fields, _sha256(data)), "state": fields}
             replace_file(draft / "state.json", json.dumps(record, indent=1).encode())
+            if not state.version:  # a run that never trained may be begun anew, with mended code
+                shutil.rmtree(path, ignore_errors=True)
             draft.rename(path)
         except OSError:
             shutil.rmtree(draft, ignore_errors=True)
@@ -177,11 +187,18 @@ class Checkpoints:
         self._prune(state.config.checkpoint.keep)
 
     def fill(self, buffer: ReplayBuffer, state: RunState) -> None:
-        buffer.written = state.chunks[0].first if state.chunks and not state.has_gaps else 0
+        assert state.pedigree.spec is not None
+        as_saved = state.format == FORMAT and not state.has_gaps
+        buffer.empty(state.chunks[0].first if state.chunks and as_saved else 0, keeps_last_frames=as_saved)
+        depth = state.config.env.frame_stack
         for chunk in state.chunks:
-            buffer.add(safetensors.numpy.load_file(self._replay / chunk.name))
-        if state.has_gaps:  # the rows have moved up, so the next checkpoint writes them all again
-            state.chunks, state.has_gaps = [], False
+            stretch = safetensors.numpy.load_file(self._replay / chunk.name)
+            if state.format == 1:
+                stretch = split_stacks(stretch, state.pedigree.spec, depth, buffer.written * (depth + 1))
+            buffer.load(stretch)
+        if not as_saved:  # the rows have other numbers now, so the next checkpoint writes them all again
+            state.chunks = []
+            state.has_gaps = False
 
     def _is_sound(self, chunk: Chunk) -> bool:
         path = self._replay / chunk.name
@@ -201,7 +218,7 @@ class Checkpoints:
         kept = [chunk for chunk in chunks if chunk.end > oldest]
         for first in range(kept[-1].end if kept else oldest, buffer.written, rows):
             end = min(first + rows, buffer.written)
-            data = _pack(buffer.rows(np.arange(first, end)))
+            data = _pack(buffer.export(first, end))
             kept.append(Chunk(first=first, end=end, sha256=_sha256(data)))
             replace_file(self._replay / kept[-1].name, data)
         return kept

@@ -1,10 +1,12 @@
 """Optimistic exploration (Ciosek et al. 2019, "Better Exploration with Optimistic Actor-Critic")."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from rollcast.algorithms.sac.policy import SoftActor
+from rollcast_policy.policy import Decision, Observations
 
 Critics = Callable[[Tensor], Sequence[Tensor]]
 """Both critics' values [B] of squashed actions [B, A]."""
@@ -24,4 +26,17 @@ def optimistic_mean(mean: Tensor, deviation: Tensor, critics: Critics, beta: flo
     gradient = upper_bound_gradient(mean, critics, beta)
     direction = deviation**2 * gradient
     norm = (gradient * direction).sum(-1, keepdim=True).sqrt()
-    return mean + math.sqrt(2 * delta) * direction / (norm + 1e-5)
+    shift: Tensor = (2 * delta) ** 0.5 * direction / (norm + 1e-5)
+    return mean + shift
+
+
+class OptimisticActor(SoftActor):
+    def explore(
+        self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
+    ) -> Decision:
+        oac = self.config.oac
+        inputs = self.inputs(observations)
+        mean, log_std = self.gaussian(inputs)
+        deviation = log_std.exp()
+        shifted = optimistic_mean(mean, deviation, lambda a: self.critics(inputs, a), oac.beta_ub, oac.delta)
+        return Decision(self.from_unit((shifted + deviation * noise).tanh()))

@@ -1,0 +1,113 @@
+"""Config files: TOML or YAML, as people really save them."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollcast_config.settings import MAX_DEPTH, check_settings
+from rollcast_proto.config import Settings
+from rollcast_proto.errors import UsageError
+
+MAX_FILE_BYTES = 128 * 1024
+MAX_VALUES = 50_000
+_CHARACTERS_PER_VALUE = 16
+
+
+def read_settings(path: Path, algo: str | None = None) -> Settings:
+    """Read and check a file. An `algo` from a flag replaces the file's, and so decides its tables."""
+    try:
+        if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+            raise UsageError("a config's name must end in .toml, .yaml or .yml.")
+        settings = _parse(_read_text(path), toml=path.suffix.lower() == ".toml")
+        if not isinstance(settings, dict | None):
+            raise UsageError("a config must be a table of keys and values.")
+        return check_settings((settings or {}) | ({"algo": algo} if algo else {}))
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
+    except RecursionError:
+        raise UsageError(f"{path}: it nests more than {MAX_DEPTH} levels deep.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"a config may be at most {MAX_FILE_BYTES // 1024} KiB.")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
+
+
+def _parse(text: str, toml: bool) -> Any:
+    try:
+        return _parse_toml(text) if toml else _parse_yaml(text)
+    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+        cause = str(error).replace('"<unicode string>", ', "")
+        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:  # it comes from web pages, and looks right
+            line = text.count("\n", 0, place) + 1
+            cause += f" Line {line} has a no-break space: type a plain one there."
+        raise UsageError(cause) from None
+
+
+def _parse_toml(text: str) -> Any:
+    # tomllib takes quadratic time over a long dotted key.
+    key = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+    if re.search(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{key}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}", text):
+        raise RecursionError
+    return tomllib.loads(text)
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Reads `3e-4` as a number, as YAML 1.2 does, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise UsageError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}.")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _parse_yaml(text: str) -> Any:
+    # Aliases can stand for exponentially many values, so count those before building any.
+    open_nodes: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    values = 0
+    for event in yaml.parse(text, _YamlLoader):
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.ScalarEvent):  # long text counts as many values
+            values += len(event.value) // _CHARACTERS_PER_VALUE
+            sizes[event.anchor] = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = values - before
+        if len(open_nodes) > MAX_DEPTH:
+            raise RecursionError
+        if values > MAX_VALUES:
+            raise UsageError(f"a config may hold at most {MAX_VALUES:,} values, aliases expanded.")
+    return yaml.load(text, _YamlLoader)

@@ -1,0 +1,56 @@
+"""Which settings a run goes on with, and which of them may differ from those that it began with."""
+
+from typing import Any
+
+import numpy as np
+
+from rollcast_config.settings import flatten, merge, validate
+from rollcast_proto.arguments import untagged
+from rollcast_proto.config import OPERATIONAL, Config, Settings
+from rollcast_proto.errors import UsageError
+
+
+def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
+    """The config that goes on from `saved`. Keys that `settings` leaves out keep their saved values."""
+    before = saved.model_dump(exclude_none=True)
+    if settings.get("algo", saved.algo) != saved.algo:  # the two may not even have the same tables
+        raise _other_settings([f"algo (was {saved.algo!r}, now {settings['algo']!r})"])
+    asked = validate(merge(before, settings, {"extensions": before["extensions"]}))
+    for key in ("kwargs", "wrappers"):
+        if _as_plain_toml(untagged(getattr(asked.env, key))) == before["env"][key]:
+            asked = validate(
+                merge(asked.model_dump(exclude={"env": {key}}), {"env": {key: before["env"][key]}})
+            )
+    after = asked.model_dump(exclude_none=True)
+    after["env"]["group_size"] = min(asked.env.group_size, asked.env.count)
+    old, new = dict(flatten(before)), dict(flatten(after))
+    changed = [
+        f"{key} (was {old.get(key)!r}, now {new.get(key)!r})"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key) and key != "steps" and not key.startswith(OPERATIONAL)
+    ]
+    if not changed and asked.horizons < saved.horizons:
+        changed.append(f"steps (was {saved.steps}, now {asked.steps}; it can only grow)")
+    if changed:
+        raise _other_settings(changed)
+    if asked.horizons > saved.horizons and done_steps:
+        after["extensions"].append({"at": done_steps, "planned": saved.steps})
+    return validate(after)
+
+
+def _other_settings(changed: list[str]) -> UsageError:
+    return UsageError(
+        f"this folder holds a run with other settings: {', '.join(changed)}. "
+        "Use another --out, with --init-from to start from this run's weights."
+    )
+
+
+def _as_plain_toml(value: Any) -> Any:
+    """An argument as the first release saved it, so that the command that began such a run resumes it."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_plain_toml(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _as_plain_toml(item) for key, item in value.items()}
+    return "None" if value is None else value

@@ -1,0 +1,210 @@
+"""Translations of activations, layer norm and losses, and of their gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rollcast_policy.compiler.graph import Unsupported
+from rollcast_policy.compiler.operators import Emitter, Operand, scaled, translates
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+# Activations
+
+
+@translates("softplus")
+def _softplus(emit: Emitter, x: Tensor) -> str:
+    return emit("Softplus", x)
+
+
+@translates("softplus_backward")
+def _softplus_backward(emit: Emitter, gradient: Tensor, x: Tensor, beta: float, threshold: float) -> str:
+    return emit("Mul", gradient, emit("Sigmoid", scaled(emit, x, beta)))
+
+
+@translates("tanh_backward")
+def _tanh_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
+    return emit("Mul", gradient, emit("Sub", 1, emit("Mul", y, y)))
+
+
+@translates("sigmoid_backward")
+def _sigmoid_backward(emit: Emitter, gradient: Tensor, y: Tensor) -> str:
+    return emit("Mul", gradient, emit("Mul", y, emit("Sub", 1, y)))
+
+
+@translates("threshold_backward")
+def _threshold_backward(emit: Emitter, gradient: Operand, x: Tensor, threshold: float) -> str:
+    # This ramp is 0 up to the threshold, and 1 for every normal number past it. `Where` is far slower.
+    passed = emit("HardSigmoid", emit("Sub", x, threshold) if threshold else x, alpha=2.0**126, beta=0.0)
+    return emit("Mul", gradient, passed)
+
+
+@translates("_log_softmax")
+def _log_softmax(emit: Emitter, x: Tensor, dim: int, half_to_float: bool) -> str:
+    return emit("LogSoftmax", x, axis=dim)
+
+
+@translates("_log_softmax_backward_data")
+def _log_softmax_backward(emit: Emitter, gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> str:
+    total = emit("ReduceSum", gradient, emit.graph.integers([dim]), keepdims=True)
+    return emit("Sub", gradient, emit("Mul", emit("Exp", y), total))
+
+
+@translates("_softmax")
+def _softmax(emit: Emitter, x: Tensor, dim: int, half_to_float: bool) -> str:
+    return emit("Softmax", x, axis=dim)
+
+
+@translates("_softmax_backward_data")
+def _softmax_backward(emit: Emitter, gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> str:
+    total = emit("ReduceSum", emit("Mul", gradient, y), emit.graph.integers([dim]), keepdims=True)
+    return emit("Mul", y, emit("Sub", gradient, total))
+
+
+@translates("leaky_relu")
+def _leaky_relu(emit: Emitter, x: Tensor, slope: float = 0.01) -> str:
+    return emit("LeakyRelu", x, alpha=float(slope))
+
+
+@translates("leaky_relu_backward")
+def _leaky_relu_backward(emit: Emitter, gradient: Tensor, x: Tensor, slope: float, is_result: bool) -> str:
+    return emit("Mul", gradient, emit("Add", slope, _threshold_backward(emit, 1 - slope, x, 0)))
+
+
+@translates("elu")
+def _elu(emit: Emitter, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> str:
+    if not alpha == scale == input_scale == 1:
+        raise Unsupported("an ELU with other constants")
+    return emit("Elu", x)
+
+
+@translates("elu_backward")
+def _elu_backward(
+    emit: Emitter,
+    gradient: Tensor,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: Tensor,
+) -> str:
+    """`_elu` takes only the usual alpha and scales."""
+    below = emit("Min", x, 0)
+    return emit("Mul", gradient, emit("Add", below, 1) if is_result else emit("Exp", below))
+
+
+@translates("silu")
+def _silu(emit: Emitter, x: Tensor) -> str:
+    return emit("Mul", x, emit("Sigmoid", x))
+
+
+@translates("silu_backward")
+def _silu_backward(emit: Emitter, gradient: Tensor, x: Tensor) -> str:
+    """σ(x)·(1 + x·(1 − σ(x)))."""
+    sigmoid = emit("Sigmoid", x)
+    return emit(
+        "Mul", gradient, emit("Mul", sigmoid, emit("Add", 1, emit("Mul", x, emit("Sub", 1, sigmoid))))
+    )
+
+
+def _normal_cdf(emit: Emitter, x: Tensor) -> str:
+    return emit("Mul", emit("Add", emit("Erf", emit("Mul", x, math.sqrt(0.5))), 1), 0.5)
+
+
+@translates("gelu")
+def _gelu(emit: Emitter, x: Tensor) -> str:
+    return emit("Mul", x, _normal_cdf(emit, x))
+
+
+@translates("gelu_backward")
+def _gelu_backward(emit: Emitter, gradient: Tensor, x: Tensor) -> str:
+    """Φ(x) + x·φ(x)."""
+    density = emit("Mul", emit("Exp", emit("Mul", emit("Mul", x, x), -0.5)), 1 / math.sqrt(2 * math.pi))
+    return emit("Mul", gradient, emit("Add", _normal_cdf(emit, x), emit("Mul", x, density)))
+
+
+# Layer norm
+
+
+def _last_mean(emit: Emitter, x: Operand) -> str:
+    return emit("ReduceMean", x, emit.graph.integers([-1]), keepdims=True)
+
+
+@translates("native_layer_norm")
+def _layer_norm(
+    emit: Emitter, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[str]:
+    """The result, the mean, and one over the deviation."""
+    if x.ndim != 2 or len(shape) != 1 or weight is None or bias is None:
+        raise Unsupported("this form of layer norm")
+    emit = emit.with_result(x)
+    mean = _last_mean(emit, x)
+    centred = emit("Sub", x, mean)
+    scale = emit(
+        "Reciprocal", emit("Sqrt", emit("Add", _last_mean(emit, emit("Mul", centred, centred)), eps))
+    )
+    return [emit("Add", emit("Mul", emit("Mul", centred, scale), weight), bias), mean, scale]
+
+
+@translates("native_layer_norm_backward")
+def _layer_norm_backward(
+    emit: Emitter,
+    gradient: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    wanted: Sequence[bool],
+) -> list[str]:
+    """The gradients of the input, the weight and the bias."""
+    emit = emit.with_result(x)
+    unit = emit("Mul", emit("Sub", x, mean), scale)
+    inner = emit("Mul", gradient, weight)
+    along = emit("Mul", unit, _last_mean(emit, emit("Mul", inner, unit)))
+    of_input = emit("Mul", emit("Sub", emit("Sub", inner, _last_mean(emit, inner)), along), scale)
+    rows = emit.graph.integers([0])
+    of_weight = emit("ReduceSum", emit("Mul", gradient, unit), rows, keepdims=False)
+    return [of_input, of_weight, emit("ReduceSum", gradient, rows, keepdims=False)]
+
+
+# Losses
+
+
+def _reduced(emit: Emitter, terms: str, reduction: int) -> str:
+    if reduction == _NO_REDUCTION:
+        return terms
+    return emit("ReduceMean" if reduction == _MEAN else "ReduceSum", terms, keepdims=False)
+
+
+def _spread(emit: Emitter, gradient: Tensor, slopes: str, reduction: int) -> str:
+    return emit("Mul", slopes, scaled(emit, gradient, 1 / emit.result.numel() if reduction == _MEAN else 1))
+
+
+@translates("mse_loss")
+def _mse(emit: Emitter, x: Tensor, target: Tensor, reduction: int = _MEAN) -> str:
+    error = emit("Sub", x, target)
+    return _reduced(emit, emit("Mul", error, error), reduction)
+
+
+@translates("mse_loss_backward")
+def _mse_backward(emit: Emitter, gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> str:
+    return _spread(emit, gradient, emit("Mul", emit("Sub", x, target), 2), reduction)
+
+
+@translates("huber_loss")
+def _huber(emit: Emitter, x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> str:
+    error = emit("Sub", x, target)
+    slope = emit("Clip", error, -delta, delta)
+    return _reduced(emit, emit("Mul", slope, emit("Sub", error, emit("Mul", slope, 0.5))), reduction)
+
+
+@translates("huber_loss_backward")
+def _huber_backward(
+    emit: Emitter, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
+) -> str:
+    return _spread(emit, gradient, emit("Clip", emit("Sub", x, target), -delta, delta), reduction)

@@ -1,0 +1,73 @@
+"""Classes and functions that a user gives as objects, where settings hold names.
+
+One that can be imported is named by its module or its file. Any other is named `__main__:Name`, and reaches
+the run's processes on this machine through a private temporary file. No pickle crosses a socket, or enters
+a run's folder.
+"""
+
+import functools
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rollcast_proto.errors import UsageError
+
+SCRIPT = "__main__"
+FILE_VARIABLE = "_ROLLCAST_OBJECTS"
+
+_given: dict[str, Any] = {}
+
+
+def name_object(value: Any) -> str:
+    """The reference by which `load_object` finds `value`, here and in the processes that `train` starts."""
+    name = getattr(value, "__qualname__", type(value).__name__).rpartition(".")[2]
+    module = sys.modules.get(getattr(value, "__module__", None) or SCRIPT)
+    file = getattr(module, "__file__", None)
+    if module is None or module.__name__ == SCRIPT or getattr(module, name, None) is not value:
+        return give(name, value)
+    if file is None or Path(file).is_relative_to(sysconfig.get_path("purelib")) or "." in module.__name__:
+        return f"{module.__name__}:{name}"
+    path = Path(file).resolve()
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"
+
+
+def give(name: str, value: Any) -> str:
+    _given[name] = value
+    return f"{SCRIPT}:{name}"
+
+
+def find_given(name: str) -> Any:
+    """The object that was given under this name, or else the script's own, or else None."""
+    if name not in _given and name in _handed_down():
+        _given[name] = cloudpickle.loads(_handed_down()[name])
+    return _given.get(
+        name, getattr(sys.modules[SCRIPT], name, None) if FILE_VARIABLE not in os.environ else None
+    )
+
+
+def write_given(path: Path, names: list[str]) -> None:
+    """For children that have `FILE_VARIABLE`. Objects are pickled apart, so each loads only its own."""
+    pickled = {}
+    for name in names:
+        try:
+            if (value := find_given(name)) is not None:
+                pickled[name] = cloudpickle.dumps(value)
+        except Exception as error:
+            raise UsageError(
+                f"{name} cannot be sent to Rollcast's processes: {error}. Open such things inside it, "
+                "or move it to a file and name it as file.py:Name."
+            ) from None
+    path.write_bytes(cloudpickle.dumps(pickled))
+
+
+@functools.cache
+def _handed_down() -> dict[str, bytes]:
+    return (
+        dict(cloudpickle.loads(Path(os.environ[FILE_VARIABLE]).read_bytes()))
+        if FILE_VARIABLE in os.environ
+        else {}
+    )

@@ -1,0 +1,1 @@
+"""Deep Q-learning, written against Rollcast's public names alone."""

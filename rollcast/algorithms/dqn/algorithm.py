@@ -1,0 +1,100 @@
+"""Deep Q-learning (Mnih et al. 2015), with double, dueling and n-step targets."""
+
+import copy
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import rollcast
+from rollcast.algorithms.dqn.policy import QPolicy, best_allowed
+from rollcast.algorithms.dqn.settings import DqnSettings
+
+
+def q_target(
+    rewards: Tensor, discounts: Tensor, choosing_q: Tensor, target_q: Tensor, masks: Tensor | None
+) -> Tensor:
+    """r + γⁿ·Q_target(s′, argmax_a Q_choosing(s′, a)), over the allowed actions (van Hasselt et al. 2016).
+
+    The Q-values and masks are [B, A], and the rest is [B].
+    """
+    return rewards + discounts * target_q.gather(1, best_allowed(choosing_q, masks)).squeeze(1)
+
+
+class DQN(rollcast.OffPolicy):
+    Settings = DqnSettings
+    presets: ClassVar[dict[str, Any]] = {
+        "any": {"env": {"count": 8}, "policy": {"hidden": [128, 128], "layer_norm": True}},
+        "pictures": {
+            "policy": {"hidden": [512], "layer_norm": False},
+            "dqn": {"lr": 2.5e-4, "batch": 32, "updates_per_step": 0.25, "target_every": 250},
+        },
+        "atari": {
+            "policy": {"normalize_pixels": False},
+            "dqn": {
+                "lr": 1e-4,
+                "buffer": 1_000_000,
+                "warmup_steps": 20_000,
+                "target_every": 2000,
+                "epsilon": {"start": 1.0, "end": 0.01, "fraction": 0.1},
+            },
+        },
+    }
+    columns = ("q_loss", "mean_q", "epsilon", "lr")
+    network_keys = ("dqn.dueling",)
+    policy: QPolicy
+
+    @classmethod
+    def make_policy(cls, config: rollcast.Config, spec: rollcast.EnvSpec) -> rollcast.Policy:
+        return QPolicy(config, spec)
+
+    @classmethod
+    def check(cls, config: rollcast.Config, spec: rollcast.EnvSpec) -> None:
+        if spec.continuous or len(spec.choices) > 1:
+            raise rollcast.UsageError(
+                f"{config.algo} needs one Discrete action, but this env has "
+                f"{', '.join(map(str, spec.action))}. Use --algo ppo."
+            )
+        if config.policy.critic_only:
+            raise rollcast.UsageError(
+                f"{config.algo} acts with its critic, so it cannot hide policy.critic_only from the actor. "
+                "Unset that, or use --algo ppo."
+            )
+        super().check(config, spec)
+
+    def setup(self) -> None:
+        super().setup()
+        self.target = copy.deepcopy(self.policy.q).requires_grad_(False)
+        self.optimiser = rollcast.Optimiser(self.policy, adopts=True)
+
+    def update(self, horizon: rollcast.Horizon) -> None:
+        super().update(horizon)
+        self.log("epsilon", self.config.dqn.epsilon)
+        self.log("lr", self.config.dqn.lr)
+
+    def train(self, batch: rollcast.Batch) -> None:
+        dqn = self.config.dqn
+        self.gradient_step(self.optimiser, self.loss, batch, dqn.lr, dqn.max_grad_norm, self.evaluate)
+        if self.batches_trained % dqn.target_every == 0:
+            self.move_towards(self.target, self.policy.q, 1.0)
+
+    @rollcast.compiled
+    def evaluate(self, batch: rollcast.Batch) -> None:
+        """Add `features`, every action's `q_values`, the taken one's `values`, and their `targets`."""
+        network = self.policy.q
+        with torch.no_grad():
+            reached = self.policy.inputs(batch.next_observations)
+            target_q = self.target(reached)
+            choosing_q = network(reached) if self.config.dqn.double else target_q
+            batch.targets = q_target(batch.rewards, batch.discounts, choosing_q, target_q, batch.next_masks)
+        batch.features = network.features(self.policy.inputs(batch.observations))
+        batch.q_values = network.of_features(batch.features)
+        batch.values = batch.q_values.gather(1, batch.actions.long()).squeeze(1)
+
+    @rollcast.compiled
+    def loss(self, batch: rollcast.Batch) -> Tensor:
+        loss = functional.huber_loss(batch.values, batch.targets)
+        self.log("q_loss", loss)
+        self.log("mean_q", batch.values.mean())
+        return loss

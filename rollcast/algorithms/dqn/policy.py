@@ -1,0 +1,69 @@
+"""DQN's policy: a value for each action, and ε-greedy choices among those that the mask allows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import rollcast
+
+
+def best_allowed(scores: Tensor, masks: Tensor | None) -> Tensor:
+    """The index [B, 1] of the highest of `scores` [B, A] that `masks` allows."""
+    return (scores if masks is None else torch.where(masks, scores, -torch.inf)).argmax(1, keepdim=True)
+
+
+class QNetwork(nn.Module):
+    def __init__(self, policy: rollcast.Policy) -> None:
+        super().__init__()
+        self._dueling = policy.config.dqn.dueling
+        self.encoder = policy.make_encoder()
+        layers = policy.make_layers(self.encoder.width, policy.spec.choices[0] + self._dueling)
+        self.hidden = layers[:-1]
+        self.head = layers[-1]
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Q [B, A]."""
+        return self.of_features(self.features(inputs))
+
+    def features(self, inputs: Sequence[Tensor]) -> Tensor:
+        features: Tensor = self.hidden(self.encoder(inputs))
+        return features
+
+    def of_features(self, features: Tensor) -> Tensor:
+        """With dueling, Q = V + A − mean(A), as in Wang et al. 2016."""
+        outputs: Tensor = self.head(features)
+        if not self._dueling:
+            return outputs
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
+
+class QPolicy(rollcast.Policy):
+    def __init__(self, config: rollcast.Config, spec: rollcast.EnvSpec) -> None:
+        super().__init__(config, spec)
+        self.q = QNetwork(self)
+        self.noise_width = 1 + spec.choices[0]
+
+    def greedy(
+        self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None
+    ) -> rollcast.Decision:
+        return rollcast.Decision(best_allowed(self.q(self.inputs(observations)), masks))
+
+    def sample(
+        self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None, noise: Tensor
+    ) -> rollcast.Decision:
+        """The first column of `noise` decides whether the others take the place of the Q-values."""
+        explores = noise[:, :1] < self.config.dqn.epsilon
+        scores = torch.where(explores, noise[:, 1:], self.q(self.inputs(observations)))
+        return rollcast.Decision(best_allowed(scores, masks))
+
+    def draw_noise(self, random: np.random.Generator, noise: np.ndarray[Any, Any]) -> None:
+        noise[:] = random.random(noise.shape, np.float32)
+
+    def value(self, observations: Sequence[Tensor], state: Tensor | None) -> Tensor:
+        """The highest Q-value, whatever the mask."""
+        values: Tensor = self.q(self.inputs(observations)).amax(1)
+        return values

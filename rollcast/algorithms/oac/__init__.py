@@ -1,0 +1,1 @@
+"""Optimistic actor-critic."""

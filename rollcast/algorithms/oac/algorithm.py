@@ -1,0 +1,16 @@
+"""Optimistic actor-critic, which differs from SAC in how it explores, and in nothing else."""
+
+from rollcast.algorithms.oac.policy import OptimisticActor
+from rollcast.algorithms.oac.settings import OacSettings
+from rollcast.algorithms.sac.algorithm import SAC
+from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import EnvSpec
+
+
+class OAC(SAC):
+    Settings = OacSettings  # type: ignore[assignment]
+
+    @classmethod
+    def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
+        return OptimisticActor(config, spec)

@@ -1,0 +1,14 @@
+"""The `oac` table. OAC reads the `sac` table too."""
+
+from pydantic import Field
+
+from rollcast_config.tables import AlgorithmSettings
+
+
+class OacSettings(AlgorithmSettings):
+    beta_ub: float = Field(
+        4.66, ge=0, description="β: the weight of the critics' disagreement in the upper bound."
+    )
+    delta: float = Field(
+        23.53, ge=0, description="δ: the KL divergence between the exploring and the trained policy."
+    )

@@ -1,0 +1,185 @@
+"""Proximal policy optimisation (Schulman et al. 2017).
+
+At lag 1 the objective is the decoupled one of Hilton et al. 2021: the ratio is clipped against the
+policy at the start of the update, and each step is weighted by how much likelier that policy made its
+action than the one that acted.
+"""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate
+from rollcast.algorithms.ppo.policy import ActorCritic
+from rollcast.algorithms.ppo.settings import PpoSettings
+from rollcast_config.tables import Linear
+from rollcast_learner.algorithms.base import Algorithm, Presets, compiled
+from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.returns import gae
+from rollcast_policy.networks.normaliser import CLIP, RunningMoments
+from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import Array, EnvSpec
+
+MOST_LOG_WEIGHT = 4.6
+"""No stale step weighs more than about 100 fresh ones, as in Hilton et al."""
+KL_MARGIN = 1.5
+"""How far past `target_kl` a minibatch may go, as in Stable-Baselines3."""
+
+
+def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """The surrogate [B] that PPO raises."""
+    return torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+class PPO(Algorithm):
+    Settings = PpoSettings
+    presets: ClassVar[Presets] = {
+        "continuous": {"ppo": {"entropy_coef": 0.0}},
+        "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
+        "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
+        "mujoco": {"ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97}},
+        "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
+    }
+    columns = (
+        "policy_loss",
+        "value_loss",
+        "entropy",
+        "approx_kl",
+        "clip_fraction",
+        "explained_variance",
+        "lr",
+    )
+    policy: ActorCritic
+
+    @classmethod
+    def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
+        return ActorCritic(config, spec)
+
+    @classmethod
+    def derive(cls, config: Config) -> dict[str, Any]:
+        minibatch = min(config.ppo.minibatch, config.horizon_steps)
+        if config.policy.recurrent != "none":
+            minibatch = max(minibatch, config.rollout.horizon)
+        return {"ppo": {"minibatch": minibatch}}
+
+    @classmethod
+    def check(cls, config: Config, spec: EnvSpec) -> None:
+        minibatch, horizon = config.ppo.minibatch, config.rollout.horizon
+        if minibatch > config.horizon_steps:
+            raise UsageError(
+                f"ppo.minibatch is {minibatch}, but a horizon has only {config.horizon_steps} steps "
+                f"({config.env.count} envs × {horizon}). Lower it, or raise env.count."
+            )
+        if config.policy.recurrent != "none" and minibatch < horizon:
+            raise UsageError(
+                f"ppo.minibatch is {minibatch}, but with memory a minibatch holds whole sequences of "
+                f"{horizon} steps. Raise it, or lower rollout.horizon."
+            )
+
+    @classmethod
+    def batch_key(cls, config: Config) -> str | None:
+        return "ppo.minibatch"
+
+    def setup(self) -> None:
+        super().setup()
+        self.optimiser = Optimiser(self.policy, epsilon=1e-5, adopts=True)
+        self.reward_scaler = RewardScaler(self.config.env.count)
+        self._anneals = self.config.ppo.anneal_lr and not isinstance(self.config.ppo.lr, Linear)
+
+    def update(self, horizon: Horizon) -> None:
+        ppo = self.config.ppo
+        data = Minibatches(self.config, horizon, self.policy, self.device)
+        proximal, values = (
+            data.reevaluate() if self.config.rollout.lag else (horizon.log_probs, horizon.values)
+        )
+        advantages, targets = self.advantages_and_targets(horizon, values, data.next_values(values))
+        weights = np.exp(np.minimum(proximal - horizon.log_probs, MOST_LOG_WEIGHT))
+        data.set_columns(old_log_probs=proximal, advantages=advantages, targets=targets, weights=weights)
+
+        lr = ppo.lr * (self.config.remaining_share(horizon.number) if self._anneals else 1.0)
+        self.log("lr", lr)
+        if horizon.valid.any():
+            self._train(data, lr)
+            spread = float(targets[horizon.valid].var())
+            unexplained = float((targets - values)[horizon.valid].var())
+            self.log("explained_variance", 1 - unexplained / spread if spread else 0.0)
+
+    def advantages_and_targets(
+        self, horizon: Horizon, values: Array, next_values: Array
+    ) -> tuple[Array, Array]:
+        """All are [T, N]. The targets are what the critic should say."""
+        ppo = self.config.ppo
+        rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
+        # An invalid step gets no error and passes none back, which makes the step before it a truncation.
+        rewards = np.where(horizon.valid, rewards, values)
+        terminated = horizon.terminated | ~horizon.valid
+        truncated = horizon.truncated
+        advantages = gae(rewards, values, next_values, terminated, truncated, ppo.gamma, ppo.gae_lambda)
+        if ppo.value_target == "return":
+            return advantages, values + gae(
+                rewards, values, next_values, terminated, truncated, ppo.gamma, 1.0
+            )
+        return advantages, values + advantages
+
+    @compiled
+    def evaluate(self, batch: Batch) -> None:
+        """Run the policy over a minibatch, before `loss` sees it."""
+        evaluate(self.policy, batch)
+
+    @compiled
+    def loss(self, batch: Batch) -> Tensor:
+        ppo = self.config.ppo
+        log_ratio = batch.log_probs - batch.old_log_probs
+        policy_loss = -(batch.weights * clipped_objective(log_ratio.exp(), batch.advantages, ppo.clip)).mean()
+        errors = batch.values - batch.targets
+        value_loss = (errors * errors).mean()
+        entropy = batch.entropy.mean()
+        loss: Tensor = policy_loss + ppo.value_coef * value_loss
+        if torch.is_tensor(ppo.entropy_coef) or ppo.entropy_coef:  # a setting that moves is a tensor here
+            loss = loss - ppo.entropy_coef * entropy
+
+        precise = log_ratio.detach().double()  # the estimate of KL is a difference of nearly equal numbers
+        change = precise.exp() - 1
+        self.log("policy_loss", policy_loss)
+        self.log("value_loss", value_loss)
+        self.log("entropy", entropy)
+        self.log("approx_kl", (change - precise).mean())
+        self.log("clip_fraction", (change.abs() > ppo.clip).float().mean())
+        return loss
+
+    def _train(self, data: Minibatches, lr: float) -> None:
+        ppo = self.config.ppo
+        # Between two steps the caches are cold, so a whole epoch is gathered at once where that is small.
+        gathers_ahead = self.config.env.frame_stack == 1 and not self.config.convolves(self.spec)
+        for epoch in range(ppo.epochs):
+            for minibatch in list(data.epoch(self.random)) if gathers_ahead else data.epoch(self.random):
+                self.gradient_step(self.optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
+                if ppo.target_kl is not None and self.latest("approx_kl") > KL_MARGIN * ppo.target_kl:
+                    return self.log("epochs", epoch + 1)
+        if ppo.target_kl is not None:
+            self.log("epochs", ppo.epochs)
+
+
+class RewardScaler:
+    """Divides rewards by the running deviation of the discounted return."""
+
+    def __init__(self, envs: int) -> None:
+        self.returns = np.zeros(envs)
+        self.moments = RunningMoments()
+
+    def scale(self, horizon: Horizon, gamma: float) -> Array:
+        returns = horizon.rewards.copy()
+        carry = gamma * ~horizon.cleared
+        returns[0] += self.returns * ~horizon.fresh
+        for t in range(1, len(returns)):
+            returns[t] += carry[t - 1] * returns[t - 1]
+        self.returns = carry[-1] * returns[-1]
+        self.moments.add(returns[horizon.active])
+        scaled: Array = np.clip(horizon.rewards / self.moments.deviation, -CLIP, CLIP)
+        return scaled

@@ -1,0 +1,182 @@
+"""A horizon as PPO's minibatches, and the passes over it that need no gradient. Rows are flat [T × N]."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.ppo.policy import ActorCritic
+from rollcast_learner.algorithms.crew import crew
+from rollcast_learner.algorithms.descent import slice_count
+from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.horizon import Horizon, stack_frames
+from rollcast_policy.devices import on_device, to_tensor
+from rollcast_policy.networks.memory import Pieces, cut_sequences
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import Array
+
+
+class Unrolling(NamedTuple):
+    """What a slice of whole sequences needs besides its rows."""
+
+    state: Tensor  # [envs, state size], before the first step
+    pieces: Pieces
+    valid: Tensor  # the rows that are trained on
+
+
+def evaluate(policy: ActorCritic, batch: Batch) -> None:
+    """Add what the policy now makes of the batch: `log_probs`, `entropy`, `values` and `features`."""
+    if (unrolling := batch.unrolling) is None:
+        heads, batch.values, batch.features = policy.unroll(batch.observations, None, None)
+    else:
+        outputs = policy.unroll(batch.observations, unrolling.state, unrolling.pieces)
+        heads, batch.values, batch.features = (x.index_select(0, unrolling.valid) for x in outputs)
+        if len(heads) < len(batch.observations[0]):
+            batch.observations = [part.index_select(0, unrolling.valid) for part in batch.observations]
+    batch.log_probs, batch.entropy = policy.distribution.evaluate(heads, batch.masks, batch.actions)
+
+
+def standardise(advantages: Array) -> Array:
+    if len(advantages) < 2:
+        return advantages
+    centred: Array = advantages - np.add.reduce(advantages) / len(advantages)
+    deviation = math.sqrt(np.add.reduce(centred * centred) / (len(advantages) - 1))
+    return centred / (deviation + 1e-8)
+
+
+class Minibatches:
+    """Only valid steps are ever in a minibatch."""
+
+    def __init__(self, config: Config, horizon: Horizon, policy: ActorCritic, device: torch.device) -> None:
+        self._horizon = horizon
+        self._policy = policy
+        self._device = device
+        self._size = config.ppo.minibatch
+        self._threads = slice_count(config, device)
+        # Frames are the bulk of a horizon, so they go to a GPU once. On a CPU, NumPy gathers them quicker.
+        self._frames = [
+            frames if device.type == "cpu" else to_tensor(frames, device) for frames in horizon.frames
+        ]
+        self._seen = _flat(horizon.seen)
+        self._actions = _flat(horizon.actions)
+        self._masks = None if horizon.masks is None else _flat(horizon.masks)
+        self._columns = {"rows": np.arange(horizon.valid.size)}
+
+    def set_columns(self, **columns: Array) -> None:
+        """Give every later minibatch its rows of these arrays [T, N]. Its `advantages` are standardised."""
+        self._columns = {name: column.astype(np.float32).reshape(-1) for name, column in columns.items()}
+
+    def epoch(self, random: np.random.Generator | None) -> Iterator["Batch | Sequences"]:
+        """The minibatches of one pass, shuffled by `random`."""
+        return self._of_sequences(random) if self._policy.state_size else self._of_steps(random)
+
+    def reevaluate(self) -> tuple[Array, Array]:
+        """Log-probabilities and values [T, N] under the present weights. Call it before `set_columns`."""
+        log_probs = self._horizon.log_probs.copy()
+        values = self._horizon.values.copy()
+
+        @torch.no_grad()
+        def fill(part: Batch) -> None:
+            evaluate(self._policy, evaluated := part.to(self._device))
+            np.put(log_probs, part.rows, evaluated.log_probs.cpu().numpy())
+            np.put(values, part.rows, evaluated.values.cpu().numpy())
+
+        for minibatch in self.epoch(None):
+            crew.run([partial(fill, part) for part in minibatch.slices(self._threads)])
+        return log_probs, values
+
+    @torch.no_grad()
+    def next_values(self, values: Array) -> Array:
+        """The value [T, N] of the observation that each step led to."""
+        horizon = self._horizon
+        following = np.roll(values, -1, 0)
+        index = horizon.reached[horizon.bootstrapped]
+        states = horizon.bootstrap_states
+        found = []
+        for first in range(0, len(index), size := max(self._size, 256)):
+            state = None if states is None else to_tensor(states[first : first + size], self._device)
+            observations = on_device(self._observations(index[first : first + size]), self._device)
+            found.append(self._policy.value(observations, state))
+        if found:
+            following[horizon.bootstrapped] = torch.cat(found).cpu().numpy()
+        return following
+
+    def _of_steps(self, random: np.random.Generator | None) -> Iterator[Batch]:
+        valid = self._horizon.valid
+        order = np.flatnonzero(valid)
+        if random is not None and len(order):
+            # The places of invalid steps go to the first of the others again, so that shapes never change.
+            order = np.resize(random.permutation(order), valid.size)
+        for first in range(0, len(order), self._size):
+            rows = order[first : first + self._size]
+            yield self._batch(rows, rows, self._columns_of(rows), None)
+
+    def _of_sequences(self, random: np.random.Generator | None) -> Iterator["Sequences"]:
+        steps, count = self._horizon.ends.shape
+        order = np.arange(count) if random is None else random.permutation(count)
+        for first in range(0, count, size := self._size // steps):
+            if self._horizon.valid[:, envs := order[first : first + size]].any():
+                yield Sequences(self, envs)
+
+    def cut_sequences(self, envs: Array, count: int) -> list[Batch]:
+        """The sequences of these envs, in up to `count` slices."""
+        horizon = self._horizon
+        assert horizon.first_state is not None
+        steps, all_envs = horizon.ends.shape
+        shares = [share for share in np.array_split(envs, count) if horizon.valid[:, share].any()]
+        unrolled = [(np.arange(steps)[:, None] * all_envs + share).ravel() for share in shares]
+        valid = [np.flatnonzero(horizon.valid[:, share]) for share in shares]
+        rows = [every_row[kept] for every_row, kept in zip(unrolled, valid, strict=True)]
+        columns = self._columns_of(np.concatenate(rows))
+        slices, first = [], 0
+        for place, share in enumerate(shares):
+            unrolling = Unrolling(
+                state=to_tensor(horizon.first_state[share], self._device),
+                pieces=cut_sequences(horizon.cleared[:, share], self._device),
+                valid=to_tensor(valid[place], self._device),
+            )
+            own = {name: column[first : first + len(rows[place])] for name, column in columns.items()}
+            slices.append(self._batch(rows[place], unrolled[place], own, unrolling))
+            first += len(rows[place])
+        return slices
+
+    def _columns_of(self, rows: Array) -> dict[str, Array]:
+        columns = {name: column.take(rows) for name, column in self._columns.items()}
+        if "advantages" in columns:
+            columns["advantages"] = standardise(columns["advantages"])
+        return columns
+
+    def _batch(
+        self, rows: Array, observed: Array, columns: dict[str, Array], unrolling: Unrolling | None
+    ) -> Batch:
+        return Batch(
+            actions=self._actions.take(rows, 0),
+            masks=None if self._masks is None else self._masks.take(rows, 0),
+            observations=self._observations(self._seen.take(observed, 0)),
+            unrolling=unrolling,
+            **columns,
+        )
+
+    def _observations(self, index: Array) -> list[Any]:
+        chosen = index if self._device.type == "cpu" else to_tensor(index, self._device)
+        return [stack_frames(frames, chosen) for frames in self._frames]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """A minibatch for a policy with memory, which is cut by env and not by row."""
+
+    source: Minibatches
+    envs: Array
+
+    def slices(self, count: int) -> list[Batch]:
+        return self.source.cut_sequences(self.envs, count)
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1, array.shape[2])

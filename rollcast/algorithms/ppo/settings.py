@@ -1,0 +1,34 @@
+"""The `ppo` table."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollcast_config.tables import AlgorithmSettings
+
+
+class PpoSettings(AlgorithmSettings):
+    epochs: int = Field(8, ge=1, description="Passes over each horizon.")
+    minibatch: int = Field(
+        256, ge=1, description="Steps per gradient step; with memory, rounded down to whole sequences."
+    )
+    lr: float = Field(1e-3, ge=0, description="Adam's learning rate.")
+    anneal_lr: bool = Field(
+        True, description="Lower `lr` in a line, to 0 at `steps`, unless it has a schedule of its own."
+    )
+    gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
+    gae_lambda: float = Field(0.95, ge=0, le=1, description="GAE's λ.")
+    clip: float = Field(0.2, gt=0, description="How far the probability ratio may move from 1.")
+    target_kl: float | None = Field(
+        None, gt=0, description="End an update once a minibatch's `approx_kl` is past 1.5 times this."
+    )
+    entropy_coef: float = Field(0.01, ge=0, description="The weight of the entropy bonus.")
+    value_coef: float = Field(0.5, ge=0, description="The weight of the value loss, a mean squared error.")
+    max_grad_norm: float = Field(0.5, gt=0, description="The gradient is scaled down to this norm.")
+    normalize_reward: bool = Field(
+        True, description="Divide rewards by the deviation of the discounted return."
+    )
+    value_target: Literal["gae", "return"] = Field(
+        "gae",
+        description="`gae`: advantage plus value. `return`: the discounted return, bootstrapped at the end.",
+    )

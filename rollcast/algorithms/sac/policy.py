@@ -1,0 +1,63 @@
+"""SAC's policy: a tanh-Gaussian actor and twin critics. Inside, actions lie between -1 and 1."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollcast_policy.policy import Decision, Observations, Policy
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import EnvSpec
+
+_LOG_STD_BOUNDS = (-20.0, 2.0)
+
+
+def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Actions [B, A] and log-probabilities [B] of a tanh-Gaussian (Haarnoja et al. 2018, appendix C)."""
+    raw = mean + log_std.exp() * noise
+    log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+    return raw.tanh(), (-0.5 * (noise * noise + math.log(2 * math.pi)) - log_std - log_slope).sum(1)
+
+
+class TwinCritics(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.encoder = policy.make_encoder(critic=True)
+        inputs = self.encoder.width + policy.spec.continuous
+        self.twins = nn.ModuleList(policy.make_layers(inputs, 1) for _ in range(2))
+
+    def forward(self, inputs: list[Tensor], actions: Tensor) -> list[Tensor]:
+        return self.of_features(self.encoder(inputs), actions)
+
+    def of_features(self, features: Tensor, actions: Tensor) -> list[Tensor]:
+        x = torch.cat([features, actions], 1)
+        return [twin(x).squeeze(1) for twin in self.twins]
+
+
+class SoftActor(Policy):
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__(config, spec)
+        encoder = self.make_encoder()
+        self.actor = nn.Sequential(encoder, self.make_layers(encoder.width, 2 * spec.continuous))
+        self.critics = TwinCritics(self)
+
+    def gaussian(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The pre-tanh mean and log deviation."""
+        mean, log_std = self.actor(inputs).chunk(2, 1)
+        return mean, log_std.clamp(*_LOG_STD_BOUNDS)
+
+    def greedy(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Decision:
+        mean, _ = self.gaussian(self.inputs(observations))
+        return Decision(self.from_unit(mean.tanh()))
+
+    def sample(
+        self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
+    ) -> Decision:
+        mean, log_std = self.gaussian(self.inputs(observations))
+        return Decision(self.from_unit((mean + log_std.exp() * noise).tanh()))
+
+    def value(self, observations: Observations, state: Tensor | None) -> Tensor:
+        """The lower critic's value of the greedy action."""
+        inputs = self.inputs(observations)
+        return torch.minimum(*self.critics(inputs, self.gaussian(inputs)[0].tanh()))

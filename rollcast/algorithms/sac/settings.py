@@ -1,0 +1,24 @@
+"""The `sac` table."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollcast_config.tables import OffPolicySettings
+from rollcast_proto.config import NonNegative
+
+
+class SacSettings(OffPolicySettings):
+    lr: float = Field(
+        3e-4, ge=0, description="Adam's learning rate, for the actor, the critics and the temperature."
+    )
+    tau: float = Field(
+        0.005, ge=0, le=1, description="How far the targets move towards the critics at each gradient step."
+    )
+    alpha: NonNegative | Literal["auto"] = Field(
+        "auto", description="The temperature, or `auto` to learn it."
+    )
+    target_entropy: float | Literal["auto"] = Field(
+        "auto", description="`auto` is minus the number of action elements."
+    )
+    reward_scale: float = Field(1.0, gt=0, description="Rewards are multiplied by this.")

@@ -1,0 +1,60 @@
+"""What an algorithm logs in one update."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Metrics:
+    """Tensors stay on their device until `means`, so that logging never waits for a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._vectors: dict[tuple[str, ...], list[Tensor]] = {}
+        self._numbers: dict[str, list[float]] = {}
+        self._thread = threading.local()
+
+    def add(self, name: str, value: Any) -> None:
+        captured = getattr(self._thread, "captured", None)
+        if captured is None and not isinstance(value, Tensor):
+            return self._numbers.setdefault(name, []).append(float(np.mean(value)))
+        tensor = torch.as_tensor(value, device=self._device).detach().float()
+        scalar = tensor.mean() if tensor.ndim else tensor
+        if captured is None:
+            self.add_vector((name,), scalar[None].clone())
+        else:
+            captured[name] = scalar
+
+    def add_vector(self, names: Sequence[str], values: Tensor) -> None:
+        self._vectors.setdefault(tuple(names), []).append(values)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[dict[str, Tensor]]:
+        """Take what this thread logs, for a slice whose values must be weighed with the other slices'."""
+        self._thread.captured = captured = dict[str, Tensor]()
+        try:
+            yield captured
+        finally:
+            self._thread.captured = None
+
+    def latest(self, name: str) -> float:
+        for names, vectors in self._vectors.items():
+            if name in names:
+                return vectors[-1][names.index(name)].item()
+        return self._numbers[name][-1]
+
+    def means(self) -> dict[str, float]:
+        logged = {name: list(numbers) for name, numbers in self._numbers.items()}
+        for names, vectors in self._vectors.items():
+            for name, column in zip(names, torch.stack(vectors).T.tolist(), strict=True):
+                logged.setdefault(name, []).extend(column)
+        return {name: sum(values) / len(values) for name, values in logged.items()}
+
+    def clear(self) -> None:
+        self._vectors.clear()
+        self._numbers.clear()

@@ -1,0 +1,38 @@
+"""The names of a checkpoint's arrays, which are paths such as `weights/12/actor.bias`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast_proto.messages import RestartPoint
+from rollcast_proto.spaces import Array
+
+Arrays = dict[str, Array]
+Points = list[RestartPoint | None]
+"""By group."""
+
+
+def prefixed(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def within(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+    return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}/")}
+
+
+def points_as_arrays(points: Sequence[RestartPoint | None]) -> Arrays:
+    return {
+        f"points/{group}/{field}": np.asarray(value)
+        for group, point in enumerate(points)
+        for field, value in point or ()
+        if value is not None
+    }
+
+
+def points_from_arrays(arrays: Mapping[str, Array], groups: int) -> Points:
+    fields: dict[int, dict[str, Any]] = {}
+    for name, array in within("points", arrays).items():
+        group, field = name.split("/")
+        fields.setdefault(int(group), {"state": None})[field] = array.item() if field == "checksum" else array
+    return [RestartPoint(**fields[group]) if group in fields else None for group in range(groups)]

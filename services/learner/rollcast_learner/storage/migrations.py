@@ -1,0 +1,82 @@
+"""Reading format 1, in which tensors were known by their places and a transition held whole stacks."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from torch import nn
+
+from rollcast_learner.algorithms.state import Snapshot
+from rollcast_learner.storage.arrays import Arrays, prefixed, within
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import Array, EnvSpec
+
+_OPTIMISERS = {"adam": "optimiser", "critic_adam": "critic_optimiser", "actor_adam": "actor_optimiser"}
+_RENAMED = {
+    "rewards/returns": "reward_scaler.returns",
+    "rewards/mean": "reward_scaler.moments.mean",
+    "rewards/variance": "reward_scaler.moments.variance",
+    "rewards/count": "reward_scaler.moments.count",
+}
+
+
+def name_tensors(old: Mapping[str, Array], fresh: Snapshot, policy: nn.Module) -> Snapshot:
+    """Format 1's arrays under format 2's names. `fresh` is what a new model of the same run saves."""
+    arrays = prefixed("observations", within("observations", old))
+    for version, vector in within("versions", old).items():
+        named = within("weights/0", fresh.arrays) | _split_weights(vector, policy)
+        arrays |= prefixed(f"weights/{version}", named)
+
+    algorithm, saved = within("algorithm", fresh.arrays), within("algorithm", old)
+    for place, name in _places(list(algorithm), saved, policy):
+        algorithm[name] = saved[place].reshape(algorithm[name].shape)
+    return Snapshot(arrays | prefixed("algorithm", algorithm), fresh.values)
+
+
+def _split_weights(vector: Array, policy: nn.Module) -> Arrays:
+    """The vector has the policy's floating-point tensors, and none of its others."""
+    shapes = {
+        name: tensor.shape for name, tensor in policy.state_dict().items() if tensor.is_floating_point()
+    }
+    ends = np.cumsum([shape.numel() for shape in shapes.values()])
+    if ends[-1] != len(vector):
+        raise UsageError(
+            f"policy.factory now builds a network of {ends[-1]:,} numbers, "
+            f"but the run's has {len(vector):,}. Undo the change to it, or use another --out."
+        )
+    pieces = zip(shapes.items(), np.split(vector, ends[:-1]), strict=True)
+    return {name: piece.reshape(shape) for (name, shape), piece in pieces}
+
+
+def _places(names: list[str], saved: Arrays, policy: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each old name with its new one. Adam had its means, its squares, and then a step for each parameter."""
+    yield from ((old, new) for old, new in _RENAMED.items() if old in saved)
+    listed = {old: [name for name in names if name.startswith(f"{new}.")] for old, new in _OPTIMISERS.items()}
+    critics = [name for name, _ in policy.named_parameters() if name.startswith("critics.")]
+    listed["targets"] = [*(name.replace("critics", "targets", 1) for name in critics), "log_alpha"]
+    for old, own in listed.items():
+        if f"{old}/0" in saved:
+            yield from ((f"{old}/{place}", name) for place, name in enumerate(own))
+
+
+def split_stacks(chunk: Mapping[str, Array], spec: EnvSpec, depth: int, first_frame: int) -> Arrays:
+    """A replay chunk of format 1 as one of format 2, whose frames are numbered from `first_frame`.
+
+    Its actions were between -1 and 1. Which transitions shared a frame is not known, so each gets its own.
+    """
+    rows = len(chunk["rewards"])
+    numbers = first_frame + np.arange(rows * (depth + 1)).reshape(rows, depth + 1)
+    centre, reach = spec.action_span()
+    stretch = {
+        "seen": numbers[:, :-1],
+        "reached": numbers[:, 1:],
+        "frame_numbers": numbers.ravel(),
+        "actions": centre + reach * chunk["actions"],
+        "rewards": chunk["rewards"],
+        "terminated": chunk["terminated"],
+    }
+    for place, part in enumerate(spec.observation):
+        seen, reached = (
+            chunk[f"{when}{place}"].reshape(rows, depth, *part.wire_shape) for when in ("seen", "reached")
+        )
+        stretch[f"frames{place}"] = np.concatenate([seen, reached[:, -1:]], 1).reshape(-1, *part.wire_shape)
+    return stretch

@@ -1,0 +1,47 @@
+"""Weights in and out of an `Agent`."""
+
+import numpy as np
+import pytest
+import torch
+
+import rollcast
+from tests.support.envs import env
+from tests.support.tasks import TASKS
+
+
+def test_a_new_agent_is_where_training_starts_and_its_file_starts_a_run(local, tmp_path):
+    agent = rollcast.Agent.new("CartPole-v1", {"policy": {"hidden": [8]}, "seed": 3})
+    start = local("CartPole-v1", "policy.hidden=[8]", "seed=3").trainer.policy
+    torch.testing.assert_close(agent.module.state_dict(), start.state_dict())
+
+    agent.observe(np.random.default_rng(0).normal(5, 2, (500, 4)))
+    inputs, optimiser = agent.tensors(np.full((3, 4), 5.0)), torch.optim.SGD(agent.module.parameters(), 1.0)
+    agent.module.log_prob(inputs, torch.zeros(3, 1)).mean().backward()
+    optimiser.step()
+    agent.save(file := tmp_path / "new/agent.safetensors")
+    assert agent.module.inputs(inputs)[0].abs().max() < 0.2
+    assert rollcast.load(file).act(np.full(4, 5.0))[0] == 1
+    heir = local("CartPole-v1", init_from=str(file)).trainer.policy
+    torch.testing.assert_close(heir.state_dict(), agent.module.state_dict())
+
+
+@pytest.mark.parametrize("name", ["continuous", "image", "recurrent", "dqn"])
+def test_act_batch_is_act_for_each_row(local, name):
+    run = local(*TASKS[name], "steps=256")
+    run.finish()
+    agent, made = rollcast.load(run.out), rollcast.make_env(run.out)
+    rows = [made.reset(seed=seed)[0] for seed in range(5)]
+    masks = np.eye(4, dtype=bool)[[0, 1, 2, 3, 1]] if agent.spec.masked else None
+    alone = [agent.act(row, None, None if masks is None else masks[place]) for place, row in enumerate(rows)]
+    stacked = (
+        {k: np.array([row[k] for row in rows]) for k in rows[0]} if masks is not None else np.array(rows)
+    )
+    for given in (rows, stacked):
+        actions, state = agent.act_batch(given, mask=masks)
+        assert actions == pytest.approx(np.array([action for action, _ in alone]), abs=1e-5)
+        assert state is None or state == pytest.approx(np.array([own for _, own in alone]), abs=1e-5)
+
+
+def test_act_batch_names_the_mistake_of_one_observation():
+    with pytest.raises(rollcast.UsageError, match="has shape"):
+        rollcast.Agent.new(env("Cue")).act_batch(np.zeros(3))

@@ -1,0 +1,216 @@
+"""Users' algorithms: careless ones that must still repeat, and mistaken ones."""
+
+import collections
+import copy
+import dataclasses
+import random
+import threading
+
+import numpy as np
+import torch
+from torch import nn
+
+import rollcast
+
+
+def algorithm(name):
+    return f"algo={__file__}:{name}"
+
+
+class Head:
+    """One extra module and one extra term, for any of the built-in algorithms."""
+
+    def setup(self):
+        super().setup()
+        self.head = nn.Linear(1, 1)
+
+    def loss(self, batch):
+        assert batch.values.shape == batch.targets.shape == (len(batch.features),) == (len(batch.actions),)
+        extra = self.head(batch.values[:, None]).square().mean()
+        self.log("extra", extra)
+        return super().loss(batch) + 0.01 * extra
+
+
+class HeadPpo(Head, rollcast.PPO):
+    pass
+
+
+class HeadSac(Head, rollcast.SAC):
+    pass
+
+
+class HeadDqn(Head, rollcast.DQN):
+    pass
+
+
+@dataclasses.dataclass
+class Tally:
+    total: float = 0.0
+    last: object = None
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (1 + self.calls % 3)
+
+
+class Careless(rollcast.PPO):
+    """It keeps state, and draws random numbers, in every way that people do."""
+
+    class Settings(rollcast.AlgorithmSettings):
+        weight: float = 0.1
+        counts: list[int] = [1]  # noqa: RUF012
+
+    transient = ("lock",)
+
+    def setup(self):
+        super().setup()
+        self.lock = threading.Lock()
+        self.nets = {"noisy": nn.Sequential(Counting(4, 8), nn.BatchNorm1d(8), nn.Dropout())}
+        self.scale = torch.ones(1, requires_grad=True)
+        self.own = nn.Linear(4, 1)
+        self.own_optimiser = torch.optim.RMSprop(self.own.parameters(), 0.01)
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.own_optimiser, 2, 0.5)
+        self.old = copy.deepcopy(self.own)
+        self.generators = [
+            np.random.default_rng(),
+            random.Random(),
+            np.random.RandomState(),
+            torch.Generator(),
+        ]
+        self.visits = collections.Counter()
+        self.recent = collections.deque(maxlen=3)
+        self.tally = Tally()
+
+    def rewards(self, horizon):
+        [seen] = self.tensors(horizon.observations)
+        self.own_optimiser.zero_grad()
+        (self.own(seen) - self.old(seen) - 1).square().mean().backward()
+        self.own_optimiser.step()
+        self.scheduler.step()
+        self.old = copy.deepcopy(self.own)
+        self.visits[tuple(np.sign(horizon.observations[0][0, 0]).astype(int))] += 1
+        self.recent.append((horizon.number, horizon.rewards[0]))
+        self.tally.total += sum(source.random() for source in [*self.generators[:3], np.random, random])
+        self.tally.last = torch.rand(2, generator=self.generators[3])
+        self.late = getattr(self, "late", np.float32(0)) + self.own.bias.item() + self.tally.last.sum().item()
+        mixed = self.tally.total + self.late + max(self.visits.values()) + self.recent[0][0]
+        self.log("weight", self.config.careless.weight)
+        return super().rewards(horizon) + self.config.careless.weight * np.sin(mixed * horizon.values)
+
+    @rollcast.compiled
+    def loss(self, batch):
+        """It breaks the promise of `compiled` too, which is noticed."""
+        noisy = self.nets["noisy"](batch.observations[0]).mean(1) + torch.randn(len(batch))
+        return super().loss(batch) + (self.scale * noisy * batch.values).square().mean()
+
+
+class Smooth(rollcast.PPO):
+    """It penalises the critic's slope, which takes a second derivative."""
+
+    class Settings(rollcast.AlgorithmSettings):
+        weight: float = 10.0
+
+    def loss(self, batch):
+        [slope] = torch.autograd.grad(batch.values.sum(), batch.observations[0], create_graph=True)
+        self.log("slope", slope.square().mean())
+        return super().loss(batch) + self.config.smooth.weight * slope.square().mean()
+
+
+class Logits(rollcast.Policy):
+    def __init__(self, config, spec):
+        super().__init__(config, spec)
+        self.layers = self.make_layers(4, 2)
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+
+    def greedy(self, observations, masks, state):
+        return rollcast.Decision(self.layers(observations[0]).argmax(1, keepdim=True))
+
+    def sample(self, observations, masks, state, noise):
+        actions = torch.distributions.Categorical(logits=self.layers(observations[0])).sample()
+        return rollcast.Decision(actions[:, None], values=self.updates.float().expand(len(actions)))
+
+
+class Reinforce(rollcast.Algorithm):
+    """Its policy samples from torch's global generator, and has an integer buffer."""
+
+    @classmethod
+    def make_policy(cls, config, spec):
+        return Logits(config, spec)
+
+    def setup(self):
+        self.optimiser = rollcast.Optimiser(self.policy)
+
+    def update(self, horizon):
+        assert (horizon.values == horizon.number).all() and 0.2 < horizon.actions.mean() < 0.8
+        batch = rollcast.Batch(
+            seen=np.concatenate(horizon.observations[0]), taken=np.concatenate(horizon.actions)
+        )
+        self.gradient_step(self.optimiser, self.loss, batch, 1e-3)
+        self.policy.updates += 1
+
+    def loss(self, batch):
+        return -self.policy.layers(batch.seen).log_softmax(1).gather(1, batch.taken.long()).mean()
+
+
+# Mistakes
+
+
+class Raises(rollcast.PPO):
+    def loss(self, batch):
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().loss(batch) * {}["my key"] if self.calls > 10 else super().loss(batch)
+
+
+class NoMean(rollcast.PPO):
+    def loss(self, batch):
+        return super().loss(batch) + batch.values
+
+
+class FlatRewards(rollcast.PPO):
+    def rewards(self, horizon):
+        return super().rewards(horizon).ravel()
+
+
+class NoUpdate(rollcast.Algorithm):
+    make_policy = Reinforce.make_policy
+
+
+class NoSuper(rollcast.PPO):
+    def setup(self):
+        self.head = nn.Linear(1, 1)
+
+
+class HoldsLock(rollcast.PPO):
+    def setup(self):
+        super().setup()
+        self.things = {"lock": threading.Lock()}
+
+
+class LateModule(rollcast.PPO):
+    def rewards(self, horizon):
+        self.head = nn.Linear(1, 1)
+        return super().rewards(horizon)
+
+
+class SwapsCritic(rollcast.PPO):
+    def setup(self):
+        self.policy.critic = nn.Linear(64, 1)
+        super().setup()
+
+
+class FlatActions(Reinforce):
+    @classmethod
+    def make_policy(cls, config, spec):
+        policy = Logits(config, spec)
+        policy.greedy = lambda observations, masks, state: rollcast.Decision(observations[0].argmax(1))
+        return policy
+
+
+class LogsSteps(rollcast.PPO):
+    def rewards(self, horizon):
+        self.log("steps", 1)
+        return super().rewards(horizon)
