@@ -6,29 +6,33 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rollcast.given import with_names
 from rollcast_config.assignments import parse_assignment
 from rollcast_config.files import read_settings
 from rollcast_config.settings import check_settings, merge
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
+from rollcast_runtime.objects import SCRIPT
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def gather_settings(
-    env: str | None,
+    env: Any,
     config: Mapping[str, Any] | str | Path | None,
     assignments: Iterable[str] = (),
     **flags: Any,
 ) -> Settings:
     """`flags` are top-level keys; one that is None was not given."""
-    given = merge(
-        *map(parse_assignment, assignments), {key: value for key, value in flags.items() if value is not None}
+    given = with_names(
+        merge(
+            *map(parse_assignment, assignments),
+            {key: value for key, value in flags.items() if value is not None},
+            {} if env is None else {"env": {"id": env}},
+        )
     )
     base = read_settings(Path(config), given.get("algo")) if isinstance(config, str | Path) else config or {}
-    settings = check_settings(merge(base, given))
-    if env is not None:
-        settings = merge(settings, {"env": {"id": env}})
+    settings = check_settings(merge(with_names(base), given))
     if not settings.get("env", {}).get("id"):
         raise UsageError(
             "no env is named. Give one, such as CartPole-v1, or a --config file that has env.id."
@@ -38,7 +42,9 @@ def gather_settings(
 
 def new_folder(settings: Settings) -> Path:
     """Where a run goes without `--out`."""
-    name = re.sub(r"[^\w.-]+", "-", settings["env"]["id"].rpartition("/")[2]).strip("-.")
+    name = re.sub(
+        r"[^\w.-]+", "-", settings["env"]["id"].rpartition("/")[2].removeprefix(f"{SCRIPT}:")
+    ).strip("-.")
     return next(
         path for number in itertools.count(1) if not (path := Path("runs", f"{name}-{number}")).exists()
     )

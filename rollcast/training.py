@@ -1,7 +1,7 @@
 """`rollcast.train`: the `train` command as a function."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,11 @@ class Run:
 
 
 def train(
-    env: str | None = None,
+    env: str | Callable[..., Any] | None = None,
     *,
     steps: int | float | str | None = None,
     seed: int | None = None,
-    algo: str | None = None,
+    algo: str | type | None = None,
     out: str | Path | None = None,
     config: Mapping[str, Any] | str | Path | None = None,
     init_from: str | Path | None = None,
@@ -50,10 +50,6 @@ def train(
             f"{module} calls rollcast.train as it is imported, "
             "and Rollcast's processes import it to find your code. "
             'Put that call under `if __name__ == "__main__":`.'
-        )
-    if not isinstance(env, str | None):
-        raise UsageError(
-            "env servers are other processes, so name the env: an id, or `path/to/file.py:factory`."
         )
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")

@@ -1,6 +1,6 @@
 """Random network distillation (Burda et al. 2018): PPO, with a bonus for observations that are new.
 
-rollcast train MountainCar-v0 --algo examples/algorithms/rnd.py:RND --steps 300k
+rollcast train MountainCarContinuous-v0 --algo examples/algorithms/rnd.py:RND
 """
 
 import torch

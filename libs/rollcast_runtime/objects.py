@@ -22,13 +22,16 @@ FILE_VARIABLE = "_ROLLCAST_OBJECTS"
 _given: dict[str, Any] = {}
 
 
-def name_object(value: Any) -> str:
-    """The reference by which `load_object` finds `value`, here and in the processes that `train` starts."""
-    name = getattr(value, "__qualname__", type(value).__name__).rpartition(".")[2]
+def name_object(value: Any, role: str) -> str:
+    """The reference by which `load_object` finds `value`, here and in the processes that `train` starts.
+
+    `role` stands for its name if it has none, as a lambda.
+    """
+    name = getattr(value, "__name__", "")
     module = sys.modules.get(getattr(value, "__module__", None) or SCRIPT)
     file = getattr(module, "__file__", None)
     if module is None or module.__name__ == SCRIPT or getattr(module, name, None) is not value:
-        return give(name, value)
+        return give(name if name.isidentifier() else role, value)
     if file is None or Path(file).is_relative_to(sysconfig.get_path("purelib")) or "." in module.__name__:
         return f"{module.__name__}:{name}"
     path = Path(file).resolve()
@@ -38,6 +41,11 @@ def name_object(value: Any) -> str:
 def give(name: str, value: Any) -> str:
     _given[name] = value
     return f"{SCRIPT}:{name}"
+
+
+def registered(env_id: str) -> str:
+    """The name under which an id's entry in Gymnasium's registry is given."""
+    return f"the id {env_id}"
 
 
 def find_given(name: str) -> Any:

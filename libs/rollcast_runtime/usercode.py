@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_runtime.objects import SCRIPT, find_given
 from rollcast_runtime.sources import ROLLCAST, sources
 
 _folders: list[Path] = []
@@ -126,6 +127,13 @@ def load_object(reference: str, key: str) -> Any:
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise UsageError(f"{key} is {reference!r}, but it must be `module:name` or `path/to/file.py:name`.")
+    if source == SCRIPT:
+        if (found := find_given(name)) is None:
+            raise UsageError(
+                f"{key} is {name}, which a script or a notebook gave to rollcast.train, so no file holds it. "
+                "Pass it again from Python, or put it in a file and name it as file.py:Name."
+            )
+        return found
     module = load_module(source)
     if not callable(found := getattr(module, name, None)):
         raise UsageError(f"{key}: {source} has no function or class {name!r}.{close_name(name, dir(module))}")

@@ -14,7 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 
 from rollcast.launch.parentage import ERROR_VARIABLE, PARENT_VARIABLE, child_environment, die_with
@@ -62,7 +62,8 @@ class Forked:
 
 
 class Nursery:
-    def __init__(self, modules: Sequence[str]) -> None:
+    def __init__(self, modules: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
+        self._variables = dict(variables or {})
         self._modules = modules
         self._start()
 
@@ -100,7 +101,7 @@ class Nursery:
                     *self._modules,
                 ],
                 # Parallelism comes from more processes. Titles must not overwrite the variables.
-                env={"OMP_NUM_THREADS": "1", "SPT_NOENV": "1"} | child_environment(),
+                env={"OMP_NUM_THREADS": "1", "SPT_NOENV": "1"} | child_environment() | self._variables,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # so Ctrl-C reaches the parent alone, which stops them in order

@@ -9,6 +9,7 @@ from typing import Any
 
 import tomli_w
 
+from rollcast.given import given_names
 from rollcast.launch.children import Child, has_gpu, reserved_port
 from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
 from rollcast.launch.on_ray import RayCluster
@@ -18,6 +19,7 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, disk_trouble
 from rollcast_runtime.address import LOOPBACK, Address
 from rollcast_runtime.machine import usable_cores
+from rollcast_runtime.objects import FILE_VARIABLE, write_given
 from rollcast_runtime.runfolder import RunFolder
 
 
@@ -40,9 +42,10 @@ class Team:
         self._children: list[Child] = []
         self.workers: list[Child] = []
         stack.enter_context(pausing_together(lambda: self._children))
-        self._nursery = stack.enter_context(contextlib.closing(Nursery(WITH_TORCH)))
-        self._bare_nursery: Nursery | None = None
         settings_file = self._write_settings(settings)
+        self._variables = {FILE_VARIABLE: str(settings_file.with_name("objects"))}
+        self._nursery = stack.enter_context(contextlib.closing(Nursery(WITH_TORCH, self._variables)))
+        self._bare_nursery: Nursery | None = None
 
         self._bind = plan.bind or Address(LOOPBACK, 0)
         self._key = plan.key
@@ -78,7 +81,9 @@ class Team:
         if self._own_inference:
             return self._add_workers(self._nursery, ["env-server", "--own-inference"], more)
         if self._bare_nursery is None:
-            self._bare_nursery = self._stack.enter_context(contextlib.closing(Nursery(WITHOUT_TORCH)))
+            self._bare_nursery = self._stack.enter_context(
+                contextlib.closing(Nursery(WITHOUT_TORCH, self._variables))
+            )
         self._add_workers(self._bare_nursery, ["env-server"], more)
 
     def start_evaluator(self) -> Child:
@@ -100,6 +105,7 @@ class Team:
         try:
             scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rollcast-"))
             (file := Path(scratch, "settings.toml")).write_text(tomli_w.dumps(settings), encoding="utf-8")
+            write_given(file.with_name("objects"), given_names(settings))
         except OSError as error:
             where = f"the temporary folder {tempfile.tempdir or ''}"
             raise RollcastError(disk_trouble(error, where)) from None

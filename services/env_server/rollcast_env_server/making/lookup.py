@@ -12,6 +12,7 @@ from rollcast_env_server.making.atari import AtariGames
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import UsageError, missing_extra
+from rollcast_runtime.objects import SCRIPT, find_given, registered
 from rollcast_runtime.usercode import close_name, load_module, load_object
 
 
@@ -49,6 +50,8 @@ def make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
 def find_env(reference: str) -> tuple[Callable[..., Any] | None, str]:
     """The factory that `reference` names, or else its id in Gymnasium's registry."""
     source, _, name = reference.rpartition(":")
+    if source == SCRIPT:
+        return load_object(reference, "the env"), name
     if source:
         module = load_module(source)
         if callable(factory := getattr(module, name, None)):
@@ -57,6 +60,8 @@ def find_env(reference: str) -> tuple[Callable[..., Any] | None, str]:
             load_object(reference, "the env")
     if name not in gym.registry:
         _register_atari(name)
+    if (spec := find_given(registered(name))) is not None:
+        gym.registry[name] = spec
     return None, name
 
 
