@@ -24,7 +24,11 @@ if TYPE_CHECKING:
     from rollcast.collectors.remote_paths import RemotePathCollector as RemotePathCollector
     from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
     from rollcast.collectors.vector_env import VectorEnv as VectorEnv
+    from rollcast.results.evaluation import evaluate as evaluate
+    from rollcast.results.plots import plot as plot
+    from rollcast.steering.update import Update as Update
     from rollcast.training import Run as Run
+    from rollcast.training import fork as fork
     from rollcast.training import train as train
     from rollcast_config.tables import AlgorithmSettings as AlgorithmSettings
     from rollcast_config.tables import Linear as Linear
@@ -55,7 +59,10 @@ _EXPORTS = {
     "rollcast.collectors.remote_paths": ("RemoteMdpPathCollector", "RemotePathCollector"),
     "rollcast.collectors.torch_envs": ("make_vec_envs",),
     "rollcast.collectors.vector_env": ("VectorEnv",),
-    "rollcast.training": ("Run", "train"),
+    "rollcast.results.evaluation": ("evaluate",),
+    "rollcast.results.plots": ("plot",),
+    "rollcast.steering.update": ("Update",),
+    "rollcast.training": ("Run", "fork", "train"),
     "rollcast_config.tables": ("AlgorithmSettings", "Linear", "OffPolicySettings"),
     "rollcast_learner.algorithms.base": ("Algorithm", "compiled"),
     "rollcast_learner.algorithms.off_policy": ("OffPolicy",),

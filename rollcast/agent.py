@@ -1,7 +1,7 @@
 """A trained policy and its env, with no service running."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rollcast.check import resolve_for_env
+from rollcast.given import name_env
 from rollcast.run_settings import gather_settings
 from rollcast_config.settings import validate
 from rollcast_env_server.making.batches import row_of
@@ -185,9 +186,9 @@ def load(run: str | Path, at: str | int = "last") -> Agent:
     return Agent(read_policy(run, at))
 
 
-def make_env(run: str | Path, *, env: str | None = None, **kwargs: Any) -> Env:
+def make_env(run: str | Path, *, env: str | Callable[..., Any] | None = None, **kwargs: Any) -> Env:
     """One env with the run's preprocessing. `env` swaps its id; `kwargs`, like `render_mode`, reach it."""
-    return env_for(read_policy(run).config, env, **kwargs)
+    return env_for(read_policy(run).config, name_env(env), **kwargs)
 
 
 def env_for(

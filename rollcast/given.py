@@ -53,7 +53,7 @@ def given_names(settings: Settings) -> list[str]:
     wrappers = [entry for table in ("env", "eval") for entry in _entry(settings, table, "wrappers") or ()]
     references = [settings.get("algo"), settings["env"]["id"], _entry(settings, "policy", "factory")]
     references += [*(entry["name"] for entry in wrappers), *settings.get("callbacks", ())]
-    own = [text.partition(":")[2] for text in references if str(text).startswith(f"{SCRIPT}:")]
+    own = [text.partition(":")[2] for text in map(str, references) if text.startswith(f"{SCRIPT}:")]
     return [*own, registered(settings["env"]["id"])]
 
 

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from rollcast.given import with_names
-from rollcast_config.assignments import parse_assignment
+from rollcast_config.assignments import parse_assignment, split_assignment
 from rollcast_config.files import read_settings
 from rollcast_config.settings import check_settings, merge
-from rollcast_proto.config import Settings
+from rollcast_proto.config import Settings, Whole
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.objects import SCRIPT
 
@@ -48,6 +50,20 @@ def new_folder(settings: Settings) -> Path:
     return next(
         path for number in itertools.count(1) if not (path := Path("runs", f"{name}-{number}")).exists()
     )
+
+
+def parse_changes(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """By key, the values of the `--change` flags."""
+    return dict(split_assignment(text, "--change") for text in assignments or ())
+
+
+def parse_count(value: int | float | str | None, name: str) -> int | None:
+    try:
+        return None if value is None else TypeAdapter(Whole).validate_python(value)
+    except ValidationError:
+        raise UsageError(
+            f"{name} must be a whole number of steps, such as 5000 or 1M, not {value!r}."
+        ) from None
 
 
 def parse_duration(text: str) -> float:

@@ -1,8 +1,8 @@
-"""`rollcast.train`: the `train` command as a function."""
+"""`rollcast.train` and `rollcast.fork`: the commands as functions."""
 
 import signal
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,10 @@ import structlog
 
 from rollcast.launch.launcher import launch
 from rollcast.launch.plan import Launch
-from rollcast.run_settings import gather_settings, new_folder, parse_duration
+from rollcast.run_settings import gather_settings, new_folder, parse_count, parse_duration
+from rollcast.steering.callbacks import Callback, require_callables
+from rollcast_config.settings import flatten
+from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder, read_json
@@ -23,6 +26,9 @@ class Run:
 
     path: Path
     summary: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 def train(
@@ -39,28 +45,97 @@ def train(
     inference_servers: int | None = None,
     device: str = "auto",
     progress: bool = True,
+    callbacks: Sequence[Callback | str] | Callback = (),
+    change: Mapping[str, Any] | None = None,
+    stop_at: float | None = None,
+    track: str | Sequence[str] | None = None,
+    debug: bool = False,
 ) -> Run:
     """Train as `rollcast train` does. `config` is a nested dict of config keys, or a config file.
 
     Raises UsageError for bad settings and RollcastError if the run fails. Ctrl-C saves a checkpoint,
     and then raises KeyboardInterrupt.
     """
+    callbacks = [callbacks] if callable(callbacks) or isinstance(callbacks, str) else list(callbacks)
+    functions = [callback for callback in callbacks if not isinstance(callback, str)]
+    plan = _plan(env_servers, inference_servers, device, max_time, progress, debug, functions)
+    settings = gather_settings(
+        env,
+        config,
+        steps=steps,
+        seed=seed,
+        algo=algo,
+        init_from=init_from,
+        callbacks=[callback for callback in callbacks if isinstance(callback, str)] or None,
+        stop_at=stop_at,
+        track=track,
+    )
+    folder = RunFolder(Path(out) if out is not None else new_folder(settings))
+    return _run(settings, folder, replace(plan, changes=dict(flatten(change or {}))))
+
+
+def fork(
+    run: str | Path,
+    out: str | Path,
+    *,
+    at: int | float | str | None = None,
+    change: Mapping[str, Any] | None = None,
+    steps: int | float | str | None = None,
+    max_time: float | str | None = None,
+    env_servers: int | None = None,
+    inference_servers: int | None = None,
+    device: str = "auto",
+    progress: bool = True,
+    callbacks: Sequence[Callback] = (),
+    debug: bool = False,
+) -> Run:
+    """Train a new run that is `run` up to the step `at`, as `rollcast fork` does."""
+    from rollcast.steering.forks import prepare_fork
+
+    plan = _plan(env_servers, inference_servers, device, max_time, progress, debug, callbacks)
+    folder, changes = RunFolder(Path(out)), dict(flatten(change or {}))
+    settings = prepare_fork(
+        RunFolder(Path(run)), folder, parse_count(at, "at"), parse_count(steps, "steps"), changes
+    )
+    return _run(settings, folder, plan)
+
+
+def _plan(
+    env_servers: int | None,
+    inference_servers: int | None,
+    device: str,
+    max_time: float | str | None,
+    progress: bool,
+    debug: bool,
+    callbacks: Sequence[Callback],
+) -> Launch:
     if module := being_imported():
         raise UsageError(
             f"{module} calls rollcast.train as it is imported, "
             "and Rollcast's processes import it to find your code. "
-            'Put that call under `if __name__ == "__main__":`.'
+            'Pass the class itself instead of its name, or put that call under `if __name__ == "__main__":`.'
         )
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")
     if any(count is not None and count < 1 for count in (env_servers, inference_servers)):
         raise UsageError("a run needs at least one env server and one inference server.")
+    require_callables(callbacks)
     if not structlog.is_configured():
         configure_logging("train", "text", "warning")
-    settings = gather_settings(env, config, steps=steps, seed=seed, algo=algo, init_from=init_from)
-    folder = RunFolder(Path(out) if out is not None else new_folder(settings))
     seconds = None if max_time is None else parse_duration(str(max_time))
-    plan = Launch(env_servers, inference_servers, device, seconds, log_level="warning", progress=progress)
+    return Launch(
+        env_servers,
+        inference_servers,
+        device,
+        seconds,
+        log_level="warning",
+        progress=progress,
+        debug=debug,
+        callbacks=callbacks,
+    )
+
+
+def _run(settings: Settings, folder: RunFolder, plan: Launch) -> Run:
     if status := launch(settings, folder, plan):
         raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
     return Run(folder.path, read_json(folder / "summary.json") or {"status": "interrupted", "steps": 0})

@@ -4,21 +4,31 @@ import ast
 import tomllib
 from typing import Any
 
-from rollcast_config.settings import nested
+from rollcast_config.settings import nested, storable
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 
 
 def parse_assignment(text: str) -> Settings:
-    """Read `--set KEY=VALUE`. The value is TOML, a Python literal, or else a bare word."""
+    """Read `--set KEY=VALUE`."""
+    return nested(*split_assignment(text, "--set"))
+
+
+def split_assignment(text: str, flag: str) -> tuple[str, Any]:
+    """The value is TOML, a Python literal, or else a bare word."""
     key, equals, raw = (piece.strip() for piece in text.partition("="))
     if not equals or not key:
-        raise UsageError(f"--set takes KEY=VALUE, such as ppo.lr=3e-4, not {text!r}.")
+        raise UsageError(f"{flag} takes KEY=VALUE, such as ppo.lr=3e-4, not {text!r}.")
     try:
         value = tomllib.loads(f"value = {raw}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        value = _literal(key, raw)
-    return nested(key, value)
+        value = _literal(f"{flag} {key}", raw)
+    return key, value
+
+
+def assignment_text(key: str, value: Any) -> str:
+    """What `split_assignment` reads back."""
+    return f"{key}={storable(key, value)!r}"
 
 
 class _Words(ast.NodeTransformer):
@@ -29,15 +39,14 @@ class _Words(ast.NodeTransformer):
         return ast.Constant(words[node.id]) if node.id in words else node
 
 
-def _literal(key: str, raw: str) -> Any:
+def _literal(label: str, raw: str) -> Any:
     bracketed = raw.startswith(("[", "{", "("))
     try:
         value = ast.literal_eval(_Words().visit(ast.parse(raw, mode="eval")))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         if bracketed and not raw.startswith("("):
             raise UsageError(
-                f'--set {key}: {raw[:80]} is neither TOML nor Python. Quote the words in it, as in ["a", '
-                '"b"].'
+                f'{label}: {raw[:80]} is neither TOML nor Python. Quote the words in it, as in ["a", "b"].'
             ) from None
         return raw
     return value if bracketed or isinstance(value, bool | float | None) else raw

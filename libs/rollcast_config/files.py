@@ -25,13 +25,22 @@ def read_settings(path: Path, algo: str | None = None) -> Settings:
         settings = _parse(_read_text(path), toml=path.suffix.lower() == ".toml")
         if not isinstance(settings, dict | None):
             raise UsageError("a config must be a table of keys and values.")
-        return check_settings((settings or {}) | ({"algo": algo} if algo else {}))
+        return _with_log_found(check_settings((settings or {}) | ({"algo": algo} if algo else {})), path)
     except OSError as error:
         raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
     except RecursionError:
         raise UsageError(f"{path}: it nests more than {MAX_DEPTH} levels deep.") from None
     except ValueError as error:
         raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def _with_log_found(settings: Settings, path: Path) -> Settings:
+    """A run's config.toml names its log in full, for copies of it, but the log moves with its folder."""
+    if "changes" not in settings:
+        return settings
+    named = path.parent / settings["changes"]
+    beside = path.with_name(named.name)
+    return settings | {"changes": str(beside if path.name == "config.toml" and beside.is_file() else named)}
 
 
 def _read_text(path: Path) -> str:

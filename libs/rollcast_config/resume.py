@@ -6,7 +6,7 @@ import numpy as np
 
 from rollcast_config.settings import flatten, merge, validate
 from rollcast_proto.arguments import untagged
-from rollcast_proto.config import OPERATIONAL, Config, Settings
+from rollcast_proto.config import Config, Settings, is_operational
 from rollcast_proto.errors import UsageError
 
 
@@ -27,7 +27,7 @@ def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
     changed = [
         f"{key} (was {old.get(key)!r}, now {new.get(key)!r})"
         for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and key != "steps" and not key.startswith(OPERATIONAL)
+        if old.get(key) != new.get(key) and key != "steps" and not is_operational(key)
     ]
     if not changed and asked.horizons < saved.horizons:
         changed.append(f"steps (was {saved.steps}, now {asked.steps}; it can only grow)")
@@ -41,7 +41,8 @@ def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
 def _other_settings(changed: list[str]) -> UsageError:
     return UsageError(
         f"this folder holds a run with other settings: {', '.join(changed)}. "
-        "Use another --out, with --init-from to start from this run's weights."
+        "To change a rate or a coefficient from here on, use --change. Otherwise use another --out, "
+        "with --init-from to start from this run's weights."
     )
 
 

@@ -86,7 +86,7 @@ def _plain(value: Any, key: str, depth: int) -> Any:
     """Reduce a value to what config.toml and the wire can both hold."""
     if depth > MAX_DEPTH:
         raise UsageError(f"{key[:60]} nests more than {MAX_DEPTH} levels deep.")
-    if key.startswith(("env.kwargs.", "env.wrappers.")):
+    if key.startswith(("env.kwargs.", "env.wrappers.", "env.attributes.", "eval.kwargs.", "eval.wrappers.")):
         value = tagged(value) or value
     if isinstance(value, Linear):
         return value.as_table()
@@ -104,6 +104,11 @@ def _plain(value: Any, key: str, depth: int) -> Any:
         f"{key} is {value!r}, which config.toml cannot hold. Use text, numbers, booleans, None, dates, "
         "arrays, or containers of those."
     )
+
+
+def storable(key: str, value: Any) -> Any:
+    """The value of a dotted `key`, in the form that files and the wire hold."""
+    return _plain(value, key, 0)
 
 
 def known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:

@@ -1,22 +1,93 @@
-"""The settings that move as a run goes on, as a function of the horizon alone."""
+"""The settings and env attributes that move as a run goes on, as a function of the horizon alone."""
 
+import bisect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from operator import itemgetter
+from typing import Any, Literal
 
 from rollcast_config.algorithms import algorithm_class, tables_of
+from rollcast_config.changes import ATTRIBUTE, STOP, Change, checked_value
+from rollcast_config.settings import value_of
 from rollcast_config.tables import AlgorithmSettings, Linear
 from rollcast_proto.config import Config
+from rollcast_proto.messages import EnvChange
+
+_UNSET = object()
+_HORIZON = itemgetter(0)
 
 
 class Timeline:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, changes: list[Change] | None = None) -> None:
+        """New changes are appended to the list `changes`, which may also reach into the future."""
         self._config = config
         self._schedules = dict(_schedules(config))
+        self.changes = [] if changes is None else changes
+        self._by_key: dict[str, list[tuple[int, Any]]] = {}  # horizons and values, in order
+        for change in self.changes:
+            self._index(change)
+
+    @property
+    def last_version(self) -> int:
+        """The update that the run ends with."""
+        stops = [version for version, aim in self._by_key.get(STOP, ()) if aim >= self._config.steps]
+        return min([self._config.horizons, *stops])
 
     def values_at(self, horizon: int) -> dict[str, float]:
-        """By key, every setting that differs from the config's, or may."""
+        """By key, every setting that has a schedule, or has been changed by then."""
         done = 1 - self._config.remaining_share(horizon)
-        return {key: schedule.at(done) for key, schedule in self._schedules.items()}
+        values = {key: schedule.at(done) for key, schedule in self._schedules.items()}
+        changed = self._latest(horizon, attributes=False)
+        return values | {key: value for key, (_, value) in changed.items()}
+
+    def env_at(self, horizon: int) -> EnvChange | None:
+        """Every attribute that has been set by then."""
+        if not (changed := self._latest(horizon, attributes=True)):
+            return None
+        values = {key.removeprefix(ATTRIBUTE): value for key, (_, value) in changed.items()}
+        return EnvChange(horizon=max(map(_HORIZON, changed.values())), values=values)
+
+    def env_changes(self, first_step: int, horizon: int) -> list[EnvChange]:
+        """All that envs need to know which were seeded from their step `first_step` on, up to `horizon`."""
+        found: list[EnvChange] = []
+        while change := self.env_at(found[-1].horizon - 1 if found else horizon):
+            found.append(change)
+            if change.horizon * self._config.rollout.horizon < first_step:
+                break
+        return found[::-1]
+
+    def change(self, version: int, key: str, value: Any, by: Literal["callback", "user"]) -> None:
+        """Log a change that was asked for after update `version`, unless it changes nothing.
+
+        It applies from the first horizon that no env can have begun.
+        """
+        horizon = version + self._config.rollout.lag
+        value = checked_value(self._config, key, value)
+        is_attribute = key.startswith(ATTRIBUTE)
+        first = _UNSET if is_attribute or key in self._schedules else value_of(self._config, key)
+        if value != self._latest(horizon, is_attribute).get(key, (0, first))[1]:
+            self._append(Change(step=horizon * self._config.horizon_steps, key=key, value=value, by=by))
+
+    def stop(self, version: int) -> None:
+        if version < self.last_version:
+            steps = version * self._config.horizon_steps
+            self._append(Change(step=steps, key=STOP, value=self._config.steps, by="callback"))
+
+    def _append(self, change: Change) -> None:
+        self.changes.append(change)
+        self._index(change)
+
+    def _index(self, change: Change) -> None:
+        horizon = -(-change.step // self._config.horizon_steps)
+        bisect.insort(self._by_key.setdefault(change.key, []), (horizon, change.value), key=_HORIZON)
+
+    def _latest(self, horizon: int, attributes: bool) -> dict[str, tuple[int, Any]]:
+        return {
+            key: entries[place - 1]
+            for key, entries in list(self._by_key.items())  # a copy, as the trainer's thread may add a key
+            if key != STOP
+            and key.startswith(ATTRIBUTE) == attributes
+            and (place := bisect.bisect(entries, horizon, key=_HORIZON))
+        }
 
 
 def _schedules(config: Config) -> Iterator[tuple[str, Linear]]:

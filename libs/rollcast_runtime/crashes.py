@@ -19,6 +19,7 @@ from pathlib import Path
 from rollcast_proto.errors import RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import Blame
 from rollcast_runtime import watchdog
+from rollcast_runtime.trails import read_trail
 from rollcast_runtime.watchdog import (
     BEAT,
     GROUP,
@@ -28,6 +29,7 @@ from rollcast_runtime.watchdog import (
     INSPECTION,
     LIMIT_MS,
     NETWORK,
+    NO_ROW,
     ROW,
     STEP,
 )
@@ -79,7 +81,11 @@ class FlightRecord:
         fields = self.fields
         fields[BEAT] += 1
         fields[STEP] = step
+        fields[ROW] = NO_ROW
         fields[GROUP], fields[HORIZON], fields[LIMIT_MS] = group, horizon, int(min(seconds, 1e9) * 1000) + 1
+
+    def trail_path(self, group: int) -> Path:
+        return _trail_path(self._path, group)
 
     def enter_network(self, seconds: float) -> None:
         self.enter(NETWORK, 0, seconds)
@@ -90,13 +96,22 @@ class FlightRecord:
     def close(self) -> None:
         self._watchdog.kill()
         self._watchdog.communicate()
-        self._path.unlink(missing_ok=True)
+        _remove(self._path)
+
+
+def _trail_path(record: Path, group: int) -> Path:
+    return record.with_suffix(f".{group}")
+
+
+def _remove(record: Path) -> None:
+    for path in (*record.parent.glob(f"{record.name}.*"), record):
+        path.unlink(missing_ok=True)
 
 
 def collect_blame(incarnation: int) -> list[Blame]:
     """Take the records that this run's dead servers left on this machine, and clear away empty ones."""
     blames = []
-    for path in _folder().iterdir():
+    for path in (path for path in _folder().iterdir() if not path.suffix):
         with contextlib.suppress(OSError), path.open("rb") as file:
             if path.stat().st_size < HEADER.size:
                 continue  # its server is only now making it
@@ -104,17 +119,19 @@ def collect_blame(incarnation: int) -> list[Blame]:
             fields, trace = HEADER.unpack(file.read(HEADER.size)), file.read(1 << 16).decode(errors="replace")
             guilty = fields[LIMIT_MS] and fields[GROUP] != NETWORK and (trace or fields[STEP] >= 0)
             ours = fields[INCARNATION] == incarnation
-            if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
-                path.unlink()
             if guilty and ours:
+                row = None if fields[ROW] == NO_ROW else fields[ROW]
                 blame = Blame(
                     incarnation=incarnation,
                     group=None if fields[GROUP] == INSPECTION else fields[GROUP],
                     horizon=fields[HORIZON],
                     traceback=trace,
                     place=(fields[STEP], fields[ROW]) if fields[STEP] >= 0 else None,
+                    trail=read_trail(_trail_path(path, fields[GROUP]), row),
                 )
                 blames.append(blame)
+            if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
+                _remove(path)
     return blames
 
 

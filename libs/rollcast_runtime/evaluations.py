@@ -1,17 +1,23 @@
 """eval.csv and the best policy, which the evaluator writes and a resumed learner cuts back."""
 
-import csv
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollcast_runtime.runfolder import RunFolder, replace_file
-from rollcast_runtime.tables import csv_lines
+from rollcast_runtime.tables import csv_lines, number_in, read_rows
 
 
 class Evaluation(NamedTuple):
     mean_return: float | None  # None if every episode was dropped
     std_return: float | None
     episodes: int
-    dropped: int = 0
+    dropped: int
+    info: dict[str, float]  # means, which are further columns
+
+    def as_row(self) -> dict[str, Any]:
+        own = {name: value for name, value in self._asdict().items() if name != "info"}
+        return own | {
+            f"info.{key}" if key in (*own, "steps") else key: mean for key, mean in self.info.items()
+        }
 
 
 Evaluations = dict[int, Evaluation]
@@ -19,35 +25,44 @@ Evaluations = dict[int, Evaluation]
 
 
 def read_evaluations(folder: RunFolder) -> Evaluations:
-    if not (folder / "eval.csv").exists():
-        return {}
-    _, *rows = csv.reader((folder / "eval.csv").read_text().splitlines())
-    return {
-        int(steps): Evaluation(float(mean) if mean else None, float(std) if std else None, *map(int, counts))
-        for steps, mean, std, *counts in rows
-    }
+    evaluations = {}
+    for row in read_rows(folder / "eval.csv") if (folder / "eval.csv").exists() else ():
+        steps = int(row.pop("steps"))
+        scores = number_in(row.pop("mean_return")), number_in(row.pop("std_return"))
+        counts = int(row.pop("episodes")), int(row.pop("dropped", 0))
+        info = {key: mean for key, text in row.items() if (mean := number_in(text)) is not None}
+        evaluations[steps] = Evaluation(*scores, *counts, info)
+    return evaluations
 
 
-def write_evaluations(folder: RunFolder, rows: Evaluations, before: Evaluations) -> None:
+def write_evaluations(folder: RunFolder, evaluations: Evaluations, best_by: str) -> None:
     # The best goes first: if this process dies in between, the row is played again.
-    best = _best(rows)
-    if best is None:
+    rows = [{"steps": steps, **evaluations[steps].as_row()} for steps in sorted(evaluations)]
+    if (best := _best(rows, best_by)) is None:
         folder.best_policy.unlink(missing_ok=True)
-    elif best != _best(before) and folder.policy_at(best).exists():
-        replace_file(folder.best_policy, folder.policy_at(best).read_bytes())
-    lines = [("steps", *Evaluation._fields), *((steps, *rows[steps]) for steps in sorted(rows))]
-    replace_file(folder / "eval.csv", csv_lines(lines))
+    elif folder.policy_at(best).exists():
+        policy = folder.policy_at(best).read_bytes()
+        if not (folder.best_policy.exists() and folder.best_policy.read_bytes() == policy):
+            replace_file(folder.best_policy, policy)
+    columns = list(
+        dict.fromkeys(["steps", *Evaluation._fields[:-1], *(name for row in rows for name in row)])
+    )
+    replace_file(
+        folder / "eval.csv", csv_lines([columns, *([row.get(name) for name in columns] for row in rows)])
+    )
 
 
-def cut_back(folder: RunFolder, steps: int) -> None:
+def cut_back(folder: RunFolder, steps: int, best_by: str) -> None:
     """Forget the policies past `steps`, and their scores."""
     for later in [saved for saved in folder.policy_steps() if saved > steps]:
         folder.policy_at(later).unlink()
-    rows = read_evaluations(folder)
-    if max(rows, default=0) > steps:
-        write_evaluations(folder, {at: row for at, row in rows.items() if at <= steps}, rows)
+    evaluations = read_evaluations(folder)
+    if max(evaluations, default=0) > steps:
+        write_evaluations(folder, {at: row for at, row in evaluations.items() if at <= steps}, best_by)
 
 
-def _best(rows: Evaluations) -> int | None:
-    scored = [(row.mean_return, steps) for steps, row in rows.items() if row.mean_return is not None]
-    return max(scored)[1] if scored else None
+def _best(rows: list[dict[str, Any]], best_by: str) -> int | None:
+    """A tie goes to the higher return, and then to the later policy."""
+    key, sign = best_by.removeprefix("-"), -1 if best_by.startswith("-") else 1
+    scored = [(sign * row[key], row["mean_return"], row["steps"]) for row in rows if row.get(key) is not None]
+    return int(max(scored)[2]) if scored else None

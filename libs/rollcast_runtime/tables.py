@@ -2,10 +2,40 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from rollcast_proto.errors import printable
+from rollcast_proto.errors import UsageError, printable
+
+FIRST_COLUMNS = ("update", "steps", "episodes", "mean_return", "mean_length", "steps_per_second", "seconds")
+TIME_COLUMNS = ("stepping_seconds", "inference_seconds", "transfer_seconds", "training_seconds")
+OWN_COLUMNS = FIRST_COLUMNS + TIME_COLUMNS
+"""Those that progress.csv has whatever the algorithm."""
+
+
+def require_free(name: Any) -> None:
+    """Refuse to log under a name that the run needs."""
+    if name in OWN_COLUMNS or not isinstance(name, str):
+        raise UsageError(
+            f"{name!r} cannot be logged: it needs a name that progress.csv does not have already."
+        )
+
+
+def read_rows(path: Path, skip: int = 0) -> list[dict[str, str]]:
+    """By column, after `skip` lines. A row that is still being written is left out."""
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(
+            csv.DictReader(line for line in itertools.islice(file, skip, None) if line.endswith("\n"))
+        )
+
+
+def number_in(text: str | None) -> float | None:
+    try:
+        return float(text or "")
+    except ValueError:
+        return None
 
 
 def cell(value: Any) -> Any:

@@ -18,6 +18,8 @@ HEADER = struct.Struct("7q")
 
 INSPECTION, NETWORK = -1, -2
 """In place of a GROUP."""
+NO_ROW = -1
+"""In place of a ROW, when all of a group's envs are at work."""
 
 _TICK_MS = 100
 _GRACE_MS = 5000

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError
-from rollcast_proto.messages import End, Fragment, Reply, Request, RestartPoint
+from rollcast_proto.messages import End, Fragment, Reply, Request, RestartPoint, Trail
 from rollcast_proto.spaces import Array, EnvSpec
 
 _F32, _F64, _I64, _U8, _BOOL = map(np.dtype, ("f4", "f8", "i8", "u1", "?"))
@@ -59,8 +59,8 @@ class Checks:
         expect("first_state", fragment.first_state, _F32, self._state_shape(n))
         expect("last_state", fragment.last_state, _F32, self._state_shape(n))
         expect("final_states", fragment.final_states, _F32, self._state_shape(finals))
-        episodes = np.count_nonzero(ends >= End.TERMINATED) if self._config.env.info_keys else 0
-        if len(fragment.infos) != episodes:
+        episodes = np.count_nonzero(ends >= End.TERMINATED)
+        if len(fragment.infos) not in (0, episodes):
             raise ProtocolError(f"there are {len(fragment.infos)} infos for {episodes} episodes")
 
     def restart_point(self, group: int, point: RestartPoint | None) -> None:
@@ -71,6 +71,14 @@ class Checks:
             expect("state", point.state, _F32, self._state_shape(n))
             if point.ages.max() > steps:
                 raise ProtocolError("an env is older than its log")
+
+    def trail(self, group: int, trail: Trail) -> None:
+        rows, steps = trail.rows.size, len(trail.actions) if trail.actions.ndim else 0
+        for name in ("rows", "seeds", "seeded_at"):
+            expect(name, getattr(trail, name), _I64, (rows,))
+        expect("actions", trail.actions, _F32, (steps, rows, self._spec.action_width))
+        if not rows or trail.rows.min() < 0 or trail.rows.max() >= self._envs(group):
+            raise ProtocolError("a trail's rows are out of range")
 
     def _log(self, log: Fragment | RestartPoint, steps: int, n: int) -> None:
         expect("actions", log.actions, _F32, (steps, n, self._spec.action_width))

@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from rollcast_proto.arguments import untagged
 from rollcast_proto.spaces import EnvSpec, Part
@@ -56,14 +56,32 @@ def _key(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
+def _named(value: Any) -> Any:
+    if not isinstance(value := _listed(value), list | tuple):
+        return value
+    entries = [{"name": entry} if isinstance(entry, str) else entry for entry in value]
+    if any(isinstance(entry, dict) and not isinstance(entry.get("name"), str) for entry in entries):
+        raise ValueError('each wrapper needs a name, as in { name = "gymnasium.wrappers:ClipAction" }')
+    return entries
+
+
+def _meaningful(value: Any) -> Any:
+    untagged(value)
+    return value
+
+
+Arguments = Annotated[dict[str, Any], AfterValidator(_meaningful)]
+Wrappers = Annotated[list[dict[str, Any]], BeforeValidator(_named), AfterValidator(_meaningful)]
+
+
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
 
 class EnvConfig(Table):
     id: str = _key("", "A Gymnasium id, `module:Id`, `module:factory` or `path/to/file.py:factory`.")
-    kwargs: dict[str, Any] = _key({}, "Keyword arguments for the env or its factory.")
-    wrappers: Annotated[list[dict[str, Any]], Listed] = _key(
+    kwargs: Arguments = _key({}, "Keyword arguments for the env or its factory.")
+    wrappers: Wrappers = _key(
         [],
         'Innermost first, each `{ name = "module:Class", ... }`. Lists reach it as tuples, '
         "or as arrays where it is annotated so.",
@@ -86,22 +104,6 @@ class EnvConfig(Table):
     accept_new_code: bool = _key(
         False, "Resume although your env's or network's code has changed. Not exact."
     )
-
-    @field_validator("wrappers", mode="before")
-    @classmethod
-    def _named(cls, value: Any) -> Any:
-        if not isinstance(value := _listed(value), list | tuple):
-            return value
-        entries = [{"name": entry} if isinstance(entry, str) else entry for entry in value]
-        if any(isinstance(entry, dict) and not isinstance(entry.get("name"), str) for entry in entries):
-            raise ValueError('each wrapper needs a name, as in { name = "gymnasium.wrappers:ClipAction" }')
-        return entries
-
-    @field_validator("kwargs", "wrappers")
-    @classmethod
-    def _meaningful(cls, value: Any) -> Any:
-        untagged(value)
-        return value
 
     @field_validator("info_keys")
     @classmethod
@@ -168,6 +170,11 @@ class EvalConfig(Table):
     episodes: Count = _key(10, "Episodes per evaluation.")
     sample: bool = _key(False, "In those evaluations, sample actions instead of taking the likeliest.")
     max_steps: Count = _key(27_000, "The step cap that ends a stuck game, if the env has no time limit.")
+    kwargs: Arguments = _key({}, "Laid over `env.kwargs` in evaluations.")
+    wrappers: Wrappers | None = _key(None, "In place of `env.wrappers` in evaluations; `[]` is none.")
+    best_by: str = _key(
+        "mean_return", "What chooses the `best` policy: this, or an info key. With a leading `-`, the lowest."
+    )
 
 
 class CheckpointConfig(Table):
@@ -202,6 +209,14 @@ class Config(Table):
     )
     extensions: list[Extension] = _key(
         [], "Written when a run is extended: until step `at`, schedules aimed at `planned` steps."
+    )
+    changes: str | None = _key(
+        None, "Written when a run is steered: the log of its changes, which a new run makes again."
+    )
+    callbacks: Annotated[list[str], Listed] = _key([], "`file.py:function`s, called after every update.")
+    stop_at: Real | None = _key(None, "Stop once `mean_return` reaches this, over ten episodes or more.")
+    track: Annotated[list[Literal["mlflow", "wandb"]], Listed] = _key(
+        [], "Trackers that get the run's curves."
     )
     env: EnvConfig = EnvConfig()
     atari: AtariConfig = AtariConfig()
@@ -255,5 +270,13 @@ OPERATIONAL = (
     "env.accept_new_code",
     "checkpoint",
     "eval",
+    "changes",
+    "callbacks",
+    "stop_at",
+    "track",
 )
-"""Keys and tables that do not change the weights, so they may change when a run resumes."""
+"""Keys and tables that may differ when a run resumes. They change the weights only through logged changes."""
+
+
+def is_operational(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in OPERATIONAL)

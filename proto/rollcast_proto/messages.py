@@ -47,8 +47,8 @@ class Message(Record):
     """The life of the learner that this belongs to; 0 until a worker has heard from it."""
 
 
-_FOR_ENV_SERVERS = {"seed", "steps", "env", "atari", "rollout"}
-_FOR_REPLICAS = _FOR_ENV_SERVERS | {"algo", "policy", "inference"}
+FOR_ENV_SERVERS = {"seed", "steps", "env", "atari", "rollout"}
+_FOR_REPLICAS = FOR_ENV_SERVERS | {"algo", "policy", "inference"}
 
 
 def worker_settings(config: Config, replica: bool = False) -> Settings:
@@ -56,7 +56,7 @@ def worker_settings(config: Config, replica: bool = False) -> Settings:
 
     Defaults are left out, so a key that it lacks matters only if it is set.
     """
-    return config.model_dump(include=_FOR_REPLICAS if replica else _FOR_ENV_SERVERS, exclude_defaults=True)
+    return config.model_dump(include=_FOR_REPLICAS if replica else FOR_ENV_SERVERS, exclude_defaults=True)
 
 
 def _read_config(settings: Settings) -> Config:
@@ -83,6 +83,16 @@ class RestartPoint(Record):
     ends: Array  # [L, n] uint8
     checksum: Index  # of the observations that the horizon starts with
     state: Array | None  # [n, state size] float32
+
+
+class EnvChange(Record):
+    """Every attribute that has been set on the envs, as of a horizon.
+
+    They reach an env just before its next seeded reset, which comes at its first episode end from then on.
+    """
+
+    horizon: Index
+    values: dict[Name, Any]
 
 
 # Joining and leaving
@@ -166,6 +176,7 @@ class Grant(Message):
     lease: Index
     horizon: Index
     point: RestartPoint | None  # None starts fresh episodes
+    changes: list[EnvChange] = []  # those before this horizon that its envs still depend on, in order
     attempt: Index = 0  # varies the seeds of fresh episodes
     note: str | None = None  # why fresh episodes make the run inexact
 
@@ -179,11 +190,30 @@ class Pulse(Message):
     work: Index  # rises whenever the server builds, replays or steps
 
 
+class Trail(Record):
+    """How m envs of a group came to where they are: each was seeded, and then took its share of L steps."""
+
+    rows: Array  # [m] int64, in the group
+    seeds: Array  # [m] int64
+    seeded_at: Array  # [m] int64: the number of each env's first step after its seed
+    actions: Array  # [L, m, width] float32, for the steps up to `end`
+    end: Index
+
+
+class Fault(Message):
+    """An env raised, or gave a bad value, in the last step of its trail or in the reset after it."""
+
+    group: Index
+    traceback: str
+    trail: Trail
+
+
 class Blame(Message):
     group: Index | None  # None if the env died while it was being inspected
     horizon: Index
     traceback: str  # empty if the server ended without a word, which may have been a kill from outside
     place: tuple[int, int] | None = None  # the step and the group's row, if an env was being stepped
+    trail: Trail | None = None
 
 
 class Fragment(Message):
@@ -207,7 +237,7 @@ class Fragment(Message):
     final_states: Array | None  # [E, state size], before each reset
     seeds: Array  # [n] int64, the latest
     ages: Array  # [n] int64, steps since then
-    infos: list[dict[str, Any]] = []  # with env.info_keys: one per end from TERMINATED on
+    infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
     fresh: bool = False  # the episodes that were running before this horizon were abandoned
     notes: list[str] = []  # why this fragment makes the run inexact
     warnings: list[str] = []  # for the user
@@ -224,6 +254,7 @@ class Weights(Message):
     version: Index
     values: Array  # [size] uint8: the bytes of the policy's tensors
     settings: dict[Name, float] = {}  # by key, those that a schedule or a change has moved
+    change: EnvChange | None = None  # for the horizon that this version acts in
 
 
 class Loaded(Message):
@@ -248,6 +279,7 @@ class Reply(Message):
     log_probs: Array
     values: Array
     state: Array | None = None
+    change: EnvChange | None = None  # that of the version, in the reply for a horizon's first step
 
 
 # Env servers driven by a user's own loop

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rollcast.cli import results, services
+from rollcast.cli import results, services, training
 
 
 def _print_version(asked: bool) -> None:
@@ -24,7 +24,6 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-
     app = typer.Typer(
         callback=_root,
         add_completion=False,
@@ -33,15 +32,19 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.command()(services.train)
+    for trains in (training.train, training.fork, training.sweep):
+        app.command()(trains)
     app.command("eval")(results.evaluate)
     for command in (
         results.status,
         results.plot,
+        results.compare,
         results.export,
         results.check,
         results.config,
         results.verify,
+        results.reproduce,
+        results.track,
     ):
         app.command()(command)
     for service in (services.learner, services.inference, services.env_server, services.keygen):

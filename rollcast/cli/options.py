@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from rollcast.run_settings import parse_duration
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
 from rollcast_runtime.logs import configure_logging
@@ -56,6 +57,22 @@ Assignments = Annotated[
 InitFrom = Annotated[
     str | None, flag("init-from", "Start from this run's last weights, or a policy file.", "RUN")
 ]
+Changes = Annotated[
+    list[str] | None,
+    flag("change", "From here on, another rate, coefficient or clip. Repeatable.", "KEY=VALUE"),
+]
+StopAt = Annotated[float | None, flag("stop-at", "Stop once the mean return reaches this.", "RETURN")]
+Track = Annotated[
+    list[str] | None, flag("track", "Send the curves to a tracker. Repeatable.", "mlflow|wandb")
+]
+Debug = Annotated[bool, flag("debug", "Run everything in this process, so that breakpoint() works.")]
+EnvServers = Annotated[
+    int | None, flag("env-servers", "One a core, and at most one a group, unless set.", "N", min=0)
+]
+InferenceServers = Annotated[
+    int | None,
+    flag("inference-servers", "Replicas to start. Unset, env servers on a CPU host their own.", "N", min=0),
+]
 MaxTime = Annotated[str | None, flag("max-time", "Save and stop after this long, such as 8h.", "TIME")]
 Device = Annotated[DeviceName, flag("device", "Where the network runs.")]
 Learner = Annotated[str, flag("learner", "The learner's --bind address.", "HOST:PORT")]
@@ -70,6 +87,10 @@ LogFormat = Annotated[Format, flag("log-format", "How logs are written.")]
 LogLevel = Annotated[Level, flag("log-level", "The least level that is logged.")]
 At = Annotated[str, typer.Option("--at", help="Which policy.", metavar="best|last|STEPS")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def seconds(text: str | None) -> float | None:
+    return None if text is None else parse_duration(text)
 
 
 def address(text: str | None, name: str) -> Address | None:

@@ -9,6 +9,8 @@ import typer
 
 from rollcast.cli import options as o
 from rollcast.run_settings import gather_settings
+from rollcast_config.assignments import parse_assignment
+from rollcast_config.settings import merge
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
@@ -26,6 +28,12 @@ def evaluate(
     ] = False,
     at: o.At = "last",
     env: Annotated[str | None, typer.Option(help="Play another env with the same spaces.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", help="Another form of the env, such as env.kwargs.size=9.", metavar="KEY=VALUE"
+        ),
+    ] = None,
     video: Annotated[Path | None, typer.Option(help="Record the first episode as .mp4 or .gif.")] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
@@ -37,17 +45,20 @@ def evaluate(
     """Play a trained policy, and print its scores."""
     configure_logging("eval", log_format, log_level)
     if watch:
-        if video or env or at != "last":
+        if video or env or assignments or at != "last":
             raise UsageError(
-                "--watch plays every saved policy on the run's env: leave out --at, --env and --video."
+                "--watch plays every saved policy on the run's env: leave out --at, --env, --set and --video."
             )
         from rollcast.results.watch import watch_run
 
         return watch_run(RunFolder(run).pinned(), episodes, seed, sample)
-    from rollcast.results.evaluation import evaluate_run
+    from rollcast.results.evaluation import evaluate as play
 
     result = reserve_stdout()
-    scores = evaluate_run(run, at, env, episodes, seed, sample, video and video.absolute())
+    settings = merge(*map(parse_assignment, assignments or ()))
+    scores = play(
+        run, at=at, env=env, episodes=episodes, seed=seed, sample=sample, config=settings, video=video
+    )
     print(json.dumps(scores.as_dict()) if as_json else scores, file=result)
 
 
@@ -61,6 +72,8 @@ def config(
     assignments: o.Assignments = None,
     init_from: o.InitFrom = None,
     max_time: o.MaxTime = None,
+    stop_at: o.StopAt = None,
+    track: o.Track = None,
     device: o.Device = o.DeviceName.auto,
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
@@ -69,7 +82,15 @@ def config(
     from rollcast_policy.devices import choose_device
 
     settings = gather_settings(
-        env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
+        env,
+        config,
+        assignments or (),
+        steps=steps,
+        seed=seed,
+        algo=algo,
+        init_from=init_from,
+        stop_at=stop_at,
+        track=track or None,
     )
     result = reserve_stdout()
     resolved, _ = resolve_for_env(settings, choose_device(device).type == "cuda", probe=True)
@@ -129,14 +150,15 @@ def plot(
     ] = None,
     x: Annotated[str, typer.Option("--x", help="The horizontal axis.", metavar="steps|time")] = "steps",
     key: Annotated[
-        list[str] | None, typer.Option(help="An info key to plot; all numeric ones unless set.")
+        list[str] | None,
+        typer.Option(help="A column of progress.csv, or eval.COLUMN; the info keys unless set."),
     ] = None,
 ) -> None:
-    """Plot returns, evaluations and info keys."""
-    from rollcast.results.plots import plot_runs
+    """Plot returns, evaluations, and any other column."""
+    from rollcast.results.plots import plot as draw
 
     out = out or runs[0] / "plot.png"
-    plot_runs(runs, out, x, key)
+    draw(*runs, out=out, x=x, keys=key)
     print(out)
 
 
@@ -150,3 +172,47 @@ def export(
 
     result = reserve_stdout()
     print(export_onnx(run, onnx.absolute(), at), file=result)
+
+
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Runs, or the folders of sweeps.", metavar="RUN...")],
+    key: Annotated[
+        str, typer.Option(help="The score: a column of progress.csv, or eval.COLUMN.")
+    ] = "mean_return",
+    as_json: o.AsJson = False,
+) -> None:
+    """Show the settings that differ between runs, and their scores with intervals across seeds."""
+    from rollcast.results.comparison import compare_runs, comparison_text
+
+    rows = compare_runs(runs, key)
+    print(json.dumps(rows, indent=2) if as_json else comparison_text(rows))
+
+
+def reproduce(
+    run: o.RunPath,
+    fault: Annotated[int | None, typer.Option(help="Which one in RUN/faults; the latest unless set.")] = None,
+    env: Annotated[
+        str | None, typer.Option(help="The env's name here, if the run's does not lead to it.")
+    ] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger where it fails.")] = False,
+) -> None:
+    """Play the steps that led to an env's fault or crash again, in this process. Exit 1 if it fails again."""
+    from rollcast.results.reproduction import reproduce as play_again
+
+    configure_logging("reproduce", o.Format.text, o.Level.warning)
+    raise typer.Exit(play_again(RunFolder(run).pinned(), fault, env, pdb))
+
+
+def track(
+    run: o.RunPath,
+    to: Annotated[
+        list[str] | None, typer.Option(help="The run's own unless set.", metavar="mlflow|wandb")
+    ] = None,
+    follow: Annotated[bool, typer.Option(hidden=True)] = False,
+    log_format: o.LogFormat = o.Format.text,
+) -> None:
+    """Send a tracker whatever it lacks of a run's curves."""
+    from rollcast.steering.tracking import track_run
+
+    configure_logging("track", log_format, o.Level.warning)
+    track_run(RunFolder(run).pinned(), to or [], follow)

@@ -1,8 +1,8 @@
 """The commands that run services. Each imports its service late, to stay quick and free of torch."""
 
-import json
+import contextlib
 import os
-import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,76 +11,14 @@ import typer
 from rollcast.cli import options as o
 from rollcast.launch.parentage import is_child
 from rollcast.launch.workers import supervise_workers
-from rollcast.run_settings import gather_settings, new_folder, parse_duration
+from rollcast.run_settings import gather_settings, new_folder, parse_changes
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import PEER_TIMEOUT
-from rollcast_runtime.streams import write_line
 
 DEFAULT_LEARNER = "127.0.0.1:5555"
-
-
-def _seconds(text: str | None) -> float | None:
-    return None if text is None else parse_duration(text)
-
-
-def train(
-    env: o.Env = None,
-    steps: o.Steps = None,
-    seed: o.Seed = None,
-    algo: o.Algo = None,
-    out: o.Out = None,
-    config: o.ConfigFile = None,
-    assignments: o.Assignments = None,
-    init_from: o.InitFrom = None,
-    max_time: o.MaxTime = None,
-    env_servers: Annotated[
-        int | None, o.flag("env-servers", "One a core, and at most one a group, unless set.", "N", min=0)
-    ] = None,
-    inference_servers: Annotated[
-        int | None,
-        o.flag(
-            "inference-servers", "Replicas to start. Unset, env servers on a CPU host their own.", "N", min=0
-        ),
-    ] = None,
-    device: o.Device = o.DeviceName.auto,
-    ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster run the workers.", "ADDRESS")] = None,
-    bind: Annotated[str | None, o.flag("bind", "Let further workers join here.", "HOST:PORT")] = None,
-    http: o.Http = None,
-    key: o.KeyFile = None,
-    insecure: o.Insecure = False,
-    peer_timeout: o.PeerTimeout = PEER_TIMEOUT,
-    log_format: o.LogFormat = o.Format.text,
-    log_level: o.LogLevel = o.Level.info,
-) -> None:
-    """Train an agent: start the learner, inference and env servers, and restart any that dies."""
-    from rollcast.launch.launcher import launch
-    from rollcast.launch.plan import Launch
-
-    options = o.service_options("train", http, key, insecure, peer_timeout, log_format, log_level)
-    settings = gather_settings(
-        env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
-    )
-    address = o.address(bind, "--bind")
-    if address is None and 0 in (env_servers, inference_servers):
-        raise UsageError(
-            "a run needs an env server and a replica. Start at least one, or let them join with --bind."
-        )
-    if address is not None and ray is None:
-        options.security.require(address)
-    folder = RunFolder(out or new_folder(settings))
-    plan = Launch(
-        env_servers, inference_servers, device, _seconds(max_time), address, options.http,
-        key, insecure, peer_timeout, log_format, log_level, ray=ray,
-    )  # fmt: skip
-    status = launch(settings, folder, plan)
-    if summary := read_json(folder / "summary.json"):
-        write_line(sys.stdout, json.dumps({"out": str(folder.path), **summary}, indent=2))
-        if summary["status"] == "interrupted" and log_format is o.Format.text:
-            write_line(sys.stderr, f"To go on, run the same command with --out {folder.path}")
-    raise typer.Exit(status)
 
 
 def learner(
@@ -93,6 +31,10 @@ def learner(
     assignments: o.Assignments = None,
     init_from: o.InitFrom = None,
     max_time: o.MaxTime = None,
+    change: o.Changes = None,
+    stop_at: o.StopAt = None,
+    track: o.Track = None,
+    caller: Annotated[Path | None, typer.Option(hidden=True)] = None,
     bind: Annotated[str, o.flag("bind", "Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
     device: o.Device = o.DeviceName.auto,
     expect_env_servers: Annotated[int, o.flag("expect-env-servers", "Wait up to 30 s for so many.", "N")] = 1,
@@ -111,16 +53,40 @@ def learner(
         generate_key(key)
     options = o.service_options("learner", http, key, insecure, peer_timeout, log_format, log_level)
     settings = gather_settings(
-        env, config, assignments or (), steps=steps, seed=seed, algo=algo, init_from=init_from
+        env,
+        config,
+        assignments or (),
+        steps=steps,
+        seed=seed,
+        algo=algo,
+        init_from=init_from,
+        stop_at=stop_at,
+        track=track or None,
     )
     folder, address = RunFolder(out or new_folder(settings)).pinned(), Address.parse(bind, "--bind")
     options.security.require(address)
+    from rollcast.steering.callbacks import await_evaluation, make_steer
+    from rollcast.steering.caller import Caller
+    from rollcast.steering.tracking import tracked
     from rollcast_learner.control.service import Plan, serve
 
-    expected = expect_env_servers, expect_replicas
-    raise typer.Exit(
-        serve(options, Plan(settings, folder, address, device, _seconds(max_time), expected, linger))
+    plan = Plan(
+        settings=settings,
+        folder=folder,
+        bind=address,
+        device=device,
+        max_seconds=o.seconds(max_time),
+        expected=(expect_env_servers, expect_replicas),
+        linger=linger,
+        changes=parse_changes(change),
+        make_steer=partial(
+            make_steer, folder, partial(await_evaluation, folder), Caller(caller) if caller else None
+        ),
     )
+    with (
+        contextlib.nullcontext() if is_child() else tracked(settings, folder, log_format)
+    ):  # or `train` does so
+        raise typer.Exit(serve(options, plan))
 
 
 def inference(
@@ -149,7 +115,7 @@ def inference(
     from rollcast_inference.service import serve
 
     raise typer.Exit(
-        serve(options, address, bind=own, advertise=public, device=device, patience=_seconds(patience))
+        serve(options, address, bind=own, advertise=public, device=device, patience=o.seconds(patience))
     )
 
 
@@ -182,7 +148,7 @@ def env_server(
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for simulators: parallelism comes from more servers
         own = _own_replica() if own_inference else None
         raise typer.Exit(
-            serve(options, address, _seconds(patience), supervised=is_child(), own_inference=own)
+            serve(options, address, o.seconds(patience), supervised=is_child(), own_inference=own)
         )
     command: list[object] = ["env-server", "--learner", address, "--peer-timeout", peer_timeout]
     command += ["--log-format", log_format, "--log-level", log_level, *(["--insecure"] if insecure else [])]

@@ -12,6 +12,8 @@ from rollcast.launch.plan import Launch
 from rollcast.launch.progress import Display
 from rollcast.launch.signals import caught_signals
 from rollcast.launch.team import Team
+from rollcast.steering.callbacks import await_evaluation
+from rollcast.steering.tracking import tracked
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError
 from rollcast_runtime.runfolder import RunFolder, read_json, write_json
@@ -31,6 +33,11 @@ def launch(settings: Settings, folder: RunFolder, plan: Launch) -> int:
             stack.enter_context(folder.lock("launcher"))
             with folder.lock("learner"):  # refuse now, before services.json is touched
                 pass
+            stack.enter_context(tracked(settings, folder, plan.log_format))
+            if plan.debug:
+                from rollcast.launch.debug import run_here
+
+                return run_here(settings, folder.pinned(), plan)
             stack.enter_context(folder.undoing_if_idle("services.json"))
             caught = stack.enter_context(caught_signals())
             display = stack.enter_context(
@@ -45,7 +52,7 @@ def launch(settings: Settings, folder: RunFolder, plan: Launch) -> int:
 
 def _remove_empty(folder: RunFolder) -> None:
     with contextlib.suppress(OSError):
-        for name in (".launcher.lock", ".learner.lock", "services.json", "status.json"):
+        for name in (".launcher.lock", ".learner.lock", ".evaluator.lock", "services.json", "status.json"):
             (folder / name).unlink(missing_ok=True)
         folder.path.rmdir()
 
@@ -60,47 +67,64 @@ class _Supervisor:
         self._status: dict[str, Any] = {}
         self._evaluator: Child | None = None
         self._evaluation_failed = False
+        self._next_status = 0.0
 
     def supervise(self, caught: list[int]) -> int:
-        learner = self._learner
         try:
             self._watch(caught)
         except BaseException:
             self._stop_learner(caught)  # whatever has gone wrong, it saves first
-            if error := learner.error():
-                raise error from None
+            self._raise_learners_error()
             raise
         stopped_by = caught[0] if caught else None
         self._stop_learner(caught)
         self._read_status()
-        if error := learner.error():
-            raise error
+        self._raise_learners_error()
         # Servers that the learner has not yet met cannot hear from it that the run is over.
         close_all(self._team.workers, 2.0 if self._status.get("updates") and not stopped_by else 0.0)
         if stopped_by is None:
             stopped_by = self._finish_evaluating(caught)
         return 128 + stopped_by if stopped_by else 0
 
+    def _raise_learners_error(self) -> None:
+        if error := self._learner.error():
+            raise error from self._team.host.cause if self._team.host else None
+
     def _watch(self, caught: list[int]) -> None:
-        next_status = 0.0
         while not caught and not self._learner.done:
             for child in (self._learner, *self._team.workers):
                 child.keep_alive()
-            self._keep_evaluating()
-            if time.monotonic() >= next_status or not self._status.get("groups"):
-                next_status = time.monotonic() + _STATUS_SECONDS
-                self._read_status()
-                if self._team.cluster:
-                    self._team.cluster.check()
-            if self._status:  # a finished run that is asked for again has none, and is left as it is
-                self._list_services()
-            time.sleep(_POLL_SECONDS)
+            self._attend()
+            self._pause(_POLL_SECONDS, caught)
+
+    def _attend(self) -> None:
+        self._keep_evaluating()
+        if time.monotonic() >= self._next_status or not self._status.get("groups"):
+            self._next_status = time.monotonic() + _STATUS_SECONDS
+            self._read_status()
+            if self._team.cluster:
+                self._team.cluster.check()
+        if self._status:  # a finished run that is asked for again has none, and is left as it is
+            self._list_services()
+
+    def _pause(self, seconds: float, caught: list[int]) -> None:
+        """The caller's callbacks run here."""
+
+        def meanwhile() -> None:
+            self._attend()
+            if self._evaluation_failed or len(caught) > 1:
+                raise RollcastError("a callback was waiting for an evaluation, but evaluation has stopped.")
+
+        if self._team.host is None:
+            return time.sleep(seconds)
+        self._team.host.serve(seconds, lambda steps: await_evaluation(self._folder, steps, meanwhile))
 
     def _stop_learner(self, caught: list[int]) -> None:
         """Let it finish its update and its checkpoint. A further signal gives up on that."""
         self._learner.signal(signal.SIGTERM)
         while self._learner.poll() is None and len(caught) < 2:
-            time.sleep(_POLL_SECONDS / 5)
+            self._keep_evaluating()
+            self._pause(_POLL_SECONDS / 5, caught)
 
     def _list_services(self) -> None:
         if (listed := self._team.listing()) != self._listed:

@@ -67,31 +67,45 @@ class RayCluster:
     ) -> None:
         if learner.wildcard:
             learner = Address(self.own_host, learner.port)
+        arguments = [str(word) for word in (*command, "--learner", learner)]
+        self._tasks += [
+            self.submit(arguments, key.read_text() if key else None, 1, gpu) for _ in range(count)
+        ]
+
+    def submit(self, arguments: list[str], key: str | None, cores: int, gpu: bool) -> Any:
+        """A task that runs one `rollcast` command, and runs it again if its process or its node dies."""
         task = self._ray.remote(_run_worker).options(
-            name=f"rollcast {command[0]}",
-            num_cpus=1,
+            name=f"rollcast {arguments[0]}",
+            num_cpus=cores,
             num_gpus=int(gpu),
             max_retries=MOST_RESTARTS,
             retry_exceptions=[ChildProcessError],
             scheduling_strategy="SPREAD",
         )
-        arguments = [str(word) for word in (*command, "--learner", learner)]
-        self._tasks += [
-            task.remote(arguments, key and key.read_text(), str(Path.cwd())) for _ in range(count)
-        ]
+        return task.remote(arguments, key, str(Path.cwd()))
+
+    def outcome(self, task: Any) -> tuple[bool, RollcastError | None]:
+        """Whether the task has ended for good, and the error that its command ended with."""
+        if not self._ray.wait([task], timeout=0)[0]:
+            return False, None
+        try:
+            return True, self._ray.get(task)
+        except self._ray.exceptions.RayError as failure:
+            raise RollcastError(f"Ray could not keep a worker running: {failure}") from None
+
+    def cancel(self, task: Any) -> None:
+        self._ray.cancel(task, force=True)
 
     def check(self) -> None:
         """Raise if a worker has ended for good with an error."""
-        ended, self._tasks = self._ray.wait(self._tasks, timeout=0) if self._tasks else ([], [])
-        for task in ended:
-            try:
-                error = self._ray.get(task)
-            except self._ray.exceptions.RayError as failure:
-                raise RollcastError(f"Ray could not keep a worker running: {failure}") from None
+        for task in list(self._tasks):
+            over, error = self.outcome(task)
+            if over:
+                self._tasks.remove(task)
             if isinstance(error, UsageError):  # the learner reports a failed run itself
                 raise error
 
     def close(self) -> None:
         for task in self._tasks:
-            self._ray.cancel(task, force=True)
+            self.cancel(task)
         self._ray.shutdown()

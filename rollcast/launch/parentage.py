@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +16,10 @@ PARENT_VARIABLE = "_ROLLCAST_PARENT"
 ERROR_VARIABLE = "_ROLLCAST_ERROR_FILE"
 REPORT_BYTES = 1 << 14
 """Less than a pipe holds, so that a report never waits, and needs no disk."""
-_OWN_FLAGS = "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM OWN_INFERENCE"
+_OWN_FLAGS = (
+    "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM OWN_INFERENCE "
+    "CHANGE TRACK STOP_AT DEBUG"
+)
 _OWN_VARIABLES = {f"ROLLCAST_{flag}" for flag in _OWN_FLAGS.split()}
 """These have had their effect in this process, and would mean something else to a child."""
 
@@ -67,4 +71,14 @@ def child_environment() -> dict[str, str]:
     """A child can import whatever this process can."""
     inherited = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
     path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-    return {**QUIET_THREADS, **inherited, "PYTHONPATH": path}
+    return {
+        **QUIET_THREADS,
+        "PYTHONBREAKPOINT": f"{__name__}.pass_breakpoint",
+        **inherited,
+        "PYTHONPATH": path,
+    }
+
+
+def pass_breakpoint(*_: object, **__: object) -> None:
+    """A child has no terminal, so a debugger there would only fail."""
+    warnings.warn("breakpoint() is passed over here. To stop at it, train with --debug.", stacklevel=2)

@@ -1,7 +1,9 @@
-"""How `rollcast train` lays a run out. None of it changes the weights."""
+"""How `train` lays a run out. Only `changes` and `callbacks` can change the weights, and they are logged."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rollcast_runtime.address import Address
 from rollcast_runtime.service import PEER_TIMEOUT
@@ -22,3 +24,6 @@ class Launch:
     log_level: str = "info"
     progress: bool = True
     ray: str | None = None
+    debug: bool = False
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    callbacks: Sequence[Callable[[Any], object]] = ()  # they run in this process

@@ -1,5 +1,7 @@
 """The progress bar of `train`. Where there is no terminal it is a line now and then."""
 
+import html
+import importlib
 import json
 import sys
 import threading
@@ -11,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rollcast.results.status import progress_text
+from rollcast_proto.config import Config
 from rollcast_proto.errors import printable
 from rollcast_runtime.streams import surviving, write_line
 
@@ -18,14 +21,16 @@ _LINE_SECONDS = 10.0
 
 
 class Display:
-    def __init__(self, show: bool, as_json: bool) -> None:
+    def __init__(self, show: bool, as_json: bool, live: bool = True) -> None:
+        """Unless it is `live`, it never draws over what a terminal shows."""
         self._show, self._as_json = show, as_json
         self._next_line, self._shown_steps = 0.0, 0
         self._last_line = ""
         self._repeats = 0
         self._relaying = threading.Lock()
         self._bar: Progress | None = None
-        if show and not as_json and sys.stderr.isatty():
+        self._cell = _notebook_cell() if show else None
+        if show and live and not as_json and sys.stderr.isatty():
             columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
             self._bar = Progress(
                 *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
@@ -48,7 +53,11 @@ class Display:
 
     def update(self, status: Mapping[str, Any]) -> None:
         steps, over = status["steps"], status["status"] != "running"
-        if self._bar:
+        if self._cell is not None:
+            bar = f'<progress value="{steps}" max="{status["total_steps"] or 1}"></progress>'
+            text = progress_text(status)
+            self._cell.update({"text/html": f"{bar} {html.escape(text)}", "text/plain": text}, raw=True)
+        elif self._bar:
             text = progress_text(status)
             with surviving(sys.stderr):
                 self._bar.update(
@@ -61,6 +70,13 @@ class Display:
             }
             record = json.dumps({"event": "progress", "role": "train", "level": "info", **fields})
             self.relay(record if self._as_json else progress_text(status))
+
+    def show_row(self, row: Mapping[str, Any], config: Config, done: bool) -> None:
+        """`update`, from a row of progress.csv."""
+        total = config.horizons * config.horizon_steps
+        left = (total - row["steps"]) / row["steps_per_second"]
+        state = "finished" if done else "running"
+        self.update({**row, "status": state, "total_steps": total, "seconds_left": left, "waiting_for": None})
 
     def close(self) -> None:
         with self._relaying:
@@ -85,3 +101,13 @@ class Display:
                 self._bar.console.out(line, highlight=False)
         else:
             write_line(sys.stderr, line)
+
+
+def _notebook_cell() -> Any:
+    """In Jupyter, a place in the cell's output that can be redrawn."""
+    ipython = sys.modules.get("IPython")
+    if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
+        return None
+    return importlib.import_module("IPython.display").display(
+        {"text/plain": "starting"}, raw=True, display_id=True
+    )

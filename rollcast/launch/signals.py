@@ -36,6 +36,19 @@ def caught_signals() -> Iterator[list[int]]:
         yield caught
 
 
+@contextlib.contextmanager
+def interrupting() -> Iterator[list[int]]:
+    """Have the signals that ask for a stop raise KeyboardInterrupt, and list them."""
+    caught: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        caught.append(number)
+        raise KeyboardInterrupt
+
+    with _handled(dict.fromkeys(stop_signals(), interrupt)):
+        yield caught
+
+
 def keeping_handlers() -> contextlib.AbstractContextManager[None]:
     """Undo whatever a library does to the handlers of those signals."""
     return _handled({number: signal.getsignal(number) for number in stop_signals()})

@@ -15,6 +15,8 @@ from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
 from rollcast.launch.on_ray import RayCluster
 from rollcast.launch.plan import Launch
 from rollcast.launch.signals import pausing_together
+from rollcast.steering.caller import CallbackHost
+from rollcast_config.assignments import assignment_text
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, disk_trouble
 from rollcast_runtime.address import LOOPBACK, Address
@@ -46,6 +48,17 @@ class Team:
         self._variables = {FILE_VARIABLE: str(settings_file.with_name("objects"))}
         self._nursery = stack.enter_context(contextlib.closing(Nursery(WITH_TORCH, self._variables)))
         self._bare_nursery: Nursery | None = None
+
+        self.host: CallbackHost | None = None
+        self._steering: list[object] = [
+            f"--change={assignment_text(*change)}" for change in plan.changes.items()
+        ]
+        if plan.callbacks:
+            socket = settings_file.with_name("callbacks")
+            self.host = stack.enter_context(
+                contextlib.closing(CallbackHost(plan.callbacks, folder.pinned(), socket))
+            )
+            self._steering += ["--caller", socket]
 
         self._bind = plan.bind or Address(LOOPBACK, 0)
         self._key = plan.key
@@ -121,7 +134,7 @@ class Team:
         command = ["learner", "--config", settings_file, "--out", self._folder.path, "--bind", self._bind]
         command += ["--device", plan.device, "--log-level", plan.log_level, "--linger", 0]
         command += ["--expect-env-servers", self._most_servers, "--expect-replicas", replicas]
-        command += [*self._common_flags(), *self._security_flags()]
+        command += [*self._common_flags(), *self._security_flags(), *self._steering]
         return self._spawn(self._nursery, "learner", lambda: [*command, *self._time_left()], plan.http)
 
     def _add_workers(self, nursery: Nursery, command: list[Any], count: int) -> None:

@@ -6,24 +6,28 @@ import os
 import signal
 import statistics
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 import torch
 
 from rollcast.agent import Agent, env_for, load
+from rollcast.given import with_names
 from rollcast.launch.parentage import die_with
+from rollcast_config.settings import check_settings, merge, validate
+from rollcast_env_server.envs.infos import InfoTracker, success_of
 from rollcast_env_server.making.atari import LIFE_LOST
-from rollcast_env_server.making.build import Env, time_limit
+from rollcast_env_server.making.build import Env, build_env, time_limit
 from rollcast_env_server.making.describe import describe, mask_reader
 from rollcast_env_server.making.generators import OwnStreams
 from rollcast_env_server.supervision.probing import first_reset
-from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.errors import RollcastError, UsageError, printable
 from rollcast_proto.packing import pack_reward
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_runtime.crashes import BUILD_SECONDS
@@ -33,11 +37,34 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.1
 
 
+class Played(NamedTuple):
+    score: float
+    length: int
+    info: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Scores:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    infos: list[dict[str, Any]] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why each dropped episode was
+
+    def add(self, result: "Played | str") -> None:
+        if isinstance(result, str):
+            return self.faults.append(result)
+        self.returns.append(result.score)
+        self.lengths.append(result.length)
+        self.infos.append(result.info)
+
+    @property
+    def info(self) -> dict[str, float]:
+        """For each info key, the mean over the episodes that had a number there."""
+        numbers: dict[str, list[float]] = {}
+        for key, value in (item for info in self.infos for item in info.items()):
+            if isinstance(value, int | float):
+                numbers.setdefault(key, []).append(value)
+        return {key: statistics.fmean(values) for key, values in numbers.items()}
 
     @property
     def mean(self) -> float:
@@ -54,13 +81,15 @@ class Scores:
             "mean_return": self.mean,
             "std_return": self.std,
             "dropped": len(self.faults),
+            "info": self.info,
         }
 
     def __str__(self) -> str:
         length = statistics.fmean(self.lengths)
         episodes = f"{len(self.returns)} episodes of {length:.0f} steps"
         dropped = f"; {len(self.faults)} more dropped, since the env failed" if self.faults else ""
-        return f"mean return {self.mean:.2f} ± {self.std:.2f} over {episodes}{dropped}"
+        info = "".join(f"\n{printable(key)} {mean:.4g}" for key, mean in self.info.items())
+        return f"mean return {self.mean:.2f} ± {self.std:.2f} over {episodes}{dropped}{info}"
 
 
 @dataclass(frozen=True)
@@ -70,15 +99,25 @@ class Match:
     agent: Agent
     seed: int
     sample: bool = False
-    env_id: str | None = None
+    settings: Settings = field(default_factory=dict)  # of the tables env, eval and atari, over the run's
     video: Path | None = None
 
-    def play(
-        self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None
-    ) -> tuple[float, int]:
-        """The score and the length. Each episode has its own seed, and is played to its end."""
+    @cached_property
+    def config(self) -> Config:
+        """The run's, with the env in the form that is evaluated."""
+        if other := sorted(self.settings.keys() - {"env", "eval", "atari"}):
+            raise UsageError(f"an evaluation can only set keys of env, eval and atari, not of {other[0]}.")
+        saved = self.agent.config.model_dump()
+        form = validate(merge(saved, self.settings)).eval
+        wrappers = {} if form.wrappers is None else {"wrappers": form.wrappers}
+        return validate(merge(saved, {"env": {"kwargs": form.kwargs, **wrappers}}, self.settings))
+
+    def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
+        """Each episode has its own seed, and is played to its end."""
         agent, read_mask = self.agent, mask_reader(env)
-        cap = time_limit(env) or agent.config.eval.max_steps
+        cap = time_limit(env) or self.config.eval.max_steps
+        best_by = self.config.eval.best_by.removeprefix("-")
+        tracker = InfoTracker(list({*self.config.env.info_keys, best_by}))
         env_seed, noise_seed = stream(self.seed, Purpose.EVALUATION, episode).integers(2**31, size=2).tolist()
         observation, info = env.reset(seed=env_seed)
         agent.seed(noise_seed)
@@ -88,10 +127,11 @@ class Match:
             mask = read_mask(info) if agent.spec.masked else None
             action, state = agent.act(observation, state, mask, sample=self.sample)
             observation, reward, terminated, truncated, info = env.step(action)
+            tracker.add(info)
             if agent.spec.family == "atari" and info.get(LIFE_LOST):
                 state = None  # as in training
             score, length, over = score + pack_reward(reward), length + 1, terminated or truncated
-        return score, length
+        return Played(score, length, success_of(info) | dict(sorted(tracker.finish().items())))
 
 
 def play_guarded(match: Match, episodes: int) -> Scores:
@@ -109,20 +149,29 @@ def play_guarded(match: Match, episodes: int) -> Scores:
         player.start()
         sender.close()
         try:
-            for result in _results(results, beats, match.agent.config.env.step_timeout):
+            for result in _results(results, beats, match.config.env.step_timeout):
                 if isinstance(result, RollcastError):
                     raise result
                 if len(scores.returns) + len(scores.faults) == episodes:
                     break  # it hung or crashed as it closed
-                if isinstance(result, str):
-                    scores.faults.append(result)
-                else:
-                    scores.returns.append(result[0])
-                    scores.lengths.append(result[1])
+                scores.add(result)
         finally:
             player.kill()
             player.join()
             results.close()
+    return scores
+
+
+def play_here(match: Match, episodes: int) -> Scores:
+    """Play in this process, where a debugger can follow."""
+    scores = Scores()
+    while (first := len(scores.returns) + len(scores.faults)) < episodes:
+        with _made_env(match, records=False) as (env, _):
+            try:
+                for episode in range(first, episodes):
+                    scores.add(match.play(env, episode))
+            except Exception:
+                scores.add(traceback.format_exc())
     return scores
 
 
@@ -151,6 +200,7 @@ def _results(results: Connection, beats: Any, timeout: float) -> Iterator[Any]:
 def _play(match: Match, episodes: range, sender: Connection, beats: Any, parent: int) -> None:
     """In the child: send each episode's result, up to the first fault, and then None."""
     die_with(parent)
+    torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
 
     def beat(episode: int) -> None:
@@ -177,33 +227,37 @@ def _play(match: Match, episodes: range, sender: Connection, beats: Any, parent:
 
 @contextlib.contextmanager
 def _made_env(match: Match, records: bool) -> Iterator[tuple[Env, Callable[[], None]]]:
-    config = match.agent.config
-    if match.env_id is not None:
-        _require_same_spaces(match.agent, match.env_id)
+    config = match.config
+    if (config.env, config.atari) != (match.agent.config.env, match.agent.config.atari):
+        _require_same_spaces(match.agent, config)
     streams = OwnStreams(config.env.generators, match.seed)
     if match.video is None or not records:
-        with contextlib.closing(env_for(config, match.env_id, streams)) as env:
+        with contextlib.closing(env_for(config, None, streams)) as env:
             yield env, lambda: None
     else:
         from rollcast.results.video import recording
 
-        with recording(config, match.env_id, streams, match.video) as made:
+        with recording(config, streams, match.video) as made:
             yield made
 
 
-def evaluate_run(
-    run: Path,
-    at: str,
-    env_id: str | None,
-    episodes: int | None,
-    seed: int | None,
-    sample: bool,
-    video: Path | None,
+def evaluate(
+    run: str | Path,
+    *,
+    at: str | int = "last",
+    env: str | Callable[..., Any] | None = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    sample: bool = False,
+    config: Mapping[str, Any] | None = None,
+    video: str | Path | None = None,
 ) -> Scores:
-    torch.set_num_threads(1)
+    """Play a trained policy, as `rollcast eval` does. `config` may set keys of `env`, `eval` and `atari`."""
     agent = load(run, at)
-    match = Match(agent, agent.config.seed if seed is None else seed, sample, env_id, video)
-    scores = play_guarded(match, episodes or agent.config.eval.episodes)
+    settings = check_settings(with_names(merge(config or {}, {} if env is None else {"env": {"id": env}})))
+    recording = None if video is None else Path(video).absolute()
+    match = Match(agent, agent.config.seed if seed is None else seed, sample, settings, recording)
+    scores = play_guarded(match, episodes or match.config.eval.episodes)
     if not scores.returns:
         raise RollcastError(f"the env failed in every episode:\n{scores.faults[-1]}")
     if scores.faults:
@@ -213,13 +267,11 @@ def evaluate_run(
     return scores
 
 
-def _require_same_spaces(agent: Agent, env_id: str) -> None:
-    unstacked = agent.config.model_copy(
-        update={"env": agent.config.env.model_copy(update={"frame_stack": 1})}
-    )
-    with contextlib.closing(env_for(unstacked, env_id)) as env:
+def _require_same_spaces(agent: Agent, config: Config) -> None:
+    with contextlib.closing(build_env(config.env, config.atari)) as env:
         spec = describe(env, first_reset(env)[1])
     if (spec.observation, spec.action) != (agent.spec.observation, agent.spec.action):
         raise UsageError(
-            f"{env_id} has {spec}, but the policy was trained on {agent.spec}. Choose an env like it."
+            f"{config.env.id}, as it is evaluated, has {spec}, but the policy was trained on {agent.spec}. "
+            "Choose an env and wrappers with the same spaces."
         )

@@ -1,8 +1,6 @@
-"""`rollcast plot`: returns, evaluations and info keys, with a band across seeds."""
+"""`rollcast plot`: returns, evaluations and any other column, with a band across seeds."""
 
-import csv
-import itertools
-import tomllib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,53 +8,63 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_config.settings import flatten
-from rollcast_proto.config import OPERATIONAL
+from rollcast.results.comparison import EVALUATED
+from rollcast.results.experiments import find_experiments
+from rollcast_env_server.envs.infos import SUCCESS
 from rollcast_proto.errors import UsageError, missing_extra, printable
 from rollcast_proto.spaces import Array
+from rollcast_runtime.tables import number_in, read_rows
 
 _WINDOW = 100
 _POINTS = 400
-_RETURN, _EVALUATION = "return (last 100 episodes)", "evaluation"
+_DPI = 110
+_RETURN = "return (last 100 episodes)"
 
 Curve = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
 class _Run:
-    name: str
-    settings: dict[str, Any]  # those that make it another experiment
     curves: dict[str, Curve]
+    info_keys: list[str]
 
 
-def plot_runs(paths: Sequence[Path], out: Path, x: str = "steps", keys: Sequence[str] | None = None) -> None:
+def plot(
+    *runs: str | Path, out: str | Path | None = None, x: str = "steps", keys: Sequence[str] | None = None
+) -> Any:
+    """A matplotlib figure, which a notebook shows. With `out`, it is also written to that file.
+
+    `keys` are columns of progress.csv or monitor.csv, or `eval.COLUMN`. Unset, they are the info keys.
+    """
     try:
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter
     except ImportError:
         raise missing_extra("rollcast plot", "plot") from None
+
+    class Shown(Figure):
+        def _repr_png_(self) -> bytes:
+            self.savefig(data := io.BytesIO(), format="png", dpi=_DPI)
+            return data.getvalue()
+
     if x not in ("steps", "time"):
         raise UsageError(f"--x must be steps or time, not {x!r}.")
-    runs = [_read_run(path, x) for path in paths]
-    found = list(
-        dict.fromkeys(key for run in runs for key in run.curves if key not in (_RETURN, _EVALUATION))
-    )
-    if unknown := [key for key in keys or () if key not in found]:
-        raise UsageError(
-            f"monitor.csv has no numbers under {unknown[0]!r}. Its info keys are: {found or 'none'}."
-        )
-    panels = [_RETURN, *(keys or found)]
-    figure = Figure(figsize=(7.5, 1 + 2.8 * len(panels)), layout="constrained")
+    if not (experiments := find_experiments([Path(run) for run in runs], brief=True)):
+        raise UsageError("there is no run to plot. Give the --out folder of one.")
+    read = [[_read_run(path, x) for path in experiment.paths] for experiment in experiments]
+    panels = [_RETURN, *_chosen([run for members in read for run in members], keys)]
+    figure = Shown(figsize=(7.5, 1 + 2.8 * len(panels)), layout="constrained")
     axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-    for number, (label, members) in enumerate(_experiments(runs)):
+    for number, (experiment, members) in enumerate(zip(experiments, read, strict=True)):
         colour = f"C{number % 10}"
+        label = _literal(experiment.label + (f", {len(members)} seeds" if len(members) > 1 else ""))
         for panel, axis in zip(panels, axes, strict=True):
-            _draw(axis, [run.curves[panel] for run in members if panel in run.curves], colour, label)
-        evaluations = [run.curves[_EVALUATION] for run in members if _EVALUATION in run.curves]
-        if evaluations:
-            axes[0].plot(
-                *np.concatenate(evaluations, 1), "o", color=colour, markersize=3, label=f"{label}, evaluated"
-            )
+            column = "mean_return" if panel == _RETURN else panel
+            _draw(axis, [run.curves[column] for run in members if column in run.curves], colour, label)
+            if dots := [run.curves[key] for run in members if (key := EVALUATED + column) in run.curves]:
+                axis.plot(
+                    *np.concatenate(dots, 1), "o", color=colour, markersize=3, label=f"{label}, evaluated"
+                )
     for panel, axis in zip(panels, axes, strict=True):
         axis.set_ylabel(_literal(panel))
         axis.grid(alpha=0.25)
@@ -64,11 +72,21 @@ def plot_runs(paths: Sequence[Path], out: Path, x: str = "steps", keys: Sequence
     axes[0].legend(frameon=False)
     axes[-1].set_xlabel("steps" if x == "steps" else "seconds")
     axes[-1].xaxis.set_major_formatter(EngFormatter(sep=""))
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(out, dpi=110)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot write {out}: {error}") from None
+    if out is not None:
+        try:
+            Path(out).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(out, dpi=_DPI)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot write {out}: {error}") from None
+    return figure
+
+
+def _chosen(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
+    found = list(dict.fromkeys(key for run in runs for key in run.curves))
+    if unknown := [key for key in keys or () if key not in found]:
+        raise UsageError(f"no run has numbers under {unknown[0]!r}. There are: {', '.join(found)}.")
+    info_keys = dict.fromkeys(key for run in runs for key in (*run.info_keys, SUCCESS) if key in run.curves)
+    return [key for key in keys or info_keys if key != "mean_return"]
 
 
 def _draw(axis: Any, curves: list[Curve], colour: str, label: str) -> None:
@@ -84,52 +102,27 @@ def _draw(axis: Any, curves: list[Curve], colour: str, label: str) -> None:
         axis.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
 
 
-def _experiments(runs: list[_Run]) -> list[tuple[str, list[_Run]]]:
-    groups: list[list[_Run]] = []
-    for run in runs:
-        group = next((group for group in groups if group[0].settings == run.settings), None)
-        groups.append([run]) if group is None else group.append(run)
-    titles = [f"{group[0].settings['env.id']} {group[0].settings['algo']}" for group in groups]
-    labels = [
-        (title if titles.count(title) == 1 else group[0].name)
-        + (f", {len(group)} seeds" if len(group) > 1 else "")
-        for title, group in zip(titles, groups, strict=True)
-    ]
-    return list(zip(map(_literal, labels), groups, strict=True))
-
-
 def _literal(text: str) -> str:
     return printable(text).replace("$", r"\$").lstrip("_")
 
 
 def _read_run(path: Path, x: str) -> _Run:
     try:
-        config = tomllib.loads((path / "config.toml").read_text(encoding="utf-8"))
         progress, monitor = _read_table(path / "progress.csv"), _read_table(path / "monitor.csv", skip=1)
     except (OSError, ValueError):
         raise UsageError(f"{path} holds no run. Give the --out folder of one.") from None
-    if not np.isfinite(progress["mean_return"]).any():
+    if not monitor or not np.isfinite(progress.get("mean_return", [])).any():
         raise UsageError(f"{path} has finished no episode yet, so there is nothing to plot.")
     along = progress["steps" if x == "steps" else "seconds"]
-    columns = {_RETURN: (along, progress["mean_return"])}
     ended = np.minimum(progress["episodes"].astype(int), len(monitor["r"]))
-    for key in list(monitor)[3:]:
-        columns[key] = along, _recent_mean(monitor[key], ended)
-    if (path / "eval.csv").exists():
-        evaluations = _read_table(path / "eval.csv")
-        columns[_EVALUATION] = (
-            np.interp(evaluations["steps"], progress["steps"], along),
-            evaluations["mean_return"],
-        )
-    curves = {
-        name: (a[np.isfinite(b)], b[np.isfinite(b)])
-        for name, (a, b) in columns.items()
-        if np.isfinite(b).any()
-    }
-    settings = {
-        key: value for key, value in flatten(config) if key != "seed" and not key.startswith(OPERATIONAL)
-    }
-    return _Run(path.resolve().name, settings, curves)
+    info_keys = list(monitor)[3:]
+    columns = {key: (along, _recent_mean(monitor[key], ended)) for key in info_keys}
+    columns = {key: (along, values) for key, values in progress.items()} | columns
+    if (path / "eval.csv").exists() and (evaluations := _read_table(path / "eval.csv")):
+        when = np.interp(evaluations["steps"], progress["steps"], along)
+        columns |= {EVALUATED + key: (when, values) for key, values in evaluations.items()}
+    finite = {name: (a[np.isfinite(b)], b[np.isfinite(b)]) for name, (a, b) in columns.items()}
+    return _Run({name: curve for name, curve in finite.items() if len(curve[0])}, info_keys)
 
 
 def _recent_mean(values: Array, ended: Array) -> Array:
@@ -142,17 +135,8 @@ def _recent_mean(values: Array, ended: Array) -> Array:
 
 
 def _read_table(path: Path, skip: int = 0) -> dict[str, Array]:
-    """Columns of numbers, with NaN for anything else. A row that is still being written is left out."""
-
-    def number(text: str) -> float:
-        try:
-            return float(text)
-        except ValueError:
-            return np.nan
-
-    with path.open(newline="", encoding="utf-8") as file:
-        header, *rows = csv.reader(line for line in itertools.islice(file, skip, None) if line.endswith("\n"))
-    table = np.array([list(map(number, row)) for row in rows if len(row) == len(header)]).reshape(
-        -1, len(header)
-    )
-    return dict(zip(header, table.T, strict=True))
+    """Columns of numbers, with NaN for anything else."""
+    rows = read_rows(path, skip)
+    return {
+        name: np.array([number_in(row[name]) for row in rows], float) for name in (rows[0] if rows else ())
+    }

@@ -2,7 +2,6 @@
 weights."""
 
 import contextlib
-import csv
 import tempfile
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,15 +11,16 @@ from typing import Any
 import numpy as np
 import structlog
 
-from rollcast.local_run import InProcessRun
+from rollcast.launch.in_process import InProcessRun
 from rollcast_config.settings import merge, validate
 from rollcast_learner.storage.arrays import within
 from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoint, Checkpoints, RunState
 from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device, describe_device
-from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.sources import sources
+from rollcast_runtime.tables import read_rows
 from rollcast_runtime.usercode import also_look_in
 
 log = structlog.get_logger()
@@ -60,20 +60,13 @@ def verify_run(folder: RunFolder, device: str) -> Verdict:
     verdict = Verdict()
     for earlier, later in pairwise(paths) if len(paths) > 1 else [(None, paths[0])]:
         with tempfile.TemporaryDirectory(prefix="rollcast-") as scratch:
-            start = None if earlier is None else _read(folder, earlier)
-            _repeat(folder, start, _read(folder, later), RunFolder(Path(scratch)), device, verdict)
+            start = None if earlier is None else Checkpoints(folder).require(earlier)
+            _repeat(
+                folder, start, Checkpoints(folder).require(later), RunFolder(Path(scratch)), device, verdict
+            )
         if not verdict.agree:
             break
     return verdict
-
-
-def _read(folder: RunFolder, path: Path) -> Checkpoint:
-    try:
-        return Checkpoints(folder).read(path)
-    except UsageError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise RollcastError(f"{path} cannot be read, so it cannot be verified: {error}.") from None
 
 
 def _repeat(
@@ -106,7 +99,9 @@ def _repeat(
     episodes = _first_other_episode(folder, scratch, episodes_before, theirs, ours)
     if episodes is None and _same_weights(trainer, end):
         return
-    figures = (int(a["update"]) for a, b in zip(theirs, ours, strict=False) if _figures(a) != _figures(b))
+    figures = (
+        int(a["update"]) for a, b in zip(theirs, ours, strict=False) if not _figures(b).items() <= a.items()
+    )
     update = min(next(figures, last), episodes or last)
     verdict.agree = False
     verdict.first_differing_update = update
@@ -144,6 +139,7 @@ def _scratch_state(
         "version": start.state.version if start else 0,
         "log_sizes": {},
         "chunks": chunks,
+        "unanswered": None,
         "algorithm": start.state.algorithm if start else {},
         "format": (start or end).state.format,
     }
@@ -152,9 +148,7 @@ def _scratch_state(
 
 def _rows(path: Path) -> list[Row]:
     try:
-        return list(
-            csv.DictReader(line for line in path.read_text().splitlines() if not line.startswith("#"))
-        )
+        return read_rows(path, skip=path.name == "monitor.csv")
     except OSError as error:
         raise UsageError(f"verifying compares with {path}, which cannot be read: {error.strerror}.") from None
 

@@ -24,9 +24,7 @@ _FORMATS: dict[str, dict[str, Any]] = {
 
 
 @contextlib.contextmanager
-def recording(
-    config: Config, env_id: str | None, streams: OwnStreams, path: Path
-) -> Iterator[tuple[Env, Callable[[], None]]]:
+def recording(config: Config, streams: OwnStreams, path: Path) -> Iterator[tuple[Env, Callable[[], None]]]:
     """Give the run's env, and a function that adds its present picture to the video."""
     try:
         import imageio_ffmpeg
@@ -36,7 +34,7 @@ def recording(
         raise UsageError(f"--video must end in .mp4 or .gif, not {path.name!r}.")
     _render_off_screen()
     try:
-        env = env_for(config, env_id, streams, render_mode="rgb_array")
+        env = env_for(config, None, streams, render_mode="rgb_array")
     except (UsageError, TypeError) as error:
         if "render_mode" not in str(error):
             raise

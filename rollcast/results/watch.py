@@ -2,12 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 import structlog
 import torch
 
 from rollcast.agent import load
-from rollcast.results.evaluation import Match, play_guarded
+from rollcast.results.evaluation import Match, Scores, play_guarded
 from rollcast.results.status import is_live
 from rollcast_learner.logs.events import EventFile
 from rollcast_runtime.evaluations import Evaluation, read_evaluations, write_evaluations
@@ -15,64 +16,93 @@ from rollcast_runtime.runfolder import RunFolder, read_json
 
 log = structlog.get_logger()
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
 _REMINDER_SECONDS = 60.0
+
+
+class Evaluations:
+    """Plays the policies that eval.csv lacks. Only one may exist for a folder."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        play: Callable[[Match, int], Scores] = play_guarded,
+        episodes: int | None = None,
+        seed: int | None = None,
+        sample: bool = False,
+    ) -> None:
+        self._folder = folder
+        self._play = play
+        self._episodes = episodes
+        self._seed = seed
+        self._sample = sample
+        self._events: EventFile | None = None
+        self._logged_steps = 0
+        self._warned = False
+
+    def catch_up(self) -> None:
+        # A learner that resumes cuts these files back, so they are read anew each time.
+        while lacking := self._folder.policy_steps() - read_evaluations(self._folder).keys():
+            with contextlib.suppress(FileNotFoundError):
+                self._evaluate(min(lacking))
+
+    def of(self, steps: int) -> Evaluation:
+        self.catch_up()
+        return read_evaluations(self._folder)[steps]
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._events.close()
+
+    def _evaluate(self, steps: int) -> None:
+        path = self._folder.policy_at(steps)
+        saved, agent = path.read_bytes(), load(path)
+        settings = agent.config.eval
+        match = Match(
+            agent, agent.config.seed if self._seed is None else self._seed, self._sample or settings.sample
+        )
+        scores = self._play(match, self._episodes or settings.episodes)
+        if path.read_bytes() != saved:  # it was taken back while it was being played
+            return
+        if scores.faults:
+            cause = scores.faults[0].strip().splitlines()[-1]
+            log.warning(
+                "episodes were dropped from an evaluation",
+                steps=steps,
+                dropped=len(scores.faults),
+                cause=cause,
+            )
+        mean, std = (scores.mean, scores.std) if scores.returns else (None, None)
+        row = Evaluation(mean, std, len(scores.returns), len(scores.faults), scores.info)
+        if settings.best_by.removeprefix("-") not in row.as_row() and not self._warned:
+            self._warned = True
+            log.warning(f"eval.best_by is {settings.best_by}, but no episode gave a number under that key")
+        self._log_events(steps, row)
+        write_evaluations(self._folder, read_evaluations(self._folder) | {steps: row}, settings.best_by)
+        log.info("evaluated", steps=steps, mean_return=mean and round(mean, 2))
+
+    def _log_events(self, steps: int, row: Evaluation) -> None:
+        if self._events is None or steps <= self._logged_steps:
+            self.close()
+            self._events = EventFile(self._folder / "tensorboard/eval", steps - 1)
+        scalars = {name: value for name, value in row.as_row().items() if name not in ("episodes", "dropped")}
+        self._events.add(steps, {f"eval/{name}": value for name, value in scalars.items()})
+        self._logged_steps = steps
 
 
 def watch_run(folder: RunFolder, episodes: int | None, seed: int | None, sample: bool) -> None:
     """Go on from where eval.csv stands, until the run is over and every policy has been played."""
     torch.set_num_threads(1)
-    with folder.lock("evaluator"), contextlib.ExitStack() as stack:
-        events, logged_steps, remind_at = None, 0, time.monotonic() + 5
+    evaluations = Evaluations(folder, play_guarded, episodes, seed, sample)
+    remind_at = time.monotonic() + 5
+    with folder.lock("evaluator"), contextlib.closing(evaluations):
         while True:
             status = (read_json(folder / "summary.json") or {}).get("status")
             over = status in ("finished", "failed") and not is_live(read_json(folder / "status.json"))
-            # A learner that resumes cuts these files back, so they are read anew each time.
-            if (
-                steps := min(folder.policy_steps() - read_evaluations(folder).keys(), default=None)
-            ) is not None:
-                if (row := _evaluate(folder, steps, episodes, seed, sample)) is None:
-                    continue
-                if events is None or steps <= logged_steps:
-                    events = stack.enter_context(
-                        contextlib.closing(EventFile(folder / "tensorboard/eval", steps - 1))
-                    )
-                events.add(
-                    logged_steps := steps,
-                    {"eval/mean_return": row.mean_return, "eval/std_return": row.std_return},
-                )
-                rows = read_evaluations(folder)
-                write_evaluations(folder, rows | {steps: row}, rows)
-                log.info("evaluated", steps=steps, mean_return=row.mean_return and round(row.mean_return, 2))
-            elif over:
+            evaluations.catch_up()
+            if over:
                 return
-            else:
-                if time.monotonic() > remind_at and not folder.last_policy.exists():
-                    remind_at = time.monotonic() + _REMINDER_SECONDS
-                    log.warning("waiting for a run to start", folder=str(folder.path))
-                time.sleep(_POLL_SECONDS)
-
-
-def _evaluate(
-    folder: RunFolder, steps: int, episodes: int | None, seed: int | None, sample: bool
-) -> Evaluation | None:
-    """None if the policy was taken back while it was being played."""
-    path = folder.policy_at(steps)
-    try:
-        saved, agent = path.read_bytes(), load(path)
-        config = agent.config
-        match = Match(agent, config.seed if seed is None else seed, sample or config.eval.sample)
-        scores = play_guarded(match, episodes or config.eval.episodes)
-        if path.read_bytes() != saved:
-            return None
-    except FileNotFoundError:
-        return None
-    if scores.faults:
-        log.warning(
-            "episodes were dropped from an evaluation",
-            steps=steps,
-            dropped=len(scores.faults),
-            cause=scores.faults[0].strip().splitlines()[-1],
-        )
-    mean, std = (scores.mean, scores.std) if scores.returns else (None, None)
-    return Evaluation(mean, std, len(scores.returns), len(scores.faults))
+            if time.monotonic() > remind_at and not folder.last_policy.exists():
+                remind_at = time.monotonic() + _REMINDER_SECONDS
+                log.warning("waiting for a run to start", folder=str(folder.path))
+            time.sleep(_POLL_SECONDS)

@@ -18,7 +18,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rollcast
 from benchmarks import runs
 from rollcast.results.export import export_onnx
-from rollcast.results.plots import plot_runs
 from rollcast_env_server.making.describe import mask_reader
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
@@ -83,10 +82,11 @@ def test_plot(cartpole, local, tmp_path):
     for run in seeds:
         run.finish()
     for x in ("steps", "time"):
-        plot_runs([cartpole.path, *(run.out for run in seeds)], tmp_path / "plot.svg", x)
+        rollcast.plot(cartpole, *(run.out for run in seeds), out=tmp_path / "plot.svg", x=x)
     drawing = (tmp_path / "plot.svg").read_text()
     assert all(
-        words in drawing for words in ("2 seeds", "CartPole-v1 ppo, evaluated", "<!-- odd -->", "FillBetween")
+        words in drawing
+        for words in ("2 seeds", "env.id=CartPole-v1, evaluated", "<!-- odd -->", "FillBetween")
     )
 
 

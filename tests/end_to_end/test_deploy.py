@@ -244,6 +244,21 @@ def test_ray_trains_to_the_same_weights_through_the_loss_of_a_node(hosts, tmp_pa
     assert runs.outcome(out) == runs.outcome(tmp_path / "local")
     assert read_json(out / "summary.json")["recoveries"] >= 1
 
+    sweep = [
+        "sweep",
+        "CartPole-v1",
+        "--steps",
+        2048,
+        "--seeds",
+        2,
+        "--ray",
+        head,
+        "--out",
+        tmp_path / "sweep",
+    ]
+    assert hosts.start("head", runs.command(*sweep), **options).wait(200) == 0
+    assert [row["status"] for row in runs.rows(tmp_path / "sweep/results.csv")] == ["finished"] * 2
+
     # With the servers' own replicas this time. Ray must not take SIGTERM's handler away.
     endless = [
         "CartPole-v1",

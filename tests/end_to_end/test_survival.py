@@ -250,7 +250,9 @@ def test_evaluations_of_abandoned_weights_are_cut_back(tmp_path):
     killed = LocalRun(tmp_path, *settings)
     for _ in range(3):
         killed.update()
-    write_evaluations(folder, {steps: Evaluation(steps, 0.0, 1) for steps in folder.policy_steps()}, {})
+    write_evaluations(
+        folder, {steps: Evaluation(steps, 0.0, 1, 0, {}) for steps in folder.policy_steps()}, "mean_return"
+    )
     assert rollcast.load(tmp_path, "best").steps == 640
     LocalRun(tmp_path, *settings, "steps=2048").finish(1)
     assert list(read_evaluations(folder)) == [128, 256] and folder.policy_steps() == [128, 256, 384]

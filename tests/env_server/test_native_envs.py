@@ -5,10 +5,10 @@ import pytest
 
 import rollcast
 from benchmarks import runs
+from rollcast.algorithms.ppo.minibatches import Minibatches
 from rollcast.check import check_env
 from rollcast_env_server.envs import base, vector
 from rollcast_learner.data.horizon import Horizon
-from rollcast_learner.minibatches import Minibatches
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import End
 from tests.support.cluster import rollcast as command
@@ -66,21 +66,20 @@ def test_no_reset_tick_is_trained_on_and_stacks_start_afresh(local, frequent_see
         fragments = run.collect()
         horizon = Horizon(run.config, run.spec, fragments)
         assert horizon.active.all() == (mode != "NextStep")
-        [(rows, _)] = Minibatches(run.config, horizon, run.trainer.policy, run.device).epoch(
+        [batch] = Minibatches(run.config, horizon, run.trainer.policy, run.device).epoch(
             np.random.default_rng(0)
         )
+        rows = batch.slices(1)[0].rows
         assert set(rows) == set(np.flatnonzero(horizon.active))
-        [seen], [reached] = (
-            horizon.observations(i.reshape(-1, 2)[rows]) for i in (horizon.seen, horizon.reached)
+        seen, reached = (
+            np.concatenate(parts[0])[rows] for parts in (horizon.observations, horizon.next_observations)
         )
         (before, _, t, length), (_, _, next_t, _) = seen.T, reached.T
         assert (t < length).all() and (before == np.maximum(t - 1, 0)).all() and (next_t == t + 1).all()
         assert np.array_equal(horizon.ends.ravel()[rows] == End.TRUNCATED, next_t == length)
         assert (horizon.raw_rewards == horizon.active).all()
         run.trainer.update(fragments, list(run.points))
-        assert (
-            run.trainer._figures["approx_kl"] < 1e-9
-        )  # so it acted on the stacks and the memory that it trains on
+        assert run.trainer.record()["approx_kl"] < 1e-9  # it acted on the stacks and memory that it trains on
 
 
 @pytest.mark.parametrize(

@@ -365,3 +365,48 @@ class Forbidden(Base):
 
     def info(self):
         return {"action_mask": np.array([True, self.t == 0])}
+
+
+class Dial(Base):
+    """It shows, and pays, the `level` that it had at its reset. Episodes take 3 to 9 steps."""
+
+    observation_space = Box(0, 100, (1,), np.float32)
+
+    def __init__(self, level=0):
+        self.level = level
+
+    def begin(self):
+        self.length = int(self.np_random.integers(3, 10))
+
+    def advance(self, action):
+        return float(self.level + action)
+
+    def observe(self):
+        return np.float32([self.level])
+
+    def info(self):
+        return {"is_success": self.level > 1, "level_seen": self.level}
+
+
+class Brittle(Base):
+    """It fails when an episode's actions add up to 13: by the seed and the actions alone."""
+
+    observation_space = Box(0, 100, (1,), np.float32)
+    action_space = Discrete(3)
+    length = 7
+
+    def __init__(self, fault="raise", armed=True):
+        self.fault, self.armed = fault, armed
+
+    def reset(self, *, seed=None, options=None):
+        self.probed = seed == 2**31 - 1 if seed is not None else self.probed
+        self.total = 0
+        return super().reset(seed=seed)
+
+    def advance(self, action):
+        self.total += action
+        if self.total == 13 and self.armed and not self.probed:
+            if self.fault == "crash":
+                ctypes.string_at(0)
+            raise LookupError(f"step {self.t} drew {self.np_random.random()}")
+        return self.np_random.random()

@@ -1,21 +1,23 @@
 """Runs in the test's own process, from settings to a summary."""
 
-import time
 from pathlib import Path
 
 import numpy as np
 
 from rollcast.agent import env_for, load
 from rollcast.check import resolve_for_env
-from rollcast.local_run import InProcessRun
-from rollcast.results.evaluation import Match
+from rollcast.launch.in_process import InProcessRun
+from rollcast.results.evaluation import Match, play_here
+from rollcast.results.watch import Evaluations
+from rollcast.steering.callbacks import call_all, make_steer
 from rollcast_config.assignments import parse_assignment
-from rollcast_config.resume import resume
 from rollcast_config.settings import check_settings, merge, validate
+from rollcast_env_server.supervision.inspection import library_versions
+from rollcast_learner.control.opening import new_state, resume_state
 from rollcast_learner.control.pedigree import Pedigree
-from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoints, RunState
+from rollcast_learner.storage.checkpoints import Checkpoints
 from rollcast_learner.trainer import Trainer
-from rollcast_policy.devices import choose_device, describe_device
+from rollcast_policy.devices import choose_device
 from rollcast_runtime.runfolder import RunFolder, read_json
 
 
@@ -28,9 +30,9 @@ def resolved(settings):
 
 
 class LocalRun(InProcessRun):
-    """Resumes if `out` has a checkpoint."""
+    """Resumes if `out` has a checkpoint. It skips the probe, to be quick."""
 
-    def __init__(self, out, env, /, *assignments, device="cpu", **tables):
+    def __init__(self, out, env, /, *assignments, device="cpu", callback=None, change=None, **tables):
         settings = settings_for(env, *assignments, **tables)
         self.out = Path(out)
         self.device = choose_device(device)
@@ -38,15 +40,25 @@ class LocalRun(InProcessRun):
         self.out.mkdir(exist_ok=True)
         if checkpoint := Checkpoints(folder).newest(validate(settings).checkpoint.accept_damage):
             state, arrays = checkpoint.state, checkpoint.arrays
-            state.config = resume(state.config, settings, state.steps)
+            resume_state(state, settings, folder, self.device, change or {})
         else:
             config, spec = resolved(settings)
-            machine = {"device": describe_device(self.device), "arithmetic": ARITHMETIC}
-            state = RunState(
-                config=config, pedigree=Pedigree(spec=spec), origin=".", started=time.time(), **machine
+            state, arrays = (
+                new_state(
+                    config,
+                    Pedigree(spec=spec, env_versions=library_versions(spec)),
+                    self.device,
+                    change or {},
+                ),
+                None,
             )
-            arrays = None
-        super().__init__(Trainer(folder, state, arrays, self.device), self.device)
+        evaluator = Evaluations(folder, play_here).of
+        passed = callback and (lambda turn: call_all([callback], state.config, folder, evaluator, turn))
+        trainer = Trainer(
+            folder, state, arrays, self.device, lambda config: make_steer(folder, evaluator, passed, config)
+        )
+        trainer.catch_up()
+        super().__init__(trainer, self.device)
 
     @property
     def algorithm(self):
@@ -54,7 +66,9 @@ class LocalRun(InProcessRun):
 
     def finish(self, updates=None):
         """Train to the end, or for some more `updates`, and give the summary."""
-        for _ in range(self.config.horizons - self.trainer.state.version if updates is None else updates):
+        while updates is None and not self.trainer.done:
+            self.update()
+        for _ in range(updates or 0):
             self.update()
         self.trainer.conclude("finished" if updates is None else "interrupted")
         self.close()

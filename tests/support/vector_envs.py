@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode
 
 from tests.support import envs
+from tests.support.envs import Brittle, Dial
 
 
 def vector_env(name):
@@ -103,3 +104,11 @@ def pool(num_envs):
 class GlobalClock(Clock):
     def observe(self):
         return np.random.uniform(0, 8, (self.num_envs, 2)).astype(np.float32)
+
+
+def dials(num_envs):
+    return gym.vector.SyncVectorEnv([Dial] * num_envs)
+
+
+def brittles(num_envs, **kwargs):
+    return gym.vector.SyncVectorEnv([lambda: Brittle(**kwargs)] * num_envs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_env_server.envs.base import Envs, Outcome
+from rollcast_env_server.envs.base import Envs, Outcome, Watch
 from rollcast_env_server.envs.single import SingleEnvs
 from rollcast_env_server.envs.vector import VectorEnvs
 from rollcast_env_server.making.generators import GENERATORS, shared_digests
@@ -18,18 +18,19 @@ from rollcast_runtime.sources import sources
 _HAS_FINAL = np.isin(np.arange(len(End)), [End.TERMINATED, End.TRUNCATED])
 
 
+def make_envs(config: Config, spec: EnvSpec, group: int, watch: Watch) -> Envs:
+    return (VectorEnvs if config.env.vector else SingleEnvs)(config, spec, group, watch)
+
+
 class Group:
-    def __init__(self, config: Config, spec: EnvSpec, state_size: int, grant: Grant, heartbeat: Any) -> None:
+    def __init__(self, config: Config, spec: EnvSpec, state_size: int, grant: Grant, watch: Watch) -> None:
         self._config = config
         self._grant = grant
         self.number = grant.group
         self.lease = grant.lease
         self.horizon = grant.horizon
-        self.envs: Envs = (
-            VectorEnvs(config, spec, grant.group)
-            if config.env.vector
-            else SingleEnvs(config, spec, grant.group, heartbeat)
-        )
+        self.envs = make_envs(config, spec, grant.group, watch)
+        self.envs.changes = grant.changes
         envs, count = self.envs, self.envs.count
         self._length = length = config.rollout.horizon
         self._depth = config.env.frame_stack
@@ -98,9 +99,12 @@ class Group:
         envs, t, began = self.envs, self.step % self._length, time.perf_counter()
         if t == 0:
             self._begin()
+            if reply.change is not None:
+                envs.note_change(reply.change)
         if self._masks is not None:
             self._masks[t] = envs.masks
         self._actions[t], self._log_probs[t], self._values[t] = reply.actions, reply.log_probs, reply.values
+        envs.trails.add(self.step, reply.actions)
         outcome = envs.step(reply.actions, self.step)
         self._rewards[t] = outcome.rewards
         for frames, frame in zip(self._frames, envs.frames, strict=True):
@@ -116,6 +120,10 @@ class Group:
         self.step += 1
         self._seconds += time.perf_counter() - began
         return self._finish() if t + 1 == self._length else None
+
+    def close(self) -> None:
+        self.envs.close()
+        self.envs.trails.close()
 
     def _start_afresh(self, attempt: int) -> Iterator[None]:
         """The last fragment bootstrapped the episodes that this cuts, and the next keeps them out of the
@@ -144,8 +152,7 @@ class Group:
         if self._next_masks is not None and self.envs.final_masks is not None:
             truncated = ends == End.TRUNCATED
             self._next_masks[t, truncated] = self.envs.final_masks[truncated]
-        if self._config.env.info_keys:
-            self._infos += [info for _, info in sorted(outcome.infos.items())]
+        self._infos += [outcome.infos.get(row, {}) for row in np.flatnonzero(ends >= End.TERMINATED).tolist()]
         if self._state is not None:
             self._final_states.append(self._state[has_final])
             self._forget(ends != End.NONE)
@@ -181,7 +188,7 @@ class Group:
             final_states=None if state is None else np.concatenate(self._final_states),
             seeds=envs.seeds,
             ages=self.step - envs.seeded_at,
-            infos=self._infos,
+            infos=self._infos if any(self._infos) else [],
             fresh=self._fresh,
             notes=envs.notes,
             warnings=envs.warnings,

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import structlog
 
+from rollcast_env_server.envs.base import Watch
 from rollcast_env_server.group import Group
 from rollcast_env_server.inference import Inference
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_proto.checks import Checks
-from rollcast_proto.messages import Grant, Reply, Revoke, Start
+from rollcast_proto.messages import Fault, Grant, Reply, Revoke, Start, Trail
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
 from rollcast_runtime.sockets import Dealer
 
@@ -53,7 +55,10 @@ class Stepper:
     def grant(self, grant: Grant) -> None:
         self.checks.restart_point(grant.group, grant.point)
         self._release(grant.group)
-        group = Group(self._config, self._start.spec, self._start.state_size, grant, self._record.fields)
+        watch = Watch(
+            self._record.fields, self._record.trail_path(grant.group), partial(self._tell_fault, grant)
+        )
+        group = Group(self._config, self._start.spec, self._start.state_size, grant, watch)
         self.groups[grant.group] = group
         self._preparing[grant.group] = group.prepare()
         log.debug("holding a group", group=grant.group, horizon=grant.horizon)
@@ -76,6 +81,11 @@ class Stepper:
     def close(self) -> None:
         for number in list(self.groups):
             self._release(number)
+
+    def _tell_fault(self, grant: Grant, traceback: str, trail: Trail) -> None:
+        self._learner.send(
+            Fault(incarnation=grant.incarnation, group=grant.group, traceback=traceback, trail=trail)
+        )
 
     def _prepare(self) -> None:
         number, work = next(iter(self._preparing.items()))
@@ -144,5 +154,5 @@ class Stepper:
                 held.pop(number, None)
             self._inference.cancel(number)
             self._record.enter(number, group.horizon, self._build_timeout)
-            group.envs.close()
+            group.close()
             self._record.leave()

@@ -16,7 +16,7 @@ from rollcast_policy.live_settings import LiveSettings
 from rollcast_policy.policy import Policy
 from rollcast_policy.weights import FlatWeights
 from rollcast_proto.checks import expect
-from rollcast_proto.messages import Reply, Request, Start, Weights
+from rollcast_proto.messages import EnvChange, Reply, Request, Start, Weights
 from rollcast_proto.seeding import Purpose, stream
 
 Answers = list[tuple[Waiting, Reply]]
@@ -34,6 +34,7 @@ class Engine:
         self._weights = [FlatWeights(policy.to(device).requires_grad_(False)) for policy in self._policies]
         self._settings = [LiveSettings(config, device) for _ in self._policies]
         self.versions: dict[int, Policy] = {}
+        self._changes: list[EnvChange | None] = [None] * len(self._policies)
         cuda = device.type == "cuda"
         kind = CudaLane if cuda else Lane
         self._lanes = [kind(self._policies, self._draws) for _ in range(lanes or 1 + cuda)]
@@ -44,6 +45,7 @@ class Engine:
         policy, settings = self._policies[place], self._settings[place]
         expect("weights", weights.values, np.dtype(np.uint8), (self._weights[place].size,))
         self._weights[place].write(weights.values)
+        self._changes[place] = weights.change
         if settings.set(weights.settings):
             policy.config = settings.config
             for lane in self._lanes:
@@ -66,7 +68,12 @@ class Engine:
             if not running:
                 return
             lane, batch = running.popleft()
-            yield list(zip(batch, lane.finish(), strict=True))
+            answers = list(zip(batch, lane.finish(), strict=True))
+            if change := self._changes[batch[0].request.version % len(self._changes)]:
+                for _, reply in answers:
+                    if reply.step % self.config.rollout.horizon == 0:
+                        reply.change = change
+            yield answers
             idle.append(lane)
 
     def probe(self) -> str:

@@ -11,13 +11,15 @@ from typing import Any
 import structlog
 import torch
 
+from rollcast_config.changes import LOG_NAME, change_lines
 from rollcast_config.settings import to_toml
 from rollcast_config.timeline import Timeline
+from rollcast_config.turns import SteerMaker, Turn
 from rollcast_learner.algorithms.state import Snapshot
-from rollcast_learner.data.episodes import EpisodeTally
+from rollcast_learner.data.episodes import Episode, EpisodeTally
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.logs.clock import Clock
-from rollcast_learner.logs.runlogs import TIME_COLUMNS, RunLogs, free_names
+from rollcast_learner.logs.runlogs import RunLogs
 from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.model import Model
 from rollcast_learner.storage.arrays import (
@@ -33,18 +35,25 @@ from rollcast_learner.storage.migrations import name_tensors
 from rollcast_policy.saved import SavedPolicy
 from rollcast_policy.weights import weights_sha256
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_proto.messages import Fragment, Weights
+from rollcast_proto.messages import Blame, Fault, Fragment, Weights
 from rollcast_proto.spaces import Array
 from rollcast_runtime.evaluations import cut_back
+from rollcast_runtime.faults import FaultRecord, Faults
 from rollcast_runtime.runfolder import RunFolder, replace_file, write_json
 from rollcast_runtime.sources import sources
+from rollcast_runtime.tables import TIME_COLUMNS
 
 log = structlog.get_logger()
 
 
 class Trainer:
     def __init__(
-        self, folder: RunFolder, state: RunState, arrays: Arrays | None, device: torch.device
+        self,
+        folder: RunFolder,
+        state: RunState,
+        arrays: Arrays | None,
+        device: torch.device,
+        make_steer: SteerMaker = lambda config: None,
     ) -> None:
         """Go on from a checkpoint's `state` and `arrays`, or without `arrays`, start a run.
 
@@ -60,20 +69,23 @@ class Trainer:
         self._config = config
         self._spec = spec
         self._checkpoints = Checkpoints(folder)
-        self._timeline = Timeline(config)
+        self._faults = Faults(folder)
+        self.timeline = Timeline(config, state.changes)
         if arrays is not None and not state.version and state.pedigree.forget_changed(sources.hashes()):
             arrays = None  # nothing has been trained yet, so mended code simply begins again
         self.model = Model(config, spec, device, new=arrays is None)
         self.policy = self.model.policy
-        if state.version < config.horizons and (
+        if not self.done and (
             refusal := state.pedigree.admit_code(sources.hashes(), config.env.accept_new_code)
         ):
             raise UsageError(f"the learner cannot go on: {refusal}")
+        self._steer = None if self.done and not state.unanswered else make_steer(config)
         self.tally = EpisodeTally(config.env.count)
         self.points: Points = [None] * config.groups
         self._logs: RunLogs | None = None
         self._clock = Clock(state)
-        self._horizon: Horizon | None = None  # trained on, and not yet logged
+        self._turn: Turn | None = None  # of an update that is not yet logged
+        self._changes_written = 0
         self._torn = False  # the logs are ahead of the state, or behind it
         self.saved_version = -1
         self._saved_at = time.monotonic()
@@ -84,6 +96,10 @@ class Trainer:
             self._restore(arrays)
 
     @property
+    def done(self) -> bool:
+        return self.state.version >= self.timeline.last_version
+
+    @property
     def versions(self) -> dict[int, Array]:
         return self.model.versions
 
@@ -91,49 +107,114 @@ class Trainer:
         """By version, what the replicas need. Each comes with the settings of the horizon that it acts in."""
         lag = self._config.rollout.lag
         return {
-            version: Weights(version=version, values=values, settings=self._timeline.values_at(version + lag))
+            version: Weights(
+                version=version,
+                values=values,
+                settings=self.timeline.values_at(version + lag),
+                change=self.timeline.env_at(version + lag),
+            )
             for version, values in self.versions.items()
         }
 
-    def update(self, fragments: Sequence[Fragment], points: Points) -> None:
-        """Train on one horizon, and add the next version. If that fails, nothing has changed."""
-        began = time.perf_counter()
+    def catch_up(self) -> None:
+        """Before anything else, call the callbacks again if one of them ended the run's last life."""
+        if turn := self.state.unanswered:
+            logs = self._open()
+            try:
+                self._answer(turn)
+            finally:
+                logs.add_row(turn.metrics, [Episode(*episode) for episode in turn.episodes])
+
+    def update(
+        self, fragments: Sequence[Fragment], points: Points, times: Mapping[str, float] | None = None
+    ) -> None:
+        """Train on one horizon, add the next version, and hear the callbacks. Call `record` next.
+
+        If training fails, nothing has changed.
+        """
+        began, state = time.perf_counter(), self.state
         if self._logs is None:
             self._open()
         horizon = Horizon(self._config, self._spec, fragments)
-        self._metrics = self.model.update(horizon, self._timeline.values_at(horizon.number))
-        self.state.version = self.model.version
+        metrics = self.model.update(horizon, self.timeline.values_at(horizon.number))
+        self._torn = True
+        state.version = self.model.version
         self.points = points
-        self._horizon = horizon
-        self._training_seconds = time.perf_counter() - began
-
-    def record(self, times: Mapping[str, float]) -> dict[str, Any]:
-        """Log the last update and save what is due, while the envs already act on its weights."""
-        state, every = self.state, self._config.eval.every_steps
-        assert self._horizon is not None and self._logs is not None
-        horizon, self._horizon, self._torn = self._horizon, None, True
-        self.require_folder()
+        times = {**(times or {}), "training_seconds": time.perf_counter() - began}
         episodes = self.tally.add(horizon)
+        values = self.timeline.values_at(state.version + self._config.rollout.lag)
+        self._turn = state.unanswered = Turn(
+            self._row(metrics, times), episodes, state.callback_state, values
+        )
+        every = self._config.eval.every_steps
+        if every and state.steps // every > (state.steps - self._config.horizon_steps) // every:
+            self.require_folder()
+            self._save_policy(self._folder.policy_at(state.steps))
+        self._torn = False
+        self._answer(self._turn)
+
+    def record(self) -> dict[str, Any]:
+        """Log the last update and save what is due, while the envs already act on its weights."""
+        assert self._turn is not None and self._logs is not None
+        turn, self._turn, self._torn = self._turn, None, True
+        self.require_folder()
+        self._logs.add_episodes(turn.episodes, self.state.steps)
+        self._logs.add_row(turn.metrics, turn.episodes)
+        self._write_changes()
+        self._torn = False
+        if time.monotonic() - self._saved_at >= self._config.checkpoint.every_seconds:
+            self.checkpoint()
+        return turn.metrics
+
+    def _row(self, metrics: Mapping[str, float], times: Mapping[str, float]) -> dict[str, Any]:
         mean_return, mean_length = self.tally.means()
         row = {
-            "update": state.version,
-            "steps": state.steps,
+            "update": self.state.version,
+            "steps": self.state.steps,
             "episodes": self.tally.count,
             "mean_return": mean_return,
             "mean_length": mean_length,
             "steps_per_second": self._clock.update_done(),
-            "seconds": state.seconds,
+            "seconds": self.state.seconds,
+            **dict.fromkeys(TIME_COLUMNS, 0.0),
             **times,
-            "training_seconds": self._training_seconds,
+            **metrics,
         }
-        row |= {name: self._metrics[name] for name in free_names(self._metrics)}
-        self._logs.add(row, episodes)
-        if every and state.steps // every > (state.steps - self._config.horizon_steps) // every:
-            self._save_policy(self._folder.policy_at(state.steps))
-        self._torn = False
-        if time.monotonic() - self._saved_at >= self._config.checkpoint.every_seconds:
-            self.checkpoint()
-        return row
+        taken = {*row, *self.model.runner.algorithm.columns}
+        return row | {f"info.{k}" if k in taken else k: mean for k, mean in self.tally.info_means().items()}
+
+    def _answer(self, turn: Turn) -> None:
+        """What the callbacks ask for counts only if they all return."""
+        state = self.state
+        if self._steer is not None:
+            answer = self._steer(turn)
+            for key, value in answer.changes.items():
+                self.timeline.change(state.version, key, value, "callback")
+            if answer.stop:
+                self.timeline.stop(state.version)
+            state.callback_state = answer.state
+            turn.metrics |= answer.logs
+        state.unanswered = None
+
+    def _write_changes(self) -> None:
+        changes, written = self.state.changes, self._changes_written
+        if not written:  # with the first, the config begins to name the log
+            if changes:
+                self._write_config()
+        elif len(changes) > written:
+            with (self._folder / LOG_NAME).open("ab") as file:
+                file.write(change_lines(changes[written:]))
+            self._changes_written = len(changes)
+
+    def _write_config(self) -> None:
+        changes, path = self.state.changes, self._folder.pinned() / LOG_NAME
+        if changes:
+            replace_file(path, change_lines(changes))
+        elif self.state.version:
+            path.unlink(missing_ok=True)
+        self._changes_written = len(changes)
+        named = self._config.model_copy(update={"changes": str(path) if changes else None})
+        replace_file(self._folder / "config.toml", to_toml(named).encode())
 
     def checkpoint(self) -> None:
         state = self.state
@@ -150,6 +231,17 @@ class Trainer:
         self._save_policy(self._folder.last_policy)
         self._saved_at = time.monotonic()
         log.debug("wrote a checkpoint", steps=state.steps, seconds=round(self._saved_at - began, 4))
+
+    def keep_fault(self, fault: Fault | Blame) -> None:
+        """Write it for `rollcast reproduce`. Any thread may call this."""
+        assert fault.trail is not None and fault.group is not None
+        trail, length = fault.trail, self._config.rollout.horizon
+        changes = self.timeline.env_changes(int(trail.seeded_at.min()), (trail.end - 1) // length)
+        kind: Any = "exception" if isinstance(fault, Fault) else "crash"
+        with contextlib.suppress(OSError):  # a full disk is reported by the writes that matter
+            self._faults.add(
+                FaultRecord.of(kind, fault.traceback, fault.group, trail, changes, self._spec), trail.actions
+            )
 
     def what_is_kept(self) -> str:
         return (
@@ -170,9 +262,10 @@ class Trainer:
             self._open()  # it died between its last checkpoint and its summary
         assert self._logs is not None
         with contextlib.closing(self._logs), contextlib.suppress(*([OSError] if error else [])):
-            if self._horizon is not None:
-                self.record(dict.fromkeys(TIME_COLUMNS[:-1], 0.0))
-            if self.model.whole and not self._torn:
+            if self._turn is not None and not self._torn:
+                self.record()
+            self._write_changes()
+            if self.model.whole and self.model.version == state.version and not self._torn:
                 self.checkpoint()
         self.require_folder()
         own = {name: importlib.metadata.version(name) for name in ("rollcast", "torch", "numpy", "pyzmq")}
@@ -194,15 +287,16 @@ class Trainer:
         }
         write_json(self._folder / "summary.json", summary)
 
-    def _open(self) -> None:
+    def _open(self) -> RunLogs:
         """Cut the folder back to the state that the run goes on from."""
         folder, state = self._folder, self.state
         self.require_folder()
-        replace_file(folder / "config.toml", to_toml(self._config).encode())
+        self._write_config()
         self._save_policy(folder.last_policy)
-        cut_back(folder, state.steps)
+        cut_back(folder, state.steps, self._config.eval.best_by)
         self._logs = RunLogs(folder, state, self.model.runner.algorithm.columns)
         (folder / "summary.json").unlink(missing_ok=True)
+        return self._logs
 
     def require_folder(self) -> None:
         path = self._folder.path

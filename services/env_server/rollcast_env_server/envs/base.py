@@ -1,24 +1,28 @@
 """What a group needs from its envs, and what all kinds share: buffers, seeds, replay and fault counts."""
 
 import contextlib
+import sys
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import structlog
 
-from rollcast_env_server.envs.infos import InfoTracker
+from rollcast_env_server.envs.infos import InfoTracker, success_of
 from rollcast_env_server.making.generators import OwnStreams
+from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
-from rollcast_proto.errors import RollcastError
-from rollcast_proto.messages import RestartPoint
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.messages import EnvChange, RestartPoint, Trail
 from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask
 from rollcast_proto.restart import checksum
 from rollcast_proto.seeding import env_seed
 from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_runtime.trails import Trails
 
 log = structlog.get_logger()
 
@@ -47,6 +51,19 @@ class Outcome:
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, for episodes that are over
 
 
+class NoSuchAttribute(UsageError):
+    """A change names an attribute that the env lacks. That is no fault of the env's."""
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Who learns what a group's envs are doing, in case they fail."""
+
+    heartbeat: Any = field(default_factory=lambda: [0])  # [0] is set to each env's row before its step
+    trail_path: Path | None = None
+    on_fault: Callable[[str, Trail], None] = lambda traceback, trail: None  # called while it is being handled
+
+
 class Envs(ABC):
     """`frames`, `stacks` and `masks` always show what the policy must see next. They are reused.
 
@@ -55,7 +72,8 @@ class Envs(ABC):
     Methods that yield do so after each small piece of work, so that their caller can attend to others.
     """
 
-    def __init__(self, config: Config, spec: EnvSpec, group: int) -> None:
+    def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch) -> None:
+        self._watch = watch
         self._config = config
         self._spec = spec
         self._numbers = config.group_envs(group)
@@ -66,8 +84,10 @@ class Envs(ABC):
         self.finals = [np.zeros_like(frame) for frame in self.frames]
         self.masks = np.ones((count, sum(spec.choices)), bool) if spec.masked else None
         self.final_masks = None if self.masks is None else self.masks.copy()
-        self.seeds = np.zeros(count, np.int64)
-        self.seeded_at = np.zeros(count, np.int64)
+        self.trails = Trails(count, spec.action_width, watch.trail_path)
+        self.seeds = self.trails.seeds
+        self.seeded_at = self.trails.seeded_at
+        self.changes: list[EnvChange] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self._infos_judged = False
@@ -96,6 +116,14 @@ class Envs(ABC):
         """Whether every episode must be cut at this horizon's boundary, to keep replays short."""
         return False
 
+    def note_change(self, change: EnvChange) -> None:
+        """Those that every env has been seeded past are forgotten."""
+        if not self.changes or change.horizon > self.changes[-1].horizon:
+            oldest = self._change_for(int(self.seeded_at.min()))
+            self.changes = [
+                c for c in (*self.changes, change) if oldest is None or c.horizon >= oldest.horizon
+            ]
+
     def start_afresh(self, step: int, attempt: int = 0) -> Iterator[None]:
         rows = range(self.count)
         return self.start(rows, [self._seed_for(row, step, attempt) for row in rows], step)
@@ -107,6 +135,7 @@ class Envs(ABC):
                 yield from self.start(starting.tolist(), point.seeds[starting].tolist(), step - left)
             if left:
                 rows = np.flatnonzero(point.ages >= left)
+                self.trails.add(step - left, point.actions[-left])
                 outcome = self.step(point.actions[-left], step - left, rows.tolist())
                 ends = 0 if outcome.ends is None else outcome.ends
                 if ((point.rewards[-left] != outcome.rewards) | (point.ends[-left] != ends))[rows].any():
@@ -116,6 +145,23 @@ class Envs(ABC):
             return "the same seeds and actions gave other observations"
         return None
 
+    def _change_for(self, step: int) -> EnvChange | None:
+        """That of an env that is seeded before its step number `step`, so during the step before it."""
+        length = self._config.rollout.horizon
+        return next((change for change in reversed(self.changes) if change.horizon * length < step), None)
+
+    def _is_outdated(self, row: int, step: int) -> bool:
+        return bool(self.changes) and self._change_for(step) is not self._change_for(int(self.seeded_at[row]))
+
+    def _set_attributes(self, step: int, set_attribute: Callable[[str, Any], bool]) -> None:
+        change = self._change_for(step)
+        for name, value in change.values.items() if change else ():
+            if not set_attribute(name, untagged(value)):
+                raise NoSuchAttribute(
+                    f"a change sets the attribute {name!r}, but {self._config.env.id} and its wrappers have "
+                    "none of that name. Check its spelling, or give it a first value in the env's __init__."
+                )
+
     def _seed_for(self, row: int, step: int, attempt: int = 0) -> int:
         return env_seed(self._config.seed, self._config.env.count, self._numbers[row], step, attempt)
 
@@ -123,11 +169,12 @@ class Envs(ABC):
         """What an env draws as it is made follows from its number, since any server may have to make it."""
         return OwnStreams(self._config.env.generators, self._seed_for(row, 0))
 
-    def _episode_info(self, row: int) -> dict[str, Any]:
+    def _episode_info(self, row: int, last: Any) -> dict[str, Any]:
+        """`last` is the info of the episode's last step."""
         if not self._infos_judged:
             self._infos_judged = True
             self.warnings += filter(None, [self._trackers[row].complaint()])
-        return self._trackers[row].finish()
+        return success_of(last) | self._trackers[row].finish()
 
     def _keep_final_mask(self, row: int, read: Callable[[], Any]) -> None:
         """No action follows a last observation, so an env may give no usable mask. Then all is allowed."""
@@ -150,7 +197,11 @@ class Envs(ABC):
 
     def _count_fault(self, row: int, step: int) -> int:
         """Note the exception that is being handled, and give the env's faults in a row. Too many raise."""
+        if isinstance(error := sys.exception(), NoSuchAttribute):
+            raise error
         trace, number = traceback.format_exc(), self._numbers[row]
+        if trail := self.trails.trail(None if self._config.env.vector else row):
+            self._watch.on_fault(trace, trail)
         if step - self.seeded_at[row] > HEALTHY_STEPS:
             self._faults[row] = 0
         self._faults[row] += 1

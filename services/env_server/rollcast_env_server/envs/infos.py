@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+SUCCESS = "is_success"
 LONGEST_TEXT = 1000
 LONGEST_TRACE = 100_000
 
@@ -24,6 +25,13 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size <= LONGEST_TEXT:
         return [plain(item) for item in value.flat]
     return None if value is None else str(value)[:LONGEST_TEXT].encode(errors="replace").decode()
+
+
+def success_of(last_info: Any) -> dict[str, Any]:
+    """`is_success` is so common that it is always read, though only at an episode's end."""
+    if isinstance(last_info, dict) and SUCCESS in last_info:
+        return {SUCCESS: plain(last_info[SUCCESS])}
+    return {}
 
 
 _ABSENT = object()

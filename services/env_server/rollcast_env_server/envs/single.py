@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
+from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, Watch, finite
 from rollcast_env_server.making.atari import LIFE_LOST
-from rollcast_env_server.making.build import Env, build_env
+from rollcast_env_server.making.build import Env, build_env, set_attribute
 from rollcast_env_server.making.describe import MaskReader, mask_reader
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
@@ -21,10 +21,9 @@ _NUMBERS = (float, int)
 
 
 class SingleEnvs(Envs):
-    def __init__(self, config: Config, spec: EnvSpec, group: int, heartbeat: Any) -> None:
-        """`heartbeat[0]` is set before each env is stepped, so that the watchdog times them one by one."""
-        super().__init__(config, spec, group)
-        self._heartbeat = heartbeat
+    def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch) -> None:
+        super().__init__(config, spec, group, watch)
+        self._heartbeat = watch.heartbeat
         self._envs: list[Any] = [None] * self.count
         self._mask_readers: dict[int, MaskReader] = {}
         self._write = observation_writer(spec.observation)
@@ -40,6 +39,7 @@ class SingleEnvs(Envs):
     def start(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> Iterator[None]:
         for row, seed in zip(rows, seeds, strict=True):
             self._trackers[row].finish()
+            self._heartbeat[0] = row
             try:
                 self._seed(row, seed, step)
             except ENV_FAULTS:
@@ -65,7 +65,7 @@ class SingleEnvs(Envs):
                 if terminated or truncated:
                     if self.masks is not None and not terminated:
                         self._keep_final_mask(row, partial(self._mask_readers[row], info))
-                    self._end(row, End.TERMINATED if terminated else End.TRUNCATED, step, outcome)
+                    self._end(row, End.TERMINATED if terminated else End.TRUNCATED, step, outcome, info)
             except RollcastError:
                 raise
             except ENV_FAULTS:
@@ -95,6 +95,8 @@ class SingleEnvs(Envs):
 
     def _seed(self, row: int, seed: int, step: int) -> None:
         self.seeds[row], self.seeded_at[row] = seed, step
+        if self.changes:
+            self._set_attributes(step, partial(set_attribute, self._env(row)))
         self._reset(row, seed)
 
     def _reset(self, row: int, seed: int | None) -> None:
@@ -120,17 +122,16 @@ class SingleEnvs(Envs):
         if outcome.ends is None:
             outcome.ends = np.zeros(self.count, np.uint8)
         outcome.ends[row] = end
-        if end >= End.TERMINATED:
-            outcome.infos[row] = self._trackers[row].finish() if end is End.FAULT else self._episode_info(row)
 
-    def _end(self, row: int, end: End, step: int, outcome: Outcome) -> None:
+    def _end(self, row: int, end: End, step: int, outcome: Outcome, info: Any) -> None:
         self._require_finite(row)
         self._mark(row, end, outcome)
+        outcome.infos[row] = self._episode_info(row, info)
         for final, frame in zip(self.finals, self.frames, strict=True):
             final[row] = frame[row]
         self._faults[row] = 0
         try:
-            if step + 1 - self.seeded_at[row] >= self._reseed_steps:
+            if step + 1 - self.seeded_at[row] >= self._reseed_steps or self._is_outdated(row, step + 1):
                 self._seed(row, self._seed_for(row, step + 1), step + 1)
             else:
                 self._reset(row, None)
@@ -152,6 +153,7 @@ class SingleEnvs(Envs):
     def _void(self, row: int, step: int, outcome: Outcome) -> None:
         outcome.rewards[row] = 0.0
         self._mark(row, End.FAULT, outcome)
+        outcome.infos[row] = self._trackers[row].finish()
         self._rebuild(row, step + 1)
 
     def _rebuild(self, row: int, step: int) -> None:

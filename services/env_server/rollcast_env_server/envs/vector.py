@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, finite
+from rollcast_env_server.envs.base import ENV_FAULTS, Envs, NoSuchAttribute, Outcome, Watch, finite
+from rollcast_env_server.envs.infos import SUCCESS
 from rollcast_env_server.making.atari import LIFE_LOST
 from rollcast_env_server.making.batches import Batch, info_of, row_of
-from rollcast_env_server.making.build import build_batch
+from rollcast_env_server.making.build import build_batch, set_attribute
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import End
@@ -32,8 +33,8 @@ _ENDS = np.array([End.NONE, End.TRUNCATED, End.TERMINATED], np.uint8)
 
 
 class VectorEnvs(Envs):
-    def __init__(self, config: Config, spec: EnvSpec, group: int) -> None:
-        super().__init__(config, spec, group)
+    def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch) -> None:
+        super().__init__(config, spec, group, watch)
         self._batch: Batch | None = None
         self._episodes = np.zeros(self.count, np.int64)  # finished since the seeding
         self._resetting: Array | None = None  # the envs that will spend the next step on their reset
@@ -66,7 +67,11 @@ class VectorEnvs(Envs):
 
     def due_for_seeding(self, step: int) -> bool:
         if self._batch is not None and self._batch.seeds_alone:
+            if self.changes:
+                raise NoSuchAttribute("attributes cannot be set on Atari's vector env. Unset env.vector.")
             return False
+        if self._is_outdated(0, step) and self._episodes.min():  # one simulator holds them all
+            return True
         age = step - int(self.seeded_at[0])
         large = age * self.count * (4 * self._spec.action_width + 9) > LARGE_LOG_BYTES
         if self._episodes.min() >= (LEAST_EPISODES_OF_LARGE_LOG if large else LEAST_EPISODES):
@@ -100,7 +105,7 @@ class VectorEnvs(Envs):
             self._resetting = None
         if not np.maximum.reduce(np.abs(rewards)) <= LARGEST_REWARD:
             raise BadValue("a reward is no finite float32")
-        if self._config.env.info_keys:
+        if self._config.env.info_keys or SUCCESS in info.get("final_info", info):
             self._track(info, over, outcome)
         self._read_masks(info, None if batch.mode is AutoresetMode.SAME_STEP else over)
         if self._lives and info[LIFE_LOST].any():
@@ -154,6 +159,8 @@ class VectorEnvs(Envs):
     def _reset(self, chosen: Array, seeds: dict[int, int], step: int) -> None:
         for row, seed in seeds.items():
             self.seeds[row], self.seeded_at[row] = seed, step
+        if seeds:
+            self._set_attributes(step, partial(set_attribute, self._made().env))
         observations, info = self._made().reset(chosen, seeds)
         self._show(observations, chosen)
         self._fill_stacks(chosen)
@@ -182,10 +189,11 @@ class VectorEnvs(Envs):
 
     def _track(self, info: dict[Any, Any], over: Array, outcome: Outcome) -> None:
         last_info = info.get("final_info", info)
-        for row in range(self.count) if outcome.active is None else np.flatnonzero(outcome.active).tolist():
-            self._trackers[row].add(info_of(last_info if over[row] else info, row))
+        active = np.ones(self.count, bool) if outcome.active is None else outcome.active
+        for row in np.flatnonzero(active if self._config.env.info_keys else over).tolist():
+            self._trackers[row].add(own := info_of(last_info if over[row] else info, row))
             if over[row]:
-                outcome.infos[row] = self._episode_info(row)
+                outcome.infos[row] = self._episode_info(row, own)
 
     def _rebuild(self, step: int) -> None:
         """Replace the simulator. Call this while handling its exception."""

@@ -161,6 +161,19 @@ def find_wrapper(env: Any, kind: type | tuple[type, ...]) -> Any:
     return None
 
 
+def set_attribute(env: Any, name: str, value: Any) -> bool:
+    """Set it on the innermost of an env and its wrappers that has it. False if none has."""
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    if isinstance(layers[-1], gym.vector.SyncVectorEnv) and not hasattr(layers[-1], name):
+        return all(set_attribute(inner, name, value) for inner in layers[-1].envs)
+    owner = next((layer for layer in reversed(layers) if hasattr(layer, name)), None)
+    if owner is not None:
+        setattr(owner, name, value)
+    return owner is not None
+
+
 def time_limit(env: Env) -> int | None:
     wrapper = find_wrapper(env, gym.wrappers.TimeLimit)
     return wrapper._max_episode_steps if wrapper else None

@@ -84,7 +84,7 @@ class _Inspection:
             report = Report(
                 spec=spec,
                 code=_format_1_hash(self._config, env),
-                versions=_versions(spec),
+                versions=library_versions(spec),
                 time_limit=time_limit(env),
                 fingerprints=[zlib.crc32(np.array(own).data) for own in probe.first],
             )
@@ -157,7 +157,7 @@ def _format_1_hash(config: EnvConfig, env: Env) -> str:
     return digest.hexdigest()[:16]
 
 
-def _versions(spec: EnvSpec) -> dict[str, str]:
+def library_versions(spec: EnvSpec) -> dict[str, str]:
     names = ["gymnasium", *{"atari": ["ale-py"], "mujoco": ["mujoco"]}.get(spec.family, [])]
     versions = {}
     for name in [*names, *(["envpool"] if "envpool" in sys.modules else [])]:

@@ -20,12 +20,12 @@ class Crew:
     """
 
     def __init__(self, most_helpers: int) -> None:
-        self._most_helpers = most_helpers
+        self.most_helpers = most_helpers
         self._helpers = 0
         self._rounds: SimpleQueue[_Round] = SimpleQueue()
 
     def run(self, jobs: Sequence[Job]) -> None:
-        wanted = min(len(jobs) - 1, self._most_helpers)
+        wanted = min(len(jobs) - 1, self.most_helpers)
         while self._helpers < wanted:
             threading.Thread(target=self._help, name="crew", daemon=True).start()
             self._helpers += 1

@@ -28,6 +28,7 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array
 from rollcast_runtime.sources import ROLLCAST
+from rollcast_runtime.tables import require_free
 from rollcast_runtime.usercode import users_code
 
 _GIVEN = {"config", "spec", "policy", "device", "random", "_learner", "_base_set_up"}
@@ -85,6 +86,7 @@ class Runner:
             attributes[name] = restorer.restore(name, attributes.get(name))
 
     def log(self, name: str, value: Any) -> None:
+        require_free(name)
         self._metrics.add(name, value)
 
     def latest(self, name: str) -> float:

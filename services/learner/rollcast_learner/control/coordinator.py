@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import structlog
 
 from rollcast_config.algorithms import own_tables
+from rollcast_config.timeline import Timeline
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.control.rollouts import Outgoing, Rollouts
 from rollcast_proto import messages as m
@@ -63,6 +64,7 @@ class Coordinator:
         self.replicas: dict[bytes, Replica] = {}
         self.cuda: bool | None = None
         self.outbox: Outgoing = []
+        self.faults: list[m.Fault | m.Blame] = []  # with trails, for the run's folder
         self.rollouts: Rollouts | None = None
         self._starts: dict[bool, m.Start] = {}  # by whether the worker is a replica
         self._versions: dict[int, m.Weights] = {}
@@ -78,6 +80,7 @@ class Coordinator:
         versions: dict[int, m.Weights],
         points: list[m.RestartPoint | None],
         now: float,
+        timeline: Timeline | None = None,
     ) -> None:
         """The config is resolved and the weights exist: set the workers going."""
         self._config = config
@@ -85,7 +88,9 @@ class Coordinator:
         for replica in (False, True):
             self._starts[replica] = start_message(config, spec, state_size, replica)
         self._checks = Checks(config, spec, state_size)
-        self.rollouts = Rollouts(config, max(versions), points, self.pedigree.repeatable, now)
+        self.rollouts = Rollouts(
+            config, max(versions), points, self.pedigree.repeatable, now, timeline or Timeline(config)
+        )
         for peer in self.replicas | self.servers:
             self._start(peer)
 
@@ -218,6 +223,9 @@ class Coordinator:
                 server.ready = True
                 rollouts.leases.join(peer, now)
                 self._balance(now)
+            case m.Fault() if rollouts:
+                self._checks.trail(message.group, message.trail)
+                self.faults.append(message)
             case m.Blame():
                 self._blame(message, now)
             case m.Failure() if server.admitted or self.pedigree.spec is None:
@@ -294,6 +302,9 @@ class Coordinator:
             if self._inspection_crashes > self._config.env.max_faults and not self._admitted_any:
                 raise RollcastError(f"the env hangs or crashes its server as it starts:\n{blame.traceback}")
         elif self.rollouts:
+            if blame.trail is not None and self.rollouts.is_envs_fault(blame):
+                self._checks.trail(blame.group, blame.trail)
+                self.faults.append(blame)
             self._send_all(self.rollouts.blame(blame, now))
 
     def _refuse(self, peer: bytes, reason: str, now: float) -> None:

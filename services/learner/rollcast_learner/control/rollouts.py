@@ -4,15 +4,24 @@ from dataclasses import dataclass, field
 
 import structlog
 
+from rollcast_config.timeline import Timeline
 from rollcast_proto import restart
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
-from rollcast_proto.messages import Blame, Fragment, Grant, Message, RestartPoint, Revoke
+from rollcast_proto.messages import Blame, EnvChange, Fragment, Grant, Message, RestartPoint, Revoke
 from rollcast_runtime.leases import LeaseTable, Order
 
 log = structlog.get_logger()
 
 Outgoing = list[tuple[bytes, Message]]
+
+
+def changes_for(
+    timeline: Timeline, config: Config, horizon: int, point: RestartPoint | None
+) -> list[EnvChange]:
+    """Those that a group needs to start at `horizon`, from this point or afresh."""
+    oldest_seed = horizon * config.rollout.horizon - (int(point.ages.max()) if point else 0)
+    return timeline.env_changes(oldest_seed, horizon - 1)
 
 
 @dataclass
@@ -36,9 +45,17 @@ class Rollouts:
     """Takes each group's fragments exactly once and in order, and never more than the lag ahead."""
 
     def __init__(
-        self, config: Config, version: int, points: list[RestartPoint | None], repeatable: bool, now: float
+        self,
+        config: Config,
+        version: int,
+        points: list[RestartPoint | None],
+        repeatable: bool,
+        now: float,
+        timeline: Timeline,
     ) -> None:
-        self._config, self._repeatable = config, repeatable
+        self._config = config
+        self._repeatable = repeatable
+        self._timeline = timeline
         self.version = version
         self.leases = LeaseTable(config.groups)
         self._groups = [_Group(version, point) for point in points]
@@ -92,6 +109,13 @@ class Rollouts:
             self.leases.finished(number, fragment.ends.size, fragment.step_seconds, now, movable)
         )
 
+    def is_envs_fault(self, blame: Blame) -> bool:
+        """A kill from outside leaves no traceback, and does not come twice at one step of one env."""
+        return bool(blame.traceback) or any(
+            number == blame.group and blame.place in group.silent_deaths
+            for number, group in enumerate(self._groups)
+        )
+
     def blame(self, blame: Blame, now: float) -> Outgoing:
         """A group's env ended its server. The first time it is replayed; after that it starts afresh."""
         number = blame.group
@@ -99,8 +123,7 @@ class Rollouts:
             return []
         group = self._groups[number]
         if not blame.traceback:
-            # A kill from outside looks the same, but does not come twice at the same step of the same env.
-            if blame.place not in group.silent_deaths:
+            if not self.is_envs_fault(blame):
                 group.silent_deaths.add(blame.place or (-1, -1))
                 return []
             group.blames = max(group.blames, 1)
@@ -150,6 +173,7 @@ class Rollouts:
                     lease=lease,
                     horizon=group.horizon,
                     point=None if why else group.point,
+                    changes=changes_for(self._timeline, self._config, group.horizon, group.point),
                     attempt=group.blames if group.blames > 1 else 0,
                     note=why and f"a group started fresh episodes, because {why}",
                 )

@@ -1,34 +1,34 @@
-"""The learner's loop. It carries messages for the coordinator, and jobs for the trainer's thread."""
+"""The learner's loop: it opens and ends the run, carries the messages, and feeds the trainer."""
 
 import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import structlog
 import torch
 
 from rollcast_config.resolve import resolve
-from rollcast_config.resume import resume
 from rollcast_config.settings import validate
+from rollcast_config.turns import SteerMaker
 from rollcast_learner.control.coordinator import Coordinator
+from rollcast_learner.control.opening import is_done, new_state, resume_state
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.logs.reporting import Reporter
-from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoints, RunState
+from rollcast_learner.storage.checkpoints import Checkpoints
 from rollcast_learner.trainer import Trainer
-from rollcast_policy.devices import choose_device, describe_device
+from rollcast_policy.devices import choose_device
 from rollcast_policy.saved import with_inherited_network
 from rollcast_proto import messages as m
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError, disk_trouble
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop, Tick
-from rollcast_runtime.runfolder import RunFolder, read_json, write_json
+from rollcast_runtime.runfolder import RunFolder, write_json
 from rollcast_runtime.service import Service, ServiceOptions, run_service
 from rollcast_runtime.sockets import PeerLost, Received, Router
 
@@ -47,6 +47,8 @@ class Plan:
     max_seconds: float | None = None
     expected: tuple[int, int] = (1, 1)  # env servers and replicas
     linger: float = 0.0  # how long to stay, once the run is over, to tell workers that join late
+    changes: Mapping[str, Any] = field(default_factory=dict)  # from `--change`
+    make_steer: SteerMaker = lambda config: None
 
 
 def serve(options: ServiceOptions, plan: Plan) -> int:
@@ -80,8 +82,9 @@ class Learner:
             self._settings = with_inherited_network(plan.settings)
             asked, pedigree = validate(self._settings), Pedigree()
         else:
-            asked, pedigree = self._resume(checkpoint.state).config, checkpoint.state.pedigree
-        done = checkpoint is not None and checkpoint.state.version >= asked.horizons
+            resume_state(checkpoint.state, plan.settings, plan.folder, device, plan.changes)
+            asked, pedigree = checkpoint.state.config, checkpoint.state.pedigree
+        done = checkpoint is not None and is_done(checkpoint.state)
         self._already_finished = done and plan.folder.is_finished()
         now = time.monotonic()
         self._coordinator = Coordinator(secrets.randbits(61) + 1, asked, pedigree, plan.expected, now)
@@ -97,7 +100,7 @@ class Learner:
         try:
             if trainer := await self._start():
                 await self._train(trainer)
-                finished = trainer.state.version >= trainer.state.config.horizons
+                finished = trainer.done
                 status = "finished" if finished else "interrupted"
                 await self._work(trainer.conclude, status)
                 self._report(status)
@@ -115,28 +118,6 @@ class Learner:
             await self._dismiss(m.Finish())
         return self._stop_status or 0
 
-    def _resume(self, state: RunState) -> RunState:
-        state.config = resume(state.config, self._plan.settings, state.steps)
-        if state.version < state.config.horizons:
-            log.info("resuming from a checkpoint", steps=state.steps)
-            if state.version and state.pedigree.lasting:
-                log.warning(
-                    "the envs are rebuilt, so state inside them that outlives a seed was lost. If it steers "
-                    "them, as a curriculum does, the run will not repeat; `rollcast verify` can tell",
-                    attributes=", ".join(state.pedigree.lasting),
-                )
-            last = read_json(self._plan.folder / "status.json") or {}
-            crashed = not (self._plan.folder / "summary.json").exists()
-            state.pedigree.recoveries = max(state.pedigree.recoveries, last.get("recoveries", 0)) + crashed
-            device = describe_device(self._device)
-            if state.arithmetic != ARITHMETIC:
-                state.pedigree.note("the run was begun by a release of Rollcast that computes other bits")
-                state.pedigree.probe = ""
-            elif device != state.device:
-                state.pedigree.note(f"the learner moved from {state.device} to {device}")
-            state.device, state.arithmetic = device, ARITHMETIC
-        return state
-
     async def _start(self) -> Trainer | None:
         """Resolve the config, from the first workers' reports if the run is new, and build the trainer."""
         coordinator, plan = self._coordinator, self._plan
@@ -152,16 +133,10 @@ class Learner:
                 if self._stop_status is not None:
                     return None
                 await self._pump()
-            device, origin, arrays = describe_device(self._device), str(Path.cwd()), None
-            state = RunState(
-                config=config,
-                pedigree=coordinator.pedigree,
-                device=device,
-                origin=origin,
-                started=time.time(),
-                arithmetic=ARITHMETIC,
-            )
-        self._trainer = trainer = await self._work(Trainer, plan.folder, state, arrays, self._device)
+            state, arrays = new_state(config, coordinator.pedigree, self._device, plan.changes), None
+        trainer = await self._work(Trainer, plan.folder, state, arrays, self._device, plan.make_steer)
+        self._trainer = trainer
+        await self._work(trainer.catch_up)
         config, tally = state.config, trainer.tally
         assert state.pedigree.spec is not None
         row = {
@@ -172,7 +147,9 @@ class Learner:
         }
         self._reporter.begin(config, row)
         size, now = trainer.policy.state_size, time.monotonic()
-        coordinator.begin(config, state.pedigree.spec, size, trainer.weights(), trainer.points, now)
+        coordinator.begin(
+            config, state.pedigree.spec, size, trainer.weights(), trainer.points, now, trainer.timeline
+        )
         self._report("running")  # the launcher waits to hear how many groups there are
         log.info(
             "training", env=config.env.id, algo=config.algo, envs=config.env.count, device=self._device.type
@@ -182,16 +159,16 @@ class Learner:
     async def _train(self, trainer: Trainer) -> None:
         coordinator, rollouts = self._coordinator, self._coordinator.rollouts
         assert rollouts is not None
-        while rollouts.version < trainer.state.config.horizons and self._stop_status is None:
+        while not trainer.done and self._stop_status is None:
             if (whole := rollouts.take()) is None:
                 await self._pump()
                 continue
             for note in (note for fragment in whole.fragments for note in fragment.notes):
                 coordinator.pedigree.note(note)
-            await self._work(trainer.update, whole.fragments, whole.points)
+            await self._work(trainer.update, whole.fragments, whole.points, whole.times)
             coordinator.publish(trainer.weights(), time.monotonic())
             self._flush()
-            self._reporter.update(await self._work(trainer.record, whole.times))
+            self._reporter.update(await self._work(trainer.record))
 
     async def _work(self, job: Callable[..., T], *arguments: object) -> T:
         """Run a job in the trainer's thread, and keep answering workers until it is done."""
@@ -229,6 +206,8 @@ class Learner:
         outbox, self._coordinator.outbox = self._coordinator.outbox, []
         for peer, message in outbox:
             self._router.send(peer, message)
+        while self._coordinator.faults and self._trainer is not None:
+            self._trainer.keep_fault(self._coordinator.faults.pop(0))
 
     def _chores(self, now: float) -> None:
         self._next_chores = now + _CHORE_SECONDS
@@ -252,6 +231,7 @@ class Learner:
 
     async def _fail(self, error: Exception) -> RollcastError:
         """Save what can be saved, tell the workers, and give the error to end with."""
+        self._flush()
         try:
             if self._trainer is not None:
                 self._trainer.require_folder()

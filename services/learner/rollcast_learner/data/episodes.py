@@ -9,6 +9,8 @@ from rollcast_learner.data.horizon import Horizon
 from rollcast_proto.messages import End
 from rollcast_proto.spaces import Array
 
+RECENT = 100
+
 
 class Episode(NamedTuple):
     env: int
@@ -20,13 +22,18 @@ class Episode(NamedTuple):
 class EpisodeTally:
     def __init__(self, envs: int) -> None:
         self._scores, self._lengths = np.zeros(envs), np.zeros(envs, np.int64)
-        self._recent: deque[tuple[float, int]] = deque(maxlen=100)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT)
+        self._infos: dict[str, deque[float]] = {}
         self.count = 0
 
     def means(self) -> tuple[float | None, float | None]:
         """The mean score and length of the last 100 episodes."""
         score, length = np.mean(self._recent, 0).tolist() if self._recent else (None, None)
         return score, length
+
+    def info_means(self) -> dict[str, float]:
+        """For each info key, the mean over the last 100 episodes that had a number there."""
+        return {key: sum(numbers) / len(numbers) for key, numbers in sorted(self._infos.items())}
 
     def add(self, horizon: Horizon) -> list[Episode]:
         """The episodes that end in this horizon."""
@@ -46,7 +53,10 @@ class EpisodeTally:
             strict=True,
         )
         episodes = [Episode(*fields) for fields in ended if fields[2]]
-        self._recent.extend((episode.score, episode.length) for episode in episodes[-100:])
+        self._recent.extend((episode.score, episode.length) for episode in episodes[-RECENT:])
+        for key, value in (item for episode in episodes for item in episode.info.items()):
+            if isinstance(value, int | float):
+                self._infos.setdefault(key, deque(maxlen=RECENT)).append(float(value))
         self.count += len(episodes)
         return episodes
 
@@ -57,6 +67,7 @@ class EpisodeTally:
             "lengths": self._lengths,
             "recent": recent,
             "count": np.array(self.count),
+            **{f"info/{key}": np.array(numbers) for key, numbers in self._infos.items()},
         }
 
     def restore(self, state: dict[str, Array]) -> None:
@@ -64,3 +75,5 @@ class EpisodeTally:
         self._lengths = state["lengths"].copy()
         self.count = state["count"].item()
         self._recent.extend((score, int(length)) for score, length in state["recent"].tolist())
+        for name in [name for name in state if name.startswith("info/")]:
+            self._infos[name.removeprefix("info/")] = deque(state[name].tolist(), RECENT)

@@ -54,8 +54,13 @@ class Horizon:
         """[N]: the envs whose episodes were abandoned before this horizon."""
 
         over = self.ends >= End.TERMINATED
-        infos = [info for fragment in fragments for info in fragment.infos]
-        self.infos = [infos[place] for place in _places_by_group(over, sizes)] if infos else []
+        self.infos: list[dict[str, Any]] = []
+        """One for each episode that ended, in (step, env) order, or none if all would be empty."""
+        if any(fragment.infos for fragment in fragments):
+            infos = [
+                i for f in fragments for i in f.infos or [{}] * np.count_nonzero(f.ends >= End.TERMINATED)
+            ]
+            self.infos = [infos[place] for place in _places_by_group(over, sizes)]
 
         depth, (steps, count) = config.env.frame_stack, self.ends.shape
         has_final = (self.ends == End.TERMINATED) | self.truncated

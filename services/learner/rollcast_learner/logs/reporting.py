@@ -8,9 +8,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from rollcast_learner.control.coordinator import Coordinator
-from rollcast_learner.logs.runlogs import TIME_COLUMNS
 from rollcast_proto.config import Config
 from rollcast_runtime.health import LATENCY_BUCKETS
+from rollcast_runtime.tables import TIME_COLUMNS
 
 PHASES = tuple(column.removesuffix("_seconds") for column in TIME_COLUMNS)
 

@@ -13,25 +13,12 @@ from rollcast_learner.data.episodes import Episode
 from rollcast_learner.logs.events import EventFile
 from rollcast_learner.logs.progress import ProgressFile
 from rollcast_learner.storage.checkpoints import RunState
-from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import RunFolder
-from rollcast_runtime.tables import cell, csv_lines
+from rollcast_runtime.tables import FIRST_COLUMNS, OWN_COLUMNS, TIME_COLUMNS, cell, csv_lines
 
 log = structlog.get_logger()
 
-_FIRST_COLUMNS = ("update", "steps", "episodes", "mean_return", "mean_length", "steps_per_second", "seconds")
-TIME_COLUMNS = ("stepping_seconds", "inference_seconds", "transfer_seconds", "training_seconds")
 _SHORTER = "a log is shorter than at the checkpoint; its missing rows are lost"
-
-
-def free_names(metrics: Mapping[str, Any]) -> list[str]:
-    """The names of logged values, none of which may be one of the run's own columns."""
-    for name in metrics:
-        if name in _FIRST_COLUMNS + TIME_COLUMNS or not isinstance(name, str):
-            raise UsageError(
-                f"{name!r} cannot be logged: it needs a name that progress.csv does not have already."
-            )
-    return list(metrics)
 
 
 class RunLogs:
@@ -40,7 +27,9 @@ class RunLogs:
         config, started, sizes = state.config, state.started, state.log_sizes
         self._started = started
         self._progress = ProgressFile(
-            folder / "progress.csv", [*_FIRST_COLUMNS, *columns, *TIME_COLUMNS], state.version
+            folder / "progress.csv",
+            [*FIRST_COLUMNS, *columns, *TIME_COLUMNS],
+            state.version - bool(state.unanswered),
         )
         if self._progress.lacks_rows and sizes:
             log.warning(_SHORTER, file="progress.csv")
@@ -63,18 +52,22 @@ class RunLogs:
             self._append(name, b"" if size else header)
         self._events = EventFile(folder / "tensorboard", state.steps)
 
-    def add(self, row: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
-        """Log an update, and the episodes that ended in its horizon."""
+    def add_episodes(self, episodes: Sequence[Episode], steps: int) -> None:
         now = round(time.time() - self._started, 6)
         rows = (
             [round(e.score, 6), e.length, now, *(cell(e.info.get(k)) for k in self._keys)] for e in episodes
         )
         self._append("monitor.csv", csv_lines(rows))
         if self._traces:
-            self._append("traces.jsonl", b"".join(self._trace(episode, row["steps"]) for episode in episodes))
+            self._append("traces.jsonl", b"".join(self._trace(episode, steps) for episode in episodes))
+
+    def add_row(self, row: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
+        """Log an update, in whose horizon these episodes ended."""
         self._progress.add(row)
         scalars = {f"rollout/{name}": row[name] for name in ("mean_return", "mean_length")}
-        scalars |= {f"train/{name}": row[name] for name in row if name not in _FIRST_COLUMNS + TIME_COLUMNS}
+        for name, value in row.items():
+            if name not in (*OWN_COLUMNS, *self._keys) and isinstance(value, int | float):
+                scalars[f"train/{name}"] = value
         scalars |= {f"time/{name}": row[name] for name in ("steps_per_second", *TIME_COLUMNS)}
         for key in self._keys:
             numbers = [value for e in episodes if isinstance(value := e.info.get(key), int | float)]

@@ -20,7 +20,9 @@ import safetensors.numpy
 import structlog
 from pydantic import BaseModel, Field, SerializeAsAny
 
+from rollcast_config.changes import Change
 from rollcast_config.settings import validate
+from rollcast_config.turns import Turn
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.storage.migrations import split_stacks
@@ -64,6 +66,10 @@ class RunState(BaseModel):
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
     algorithm: dict[str, Any] = {}  # what its state holds besides arrays
+    changes: list[Change] = []
+    asked_changes: dict[str, Any] = {}  # the last `--change` flags, so that a restart does not repeat them
+    callback_state: dict[str, Any] = {}
+    unanswered: Turn | None = None  # a callback failed after the last update, so it must be called again
     format: int = Field(default=FORMAT, exclude=True)  # of the checkpoint that this was read from
     has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
 
@@ -145,6 +151,15 @@ class Checkpoints:
             f"or use another --out.{offer}"
         )
 
+    def require(self, path: Path) -> Checkpoint:
+        """This very checkpoint, or an error that says what is wrong with it."""
+        try:
+            return self.read(path)
+        except UsageError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise RollcastError(f"{path} cannot be read: {error}.") from None
+
     def read(self, path: Path) -> Checkpoint:
         record = json.loads((path / "state.json").read_bytes())
         data = (path / "arrays.safetensors").read_bytes() if (path / "arrays.safetensors").exists() else b""
@@ -166,16 +181,28 @@ class Checkpoints:
 
     def write(self, state: RunState, arrays: Mapping[str, Array], buffer: ReplayBuffer | None) -> None:
         """Also brings `state.chunks` up to date, writing only the buffer's new rows."""
+        self._folder.mkdir(exist_ok=True)
+        if buffer is not None:
+            state.chunks = self._append_chunks(state.chunks, buffer)
+        self._put(state, arrays, FORMAT)
+        self._prune(state.config.checkpoint.keep)
+
+    def adopt(self, checkpoint: Checkpoint, source: "Checkpoints") -> None:
+        """Copy another run's checkpoint here, with its state as it is now."""
+        self._folder.mkdir(exist_ok=True)
+        for chunk in checkpoint.state.chunks:
+            self._replay.mkdir(exist_ok=True)
+            replace_file(self._replay / chunk.name, (source._replay / chunk.name).read_bytes())
+        self._put(checkpoint.state, checkpoint.arrays, checkpoint.state.format)
+
+    def _put(self, state: RunState, arrays: Mapping[str, Array], format: int) -> None:
         draft, path = self._folder / ".draft", self._folder / f"step-{state.steps:012d}"
         shutil.rmtree(draft, ignore_errors=True)
-        self._folder.mkdir(exist_ok=True)
         draft.mkdir()
         try:
-            if buffer is not None:
-                state.chunks = self._append_chunks(state.chunks, buffer)
             data, fields = _pack(arrays), json.loads(json.dumps(state.model_dump()))
             replace_file(draft / "arrays.safetensors", data)
-            record = {"format": FORMAT, "sha256": _digest(FORMAT, fields, _sha256(data)), "state": fields}
+            record = {"format": format, "sha256": _digest(format, fields, _sha256(data)), "state": fields}
             replace_file(draft / "state.json", json.dumps(record, indent=1).encode())
             if not state.version:  # a run that never trained may be begun anew, with mended code
                 shutil.rmtree(path, ignore_errors=True)
@@ -184,7 +211,6 @@ class Checkpoints:
             shutil.rmtree(draft, ignore_errors=True)
             raise
         sync_folder(self._folder)
-        self._prune(state.config.checkpoint.keep)
 
     def fill(self, buffer: ReplayBuffer, state: RunState) -> None:
         assert state.pedigree.spec is not None

@@ -1,18 +1,20 @@
 """A run in this one process: the services' own groups, engine and trainer, with no sockets between them."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from rollcast_env_server.envs.base import Watch
 from rollcast_env_server.group import Group
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
 from rollcast_learner.control.coordinator import start_message
-from rollcast_learner.logs.runlogs import TIME_COLUMNS
+from rollcast_learner.control.rollouts import changes_for
 from rollcast_learner.trainer import Trainer
 from rollcast_proto import codec, restart
 from rollcast_proto.checks import Checks
-from rollcast_proto.messages import Fragment, Grant
+from rollcast_proto.messages import Fault, Fragment, Grant, Trail
 
 
 class InProcessRun:
@@ -33,9 +35,20 @@ class InProcessRun:
     def rebuild_groups(self) -> None:
         """Make every env anew and replay it, as after the loss of all env servers."""
         self.close()
+        horizon = self.trainer.state.version
         for number, point in enumerate(self.points):
-            grant = Grant(group=number, lease=1, horizon=self.trainer.state.version, point=point)
-            self.groups.append(Group(self.config, self.spec, self.start.state_size, grant, [0]))
+            grant = Grant(
+                group=number,
+                lease=1,
+                horizon=horizon,
+                point=point,
+                changes=changes_for(self.trainer.timeline, self.config, horizon, point),
+                note="a group started fresh episodes, since it had no log to replay"
+                if horizon and not point
+                else None,
+            )
+            watch = Watch(on_fault=partial(self._keep_fault, number))
+            self.groups.append(Group(self.config, self.spec, self.start.state_size, grant, watch))
             list(self.groups[-1].prepare())
 
     def collect(self) -> list[Fragment]:
@@ -55,17 +68,21 @@ class InProcessRun:
     def update(self) -> dict[str, Any]:
         """Train on the next horizon, and give its row of progress.csv."""
         self.trainer.update(self.collect(), list(self.points))
-        return self.trainer.record(dict.fromkeys(TIME_COLUMNS[:-1], 0.0))
+        return self.trainer.record()
 
     def close(self) -> None:
         while self.groups:
-            self.groups.pop().envs.close()
+            self.groups.pop().close()
+
+    def _keep_fault(self, group: int, traceback: str, trail: Trail) -> None:
+        self.trainer.keep_fault(Fault(group=group, traceback=traceback, trail=trail))
 
     def _receive(self, sent: Fragment) -> Fragment:
         fragment = codec.decode([bytes(frame) for frame in codec.encode(sent)])
         assert isinstance(fragment, Fragment)
         self._checks.fragment(fragment)
-        self.points[fragment.group] = restart.advance(self.points[fragment.group], fragment)
+        if self.config.env.replay and self.trainer.state.pedigree.repeatable:
+            self.points[fragment.group] = restart.advance(self.points[fragment.group], fragment)
         for note in fragment.notes:
             self.trainer.state.pedigree.note(note)
         return fragment

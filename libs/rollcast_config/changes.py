@@ -1,0 +1,77 @@
+"""Changes to a live run, as data: what may change, and the log that holds them."""
+
+import difflib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from rollcast_config.algorithms import algorithm_class, tables_of
+from rollcast_config.settings import known_keys, nested, storable, validate, value_of
+from rollcast_config.tables import Linear
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+
+LOG_NAME = "changes.jsonl"
+ATTRIBUTE = "env.attributes."
+"""Before the name of an attribute of every env."""
+STOP = "stop"
+"""Its value is the `steps` that the run was aiming at, so a longer run goes past it."""
+
+
+class Change(BaseModel):
+    step: int  # the first one that it applies to
+    key: str
+    value: Any
+    by: Literal["callback", "user"] = "user"
+
+
+def checked_value(config: Config, key: str, value: Any) -> Any:
+    """`value` as the log holds it. Raises UsageError unless `key` can take it in mid-run."""
+    if key.startswith(ATTRIBUTE) and key != ATTRIBUTE:
+        return storable(key, value)
+    if key not in (changeable := changeable_keys(config)):
+        close = [] if key in known_keys(type(config)) else difflib.get_close_matches(key, changeable, 1, 0.8)
+        raise UsageError(
+            f"{key} cannot change in mid-run.{f' Did you mean {close[0]}?' if close else ''} "
+            f"These can: {', '.join(changeable)}, and {ATTRIBUTE}NAME for an attribute of the envs."
+        )
+    number = value_of(validate({"algo": config.algo} | nested(key, storable(key, value))), key)
+    if not isinstance(number, float) or isinstance(number, Linear):
+        raise UsageError(f"in mid-run {key} can only become a number, not {value!r}.")
+    return number
+
+
+def changeable_keys(config: Config) -> list[str]:
+    """The algorithm's rates, coefficients and clips: its floats, and those that are unset."""
+    return [
+        f"{name}.{key}"
+        for name, table in tables_of(algorithm_class(config.algo)).items()
+        for key, value in getattr(config, name)
+        if isinstance(value, float) or (value is None and table.model_fields[key].annotation == float | None)
+    ]
+
+
+def read_changes(path: Path) -> list[Change]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"the config's `changes` cannot be read: {error}. Copy that file from the run, or remove the key."
+        ) from None
+    changes = []
+    for number, line in enumerate(lines, 1):
+        try:
+            changes += [Change.model_validate(json.loads(line))] if line.strip() else []
+        except (ValueError, ValidationError):
+            raise UsageError(
+                f"{path}, line {number}: a change must look like "
+                '{"step": 1024, "key": "ppo.lr", "value": 0.001}.'
+            ) from None
+    return changes
+
+
+def change_lines(changes: Iterable[Change]) -> bytes:
+    return "".join(json.dumps(change.model_dump()) + "\n" for change in changes).encode()

@@ -1,0 +1,28 @@
+"""What the learner shows its callbacks after an update, and what they answer. Both can be JSON."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollcast_proto.config import Config
+
+
+@dataclass
+class Turn:
+    metrics: dict[str, Any]  # the row of progress.csv
+    episodes: list[Any]  # each is its env, its score, its length and its info
+    state: dict[str, Any]
+    values: dict[str, float]  # as from `Timeline.values_at`
+
+
+@dataclass
+class Answer:
+    state: dict[str, Any]
+    changes: dict[str, Any] = field(default_factory=dict)
+    logs: dict[str, Any] = field(default_factory=dict)
+    stop: bool = False
+
+
+Steer = Callable[[Turn], Answer]
+SteerMaker = Callable[[Config], Steer | None]
+"""None if a run with this config has no callbacks."""

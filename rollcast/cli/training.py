@@ -1,0 +1,213 @@
+"""The commands that train whole runs."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollcast.cli import options as o
+from rollcast.launch.plan import Launch
+from rollcast.run_settings import gather_settings, new_folder, parse_changes, parse_count
+from rollcast_proto.config import Settings
+from rollcast_proto.errors import UsageError
+from rollcast_runtime.logs import configure_logging
+from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.service import PEER_TIMEOUT
+from rollcast_runtime.streams import write_line
+
+
+def train(
+    env: o.Env = None,
+    steps: o.Steps = None,
+    seed: o.Seed = None,
+    algo: o.Algo = None,
+    out: o.Out = None,
+    config: o.ConfigFile = None,
+    assignments: o.Assignments = None,
+    init_from: o.InitFrom = None,
+    max_time: o.MaxTime = None,
+    change: o.Changes = None,
+    stop_at: o.StopAt = None,
+    track: o.Track = None,
+    debug: o.Debug = False,
+    env_servers: o.EnvServers = None,
+    inference_servers: o.InferenceServers = None,
+    device: o.Device = o.DeviceName.auto,
+    ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster run the workers.", "ADDRESS")] = None,
+    bind: Annotated[str | None, o.flag("bind", "Let further workers join here.", "HOST:PORT")] = None,
+    http: o.Http = None,
+    key: o.KeyFile = None,
+    insecure: o.Insecure = False,
+    peer_timeout: o.PeerTimeout = PEER_TIMEOUT,
+    quiet: Annotated[bool, o.flag("quiet", "Show neither progress nor the summary.")] = False,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Train an agent: start the learner, inference and env servers, and restart any that dies."""
+    options = o.service_options("train", http, key, insecure, peer_timeout, log_format, log_level)
+    settings = gather_settings(
+        env,
+        config,
+        assignments or (),
+        steps=steps,
+        seed=seed,
+        algo=algo,
+        init_from=init_from,
+        stop_at=stop_at,
+        track=track or None,
+    )
+    address = o.address(bind, "--bind")
+    if address is None and 0 in (env_servers, inference_servers):
+        raise UsageError(
+            "a run needs an env server and a replica. Start at least one, or let them join with --bind."
+        )
+    if debug and (address or ray):
+        raise UsageError("--debug runs everything in one process, so leave out --bind and --ray.")
+    if address is not None and ray is None:
+        options.security.require(address)
+    folder = RunFolder(out or new_folder(settings))
+    plan = Launch(
+        env_servers=env_servers,
+        inference_servers=inference_servers,
+        device=device,
+        max_seconds=o.seconds(max_time),
+        bind=address,
+        http=options.http,
+        key=key,
+        insecure=insecure,
+        peer_timeout=peer_timeout,
+        log_format=log_format,
+        log_level=log_level,
+        progress=not quiet,
+        ray=ray,
+        debug=debug,
+        changes=parse_changes(change),
+    )
+    _launch(settings, folder, plan)
+
+
+def fork(
+    run: o.RunPath,
+    out: Annotated[Path, typer.Option(help="The new run's folder. The same one resumes.", metavar="DIR")],
+    at: Annotated[
+        str | None, typer.Option(help="Where they part; RUN's last checkpoint unless set.", metavar="STEPS")
+    ] = None,
+    change: o.Changes = None,
+    steps: o.Steps = None,
+    max_time: o.MaxTime = None,
+    debug: o.Debug = False,
+    env_servers: o.EnvServers = None,
+    inference_servers: o.InferenceServers = None,
+    device: o.Device = o.DeviceName.auto,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Train a new run that is RUN up to a step: weights, optimiser, envs and logs. RUN stays as it is."""
+    from rollcast.steering.forks import prepare_fork
+
+    configure_logging("fork", log_format, log_level)
+    if 0 in (env_servers, inference_servers):
+        raise UsageError("a run needs at least one env server and one inference server.")
+    plan = Launch(
+        env_servers,
+        inference_servers,
+        device,
+        o.seconds(max_time),
+        log_format=log_format,
+        log_level=log_level,
+        debug=debug,
+    )
+    counts = parse_count(at, "--at"), parse_count(steps, "--steps")
+    _launch(
+        prepare_fork(RunFolder(run), RunFolder(out), *counts, parse_changes(change)), RunFolder(out), plan
+    )
+
+
+def sweep(
+    out: Annotated[Path, typer.Option(help="The sweep's folder. The same one resumes.", metavar="DIR")],
+    env: o.Env = None,
+    steps: o.Steps = None,
+    seed: o.Seed = None,
+    algo: o.Algo = None,
+    config: o.ConfigFile = None,
+    assignments: o.Assignments = None,
+    init_from: o.InitFrom = None,
+    stop_at: o.StopAt = None,
+    track: o.Track = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A key's values, as [1e-4,3e-4], or for --trials {low=1e-4,high=1e-2,log=true}. Repeatable.",
+            metavar="KEY=VALUES",
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Runs for each trial, counting up from --seed.", min=1)] = 1,
+    trials: Annotated[
+        int | None, typer.Option(help="Search with Optuna, instead of trying the grid.", min=1)
+    ] = None,
+    by: Annotated[
+        str,
+        typer.Option(
+            help="The score: a column of progress.csv, or eval.COLUMN. A leading - seeks the lowest."
+        ),
+    ] = "mean_return",
+    jobs: Annotated[
+        int | None, typer.Option(help="Runs at a time: 1, or all that Ray can hold.", min=1)
+    ] = None,
+    ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster train the runs.", "ADDRESS")] = None,
+    env_servers: o.EnvServers = None,
+    device: o.Device = o.DeviceName.auto,
+    log_format: o.LogFormat = o.Format.text,
+    log_level: o.LogLevel = o.Level.info,
+) -> None:
+    """Train a run for each seed and each choice of settings, into DIR/results.csv."""
+    from rollcast.results.comparison import compare_runs, comparison_text
+    from rollcast.sweeps.sweep import SweepPlan, run_sweep
+    from rollcast.sweeps.trials import parse_varied
+
+    configure_logging("sweep", log_format, log_level)
+    settings = gather_settings(
+        env,
+        config,
+        assignments or (),
+        steps=steps,
+        seed=seed,
+        algo=algo,
+        init_from=init_from,
+        stop_at=stop_at,
+        track=track or None,
+    )
+    plan = SweepPlan(
+        settings=settings,
+        varied=parse_varied(vary or (), search=trials is not None),
+        folder=RunFolder(out).pinned(),
+        seeds=seeds,
+        trials=trials,
+        by=by,
+        jobs=jobs,
+        ray=ray,
+        env_servers=env_servers,
+        device=device,
+        flags=[
+            "--log-format",
+            log_format,
+            "--log-level",
+            "debug" if log_level is o.Level.debug else "warning",
+        ],
+    )
+    if status := run_sweep(plan):
+        raise typer.Exit(status)
+    print(comparison_text(compare_runs([out], by)))
+
+
+def _launch(settings: Settings, folder: RunFolder, plan: Launch) -> None:
+    from rollcast.launch.launcher import launch
+
+    status = launch(settings, folder, plan)
+    if plan.progress and (summary := read_json(folder / "summary.json")):
+        write_line(sys.stdout, json.dumps({"out": str(folder.path), **summary}, indent=2))
+        if summary["status"] == "interrupted" and plan.log_format == "text":
+            write_line(sys.stderr, f"To go on, run the same command with --out {folder.path}")
+    raise typer.Exit(status)

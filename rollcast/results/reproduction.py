@@ -1,0 +1,94 @@
+"""`rollcast reproduce`: playing the steps that led to an env's fault or crash again, in this process."""
+
+import contextlib
+import faulthandler
+import pdb
+import sys
+import tomllib
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from rollcast_env_server.envs.base import Envs, Watch
+from rollcast_env_server.group import make_envs
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError, printable
+from rollcast_proto.messages import FOR_ENV_SERVERS
+from rollcast_proto.spaces import Array
+from rollcast_runtime.faults import FaultRecord, Faults
+from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.streams import write_line
+from rollcast_runtime.usercode import also_look_in
+
+
+class _Recurred(BaseException):
+    """It carries the env's exception past the handlers that would rebuild the env."""
+
+
+def reproduce(folder: RunFolder, number: int | None, env: str | None, debugger: bool) -> int:
+    """Give the exit status: 1 if the fault came again. A crash ends this process as it ended the server."""
+    number, record, actions = Faults(folder).read(number)
+    config = _env_config(folder, env)
+    if len(actions) < record.end - min(record.seeded_at):
+        raise UsageError(f"fault {number} came too long after its env's seed for all the actions to be kept.")
+    envs = [config.group_envs(record.group)[row] for row in record.rows]
+    who = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
+    _say(
+        f"fault {number}: {who}, {len(actions)} steps after the seed {record.seeds[0]}, with {_cause(record)}"
+    )
+    faulthandler.enable(2)
+    for path in folder.checkpoints()[-1:]:
+        also_look_in(Path((read_json(path / "state.json") or {}).get("state", {}).get("origin", ".")))
+    with contextlib.closing(make_envs(config, record.spec, record.group, Watch(on_fault=_recur))) as group:
+        try:
+            _play(group, record, actions, pause=debugger and record.kind == "crash")
+        except _Recurred as recurred:
+            error = recurred.__cause__ or recurred
+            traceback.print_exception(error)
+            _say(f"it failed again, {max(0, group.trails.end - min(record.seeded_at))} steps after its seed")
+            if debugger:
+                pdb.post_mortem(error.__traceback__)
+            return 1
+    _say("it did not fail this time, so the cause lies outside the seed and the actions")
+    return 0
+
+
+def _play(group: Envs, record: FaultRecord, actions: Array, pause: bool) -> None:
+    group.changes = record.changes
+    rows, seeds, seeded_at = np.array([record.rows, record.seeds, record.seeded_at])
+    whole = np.zeros((group.count, actions.shape[2]), np.float32)
+    for step in range(record.end - len(actions), record.end + 1):
+        last = step == record.end - (0 if record.end in seeded_at else 1)
+        if pause and last:
+            pdb.set_trace(header="What crashed comes next. Set a breakpoint in the env, or step into it.")
+        if (starting := seeded_at == step).any():
+            list(group.start(rows[starting].tolist(), seeds[starting].tolist(), step))
+        if step < record.end:
+            whole[rows] = actions[step - record.end]
+            group.trails.add(step, whole)
+            group.step(whole, step, rows[seeded_at <= step].tolist())
+
+
+def _env_config(folder: RunFolder, env: str | None) -> Config:
+    """Only what an env server gets, so that neither torch nor the algorithm's code is needed."""
+    try:
+        settings = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
+        settings["env"]["id"] = env or settings["env"]["id"]
+        return Config.model_validate({key: settings[key] for key in FOR_ENV_SERVERS})
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder / 'config.toml'} cannot be read: {error}") from None
+
+
+def _recur(*_: object) -> NoReturn:
+    raise _Recurred from sys.exception()
+
+
+def _cause(record: FaultRecord) -> str:
+    lines = record.traceback.strip().splitlines() or ["an end of its process"]
+    return lines[0 if record.kind == "crash" else -1]
+
+
+def _say(text: str) -> None:
+    write_line(sys.stderr, printable(text))

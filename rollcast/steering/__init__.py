@@ -1,0 +1,1 @@
+"""Acting on a run from outside: callbacks, forks and trackers."""

@@ -1,0 +1,207 @@
+"""Training a sweep's runs, some at a time, and keeping its results.csv.
+
+Everything is in the sweep's folder, so the same command goes on after a kill.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+import tomli_w
+
+from rollcast.launch.on_ray import RayCluster
+from rollcast.launch.signals import caught_signals
+from rollcast.results.comparison import last_value
+from rollcast.sweeps.jobs import Job, Starter, local_starter, ray_starter
+from rollcast.sweeps.search import PRUNER, TRIAL_FILE, Search
+from rollcast.sweeps.trials import Grid, Trial, Trials, Varied
+from rollcast_config.settings import check_settings, merge, nested
+from rollcast_proto.config import Settings
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_runtime.machine import usable_cores
+from rollcast_runtime.runfolder import RunFolder, read_json, replace_file, write_json
+from rollcast_runtime.tables import cell, csv_lines
+
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    settings: Settings
+    varied: Varied
+    folder: RunFolder
+    seeds: int
+    trials: int | None  # None is a grid
+    by: str  # a column of progress.csv, or eval.COLUMN; with a leading minus, the lowest is the best
+    jobs: int | None
+    ray: str | None
+    env_servers: int | None
+    device: str
+    flags: list[str]  # for every `train`
+
+
+def run_sweep(plan: SweepPlan) -> int:
+    """Run to the end or to a signal, and give the exit status."""
+    for key, space in plan.varied.items():
+        for value in space if isinstance(space, list) else (space["low"], space["high"]):
+            check_settings(merge(plan.settings, nested(key, value)))
+    with plan.folder.lock("sweep"), caught_signals() as caught, contextlib.ExitStack() as stack:
+        _claim_folder(plan)
+        sweep = _Sweep(plan, stack)
+        sweep.run(caught)
+    return 128 + caught[0] if caught else 0
+
+
+def _claim_folder(plan: SweepPlan) -> None:
+    """More seeds or trials may be added to a sweep. Nothing else may differ."""
+    asked = {"settings": plan.settings, "vary": plan.varied, "search": plan.trials is not None, "by": plan.by}
+    path = plan.folder / "sweep.json"
+    if not path.exists():
+        if any(not file.name.startswith(".") for file in plan.folder.path.iterdir()):
+            raise UsageError(f"{plan.folder.path} holds something else than a sweep. Choose another --out.")
+        write_json(path, asked)
+    elif json.dumps(read_json(path), sort_keys=True) != json.dumps(asked, sort_keys=True):
+        raise UsageError(
+            f"{plan.folder.path} holds another sweep, as its sweep.json shows. Choose another --out."
+        )
+
+
+class _Sweep:
+    def __init__(self, plan: SweepPlan, stack: contextlib.ExitStack) -> None:
+        self._plan = plan
+        seeds = [plan.settings.get("seed", 0) + number for number in range(plan.seeds)]
+        self._trials: Trials = (
+            Grid(plan.varied, seeds)
+            if plan.trials is None
+            else Search(plan.folder.path, plan.varied, seeds, plan.trials)
+        )
+        self._start: Starter
+        if plan.ray is None:
+            self._jobs = plan.jobs or 1
+            self._servers = plan.env_servers or max(1, usable_cores() // self._jobs)
+            self._start = local_starter(stack)
+        else:
+            cluster = stack.enter_context(contextlib.closing(RayCluster(plan.ray)))
+            self._servers = plan.env_servers or 1
+            self._jobs = plan.jobs or max(1, cluster.resources("CPU") // self._servers)
+            self._start = ray_starter(cluster, self._servers, plan.device == "cuda")
+        self._running: set[Job] = set()
+        self._errors: dict[Path, RollcastError] = {}
+
+    def run(self, caught: list[int]) -> None:
+        waiting = map(self._carry_out, self._trials)
+        active: list[Iterator[None]] = []
+        try:
+            while not caught:
+                while len(active) < self._jobs and (work := next(waiting, None)):
+                    active.append(work)
+                if not active:
+                    break
+                active = [work for work in active if next(work, False) is None]
+                time.sleep(_POLL_SECONDS)
+        finally:
+            for job in self._running:
+                job.stop()
+            for job in self._running:
+                job.close()
+            rows = self._write_results()
+        if not caught:
+            self._conclude(rows)
+
+    def _carry_out(self, trial: Trial) -> Iterator[None]:
+        """Train its runs in turn, and yield whenever there is nothing to do but wait."""
+        scores: list[float | None] = []
+        for seed in trial.seeds:
+            run = self._run(trial, seed)
+            if not run.is_finished():
+                yield from self._train(trial, seed, run)
+            score = self._score(run) if run.is_finished() else None
+            scores.append(score and (-score if self._plan.by.startswith("-") else score))
+            if self._status(run) != "finished":
+                break
+        self._trials.finish(trial, scores, pruned=self._status(run) == "pruned")
+        self._write_results()
+
+    def _train(self, trial: Trial, seed: int, run: RunFolder) -> Iterator[None]:
+        plan = self._plan
+        settings = merge(plan.settings, *(nested(*item) for item in trial.values.items()), {"seed": seed})
+        run.path.mkdir(exist_ok=True)
+        if plan.trials is not None and seed == trial.seeds[0]:
+            settings["callbacks"] = [*settings.get("callbacks", ()), PRUNER]
+            write_json(run / TRIAL_FILE, {"number": trial.number, "by": plan.by})
+        try:
+            replace_file(run / "asked.toml", tomli_w.dumps(check_settings(settings)).encode())
+            arguments = ["train", "--config", run / "asked.toml", "--out", run.path, "--device", plan.device]
+            arguments += ["--env-servers", self._servers, "--quiet", *plan.flags]
+            self._running.add(job := self._start([str(word) for word in arguments]))
+            try:
+                while not job.is_over():
+                    yield
+            except RollcastError:
+                self._release(job)
+                raise
+            self._release(job)
+            log.info(f"{run.path.name} is {self._status(run)}", **trial.values, score=self._score(run))
+        except RollcastError as error:
+            self._errors[run.path] = error
+            log.warning(f"{run.path.name} failed, and the sweep goes on", traceback=str(error))
+
+    def _release(self, job: Job) -> None:
+        self._running.remove(job)
+        job.close()
+
+    def _run(self, trial: Trial, seed: int) -> RunFolder:
+        return RunFolder(self._plan.folder / f"trial-{trial.number:03d}-seed-{seed}")
+
+    def _score(self, run: RunFolder) -> float | None:
+        return last_value(run.path, self._plan.by.removeprefix("-"))
+
+    def _status(self, run: RunFolder) -> str:
+        if run.path in self._errors:
+            return "failed"
+        if run.is_finished() and last_value(run.path, "pruned"):
+            return "pruned"
+        return str((read_json(run / "summary.json") or {}).get("status", "interrupted"))
+
+    def _write_results(self) -> list[dict[str, Any]]:
+        rows = []
+        for trial in self._trials.so_far():
+            for seed in trial.seeds:
+                if (run := self._run(trial, seed)).path.exists():
+                    summary = read_json(run / "summary.json") or {}
+                    values = {
+                        k: v if isinstance(v, str | int | float) else json.dumps(v)
+                        for k, v in trial.values.items()
+                    }
+                    row: dict[str, Any] = {
+                        "run": run.path.name,
+                        "trial": trial.number,
+                        "seed": seed,
+                        **values,
+                    }
+                    row |= {"status": self._status(run)}
+                    row |= {
+                        key: summary.get(key) for key in ("steps", "mean_return", "seconds", "weights_sha256")
+                    }
+                    rows.append(row | {"score": self._score(run)})
+        if rows:
+            lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+            replace_file(self._plan.folder / "results.csv", csv_lines(lines))
+        return rows
+
+    def _conclude(self, rows: list[dict[str, Any]]) -> None:
+        finished = [row for row in rows if row["status"] == "finished"]
+        if not finished and self._errors:
+            error = next(iter(self._errors.values()))
+            raise type(error)(f"every run of the sweep failed, the first with: {error}")
+        if finished and all(row["score"] is None for row in finished):
+            raise UsageError(
+                f"no run has a number under {self._plan.by!r}. Choose another --by, or more steps."
+            )

@@ -1,0 +1,70 @@
+"""What a sweep tries, and the grid, which tries everything."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rollcast_config.assignments import split_assignment
+from rollcast_proto.errors import UsageError
+
+Varied = dict[str, Any]
+"""By key: a list of values, or a range with `low`, `high` and perhaps `log`."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    values: dict[str, Any]
+    seeds: list[int]  # those of its runs that are trained one after another
+
+
+class Trials(Protocol):
+    def __iter__(self) -> Iterator[Trial]:
+        """Those that are still to be finished. Each is chosen only when it is asked for."""
+
+    def so_far(self) -> list[Trial]:
+        """Every trial that has begun, with all its seeds."""
+
+    def finish(self, trial: Trial, scores: list[float | None], pruned: bool) -> None: ...
+
+
+def parse_varied(assignments: Iterable[str], search: bool) -> Varied:
+    varied = dict(split_assignment(text, "--vary") for text in assignments)
+    for key, values in varied.items():
+        if key == "seed":
+            raise UsageError("seeds are varied by --seeds N, which counts up from --seed.")
+        if isinstance(values, list) and values:
+            continue
+        if not _is_range(values):
+            raise UsageError(
+                f"--vary {key} needs a list, such as [1e-4,3e-4], or with --trials a range, "
+                "such as {low=1e-4,high=1e-2,log=true}."
+            )
+        if not search:
+            raise UsageError(f"--vary {key} is a range, which only a search can draw from. Add --trials N.")
+    return varied
+
+
+def _is_range(table: Any) -> bool:
+    if not (isinstance(table, Mapping) and {"low", "high"} <= table.keys() <= {"low", "high", "log"}):
+        return False
+    low, high = table["low"], table["high"]
+    return {type(low), type(high)} <= {int, float} and low < high and (low > 0 or not table.get("log"))
+
+
+class Grid:
+    """Each run is a trial of its own, so that seeds can train side by side."""
+
+    def __init__(self, varied: Varied, seeds: list[int]) -> None:
+        points = (dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values()))
+        self._trials = [Trial(number, values, seeds) for number, values in enumerate(points)]
+
+    def __iter__(self) -> Iterator[Trial]:
+        return (Trial(trial.number, trial.values, [seed]) for trial in self._trials for seed in trial.seeds)
+
+    def so_far(self) -> list[Trial]:
+        return self._trials
+
+    def finish(self, trial: Trial, scores: list[float | None], pruned: bool) -> None:
+        """A grid's next trial does not depend on its last."""

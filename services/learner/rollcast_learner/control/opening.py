@@ -1,0 +1,82 @@
+"""The state that a run begins with, or goes on from."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import structlog
+import torch
+
+from rollcast_config.changes import STOP, checked_value, read_changes
+from rollcast_config.resume import resume
+from rollcast_config.timeline import Timeline
+from rollcast_learner.control.pedigree import Pedigree
+from rollcast_learner.storage.checkpoints import ARITHMETIC, RunState
+from rollcast_policy.devices import describe_device
+from rollcast_proto.config import Config, Settings
+from rollcast_runtime.runfolder import RunFolder, read_json
+
+log = structlog.get_logger()
+
+
+def new_state(config: Config, pedigree: Pedigree, device: torch.device, asked: Mapping[str, Any]) -> RunState:
+    """`asked` are the `--change` flags."""
+    state = RunState(
+        config=config,
+        pedigree=pedigree,
+        device=describe_device(device),
+        origin=str(Path.cwd()),
+        started=time.time(),
+        arithmetic=ARITHMETIC,
+        changes=read_changes(Path(config.changes)) if config.changes else [],
+    )
+    for change in state.changes:
+        if change.key != STOP:
+            change.value = checked_value(config, change.key, change.value)
+    _log_changes(state, asked)
+    return state
+
+
+def resume_state(
+    state: RunState, settings: Settings, folder: RunFolder, device: torch.device, asked: Mapping[str, Any]
+) -> None:
+    """Bring a checkpoint's state up to date with the command that resumes it."""
+    state.config = resume(state.config, settings, state.steps)
+    _log_changes(state, asked)
+    if is_done(state):
+        if state.version < state.config.horizons:
+            log.info("a callback has stopped this run. To go on, raise --steps", steps=state.steps)
+        return
+    log.info("resuming from a checkpoint", steps=state.steps)
+    pedigree = state.pedigree
+    if state.version and pedigree.lasting:
+        log.warning(
+            "the envs are rebuilt, so state inside them that outlives a seed was lost. If it steers "
+            "them, as a curriculum does, the run will not repeat; `rollcast verify` can tell",
+            attributes=", ".join(pedigree.lasting),
+        )
+    last = read_json(folder / "status.json") or {}
+    crashed = not (folder / "summary.json").exists()
+    pedigree.recoveries = max(pedigree.recoveries, last.get("recoveries", 0)) + crashed
+    machine = describe_device(device)
+    if state.arithmetic != ARITHMETIC:
+        pedigree.note("the run was begun by a release of Rollcast that computes other bits")
+        pedigree.probe = ""
+    elif machine != state.device:
+        pedigree.note(f"the learner moved from {state.device} to {machine}")
+    state.device = machine
+    state.arithmetic = ARITHMETIC
+
+
+def is_done(state: RunState) -> bool:
+    return state.version >= Timeline(state.config, state.changes).last_version
+
+
+def _log_changes(state: RunState, asked: Mapping[str, Any]) -> None:
+    checked = {key: checked_value(state.config, key, value) for key, value in asked.items()}
+    if checked and checked != state.asked_changes:
+        timeline = Timeline(state.config, state.changes)
+        for key, value in checked.items():
+            timeline.change(state.version, key, value, "user")
+        state.asked_changes = checked
