@@ -37,6 +37,8 @@ TASKS = {
     "pendulum-td3": ("Pendulum-v1 --algo examples/algorithms/td3.py:TD3 --steps 20k", 3),
     "car": ("MountainCarContinuous-v0", 3),
     "car-rnd": ("MountainCarContinuous-v0 --algo examples/algorithms/rnd.py:RND", 3),
+    "lock": ("examples/curriculum.py:Lock --steps 60k", 3),
+    "lock-curriculum": ("--config examples/curriculum.toml", 3),
     "humanoid-oac": ("Humanoid-v5 --algo oac --steps 7k", 1),
     "kung-fu": ("--config examples/kung_fu.toml", 1),
     "breakout": ("BreakoutNoFrameskip-v4 --steps 300k", 1),

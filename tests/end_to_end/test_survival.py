@@ -236,11 +236,11 @@ def test_a_damaged_old_chunk_can_be_left_out(tmp_path):
     assert LocalRun(tmp_path, *settings).finish()["status"] == "finished"
 
 
-@pytest.mark.parametrize("digit", "0359")
+@pytest.mark.parametrize("digit", "036")
 def test_a_flipped_format_number_falls_back(tmp_path, digit):
     LocalRun(tmp_path, *TASKS["discrete"], "steps=256", "checkpoint.every_seconds=0").finish()
     state = RunFolder(tmp_path).checkpoints()[-1] / "state.json"
-    state.write_text(state.read_text().replace('"format": 1', f'"format": {digit}'))
+    state.write_text(state.read_text().replace('"format": 2', f'"format": {digit}'))
     assert LocalRun(tmp_path, *TASKS["discrete"]).trainer.state.version == 1
 
 

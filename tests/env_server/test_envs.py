@@ -118,10 +118,10 @@ def test_stacked_rgb_frames_are_channel_first_and_in_order(local):
     assert fragment.frames[0].shape == (23, 1, 3, 20, 24)
     for t in range(20):
         expected = np.concatenate([frame.transpose(2, 0, 1) for frame in observation])
-        assert np.array_equal(horizon.observations(horizon.seen[t])[0][0], expected)
+        assert np.array_equal(horizon.observations[0][t, 0], expected)
         observation, _, over, _, _ = plain.step(int(horizon.actions[t, 0, 0]))
         assert np.array_equal(
-            horizon.observations(horizon.reached[t])[0][0], pack_part(run.spec.observation[0], observation, 3)
+            horizon.next_observations[0][t, 0], pack_part(run.spec.observation[0], observation, 3)
         )
         observation = plain.reset()[0] if over else observation
 

@@ -171,10 +171,11 @@ def test_masks_come_with_the_infos(local, mode):
     )
     run = local(*task, VECTOR, "env.count=4")
     horizon = Horizon(run.config, run.spec, run.collect())
-    taxi, [states] = (
-        run.groups[0].envs._batch.env.unwrapped.envs[0].unwrapped,
-        horizon.observations(horizon.seen[horizon.active]),
+    taxi = run.groups[0].envs._batch.env.unwrapped.envs[0].unwrapped
+    states, reached = (
+        parts[0][horizon.active] for parts in (horizon.observations, horizon.next_observations)
     )
+    assert np.array_equal(horizon.next_masks[horizon.active], [taxi.action_mask(s) for s in reached[:, 0]])
     assert np.array_equal(horizon.masks[horizon.active], [taxi.action_mask(state) for state in states[:, 0]])
     assert (horizon.ends == End.TRUNCATED).any()
 

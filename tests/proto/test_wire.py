@@ -118,9 +118,7 @@ def test_nothing_is_lost_repeated_or_shifted_through_the_sockets(cluster, monkey
     for index in range(7):
         name, episode, t = env_seed(0, 7, index, 0) >> 8, 0, 0
         for horizon in horizons:
-            [seen], [reached] = (
-                horizon.observations(rows[:, index]) for rows in (horizon.seen, horizon.reached)
-            )
+            seen, reached = horizon.observations[0][:, index], horizon.next_observations[0][:, index]
             for step in range(11):
                 assert seen[step].tolist() == [name, episode, t] and reached[step].tolist() == [
                     name,
