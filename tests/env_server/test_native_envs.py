@@ -69,7 +69,7 @@ def test_no_reset_tick_is_trained_on_and_stacks_start_afresh(local, frequent_see
         [batch] = Minibatches(run.config, horizon, run.trainer.policy, run.device).epoch(
             np.random.default_rng(0)
         )
-        rows = batch.slices(1)[0].rows
+        rows = batch.slices(1)[0].batch().rows
         assert set(rows) == set(np.flatnonzero(horizon.active))
         seen, reached = (
             np.concatenate(parts[0])[rows] for parts in (horizon.observations, horizon.next_observations)

@@ -13,7 +13,7 @@ from torch import Tensor
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast_learner.algorithms.crew import crew
 from rollcast_learner.algorithms.descent import slice_count
-from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.batch import Batch, Slice
 from rollcast_learner.data.horizon import Horizon, stack_frames
 from rollcast_policy.devices import on_device, to_tensor
 from rollcast_policy.networks.memory import Pieces, cut_sequences
@@ -81,7 +81,8 @@ class Minibatches:
         values = self._horizon.values.copy()
 
         @torch.no_grad()
-        def fill(part: Batch) -> None:
+        def fill(piece: Slice) -> None:
+            part = piece.batch()
             evaluate(self._policy, evaluated := part.to(self._device))
             np.put(log_probs, part.rows, evaluated.log_probs.cpu().numpy())
             np.put(values, part.rows, evaluated.values.cpu().numpy())
@@ -123,7 +124,7 @@ class Minibatches:
             if self._horizon.valid[:, envs := order[first : first + size]].any():
                 yield Sequences(self, envs)
 
-    def cut_sequences(self, envs: Array, count: int) -> list[Batch]:
+    def cut_sequences(self, envs: Array, count: int) -> list[Slice]:
         """The sequences of these envs, in up to `count` slices."""
         horizon = self._horizon
         assert horizon.first_state is not None
@@ -141,7 +142,8 @@ class Minibatches:
                 valid=to_tensor(valid[place], self._device),
             )
             own = {name: column[first : first + len(rows[place])] for name, column in columns.items()}
-            slices.append(self._batch(rows[place], unrolled[place], own, unrolling))
+            batch = self._batch(rows[place], unrolled[place], own, unrolling)
+            slices.append(Slice(batch, batch.leaves(), len(rows[place]) / sum(map(len, rows))))
             first += len(rows[place])
         return slices
 
@@ -174,7 +176,7 @@ class Sequences:
     source: Minibatches
     envs: Array
 
-    def slices(self, count: int) -> list[Batch]:
+    def slices(self, count: int) -> list[Slice]:
         return self.source.cut_sequences(self.envs, count)
 
 

@@ -141,7 +141,7 @@ class Group:
         self._first_state = self._state
         self._finals = [[final[:0]] for final in self.envs.finals]
         self._final_states = [] if self._state is None else [self._state[:0]]
-        self._infos: list[dict[str, Any]] = []
+        self._infos: dict[tuple[int, int], dict[str, Any]] = {}  # by step and row
         self._seconds = 0.0
 
     def _note_ends(self, t: int, outcome: Outcome, ends: Array) -> None:
@@ -152,7 +152,7 @@ class Group:
         if self._next_masks is not None and self.envs.final_masks is not None:
             truncated = ends == End.TRUNCATED
             self._next_masks[t, truncated] = self.envs.final_masks[truncated]
-        self._infos += [outcome.infos.get(row, {}) for row in np.flatnonzero(ends >= End.TERMINATED).tolist()]
+        self._infos |= {(t, row): info for row, info in outcome.infos.items() if info}
         if self._state is not None:
             self._final_states.append(self._state[has_final])
             self._forget(ends != End.NONE)
@@ -168,6 +168,7 @@ class Group:
                 f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
                 f'To give each env its own stream, add "{name}" to env.generators in a new run'
             )
+        over = np.argwhere(self._ends >= End.TERMINATED)
         fragment = Fragment(
             incarnation=self._grant.incarnation,
             group=self.number,
@@ -188,7 +189,7 @@ class Group:
             final_states=None if state is None else np.concatenate(self._final_states),
             seeds=envs.seeds,
             ages=self.step - envs.seeded_at,
-            infos=self._infos if any(self._infos) else [],
+            infos=[self._infos.get((t, row), {}) for t, row in over.tolist()] if self._infos else [],
             fresh=self._fresh,
             notes=envs.notes,
             warnings=envs.warnings,

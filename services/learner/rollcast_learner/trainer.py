@@ -84,7 +84,8 @@ class Trainer:
         self.points: Points = [None] * config.groups
         self._logs: RunLogs | None = None
         self._clock = Clock(state)
-        self._turn: Turn | None = None  # of an update that is not yet logged
+        self._unlogged: tuple[Horizon, dict[str, float]] | None = None  # an update's horizon and metrics
+        self._turn: Turn | None = None  # of that update, once it has been summarised
         self._changes_written = 0
         self._torn = False  # the logs are ahead of the state, or behind it
         self.saved_version = -1
@@ -140,23 +141,21 @@ class Trainer:
         self._torn = True
         state.version = self.model.version
         self.points = points
-        times = {**(times or {}), "training_seconds": time.perf_counter() - began}
-        episodes = self.tally.add(horizon)
-        values = self.timeline.values_at(state.version + self._config.rollout.lag)
-        self._turn = state.unanswered = Turn(
-            self._row(metrics, times), episodes, state.callback_state, values
+        self._unlogged = (
+            horizon,
+            {**(times or {}), "training_seconds": time.perf_counter() - began, **metrics},
         )
-        every = self._config.eval.every_steps
-        if every and state.steps // every > (state.steps - self._config.horizon_steps) // every:
-            self.require_folder()
-            self._save_policy(self._folder.policy_at(state.steps))
         self._torn = False
-        self._answer(self._turn)
+        if self._steer is not None:  # otherwise the envs need not wait for the scores
+            state.unanswered = self._summarise()
+            self._answer(state.unanswered)
 
     def record(self) -> dict[str, Any]:
         """Log the last update and save what is due, while the envs already act on its weights."""
-        assert self._turn is not None and self._logs is not None
-        turn, self._turn, self._torn = self._turn, None, True
+        assert self._logs is not None
+        turn = self._turn or self._summarise()
+        self._turn = self._unlogged = None
+        self._torn = True
         self.require_folder()
         self._logs.add_episodes(turn.episodes, self.state.steps)
         self._logs.add_row(turn.metrics, turn.episodes)
@@ -166,7 +165,21 @@ class Trainer:
             self.checkpoint()
         return turn.metrics
 
-    def _row(self, metrics: Mapping[str, float], times: Mapping[str, float]) -> dict[str, Any]:
+    def _summarise(self) -> Turn:
+        """Count the last update's episodes, and save its policy if that is to be evaluated."""
+        assert self._unlogged is not None
+        (horizon, metrics), state, every = self._unlogged, self.state, self._config.eval.every_steps
+        self._torn = True
+        episodes = self.tally.add(horizon)
+        values = self.timeline.values_at(state.version + self._config.rollout.lag)
+        self._turn = Turn(self._row(metrics), episodes, state.callback_state, values)
+        if every and state.steps // every > (state.steps - self._config.horizon_steps) // every:
+            self.require_folder()
+            self._save_policy(self._folder.policy_at(state.steps))
+        self._torn = False
+        return self._turn
+
+    def _row(self, metrics: Mapping[str, float]) -> dict[str, Any]:
         mean_return, mean_length = self.tally.means()
         row = {
             "update": self.state.version,
@@ -177,7 +190,6 @@ class Trainer:
             "steps_per_second": self._clock.update_done(),
             "seconds": self.state.seconds,
             **dict.fromkeys(TIME_COLUMNS, 0.0),
-            **times,
             **metrics,
         }
         taken = {*row, *self.model.runner.algorithm.columns}
@@ -262,7 +274,7 @@ class Trainer:
             self._open()  # it died between its last checkpoint and its summary
         assert self._logs is not None
         with contextlib.closing(self._logs), contextlib.suppress(*([OSError] if error else [])):
-            if self._turn is not None and not self._torn:
+            if self._unlogged is not None and not self._torn:
                 self.record()
             self._write_changes()
             if self.model.whole and self.model.version == state.version and not self._torn:

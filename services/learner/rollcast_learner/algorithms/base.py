@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rollcast_learner.algorithms.optimiser import Optimiser
-from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.batch import Batch, Slice
 from rollcast_learner.data.horizon import Horizon
 from rollcast_policy.devices import on_device
 from rollcast_policy.policy import Policy
@@ -23,7 +23,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Sliceable(Protocol):
-    def slices(self, count: int) -> list[Batch]: ...
+    def slices(self, count: int) -> list[Slice]: ...
 
 
 class Learner(Protocol):
@@ -152,6 +152,17 @@ class Algorithm(ABC):
     @torch.no_grad()
     def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
         """Move a target network this share of the way to the one that it follows."""
-        torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), float(share))
-        for theirs, ours in zip(target.buffers(), source.buffers(), strict=True):
-            theirs.copy_(ours)
+        torch._foreach_lerp_(_tensors(target, "_parameters"), _tensors(source, "_parameters"), float(share))
+        if buffers := _tensors(target, "_buffers"):
+            torch._foreach_copy_(buffers, _tensors(source, "_buffers"))
+
+
+def _tensors(module: nn.Module, kind: str) -> list[Tensor]:
+    """`parameters()` and `buffers()` take ten times as long, which shows in every gradient step."""
+    found: dict[int, Tensor] = {}
+    for inner in (modules := [module]):
+        modules += [child for child in inner._modules.values() if child is not None]
+        for tensor in vars(inner)[kind].values():
+            if tensor is not None:
+                found[id(tensor)] = tensor
+    return list(found.values())

@@ -25,6 +25,8 @@ class Crew:
         self._rounds: SimpleQueue[_Round] = SimpleQueue()
 
     def run(self, jobs: Sequence[Job]) -> None:
+        if len(jobs) == 1:
+            return jobs[0]()
         wanted = min(len(jobs) - 1, self.most_helpers)
         while self._helpers < wanted:
             threading.Thread(target=self._help, name="crew", daemon=True).start()

@@ -15,7 +15,7 @@ from torch import Tensor
 from rollcast_learner.algorithms.crew import Job, crew
 from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.algorithms.optimiser import Optimiser
-from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.batch import Batch, Slice
 from rollcast_policy.compiler.program import Program, run_in_torch
 from rollcast_policy.devices import on_device
 from rollcast_proto.config import Config
@@ -23,6 +23,7 @@ from rollcast_proto.config import Config
 Objective = Callable[[Batch], Tensor]
 
 _MOST_SHAPES = 64
+_REPLAYABLE = {type(None), np.ndarray, Tensor}
 
 
 def slice_count(config: Config, device: torch.device) -> int:
@@ -43,20 +44,14 @@ class Descent:
         self._programs: dict[Any, Program] = {}  # by shapes
         self._bound: dict[Any, Callable[[float, Sequence[Any]], None]] = {}  # by place and shapes
 
-    def step(self, objective: Objective, slices: Sequence[Batch], lr: float, max_norm: float | None) -> None:
+    def step(self, objective: Objective, slices: Sequence[Slice], lr: float, max_norm: float | None) -> None:
         """One step of the optimiser, with the gradient scaled down to `max_norm`."""
         while len(self._sums) < len(slices):
             self._sums.append(_Sums(self._parameters, len(self.logged or ())))
         total = self._sums[0]
-        if len(slices) == 1:
-            self._job(objective, 0, slices[0], 1.0)()
-        else:
-            rows = sum(map(len, slices))
-            crew.run(
-                [self._job(objective, place, part, len(part) / rows) for place, part in enumerate(slices)]
-            )
-            for other in self._sums[1 : len(slices)]:
-                total.flat.add_(other.flat)
+        crew.run([self._job(objective, place, part) for place, part in enumerate(slices)])
+        for other in self._sums[1 : len(slices)]:
+            total.flat.add_(other.flat)
         divisor = None
         if max_norm is not None:
             divisor = torch.linalg.vector_norm(total.gradient).div_(max_norm).clamp_(min=1.0)
@@ -81,29 +76,29 @@ class Descent:
         gradients = torch.autograd.grad(loss * share, self._parameters, materialize_grads=True)
         return [*(gradient.float() for gradient in gradients), *logged]
 
-    def _job(self, objective: Objective, place: int, part: Batch, share: float) -> Job:
-        leaves = part.leaves()
-        if not (self._compiles and all(x is None or isinstance(x, np.ndarray | Tensor) for x in leaves)):
+    def _job(self, objective: Objective, place: int, part: Slice) -> Job:
+        form, leaves, share = part
+        if not (self._compiles and _REPLAYABLE.issuperset(map(type, leaves))):
             inputs = [share, *on_device(leaves, self._device)]
             return partial(
-                run_in_torch, partial(self._differentiate, objective, part), inputs, self._sums[place].outputs
+                run_in_torch, partial(self._differentiate, objective, form), inputs, self._sums[place].outputs
             )
         shapes = tuple([None if leaf is None else leaf.shape for leaf in leaves])
         if (place, shapes) not in self._bound:
             self._bind(objective, place, part, shapes)
         return partial(self._bound[place, shapes], share, leaves)
 
-    def _bind(self, objective: Objective, place: int, example: Batch, shapes: Any) -> None:
+    def _bind(self, objective: Objective, place: int, example: Slice, shapes: Any) -> None:
         if len(self._programs) >= _MOST_SHAPES:
             self._programs.clear()
             self._bound.clear()
-        tensors = on_device(example.leaves(), self._device)
+        tensors = on_device(example.leaves, self._device)
         staged = [
             torch.ones(()),
             *(x if x is None else x.clone(memory_format=torch.contiguous_format) for x in tensors),
         ]
         if shapes not in self._programs:
-            self._programs[shapes] = Program(partial(self._differentiate, objective, example), staged)
+            self._programs[shapes] = Program(partial(self._differentiate, objective, example.form), staged)
         call = self._programs[shapes].bind(staged, self._sums[place].outputs)
         views = [None if tensor is None else tensor.numpy() for tensor in staged]
 

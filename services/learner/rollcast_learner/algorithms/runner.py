@@ -188,7 +188,7 @@ class Runner:
         weights, random = FlatWeights(self._policy), self.algorithm.random.bit_generator
         before, policy_before, random_before = self.snapshot(), weights.read(), random.state
         with watching_globals() as drew, self._metrics.capturing() as captured:
-            objective(batch.slices(self._slices)[0].to(self._device))
+            objective(batch.slices(self._slices)[0].batch().to(self._device))
             pure = not drew() and repr(random.state) == repr(random_before)
         if pure and before.same_as(self.snapshot()) and np.array_equal(policy_before, weights.read()):
             return list(captured)

@@ -73,6 +73,9 @@ class Saver:
             self.snapshot.values[name] = value
         elif id(value) in self.seen:
             self._note(name, "alias", of=self.seen[id(value)][0])
+        elif isinstance(value, Tensor):
+            self.seen[id(value)] = name, value
+            self._save_tensor(name, value)
         elif isinstance(value, enum.Enum):
             self._note(name, "enum", of=_class_name(value), member=value.name)
         elif isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -88,9 +91,7 @@ class Saver:
             self._save_content(name, value)
 
     def _save_content(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor):
-            self._save_tensor(name, value)
-        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             self.snapshot.arrays[name] = value.copy()
             self._note(name, "array")
         elif isinstance(value, nn.Module):

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from rollcast_policy.devices import on_device
 
@@ -16,23 +14,25 @@ class Batch(SimpleNamespace):
     """Named arrays [B, ...], or lists of them such as `observations`. A loss gets them as tensors."""
 
     def __len__(self) -> int:
-        return next(
-            len(leaf) for leaf in self.leaves() if isinstance(leaf, np.ndarray | Tensor) and leaf.ndim
-        )
+        for value in vars(self).values():
+            if getattr(first := value[0] if type(value) is list else value, "ndim", 0):
+                return len(first)
+        return 0
 
     def to(self, device: torch.device) -> "Batch":
         """The same with tensors on `device`, where doubles are float32."""
         return self.with_leaves(on_device(self.leaves(), device))
 
-    def slices(self, count: int) -> list["Batch"]:
-        """Its rows in up to `count` batches."""
+    def slices(self, count: int) -> list["Slice"]:
+        """Its rows in up to `count` parts."""
+        leaves = self.leaves()
         if count == 1:
-            return [self]
-        rows, leaves = len(self), self.leaves()
+            return [Slice(self, leaves, 1.0)]
+        rows = len(self)
         count = min(count, rows)
         edges = [rows * number // count for number in range(count + 1)]
         return [
-            self.with_leaves(x[first:end] if getattr(x, "ndim", 0) else x for x in leaves)
+            Slice(self, [x[first:end] if getattr(x, "ndim", 0) else x for x in leaves], (end - first) / rows)
             for first, end in pairwise(edges)
         ]
 
@@ -48,3 +48,14 @@ class Batch(SimpleNamespace):
         rest = iter(leaves)
         fields = vars(self).items()
         return Batch(**{k: [next(rest) for _ in v] if type(v) is list else next(rest) for k, v in fields})
+
+
+class Slice(NamedTuple):
+    """Some rows of a minibatch. They are given their names only if Python is to look at them."""
+
+    form: Batch
+    leaves: list[Any]
+    share: float  # of the minibatch's rows
+
+    def batch(self) -> Batch:
+        return self.form.with_leaves(self.leaves)
