@@ -31,5 +31,5 @@ benchmark: .venv/.all
 	touch $@
 
 .venv/.all: .venv/.core
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[atari,mujoco,plot,onnx,mlflow,wandb,optuna,ray,sb3,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[atari,mujoco,plot,onnx,pettingzoo,mlflow,wandb,optuna,ray,sb3,dev]'
 	touch $@

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from rollcast.check import resolve_for_env
 from rollcast.given import name_env
 from rollcast.run_settings import gather_settings
 from rollcast_config.settings import validate
+from rollcast_env_server.games.game import Game
 from rollcast_env_server.making.batches import row_of
 from rollcast_env_server.making.build import Env, build_env
 from rollcast_env_server.making.generators import OwnStreams
@@ -24,8 +26,10 @@ from rollcast_policy.devices import to_tensor
 from rollcast_policy.networks.normaliser import Normaliser, RunningMoments
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_policy.saved import SavedPolicy
+from rollcast_policy.team import Team
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
+from rollcast_proto.games import MASK, STATE
 from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part
 from rollcast_proto.spaces import Array
 from rollcast_runtime.runfolder import RunFolder, replace_file
@@ -41,6 +45,13 @@ class Agent:
         self.module = self.policy = saved.policy.eval()
         self._origin = saved.origin
         self._unpack = ActionUnpacker(saved.spec)
+        self.policies: dict[str, Agent] = {}
+        """In a game, an agent for each policy, by the policy's name."""
+        self._by_name: dict[str, Agent] = {}
+        if isinstance(self.module, Team):
+            for role, member in zip(self.module.roles, self.module.members, strict=True):
+                self.policies[role.name] = own = Agent(replace(saved, spec=role.spec, policy=member))
+                self._by_name |= {seat.name: own for seat in role.seats}
         self.seed(None)
 
     @classmethod
@@ -63,32 +74,87 @@ class Agent:
     def seed(self, seed: int | None) -> None:
         """Seed the noise of `act(sample=True)`."""
         self._random = np.random.default_rng(seed)
+        for own in self.policies.values():
+            own._random = self._random
+
+    def of(self, agent: Any) -> "Agent":
+        """What acts for this one of a game's agents, or under this policy's name.
+
+        With one policy, the name may be None.
+        """
+        if agent is None and len(self.policies) < 2:
+            return next(iter(self.policies.values()), self)
+        if (found := (self.policies | self._by_name).get(str(agent))) is None:
+            known = (
+                f"Pass agent= one of {', '.join(self._by_name)}"
+                if self.policies
+                else "It is no game's, so leave that out"
+            )
+            raise UsageError(f"this policy cannot act for the agent {agent!r}. {known}.")
+        return found
 
     def act(
-        self, obs: Any, state: Array | None = None, mask: Any = None, *, sample: bool = False
+        self,
+        obs: Any,
+        state: Array | None = None,
+        mask: Any = None,
+        *,
+        sample: bool = False,
+        agent: Any = None,
     ) -> tuple[Any, Array | None]:
         """An action for `env.step`, and the state for the next call. Pass None at an episode's start.
 
-        `mask` is the env's action mask; without it every action is allowed.
+        `mask` is the env's action mask; without it every action is allowed. In a game, `obs` is that of
+        `agent`, and may hold the mask.
         """
+        if (own := self.of(agent)) is not self:
+            return own.act(obs, state, _mask_in(obs) if mask is None else mask, sample=sample)
         masks = None if mask is None else [mask]
         actions, after = self._decide(self._observations([obs], acting=True), state, masks, sample)
         return self._unpack(actions)[0], None if after is None else after[0]
 
     def act_batch(
-        self, obs: Any, state: Array | None = None, mask: Any = None, *, sample: bool = False
+        self,
+        obs: Any,
+        state: Array | None = None,
+        mask: Any = None,
+        *,
+        sample: bool = False,
+        agent: Any = None,
     ) -> tuple[Any, Array | None]:
         """`act` for B observations: a list of them, or arrays [B, ...] as a vector env gives them.
 
         The actions are as a vector env takes them. The state is [B, size]: zero a row at its episode's start.
         """
+        if (own := self.of(agent)) is not self:
+            masks = [_mask_in(row) for row in self._rows(obs)]
+            return own.act_batch(
+                obs, state, masks if mask is None and masks[0] is not None else mask, sample=sample
+            )
         actions, after = self._decide(self._observations(self._rows(obs), acting=True), state, mask, sample)
         return self._unpack.batch(actions), after
 
-    def value(self, obs: Any, state: Array | None = None) -> float:
-        """The critic's value, in the units trained on: scaled or clipped if the rewards were."""
+    def value(
+        self, obs: Any, state: Array | None = None, *, agent: Any = None, env_state: Any = None
+    ) -> float:
+        """The critic's value, in the units trained on: scaled or clipped if the rewards were.
+
+        A central critic needs `env_state` too.
+        """
+        own = self.of(agent)
+        observations = own._observations([obs], acting=False)
+        if (part := own.spec.observation[-1]).central:
+            try:
+                observations[-1] = to_tensor(
+                    pack_part(part, {STATE: env_state}).astype(part.wire_dtype)[None]
+                )
+            except ValueError:
+                raise UsageError(
+                    f"this critic is central, so pass env_state= of the shape {part.shape}: env.state(), "
+                    "or else every agent's observation, flattened and joined."
+                ) from None
         with torch.no_grad():
-            return self.module.value(self._observations([obs], acting=False), self._state(state, 1)).item()
+            return own.module.value(observations, own._state(state, 1)).item()
 
     def tensors(self, obs: Any) -> list[Tensor]:
         """B observations, as for `act_batch`, in the form that the methods of `module` take."""
@@ -143,7 +209,9 @@ class Agent:
         ]
         try:
             for part, array in zip(self.spec.observation, arrays, strict=True):
-                for place, row in enumerate(() if acting and self.config.policy.hides(part) else rows):
+                for place, row in enumerate(
+                    () if part.central or (acting and self.config.policy.hides(part)) else rows
+                ):
                     array[place] = pack_part(part, row, frames)
         except ValueError as error:
             raise UsageError(
@@ -170,6 +238,10 @@ class Agent:
         )
 
 
+def _mask_in(obs: Any) -> Any:
+    return obs.get(MASK) if isinstance(obs, Mapping) else None
+
+
 def read_policy(run: str | Path, at: str | int = "last") -> SavedPolicy:
     if Path(run).is_file():
         return SavedPolicy.read(Path(run))
@@ -186,9 +258,13 @@ def load(run: str | Path, at: str | int = "last") -> Agent:
     return Agent(read_policy(run, at))
 
 
-def make_env(run: str | Path, *, env: str | Callable[..., Any] | None = None, **kwargs: Any) -> Env:
-    """One env with the run's preprocessing. `env` swaps its id; `kwargs`, like `render_mode`, reach it."""
-    return env_for(read_policy(run).config, name_env(env), **kwargs)
+def make_env(run: str | Path, *, env: str | Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    """One env with the run's preprocessing, or for a game the PettingZoo env with the run's wrappers.
+
+    `env` swaps its id, and `kwargs`, such as `render_mode`, reach it.
+    """
+    made = env_for(read_policy(run).config, name_env(env), **kwargs)
+    return made.game if isinstance(made, Game) else made
 
 
 def env_for(

@@ -19,6 +19,7 @@ from gymnasium.wrappers import PassiveEnvChecker
 from rollcast.launch.parentage import die_with
 from rollcast_config.algorithms import BUILT_IN
 from rollcast_config.resolve import resolve
+from rollcast_config.roles import roles
 from rollcast_config.settings import validate
 from rollcast_env_server.envs.base import HEALTHY_STEPS
 from rollcast_env_server.envs.infos import InfoTracker
@@ -119,15 +120,14 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
     findings = Findings()
     findings.facts = {
         "env": config.env.id,
-        "observations": "; ".join(map(str, spec.observation)),
-        "actions": "; ".join(map(str, spec.action)) + (", masked" if spec.masked else ""),
+        **_spaces(config, spec),
         "preset": f"{family}{', with pictures' if config.convolves(spec) else ''}: {config.algo}, "
         f"{config.env.count} envs × {config.rollout.horizon} steps a horizon",
     }
     with contextlib.closing(build_env(config.env, config.atari)) as env:
         before_playing(findings)
         _play(env, config, spec, findings)
-        if not takes_options(type(simulator(env)).reset):
+        if not spec.agents and not takes_options(type(simulator(env)).reset):
             findings.warnings.append(
                 "the env's `reset` takes no `options`. Rollcast passes none, but other tools do: "
                 "write `def reset(self, *, seed=None, options=None)`."
@@ -138,13 +138,23 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
     return findings
 
 
+def _spaces(config: Config, spec: EnvSpec) -> dict[str, str]:
+    if not spec.agents:
+        actions = "; ".join(map(str, spec.action)) + (", masked" if spec.masked else "")
+        return {"observations": "; ".join(map(str, spec.observation)), "actions": actions}
+    facts = {"agents": f"{len(spec.agents)}, who act {'in turn' if spec.turns else 'together'}"}
+    for role in roles(config, spec):
+        facts[f"{role.name} "] = f"the policy of {', '.join(seat.name for seat in role.seats)}: {role.spec}"
+    return facts
+
+
 def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
     timed, steps, episodes = _Timed(env, config.env.info_keys), 0, 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with contextlib.suppress(AssertionError):  # Gymnasium's checker refuses some envs that train well
-                list(itertools.islice(play_randomly(PassiveEnvChecker(env), spec), 3))
+                list(itertools.islice(play_randomly(env if spec.agents else PassiveEnvChecker(env), spec), 3))
             deadline = time.monotonic() + _PLAY_SECONDS
             for arrays in itertools.islice(play_randomly(timed, spec), _PLAY_STEPS):
                 if not all(np.isfinite(array).all() for array in arrays):

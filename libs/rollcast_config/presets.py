@@ -18,6 +18,9 @@ LABELS = {
     "classic": "classic control",
     "mujoco": "MuJoCo",
     "atari": "Atari",
+    "together": "games in which all act at once",
+    "turns": "games of turns",
+    "board": "PettingZoo's classic games for two",
     "memory": "`policy.recurrent`",
     "own_network": "`policy.factory`",
 }
@@ -33,6 +36,12 @@ PRESETS: dict[str, Settings] = {
         "env": {"group_size": 4, "frame_stack": 4},
         "policy": {"normalize_pixels": True},
     },
+    "together": {"steps": 3_000_000, "env": {"count": 16, "group_size": 8}, "policy": {"hidden": [128, 128]}},
+    "turns": {"steps": 1_000_000, "env": {"count": 64, "group_size": 32}},
+    "board": {
+        "policy": {"hidden": [256, 256], "activation": "relu", "normalize_obs": False},
+        "selfplay": {"pool": 16},
+    },
     "memory": {"rollout": {"horizon": 32}},
     "own_network": {"policy": {"normalize_pixels": False}},
 }
@@ -42,9 +51,11 @@ def preset(asked: Config, spec: EnvSpec) -> Settings:
     """The defaults for this env, given the algorithm and the network that the user asked for."""
     applies = {
         "any": True,
-        "continuous": not spec.choices,
+        "continuous": not any(view.choices for view in spec.views),
         "pictures": asked.convolves(spec),
         spec.family: True,
+        "together": bool(spec.agents) and not spec.turns,
+        "turns": spec.turns,
         "memory": asked.policy.recurrent != "none",
         "own_network": bool(asked.policy.factory),
     }

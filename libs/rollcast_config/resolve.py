@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from rollcast_config.algorithms import algorithm_class
 from rollcast_config.presets import NEW_RUN, preset
+from rollcast_config.roles import check_agents
 from rollcast_config.settings import merge, validate, value_of
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
@@ -32,6 +33,8 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
     """Fill in the preset, and the keys whose defaults follow from others. The env uses these `generators`."""
     # Only a run's own config.toml has `extensions`. A key that such a file lacks is newer than its run.
     settings = merge({} if "extensions" in settings else NEW_RUN, settings)
+    acting = {"agents": {"acting": 1 if spec.turns else max(1, len(spec.agents))}}
+    settings = merge(settings, acting)
     base = merge(preset(validate(settings), spec), settings)
     draft = validate(base)
     group_size = settings.get("env", {}).get("group_size") or _default_group_size(draft, spec, cuda)
@@ -56,8 +59,14 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
     }
     config = validate(merge(base, derived, own, settings, {"env": {"group_size": group_size}}))
     _check_critic_only(config, spec)
+    check_agents(config, spec)
+    if spec.agents and not algorithm.trains_games:
+        raise UsageError(
+            f"{config.algo} cannot train several agents, which {config.env.id} has. Use --algo ppo."
+        )
     with users_code(f"{config.algo}'s check"):
-        algorithm.check(config, spec)
+        for view in spec.views:
+            algorithm.check(config, view)
     return config
 
 
@@ -76,7 +85,7 @@ def _default_group_size(config: Config, spec: EnvSpec, cuda: bool) -> int:
 
 def _products(config: Config, spec: EnvSpec) -> int:
     """About how many multiplications one row takes through one dense network."""
-    inputs = config.env.frame_stack * sum(sum(part.sizes) or part.size for part in spec.observation)
+    inputs = config.env.frame_stack * sum(sum(part.sizes) or part.size for part in spec.views[0].observation)
     memory = [] if config.policy.recurrent == "none" else [8 * config.policy.recurrent_size]
     return max(1, sum(a * b for a, b in pairwise([inputs, *config.policy.hidden, *memory])))
 
@@ -97,9 +106,10 @@ def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:
 
 
 def _check_critic_only(config: Config, spec: EnvSpec) -> None:
+    parts = [part for view in spec.views for part in view.observation if part.path and not part.central]
     for key in config.policy.critic_only:
-        if not any(part.path and part.is_under(key) for part in spec.observation):
-            names = ", ".join(part.name for part in spec.observation) or "none, since it is not a Dict"
+        if not any(part.is_under(key) for part in parts):
+            names = ", ".join(dict.fromkeys(part.name for part in parts)) or "none, since it is not a Dict"
             raise UsageError(f"policy.critic_only has {key!r}, but the observation's keys are: {names}.")
-    if all(map(config.policy.hides, spec.observation)):
+    if any(all(map(config.policy.hides, view.observation)) for view in spec.views):
         raise UsageError("policy.critic_only hides the whole observation from the actor. Leave it a key.")

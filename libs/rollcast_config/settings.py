@@ -47,7 +47,10 @@ def validate(settings: Mapping[str, Any]) -> Config:
     """A config with the tables of the built-in algorithms, and of the one that `settings` names."""
     model = config_model(settings.get("algo", "ppo"))
     try:
-        return model.model_validate(settings)
+        config = model.model_validate(settings)
+        if config.env.gives_state == config.policy.central_critic:
+            return config
+        return model.model_validate(merge(settings, {"env": {"gives_state": config.policy.central_critic}}))
     except ValidationError as error:
         keys = list(known_keys(model))
         problems: dict[str, str] = {}

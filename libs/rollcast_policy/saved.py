@@ -14,6 +14,7 @@ from rollcast_config.settings import merge, nested, validate, value_of
 from rollcast_config.timeline import Timeline, with_values
 from rollcast_policy.build import build_policy
 from rollcast_policy.policy import Policy
+from rollcast_policy.team import own_tensors
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
@@ -30,7 +31,7 @@ class SavedPolicy:
     policy: Policy
 
     def to_bytes(self) -> bytes:
-        tensors = {name: t.cpu().contiguous().clone() for name, t in self.policy.state_dict().items()}
+        tensors = {name: t.cpu().contiguous().clone() for name, t in own_tensors(self.policy).items()}
         metadata = {
             "format": str(FORMAT),
             "config": _portable(self.config).model_dump_json(),
@@ -93,6 +94,12 @@ def with_inherited_network(settings: Settings) -> Settings:
     if "init_from" not in settings:
         return settings
     source = read_source(settings["init_from"]).config
-    shaping: Any = {"algo": True, "policy": True, "env": {"frame_stack"}, "atari": {"size"}}
+    shaping: Any = {
+        "algo": True,
+        "policy": True,
+        "env": {"frame_stack"},
+        "atari": {"size"},
+        "agents": {"policies"},
+    }
     own = [nested(key, value_of(source, key)) for key in algorithm_class(source.algo).network_keys]
     return merge(source.model_dump(include=shaping, exclude_none=True), *own, settings)

@@ -40,19 +40,18 @@ class FlatWeights:
             return bool(np.isfinite(values.view(np.float32)).all())
         return all(tensor.isfinite().all() for tensor in self.named(values).values())
 
-    def mismatch(self, named: Mapping[str, Tensor]) -> str | None:
-        """How these tensors differ from the policy's in their names or shapes, if they do."""
-        for name in [*self.tensors, *named]:
-            ours, theirs = (
-                list(side[name].shape) if name in side else "absent" for side in (self.tensors, named)
-            )
-            if ours != theirs:
-                return f"its {name} is {theirs}, and this run's is {ours}"
-        return None
-
     def _split(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = zip(self.tensors.items(), flat.split(self._sizes), strict=True)
         return {name: piece.view(tensor.dtype).view(tensor.shape) for (name, tensor), piece in pieces}
+
+
+def mismatch(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> str | None:
+    """How their tensors differ from ours in names or shapes, if they do."""
+    for name in [*ours, *theirs]:
+        own, other = (list(side[name].shape) if name in side else "absent" for side in (ours, theirs))
+        if own != other:
+            return f"its {name} is {other}, and this run's is {own}"
+    return None
 
 
 def weights_sha256(values: Array) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 Hashes = dict[str, str]
 """By file, named from its module so that it is the same on every host."""
 
-_LIBRARIES = {"gymnasium", "ale_py", "envpool", "torch"}
+_LIBRARIES = {"gymnasium", "ale_py", "envpool", "pettingzoo", "mpe2", "torch"}
 """These are compared by their versions, or by what they compute."""
 ROLLCAST = {
     "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",

@@ -38,8 +38,8 @@ class Checks:
     def reply(self, reply: Reply) -> None:
         n = self._envs(reply.group)
         expect("actions", reply.actions, _F32, (n, self._spec.action_width))
-        expect("log_probs", reply.log_probs, _F32, (n,))
-        expect("values", reply.values, _F32, (n,))
+        expect("log_probs", reply.log_probs, _F32, (n, *self._spec.value_shape))
+        expect("values", reply.values, _F32, (n, *self._spec.value_shape))
         expect("state", reply.state, _F32, self._state_shape(n))
 
     def fragment(self, fragment: Fragment) -> None:
@@ -54,8 +54,8 @@ class Checks:
             raise ProtocolError("an inactive step has an end or a reward")
         expect("masks", fragment.masks, _BOOL, self._mask_shape(steps, n))
         expect("next_masks", fragment.next_masks, _BOOL, self._mask_shape(steps, n))
-        expect("log_probs", fragment.log_probs, _F32, (steps, n))
-        expect("values", fragment.values, _F32, (steps, n))
+        expect("log_probs", fragment.log_probs, _F32, (steps, n, *self._spec.value_shape))
+        expect("values", fragment.values, _F32, (steps, n, *self._spec.value_shape))
         expect("first_state", fragment.first_state, _F32, self._state_shape(n))
         expect("last_state", fragment.last_state, _F32, self._state_shape(n))
         expect("final_states", fragment.final_states, _F32, self._state_shape(finals))

@@ -98,6 +98,9 @@ class EnvConfig(Table):
     generators: Annotated[list[Literal["numpy", "python", "torch"]], Listed] = _key(
         [], "Global random generators of which each env gets its own stream. Unset, those that it uses."
     )
+    gives_state: bool = _key(
+        False, "It follows `policy.central_critic`: a game sends its state with each step."
+    )
     step_timeout: Positive = _key(60.0, "Seconds that one `step` or `reset` may take.")
     max_faults: Whole = _key(5, "Faults in a row, of one env or group, that the run survives.")
     replay: bool = _key(True, "Rebuild a lost group by replaying it. If false, it starts fresh episodes.")
@@ -154,6 +157,9 @@ class PolicyConfig(Table):
     convolve_floats: bool = _key(
         False, "Convolve Boxes of any range that have a picture's shape, such as depth."
     )
+    central_critic: bool = _key(
+        False, "In a game, the critic also sees `env.state()`, or else every agent's observation."
+    )
     factory: str | None = _key(None, "`module:function` or `file.py:function` that builds your encoder.")
 
     @property
@@ -162,7 +168,22 @@ class PolicyConfig(Table):
 
     def hides(self, part: Part) -> bool:
         """Whether this part of the observation is kept from the actor."""
-        return any(part.is_under(key) for key in self.critic_only)
+        return part.central or any(part.is_under(key) for key in self.critic_only)
+
+
+class AgentsConfig(Table):
+    policies: dict[str, str] = _key(
+        {},
+        'A policy\'s name for each agent, as in `{ "adversary_*" = "hunter" }`. '
+        "Unset, those with the same spaces share one.",
+    )
+    acting: Count = _key(1, "Written by Rollcast: the steps that one step of an env counts as.")
+
+
+class SelfPlayConfig(Table):
+    pool: Whole = _key(0, "The most past versions that are kept as opponents; 0 is no self-play.")
+    every_steps: Count = _key(20_000, "Steps between two versions that join the pool.")
+    latest_share: Fraction = _key(0.5, "The share of games in which the latest version plays both sides.")
 
 
 class EvalConfig(Table):
@@ -172,6 +193,9 @@ class EvalConfig(Table):
     max_steps: Count = _key(27_000, "The step cap that ends a stuck game, if the env has no time limit.")
     kwargs: Arguments = _key({}, "Laid over `env.kwargs` in evaluations.")
     wrappers: Wrappers | None = _key(None, "In place of `env.wrappers` in evaluations; `[]` is none.")
+    against: str | None = _key(
+        None, "In a game, who takes the other seats: `random`, or a run or a policy file."
+    )
     best_by: str = _key(
         "mean_return", "What chooses the `best` policy: this, or an info key. With a leading `-`, the lowest."
     )
@@ -222,6 +246,8 @@ class Config(Table):
     atari: AtariConfig = AtariConfig()
     rollout: RolloutConfig = RolloutConfig()
     policy: PolicyConfig = PolicyConfig()
+    agents: AgentsConfig = AgentsConfig()
+    selfplay: SelfPlayConfig = SelfPlayConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -234,7 +260,7 @@ class Config(Table):
 
     @cached_property
     def horizon_steps(self) -> int:
-        return self.env.count * self.rollout.horizon
+        return self.env.count * self.rollout.horizon * self.agents.acting
 
     @cached_property
     def horizons(self) -> int:
@@ -246,7 +272,8 @@ class Config(Table):
 
     def convolves(self, spec: EnvSpec) -> bool:
         floats = self.policy.convolve_floats and not self.policy.factory
-        return any(part.kind == "image" or (floats and part.picture_shape) for part in spec.observation)
+        parts = [part for view in spec.views for part in view.observation]
+        return any(part.kind == "image" or (floats and part.picture_shape) for part in parts)
 
     def group_envs(self, group: int) -> range:
         """The envs of a group. The last group may be smaller than the others."""

@@ -47,8 +47,8 @@ class Message(Record):
     """The life of the learner that this belongs to; 0 until a worker has heard from it."""
 
 
-FOR_ENV_SERVERS = {"seed", "steps", "env", "atari", "rollout"}
-_FOR_REPLICAS = FOR_ENV_SERVERS | {"algo", "policy", "inference"}
+FOR_ENV_SERVERS = {"seed", "steps", "env", "atari", "rollout", "agents"}
+_FOR_REPLICAS = FOR_ENV_SERVERS | {"algo", "policy", "inference", "selfplay"}
 
 
 def worker_settings(config: Config, replica: bool = False) -> Settings:
@@ -227,8 +227,8 @@ class Fragment(Message):
     masks: Array | None  # [T, n, options] bool
     next_masks: Array | None  # [T, n, options]: of the observation that each step led to, the true last too
     actions: Array  # [T, n, width] float32
-    log_probs: Array  # [T, n] float32
-    values: Array  # [T, n] float32
+    log_probs: Array  # [T, n] float32, or for a game [T, n, agents]
+    values: Array  # the same
     rewards: Array  # [T, n] float64, raw
     ends: Array  # [T, n] uint8
     active: Array  # [T, n] bool: false where the env took no action, as in a vector env's reset tick

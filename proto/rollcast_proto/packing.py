@@ -125,6 +125,16 @@ def _mask_leaves(mask: Any) -> list[Any]:
     return [mask]
 
 
+def uniform_actions(spec: EnvSpec, random: np.random.Generator, rows: int, masks: Array | None) -> Array:
+    """Actions [rows, width], each as likely as any other that is allowed."""
+    centre, reach = spec.action_span()
+    columns = [centre + reach * (2 * random.random((rows, spec.continuous), np.float32) - 1)]
+    if spec.choices:
+        scores = random.random((rows, sum(spec.choices))) + (0 if masks is None else masks)
+        columns += [options.argmax(1) for options in np.split(scores, np.cumsum(spec.choices)[:-1], 1)]
+    return np.column_stack(columns)
+
+
 class ActionUnpacker:
     """Turns wire actions [n, width] into n actions for `env.step`, each inside the space."""
 

@@ -12,6 +12,7 @@ class Purpose(IntEnum):
     EVALUATION = 4
     PROBE = 5
     GLOBALS = 6
+    OPPONENTS = 7
 
 
 def stream(seed: int, purpose: Purpose, index: int = 0, counter: int = 0) -> np.random.Generator:

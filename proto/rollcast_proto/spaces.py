@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Array = NDArray[Any]
-Family = Literal["classic", "mujoco", "atari", "other"]
+Family = Literal["classic", "mujoco", "atari", "board", "other"]
 Size = Annotated[int, Field(ge=1)]
 
 SMALLEST_PICTURE = 16
@@ -30,13 +30,14 @@ class Part(BaseModel):
 
     `vector` is a Box, `image` a Box that holds a picture, `choice` a Discrete or MultiDiscrete, and
     `bits` a MultiBinary. `shape` and `dtype` are the env's own; the wire's are derived from them.
+    `raw` is an array that is already as on the wire, which games use.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     path: tuple[str | int, ...] = ()
     nesting: tuple[Literal["dict", "tuple"], ...] = ()
-    kind: Literal["vector", "image", "choice", "bits"]
+    kind: Literal["vector", "image", "choice", "bits", "raw"]
     shape: tuple[Size, ...]
     dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")
     # Per element for an action's Box, with None for no bound; one value for a whole image.
@@ -46,6 +47,7 @@ class Part(BaseModel):
     sizes: tuple[Size, ...] = ()
     starts: tuple[int, ...] = ()
     channels_last: bool = False
+    central: bool = False  # a game's whole state, which only the critic sees
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -91,8 +93,8 @@ class Part(BaseModel):
 
     @cached_property
     def wire_dtype(self) -> np.dtype[Any]:
-        if self.kind == "choice":
-            return np.dtype(np.int64)
+        if self.kind in ("choice", "raw"):
+            return np.dtype(self.dtype if self.kind == "raw" else np.int64)
         compact = self.kind == "bits" or (self.kind == "image" and self.dtype == "uint8")
         return np.dtype(np.uint8 if compact else np.float32)
 
@@ -130,6 +132,20 @@ class EnvSpec(BaseModel):
     action: tuple[Part, ...] = Field(min_length=1)
     masked: bool = False
     sticky_actions: float = 0.0
+    # For a game of several agents, which travels as one env: see `rollcast_proto.games`.
+    agents: tuple[str, ...] = ()
+    kinds: tuple["Kind", ...] = ()
+    turns: bool = False
+
+    @cached_property
+    def views(self) -> tuple["EnvSpec", ...]:
+        """The spaces that policies are built for: the env's own, or those of each kind of agent."""
+        return tuple(kind.spec for kind in self.kinds) or (self,)
+
+    @cached_property
+    def value_shape(self) -> tuple[int, ...]:
+        """Of one env's log-probabilities, and of its values."""
+        return (len(self.agents),) if self.agents else ()
 
     @cached_property
     def continuous(self) -> int:
@@ -162,5 +178,16 @@ class EnvSpec(BaseModel):
         return ((high + low) / 2).astype(np.float32), ((high - low) / 2).astype(np.float32)
 
     def __str__(self) -> str:
+        if self.kinds:
+            return "; ".join(f"{', '.join(kind.agents)} with {kind.spec}" for kind in self.kinds)
         observation, action = (", ".join(map(str, parts)) for parts in (self.observation, self.action))
         return f"observations ({observation}), {'masked ' if self.masked else ''}actions ({action})"
+
+
+class Kind(BaseModel):
+    """The agents of a game that have the same spaces."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    agents: tuple[str, ...]
+    spec: EnvSpec

@@ -34,6 +34,9 @@ def evaluate(
             "--set", help="Another form of the env, such as env.kwargs.size=9.", metavar="KEY=VALUE"
         ),
     ] = None,
+    against: Annotated[
+        str | None, typer.Option(help="In a game, who takes the other seats.", metavar="random|RUN")
+    ] = None,
     video: Annotated[Path | None, typer.Option(help="Record the first episode as .mp4 or .gif.")] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
@@ -45,9 +48,10 @@ def evaluate(
     """Play a trained policy, and print its scores."""
     configure_logging("eval", log_format, log_level)
     if watch:
-        if video or env or assignments or at != "last":
+        if video or env or against or assignments or at != "last":
             raise UsageError(
-                "--watch plays every saved policy on the run's env: leave out --at, --env, --set and --video."
+                "--watch plays every saved policy as the run's `eval` table says, so leave out "
+                "--at, --env, --against, --set and --video."
             )
         from rollcast.results.watch import watch_run
 
@@ -57,7 +61,15 @@ def evaluate(
     result = reserve_stdout()
     settings = merge(*map(parse_assignment, assignments or ()))
     scores = play(
-        run, at=at, env=env, episodes=episodes, seed=seed, sample=sample, config=settings, video=video
+        run,
+        at=at,
+        env=env,
+        episodes=episodes,
+        seed=seed,
+        sample=sample,
+        against=against,
+        config=settings,
+        video=video,
     )
     print(json.dumps(scores.as_dict()) if as_json else scores, file=result)
 
@@ -166,12 +178,15 @@ def export(
     run: o.RunPath,
     onnx: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")],
     at: o.At = "last",
+    agent: Annotated[
+        str | None, typer.Option(help="In a game, this agent's policy. Unset, a file for each policy.")
+    ] = None,
 ) -> None:
     """Write the greedy policy as ONNX, once ONNX Runtime has been seen to agree with it."""
     from rollcast.results.export import export_onnx
 
     result = reserve_stdout()
-    print(export_onnx(run, onnx.absolute(), at), file=result)
+    print(export_onnx(run, onnx.absolute(), at, agent), file=result)
 
 
 def compare(

@@ -19,17 +19,18 @@ import torch
 from rollcast.agent import Agent, env_for, load
 from rollcast.given import with_names
 from rollcast.launch.parentage import die_with
+from rollcast.results.players import OUTCOMES, RANDOM, Solo, Table
 from rollcast_config.settings import check_settings, merge, validate
 from rollcast_env_server.envs.infos import InfoTracker, success_of
-from rollcast_env_server.making.atari import LIFE_LOST
+from rollcast_env_server.games.game import Game
 from rollcast_env_server.making.build import Env, build_env, time_limit
-from rollcast_env_server.making.describe import describe, mask_reader
+from rollcast_env_server.making.describe import describe
 from rollcast_env_server.making.generators import OwnStreams
 from rollcast_env_server.supervision.probing import first_reset
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import RollcastError, UsageError, printable
-from rollcast_proto.packing import pack_reward
 from rollcast_proto.seeding import Purpose, stream
+from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.crashes import BUILD_SECONDS
 
 log = structlog.get_logger()
@@ -67,6 +68,15 @@ class Scores:
         return {key: statistics.fmean(values) for key, values in numbers.items()}
 
     @property
+    def outcomes(self) -> dict[str, int]:
+        """Against an opponent, the counts of `wins`, `draws` and `losses`."""
+        return {
+            key: sum(info[key] for info in self.infos)
+            for key in OUTCOMES
+            if self.infos and key in self.infos[0]
+        }
+
+    @property
     def mean(self) -> float:
         return statistics.fmean(self.returns)
 
@@ -82,6 +92,7 @@ class Scores:
             "std_return": self.std,
             "dropped": len(self.faults),
             "info": self.info,
+            **self.outcomes,
         }
 
     def __str__(self) -> str:
@@ -112,26 +123,42 @@ class Match:
         wrappers = {} if form.wrappers is None else {"wrappers": form.wrappers}
         return validate(merge(saved, {"env": {"kwargs": form.kwargs, **wrappers}}, self.settings))
 
+    @cached_property
+    def opponent(self) -> Agent | str | None:
+        if (against := self.config.eval.against) is None:
+            return None
+        if not self.agent.spec.agents:
+            raise UsageError("--against is for games of several agents, and this run's env has one.")
+        if against == RANDOM:
+            return against
+        if _own_spaces((other := load(against)).spec) != _own_spaces(self.agent.spec):
+            raise UsageError(
+                f"{against} was trained on {other.spec}, which is another game. Choose a run of this one."
+            )
+        return other
+
     def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
         """Each episode has its own seed, and is played to its end."""
-        agent, read_mask = self.agent, mask_reader(env)
         cap = time_limit(env) or self.config.eval.max_steps
         best_by = self.config.eval.best_by.removeprefix("-")
         tracker = InfoTracker(list({*self.config.env.info_keys, best_by}))
         env_seed, noise_seed = stream(self.seed, Purpose.EVALUATION, episode).integers(2**31, size=2).tolist()
-        observation, info = env.reset(seed=env_seed)
-        agent.seed(noise_seed)
-        state, score, length, over = None, 0.0, 0, False
+        begun = env.reset(seed=env_seed)
+        self.agent.seed(noise_seed)
+        player: Solo | Table
+        if isinstance(env.unwrapped, Game):
+            player = Table(env, self.agent, self.opponent, episode, self.sample, noise_seed)
+        else:
+            player = Solo(env, self.agent, begun, self.sample)
+        length, over = 0, False
         while not over and length < cap:
             before_step()
-            mask = read_mask(info) if agent.spec.masked else None
-            action, state = agent.act(observation, state, mask, sample=self.sample)
-            observation, reward, terminated, truncated, info = env.step(action)
+            over, info = player.step()
             tracker.add(info)
-            if agent.spec.family == "atari" and info.get(LIFE_LOST):
-                state = None  # as in training
-            score, length, over = score + pack_reward(reward), length + 1, terminated or truncated
-        return Played(score, length, success_of(info) | dict(sorted(tracker.finish().items())))
+            length += 1
+        return Played(
+            player.score, length, success_of(info) | dict(sorted(tracker.finish().items())) | player.info
+        )
 
 
 def play_guarded(match: Match, episodes: int) -> Scores:
@@ -139,6 +166,7 @@ def play_guarded(match: Match, episodes: int) -> Scores:
 
     An episode in which the env raises, hangs or crashes is dropped and counted.
     """
+    match.opponent  # noqa: B018  (a mistake in it is the user's, and no fault of the env's)
     scores, context = Scores(), multiprocessing.get_context("fork")
     while (first := len(scores.returns) + len(scores.faults)) < episodes:
         results, sender = context.Pipe(duplex=False)
@@ -249,12 +277,15 @@ def evaluate(
     episodes: int | None = None,
     seed: int | None = None,
     sample: bool = False,
+    against: str | Path | None = None,
     config: Mapping[str, Any] | None = None,
     video: str | Path | None = None,
 ) -> Scores:
     """Play a trained policy, as `rollcast eval` does. `config` may set keys of `env`, `eval` and `atari`."""
     agent = load(run, at)
     settings = check_settings(with_names(merge(config or {}, {} if env is None else {"env": {"id": env}})))
+    if against is not None:
+        settings = merge(settings, {"eval": {"against": os.fspath(against)}})
     recording = None if video is None else Path(video).absolute()
     match = Match(agent, agent.config.seed if seed is None else seed, sample, settings, recording)
     scores = play_guarded(match, episodes or match.config.eval.episodes)
@@ -267,10 +298,15 @@ def evaluate(
     return scores
 
 
+def _own_spaces(spec: EnvSpec) -> Any:
+    """What must agree for a policy to act."""
+    return spec.agents, [([p for p in view.observation if not p.central], view.action) for view in spec.views]
+
+
 def _require_same_spaces(agent: Agent, config: Config) -> None:
     with contextlib.closing(build_env(config.env, config.atari)) as env:
         spec = describe(env, first_reset(env)[1])
-    if (spec.observation, spec.action) != (agent.spec.observation, agent.spec.action):
+    if _own_spaces(spec) != _own_spaces(agent.spec):
         raise UsageError(
             f"{config.env.id}, as it is evaluated, has {spec}, but the policy was trained on {agent.spec}. "
             "Choose an env and wrappers with the same spaces."

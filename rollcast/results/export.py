@@ -7,14 +7,14 @@ import logging
 import warnings
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast.agent import read_policy
+from rollcast.agent import Agent, load
 from rollcast_policy.compiler.graph import open_session
-from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_proto.spaces import Array, Part
 from rollcast_runtime.runfolder import replace_file
@@ -29,16 +29,16 @@ def _name(role: str, part: Part) -> str:
 class _Portable(nn.Module):
     """The policy, with the env server's conversions of observations and actions around it."""
 
-    def __init__(self, saved: SavedPolicy) -> None:
+    def __init__(self, saved: Agent) -> None:
         super().__init__()
-        self.policy = saved.policy
+        self.policy = saved.module
         self._spec = saved.spec
         self._frames = saved.config.env.frame_stack
         self._seen = [part for part in saved.spec.observation if not saved.config.policy.hides(part)]
         self.input_names = [_name("observation", part) for part in self._seen]
-        self.input_names += ["mask"] * saved.spec.masked + ["state"] * bool(saved.policy.state_size)
+        self.input_names += ["mask"] * saved.spec.masked + ["state"] * bool(saved.module.state_size)
         self.output_names = [_name("action", part) for part in saved.spec.action]
-        self.output_names += ["next_state"] * bool(saved.policy.state_size)
+        self.output_names += ["next_state"] * bool(saved.module.state_size)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, named = self._spec, dict(zip(self.input_names, inputs, strict=True))
@@ -99,13 +99,22 @@ class _Portable(nn.Module):
         return x.reshape(-1, *part.shape).to(getattr(torch, part.dtype))
 
 
-def export_onnx(run: Path, path: Path, at: str = "last") -> str:
-    """Write the file, and describe its inputs and outputs."""
+def export_onnx(run: Path, path: Path, at: str = "last", agent: str | None = None) -> str:
+    """Write the file, and describe its inputs and outputs. A game's policies are named in their files'."""
     try:
         import onnxscript  # noqa: F401
     except ImportError:
         raise missing_extra("rollcast export", "onnx") from None
-    saved = read_policy(run, at)
+    whole = load(run, at)
+    if agent is not None or len(whole.policies) < 2:
+        return _export(whole.of(agent), path)
+    files = {
+        path.with_stem(f"{path.stem}.{quote(name, safe='')}"): own for name, own in whole.policies.items()
+    }
+    return "\n".join(_export(own, file) for file, own in files.items())
+
+
+def _export(saved: Agent, path: Path) -> str:
     module, random = _Portable(saved).eval().requires_grad_(False), np.random.default_rng(0)
     model = _convert(module, [torch.from_numpy(array) for array in module.example(3, random)])
     about = {"env": saved.config.env.id, "steps": saved.steps, "frame_stack": saved.config.env.frame_stack}

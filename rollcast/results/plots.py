@@ -85,7 +85,12 @@ def _chosen(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
     found = list(dict.fromkeys(key for run in runs for key in run.curves))
     if unknown := [key for key in keys or () if key not in found]:
         raise UsageError(f"no run has numbers under {unknown[0]!r}. There are: {', '.join(found)}.")
-    info_keys = dict.fromkeys(key for run in runs for key in (*run.info_keys, SUCCESS) if key in run.curves)
+    usual = [
+        SUCCESS,
+        "elo",
+        *(key for key in found if key.endswith("/mean_return") and not key.startswith(EVALUATED)),
+    ]
+    info_keys = dict.fromkeys(key for run in runs for key in (*run.info_keys, *usual) if key in run.curves)
     return [key for key in keys or info_keys if key != "mean_return"]
 
 

@@ -130,7 +130,7 @@ def _scratch_state(
     """The earlier state under the later config, which knows of any extension between the two."""
     settings = merge(end.state.config.model_dump(), _SCRATCH_SETTINGS, {"env": {"accept_new_code": True}})
     chunks = start.state.chunks if start else []
-    for chunk in chunks:
+    for chunk in start.state.shared_files if start else ():
         (link := scratch / f"checkpoints/replay/{chunk.name}").parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(folder / f"checkpoints/replay/{chunk.name}")
     changes: dict[str, Any] = {
@@ -139,6 +139,7 @@ def _scratch_state(
         "version": start.state.version if start else 0,
         "log_sizes": {},
         "chunks": chunks,
+        "pool": list(start.state.pool) if start else [],
         "unanswered": None,
         "algorithm": start.state.algorithm if start else {},
         "format": (start or end).state.format,

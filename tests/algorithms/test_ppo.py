@@ -133,7 +133,7 @@ def test_the_env_gets_the_clipped_action_and_the_loss_the_raw_one(local):
 
 def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return(local):
     run = local("CartPole-v1", *TINY, "rollout.lag=1")  # so that two horizons need no update between them
-    scaler, running, seen = RewardScaler(4), np.zeros(4), []
+    scaler, running, seen = RewardScaler(), np.zeros(4), []
     for _ in range(2):
         horizon = Horizon(run.config, run.spec, run.collect())
         for rewards, ends in zip(horizon.rewards, horizon.ends, strict=True):

@@ -30,7 +30,7 @@ class UserEncoder(nn.Module):
         super().__init__()
         self._reference = str(config.policy.factory)
         self._seen = seen
-        self._names = [parts[place].name for place in seen] if parts[0].path else None
+        self._names = [parts[place].name or "observation" for place in seen] if parts[seen[-1]].path else None
         factory = load_object(self._reference, "policy.factory")
         try:
             module = factory(self._space(parts, shapes, config.policy.standard_pixels))

@@ -45,6 +45,9 @@ class PPO(Algorithm):
         "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
         "mujoco": {"ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97}},
         "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
+        "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.97}},
+        "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
+        "board": {"ppo": {"entropy_coef": 0.05, "normalize_reward": False}},
     }
     columns = (
         "policy_loss",
@@ -55,6 +58,7 @@ class PPO(Algorithm):
         "explained_variance",
         "lr",
     )
+    trains_games = True
     policy: ActorCritic
 
     @classmethod
@@ -89,7 +93,7 @@ class PPO(Algorithm):
     def setup(self) -> None:
         super().setup()
         self.optimiser = Optimiser(self.policy, epsilon=1e-5, adopts=True)
-        self.reward_scaler = RewardScaler(self.config.env.count)
+        self.reward_scaler = RewardScaler()
         self._anneals = self.config.ppo.anneal_lr and not isinstance(self.config.ppo.lr, Linear)
 
     def update(self, horizon: Horizon) -> None:
@@ -169,8 +173,8 @@ class PPO(Algorithm):
 class RewardScaler:
     """Divides rewards by the running deviation of the discounted return."""
 
-    def __init__(self, envs: int) -> None:
-        self.returns = np.zeros(envs)
+    def __init__(self) -> None:
+        self.returns = np.zeros(1)  # [N], from the first horizon on
         self.moments = RunningMoments()
 
     def scale(self, horizon: Horizon, gamma: float) -> Array:

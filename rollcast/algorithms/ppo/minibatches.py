@@ -112,7 +112,12 @@ class Minibatches:
         order = np.flatnonzero(valid)
         if random is not None and len(order):
             # The places of invalid steps go to the first of the others again, so that shapes never change.
-            order = np.resize(random.permutation(order), valid.size)
+            size = (
+                min(valid.size, -(-len(order) // self._size) * self._size)
+                if self._horizon.padded
+                else valid.size
+            )
+            order = np.resize(random.permutation(order), size)
         for first in range(0, len(order), self._size):
             rows = order[first : first + self._size]
             yield self._batch(rows, rows, self._columns_of(rows), None)
@@ -120,7 +125,7 @@ class Minibatches:
     def _of_sequences(self, random: np.random.Generator | None) -> Iterator["Sequences"]:
         steps, count = self._horizon.ends.shape
         order = np.arange(count) if random is None else random.permutation(count)
-        for first in range(0, count, size := self._size // steps):
+        for first in range(0, count, size := max(1, self._size // steps)):
             if self._horizon.valid[:, envs := order[first : first + size]].any():
                 yield Sequences(self, envs)
 

@@ -43,7 +43,7 @@ class Trunk(nn.Module):
 class ActorCritic(Policy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        shared = config.convolves(spec) and not config.policy.critic_only
+        shared = config.convolves(spec) and not (config.policy.critic_only or config.policy.central_critic)
         self._trunks = [Trunk(self, critic) for critic in ([False] if shared else [False, True])]
         self.trunks = nn.ModuleList(self._trunks)
         self.distribution = ActionDistribution(spec, config.policy.initial_std, config.policy.scale_actions)

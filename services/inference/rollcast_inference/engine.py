@@ -27,7 +27,9 @@ class Engine:
         """With two lanes, the default on CUDA, one batch is copied or sampled while another computes."""
         start.read_config()  # which says so if this release lacks a key
         self.config = config = validate(start.settings | start.tables)
-        self._policies = [build_policy(config, start.spec).eval() for _ in range(config.rollout.lag + 1)]
+        self._policies = [
+            build_policy(config, start.spec, opponents=True).eval() for _ in range(config.rollout.lag + 1)
+        ]
         self._draws = draws_for_itself(self._policies[0], "explore")
         self.slots = 1 if self._draws else config.inference.slots
         """Groups in one pass. A policy that draws its own random numbers is seeded for one at a time."""

@@ -14,8 +14,8 @@ from rollcast_policy.devices import to_tensor
 from rollcast_policy.policy import Policy
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_proto.messages import Reply, Request
+from rollcast_proto.packing import uniform_actions
 from rollcast_proto.seeding import Purpose, Streams, stream
-from rollcast_proto.spaces import Array, EnvSpec
 
 
 @torch.no_grad()
@@ -26,18 +26,11 @@ def _act(
     decision = policy.explore(observations, masks, state, noise)
     actions = decision.actions.float()
     zeros = actions.new_zeros(len(actions), 1)
-    columns = [actions, *(zeros if x is None else x[:, None] for x in (decision.log_probs, decision.values))]
+    columns = [
+        actions,
+        *(zeros if x is None else x.reshape(len(x), -1) for x in (decision.log_probs, decision.values)),
+    ]
     return [torch.cat(columns if decision.state is None else [*columns, decision.state], 1)]
-
-
-def _uniform_actions(spec: EnvSpec, random: np.random.Generator, rows: int, masks: Array | None) -> Array:
-    """Actions [rows, width], each as likely as any other that is allowed."""
-    centre, reach = spec.action_span()
-    columns = [centre + reach * (2 * random.random((rows, spec.continuous), np.float32) - 1)]
-    if spec.choices:
-        scores = random.random((rows, sum(spec.choices))) + (0 if masks is None else masks)
-        columns += [options.argmax(1) for options in np.split(scores, np.cumsum(spec.choices)[:-1], 1)]
-    return np.column_stack(columns)
 
 
 class Lane:
@@ -63,7 +56,13 @@ class Lane:
             *(np.zeros((rows, *part.stacked_shape(frames)), part.wire_dtype) for part in spec.observation),
         ]
         self._staged = [None if blank is None else self._stage(to_tensor(blank)) for blank in blanks]
-        self._landing = self._stage(torch.empty(rows, self._width + 2 + state_size))
+        agents = max(1, len(spec.agents))
+        self._log_probs = slice(self._width, self._width + agents) if spec.agents else self._width
+        self._values = (
+            slice(self._width + agents, self._width + 2 * agents) if spec.agents else self._width + 1
+        )
+        self._state = slice(self._width + 2 * agents, None)
+        self._landing = self._stage(torch.empty(rows, self._width + 2 * agents + state_size))
         self._noise, *self._views = (tensor.numpy() for tensor in self._staged if tensor is not None)
         self._results = self._landing.numpy()
         self._passes: dict[Policy, Callable[[], None]] = {}
@@ -108,16 +107,16 @@ class Lane:
             own = results[self._rows(request)]
             if request.step < self._warmup:
                 random = self._streams.at(request.group, request.step)
-                own[:, :width] = _uniform_actions(self._spec, random, len(own), request.masks)
+                own[:, :width] = uniform_actions(self._spec, random, len(own), request.masks)
             reply = Reply(
                 incarnation=request.incarnation,
                 group=request.group,
                 lease=request.lease,
                 step=request.step,
                 actions=own[:, :width],
-                log_probs=own[:, width],
-                values=own[:, width + 1],
-                state=None if request.state is None else own[:, width + 2 :],
+                log_probs=own[:, self._log_probs],
+                values=own[:, self._values],
+                state=None if request.state is None else own[:, self._state],
             )
             replies.append(reply)
         return replies

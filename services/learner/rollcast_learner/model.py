@@ -1,19 +1,27 @@
-"""All that an update changes, wholly or not at all: the policy, its statistics and the algorithm's state."""
+"""All that an update changes, wholly or not at all: the policies, their statistics and the algorithms."""
 
 import math
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 
+from rollcast_config.roles import Role, roles
 from rollcast_learner.algorithms.runner import Runner
 from rollcast_learner.algorithms.state import Snapshot
+from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.observations import ObservationStatistics
+from rollcast_learner.data.results import Results, RunningReturns
+from rollcast_learner.league import League
 from rollcast_learner.storage.arrays import Arrays, prefixed, within
+from rollcast_learner.storage.checkpoints import Checkpoints, PastVersion
 from rollcast_policy.build import build_policy
 from rollcast_policy.contract import check_policy
+from rollcast_policy.policy import Policy
 from rollcast_policy.saved import read_source
-from rollcast_policy.weights import FlatWeights
+from rollcast_policy.team import Team, members_of, own_tensors
+from rollcast_policy.weights import FlatWeights, mismatch
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.spaces import Array, EnvSpec
@@ -23,45 +31,102 @@ _MOST_KEPT_NAMES = 20_000
 """A larger state is not copied after every update, so a failure goes back to the last checkpoint."""
 
 
+class _Stateful(Protocol):
+    def state(self) -> Arrays: ...
+
+    def restore(self, state: Mapping[str, Array]) -> None: ...
+
+
+class Pupil:
+    """One policy, with the algorithm that trains it. An env with one agent has one."""
+
+    def __init__(
+        self, role: Role, policy: Policy, prefix: str, device: torch.device, steps: AgentSteps | None
+    ) -> None:
+        """`prefix` goes before its names in checkpoints and logs."""
+        self.role = role
+        self.prefix = prefix
+        self.steps = steps
+        self.statistics = ObservationStatistics(policy.config, role.spec, policy)
+        self.runner = Runner(policy.config, policy, device)
+
+    def update(self, horizon: Horizon, values: Mapping[str, float]) -> dict[str, float]:
+        own = horizon if self.steps is None else self.steps.split(horizon)
+        metrics = self.runner.update(own, values)
+        self.statistics.add(own)
+        return {self.prefix + name: value for name, value in metrics.items()}
+
+
 class Model:
-    def __init__(self, config: Config, spec: EnvSpec, device: torch.device, new: bool) -> None:
-        """Unless it is `new`, call `restore` next."""
+    def __init__(
+        self,
+        config: Config,
+        spec: EnvSpec,
+        device: torch.device,
+        new: bool,
+        pool: tuple[list[PastVersion], Checkpoints] | None = None,
+    ) -> None:
+        """Unless it is `new`, call `restore` next. Self-play needs a `pool`, and a place for its files."""
         self._config = config
-        self.policy = build_policy(config, spec, initialise=new)
-        check_policy(self.policy)
+        self.policy = build_policy(config, spec, initialise=new, opponents=True)
+        for member in members_of(self.policy):
+            check_policy(member)
         self.weights = FlatWeights(self.policy.to(device))
-        self._statistics = ObservationStatistics(config, spec, self.policy)
-        if new and config.init_from is not None:
-            self._start_from(config.init_from)
-        self.runner = Runner(config, self.policy, device)
+        seen_before = self._start_from(config.init_from) if new and config.init_from else None
+        self.pupils = self._make_pupils(spec, device)
+        self.runner = self.pupils[0].runner
+        self.columns = [
+            pupil.prefix + name for pupil in self.pupils for name in pupil.runner.algorithm.columns
+        ]
+        self._returns = RunningReturns(config.env.count, len(spec.agents)) if spec.agents else None
+        self._league = None
+        if isinstance(self.policy, Team) and config.selfplay.pool and pool:
+            self._league = League(config, self.policy, *pool)
+            if new:
+                self._league.begin()
+        for pupil in self.pupils if seen_before is not None else ():
+            pupil.statistics.adopt(seen_before or 0)
+
+        parts: dict[str, _Stateful | None] = {"returns": self._returns, "league": self._league}
+        for pupil in self.pupils:
+            parts |= {
+                f"{pupil.prefix}observations": pupil.statistics,
+                f"{pupil.prefix}open_steps": pupil.steps,
+            }
+        self._parts = {name: part for name, part in parts.items() if part is not None}
         self.version = 0
         self.versions = {0: self.weights.read()}
         """The weights that replicas may still need."""
         self.whole = True
         """False after a failed update that could not be undone."""
-        self._kept: Snapshot | None = self.runner.snapshot()
+        self._kept: Snapshot | None = self._snapshot()
 
     def update(self, horizon: Horizon, values: Mapping[str, float]) -> dict[str, float]:
         """Train on one horizon, add the next version, and give the metrics. If that fails, it is undone."""
-        statistics = self._statistics.state()
         try:
-            metrics = self.runner.update(horizon, values)
-            self._statistics.add(horizon)
+            metrics = {
+                name: value for pupil in self.pupils for name, value in pupil.update(horizon, values).items()
+            }
             weights = self.weights.read()
-            losses = [metrics[name] for name in self.runner.algorithm.columns if name in metrics]
+            losses = [metrics[name] for name in self.columns if name in metrics]
             if not (all(map(math.isfinite, losses)) and self.weights.are_finite(weights)):
                 raise RollcastError(
                     f"the loss is not finite in update {self.version + 1}, "
                     f"at {self.version * self._config.horizon_steps} steps. "
                     "Try a lower learning rate, or smaller rewards, in a new --out."
                 )
-            self._kept = self.runner.snapshot() if self._kept and _is_small(self._kept) else None
+            if self._returns is not None:
+                results = self._returns.add(horizon)
+                self._score_policies(horizon, results)
+                if self._league is not None:
+                    metrics |= self._league.advance(horizon, results)
+                    weights = self.weights.read()
+            self._kept = self._snapshot() if self._kept and _is_small(self._kept) else None
         except BaseException:
             self.whole = False
             self.weights.write(self.versions[self.version])
-            self._statistics.restore(statistics)
             if self._kept is not None:
-                self.runner.restore(self._kept)
+                self._restore(self._kept)
                 self.whole = True
             raise
         self.version += 1
@@ -73,13 +138,13 @@ class Model:
 
     def save(self) -> Snapshot:
         """The arrays are named as in a checkpoint."""
-        algorithm = self._kept or self.runner.snapshot()
-        arrays = prefixed("algorithm", algorithm.arrays) | prefixed("observations", self._statistics.state())
+        kept = self._kept or self._snapshot()
+        arrays = dict(kept.arrays)
         for version, values in self.versions.items():
             named = self.weights.named(values).items()
             numpy = {name: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for name, t in named}
             arrays |= prefixed(f"weights/{version}", numpy)
-        return Snapshot(arrays, algorithm.values)
+        return Snapshot(arrays, kept.values)
 
     def restore(self, saved: Snapshot, version: int) -> None:
         self.version = version
@@ -87,32 +152,66 @@ class Model:
         for kept in range(max(0, version - self._config.rollout.lag), version + 1):
             self.versions[kept] = self._joined(within(f"weights/{kept}", saved.arrays))
         self.weights.write(self.versions[version])
-        self._statistics.restore(within("observations", saved.arrays))
-        self.runner.restore(Snapshot(within("algorithm", saved.arrays), saved.values))
+        self._restore(saved)
 
     def keep(self) -> None:
         """Take the state as it is now for the one that a failed update goes back to."""
-        self._kept = self.runner.snapshot()
+        self._kept = self._snapshot()
+
+    def _make_pupils(self, spec: EnvSpec, device: torch.device) -> list[Pupil]:
+        listed, pupils, memory_column = roles(self._config, spec), [], 0
+        for role, policy in zip(listed, members_of(self.policy), strict=True):
+            steps = AgentSteps(spec, role, policy, memory_column) if role.seats else None
+            pupils.append(Pupil(role, policy, f"{role.name}/" if len(listed) > 1 else "", device, steps))
+            memory_column += len(role.seats) * policy.state_size
+        return pupils
+
+    def _score_policies(self, games: Horizon, results: Results) -> None:
+        """With several policies, each one's return goes into its games' infos, and so into the logs."""
+        if len(self.pupils) > 1:
+            games.infos = [dict(info) for info in games.infos or [{}] * len(results.returns)]
+            for pupil in self.pupils:
+                means = results.returns[:, [seat.number for seat in pupil.role.seats]].mean(1)
+                for info, mean in zip(games.infos, means.tolist(), strict=True):
+                    info[f"{pupil.prefix}mean_return"] = mean
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = Snapshot()
+        for name, part in self._parts.items():
+            snapshot.arrays |= prefixed(name, part.state())
+        for pupil in self.pupils:
+            own = pupil.runner.snapshot()
+            snapshot.arrays |= prefixed(f"{pupil.prefix}algorithm", own.arrays)
+            snapshot.values |= prefixed(f"{pupil.prefix}algorithm", own.values)
+        return snapshot
+
+    def _restore(self, saved: Snapshot) -> None:
+        for name, part in self._parts.items():
+            part.restore(within(name, saved.arrays))
+        for pupil in self.pupils:
+            name = f"{pupil.prefix}algorithm"
+            pupil.runner.restore(Snapshot(within(name, saved.arrays), within(name, saved.values)))
 
     def _joined(self, arrays: Arrays) -> Array:
         named = {name: torch.tensor(array) for name, array in arrays.items()}
-        if mismatch := self.weights.mismatch(named):
+        if difference := mismatch(self.weights.tensors, named):
             maker = self._config.policy.factory or self._config.algo
             raise UsageError(
-                f"{maker} now builds another network than the checkpoint's: {mismatch}. "
+                f"{maker} now builds another network than the checkpoint's: {difference}. "
                 "Undo that change, or use another --out."
             )
         return self.weights.join({name: named[name].to(t.dtype) for name, t in self.weights.tensors.items()})
 
-    def _start_from(self, run: str) -> None:
+    def _start_from(self, run: str) -> int:
+        """Gives the steps that its statistics stand for."""
         source = read_source(run)
-        if mismatch := self.weights.mismatch(source.policy.state_dict()):
+        if difference := mismatch(own_tensors(self.policy), source.policy.state_dict()):
             raise UsageError(
-                f"--init-from {run} has another network: {mismatch}. "
+                f"--init-from {run} has another network: {difference}. "
                 "Use the same algorithm, spaces and policy settings."
             )
-        self.policy.load_state_dict(source.policy.state_dict())
-        self._statistics.adopt(source.steps)
+        self.policy.load_state_dict(source.policy.state_dict(), strict=False)
+        return source.steps
 
 
 def _is_small(snapshot: Snapshot) -> bool:

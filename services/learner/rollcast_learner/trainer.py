@@ -73,7 +73,7 @@ class Trainer:
         self.timeline = Timeline(config, state.changes)
         if arrays is not None and not state.version and state.pedigree.forget_changed(sources.hashes()):
             arrays = None  # nothing has been trained yet, so mended code simply begins again
-        self.model = Model(config, spec, device, new=arrays is None)
+        self.model = Model(config, spec, device, arrays is None, (state.pool, self._checkpoints))
         self.policy = self.model.policy
         if not self.done and (
             refusal := state.pedigree.admit_code(sources.hashes(), config.env.accept_new_code)
@@ -192,7 +192,7 @@ class Trainer:
             **dict.fromkeys(TIME_COLUMNS, 0.0),
             **metrics,
         }
-        taken = {*row, *self.model.runner.algorithm.columns}
+        taken = {*row, *self.model.columns}
         return row | {f"info.{k}" if k in taken else k: mean for k, mean in self.tally.info_means().items()}
 
     def _answer(self, turn: Turn) -> None:
@@ -306,7 +306,7 @@ class Trainer:
         self._write_config()
         self._save_policy(folder.last_policy)
         cut_back(folder, state.steps, self._config.eval.best_by)
-        self._logs = RunLogs(folder, state, self.model.runner.algorithm.columns)
+        self._logs = RunLogs(folder, state, self.model.columns)
         (folder / "summary.json").unlink(missing_ok=True)
         return self._logs
 

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rollcast_env_server.games.game import Game, is_game
 from rollcast_env_server.making.atari import AtariGame, AtariGames, is_raw_atari
 from rollcast_env_server.making.batches import Batch, FromTorch, OneEnv, SeededPool, VectorEnv, is_pool
 from rollcast_env_server.making.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
@@ -45,6 +46,8 @@ def build_env(
 
 def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
     env = checked_call(factory, untagged(config.kwargs), "the env factory") if factory else make_one(config)
+    if is_game(env):
+        return Game(_wrap(env, config), config)
     if isinstance(env, gym.vector.VectorEnv):
         raise UsageError(
             f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
@@ -147,6 +150,8 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
 def simulator(env: Env) -> Any:
     """The object that does the simulating, under every wrapper and adapter."""
     inner: Any = env.unwrapped
+    if isinstance(inner, Game):
+        return inner.game.unwrapped
     if isinstance(inner, OneEnv):
         inner = inner.batch.env.unwrapped
         return inner.envs[0].unwrapped if isinstance(inner, gym.vector.SyncVectorEnv) else inner
@@ -166,6 +171,8 @@ def set_attribute(env: Any, name: str, value: Any) -> bool:
     layers = [env]
     while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
         layers.append(layers[-1].env)
+    if isinstance(layers[-1], Game):
+        layers += [layers[-1].game, layers[-1].game.unwrapped]
     if isinstance(layers[-1], gym.vector.SyncVectorEnv) and not hasattr(layers[-1], name):
         return all(set_attribute(inner, name, value) for inner in layers[-1].envs)
     owner = next((layer for layer in reversed(layers) if hasattr(layer, name)), None)

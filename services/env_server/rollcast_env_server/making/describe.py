@@ -1,27 +1,27 @@
 """From a live env's Gymnasium spaces to the `EnvSpec` that the other services work with."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
-
+from rollcast_env_server.games.game import Game
 from rollcast_env_server.making.atari import AtariGame, AtariGames
 from rollcast_env_server.making.build import Env, find_wrapper, simulator
-from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Array, EnvSpec, Family, Part, picture_layout
+from rollcast_env_server.spaces import parts_of
+from rollcast_proto.spaces import EnvSpec, Family
 
 MaskReader = Callable[[dict[Any, Any]], Any]
 
 
 def describe(env: Env, first_info: dict[Any, Any]) -> EnvSpec:
     """`first_info` is from a `reset`, and tells whether the env gives masks."""
-    action = tuple(_parts(env.action_space, "action", (), ()))
+    if isinstance(env.unwrapped, Game):
+        return env.unwrapped.wire_spec
+    action = parts_of(env.action_space, "action")
     game = find_wrapper(env, (AtariGame, AtariGames))
     has_masks = "action_mask" in first_info or env.has_wrapper_attr("action_masks")
     return EnvSpec(
         family="atari" if game else _family(env),
-        observation=tuple(_parts(env.observation_space, "observation", (), ())),
+        observation=parts_of(env.observation_space, "observation"),
         action=action,
         masked=has_masks and any(part.discrete for part in action),
         sticky_actions=game.sticky_actions if game else 0.0,
@@ -46,52 +46,3 @@ def _family(env: Env) -> Family:
         return "mujoco"
     classic = "gymnasium.envs.classic_control" in modules or "envpool.classic_control" in modules
     return "classic" if classic else "other"
-
-
-def _parts(
-    space: spaces.Space[Any], role: str, path: tuple[Any, ...], nesting: tuple[Any, ...]
-) -> Iterator[Part]:
-    where: dict[str, Any] = {"path": path, "nesting": nesting}
-    if isinstance(space, spaces.Dict) and space.spaces:
-        for key in sorted(space.spaces, key=str):  # so that the order of a user's keys changes nothing
-            yield from _parts(space[key], role, (*path, key), (*nesting, "dict"))
-    elif isinstance(space, spaces.Tuple) and space.spaces:
-        for index, inner in enumerate(space.spaces):
-            yield from _parts(inner, role, (*path, index), (*nesting, "tuple"))
-    elif isinstance(space, spaces.Box) and space.low.size:
-        yield Part(**where, shape=space.shape, dtype=space.dtype.name, **_box(space, role))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        shape, dtype, starts = space.shape or (), str(space.dtype), np.ravel(space.start).tolist()
-        yield Part(**where, kind="choice", shape=shape, dtype=dtype, sizes=sizes, starts=starts)
-    elif isinstance(space, spaces.MultiBinary):
-        size = int(np.prod(space.shape))
-        yield Part(
-            **where, kind="bits", shape=space.shape, dtype="int8", sizes=(2,) * size, starts=(0,) * size
-        )
-    else:
-        entry = f" at {'.'.join(map(str, path))!r}" if path else ""
-        fixes = {
-            "observation": "Drop it with gymnasium.wrappers:FilterObservation, or turn it into arrays of a "
-            "fixed size with gymnasium.wrappers:TransformObservation.",
-            "action": "Map a Box or a discrete space onto it with gymnasium.wrappers:TransformAction.",
-        }
-        raise UsageError(
-            f"the {role} space has a {type(space).__name__}{entry}, which Rollcast cannot train on. "
-            + fixes[role]
-        )
-
-
-def _box(space: spaces.Box, role: str) -> dict[str, Any]:
-    if role == "action":
-        return {"kind": "vector", "low": _bounds(space.low), "high": _bounds(space.high)}
-    top = float(space.high.max())
-    pixel_range = space.low.min() == 0 and (top == 255 or (top == 1 and space.dtype.kind == "f"))
-    if pixel_range and (layout := picture_layout(space.shape)):
-        return {"kind": "image", "high": (top,), "channels_last": layout[2]}
-    return {"kind": "vector"}
-
-
-def _bounds(values: Array) -> list[float | None]:
-    # Envs write "unbounded" as the largest float about as often as they write infinity.
-    return [float(value) if abs(value) < 1e37 else None for value in values.astype(float).flat]

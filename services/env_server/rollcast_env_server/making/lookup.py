@@ -1,6 +1,7 @@
 """From an env's name to the object that it makes: by a factory, or by Gymnasium's registry."""
 
 import contextlib
+import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -53,6 +54,10 @@ def find_env(reference: str) -> tuple[Callable[..., Any] | None, str]:
     if source == SCRIPT:
         return load_object(reference, "the env"), name
     if source:
+        if source.startswith(("pettingzoo.", "mpe2.")) and not importlib.util.find_spec(
+            source.partition(".")[0]
+        ):
+            raise missing_extra(reference, "pettingzoo")
         module = load_module(source)
         if callable(factory := getattr(module, name, None)):
             return factory, name

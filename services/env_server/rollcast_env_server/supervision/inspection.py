@@ -159,6 +159,7 @@ def _format_1_hash(config: EnvConfig, env: Env) -> str:
 
 def library_versions(spec: EnvSpec) -> dict[str, str]:
     names = ["gymnasium", *{"atari": ["ale-py"], "mujoco": ["mujoco"]}.get(spec.family, [])]
+    names += [name for name in ("pettingzoo", "mpe2") if spec.agents and name in sys.modules]
     versions = {}
     for name in [*names, *(["envpool"] if "envpool" in sys.modules else [])]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # EnvPool brings its own MuJoCo

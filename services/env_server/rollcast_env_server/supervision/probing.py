@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rollcast_env_server.games.game import Game
 from rollcast_env_server.making.build import OLD_API, Env
 from rollcast_env_server.making.describe import mask_reader
 from rollcast_proto.errors import UsageError
@@ -42,6 +43,11 @@ def random_action(spec: EnvSpec, random: np.random.Generator, allowed: Any) -> A
     return np.array([*random.standard_normal(spec.continuous), *map(np.argmax, options)], np.float32)
 
 
+def random_move(game: Game, agent: Any, random: np.random.Generator) -> Array:
+    mask = game.mask(agent)
+    return random_action(game.seats[agent].spec, random, 1 if mask is None else mask)
+
+
 def play_randomly(
     env: Env, spec: EnvSpec, begun: tuple[Any, dict[Any, Any]] | None = None
 ) -> Iterator[list[Array]]:
@@ -56,7 +62,12 @@ def play_randomly(
         yield [*(pack_part(part, observation) for part in spec.observation), outcome]
         if outcome[1:].any():
             observation, info = env.reset()
-        action = random_action(spec, random, pack_mask(spec, read_mask(info)) if spec.masked else 1)
+        if isinstance(game := env.unwrapped, Game):
+            action = np.zeros(spec.action_width, np.float32)
+            for agent in game.moment.acting:
+                action[game.seats[agent].columns] = random_move(game, agent, random)
+        else:
+            action = random_action(spec, random, pack_mask(spec, read_mask(info)) if spec.masked else 1)
         try:
             observation, reward, terminated, truncated, info = env.step(unpack(action[None])[0])
         except ValueError as error:

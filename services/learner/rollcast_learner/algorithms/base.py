@@ -67,6 +67,9 @@ class Algorithm(ABC):
     """Logged names that have a column from the start, and end the run if they are not finite."""
     network_keys: ClassVar[tuple[str, ...]] = ()
     """Its own settings that shape the policy, which `--init-from` therefore inherits."""
+    trains_games: ClassVar[bool] = False
+    """Whether it can train a game's agents. There is then one of it for each policy, and a horizon's N
+    columns are that policy's agents in every env. Each holds the agent's own steps, and then padding."""
     transient: ClassVar[tuple[str, ...]] = ()
     """Attributes that are not checkpointed, since `setup` makes them and training does not need them."""
 

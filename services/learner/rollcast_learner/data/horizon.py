@@ -25,6 +25,9 @@ class Horizon:
     acted on, and `reached[t, n]` those of the one it led to, which at an episode's end is the true last.
     """
 
+    padded = False
+    """Whether many of its steps may be invalid, as in a game."""
+
     def __init__(self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment]) -> None:
         self.number = fragments[0].horizon
         self.masks: Array | None = _joined(fragments, "masks", 1)
@@ -35,6 +38,7 @@ class Horizon:
         self.ends: Array = _joined(fragments, "ends", 1)
         self.active: Array = _joined(fragments, "active", 1)
         self.first_state: Array | None = _joined(fragments, "first_state", 0)
+        self.last_state: Array | None = _joined(fragments, "last_state", 0)
 
         self.raw_rewards: Array = _joined(fragments, "rewards", 1)
         """The env's own, which make the scores."""

@@ -1,23 +1,24 @@
 """The names of a checkpoint's arrays, which are paths such as `weights/12/actor.bias`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rollcast_proto.messages import RestartPoint
 from rollcast_proto.spaces import Array
 
+T = TypeVar("T")
 Arrays = dict[str, Array]
 Points = list[RestartPoint | None]
 """By group."""
 
 
-def prefixed(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+def prefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def within(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+def within(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}/")}
 
 

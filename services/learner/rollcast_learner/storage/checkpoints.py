@@ -2,7 +2,7 @@
 
 checkpoints/step-000000102400/state.json           the format, a digest, and `RunState`
 checkpoints/step-000000102400/arrays.safetensors   every array, by name
-checkpoints/replay/<first>-<end>-<hash>.safetensors   replay rows, shared between checkpoints
+checkpoints/replay/<first>-<end>-<hash>.safetensors   replay rows or past versions, which checkpoints share
 """
 
 import hashlib
@@ -52,6 +52,12 @@ class Chunk(BaseModel):
         return f"{self.first:012d}-{self.end:012d}-{self.sha256[:12]}.safetensors"
 
 
+class PastVersion(Chunk):
+    """A file with the weights of version `first`, for self-play."""
+
+    rating: float
+
+
 class RunState(BaseModel):
     config: SerializeAsAny[Config]
     pedigree: Pedigree
@@ -65,6 +71,7 @@ class RunState(BaseModel):
     timed_seconds: float = 0.0
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
+    pool: list[PastVersion] = []
     algorithm: dict[str, Any] = {}  # what its state holds besides arrays
     changes: list[Change] = []
     asked_changes: dict[str, Any] = {}  # the last `--change` flags, so that a restart does not repeat them
@@ -72,6 +79,10 @@ class RunState(BaseModel):
     unanswered: Turn | None = None  # a callback failed after the last update, so it must be called again
     format: int = Field(default=FORMAT, exclude=True)  # of the checkpoint that this was read from
     has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
+
+    @property
+    def shared_files(self) -> list[Chunk]:
+        return [*self.chunks, *self.pool]
 
     @property
     def steps(self) -> int:
@@ -175,7 +186,7 @@ class Checkpoints:
         also_look_in(Path(saved["origin"]))
         state = RunState.model_validate(saved | {"config": validate(saved["config"]), "format": formats[0]})
         checkpoint = Checkpoint(state, safetensors.numpy.load(data))
-        if damaged := [chunk for chunk in checkpoint.state.chunks if not self._is_sound(chunk)]:
+        if damaged := [chunk for chunk in checkpoint.state.shared_files if not self._is_sound(chunk)]:
             raise DamagedChunks(checkpoint, damaged)
         return checkpoint
 
@@ -190,7 +201,7 @@ class Checkpoints:
     def adopt(self, checkpoint: Checkpoint, source: "Checkpoints") -> None:
         """Copy another run's checkpoint here, with its state as it is now."""
         self._folder.mkdir(exist_ok=True)
-        for chunk in checkpoint.state.chunks:
+        for chunk in checkpoint.state.shared_files:
             self._replay.mkdir(exist_ok=True)
             replace_file(self._replay / chunk.name, (source._replay / chunk.name).read_bytes())
         self._put(checkpoint.state, checkpoint.arrays, checkpoint.state.format)
@@ -211,6 +222,16 @@ class Checkpoints:
             shutil.rmtree(draft, ignore_errors=True)
             raise
         sync_folder(self._folder)
+
+    def shelve(self, version: int, data: bytes) -> Chunk:
+        """Keep a file for as long as a checkpoint's `pool` names it."""
+        chunk = Chunk(first=version, end=version, sha256=_sha256(data))
+        self._replay.mkdir(parents=True, exist_ok=True)
+        replace_file(self._replay / chunk.name, data)
+        return chunk
+
+    def fetch(self, chunk: Chunk) -> bytes:
+        return (self._replay / chunk.name).read_bytes()
 
     def fill(self, buffer: ReplayBuffer, state: RunState) -> None:
         assert state.pedigree.spec is not None
@@ -259,7 +280,8 @@ class Checkpoints:
         ours, needed = self._run.checkpoints(), set()
         for file in self._folder.glob("*/state.json"):
             try:
-                needed |= {Chunk(**chunk).name for chunk in read_json(file)["state"]["chunks"]}
+                saved = read_json(file)["state"]
+                needed |= {Chunk(**chunk).name for chunk in (*saved["chunks"], *saved.get("pool", ()))}
             except (TypeError, KeyError, ValueError):
                 if file.parent in ours:
                     return  # a damaged checkpoint's needs are unknown until it has been pruned itself
@@ -271,7 +293,9 @@ class Checkpoints:
 def _without_damage(damage: DamagedChunks) -> Checkpoint:
     state = damage.checkpoint.state
     rows = sum(chunk.end - chunk.first for chunk in damage.chunks)
-    state.pedigree.note(f"{rows} transitions of the replay buffer were damaged on disk, and left out")
+    lost = f"{rows} transitions of the replay buffer" if rows else "past versions of the pool"
+    state.pedigree.note(f"{lost} were damaged on disk, and left out")
+    state.pool = [past for past in state.pool if past not in damage.chunks]
     state.chunks = [chunk for chunk in state.chunks if chunk not in damage.chunks]
     state.has_gaps = True
     return damage.checkpoint

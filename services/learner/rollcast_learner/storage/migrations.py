@@ -28,7 +28,7 @@ def name_tensors(old: Mapping[str, Array], fresh: Snapshot, policy: nn.Module) -
 
     algorithm, saved = within("algorithm", fresh.arrays), within("algorithm", old)
     for place, name in _places(list(algorithm), saved, policy):
-        algorithm[name] = saved[place].reshape(algorithm[name].shape)
+        algorithm[name] = saved[place] if place in _RENAMED else saved[place].reshape(algorithm[name].shape)
     return Snapshot(arrays | prefixed("algorithm", algorithm), fresh.values)
 
 

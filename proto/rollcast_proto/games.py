@@ -1,0 +1,85 @@
+"""A game of several agents travels as one env, so that seeds, replays and batches need not know of agents.
+
+Its observation is a tuple of arrays. For each kind of agent it has [agents, ...] for each of their parts,
+and then their masks if they have any. The game's state follows if a critic is to see it, and last comes
+the status [agents, 4]. Its action is each agent's wire action in turn, and then two columns for self-play:
+the side that a past version plays, or -1, and that version's slot. Its reward is the mean over agents.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from rollcast_proto.spaces import EnvSpec, Family, Kind, Part
+
+ACTS, FIRST, REWARD, END = range(4)
+"""An agent's status: whether it acts now, whether for the first time since it joined, its reward in the
+step that led here, and the `End` that it met in that step. One that has just ended shows its last
+observation, and the other observations of agents who do not act mean nothing."""
+
+MASK = "action_mask"
+"""The key of an agent's mask, in its observation or its info."""
+STATE = "env_state"
+"""The key of the game's state among an agent's parts."""
+
+SIDE, SLOT = -2, -1
+NOBODY = -1
+
+
+def game_spec(family: Family, agents: Sequence[str], kinds: Sequence[Kind], turns: bool) -> EnvSpec:
+    arrays: list[tuple[tuple[int, ...], Any]] = []
+    for kind in kinds:
+        count, spec = len(kind.agents), kind.spec
+        arrays += [
+            ((count, *part.wire_shape), part.wire_dtype) for part in spec.observation if not part.central
+        ]
+        arrays += [((count, sum(spec.choices)), "bool")] if spec.masked else []
+    arrays += [(part.wire_shape, part.wire_dtype) for part in kinds[0].spec.observation if part.central]
+    arrays.append(((len(agents), 4), "float32"))
+    width = sum(len(kind.agents) * kind.spec.action_width for kind in kinds) + 2
+    return EnvSpec(
+        family=family,
+        observation=tuple(
+            Part(path=(place,), nesting=("tuple",), kind="raw", shape=shape, dtype=str(dtype))
+            for place, (shape, dtype) in enumerate(arrays)
+        ),
+        action=(
+            Part(kind="vector", shape=(width,), dtype="float32", low=(None,) * width, high=(None,) * width),
+        ),
+        agents=tuple(agents),
+        kinds=tuple(kinds),
+        turns=turns,
+    )
+
+
+class Seat:
+    """Where one agent's things are among the game's."""
+
+    def __init__(self, game: EnvSpec, name: str) -> None:
+        self.name = name
+        self.number = game.agents.index(name)
+        widths = {agent: kind.spec.action_width for kind in game.kinds for agent in kind.agents}
+        ends = list(accumulate(widths[agent] for agent in game.agents))
+        self.columns = slice(ends[self.number] - widths[name], ends[self.number])
+        first = 0
+        for kind in game.kinds:
+            own = sum(not part.central for part in kind.spec.observation)
+            if name in kind.agents:
+                self.spec = kind.spec
+                self.row = kind.agents.index(name)
+                self.arrays = range(first, first + own)
+                self.mask_array = first + own if kind.spec.masked else None
+            first += own + kind.spec.masked
+        self.state_arrays = range(first, len(game.observation) - 1)
+
+
+def team_of(agent: str) -> str:
+    """`adversary_2` is of the team `adversary`."""
+    return re.sub(r"[_ -]?\d+$", "", agent) or "agent"
+
+
+def two_sides(game: EnvSpec) -> list[int] | None:
+    """Each agent's side, 0 or 1, if there are two agents or two teams."""
+    names = list(game.agents) if len(game.agents) == 2 else list(map(team_of, game.agents))
+    return [int(name != names[0]) for name in names] if len(set(names)) == 2 else None

@@ -1,0 +1,183 @@
+"""A PettingZoo env as one Gymnasium env, in the form that `rollcast_proto.games` describes."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
+from rollcast_env_server.games.spaces import describe_game
+from rollcast_proto.config import EnvConfig
+from rollcast_proto.errors import UsageError
+from rollcast_proto.games import ACTS, END, FIRST, MASK, REWARD, STATE, Seat
+from rollcast_proto.messages import End
+from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask, pack_part, pack_reward
+from rollcast_proto.spaces import Array
+
+
+def is_game(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")
+    return pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
+
+
+class Game(gym.Env[Any, Any]):
+    """Its observations are reused. `moment` has what the agents see, in the game's own form."""
+
+    def __init__(self, game: Any, config: EnvConfig) -> None:
+        if config.frame_stack > 1 or config.add_timestep:
+            raise UsageError(
+                "env.frame_stack and env.add_timestep do not work with several agents. "
+                "Use policy.recurrent, or a PettingZoo wrapper in env.wrappers."
+            )
+        if not getattr(game, "possible_agents", None):
+            raise UsageError("the env must list every agent that can ever join in `possible_agents`.")
+        self.game = game
+        self.metadata = getattr(game, "metadata", {})
+        self.render_mode = getattr(game, "render_mode", None)
+        self._limit = config.max_episode_steps
+        self._driver = InTurn(game) if isinstance(game, sys.modules["pettingzoo"].AECEnv) else Together(game)
+        self.moment = self._driver.reset(seed=0)  # only a reset shows whether the infos have masks
+        self._has_state = config.gives_state and _has_state(game)
+        state = self._state() if config.gives_state else None
+        self.wire_spec = spec = describe_game(game, self.moment, self._driver.turns, state)
+        self.seats = {agent: Seat(spec, str(agent)) for agent in game.possible_agents}
+        self._unpackers = {agent: ActionUnpacker(seat.spec) for agent, seat in self.seats.items()}
+        self._arrays = tuple(np.zeros(part.shape, part.dtype) for part in spec.observation)
+        self.observation_space = spaces.Tuple(
+            spaces.Box(-np.inf, np.inf, part.shape) for part in spec.observation
+        )
+        self.action_space = spaces.Box(-np.inf, np.inf, spec.action[0].shape)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Every game gets a seed, since many do not keep their generator from one reset to the next."""
+        super().reset(seed=seed)
+        self._steps = 0
+        self._playing: set[Any] = set()  # those who have acted, and have not ended
+        for array in self._arrays:
+            array.fill(array.dtype == bool)
+        self._show(self._driver.reset(int(self.np_random.integers(2**31))))
+        if not self.moment.acting:
+            raise UsageError(
+                "the env breaks PettingZoo's contract: after `reset`, `env.agents` must not be empty."
+            )
+        return self._arrays, self._info()
+
+    def step(self, action: Array | Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """`action` is the game's wire action, or has one in the env's own form for each agent who acts."""
+        actions = (
+            action
+            if isinstance(action, Mapping)
+            else {
+                agent: self.unpack(agent, action[self.seats[agent].columns]) for agent in self.moment.acting
+            }
+        )
+        self._playing.update(actions)
+        self._steps += 1
+        moment = self._driver.step(actions)
+        if moment.acting and self._steps == self._limit:
+            cut = self._playing - moment.ended.keys()
+            moment.ended |= {agent: (End.TRUNCATED, self._driver.observe(agent)) for agent in cut}
+            moment.acting = {}
+        self._playing -= moment.ended.keys()
+        self._show(moment)
+        over = not moment.acting
+        truncated = over and any(end is End.TRUNCATED for end, _ in moment.ended.values())
+        return (
+            self._arrays,
+            float(self.rewards.mean(dtype=float)),
+            over and not truncated,
+            truncated,
+            self._info(),
+        )
+
+    @property
+    def rewards(self) -> Array:
+        """[agents], in the last step."""
+        return self._arrays[-1][:, REWARD]
+
+    def mask(self, agent: Any) -> Array | None:
+        seat = self.seats[agent]
+        return None if seat.mask_array is None else self._arrays[seat.mask_array][seat.row]
+
+    def unpack(self, agent: Any, wire_action: Array) -> Any:
+        return self._unpackers[agent](wire_action[None])[0]
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+    def _show(self, moment: Moment) -> None:
+        self.moment, status = moment, self._arrays[-1]
+        status.fill(0)
+        for agent in {*moment.rewards, *moment.acting, *moment.ended} - self.seats.keys():
+            raise broken(agent, "it is in the game, so it must be in `possible_agents`")
+        try:
+            for agent, reward in moment.rewards.items():
+                status[self.seats[agent].number, REWARD] = pack_reward(reward)
+            for agent, (end, observation) in moment.ended.items():
+                status[self.seats[agent].number, END] = end
+                if observation is not None:
+                    self._write(self.seats[agent], observation)
+            for agent, observation in moment.acting.items():
+                seat = self.seats[agent]
+                status[seat.number, ACTS] = 1
+                status[seat.number, FIRST] = agent not in self._playing
+                self._write(seat, observation)
+                if seat.mask_array is not None:
+                    mask = _given_mask(observation, moment.infos.get(agent))
+                    self._arrays[seat.mask_array][seat.row] = (
+                        True if mask is None else pack_mask(seat.spec, mask)
+                    )
+        except BadValue as error:
+            raise type(error)(f"for the agent {agent!r}, {error}") from None
+        seat = next(iter(self.seats.values()))
+        if seat.state_arrays:
+            state = {STATE: self._state()}
+            for place, part in zip(seat.state_arrays, seat.spec.observation[len(seat.arrays) :], strict=True):
+                self._arrays[place][...] = pack_part(part, state)
+
+    def _write(self, seat: Seat, observation: Any) -> None:
+        for place, part in zip(seat.arrays, seat.spec.observation, strict=False):
+            self._arrays[place][seat.row] = packed = pack_part(part, observation)
+            if packed.dtype.kind == "f" and not np.isfinite(packed).all():
+                raise BadValue("the observation holds a NaN or an infinity")
+
+    def _state(self) -> Array:
+        """Without `env.state()`, it is every agent's observation, with zeros for those who are not there."""
+        if self._has_state:
+            return np.asarray(self.game.state())
+        pieces: list[Any] = []
+        for agent in self.game.possible_agents:
+            space = self.game.observation_space(agent)
+            observation = self.moment.ended.get(agent, (None, None))[1]
+            if observation is None and agent in self.game.agents:
+                observation = self._driver.observe(agent)
+            pieces.append(
+                np.zeros(spaces.flatdim(space)) if observation is None else spaces.flatten(space, observation)
+            )
+        return np.concatenate(pieces, dtype=np.float32)
+
+    def _info(self) -> dict[str, Any]:
+        """Each agent's info is under its name, and every key is at the top too."""
+        infos = {
+            str(agent): info for agent, info in self.moment.infos.items() if info and isinstance(info, dict)
+        }
+        return {key: value for info in infos.values() for key, value in info.items()} | infos
+
+
+def _has_state(game: Any) -> bool:
+    try:
+        game.state()
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _given_mask(observation: Any, info: Any) -> Any:
+    holders = (holder for holder in (observation, info) if isinstance(holder, Mapping) and MASK in holder)
+    return next(holders, {MASK: None})[MASK]

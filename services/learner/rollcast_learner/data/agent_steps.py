@@ -1,0 +1,181 @@
+"""From a horizon of games to one for a policy, in which each column holds one agent's own steps.
+
+An agent's step runs from its action to its next turn, or to its end, and earns every reward in between.
+One that is still open when the horizon ends is carried over, and trained on once it has closed.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rollcast_config.roles import Role
+from rollcast_learner.data.horizon import Horizon
+from rollcast_policy.devices import on_device
+from rollcast_policy.policy import Policy
+from rollcast_proto.games import ACTS, END, FIRST, REWARD, SIDE, two_sides
+from rollcast_proto.messages import End
+from rollcast_proto.spaces import Array, EnvSpec
+
+_NONE = -1
+
+
+class _Spans(NamedTuple):
+    """[L, C]: each column's closed steps in order, then its open one if it has one, and then padding."""
+
+    opened: Array  # the game's step in which the agent acted, or T if that was in an earlier horizon
+    closed: Array  # the game's step that led to its next turn or its end, or _NONE
+    rewards: Array
+    counts: Array  # [C]: of the closed steps
+    has_open: Array  # [C]
+
+
+class AgentHorizon(Horizon):
+    """`AgentSteps.split` fills it."""
+
+    padded = True
+
+    def __init__(self) -> None:
+        self.infos = []
+
+
+class AgentSteps:
+    def __init__(self, game: EnvSpec, role: Role, policy: Policy, first_memory_column: int) -> None:
+        self._role = role
+        self._policy = policy
+        self._numbers = [seat.number for seat in role.seats]
+        self._sides = np.array(two_sides(game) or [0] * len(game.agents))[self._numbers]
+        self._memory = slice(first_memory_column, first_memory_column + len(role.seats) * policy.state_size)
+        self._carried: dict[str, Array] = {}  # [C, ...]: the open steps
+
+    def split(self, games: Horizon) -> Horizon:
+        agents = len(self._numbers)
+        now = self._fields(games.observations)
+        now |= {
+            "actions": self._by_column(
+                np.stack([games.actions[..., s.columns] for s in self._role.seats], 2)
+            ),
+            "log_probs": self._by_column(games.log_probs[..., self._numbers]),
+            "values": self._by_column(games.values[..., self._numbers]),
+        }
+        after = self._fields(games.next_observations)
+        valid = games.valid.repeat(agents, 1)
+        ours = self._by_column(games.actions[..., SIDE, None] != self._sides)
+        fresh = games.fresh.repeat(agents)
+        spans = self._spans((now["status"][..., ACTS] > 0) & ours & valid, after["status"], valid, fresh)
+
+        columns = np.arange(len(fresh))
+        steps = {
+            name: np.concatenate([field, self._carried.get(name, field[0])[None]])[spans.opened, columns]
+            for name, field in now.items()
+        }
+        reached = {name: field[spans.closed, columns] for name, field in after.items()}
+        horizon = self._horizon(spans, steps, reached)
+        horizon.number = games.number
+        horizon.fresh = fresh
+        if games.first_state is not None and self._policy.state_size:
+            began = games.first_state[:, self._memory].reshape(len(fresh), -1)
+            carried = (spans.opened[0] == len(valid))[:, None]
+            steps["memory"] = self._unroll(
+                horizon, steps, np.where(carried, self._carried.get("memory", 0), began)
+            )
+        steps["rewards"] = spans.rewards
+        self._carried = {name: field[spans.counts, columns] for name, field in steps.items()}
+        self._carried["open"] = spans.has_open
+        return horizon
+
+    def state(self) -> dict[str, Array]:
+        return dict(self._carried)
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self._carried = dict(state)
+
+    def _fields(self, joint: list[Array]) -> dict[str, Array]:
+        """[T, C, ...], of the role's agents."""
+        seats = self._role.seats
+        rows = [seat.row for seat in seats]
+        parts = [self._by_column(joint[array][:, :, rows]) for array in seats[0].arrays]
+        parts += [joint[array].repeat(len(seats), 1) for array in seats[0].state_arrays]
+        fields = {f"part{place}": part for place, part in enumerate(parts)}
+        if seats[0].mask_array is not None:
+            fields["masks"] = self._by_column(joint[seats[0].mask_array][:, :, rows])
+        return fields | {"status": self._by_column(joint[-1][:, :, self._numbers])}
+
+    def _by_column(self, array: Array) -> Array:
+        return array.reshape(len(array), -1, *array.shape[3:])
+
+    def _spans(self, opens: Array, status_after: Array, valid: Array, fresh: Array) -> _Spans:
+        """A fault, or a fresh start, drops the steps that were open."""
+        length, count = opens.shape
+        closes = ((status_after[..., ACTS] > 0) | (status_after[..., END] > 0)) & valid
+        since = np.where(self._carried.get("open", False) & ~fresh, length, _NONE)
+        earned = np.zeros(count) + self._carried.get("rewards", 0)
+        opened_at, totals = np.empty((length, count), np.int64), np.empty((length, count))
+        for t in range(length):
+            since = np.where(opens[t], t, since)
+            earned = np.where(opens[t], 0, earned) + status_after[t, :, REWARD]
+            opened_at[t] = np.where(closes[t], since, _NONE)
+            totals[t] = earned
+            since[closes[t] | ~valid[t]] = _NONE
+
+        done = opened_at != _NONE
+        counts = done.sum(0)
+        shape = (counts.max() + 1, count)
+        spans = _Spans(
+            np.zeros(shape, np.int64), np.full(shape, _NONE), np.zeros(shape), counts, since != _NONE
+        )
+        times, columns = np.nonzero(done)
+        places = done.cumsum(0)[done] - 1, columns
+        spans.opened[places] = opened_at[done]
+        spans.closed[places] = times
+        spans.rewards[places] = totals[done]
+        spans.opened[counts, np.arange(count)] = np.maximum(since, 0)
+        spans.rewards[counts, np.arange(count)] = earned
+        return spans
+
+    def _horizon(self, spans: _Spans, steps: dict[str, Array], reached: dict[str, Array]) -> Horizon:
+        horizon = AgentHorizon()
+        horizon.valid = horizon.active = valid = spans.closed != _NONE
+        horizon.ends = np.where(valid, reached["status"][..., END], End.NONE).astype(np.uint8)
+        horizon.terminated = horizon.ends == End.TERMINATED
+        # Wherever the next row is not the same agent's next step, the value is bootstrapped.
+        followed = (
+            np.roll(valid, -1, 0)
+            & (np.roll(spans.opened, -1, 0) == spans.closed + 1)
+            & (horizon.ends == End.NONE)
+        )
+        horizon.truncated = horizon.bootstrapped = valid & ~horizon.terminated & ~followed
+        horizon.cleared = (horizon.ends != End.NONE) | (np.roll(valid, -1, 0) & valid & ~followed)
+        horizon.raw_rewards = horizon.env_rewards = spans.rewards * valid
+        horizon.rewards = horizon.env_rewards.copy()
+        horizon.actions = steps["actions"]
+        horizon.log_probs = steps["log_probs"]
+        horizon.values = steps["values"]
+        horizon.masks = steps.get("masks")
+        horizon.next_masks = reached.get("masks")
+        parts = [f"part{place}" for place in range(len(self._role.spec.observation))]
+        horizon.frames = [np.concatenate([*steps[part], *reached[part]]) for part in parts]
+        horizon.seen = np.arange(valid.size).reshape(*valid.shape, 1)
+        horizon.reached = horizon.seen + valid.size
+        horizon.first_state = horizon.bootstrap_states = None
+        return horizon
+
+    @torch.no_grad()
+    def _unroll(self, horizon: Horizon, steps: dict[str, Array], memory: Array) -> Array:
+        """Give the horizon its memories, and give the memory [L, C, size] before each step.
+
+        A fragment has a game's memory only at its ends, and an agent's steps may end anywhere between.
+        """
+        device = self._policy.action_centre.device
+        before, after = [], []
+        for row, status in enumerate(steps["status"]):
+            before.append(np.where(status[:, FIRST, None] > 0, 0, memory).astype(np.float32))
+            observations = on_device([part[row] for part in horizon.observations], device)
+            masks = None if horizon.masks is None else on_device(horizon.masks[row], device)
+            state = self._policy.greedy(observations, masks, on_device(before[-1], device)).state
+            assert state is not None
+            after.append(memory := state.cpu().numpy())
+        horizon.first_state = before[0]
+        horizon.bootstrap_states = np.stack(after)[horizon.bootstrapped]
+        return np.stack(before)
