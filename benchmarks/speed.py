@@ -1,6 +1,6 @@
 """Steps per second beside the peers: medians of whole runs, one after another, in interleaved rounds.
 
-python -m benchmarks.speed [--workloads cartpole native cheetah pong small sac dqn recurrent] [--rounds 3]
+python -m benchmarks.speed [--workloads cartpole native cheetah pong small sac dqn recurrent spread] [--rounds 3]
                            [--peers sbx limit lag-1 sb3-subproc sample-factory rllib]
                            [--busy cartpole cheetah pong]
 
@@ -35,7 +35,7 @@ PEERS = {
         "shimmy==1.3.0",
         "setuptools<80",
     ],
-    "rllib": ["ray[rllib]==2.61.0", "gymnasium[mujoco]", "ale-py", "opencv-python-headless"],
+    "rllib": ["ray[rllib]==2.61.0", "gymnasium[mujoco]", "ale-py", "opencv-python-headless", "mpe2==1.2.0"],
 }
 LIMIT = "the two-core limit"
 
@@ -63,6 +63,9 @@ def commands(
             f"rollcast, lag {lag}",
             runs.command("train", work.env, *runs.sets(*work.settings(lag)), "--out", folder / "run"),
         )
+    if work.agents > 1:  # of the peers, RLlib alone trains it
+        yield "rllib", isolated("rllib", name, folder, stack)
+        return
     for threads, vector in [
         (1, "dummy"),
         (2, "dummy"),
@@ -80,11 +83,16 @@ def commands(
     if "sbx" in peers and not work.atari:
         yield "sbx", module(peer_python("sbx"), "peers.sbx", name)
     for peer in [peer for peer in ("sample-factory", "rllib") if peer in peers and work.algo == "ppo"]:
-        hosts = stack.enter_context(Hosts(folder))  # Ray looks for outside addresses as it starts
-        hosts.add(peer)
-        roms = importlib.resources.files("ale_py") / "roms"  # older releases of ale-py come without
-        command = module(peer_python(peer), f"peers.{peer.replace('-', '_')}", name)
-        yield peer, hosts.command(peer, ["env", f"ALE_PY_ROM_DIR={roms}", f"TMPDIR={folder}", *command])
+        yield peer, isolated(peer, name, folder, stack)
+
+
+def isolated(peer: str, name: str, folder: Path, stack: contextlib.ExitStack) -> list[str]:
+    """In a network namespace, since Ray looks for outside addresses as it starts."""
+    hosts = stack.enter_context(Hosts(folder))
+    hosts.add(peer)
+    roms = importlib.resources.files("ale_py") / "roms"  # older releases of ale-py come without
+    command = module(peer_python(peer), f"peers.{peer.replace('-', '_')}", name)
+    return hosts.command(peer, ["env", f"ALE_PY_ROM_DIR={roms}", f"TMPDIR={folder}", *command])
 
 
 @contextlib.contextmanager
@@ -137,7 +145,8 @@ def measure(name: str, peers: list[str], rounds: int, busy: bool) -> dict[str, l
 
 
 def report(title: str, speeds: dict[str, list[float]]) -> None:
-    best = max(statistics.median(own) for label, own in speeds.items() if label.startswith("sb3"))
+    yardsticks = [label for label in speeds if label.startswith("sb3")] or ["rllib"]
+    best = max(statistics.median(speeds[label]) for label in yardsticks)
     for label, own in speeds.items():
         median, each = statistics.median(own), " ".join(f"{speed:,.0f}" for speed in own)
         print(f"{title:<16}{label:<26}{median:>9,.0f} steps/s {median / best:>6.2f}×   ({each})", flush=True)

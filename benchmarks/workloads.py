@@ -22,11 +22,12 @@ class Workload:
     normalise: bool = False
     atari: bool = False
     lstm: int = 0
+    agents: int = 1
     vector: bool = False  # for Rollcast alone: the peers step ordinary envs
 
     @property
     def horizon_steps(self) -> int:
-        return self.envs * self.horizon
+        return self.envs * self.horizon * self.agents
 
     def settings(self, lag: int) -> list[str]:
         """The workload and nothing more: servers, groups and threads are left to the defaults."""
@@ -39,6 +40,7 @@ class Workload:
             f"rollout.lag={lag}",
             f"policy.normalize_obs={self.normalise}",
             *(["policy.recurrent=lstm", f"policy.recurrent_size={self.lstm}"] if self.lstm else []),
+            *(["policy.hidden=[64,64]"] if self.agents > 1 else []),
             *self._algorithm_settings(),
         ]
 
@@ -71,6 +73,15 @@ WORKLOADS = {
     "small": Workload("Hopper-v5", envs=8, updates=16, epochs=10, normalise=True),
     "sac": Workload("HalfCheetah-v5", envs=4, updates=8, horizon=16, algo="sac"),
     "dqn": Workload("CartPole-v1", envs=8, updates=40, minibatch=128, horizon=16, algo="dqn"),
+    "spread": Workload(
+        "mpe2.simple_spread_v4:parallel_env",
+        envs=16,
+        updates=8,
+        epochs=5,
+        minibatch=768,
+        horizon=64,
+        agents=3,
+    ),
     "recurrent": Workload("CartPole-v1", envs=64, updates=3, minibatch=2048, lstm=64),
 }
 WORKLOADS["native"] = replace(WORKLOADS["cartpole"], vector=True)

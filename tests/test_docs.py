@@ -39,7 +39,7 @@ def blocks(language, page):
 )
 def test_the_commands_and_programs_run(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    for line in "".join(blocks("console", page)).splitlines():
+    for line in "".join(blocks("console", page)).replace("\\\n", "").splitlines():
         done = command(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     for program in blocks("python", page):

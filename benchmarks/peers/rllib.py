@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pkgutil import resolve_name
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
@@ -12,6 +13,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 from ray.tune.registry import register_env
 
 from benchmarks.workloads import WORKLOADS, mark_update
@@ -23,6 +25,8 @@ def main() -> None:
     work, runners = WORKLOADS[sys.argv[1]], 2
 
     def make(_):
+        if work.agents > 1:
+            return ParallelPettingZooEnv(resolve_name(work.env)())
         if work.atari:
             return wrap_atari_for_new_api_stack(
                 gym.make(f"ale_py:{work.env}"), dim=84, frameskip=4, framestack=4
@@ -44,13 +48,15 @@ def main() -> None:
             env_to_module_connector=(lambda *_, **__: MeanStdFilter()) if work.normalise else None,
         )
         .training(
-            train_batch_size_per_learner=work.horizon_steps,
+            train_batch_size_per_learner=work.envs * work.horizon,
             minibatch_size=work.minibatch,
             num_epochs=work.epochs,
             use_kl_loss=False,
         )
         .rl_module(model_config=model)
     )
+    if work.agents > 1:
+        config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
     algorithm = config.build_algo()
     torch.set_num_threads(2)
     while True:

@@ -40,7 +40,9 @@ def test_every_move_is_trained_on_once_with_the_reward_that_came_while_it_waited
 
 def test_the_losers_value_is_learned(local):
     kwargs = {"stones": [5], "limited": True}
-    run = local(game("Nim"), *PLAIN, "rollout.horizon=17", "steps=6k", "ppo.gamma=0.5", env={"kwargs": kwargs})
+    run = local(
+        game("Nim"), *PLAIN, "rollout.horizon=17", "steps=6k", "ppo.gamma=0.5", env={"kwargs": kwargs}
+    )
     assert run.finish()["mean_return"] == 0
     values = [rollcast.load(run.out).value({"observation": stones}, agent="first") for stones in range(1, 6)]
     assert values == pytest.approx([1, -1, 0.5, -0.5, 0.25], abs=0.03)

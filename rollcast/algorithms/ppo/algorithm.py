@@ -45,7 +45,7 @@ class PPO(Algorithm):
         "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
         "mujoco": {"ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97}},
         "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
-        "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.97}},
+        "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.95, "gae_lambda": 0.8}},
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
         "board": {"ppo": {"entropy_coef": 0.05, "normalize_reward": False}},
     }
