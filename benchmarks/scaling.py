@@ -1,6 +1,6 @@
-"""Scaling over env servers, uneven steps, growth with size, the network's delay, and start-up.
+"""Scaling over env servers, uneven steps, growth with size, the network's delay, start-up, and DQN's memory.
 
-python -m benchmarks.scaling servers|uneven|growth|delay|link|start
+python -m benchmarks.scaling servers|uneven|growth|delay|link|start|buffer
 """
 
 import contextlib
@@ -154,7 +154,26 @@ def start(folder: Path) -> None:
         print(f"{env}: {statistics.median(seconds):.2f} s to the first update")
 
 
+def buffer(folder: Path) -> None:
+    """The learner's memory for each Atari step, while DQN's preset fills its buffer."""
+    launcher = runs.start("train", "BreakoutNoFrameskip-v4", "--algo", "dqn", "--out", folder / "run")
+    marks = []
+    for updates in (25, 150):
+        runs.wait_for(
+            lambda updates=updates: runs.updates(folder / "run") >= updates, "the buffer to fill", 600
+        )
+        learner = psutil.Process(runs.services(folder / "run", "learner")[0]["pid"])
+        marks.append((int(runs.rows(folder / "run/progress.csv")[-1]["steps"]), learner.memory_info().rss))
+    launcher.terminate()
+    launcher.wait()
+    (first, before), (last, after) = marks
+    each = (after - before) / (last - first)
+    print(f"{each:,.0f} bytes a step, so {(after + each * (1e6 - last)) / 1e9:.2f} GB at a million steps")
+
+
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (servers, uneven, growth, delay, link, start)}
+    benchmarks = {
+        function.__name__: function for function in (servers, uneven, growth, delay, link, start, buffer)
+    }
     with tempfile.TemporaryDirectory() as name:
         benchmarks[sys.argv[1]](Path(name))

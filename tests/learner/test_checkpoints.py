@@ -116,9 +116,7 @@ def test_released_formats_open_whole(tmp_path, kept):
     out = shutil.copytree(kept, tmp_path / "run")
     before, episodes = read_json(out / "summary.json"), runs.outcome(out)[1]
     expected = read_json(out / "expected.json")
-    assert rollcast.load(out).value(np.array(expected["observation"])) == pytest.approx(
-        expected["value"], abs=1e-4
-    )
+    assert rollcast.load(out).value(expected["observation"]) == pytest.approx(expected["value"], abs=1e-4)
     env_id = read_settings(out / "config.toml")["env"]["id"]
     assert LocalRun(out, env_id).finish(0)["weights_sha256"] == before["weights_sha256"]
     assert LocalRun(out, env_id).finish(2)["updates"] == before["updates"] + 2
