@@ -12,7 +12,7 @@ from benchmarks import runs
 GAMES = {
     "spread": "mpe2.simple_spread_v4:parallel_env --set policy.central_critic=true",
     "tictactoe": "pettingzoo.classic.tictactoe_v3:env",
-    "connect-four": "pettingzoo.classic.connect_four_v3:env --set eval.every_steps=250k",
+    "connect-four": "pettingzoo.classic.connect_four_v3:env --set eval.every_steps=125k",
 }
 
 

@@ -39,6 +39,7 @@ PRESETS: dict[str, Settings] = {
     "together": {"steps": 3_000_000, "env": {"count": 16, "group_size": 8}, "policy": {"hidden": [128, 128]}},
     "turns": {"steps": 1_000_000, "env": {"count": 64, "group_size": 32}},
     "board": {
+        "steps": 500_000,
         "policy": {"hidden": [256, 256], "activation": "relu", "normalize_obs": False},
         "selfplay": {"pool": 16},
     },

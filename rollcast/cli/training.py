@@ -134,6 +134,7 @@ def sweep(
     config: o.ConfigFile = None,
     assignments: o.Assignments = None,
     init_from: o.InitFrom = None,
+    max_time: o.MaxTime = None,
     stop_at: o.StopAt = None,
     track: o.Track = None,
     vary: Annotated[
@@ -191,6 +192,7 @@ def sweep(
         env_servers=env_servers,
         device=device,
         flags=[
+            *(["--max-time", str(o.seconds(max_time))] if max_time else []),
             "--log-format",
             log_format,
             "--log-level",

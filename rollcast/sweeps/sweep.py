@@ -122,9 +122,9 @@ class _Sweep:
             run = self._run(trial, seed)
             if not run.is_finished():
                 yield from self._train(trial, seed, run)
-            score = self._score(run) if run.is_finished() else None
+            score = None if self._status(run) == "failed" else self._score(run)
             scores.append(score and (-score if self._plan.by.startswith("-") else score))
-            if self._status(run) != "finished":
+            if self._status(run) in ("failed", "pruned"):
                 break
         self._trials.finish(trial, scores, pruned=self._status(run) == "pruned")
         self._write_results()

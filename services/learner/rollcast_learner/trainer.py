@@ -80,6 +80,8 @@ class Trainer:
         ):
             raise UsageError(f"the learner cannot go on: {refusal}")
         self._steer = None if self.done and not state.unanswered else make_steer(config)
+        if self._steer is None and state.callback_state and not self.done:
+            log.warning("this run had callbacks, and goes on without them. To keep them, pass them again")
         self.tally = EpisodeTally(config.env.count)
         self.points: Points = [None] * config.groups
         self._logs: RunLogs | None = None
@@ -105,13 +107,13 @@ class Trainer:
         return self.model.versions
 
     def weights(self) -> dict[int, Weights]:
-        """By version, what the replicas need. Each comes with the settings of the horizon that it acts in."""
+        """By version, what the replicas need. Each has the settings of the first horizon that it acts in."""
         lag = self._config.rollout.lag
         return {
             version: Weights(
                 version=version,
                 values=values,
-                settings=self.timeline.values_at(version + lag),
+                settings=self.timeline.values_at(version and version + lag),
                 change=self.timeline.env_at(version + lag),
             )
             for version, values in self.versions.items()

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from rollcast_config.algorithms import tables_of
@@ -62,9 +63,16 @@ class OffPolicy(Algorithm):
             return math.floor(steps * float(settings.updates_per_step))
 
         self.buffer.add(horizon)
-        for _ in range(owed(horizon.number + 1) - owed(horizon.number) if len(self.buffer) else 0):
-            self.batches_trained += 1
-            self.train(self.buffer.sample(self.random, settings.batch, settings.gamma, settings.n_step))
+        if (count := owed(horizon.number + 1) - owed(horizon.number)) and len(self.buffer):
+            for batch in self.batches(count):
+                self.batches_trained += 1
+                self.train(batch)
+
+    def batches(self, count: int) -> Iterator[Batch]:
+        """Those that one update trains on."""
+        settings = self._replay_settings(self.config)
+        for _ in range(count):
+            yield self.buffer.sample(self.random, settings.batch, settings.gamma, settings.n_step)
 
     @abstractmethod
     def train(self, batch: Batch) -> None:

@@ -42,23 +42,25 @@ class Optimiser:
         self._means = {name: torch.zeros_like(tensor) for name, tensor in named.items()}
         self._squares = {name: torch.zeros_like(tensor) for name, tensor in named.items()}
         self._counts = torch.zeros(len(named), device=self.parameters[0].device)
-        self._steps = list(self._counts)
+        self._data = [tensor.detach() for tensor in self.parameters]
+        self._state = [*self._means.values()], [*self._squares.values()], list(self._counts)
+        self._all_float32 = all(tensor.dtype == torch.float32 for tensor in self.parameters)
 
     def step(self, gradients: Sequence[Tensor], lr: float, divisor: Tensor | None = None) -> None:
-        """One step against `gradients`, which are first divided by `divisor`."""
+        """One step against the float32 `gradients`, which are first divided by `divisor`."""
         self._counts += 1
-        typed = [
-            g if g.dtype == p.dtype else g.to(p.dtype)
-            for g, p in zip(gradients, self.parameters, strict=True)
-        ]
+        means, squares, steps = self._state
+        if not self._all_float32:
+            gradients = [
+                gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, self._data, strict=True)
+            ]
         # A dead unit's moments decay into denormal numbers, which are many times slower on Intel's CPUs.
         torch.set_flush_denormal(True)
-        with torch.no_grad():
-            torch._fused_adam_(
-                self.parameters, typed, [*self._means.values()], [*self._squares.values()], [], self._steps,
-                lr=float(lr), beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
-                weight_decay=0.0, amsgrad=False, maximize=False,
-            )  # fmt: skip
+        torch._fused_adam_(
+            self._data, list(gradients), means, squares, [], steps,
+            lr=float(lr), beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
+            weight_decay=0.0, amsgrad=False, maximize=False,
+        )  # fmt: skip
         torch.set_flush_denormal(False)
 
     def state_dict(self) -> dict[str, Any]:
