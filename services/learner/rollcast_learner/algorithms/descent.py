@@ -65,8 +65,9 @@ class Descent:
         """A slice's part of the minibatch's gradients, and then of what it logs."""
         batch = form.with_leaves(leaves)
         if self.logged is None:
-            observations = getattr(batch, "observations", [])
-            for part in observations if type(observations) is list else [observations]:
+            observations: Any = getattr(batch, "observations", [])
+            parts: list[Tensor] = observations if isinstance(observations, list) else [observations]
+            for part in parts:
                 if part.is_floating_point() and part.is_leaf:  # so that a loss may penalise its gradient
                     part.requires_grad_()
             loss, logged = objective(batch), []
