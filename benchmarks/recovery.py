@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import runs
+from rollcast.check import resolve_for_env
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.storage.checkpoints import Checkpoints, Pedigree, RunState
-from rollcast_proto.config import Config
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.runfolder import RunFolder, read_json
 
 KILLS = 5
 
@@ -66,11 +66,20 @@ def failover(out: Path) -> None:
 
 def checkpoint_time(folder: Path) -> None:
     """A buffer of a million rows of HalfCheetah's size, saved after each 10,000."""
-    buffer = ReplayBuffer(1_000_000, {"rows": ((41,), np.dtype("f4"))})
-    state = RunState(config=Config(), pedigree=Pedigree(), device="", origin="", started=0)
-    checkpoints, rows, times = Checkpoints(folder), np.random.default_rng(0).random((10_000, 41), "f"), []
+    config, spec = resolve_for_env({"env": {"id": "HalfCheetah-v5"}, "algo": "sac"}, cuda=False, probe=False)
+    buffer = ReplayBuffer(config, spec, 1_000_000, "sac.buffer")
+    state = RunState(config=config, pedigree=Pedigree(), device="", origin="", started=0)
+    folder.mkdir()
+    checkpoints, rows, times = (
+        Checkpoints(RunFolder(folder)),
+        np.random.default_rng(0).random((10_000, 41), "f"),
+        [],
+    )
     for state.version in range(120):
-        buffer.add({"rows": rows})
+        numbers = buffer.written + np.arange(len(rows))
+        frames = {"seen": numbers[:, None], "reached": numbers[:, None], "frame_numbers": numbers}
+        steps = {"actions": rows[:, 17:23], "rewards": rows[:, 23], "terminated": rows[:, 24] < 0}
+        buffer.load(frames | steps | {"frames0": rows[:, :17]})
         began = time.perf_counter()
         checkpoints.write(state, {"weights": rows}, buffer)
         times.append(1000 * (time.perf_counter() - began))

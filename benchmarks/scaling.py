@@ -156,9 +156,11 @@ def start(folder: Path) -> None:
 
 def buffer(folder: Path) -> None:
     """The learner's memory for each Atari step, while DQN's preset fills its buffer."""
-    launcher = runs.start("train", "BreakoutNoFrameskip-v4", "--algo", "dqn", "--out", folder / "run")
+    # Memory is mapped in pages of 2 MB, so it takes many steps to measure. The warm-up makes them quickly.
+    settings = runs.sets("algo=dqn", "dqn.warmup_steps=100k", "checkpoint.every_seconds=10")
+    launcher = runs.start("train", "BreakoutNoFrameskip-v4", *settings, "--out", folder / "run")
     marks = []
-    for updates in (25, 150):
+    for updates in (200, 780):
         runs.wait_for(
             lambda updates=updates: runs.updates(folder / "run") >= updates, "the buffer to fill", 600
         )

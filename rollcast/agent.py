@@ -22,11 +22,11 @@ from rollcast_env_server.making.build import Env, build_env
 from rollcast_env_server.making.generators import OwnStreams
 from rollcast_policy.build import build_policy
 from rollcast_policy.contract import draws_for_itself
-from rollcast_policy.devices import to_tensor
 from rollcast_policy.networks.normaliser import Normaliser, RunningMoments
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_policy.saved import SavedPolicy
 from rollcast_policy.team import Team
+from rollcast_policy.transfers import to_tensor
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.games import MASK, STATE

@@ -66,6 +66,12 @@ def parse_count(value: int | float | str | None, name: str) -> int | None:
         ) from None
 
 
+def parse_device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise UsageError(f"the device must be auto, cpu, cuda or cuda:N, not {text!r}.")
+    return text
+
+
 def parse_duration(text: str) -> float:
     """Seconds from `90`, `45s`, `30m`, `8h`, `2d` or `1h30m`."""
     piece = r"(\d+(?:\.\d+)?)\s*([smhd]|$)\s*"

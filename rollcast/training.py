@@ -10,7 +10,7 @@ import structlog
 
 from rollcast.launch.launcher import launch
 from rollcast.launch.plan import Launch
-from rollcast.run_settings import gather_settings, new_folder, parse_count, parse_duration
+from rollcast.run_settings import gather_settings, new_folder, parse_count, parse_device, parse_duration
 from rollcast.steering.callbacks import Callback, require_callables
 from rollcast_config.settings import flatten
 from rollcast_proto.config import Settings
@@ -43,6 +43,7 @@ def train(
     max_time: float | str | None = None,
     env_servers: int | None = None,
     inference_servers: int | None = None,
+    learners: int = 1,
     device: str = "auto",
     progress: bool = True,
     callbacks: Sequence[Callback | str] | Callback = (),
@@ -58,7 +59,7 @@ def train(
     """
     callbacks = [callbacks] if callable(callbacks) or isinstance(callbacks, str) else list(callbacks)
     functions = [callback for callback in callbacks if not isinstance(callback, str)]
-    plan = _plan(env_servers, inference_servers, device, max_time, progress, debug, functions)
+    plan = _plan(env_servers, inference_servers, learners, device, max_time, progress, debug, functions)
     settings = gather_settings(
         env,
         config,
@@ -84,6 +85,7 @@ def fork(
     max_time: float | str | None = None,
     env_servers: int | None = None,
     inference_servers: int | None = None,
+    learners: int = 1,
     device: str = "auto",
     progress: bool = True,
     callbacks: Sequence[Callback] = (),
@@ -92,7 +94,7 @@ def fork(
     """Train a new run that is `run` up to the step `at`, as `rollcast fork` does."""
     from rollcast.steering.forks import prepare_fork
 
-    plan = _plan(env_servers, inference_servers, device, max_time, progress, debug, callbacks)
+    plan = _plan(env_servers, inference_servers, learners, device, max_time, progress, debug, callbacks)
     folder, changes = RunFolder(Path(out)), dict(flatten(change or {}))
     settings = prepare_fork(
         RunFolder(Path(run)), folder, parse_count(at, "at"), parse_count(steps, "steps"), changes
@@ -103,6 +105,7 @@ def fork(
 def _plan(
     env_servers: int | None,
     inference_servers: int | None,
+    learners: int,
     device: str,
     max_time: float | str | None,
     progress: bool,
@@ -115,10 +118,8 @@ def _plan(
             "and Rollcast's processes import it to find your code. "
             'Pass the class itself instead of its name, or put that call under `if __name__ == "__main__":`.'
         )
-    if device not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"device must be auto, cpu or cuda, not {device!r}.")
-    if any(count is not None and count < 1 for count in (env_servers, inference_servers)):
-        raise UsageError("a run needs at least one env server and one inference server.")
+    if any(count is not None and count < 1 for count in (env_servers, inference_servers, learners)):
+        raise UsageError("a run needs at least one env server, one inference server and one learner.")
     require_callables(callbacks)
     if not structlog.is_configured():
         configure_logging("train", "text", "warning")
@@ -126,8 +127,9 @@ def _plan(
     return Launch(
         env_servers,
         inference_servers,
-        device,
+        parse_device(device),
         seconds,
+        learners=learners,
         log_level="warning",
         progress=progress,
         debug=debug,

@@ -4,6 +4,8 @@ from rollcast.launch.threads import QUIET_THREADS
 
 os.environ.update(QUIET_THREADS | dict(os.environ))  # before NumPy and torch start their thread pools
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if not os.environ.get("TEST_ON_GPU"):  # or `auto` would pick one. `make gpu-check` sets this for tests/cuda
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import hypothesis
 import pytest

@@ -21,6 +21,7 @@ LABELS = {
     "together": "games in which all act at once",
     "turns": "games of turns",
     "board": "PettingZoo's classic games for two",
+    "pictures_on_gpu": "pictures, when a GPU acts",
     "memory": "`policy.recurrent`",
     "own_network": "`policy.factory`",
 }
@@ -48,12 +49,13 @@ PRESETS: dict[str, Settings] = {
 }
 
 
-def preset(asked: Config, spec: EnvSpec) -> Settings:
+def preset(asked: Config, spec: EnvSpec, cuda: bool) -> Settings:
     """The defaults for this env, given the algorithm and the network that the user asked for."""
     applies = {
         "any": True,
         "continuous": not any(view.choices for view in spec.views),
         "pictures": asked.convolves(spec),
+        "pictures_on_gpu": cuda and asked.convolves(spec),
         spec.family: True,
         "together": bool(spec.agents) and not spec.turns,
         "turns": spec.turns,

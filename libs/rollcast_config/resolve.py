@@ -35,7 +35,7 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
     settings = merge({} if "extensions" in settings else NEW_RUN, settings)
     acting = {"agents": {"acting": 1 if spec.turns else max(1, len(spec.agents))}}
     settings = merge(settings, acting)
-    base = merge(preset(validate(settings), spec), settings)
+    base = merge(preset(validate(settings), spec, cuda), settings)
     draft = validate(base)
     group_size = settings.get("env", {}).get("group_size") or _default_group_size(draft, spec, cuda)
     group_size = min(group_size, draft.env.count)
@@ -54,7 +54,9 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
     derived = {
         "env": {"generators": list(generators)},
         "atari": {"sticky_actions": spec.sticky_actions},
-        "learner": {"threads": 1 if cuda else _default_threads(draft, spec, trained_rows)},
+        "learner": {
+            "threads": 1 if cuda else _default_threads(draft, spec, trained_rows // draft.learner.shards)
+        },
         "inference": {"slots": max(1, slots)},
     }
     config = validate(merge(base, derived, own, settings, {"env": {"group_size": group_size}}))
@@ -78,8 +80,8 @@ def _default_group_size(config: Config, spec: EnvSpec, cuda: bool) -> int:
     count, preferred = config.env.count, config.env.group_size
     if config.env.vector and spec.family in ("classic", "other"):  # a step costs about the same at any size
         return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
-    if cuda:  # each step of a group is a message, and two groups let one step while the other waits
-        return min(math.ceil(count / 2), max(2 * preferred, min(32, count // 16)))
+    if cuda:  # each step of a group is a message, and each server needs a second group to step meanwhile
+        return min(math.ceil(count / LEAST_GROUPS), max(preferred, min(32, count // 32)))
     return min(math.ceil(count / LEAST_GROUPS), max(preferred, math.ceil(count / MOST_GROUPS)))
 
 

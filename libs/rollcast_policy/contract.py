@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_policy.devices import to_tensor
 from rollcast_policy.policy import Decision, Policy
 from rollcast_policy.randomness import watching_globals
+from rollcast_policy.transfers import to_tensor
 from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array

@@ -2,31 +2,67 @@
 
 import os
 import platform
+import re
+import warnings
 from typing import Any
 
 import numpy as np
+import structlog
 import torch
+import torch.utils.deterministic
 
 from rollcast_policy.compiler.graph import RUNTIME_VERSION
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Array
+from rollcast_runtime.machine import GPUS_STATUS
+
+log = structlog.get_logger()
+
+_UNREPEATABLE = r"(\S+).* does not have a deterministic implementation"
+
+unrepeatable_kernels: set[str] = set()
+"""Those that this process has run on a GPU, although their sums come out in any order."""
 
 
-def choose_device(name: str) -> torch.device:
-    """`name` is `auto`, `cpu` or `cuda`."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+def choose_device(name: str, place: int = 0) -> torch.device:
+    """`name` is `auto`, `cpu`, `cuda` or `cuda:N`. Without an N, it takes the GPU numbered `place`."""
+    if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
+        if name == "auto":
+            return torch.device("cpu")
         cause = "no GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
-        raise UsageError(f"--device cuda needs a GPU, but {cause}. Use --device cpu, or auto.")
+        raise UsageError(f"--device {name} needs a GPU, but {cause}. Use --device cpu, or auto.")
+    number, count = int(name.partition(":")[2] or place), torch.cuda.device_count()
+    if number >= count:
+        raise UsageError(
+            f"this process needs the GPU numbered {number}, but it sees only {count}. "
+            "Each learner needs one of its own, so start fewer, or use --device cpu."
+        )
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-    return torch.device("cuda")
+    device = torch.device("cuda", number)
+    if trouble := _try_out(device):
+        if name != "auto":
+            raise UsageError(
+                f"the GPU cannot run this torch: {trouble}\n"
+                "Install a build of torch that suits the card and its driver, or use --device cpu."
+            )
+        log.warning("using the CPU, since the GPU cannot run this torch", because=trouble)
+        return torch.device("cpu")
+    _make_repeatable()
+    return device
 
 
-def exit_0_with_gpu() -> None:
-    os._exit(choose_device("auto").type != "cuda")
+def work_on(device: torch.device) -> None:
+    """Call this in the thread that computes."""
+    torch.set_num_threads(1)  # more would change the bits
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def exit_with_gpus() -> None:
+    """End this process with a status that tells how many GPUs it could use."""
+    usable = choose_device("auto").type == "cuda"
+    os._exit(GPUS_STATUS + (torch.cuda.device_count() if usable else 0))
 
 
 def describe_device(device: torch.device) -> str:
@@ -36,21 +72,34 @@ def describe_device(device: torch.device) -> str:
     return f"{hardware}, torch {torch.__version__}, NumPy {np.__version__}, ONNX Runtime {RUNTIME_VERSION}"
 
 
-def to_tensor(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:
-    """`array` on a device. It goes to a GPU through pinned memory, without waiting.
+def _try_out(device: torch.device) -> str | None:
+    """Why it cannot compute. A card that is too old for this torch is still listed as available."""
+    try:
+        torch.cuda.set_device(device)
+        ones = torch.ones(2, 2, device=device)
+        (ones @ ones).sum().item()
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return None
 
-    Floats are always copied: NumPy leaves their alignment to chance, and that can change a product's bits.
-    """
-    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    if torch.device(device).type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor if tensor.dtype != torch.float32 else tensor.clone()
 
+def _make_repeatable() -> None:
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False
+    torch.backends.cudnn.benchmark = False
+    # With TF32, cuDNN would train an LSTM with ten bits of precision, while its cell acts with all.
+    torch.backends.cudnn.allow_tf32 = False
+    # Where torch only warns, these three take their quicker way, which does not repeat.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    show = warnings.showwarning
 
-def on_device(value: Any, device: torch.device) -> Any:
-    """Arrays become tensors there, with doubles as float32, and so do those in a list. The rest stays."""
-    if type(value) is list:
-        return [on_device(item, device) for item in value]
-    if not isinstance(value, np.ndarray):
-        return value
-    return to_tensor(value.astype(np.float32) if value.dtype == np.float64 else value, device)
+    def collect(message: Warning | str, *details: Any, **more: Any) -> None:
+        if found := re.match(_UNREPEATABLE, str(message)):
+            unrepeatable_kernels.add(found[1])
+        else:
+            show(message, *details, **more)
+
+    warnings.showwarning = collect
+    warnings.filterwarnings("always", _UNREPEATABLE)

@@ -36,7 +36,8 @@ def watching_globals() -> Iterator[Callable[[], bool]]:
     """Borrow them for a trial. Call what this gives, once, to learn whether anything has drawn from them."""
 
     def draws() -> tuple[float, ...]:
-        return torch.rand(()).item(), np.random.random(), random.random()
+        on_gpu = torch.rand((), device="cuda").item() if torch.cuda.is_initialized() else 0.0
+        return on_gpu, torch.rand(()).item(), np.random.random(), random.random()
 
     with borrowed_globals(np.random.default_rng(0)):
         untouched = draws()

@@ -24,7 +24,7 @@ class FlatWeights:
 
     def write(self, values: Array) -> None:
         targets = list(self.tensors.values())
-        pieces = self._split(torch.tensor(values, device=targets[0].device))
+        pieces = self._split(torch.tensor(values).to(targets[0].device))
         for target, piece in zip(targets, pieces.values(), strict=True):
             target.copy_(piece)
 

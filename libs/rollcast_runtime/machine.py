@@ -8,6 +8,9 @@ import resource
 import sys
 from pathlib import Path
 
+GPUS_STATUS = 100
+"""A process that has counted the GPUs ends with this status, plus their number."""
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 

@@ -210,8 +210,13 @@ class CheckpointConfig(Table):
 class LearnerConfig(Table):
     threads: Annotated[Count, Field(le=1024)] = _key(
         1,
-        "Slices of a minibatch, each for one thread of a CPU. Unset, "
-        "more for large networks and minibatches.",
+        "Slices of a shard, each for one thread of a CPU. Unset, more for large networks and minibatches.",
+    )
+    shards: Annotated[Count, Field(le=1024)] = _key(
+        1, "Parts of a minibatch. Any number of learners that divides it gives the same weights."
+    )
+    precision: Literal["float32", "bfloat16"] = _key(
+        "float32", "Of the hidden layers in a gradient step: `float32` or `bfloat16`."
     )
 
 

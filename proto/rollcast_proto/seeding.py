@@ -13,6 +13,7 @@ class Purpose(IntEnum):
     PROBE = 5
     GLOBALS = 6
     OPPONENTS = 7
+    SHARDS = 8
 
 
 def stream(seed: int, purpose: Purpose, index: int = 0, counter: int = 0) -> np.random.Generator:

@@ -6,18 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from rollcast.run_settings import parse_duration
+from rollcast.run_settings import parse_device, parse_duration
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.service import ServiceOptions
 from rollcast_runtime.sockets import Security
-
-
-class DeviceName(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 class Format(StrEnum):
@@ -74,7 +68,12 @@ InferenceServers = Annotated[
     flag("inference-servers", "Replicas to start. Unset, env servers on a CPU host their own.", "N", min=0),
 ]
 MaxTime = Annotated[str | None, flag("max-time", "Save and stop after this long, such as 8h.", "TIME")]
-Device = Annotated[DeviceName, flag("device", "Where the network runs.")]
+Learners = Annotated[
+    int, flag("learners", "Learners that share the gradient steps. N must divide learner.shards.", "N", min=1)
+]
+Device = Annotated[
+    str, flag("device", "Where the network runs.", "auto|cpu|cuda|cuda:N", callback=parse_device)
+]
 Learner = Annotated[str, flag("learner", "The learner's --bind address.", "HOST:PORT")]
 Patience = Annotated[str | None, flag("patience", "Exit 1 after this long without a learner.", "TIME")]
 Http = Annotated[str | None, flag("http", "Serve /healthz, /readyz and /metrics here.", "HOST:PORT")]

@@ -86,7 +86,7 @@ def config(
     max_time: o.MaxTime = None,
     stop_at: o.StopAt = None,
     track: o.Track = None,
-    device: o.Device = o.DeviceName.auto,
+    device: o.Device = "auto",
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
     from rollcast.check import resolve_for_env
@@ -124,7 +124,7 @@ def check(
 def verify(
     run: o.RunPath,
     as_json: o.AsJson = False,
-    device: o.Device = o.DeviceName.auto,
+    device: o.Device = "auto",
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
     """Train again between a run's kept checkpoints, in a scratch folder.

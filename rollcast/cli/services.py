@@ -15,6 +15,7 @@ from rollcast.run_settings import gather_settings, new_folder, parse_changes
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
+from rollcast_runtime.places import Place
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import PEER_TIMEOUT
 
@@ -35,8 +36,9 @@ def learner(
     stop_at: o.StopAt = None,
     track: o.Track = None,
     caller: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    place: Annotated[str | None, typer.Option(hidden=True)] = None,
     bind: Annotated[str, o.flag("bind", "Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
-    device: o.Device = o.DeviceName.auto,
+    device: o.Device = "auto",
     expect_env_servers: Annotated[int, o.flag("expect-env-servers", "Wait up to 30 s for so many.", "N")] = 1,
     expect_replicas: Annotated[int, o.flag("expect-replicas", "Wait up to 30 s for so many.", "N")] = 1,
     linger: Annotated[float, o.flag("linger", "At the end, tell latecomers for so long.", "SECONDS")] = 3.0,
@@ -48,7 +50,19 @@ def learner(
     log_format: o.LogFormat = o.Format.text,
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
-    """Run the learner alone. Env servers and replicas join it, in any order."""
+    """Run the learner alone, or under torchrun one of several. Workers join it, in any order."""
+    among = Place.parse(place) if place else None if is_child() else Place.from_torchrun()
+    if among and among.rank:
+        from rollcast_learner.ranks.follower import follow
+
+        own = o.address(http, "--http")
+        if own and own.port and not place:  # torchrun gives all ranks the same flags
+            http = str(Address(own.host, own.port + among.local_rank))
+        follow(
+            o.service_options("learner", http, None, insecure, peer_timeout, log_format, log_level),
+            among,
+            device,
+        )
     if create_key and key and not key.exists():
         generate_key(key)
     options = o.service_options("learner", http, key, insecure, peer_timeout, log_format, log_level)
@@ -78,6 +92,7 @@ def learner(
         max_seconds=o.seconds(max_time),
         expected=(expect_env_servers, expect_replicas),
         linger=linger,
+        place=among,
         changes=parse_changes(change),
         make_steer=partial(
             make_steer, folder, partial(await_evaluation, folder), Caller(caller) if caller else None
@@ -97,7 +112,7 @@ def inference(
     advertise: Annotated[
         str | None, o.flag("advertise", "How they reach --bind, behind NAT.", "HOST:PORT")
     ] = None,
-    device: o.Device = o.DeviceName.auto,
+    device: o.Device = "auto",
     patience: o.Patience = None,
     http: o.Http = None,
     key: o.KeyFile = None,

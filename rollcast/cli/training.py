@@ -34,7 +34,8 @@ def train(
     debug: o.Debug = False,
     env_servers: o.EnvServers = None,
     inference_servers: o.InferenceServers = None,
-    device: o.Device = o.DeviceName.auto,
+    learners: o.Learners = 1,
+    device: o.Device = "auto",
     ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster run the workers.", "ADDRESS")] = None,
     bind: Annotated[str | None, o.flag("bind", "Let further workers join here.", "HOST:PORT")] = None,
     http: o.Http = None,
@@ -71,6 +72,7 @@ def train(
     plan = Launch(
         env_servers=env_servers,
         inference_servers=inference_servers,
+        learners=learners,
         device=device,
         max_seconds=o.seconds(max_time),
         bind=address,
@@ -100,7 +102,8 @@ def fork(
     debug: o.Debug = False,
     env_servers: o.EnvServers = None,
     inference_servers: o.InferenceServers = None,
-    device: o.Device = o.DeviceName.auto,
+    learners: o.Learners = 1,
+    device: o.Device = "auto",
     log_format: o.LogFormat = o.Format.text,
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
@@ -118,6 +121,7 @@ def fork(
         log_format=log_format,
         log_level=log_level,
         debug=debug,
+        learners=learners,
     )
     counts = parse_count(at, "--at"), parse_count(steps, "--steps")
     _launch(
@@ -159,7 +163,7 @@ def sweep(
     ] = None,
     ray: Annotated[str | None, o.flag("ray", "Have this Ray cluster train the runs.", "ADDRESS")] = None,
     env_servers: o.EnvServers = None,
-    device: o.Device = o.DeviceName.auto,
+    device: o.Device = "auto",
     log_format: o.LogFormat = o.Format.text,
     log_level: o.LogLevel = o.Level.info,
 ) -> None:

@@ -15,6 +15,7 @@ from rollcast.launch.nursery import Nursery
 from rollcast.launch.parentage import REPORT_BYTES
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address
+from rollcast_runtime.machine import GPUS_STATUS
 
 log = structlog.get_logger()
 
@@ -120,11 +121,14 @@ class Child:
         self._process.signal(number)
         self._process.signal(signal.SIGCONT)
 
+    def kill(self) -> None:
+        self._process.signal_group(signal.SIGKILL)
+        self._process.poll(10.0)
+
     def close(self, patience: float = 0.0) -> None:
         """Give the child `patience` seconds to end, then kill it and whatever it started."""
         if self._process.poll(patience) is None:
-            self._process.signal_group(signal.SIGKILL)
-            self._process.poll(10.0)
+            self.kill()
         if self._reader:
             self._reader.join(1.0)
         if self._reporter >= 0:
@@ -153,9 +157,10 @@ class Child:
                 self._relay(line.decode(errors="replace").rstrip("\r\n"))
 
 
-def has_gpu(nursery: Nursery) -> bool:
+def count_gpus(nursery: Nursery) -> int:
     """A child looks, since a process that has looked for a GPU cannot be forked."""
-    return nursery.fork("rollcast_policy.devices:exit_0_with_gpu", [], 2, None).poll(60.0) == 0
+    status = nursery.fork("rollcast_policy.devices:exit_with_gpus", [], 2, None).poll(60.0)
+    return max(0, (status or 0) - GPUS_STATUS)
 
 
 def close_all(children: Iterable[Child], patience: float) -> None:

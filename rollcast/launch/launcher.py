@@ -92,7 +92,8 @@ class _Supervisor:
 
     def _watch(self, caught: list[int]) -> None:
         while not caught and not self._learner.done:
-            for child in (self._learner, *self._team.workers):
+            self._team.learners.keep_alive()
+            for child in self._team.workers:
                 child.keep_alive()
             self._attend()
             self._pause(_POLL_SECONDS, caught)

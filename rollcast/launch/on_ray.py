@@ -17,6 +17,7 @@ from rollcast_runtime.keys import generate_key
 
 MOST_RESTARTS = 100
 """How often Ray starts one worker again, after its process or its node has died."""
+_RESERVING_SECONDS = 60.0
 
 
 def _run_worker(arguments: list[str], key: str | None, folder: str) -> RollcastError | None:
@@ -35,6 +36,11 @@ def _run_worker(arguments: list[str], key: str | None, folder: str) -> RollcastE
             return child.error()
         finally:
             child.close()
+
+
+class _GpuHolder:
+    def gpu(self) -> str:
+        return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 class RayCluster:
@@ -57,28 +63,49 @@ class RayCluster:
         """How many of `CPU` or `GPU` the cluster has."""
         return int(self._ray.cluster_resources().get(kind, 0))
 
+    def has_gpu_here(self) -> bool:
+        own = self._ray.get_runtime_context().get_node_id()
+        return any(node["NodeID"] == own and node["Resources"].get("GPU") for node in self._ray.nodes())
+
+    def reserve_gpu_here(self, share: float) -> str:
+        """Keep Ray's tasks off that much of one of this machine's GPUs, and give its id."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        here = NodeAffinitySchedulingStrategy(self._ray.get_runtime_context().get_node_id(), soft=False)
+        holder = self._ray.remote(_GpuHolder).options(num_cpus=0, num_gpus=share, scheduling_strategy=here)
+        self._holder = holder.remote()
+        try:
+            return str(self._ray.get(self._holder.gpu.remote(), timeout=_RESERVING_SECONDS))
+        except self._ray.exceptions.GetTimeoutError:
+            raise UsageError(
+                "the learner runs on this machine, but other work on Ray holds all its GPUs. "
+                "Wait for that, or start the run on another node."
+            ) from None
+
     def make_key(self, folder: Path) -> Path:
         """A key for this run alone. It reaches the workers inside their Ray tasks."""
         generate_key(folder / "run.key")
         return folder / "run.key"
 
     def start(
-        self, learner: Address, key: Path | None, command: Sequence[object], count: int, gpu: bool
+        self, learner: Address, key: Path | None, command: Sequence[object], count: int, gpus: float
     ) -> None:
         if learner.wildcard:
             learner = Address(self.own_host, learner.port)
         arguments = [str(word) for word in (*command, "--learner", learner)]
         self._tasks += [
-            self.submit(arguments, key.read_text() if key else None, 1, gpu) for _ in range(count)
+            self.submit(arguments, key.read_text() if key else None, 1, gpus) for _ in range(count)
         ]
 
-    def submit(self, arguments: list[str], key: str | None, cores: int, gpu: bool) -> Any:
+    def submit(
+        self, arguments: list[str], key: str | None, cores: int, gpus: float, restarts: int = MOST_RESTARTS
+    ) -> Any:
         """A task that runs one `rollcast` command, and runs it again if its process or its node dies."""
         task = self._ray.remote(_run_worker).options(
             name=f"rollcast {arguments[0]}",
             num_cpus=cores,
-            num_gpus=int(gpu),
-            max_retries=MOST_RESTARTS,
+            num_gpus=gpus,
+            max_retries=restarts,
             retry_exceptions=[ChildProcessError],
             scheduling_strategy="SPREAD",
         )
@@ -109,3 +136,30 @@ class RayCluster:
         for task in self._tasks:
             self.cancel(task)
         self._ray.shutdown()
+
+
+class RayFollower:
+    """A learner other than rank 0. Ray does not restart it, since all must start together."""
+
+    def __init__(self, cluster: RayCluster, command: Sequence[object], gpus: float) -> None:
+        self._cluster = cluster
+        self._arguments = [str(word) for word in command]
+        self._gpus = gpus
+        self.start()
+
+    def start(self) -> None:
+        self._error: RollcastError | None = None
+        self._task = self._cluster.submit(self._arguments, None, 1, self._gpus, restarts=0)
+
+    def poll(self) -> int | None:
+        try:
+            over, self._error = self._cluster.outcome(self._task)
+        except RollcastError:
+            return 1
+        return int(bool(self._error)) if over else None
+
+    def error(self) -> RollcastError | None:
+        return self._error
+
+    def kill(self) -> None:
+        self._cluster.cancel(self._task)

@@ -18,7 +18,7 @@ REPORT_BYTES = 1 << 14
 """Less than a pipe holds, so that a report never waits, and needs no disk."""
 _OWN_FLAGS = (
     "HTTP BIND ADVERTISE WORKERS CONFIG SET STEPS SEED ALGO ENV INIT_FROM OWN_INFERENCE "
-    "CHANGE TRACK STOP_AT DEBUG"
+    "CHANGE TRACK STOP_AT DEBUG LEARNERS"
 )
 _OWN_VARIABLES = {f"ROLLCAST_{flag}" for flag in _OWN_FLAGS.split()}
 """These have had their effect in this process, and would mean something else to a child."""

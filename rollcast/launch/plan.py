@@ -15,6 +15,7 @@ class Launch:
     inference_servers: int | None = None  # unset, one on a GPU, and on a CPU each env server has its own
     device: str = "auto"
     max_seconds: float | None = None
+    learners: int = 1
     bind: Address | None = None
     http: Address | None = None
     key: Path | None = None

@@ -3,16 +3,18 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from rollcast.given import given_names
-from rollcast.launch.children import Child, has_gpu, reserved_port
+from rollcast.launch.children import Child, count_gpus, reserved_port
+from rollcast.launch.learners import Follower, Learners
 from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
-from rollcast.launch.on_ray import RayCluster
+from rollcast.launch.on_ray import RayCluster, RayFollower
+from rollcast.launch.placement import Shares, local_devices, ray_shares
 from rollcast.launch.plan import Launch
 from rollcast.launch.signals import pausing_together
 from rollcast.steering.caller import CallbackHost
@@ -22,6 +24,7 @@ from rollcast_proto.errors import RollcastError, disk_trouble
 from rollcast_runtime.address import LOOPBACK, Address
 from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.objects import FILE_VARIABLE, write_given
+from rollcast_runtime.places import Place
 from rollcast_runtime.runfolder import RunFolder
 
 
@@ -42,6 +45,7 @@ class Team:
         self._stack = stack
         self._began = time.monotonic()
         self._children: list[Child] = []
+        self._local_followers: list[Child] = []
         self.workers: list[Child] = []
         stack.enter_context(pausing_together(lambda: self._children))
         settings_file = self._write_settings(settings)
@@ -70,7 +74,10 @@ class Team:
         if self._bind.port == 0:
             self._bind = stack.enter_context(reserved_port(self._bind.host))
 
-        self._own_inference = plan.inference_servers is None and not self._acts_on_gpu()
+        self._gpus = self._count_gpus()
+        self._shares = Shares(0, 0)
+        self._learners_gpu: str | None = None  # which Ray has reserved for rank 0
+        self._own_inference = plan.inference_servers is None and not (self._gpus or "cuda" in plan.device)
         replicas = plan.inference_servers
         if replicas is None:  # beside servers with their own, one is there for the torch-free that may join
             replicas = int(not self._own_inference or plan.bind is not None)
@@ -79,12 +86,14 @@ class Team:
         self._most_servers = spare_cores if plan.env_servers is None else plan.env_servers
         self._servers = 0
 
-        self.learner = self._start_learner(settings_file, replicas)
+        learner_devices, replica_devices = self._place(replicas)
+        self._start_learners(settings_file, learner_devices, replicas)
         # Until the first server has seen the env, nobody knows how many groups there will be.
         self.staff_groups(
             min(2, settings["env"].get("count", 2)) if plan.env_servers is None else plan.env_servers
         )
-        self._add_workers(self._nursery, ["inference", "--device", plan.device], replicas)
+        for device in replica_devices:
+            self._add_workers(self._nursery, ["inference", "--device", device], 1)
 
     def staff_groups(self, groups: int) -> None:
         """Start env servers until there is one for each group, or as many as the run may have."""
@@ -107,7 +116,7 @@ class Team:
     def listing(self) -> list[dict[str, Any]]:
         """The content of services.json."""
         listed = []
-        for child in (self.learner, *self.workers):
+        for child in (self.learner, *self._local_followers, *self.workers):
             also_replica = child.role == "env-server" and self._own_inference
             http = str(child.http and child.http.local())
             for role in (child.role, "inference") if also_replica else (child.role,):
@@ -124,26 +133,64 @@ class Team:
             raise RollcastError(disk_trouble(error, where)) from None
         return file
 
-    def _acts_on_gpu(self) -> bool:
-        if self._plan.device != "auto":
-            return self._plan.device == "cuda"
-        return bool(self.cluster.resources("GPU")) if self.cluster else has_gpu(self._nursery)
+    def _count_gpus(self) -> int:
+        """Those to spread over. A `--device` with a number leaves no choice."""
+        if self._plan.device not in ("auto", "cuda"):
+            return 0
+        return self.cluster.resources("GPU") if self.cluster else count_gpus(self._nursery)
 
-    def _start_learner(self, settings_file: Path, replicas: int) -> Child:
+    def _place(self, replicas: int) -> tuple[list[str], list[str]]:
+        """`--device` for each learner, and for each replica."""
+        device, learners = self._plan.device, self._plan.learners
+        if self.cluster is None:
+            return local_devices(device, self._gpus, learners, replicas)
+        # Ray shows each task its own GPU alone. Rank 0 writes the folder, so it stays on this machine.
+        if not (self._gpus and self.cluster.has_gpu_here()):
+            self._shares = ray_shares(self._gpus, 0, replicas)._replace(learner=0)
+            return ["cpu" if device == "auto" else device] * learners, [device] * replicas
+        self._shares = ray_shares(self._gpus, learners, replicas)
+        self._learners_gpu = self.cluster.reserve_gpu_here(self._shares.learner)
+        return [device] * learners, [device] * replicas
+
+    def _start_learners(self, settings_file: Path, devices: list[str], replicas: int) -> None:
         plan = self._plan
-        command = ["learner", "--config", settings_file, "--out", self._folder.path, "--bind", self._bind]
-        command += ["--device", plan.device, "--log-level", plan.log_level, "--linger", 0]
-        command += ["--expect-env-servers", self._most_servers, "--expect-replicas", replicas]
-        command += [*self._common_flags(), *self._security_flags(), *self._steering]
-        return self._spawn(self._nursery, "learner", lambda: [*command, *self._time_left()], plan.http)
+        first, *others = (
+            ["learner", "--device", device, "--log-level", plan.log_level, *self._common_flags(), *place]
+            for device, place in zip(devices, self._places(), strict=True)
+        )
+        first += ["--config", settings_file, "--out", self._folder.path, "--bind", self._bind, "--linger", 0]
+        first += ["--expect-env-servers", self._most_servers, "--expect-replicas", replicas]
+        first += [*self._security_flags(), *self._steering]
+        nursery = self._nursery
+        if self._learners_gpu is not None:
+            variables = self._variables | {"CUDA_VISIBLE_DEVICES": self._learners_gpu}
+            nursery = self._stack.enter_context(contextlib.closing(Nursery(WITH_TORCH, variables)))
+        self.learner = self._spawn(nursery, "learner", lambda: [*first, *self._time_left()], plan.http)
+        followers: Sequence[Follower]
+        if self.cluster:
+            followers = [RayFollower(self.cluster, command, self._shares.learner) for command in others]
+        else:
+            followers = self._local_followers
+            self._local_followers += [self._spawn(nursery, "learner", command.copy) for command in others]
+        self.learners = Learners(self.learner, followers, plan.peer_timeout)
+
+    def _places(self) -> list[list[object]]:
+        """For each learner, the flag that tells it where to meet the others."""
+        if (size := self._plan.learners) == 1:
+            return [[]]
+        store = self._stack.enter_context(reserved_port(self.cluster.own_host if self.cluster else LOOPBACK))
+        return [
+            ["--place", Place(rank, size, *((0, 1) if self.cluster else (rank, size)), store)]
+            for rank in range(size)
+        ]
 
     def _add_workers(self, nursery: Nursery, command: list[Any], count: int) -> None:
         plan, role = self._plan, command[0]
         command = [*command, "--log-level", "debug" if plan.log_level == "debug" else "warning"]
         command += self._common_flags()
         if self.cluster:
-            gpu = role == "inference" and plan.device == "cuda"
-            return self.cluster.start(self._bind, self._key, command, count, gpu)
+            gpus = self._shares.replica if role == "inference" else 0
+            return self.cluster.start(self._bind, self._key, command, count, gpus)
         command += ["--learner", self._bind.local(), *self._security_flags()]
         if role == "inference":
             command += ["--bind", Address(self._bind.host, 0)]

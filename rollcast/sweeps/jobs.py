@@ -44,9 +44,9 @@ class _LocalJob:
 
 
 class _RayJob:
-    def __init__(self, cluster: RayCluster, arguments: list[str], cores: int, gpu: bool) -> None:
+    def __init__(self, cluster: RayCluster, arguments: list[str], cores: int, gpus: float) -> None:
         self._cluster = cluster
-        self._task = cluster.submit(arguments, None, cores, gpu)
+        self._task = cluster.submit(arguments, None, cores, gpus)
 
     def is_over(self) -> bool:
         over, error = self._cluster.outcome(self._task)
@@ -66,5 +66,5 @@ def local_starter(stack: contextlib.ExitStack) -> Starter:
     return lambda arguments: _LocalJob(nursery, arguments)
 
 
-def ray_starter(cluster: RayCluster, cores: int, gpu: bool) -> Starter:
-    return lambda arguments: _RayJob(cluster, arguments, cores, gpu)
+def ray_starter(cluster: RayCluster, cores: int, gpus: float) -> Starter:
+    return lambda arguments: _RayJob(cluster, arguments, cores, gpus)

@@ -15,6 +15,7 @@ import structlog
 import tomli_w
 
 from rollcast.launch.on_ray import RayCluster
+from rollcast.launch.placement import ray_shares
 from rollcast.launch.signals import caught_signals
 from rollcast.results.comparison import last_value
 from rollcast.sweeps.jobs import Job, Starter, local_starter, ray_starter
@@ -90,8 +91,9 @@ class _Sweep:
         else:
             cluster = stack.enter_context(contextlib.closing(RayCluster(plan.ray)))
             self._servers = plan.env_servers or 1
-            self._jobs = plan.jobs or max(1, cluster.resources("CPU") // self._servers)
-            self._start = ray_starter(cluster, self._servers, plan.device == "cuda")
+            gpus = 0 if plan.device == "cpu" else cluster.resources("GPU")
+            self._jobs = plan.jobs or gpus or max(1, cluster.resources("CPU") // self._servers)
+            self._start = ray_starter(cluster, self._servers, ray_shares(gpus, 0, self._jobs).replica)
         self._running: set[Job] = set()
         self._errors: dict[Path, RollcastError] = {}
 

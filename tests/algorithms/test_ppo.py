@@ -146,10 +146,10 @@ def test_adam_with_clipping_matches_torch():
     ours, theirs = (torch.linspace(-2, 2, 7).requires_grad_() for _ in range(2))
     optimiser = rollcast.Optimiser(ours, epsilon=1e-5)
     optimiser.start({"ours": ours})
-    descent = Descent(optimiser, Metrics(ours.device), logged=[])
+    descent = Descent(rollcast.Config(), optimiser, Metrics(ours.device), logged=[], seeding=None)
     reference = torch.optim.Adam([theirs], 0.1, eps=1e-5)
     for _ in range(30):
-        descent.step(lambda _: (ours**4).sum(), rollcast.Batch().slices(1), 0.1, max_norm=0.5)
+        descent.step(lambda _: (ours**4).sum(), rollcast.Batch(), 0.1, max_norm=0.5)
         reference.zero_grad()
         (theirs**4).sum().backward()
         torch.nn.utils.clip_grad_norm_([theirs], 0.5)

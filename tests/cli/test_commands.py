@@ -11,7 +11,6 @@ import imageio_ffmpeg
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 from stable_baselines3.common.monitor import load_results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -184,6 +183,8 @@ def busy():
         ("train CartPole-v1 --set ppo.minibatch=4096", "a horizon has only 1024 steps"),
         ("train CartPole-v1 --set env.count=1e9 --set env.group_size=1e9", "of memory"),
         ("train CartPole-v1 --device cuda", "needs a GPU"),
+        ("train CartPole-v1 --device gpu", "cuda:N"),
+        ("train CartPole-v1 --learners 2", "--set learner.shards=2"),
         ("train PongNoFrameskip-v4", "pip install 'rollcast[atari]'"),
         ("train Hopper-v5", "pip install 'rollcast[mujoco]'"),
         ("train", "no env is named"),
@@ -195,8 +196,6 @@ def busy():
     ],
 )
 def test_a_mistake_gets_one_message(tmp_path, busy, line, words):
-    if "cuda" in line and torch.cuda.is_available():
-        pytest.skip("there is a GPU")
     for missing in ("ale_py", "mujoco"):
         (tmp_path / f"{missing}.py").write_text("raise ImportError('not installed')")
     done = command(*line.replace("BUSY", busy).split(), cwd=tmp_path)

@@ -3,8 +3,10 @@
 import collections
 import copy
 import dataclasses
+import os
 import random
 import threading
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -214,3 +216,46 @@ class LogsSteps(rollcast.PPO):
     def rewards(self, horizon):
         self.log("steps", 1)
         return super().rewards(horizon)
+
+
+class Peeks(rollcast.PPO):
+    """Its loss reads a number back, which no graph can record."""
+
+    @rollcast.compiled
+    def loss(self, batch):
+        loss = super().loss(batch)
+        assert loss.item() < 1e9
+        return loss
+
+
+class Noisy(rollcast.PPO):
+    """Its loss draws from every kind of generator, and logs a name only now and then."""
+
+    def setup(self):
+        super().setup()
+        self.head = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(64, 1))
+
+    def rewards(self, horizon):
+        return super().rewards(horizon) + torch.rand(()).item() + self.random.random()
+
+    def loss(self, batch):
+        if (weight := np.random.random() + self.random.random()) > 1:
+            self.log("heavy", weight)
+        return super().loss(batch) + weight * self.head(batch.features).square().mean()
+
+
+class Clocked(rollcast.PPO):
+    def update(self, horizon):
+        self.process = os.getpid()
+        super().update(horizon)
+
+
+class Trapped(rollcast.PPO):
+    """A file in the working folder makes the process with that id raise or hang in its loss."""
+
+    def loss(self, batch):
+        if Path(f"raise-{os.getpid()}").exists():
+            raise KeyError("my key")
+        if Path(f"hang-{os.getpid()}").exists():
+            threading.Event().wait()
+        return super().loss(batch)

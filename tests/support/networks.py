@@ -51,3 +51,8 @@ class Sticks(nn.Linear):
             marker.touch()
             time.sleep(1e6)
         return super().forward(x)
+
+
+def pooled(space):
+    """On a GPU, the gradient of adaptive pooling is added up in any order."""
+    return nn.Sequential(nn.Conv2d(space.shape[0], 4, 3), nn.AdaptiveAvgPool2d(3), nn.Flatten())

@@ -40,6 +40,9 @@ class Dense(nn.Module):
         self.gain = gain
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.activation is None and torch.is_autocast_enabled(x.device.type):
+            with torch.autocast(x.device.type, enabled=False):  # values and logits need all their bits
+                return self.forward(x.float())
         y = functional.linear(x, self.weight, self.bias)
         if self.norm is not None:
             y = self.norm(y)

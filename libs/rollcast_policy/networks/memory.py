@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.devices import to_tensor
+from rollcast_policy.transfers import to_tensor
 from rollcast_proto.spaces import Array
 
 
@@ -62,6 +62,9 @@ class Memory(nn.Module):
 
     def unroll(self, x: Tensor, state: Tensor, pieces: Pieces) -> Tensor:
         """Whole sequences: `x` [T × N, inputs] from `state` [N, state_size] gives [T × N, size]."""
+        if torch.is_autocast_enabled(x.device.type):
+            with torch.autocast(x.device.type, enabled=False):  # rounding would add up along a sequence
+                return self.unroll(x.float(), state, pieces)
         states = torch.cat([state, torch.zeros_like(state[:1])])
         outputs = []
         for rows, envs in zip(pieces.rows, pieces.envs, strict=True):

@@ -15,8 +15,8 @@ from rollcast_learner.algorithms.crew import crew
 from rollcast_learner.algorithms.descent import slice_count
 from rollcast_learner.data.batch import Batch, Slice
 from rollcast_learner.data.horizon import Horizon, stack_frames
-from rollcast_policy.devices import on_device, to_tensor
 from rollcast_policy.networks.memory import Pieces, cut_sequences
+from rollcast_policy.transfers import on_device, to_tensor
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array
 

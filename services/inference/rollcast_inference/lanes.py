@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_config.algorithms import BUILT_IN, algorithm_class
+from rollcast_config.algorithms import algorithm_class
 from rollcast_policy.compiler.program import Program, run_in_torch
-from rollcast_policy.devices import to_tensor
+from rollcast_policy.graphs import captured
 from rollcast_policy.policy import Policy
 from rollcast_policy.randomness import borrowed_globals
+from rollcast_policy.transfers import to_tensor
 from rollcast_proto.messages import Reply, Request
 from rollcast_proto.packing import uniform_actions
 from rollcast_proto.seeding import Purpose, Streams, stream
@@ -147,25 +148,12 @@ class CudaLane(Lane):
         return tensor.pin_memory()
 
     def compile(self, policy: Policy) -> None:
-        # A user's module may branch on its data or read it back, which a graph cannot record.
-        graphed = self._config.policy.factory is None and self._config.algo in BUILT_IN
-        self._passes[policy] = self._pass(policy, graphed)
-
-    def _pass(self, policy: Policy, graphed: bool) -> Callable[[], None]:
         # Pictures stay bytes until they are on the device.
         inputs = [None if tensor is None else tensor.cuda() for tensor in self._staged]
         output = self._landing.cuda()
         compute: Callable[[], None] = partial(run_in_torch, partial(_act, policy), inputs, [output])
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            for _ in range(3):  # libraries set themselves up in their first calls
-                compute()
-        self._stream.synchronize()
-        if graphed:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=self._stream):
-                compute()
-            compute = graph.replay
+        if not self._draws:
+            compute = captured(compute)
 
         def run() -> None:
             with torch.cuda.stream(self._stream):
@@ -175,4 +163,4 @@ class CudaLane(Lane):
                 compute()
                 self._landing.copy_(output, non_blocking=True)
 
-        return run
+        self._passes[policy] = run

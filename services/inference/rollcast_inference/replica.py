@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Answers, Engine
+from rollcast_policy.devices import work_on
 from rollcast_proto.messages import Reply, Request, Start, Weights
 from rollcast_runtime.health import LATENCY_BUCKETS
 
@@ -39,7 +40,7 @@ class Replica:
 
     def begin(self, start: Start) -> str:
         """Forget any earlier run, get ready for this one, and give the answer to the probe."""
-        torch.set_num_threads(1)  # the number of threads changes the bits; more replicas use more cores
+        work_on(self._device)
         self._engine = Engine(start, self._device)
         self._batcher = Batcher(self._engine.slots)
         return self._engine.probe()

@@ -1,12 +1,14 @@
 """All that an update changes, wholly or not at all: the policies, their statistics and the algorithms."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 
 from rollcast_config.roles import Role, roles
+from rollcast_learner.algorithms.ranks import ALONE, Ranks
 from rollcast_learner.algorithms.runner import Runner
 from rollcast_learner.algorithms.state import Snapshot
 from rollcast_learner.data.agent_steps import AgentSteps
@@ -26,6 +28,7 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 
+_DIGESTED = 1 << 14
 _MOST_KEPT_BYTES = 1 << 28
 _MOST_KEPT_NAMES = 20_000
 """A larger state is not copied after every update, so a failure goes back to the last checkpoint."""
@@ -41,14 +44,20 @@ class Pupil:
     """One policy, with the algorithm that trains it. An env with one agent has one."""
 
     def __init__(
-        self, role: Role, policy: Policy, prefix: str, device: torch.device, steps: AgentSteps | None
+        self,
+        role: Role,
+        policy: Policy,
+        prefix: str,
+        device: torch.device,
+        steps: AgentSteps | None,
+        ranks: Ranks,
     ) -> None:
         """`prefix` goes before its names in checkpoints and logs."""
         self.role = role
         self.prefix = prefix
         self.steps = steps
         self.statistics = ObservationStatistics(policy.config, role.spec, policy)
-        self.runner = Runner(policy.config, policy, device)
+        self.runner = Runner(policy.config, policy, device, ranks)
 
     def update(self, horizon: Horizon, values: Mapping[str, float]) -> dict[str, float]:
         own = horizon if self.steps is None else self.steps.split(horizon)
@@ -65,6 +74,7 @@ class Model:
         device: torch.device,
         new: bool,
         pool: tuple[list[PastVersion], Checkpoints] | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """Unless it is `new`, call `restore` next. Self-play needs a `pool`, and a place for its files."""
         self._config = config
@@ -73,7 +83,7 @@ class Model:
             check_policy(member)
         self.weights = FlatWeights(self.policy.to(device))
         seen_before = self._start_from(config.init_from) if new and config.init_from else None
-        self.pupils = self._make_pupils(spec, device)
+        self.pupils = self._make_pupils(spec, device, ranks)
         self.runner = self.pupils[0].runner
         self.columns = [
             pupil.prefix + name for pupil in self.pupils for name in pupil.runner.algorithm.columns
@@ -154,15 +164,30 @@ class Model:
         self.weights.write(self.versions[version])
         self._restore(saved)
 
+    def digests(self) -> dict[str, int]:
+        """By name, a quick check of what every learner must hold alike. Large arrays are only sampled."""
+        weights = self.weights.named(self.versions[self.version])
+        arrays = {
+            f"policy.{name}": weights[name].reshape(-1).view(torch.uint8).numpy()
+            for name in own_tensors(self.policy)
+        }
+        kept = self._kept or Snapshot()
+        arrays |= {name: array for name, array in kept.arrays.items() if not name.startswith("league/")}
+        return {name: zlib.crc32(repr(value).encode()) for name, value in kept.values.items()} | {
+            name: zlib.crc32(array.reshape(-1)[:: array.size // _DIGESTED | 1].tobytes())
+            for name, array in arrays.items()
+        }
+
     def keep(self) -> None:
         """Take the state as it is now for the one that a failed update goes back to."""
         self._kept = self._snapshot()
 
-    def _make_pupils(self, spec: EnvSpec, device: torch.device) -> list[Pupil]:
+    def _make_pupils(self, spec: EnvSpec, device: torch.device, ranks: Ranks) -> list[Pupil]:
         listed, pupils, memory_column = roles(self._config, spec), [], 0
         for role, policy in zip(listed, members_of(self.policy), strict=True):
             steps = AgentSteps(spec, role, policy, memory_column) if role.seats else None
-            pupils.append(Pupil(role, policy, f"{role.name}/" if len(listed) > 1 else "", device, steps))
+            prefix = f"{role.name}/" if len(listed) > 1 else ""
+            pupils.append(Pupil(role, policy, prefix, device, steps, ranks))
             memory_column += len(role.seats) * policy.state_size
         return pupils
 

@@ -15,6 +15,7 @@ from rollcast_config.changes import LOG_NAME, change_lines
 from rollcast_config.settings import to_toml
 from rollcast_config.timeline import Timeline
 from rollcast_config.turns import SteerMaker, Turn
+from rollcast_learner.algorithms.ranks import ALONE
 from rollcast_learner.algorithms.state import Snapshot
 from rollcast_learner.data.episodes import Episode, EpisodeTally
 from rollcast_learner.data.horizon import Horizon
@@ -22,6 +23,7 @@ from rollcast_learner.logs.clock import Clock
 from rollcast_learner.logs.runlogs import RunLogs
 from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.model import Model
+from rollcast_learner.ranks.followers import Followers
 from rollcast_learner.storage.arrays import (
     Arrays,
     Points,
@@ -32,6 +34,7 @@ from rollcast_learner.storage.arrays import (
 )
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_learner.storage.migrations import name_tensors
+from rollcast_policy.devices import unrepeatable_kernels, work_on
 from rollcast_policy.saved import SavedPolicy
 from rollcast_policy.weights import weights_sha256
 from rollcast_proto.errors import RollcastError, UsageError
@@ -54,6 +57,7 @@ class Trainer:
         arrays: Arrays | None,
         device: torch.device,
         make_steer: SteerMaker = lambda config: None,
+        followers: Followers | None = None,
     ) -> None:
         """Go on from a checkpoint's `state` and `arrays`, or without `arrays`, start a run.
 
@@ -62,7 +66,8 @@ class Trainer:
         config, spec = state.config, state.pedigree.spec
         assert spec is not None
         require_memory(config, spec, state.pedigree.time_limit)
-        torch.set_num_threads(1)  # more would change the bits; slices of a minibatch use the other cores
+        work_on(device)
+        unrepeatable_kernels.clear()
         self.state = state
         self._folder = folder
         self._identity = folder.path.stat()
@@ -73,7 +78,9 @@ class Trainer:
         self.timeline = Timeline(config, state.changes)
         if arrays is not None and not state.version and state.pedigree.forget_changed(sources.hashes()):
             arrays = None  # nothing has been trained yet, so mended code simply begins again
-        self.model = Model(config, spec, device, arrays is None, (state.pool, self._checkpoints))
+        self._followers = None if self.done else followers
+        ranks = self._followers.begin(state) if self._followers else ALONE
+        self.model = Model(config, spec, device, arrays is None, (state.pool, self._checkpoints), ranks)
         self.policy = self.model.policy
         if not self.done and (
             refusal := state.pedigree.admit_code(sources.hashes(), config.env.accept_new_code)
@@ -92,11 +99,13 @@ class Trainer:
         self._torn = False  # the logs are ahead of the state, or behind it
         self.saved_version = -1
         self._saved_at = time.monotonic()
+        if arrays is not None:
+            self._restore(arrays)
+        if self._followers:
+            self._followers.teach(self.model, state.pedigree)
         if arrays is None:
             self.checkpoint()
             self._open()
-        else:
-            self._restore(arrays)
 
     @property
     def done(self) -> bool:
@@ -138,8 +147,15 @@ class Trainer:
         began, state = time.perf_counter(), self.state
         if self._logs is None:
             self._open()
+        values = self.timeline.values_at(state.version)
+        if self._followers:
+            self._followers.share(fragments, values)
         horizon = Horizon(self._config, self._spec, fragments)
-        metrics = self.model.update(horizon, self.timeline.values_at(horizon.number))
+        metrics = self.model.update(horizon, values)
+        if self._followers:
+            self._followers.compare(self.model, state.pedigree)
+        for kernel in sorted(unrepeatable_kernels):
+            state.pedigree.note(f"the network uses {kernel}, which does not repeat on a GPU")
         self._torn = True
         state.version = self.model.version
         self.points = points
@@ -262,6 +278,16 @@ class Trainer:
             f"The last good checkpoint, at {self.saved_version * self._config.horizon_steps} steps, is kept."
         )
 
+    def save_progress(self) -> None:
+        """Log and save the last whole update, if that can still be done."""
+        if self._logs is None:
+            return
+        if self._unlogged is not None and not self._torn:
+            self.record()
+        self._write_changes()
+        if self.model.whole and self.model.version == self.state.version and not self._torn:
+            self.checkpoint()
+
     def conclude(self, status: str, error: str | None = None) -> None:
         """Save the last whole update, and write summary.json.
 
@@ -276,11 +302,7 @@ class Trainer:
             self._open()  # it died between its last checkpoint and its summary
         assert self._logs is not None
         with contextlib.closing(self._logs), contextlib.suppress(*([OSError] if error else [])):
-            if self._unlogged is not None and not self._torn:
-                self.record()
-            self._write_changes()
-            if self.model.whole and self.model.version == state.version and not self._torn:
-                self.checkpoint()
+            self.save_progress()
         self.require_folder()
         own = {name: importlib.metadata.version(name) for name in ("rollcast", "torch", "numpy", "pyzmq")}
         summary = {

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from rollcast_learner.algorithms.optimiser import Optimiser
-from rollcast_learner.data.batch import Batch, Slice
+from rollcast_learner.data.batch import Batch, Sliceable
 from rollcast_learner.data.horizon import Horizon
-from rollcast_policy.devices import on_device
 from rollcast_policy.policy import Policy
+from rollcast_policy.transfers import on_device
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.spaces import Array, EnvSpec
 
@@ -20,10 +20,6 @@ Presets = dict[str, Settings]
 Loss = Callable[[Batch], Tensor]
 Forward = Callable[[Batch], None]
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-class Sliceable(Protocol):
-    def slices(self, count: int) -> list[Slice]: ...
 
 
 class Learner(Protocol):
@@ -132,7 +128,8 @@ class Algorithm(ABC):
     ) -> None:
         """One step against the scalar `loss(batch)`, with the gradient scaled down to `max_norm`.
 
-        The batch reaches the loss as tensors on the device. `forward(batch)` may first add to it.
+        The batch reaches the loss as tensors on the device. `forward(batch)` may first add to it. With
+        `learner.shards`, the loss is called for each shard, and so it should be a mean over rows.
         """
         self._learner.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
 

@@ -1,29 +1,27 @@
-"""Gradient steps on a loss that is written in plain torch.
+"""Gradient steps whose bits follow from the config, however many learners and cores share the work.
 
-A minibatch is cut into `learner.threads` slices. One thread computes each slice's gradient, and they are
-added up in order, so the bits follow from the config, however many cores there are to share the work.
+A minibatch is cut into `learner.shards` shards, and each of those into `learner.threads` slices. One thread
+computes a slice's gradient, and one learner adds up a shard's. The shards are then added in their order.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.algorithms.crew import Job, crew
+from rollcast_learner.algorithms.crew import crew
+from rollcast_learner.algorithms.gradients import Gradients, Objective, Sums
 from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.algorithms.optimiser import Optimiser
-from rollcast_learner.data.batch import Batch, Slice
-from rollcast_policy.compiler.program import Program, run_in_torch
-from rollcast_policy.devices import on_device
+from rollcast_learner.algorithms.ranks import ALONE, Ranks
+from rollcast_learner.data.batch import Slice, Sliceable
+from rollcast_policy.graphs import captured
 from rollcast_proto.config import Config
 
-Objective = Callable[[Batch], Tensor]
-
-_MOST_SHAPES = 64
-_REPLAYABLE = {type(None), np.ndarray, Tensor}
+Seeding = Callable[[int], AbstractContextManager[None]]
+"""Gives the shard with this number its own random numbers."""
 
 
 def slice_count(config: Config, device: torch.device) -> int:
@@ -32,97 +30,101 @@ def slice_count(config: Config, device: torch.device) -> int:
 
 
 class Descent:
-    def __init__(self, optimiser: Optimiser, metrics: Metrics, logged: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        optimiser: Optimiser,
+        metrics: Metrics,
+        logged: Sequence[str] | None,
+        seeding: Seeding,
+        ranks: Ranks = ALONE,
+    ) -> None:
         """`logged` are the names that a compiled loss logs. With None, torch runs the loss just as it is."""
-        self._optimiser = optimiser
-        self._parameters = optimiser.parameters
-        self._metrics = metrics
+        parameters = optimiser.parameters
         self.logged = logged
-        self._device = self._parameters[0].device
-        self._compiles = logged is not None and all(p.is_cpu and p.is_contiguous() for p in self._parameters)
-        self._sums: list[_Sums] = []  # by the slice's place in its minibatch
-        self._programs: dict[Any, Program] = {}  # by shapes
-        self._bound: dict[Any, Callable[[float, Sequence[Any]], None]] = {}  # by place and shapes
+        self._optimiser = optimiser
+        self._metrics = metrics
+        self._seeding = seeding
+        self._ranks = ranks
+        self._device = parameters[0].device
+        self._shards = config.learner.shards
+        self._threads = 1 if logged is None else slice_count(config, self._device)
+        self._gradients = Gradients(parameters, metrics, logged, config.learner.precision)
+        self._sums = [Sums(parameters, len(logged or ()), self._shards) for _ in range(self._threads)]
+        self._total = self._sums[0]
+        self._own_part = torch.zeros(
+            len(self._total.flat) // ranks.size if self._shards > 1 else 0, device=self._device
+        )
+        self._graphs: dict[bool, Callable[[], None]] = {}  # by whether the gradient is clipped
+        self._rates = [torch.zeros((), device=self._device) for _ in range(2)]  # which those read
+        self._rates_now: tuple[float, float | None] | None = None
 
-    def step(self, objective: Objective, slices: Sequence[Slice], lr: float, max_norm: float | None) -> None:
+    def step(self, objective: Objective, batch: Sliceable, lr: float, max_norm: float | None) -> None:
         """One step of the optimiser, with the gradient scaled down to `max_norm`."""
-        while len(self._sums) < len(slices):
-            self._sums.append(_Sums(self._parameters, len(self.logged or ())))
-        total = self._sums[0]
-        crew.run([self._job(objective, place, part) for place, part in enumerate(slices)])
+        slices = batch.slices(self._shards * self._threads)
+        if self._shards == 1:
+            self._add_slices(objective, slices)
+        else:
+            self._add_shards(objective, slices)
+        if self._device.type == "cuda":
+            self._descend_by_graph(lr, max_norm)
+        else:
+            self._descend(float(lr), max_norm)
+        if self.logged:
+            self._metrics.add_vector(self.logged, self._total.metrics.clone())
+
+    def _add_slices(self, objective: Objective, slices: Sequence[Slice]) -> None:
+        crew.run([self._gradients.job(objective, *pair) for pair in zip(slices, self._sums, strict=False)])
         for other in self._sums[1 : len(slices)]:
-            total.flat.add_(other.flat)
+            self._total.flat.add_(other.flat)
+
+    def _add_shards(self, objective: Objective, slices: Sequence[Slice]) -> None:
+        """Each rank computes every size-th shard, and adds up its own part of all the shards' gradients.
+
+        An all-reduce would move as many bytes, but its order of addition changes with the number of ranks.
+        """
+        ranks, flat = self._ranks, self._total.flat
+        logs = []
+        self._own_part.zero_()
+        for shard in range(ranks.rank, self._shards, ranks.size):
+            if not (own := slices[shard * self._threads : (shard + 1) * self._threads]):
+                flat.zero_()
+            elif self.logged is not None:
+                self._add_slices(objective, own)
+            else:
+                with self._seeding(shard), self._metrics.capturing() as values:
+                    self._add_slices(objective, own)
+                logs.append((shard, own[0].share, values))
+            for part in ranks.deal(flat):
+                self._own_part.add_(part)
+        ranks.join(self._own_part, flat)
+        if self.logged is None:
+            self._log_means(logs)
+
+    def _log_means(self, logs: list[tuple[int, float, dict[str, Tensor]]]) -> None:
+        """A plain loss may log other names at each call, so they travel with their values."""
+        tensors = [tensor for _, _, values in logs for tensor in values.values()]
+        numbers = iter(torch.stack(tensors).tolist() if tensors else ())
+        own = [(shard, share, {name: next(numbers) for name in values}) for shard, share, values in logs]
+        weighed: dict[str, list[tuple[float, float]]] = {}
+        for _, share, values in sorted(entry for entries in self._ranks.gather(own) for entry in entries):
+            for name, number in values.items():
+                weighed.setdefault(name, []).append((share, number))
+        for name, pairs in weighed.items():
+            self._metrics.add(name, sum(share * x for share, x in pairs) / sum(share for share, _ in pairs))
+
+    def _descend(self, lr: float | Tensor, max_norm: float | Tensor | None) -> None:
         divisor = None
         if max_norm is not None:
-            divisor = torch.linalg.vector_norm(total.gradient).div_(max_norm).clamp_(min=1.0)
-        self._optimiser.step(total.by_parameter, lr, divisor)
-        if self.logged:
-            self._metrics.add_vector(self.logged, total.metrics.clone())
+            divisor = torch.linalg.vector_norm(self._total.gradient).div_(max_norm).clamp_(min=1.0)
+        self._optimiser.step(self._total.by_parameter, lr, divisor)
 
-    def _differentiate(
-        self, objective: Objective, form: Batch, share: Tensor | float, *leaves: Any
-    ) -> list[Tensor]:
-        """A slice's part of the minibatch's gradients, and then of what it logs."""
-        batch = form.with_leaves(leaves)
-        if self.logged is None:
-            observations: Any = getattr(batch, "observations", [])
-            parts: list[Tensor] = observations if isinstance(observations, list) else [observations]
-            for part in parts:
-                if part.is_floating_point() and part.is_leaf:  # so that a loss may penalise its gradient
-                    part.requires_grad_()
-            loss, logged = objective(batch), []
-        else:
-            with self._metrics.capturing() as captured:
-                loss = objective(batch)
-            logged = [torch.stack([captured[name] for name in self.logged]) * share] if self.logged else []
-        gradients = torch.autograd.grad(loss * share, self._parameters, materialize_grads=True)
-        return [*(gradient.float() for gradient in gradients), *logged]
-
-    def _job(self, objective: Objective, place: int, part: Slice) -> Job:
-        form, leaves, share = part
-        if not (self._compiles and _REPLAYABLE.issuperset(map(type, leaves))):
-            inputs = [share, *on_device(leaves, self._device)]
-            return partial(
-                run_in_torch, partial(self._differentiate, objective, form), inputs, self._sums[place].outputs
-            )
-        shapes = tuple([None if leaf is None else leaf.shape for leaf in leaves])
-        if (place, shapes) not in self._bound:
-            self._bind(objective, place, part, shapes)
-        return partial(self._bound[place, shapes], share, leaves)
-
-    def _bind(self, objective: Objective, place: int, example: Slice, shapes: Any) -> None:
-        if len(self._programs) >= _MOST_SHAPES:
-            self._programs.clear()
-            self._bound.clear()
-        tensors = on_device(example.leaves, self._device)
-        staged = [
-            torch.ones(()),
-            *(x if x is None else x.clone(memory_format=torch.contiguous_format) for x in tensors),
-        ]
-        if shapes not in self._programs:
-            self._programs[shapes] = Program(partial(self._differentiate, objective, example.form), staged)
-        call = self._programs[shapes].bind(staged, self._sums[place].outputs)
-        views = [None if tensor is None else tensor.numpy() for tensor in staged]
-
-        def run(share: float, leaves: Sequence[Any]) -> None:
-            for view, values in zip(views, (share, *leaves), strict=True):
-                if view is not None:
-                    view[...] = values
-            call()
-
-        self._bound[place, shapes] = run
-
-
-class _Sums:
-    """A gradient and its metrics in one flat tensor, so that one operation adds or measures all of it."""
-
-    def __init__(self, parameters: Sequence[Tensor], metrics: int) -> None:
-        sizes = [parameter.numel() for parameter in parameters]
-        self.flat = torch.zeros(sum(sizes) + metrics, device=parameters[0].device)
-        self.gradient = self.flat[: sum(sizes)]
-        self.metrics = self.flat[sum(sizes) :]
-        self.by_parameter = [
-            piece.as_strided(parameter.shape, torch.empty_like(parameter).stride())
-            for piece, parameter in zip(self.gradient.split(sizes), parameters, strict=True)
-        ]
-        self.outputs = [*self.by_parameter, self.metrics] if metrics else self.by_parameter
+    def _descend_by_graph(self, lr: float, max_norm: float | None) -> None:
+        if self._rates_now != (lr, max_norm):
+            self._rates_now = lr, max_norm
+            self._rates[0].fill_(lr)
+            self._rates[1].fill_(max_norm or 0.0)
+        if (clips := max_norm is not None) not in self._graphs:
+            descend = partial(self._descend, self._rates[0], self._rates[1] if clips else None)
+            self._graphs[clips] = captured(descend, [self._total.flat, *self._optimiser.tensors()])
+        self._graphs[clips]()

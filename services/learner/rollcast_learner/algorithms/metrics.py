@@ -23,7 +23,9 @@ class Metrics:
         captured = getattr(self._thread, "captured", None)
         if captured is None and not isinstance(value, Tensor):
             return self._numbers.setdefault(name, []).append(float(np.mean(value)))
-        tensor = torch.as_tensor(value, device=self._device).detach().float()
+        if not isinstance(value, Tensor):  # filled in, since a copy to a GPU would wait for it
+            value = torch.full((), float(np.mean(value)), device=self._device)
+        tensor = value.detach().to(self._device, torch.float32)
         scalar = tensor.mean() if tensor.ndim else tensor
         if captured is None:
             self.add_vector((name,), scalar[None].clone())

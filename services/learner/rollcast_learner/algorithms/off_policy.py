@@ -51,7 +51,8 @@ class OffPolicy(Algorithm):
     def setup(self) -> None:
         super().setup()
         capacity = self._replay_settings(self.config).buffer
-        self.buffer = ReplayBuffer(self.config, self.spec, capacity, f"{self._replay_table()}.buffer")
+        key = f"{self._replay_table()}.buffer"
+        self.buffer = ReplayBuffer(self.config, self.spec, capacity, key, self.device)
         self.batches_trained = 0
 
     def update(self, horizon: Horizon) -> None:

@@ -46,7 +46,7 @@ class Optimiser:
         self._state = [*self._means.values()], [*self._squares.values()], list(self._counts)
         self._all_float32 = all(tensor.dtype == torch.float32 for tensor in self.parameters)
 
-    def step(self, gradients: Sequence[Tensor], lr: float, divisor: Tensor | None = None) -> None:
+    def step(self, gradients: Sequence[Tensor], lr: float | Tensor, divisor: Tensor | None = None) -> None:
         """One step against the float32 `gradients`, which are first divided by `divisor`."""
         self._counts += 1
         means, squares, steps = self._state
@@ -58,10 +58,14 @@ class Optimiser:
         torch.set_flush_denormal(True)
         torch._fused_adam_(
             self._data, list(gradients), means, squares, [], steps,
-            lr=float(lr), beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
+            lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,  # type: ignore[arg-type]
             weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
         torch.set_flush_denormal(False)
+
+    def tensors(self) -> list[Tensor]:
+        """All that a step changes."""
+        return [*self._data, *self._means.values(), *self._squares.values(), self._counts]
 
     def state_dict(self) -> dict[str, Any]:
         return {"means": self._means, "squares": self._squares, "steps": self._counts[:1]}

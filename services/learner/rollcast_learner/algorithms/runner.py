@@ -1,22 +1,26 @@
 """Runs an algorithm: seeds it, takes its gradient steps, and turns its mistakes into one message."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import structlog
 import torch
 from torch import Tensor
 
 from rollcast_config.algorithms import algorithm_class
 from rollcast_config.timeline import with_values
 from rollcast_learner.algorithms import setting_up
-from rollcast_learner.algorithms.base import Algorithm, Forward, Loss, Sliceable
-from rollcast_learner.algorithms.descent import Descent, Objective, slice_count
+from rollcast_learner.algorithms.base import Algorithm, Forward, Loss
+from rollcast_learner.algorithms.descent import Descent, slice_count
+from rollcast_learner.algorithms.gradients import Objective, with_input_gradients
 from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.algorithms.ranks import ALONE, Ranks
 from rollcast_learner.algorithms.state import Restorer, Saver, Snapshot, unsaveable
-from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.batch import Batch, Sliceable
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.live_settings import LiveSettings
@@ -31,12 +35,25 @@ from rollcast_runtime.sources import ROLLCAST
 from rollcast_runtime.tables import require_free
 from rollcast_runtime.usercode import users_code
 
+log = structlog.get_logger()
+
 _GIVEN = {"config", "spec", "policy", "device", "random", "_learner", "_base_set_up"}
 """The attributes that `Algorithm` itself sets."""
 
 
+class _Trial(NamedTuple):
+    """What a loss did when it was tried."""
+
+    logged: list[str]
+    draws: bool  # random numbers, as dropout does
+    changes: bool  # some state, as batch norm does
+
+
 class Runner:
-    def __init__(self, config: Config, policy: Policy, device: torch.device) -> None:
+    def __init__(self, config: Config, policy: Policy, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self._ranks = ranks
+        self._update = 0
+        self._steps_in_update = 0
         self._config = config
         self._policy = policy
         self._device = device
@@ -62,6 +79,8 @@ class Runner:
             self._descents.clear()
         self._show(with_values(self._config, values))
         self._metrics.clear()
+        self._update = horizon.number
+        self._steps_in_update = 0
         algorithm.random = stream(seed, Purpose.UPDATE, counter=horizon.number)
         with borrowed_globals(stream(seed, Purpose.GLOBALS, counter=horizon.number + 1)):
             with users_code(f"{self._name}.rewards"):
@@ -103,7 +122,7 @@ class Runner:
     ) -> None:
         objective = partial(_objective, forward, loss)
         promised = _is_compiled(loss) and (forward is None or _is_compiled(forward))
-        key = (id(optimiser), loss, forward) if promised else id(optimiser)
+        key = (id(optimiser), loss, forward) if promised else (id(optimiser), getattr(loss, "__code__", None))
         usual = self.algorithm.config
         if (descent := self._descents.get(key)) is None:
             if not (isinstance(optimiser, Optimiser) and optimiser.started and hasattr(batch, "slices")):
@@ -111,15 +130,44 @@ class Runner:
                     "gradient_step takes a rollcast.Optimiser that `setup` has put on self, a loss, "
                     "and a rollcast.Batch."
                 )
-            logged = self._logged_if_pure(objective, batch) if promised else None
-            descent = self._descents[key] = Descent(optimiser, self._metrics, logged)
+            descent = self._descents[key] = self._descent(optimiser, objective, batch, promised)
+        self._steps_in_update += 1
         if descent.logged is None:
-            return descent.step(objective, batch.slices(1), lr, max_norm)
+            return descent.step(objective, batch, lr, max_norm)
         self._show(self._live.config)
         try:
-            descent.step(objective, batch.slices(self._slices), lr, max_norm)
+            descent.step(objective, batch, lr, max_norm)
         finally:
             self._show(usual)
+
+    def _descent(
+        self, optimiser: Optimiser, objective: Objective, batch: Sliceable, promised: bool
+    ) -> Descent:
+        logged, ranks = None, self._ranks
+        if promised or ranks.size > 1:
+            trial = self._try(objective, batch)
+            if promised and not (trial.draws or trial.changes):
+                logged = trial.logged
+            if trial.changes and ranks.size > 1:
+                ranks = ALONE
+                if not self._ranks.rank:
+                    log.warning(
+                        "a loss changes some state, so every learner computes all of its shards. "
+                        "To share that work, change the state in `update` instead"
+                    )
+        return Descent(self._config, optimiser, self._metrics, logged, self._seeded, ranks)
+
+    @contextlib.contextmanager
+    def _seeded(self, shard: int) -> Iterator[None]:
+        """A shard's random numbers are the same on any rank, and leave the update's own as they were."""
+        place = self._steps_in_update * self._config.learner.shards + shard
+        usual = self.algorithm.random
+        self.algorithm.random = stream(self._config.seed, Purpose.SHARDS, place, self._update)
+        try:
+            with borrowed_globals(self.algorithm.random):
+                yield
+        finally:
+            self.algorithm.random = usual
 
     def _set_up(self) -> None:
         algorithm, policy = self.algorithm, self._policy
@@ -180,22 +228,19 @@ class Runner:
             )
         return np.where(horizon.valid, array.astype(np.float64), 0.0)
 
-    def _logged_if_pure(self, objective: Objective, batch: Sliceable) -> list[str] | None:
-        """The names that a loss logs, from a trial that leaves no trace.
-
-        None if it draws random numbers or changes anything, as dropout and batch norm do.
-        """
+    def _try(self, objective: Objective, batch: Sliceable) -> _Trial:
+        """It leaves no trace."""
         weights, random = FlatWeights(self._policy), self.algorithm.random.bit_generator
         before, policy_before, random_before = self.snapshot(), weights.read(), random.state
+        sample = batch.slices(self._config.learner.shards * self._slices)[0].batch().to(self._device)
         with watching_globals() as drew, self._metrics.capturing() as captured:
-            objective(batch.slices(self._slices)[0].batch().to(self._device))
-            pure = not drew() and repr(random.state) == repr(random_before)
-        if pure and before.same_as(self.snapshot()) and np.array_equal(policy_before, weights.read()):
-            return list(captured)
-        self.restore(before)
-        weights.write(policy_before)
+            objective(with_input_gradients(sample))
+            draws = drew() or repr(random.state) != repr(random_before)
         random.state = random_before
-        return None
+        if changes := not (before.same_as(self.snapshot()) and np.array_equal(policy_before, weights.read())):
+            self.restore(before)
+            weights.write(policy_before)
+        return _Trial(list(captured), draws, changes)
 
 
 def _is_compiled(method: Any) -> bool:

@@ -107,7 +107,7 @@ class Saver:
             self._note(name, "dict")
             self._save_entries(name, value)
         elif isinstance(value, set):
-            self._note(name, "set", keys=[_key_text(name, key) for key in value])
+            self._note(name, "set", keys=sorted(_key_text(name, key) for key in value))
         elif isinstance(value, list | deque | tuple):
             self._save_sequence(name, value)
         elif _is_plain_object(value):

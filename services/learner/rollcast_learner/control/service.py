@@ -15,10 +15,13 @@ import torch
 from rollcast_config.resolve import resolve
 from rollcast_config.settings import validate
 from rollcast_config.turns import SteerMaker
+from rollcast_learner.algorithms.ranks import ALONE
 from rollcast_learner.control.coordinator import Coordinator
 from rollcast_learner.control.opening import is_done, new_state, resume_state
 from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.logs.reporting import Reporter
+from rollcast_learner.ranks.followers import Followers
+from rollcast_learner.ranks.group import RankLost
 from rollcast_learner.storage.checkpoints import Checkpoints
 from rollcast_learner.trainer import Trainer
 from rollcast_policy.devices import choose_device
@@ -28,6 +31,7 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError, disk_trouble
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop, Tick
+from rollcast_runtime.places import Place
 from rollcast_runtime.runfolder import RunFolder, write_json
 from rollcast_runtime.service import Service, ServiceOptions, run_service
 from rollcast_runtime.sockets import PeerLost, Received, Router
@@ -49,13 +53,16 @@ class Plan:
     linger: float = 0.0  # how long to stay, once the run is over, to tell workers that join late
     changes: Mapping[str, Any] = field(default_factory=dict)  # from `--change`
     make_steer: SteerMaker = lambda config: None
+    place: Place | None = None  # rank 0 of several learners
 
 
 def serve(options: ServiceOptions, plan: Plan) -> int:
     """Run the learner until the run ends or is stopped."""
     options.security.require(plan.bind)
+    place = plan.place
     device = choose_device(plan.device)
     plan.folder.require_ours()
+    followers = None
 
     async def main(service: Service) -> int:
         with (
@@ -63,16 +70,34 @@ def serve(options: ServiceOptions, plan: Plan) -> int:
             plan.folder.undoing_if_idle("status.json"),
             ThreadPoolExecutor(1, "trainer") as thread,
         ):
-            return await Learner(service, plan, device, thread).run()
+            return await Learner(service, plan, device, thread, followers).run()
 
-    return run_service(options, main)
+    status = 1
+    try:
+        followers = place and Followers(place, device, options.peer_timeout)
+        status = run_service(options, main)
+    except RankLost as error:  # with no message of its own, the end counts as a crash
+        log.warning("a learner has died or hangs, so all must start again", cause=str(error))
+    finally:
+        if followers:
+            followers.courier.end(status)
+    return status
 
 
 class Learner:
     def __init__(
-        self, service: Service, plan: Plan, device: torch.device, thread: ThreadPoolExecutor
+        self,
+        service: Service,
+        plan: Plan,
+        device: torch.device,
+        thread: ThreadPoolExecutor,
+        followers: Followers | None,
     ) -> None:
-        self._service, self._plan, self._device, self._thread = service, plan, device, thread
+        self._service = service
+        self._plan = plan
+        self._device = device
+        self._thread = thread
+        self._followers = followers
         self._router = Router(service.network, plan.bind)
         self._settings = plan.settings
         self._checkpoint = checkpoint = Checkpoints(plan.folder).newest(
@@ -88,11 +113,12 @@ class Learner:
         self._already_finished = done and plan.folder.is_finished()
         now = time.monotonic()
         self._coordinator = Coordinator(secrets.randbits(61) + 1, asked, pedigree, plan.expected, now)
-        self._reporter = Reporter(service.registry)
+        self._reporter = Reporter(service.registry, followers.group if followers else ALONE)
         service.health.status = lambda: self._reporter.status
         self._trainer: Trainer | None = None
         self._deadline = now + (float("inf") if plan.max_seconds is None else plan.max_seconds)
         self._stop_status: int | None = None
+        self._ending = False  # the other learners are no longer needed
         self._next_chores = now
 
     async def run(self) -> int:
@@ -100,6 +126,7 @@ class Learner:
         try:
             if trainer := await self._start():
                 await self._train(trainer)
+                self._ending = True
                 finished = trainer.done
                 status = "finished" if finished else "interrupted"
                 await self._work(trainer.conclude, status)
@@ -108,6 +135,11 @@ class Learner:
                 if finished:
                     await self._dismiss(m.Finish())
                     return 0
+        except RankLost:
+            if self._trainer is not None:
+                with contextlib.suppress(OSError, RollcastError):
+                    await asyncio.wrap_future(self._thread.submit(self._trainer.save_progress))
+            raise
         except (OSError, RollcastError) as error:
             failure = await self._fail(error)
             raise failure from None
@@ -134,7 +166,9 @@ class Learner:
                     return None
                 await self._pump()
             state, arrays = new_state(config, coordinator.pedigree, self._device, plan.changes), None
-        trainer = await self._work(Trainer, plan.folder, state, arrays, self._device, plan.make_steer)
+        trainer = await self._work(
+            Trainer, plan.folder, state, arrays, self._device, plan.make_steer, self._followers
+        )
         self._trainer = trainer
         await self._work(trainer.catch_up)
         config, tally = state.config, trainer.tally
@@ -215,9 +249,18 @@ class Learner:
         self._coordinator.tick(now)
         self._report("running")
         self._service.health.remind()
+        if self._followers and not self._ending:
+            self._hear(self._followers)
         if now > self._deadline and self._stop_status is None:
             log.info("--max-time has passed: stopping after a checkpoint")
             self._stop_status = 0
+
+    def _hear(self, followers: Followers) -> None:
+        if followers.trouble:
+            raise followers.trouble
+        if followers.courier.stop_signal and self._stop_status is None:
+            log.info("another learner was told to stop: stopping after a checkpoint")
+            self._stop_status = 128 + followers.courier.stop_signal
 
     def _report(self, state: str) -> None:
         now = time.monotonic()

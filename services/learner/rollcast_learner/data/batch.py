@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from rollcast_policy.devices import on_device
+from rollcast_policy.transfers import on_device
+from rollcast_proto.errors import UsageError
 
 
 class Batch(SimpleNamespace):
@@ -26,9 +27,13 @@ class Batch(SimpleNamespace):
     def slices(self, count: int) -> list["Slice"]:
         """Its rows in up to `count` parts."""
         leaves = self.leaves()
-        if count == 1:
+        if count == 1 or not (rows := len(self)):
             return [Slice(self, leaves, 1.0)]
-        rows = len(self)
+        if others := {len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)} - {rows}:
+            raise UsageError(
+                f"a Batch is cut by rows, but this one has arrays of {rows} rows and of {min(others)}. "
+                "Give each array the same first axis."
+            )
         count = min(count, rows)
         edges = [rows * number // count for number in range(count + 1)]
         return [
@@ -59,3 +64,7 @@ class Slice(NamedTuple):
 
     def batch(self) -> Batch:
         return self.form.with_leaves(self.leaves)
+
+
+class Sliceable(Protocol):
+    def slices(self, count: int) -> list[Slice]: ...

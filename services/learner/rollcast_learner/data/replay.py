@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 import structlog
+import torch
 
 from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.gpu_frames import GpuFrames
 from rollcast_learner.data.horizon import Horizon, stack_frames
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
@@ -26,8 +28,10 @@ _UNKNOWN = -1
 
 
 class ReplayBuffer:
-    def __init__(self, config: Config, spec: EnvSpec, capacity: int, key: str) -> None:
-        """`key` is the setting that holds `capacity`."""
+    def __init__(
+        self, config: Config, spec: EnvSpec, capacity: int, key: str, device: torch.device | None = None
+    ) -> None:
+        """`key` is the setting that holds `capacity`. If `device` is a GPU, observations are drawn there."""
         depth = config.env.frame_stack
         layout: dict[str, tuple[tuple[int, ...], Any]] = {
             "seen": ((depth,), np.int64),
@@ -55,6 +59,7 @@ class ReplayBuffer:
             self._size + self._size // _USUAL_EPISODE + 2 * (depth * config.env.count + config.horizon_steps)
         )
         self._frames = [np.zeros((room, *part.wire_shape), part.wire_dtype) for part in spec.observation]
+        self._gpu = GpuFrames(self._frames, device) if device and device.type == "cuda" else None
         self._seen_by = np.zeros(room, np.int64)  # by frame: the transition that acted on it as its newest
         self._frames_written = 0
         self._next_seen = np.full((config.env.count, depth), _UNKNOWN)
@@ -105,13 +110,14 @@ class ReplayBuffer:
             further = discounts * np.float32(gamma) * ~self._column("terminated", last)
             discounts = np.where(goes_on, further, discounts)
         masked = "masks" in self._columns
+        seen, reached = self._observations(self._column("seen", rows), self._column("reached", last))
         return Batch(
-            observations=self._observations(self._column("seen", rows)),
+            observations=seen,
             masks=self._column("masks", rows) if masked else None,
             actions=self._column("actions", rows),
             rewards=rewards,
             discounts=discounts,
-            next_observations=self._observations(self._column("reached", last)),
+            next_observations=reached,
             next_masks=self._column("next_masks", last) if masked else None,
         )
 
@@ -137,6 +143,8 @@ class ReplayBuffer:
         self._make_room(min(self._oldest_frame(count), int(stretch["seen"].min())), end)
         for part, ring in enumerate(self._frames):
             ring[numbers % len(ring)] = stretch[f"frames{part}"]
+        if self._gpu:
+            self._gpu.refresh(numbers % len(self._seen_by))
         rows = np.arange(self.written, self.written + count)
         for name, column in self._columns.items():
             column[rows % self._size] = stretch[name]
@@ -155,9 +163,12 @@ class ReplayBuffer:
     def _column(self, name: str, rows: Array) -> Array:
         return self._columns[name].take(rows % self._size, 0)
 
-    def _observations(self, frames: Array) -> list[Array]:
-        places = frames % len(self._seen_by)
-        return [stack_frames(ring, places) for ring in self._frames]
+    def _observations(self, *frames: Array) -> list[list[Any]]:
+        """For each array [B, K] of frames' numbers, the parts of those observations."""
+        places = [numbers % len(self._seen_by) for numbers in frames]
+        if self._gpu:
+            return self._gpu.observations(places)
+        return [[stack_frames(ring, own) for ring in self._frames] for own in places]
 
     def _oldest_frame(self, coming: int) -> int:
         """Among those of the transitions that stay when so many more come."""
@@ -179,6 +190,9 @@ class ReplayBuffer:
 
         self._frames = [grown(ring) for ring in self._frames]
         self._seen_by = grown(self._seen_by)
+        if self._gpu:
+            self._gpu.follow(self._frames)
+            self._gpu.refresh(kept % room)
 
 
 def _require_memory(capacity: int, row_bytes: int, key: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from rollcast_learner.algorithms.ranks import ALONE, Ranks
 from rollcast_learner.control.coordinator import Coordinator
 from rollcast_proto.config import Config
 from rollcast_runtime.health import LATENCY_BUCKETS
@@ -23,7 +24,7 @@ def bottleneck(seconds: Mapping[str, float]) -> str:
 
 
 class Reporter:
-    def __init__(self, registry: CollectorRegistry) -> None:
+    def __init__(self, registry: CollectorRegistry, ranks: Ranks = ALONE) -> None:
         def gauge(name: str, description: str, *labels: str) -> Gauge:
             return Gauge(f"rollcast_{name}", description, labels, registry=registry)
 
@@ -47,6 +48,13 @@ class Reporter:
         self._waiting = gauge("waiting", "1 while the run cannot progress, by what it lacks.", "on")
         self._exact = gauge("exact", "1 while the same-weights promise holds.")
         self._recoveries = gauge("recoveries", "Lost workers and learner restarts survived.")
+        self._sent = Counter(
+            "rollcast_gradient_bytes",
+            "Bytes of gradients that rank 0 sent to other learners.",
+            registry=registry,
+        )
+        self._ranks = ranks
+        self._sent_before = 0
         self._return.set(float("nan"))
         for phase in PHASES:
             self._phases.labels(phase)
@@ -62,6 +70,8 @@ class Reporter:
 
     def update(self, row: Mapping[str, Any]) -> None:
         self._advance(row)
+        self._sent.inc(self._ranks.sent_bytes - self._sent_before)
+        self._sent_before = self._ranks.sent_bytes
         self._speed.set(row["steps_per_second"])
         self._update_seconds.observe(row["training_seconds"])
         for phase in PHASES:
@@ -90,6 +100,7 @@ class Reporter:
             "steps": self._row["steps"],
             "total_steps": total,
             "groups": config and config.groups,
+            "learners": self._ranks.size,
             "updates": self._row["update"],
             "mean_return": self._row["mean_return"],
             "steps_per_second": speed,

@@ -114,7 +114,7 @@ def _digest(format: int, state: object, arrays_sha256: str) -> str:
     return _sha256(json.dumps(covered, sort_keys=True).encode() + arrays_sha256.encode())
 
 
-def _pack(arrays: Mapping[str, Array]) -> bytes:
+def pack(arrays: Mapping[str, Array]) -> bytes:
     return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
 
 
@@ -211,7 +211,7 @@ class Checkpoints:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
-            data, fields = _pack(arrays), json.loads(json.dumps(state.model_dump()))
+            data, fields = pack(arrays), json.loads(json.dumps(state.model_dump()))
             replace_file(draft / "arrays.safetensors", data)
             record = {"format": format, "sha256": _digest(format, fields, _sha256(data)), "state": fields}
             replace_file(draft / "state.json", json.dumps(record, indent=1).encode())
@@ -265,7 +265,7 @@ class Checkpoints:
         kept = [chunk for chunk in chunks if chunk.end > oldest]
         for first in range(kept[-1].end if kept else oldest, buffer.written, rows):
             end = min(first + rows, buffer.written)
-            data = _pack(buffer.export(first, end))
+            data = pack(buffer.export(first, end))
             kept.append(Chunk(first=first, end=end, sha256=_sha256(data)))
             replace_file(self._replay / kept[-1].name, data)
         return kept

@@ -1,0 +1,67 @@
+"""Moving arrays to a device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast_proto.spaces import Array
+
+_ALIGNMENT = 512
+"""That of a GPU's own allocations. A kernel may add in another order for an address that is less aligned."""
+
+
+def to_tensor(array: Array, device: torch.device | str = "cpu") -> Tensor:
+    """`array` on a device. It goes to a GPU through pinned memory, without waiting.
+
+    Floats are always copied: NumPy leaves their alignment to chance, and that can change a product's bits.
+    """
+    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    if torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if tensor.dtype != torch.float32 else tensor.clone()
+
+
+def on_device(value: Any, device: torch.device) -> Any:
+    """Arrays become tensors there, with doubles as float32, and so do those in a list. The rest stays."""
+    if isinstance(value, np.ndarray):
+        return to_tensor(value.astype(_narrowed(value), copy=False), device)
+    if type(value) is not list:
+        return value
+    if device.type == "cpu":
+        return [on_device(item, device) for item in value]
+    arrays = [item for item in value if isinstance(item, np.ndarray)]
+    tensors = iter(Parcel(arrays, device).send(arrays))
+    return [next(tensors) if isinstance(item, np.ndarray) else on_device(item, device) for item in value]
+
+
+class Parcel:
+    """Room on a GPU for arrays like the `examples`, which travel there in one copy."""
+
+    def __init__(self, examples: Sequence[Array], device: torch.device) -> None:
+        self._dtypes = [_narrowed(array) for array in examples]
+        sizes = [array.size * dtype.itemsize for array, dtype in zip(examples, self._dtypes, strict=True)]
+        *self._offsets, total = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
+        self._bytes = torch.empty(total, dtype=torch.uint8, device=device)
+        self._tensors = [
+            # With `data`, autograd does not take a change to one for a change to all.
+            self._bytes[offset : offset + size].view(getattr(torch, dtype.name)).view(array.shape).data
+            for array, dtype, offset, size in zip(examples, self._dtypes, self._offsets, sizes, strict=True)
+        ]
+
+    def send(self, arrays: Sequence[Array]) -> list[Tensor]:
+        """Gives the same tensors each time. It does not wait."""
+        if len(self._bytes):
+            # Torch hands out pinned memory again only once the copy from it is over.
+            pinned = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=True)
+            host = pinned.numpy()
+            for array, dtype, offset in zip(arrays, self._dtypes, self._offsets, strict=True):
+                np.ndarray(array.shape, dtype, host, offset)[...] = array
+            self._bytes.copy_(pinned, non_blocking=True)
+        return self._tensors
+
+
+def _narrowed(array: Array) -> np.dtype[Any]:
+    return np.dtype(np.float32) if array.dtype == np.float64 else array.dtype

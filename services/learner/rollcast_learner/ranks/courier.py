@@ -1,0 +1,95 @@
+"""Rank 0's orders to the other ranks, and the pulse by which all notice that one is gone.
+
+It has a thread and a channel of its own, so the pulse goes on while the learners wait for a horizon.
+"""
+
+import contextlib
+import queue
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import distributed
+
+from rollcast_learner.ranks.group import Group
+from rollcast_proto.codec import Frame
+from rollcast_proto.errors import RollcastError
+
+Order = Sequence[Frame]
+
+_PULSES_PER_TIMEOUT = 10
+_PIECE_BYTES = 1 << 22
+"""The timeout holds for each piece of an order, so that a large one may take its time."""
+_END = -1
+
+
+class Courier:
+    """Each order is followed by a collective of the `Group`, so no more than one ever waits."""
+
+    def __init__(self, group: Group, on_end: Callable[[int | RollcastError], None]) -> None:
+        """`on_end` is called from the thread, with rank 0's exit status or with what went wrong."""
+        self.stop_signal = 0
+        """Set it on any rank to ask for a stop. All then have it."""
+        self._group = group
+        self._on_end = on_end
+        self._channel = group.new_channel("orders")
+        self._orders: queue.SimpleQueue[Order | int] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
+        self._thread.start()
+
+    def send(self, order: Order) -> None:
+        self._orders.put(order)
+
+    def receive(self) -> list[bytes]:
+        """Waits for as long as rank 0's pulse goes on."""
+        order = self._orders.get()
+        assert isinstance(order, list)
+        return order
+
+    def end(self, status: int) -> None:
+        """Have the other ranks exit."""
+        self._orders.put(status)
+        self._thread.join(2 * self._group.timeout)
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must wake the main thread
+        try:
+            while (status := self._round()) is None:
+                pass
+        except RollcastError as error:
+            return self._on_end(error)
+        self._on_end(status)
+
+    def _round(self) -> int | None:
+        """Carry one order, or just a pulse. Gives the exit status once there is one."""
+        order: Order | int = ()
+        if not self._group.rank:
+            with contextlib.suppress(queue.Empty):
+                order = self._orders.get(timeout=self._group.timeout / _PULSES_PER_TIMEOUT)
+        count, status = (_END, order) if isinstance(order, int) else (len(order), 0)
+        heads = self._group.gather_tensors(self._channel, torch.tensor([count, status, self.stop_signal]))
+        if asked := int(heads[:, 2].max()):
+            self.stop_signal = asked
+        count, status, _ = heads[0].tolist()
+        if count == _END:
+            return int(status)
+        if count and self._group.rank:
+            self._orders.put(self._take(count))
+        elif count:
+            assert not isinstance(order, int)
+            self._broadcast(np.array([len(frame) for frame in order]))
+            self._broadcast(np.frombuffer(bytearray().join(order), np.uint8))
+        return None
+
+    def _take(self, count: int) -> list[bytes]:
+        self._broadcast(sizes := np.empty(count, np.int64))
+        self._broadcast(data := np.empty(sizes.sum(), np.uint8))
+        return [data[first:end].tobytes() for first, end in pairwise([0, *sizes.cumsum()])]
+
+    def _broadcast(self, array: np.typing.NDArray[np.generic]) -> None:
+        with self._group.watching():
+            for piece in torch.from_numpy(array).split(_PIECE_BYTES):
+                self._channel.broadcast([piece], distributed.BroadcastOptions()).wait()

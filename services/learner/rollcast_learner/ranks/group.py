@@ -1,0 +1,130 @@
+"""Collectives among the ranks: gloo on CPUs, and NCCL for tensors on GPUs. Nothing is pickled."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import structlog
+import torch
+from torch import Tensor, distributed
+
+from rollcast_learner.algorithms.crew import crew
+from rollcast_learner.algorithms.ranks import Ranks
+from rollcast_learner.ranks.meeting import meet
+from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_runtime.address import host_towards
+from rollcast_runtime.machine import usable_cores
+from rollcast_runtime.places import Place
+
+log = structlog.get_logger()
+
+_FAILURE = "failure"
+
+
+class RankLost(RollcastError):
+    """Another learner has died or hangs. All must start again, from the checkpoint."""
+
+
+class Group(Ranks):
+    """A call fails with RankLost once a rank has died, or has kept the others waiting for `timeout`."""
+
+    def __init__(self, place: Place, device: torch.device, timeout: float) -> None:
+        self.rank = place.rank
+        self.size = place.size
+        self.timeout = timeout
+        self._place = place
+        self._inboxes: dict[int, Tensor] = {}  # by size
+        self._store: distributed.Store | None = None
+        crew.most_helpers = max(1, usable_cores() // place.local_size) - 1
+        if not place.store.loopback and not place.rank:
+            log.warning(
+                "the learners talk over torch.distributed, which has no keys. Keep their network private"
+            )
+        with self.watching():
+            self._store = meet(place, timeout)
+            self._notes = self.new_channel("notes")
+            if len(kinds := set(self.gather(device.type))) > 1:
+                raise UsageError("some learners have a GPU, and some have none. Give all the same --device.")
+            self._gradients = self._nccl(device) if "cuda" in kinds else self._notes
+
+    def deal(self, flat: Tensor) -> Sequence[Tensor]:
+        if len(flat) not in self._inboxes:
+            self._inboxes[len(flat)] = torch.empty_like(flat)
+        inbox = self._inboxes[len(flat)]
+        with self.watching():
+            self._gradients.alltoall_base(inbox, flat, [], [], distributed.AllToAllOptions()).wait()
+        self.sent_bytes += flat.nbytes // self.size * (self.size - 1)
+        return inbox.chunk(self.size)
+
+    def join(self, part: Tensor, flat: Tensor) -> None:
+        with self.watching():
+            self._gradients._allgather_base(flat, part).wait()
+        self.sent_bytes += part.nbytes * (self.size - 1)
+
+    def gather(self, value: Any) -> list[Any]:
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        lengths = self.gather_tensors(self._notes, torch.tensor([len(text)]))
+        padded = torch.full((int(lengths.max()),), ord(" "), dtype=torch.uint8)
+        padded.numpy()[: len(text)] = text
+        return [json.loads(row.tobytes()) for row in self.gather_tensors(self._notes, padded).numpy()]
+
+    def gather_tensors(self, channel: Any, own: Tensor) -> Tensor:
+        """[ranks, ...]: each one's."""
+        every = own.new_empty(self.size, *own.shape)
+        with self.watching():
+            channel.allgather([list(every)], [own]).wait()
+        return every
+
+    def new_channel(self, name: str) -> Any:
+        """Connections of gloo. One thread at a time may use them."""
+        gloo: Any = distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timedelta(seconds=self.timeout)
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [gloo.create_device(interface=interface.partition(",")[0])]
+        else:  # the address that leads to rank 0, which on one machine is loopback
+            options._devices = [gloo.create_device(hostname=host_towards(self._place.store.resolve()))]
+        assert self._store is not None
+        with self.watching():
+            return gloo(distributed.PrefixStore(name, self._store), self.rank, self.size, options)
+
+    def fail(self, error: RollcastError) -> None:
+        """Leave an error for rank 0 to end the run with, once it finds this rank gone."""
+        assert self._store is not None
+        with contextlib.suppress(RuntimeError):
+            self._store.set(_FAILURE, f"{error.exit_status}rank {self.rank}: {error}")
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Turn torch's errors into ours."""
+        try:
+            yield
+        except RollcastError:
+            raise
+        except RuntimeError as error:
+            raise self._failure() or RankLost(str(error).partition("\n")[0]) from None
+
+    def _failure(self) -> RollcastError | None:
+        with contextlib.suppress(RuntimeError):
+            if not self.rank and self._store is not None and self._store.check([_FAILURE]):
+                text = self._store.get(_FAILURE).decode()
+                return (UsageError if int(text[0]) == UsageError.exit_status else RollcastError)(text[1:])
+        return None
+
+    def _nccl(self, device: torch.device) -> Any:
+        assert self._store is not None
+        if self._place.store.loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        distributed.init_process_group(
+            "nccl",
+            store=distributed.PrefixStore("nccl", self._store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=self.timeout),
+            device_id=device,
+        )
+        return distributed.group.WORLD

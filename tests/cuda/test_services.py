@@ -1,0 +1,35 @@
+"""Real processes on GPUs."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from benchmarks import runs
+from tests.support.cluster import rollcast
+from tests.support.tasks import arguments
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["image", "sac"])
+def test_same_weights_on_more_servers_and_gpus_and_through_kills(cluster, tmp_path, gpus_for_processes, name):
+    variables, gpus = gpus_for_processes
+    learners = min(gpus, 2)
+    line = arguments(name, "steps=1e9", "ppo.anneal_lr=false", "learner.shards=2", "rollout.horizon=8")
+    line += runs.sets("checkpoint.every_seconds=0.2", "env.group_size=4", "sac.warmup_steps=100")
+    layout = ["--env-servers", 2, "--inference-servers", 2, "--learners", learners, "--peer-timeout", 60]
+    launcher = cluster.train(*line, *layout, env=variables)
+    cluster.wait_for_updates(3)
+    listed = runs.services(cluster.out, "learner") + runs.services(cluster.out, "inference")
+    commands = [" ".join(psutil.Process(entry["pid"]).cmdline()) for entry in listed]
+    assert all(f"--device cuda:{number % gpus} " in command for number, command in enumerate(commands))
+    for role in ("inference", "learner"):
+        os.kill(runs.services(cluster.out, role)[-1]["pid"], signal.SIGKILL)
+        cluster.wait_for_updates(runs.updates(cluster.out) + 3)
+    launcher.terminate()
+    assert launcher.wait(120) == 143 and cluster.summary["exact"] and cluster.summary["recoveries"] >= 2
+
+    alone = ["--steps", cluster.summary["steps"], "--env-servers", 1, "--out", tmp_path / "alone"]
+    assert rollcast("train", *line, *alone, "--device", "cuda", env=variables).returncode == 0
+    assert runs.outcome(tmp_path / "alone") == runs.outcome(cluster.out)

@@ -1,0 +1,162 @@
+"""Updates on a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+import rollcast
+from benchmarks import runs
+from rollcast_policy.devices import choose_device
+from tests.support.algorithms import algorithm
+from tests.support.envs import env
+from tests.support.inprocess import LocalRun
+from tests.support.tasks import TASKS
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+SHORT = ("rollout.horizon=8", "env.group_size=8", "ppo.minibatch=32", "steps=256")
+SOON = {
+    "sac": ("sac.warmup_steps=100", "sac.updates_per_step=0.1"),
+    "dqn": ("dqn.warmup_steps=100", "dqn.updates_per_step=0.1"),
+}
+CASES = {
+    "continuous": (*TASKS["continuous"], *SHORT, "ppo.clip={start=0.3,end=0.1}", "learner.shards=3"),
+    "image": (*TASKS["standard_image"], *SHORT, "rollout.lag=1"),
+    "recurrent": (*TASKS["recurrent"], *SHORT),
+    "sac": (*TASKS["sac"], *SHORT, *SOON["sac"]),
+    "dqn": (*TASKS["dqn"], *SHORT, *SOON["dqn"]),
+    "subclass": (*TASKS["discrete"], *SHORT, algorithm("HeadPpo"), "learner.shards=2"),
+    "self-play": ("pettingzoo.classic.tictactoe_v3:env", "env.count=8", *SHORT, "policy.hidden=[16]"),
+}
+
+
+def weights(run):
+    return run.trainer.versions[run.trainer.state.version]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_learns_what_a_cpu_does_and_repeats_through_a_resume(local, tmp_path, name):
+    on_cpu, whole = local(*CASES[name]), local(*CASES[name], device="cuda")
+    first = {key: tensor.cpu().clone() for key, tensor in whole.trainer.policy.named_parameters()}
+    on_cpu.finish()
+    assert whole.finish()["exact"]
+    for updates in (3, None):
+        LocalRun(tmp_path, *CASES[name], device="cuda").finish(updates)
+    assert runs.outcome(tmp_path) == runs.outcome(whole.out)
+
+    cpu, cuda = (dict(rollcast.load(run.out).module.named_parameters()) for run in (on_cpu, whole))
+    moved, apart = (sum((cpu[key] - other[key]).abs().sum().item() for key in cpu) for other in (first, cuda))
+    assert apart < 0.02 * moved
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "uploads", "launches"),
+    [
+        ("discrete", "ppo.epochs", 2, 6),
+        ("image", "ppo.epochs", 2, 6),
+        ("sac", "sac.updates_per_step", 3, 16),
+        ("dqn", "dqn.updates_per_step", 2, 8),
+    ],
+)
+def test_a_gradient_step_has_few_uploads_and_launches_and_never_waits(
+    local, stand_in, name, more, uploads, launches
+):
+    """By the difference between two runs, one of which takes eight more steps in an update."""
+    counts = []
+    for steps in (8, 16):
+        value = steps // 2 if more == "ppo.epochs" else steps / 64
+        run = local(
+            *TASKS[name], *SHORT, "sac.warmup_steps=0", "dqn.warmup_steps=0", f"{more}={value}", device="cuda"
+        )
+        run.update()
+        fragments = run.collect()
+        stand_in.counts.clear()
+        run.trainer.update(fragments, run.points)
+        counts.append(stand_in.counts.copy())
+    each = {kind: count / 8 for kind, count in (counts[1] - counts[0]).items()}
+    print(each)
+    assert (
+        "syncs" not in each
+        and each["uploads"] <= uploads
+        and 2 <= each["replays"] < each["launches"] <= launches
+    )
+    assert each["uploaded_bytes"] < 8192
+
+
+def test_a_buffer_that_does_not_fit_stays_on_the_host_and_changes_no_bit(local, stand_in):
+    outcomes, sent = [], []
+    for stand_in.free_bytes in (1 << 30, 1000):
+        stand_in.counts.clear()
+        run = local(env("Dot"), *CASES["dqn"][1:], device="cuda")
+        run.finish()
+        outcomes.append(runs.outcome(run.out))
+        sent.append(stand_in.counts["uploaded_bytes"])
+    assert outcomes[0] == outcomes[1] and sent[0] < sent[1]
+
+
+def test_the_buffer_on_the_gpu_follows_the_hosts_as_it_wraps_and_grows(local):
+    run = local(
+        *CASES["dqn"],
+        "dqn.buffer=700",
+        "dqn.updates_per_step=0.01",
+        "env.max_episode_steps=1",
+        "steps=1024",
+        device="cuda",
+    )
+    buffer = run.algorithm.buffer
+    room = len(buffer._seen_by)
+    run.finish()
+    rows = np.arange(buffer.written - len(buffer), buffer.written)
+    saved = buffer.export(rows[0], buffer.written)
+    frames = saved["frames0"][np.searchsorted(saved["frame_numbers"], saved["reached"])]
+    reached = buffer.batch(rows, 0.9).next_observations[0]
+    assert len(buffer._seen_by) > room and np.array_equal(
+        reached.cpu().numpy(), frames.reshape(reached.shape)
+    )
+
+
+def test_a_loss_that_cannot_be_captured_runs_plainly_to_the_same_bits(local):
+    with capture_logs() as logged:
+        peeking = local(*TASKS["discrete"], *SHORT, algorithm("Peeks"), device="cuda")
+        peeking.finish()
+    captured = local(*TASKS["discrete"], *SHORT, device="cuda")
+    captured.finish()
+    assert [entry["event"] for entry in logged].count("a step runs without a CUDA graph") == 1
+    assert runs.outcome(peeking.out) == runs.outcome(captured.out)
+
+
+def test_bfloat16_comes_close(local):
+    rows = [
+        local(*CASES["image"], f"learner.precision={precision}", device="cuda").update()
+        for precision in ("float32", "bfloat16")
+    ]
+    assert rows[0]["value_loss"] != rows[1]["value_loss"] == pytest.approx(rows[0]["value_loss"], rel=0.1)
+
+
+def test_a_network_with_no_deterministic_kernel_trains_as_not_exact(local):
+    factory = f"policy.factory={runs.ROOT}/tests/support/networks.py:pooled"
+    summary = local(*TASKS["image"], *SHORT, factory, device="cuda").finish()
+    [reason] = summary["inexact_reasons"]
+    assert summary["status"] == "finished" and not summary["exact"] and "adaptive_avg_pool2d" in reason
+
+
+def test_a_memory_trains_in_the_precision_that_it_acts_in(local):
+    run = local(*TASKS["recurrent"], "ppo.lr=0", device="cuda")
+    assert not torch.backends.cudnn.allow_tf32 and run.update()["approx_kl"] < 1e-11
+
+
+def test_auto_falls_back_from_a_gpu_that_cannot_compute_and_says_why(stand_in):
+    stand_in.too_old = True
+    with capture_logs() as logged:
+        assert choose_device("auto").type == "cpu"
+    assert "no kernel image" in logged[0]["because"]
+    with pytest.raises(rollcast.UsageError, match=r"no kernel image[^\n]*\nInstall a build"):
+        choose_device("cuda")
+
+
+def test_a_process_takes_the_gpu_of_its_place(stand_in):
+    stand_in.gpus = 3
+    assert [choose_device(*asked).index for asked in (("auto", 2), ("cuda:1", 2), ("cuda",))] == [2, 1, 0]
+    with pytest.raises(rollcast.UsageError, match="sees only 3"):
+        choose_device("auto", 3)
