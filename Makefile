@@ -2,7 +2,7 @@ PYTHON ?= python3
 ENV ?= CartPole-v1
 BIN := .venv/bin
 
-.PHONY: train test test-long test-deploy lint benchmark
+.PHONY: train test test-long test-deploy lint benchmark gpu-wheels gpu-check
 
 train: .venv/.core
 	$(BIN)/rollcast train $(ENV) $(ARGS)
@@ -24,6 +24,23 @@ lint: .venv/.all
 
 benchmark: .venv/.all
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# For a GPU machine with no network, which has its own torch: make gpu-wheels PYTHON_VERSION=3.12
+gpu-wheels: .venv/.core
+	$(BIN)/python -m benchmarks.gpu_wheels $(PYTHON_VERSION)
+
+# With those wheels it has an environment of its own, around the machine's torch.
+GPU_VENV := $(if $(wildcard wheels),.venv-gpu,.venv)
+gpu-check: $(GPU_VENV)/.all
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
+
+.venv-gpu/.all: wheels pyproject.toml
+	$(PYTHON) -m venv --without-pip .venv-gpu
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+		>"$$(echo .venv-gpu/lib/*/site-packages)/the-machines.pth"
+	.venv-gpu/bin/python -m pip install --quiet --no-index --no-deps --ignore-installed --no-compile wheels/*.whl
+	.venv-gpu/bin/python -m pip install --quiet --no-index --no-deps --no-build-isolation -e .
+	touch $@
 
 .venv/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -77,9 +77,12 @@ class Hosts(contextlib.ExitStack):
 
     def power_off(self, name: str) -> None:
         """Kill all that was started on a host."""
-        for pid in _ip("netns", "pids", self._prefix + name).split():
+        for pid in self.pids(name):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
+
+    def pids(self, name: str) -> list[int]:
+        return [int(pid) for pid in _ip("netns", "pids", self._prefix + name).split()]
 
     def _namespace(self, name: str) -> None:
         _ip("netns", "add", self._prefix + name)

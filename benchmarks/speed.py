@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed [--workloads cartpole native cheetah pong small sac dqn recurrent spread] [--rounds 3]
                            [--peers sbx limit lag-1 sb3-subproc sample-factory rllib]
-                           [--busy cartpole cheetah pong]
+                           [--busy cartpole cheetah pong] [--device cpu|cuda]
 
 The workloads after --busy are run again with a process beside each contender that never sleeps.
 """
@@ -55,23 +55,29 @@ def peer_python(peer: str) -> Path:
 
 
 def commands(
-    name: str, peers: list[str], folder: Path, stack: contextlib.ExitStack
+    name: str, peers: list[str], device: str, folder: Path, stack: contextlib.ExitStack
 ) -> Iterator[tuple[str, list[str]]]:
     work = WORKLOADS[name]
     for lag in (0, 1) if "lag-1" in peers else (0,):
         yield (
             f"rollcast, lag {lag}",
-            runs.command("train", work.env, *runs.sets(*work.settings(lag)), "--out", folder / "run"),
+            runs.command(
+                "train",
+                work.env,
+                *runs.sets(*work.settings(lag)),
+                "--device",
+                device,
+                "--out",
+                folder / "run",
+            ),
         )
     if work.agents > 1:  # of the peers, RLlib alone trains it
         yield "rllib", isolated("rllib", name, folder, stack)
         return
-    for threads, vector in [
-        (1, "dummy"),
-        (2, "dummy"),
-        *([(2, "subproc")] if "sb3-subproc" in peers else []),
-    ]:
-        yield f"sb3, {threads} threads, {vector}", module(sys.executable, "peers.sb3", name, threads, vector)
+    layouts = [(1, "dummy"), (2, "dummy")] if device == "cpu" else [(1, "dummy")]
+    for threads, vector in layouts + [(2, "subproc")] * ("sb3-subproc" in peers):
+        sb3 = module(sys.executable, "peers.sb3", name, threads, vector, device)
+        yield f"sb3, {threads} threads, {vector}", sb3
     if work.lstm:
         return
     if "limit" in peers and work.algo != "dqn":
@@ -130,10 +136,10 @@ def steps_per_second(command: list[str], work: Workload, folder: Path) -> float:
     return (work.updates * work.horizon_steps - resets) / (times[wanted - 1] - times[WARM_UPDATES - 1])
 
 
-def measure(name: str, peers: list[str], rounds: int, busy: bool) -> dict[str, list[float]]:
+def measure(name: str, peers: list[str], rounds: int, device: str, busy: bool) -> dict[str, list[float]]:
     """Each contender's steps per second in each round."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        contenders = dict(commands(name, peers, Path(scratch), stack))
+        contenders = dict(commands(name, peers, device, Path(scratch), stack))
         if busy:
             stack.enter_context(running([sys.executable, "-c", "while True: pass"], Path(scratch, "busy")))
         speeds = {label: [] for label in contenders}
@@ -161,12 +167,13 @@ def main() -> None:
     )
     parser.add_argument("--busy", nargs="*", choices=WORKLOADS, default=["cartpole", "cheetah", "pong"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu", help="for Rollcast and Stable-Baselines3")
     options = parser.parse_args()
     print(f"{cpu_name()}, {psutil.cpu_count()} cores")
     for name in options.workloads:
-        report(name, measure(name, options.peers, options.rounds, busy=False))
+        report(name, measure(name, options.peers, options.rounds, options.device, busy=False))
     for name in options.busy:
-        report(f"{name}, busy", measure(name, [], options.rounds, busy=True))
+        report(f"{name}, busy", measure(name, [], options.rounds, options.device, busy=True))
 
 
 def cpu_name() -> str:

@@ -64,8 +64,8 @@ def page() -> str:
         "Each that applies is laid over those above it. A preset's `env.group_size` is lowered",
     ]
     lines += [
-        "to make four groups, and raised to make at most 64. A GPU gets larger groups, and so do vector envs that are",
-        "neither Atari nor MuJoCo. No default follows the number of cores.",
+        "to make four groups, and raised to make at most 64. On a GPU it grows sooner, to make 32 groups of up to 32 envs.",
+        "Vector envs that are neither Atari nor MuJoCo get larger groups too. No default follows the number of cores.",
         "",
         "| algorithms | for | settings |",
         "|---|---|---|",

@@ -10,6 +10,7 @@ if not os.environ.get("TEST_ON_GPU"):  # or `auto` would pick one. `make gpu-che
 import hypothesis
 import pytest
 
+from benchmarks.hosts import Hosts, why_no_hosts
 from rollcast_runtime.logs import configure_logging
 from tests.support.cluster import Cluster
 from tests.support.inprocess import LocalRun
@@ -35,3 +36,13 @@ def cluster(tmp_path):
 def local(tmp_path_factory):
     """Makes in-process runs, each in a new folder."""
     return lambda *arguments, **tables: LocalRun(tmp_path_factory.mktemp("local"), *arguments, **tables)
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    if reason := why_no_hosts():
+        pytest.skip(reason)
+    with Hosts(tmp_path) as hosts:
+        yield hosts
+        for log in tmp_path.glob("*.log"):
+            print(f"--- {log.name}\n{log.read_text()[-3000:]}")

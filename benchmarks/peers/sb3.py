@@ -1,6 +1,6 @@
 """Stable-Baselines3 on a workload, for ever.
 
-python -m benchmarks.peers.sb3 WORKLOAD THREADS dummy|subproc [STEPS]
+python -m benchmarks.peers.sb3 WORKLOAD THREADS dummy|subproc cpu|cuda [STEPS]
 
 With STEPS, it stops there and prints its score, for the `sac` workload.
 """
@@ -42,7 +42,7 @@ class TanhLayers(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
-def build(work: Workload, vector: str, library: Any = stable_baselines3) -> Any:
+def build(work: Workload, vector: str, device: str = "cpu", library: Any = stable_baselines3) -> Any:
     """`library` is Stable-Baselines3, or SBX, which takes the same arguments."""
     kind = {"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[vector]
     if work.atari:
@@ -60,7 +60,7 @@ def build(work: Workload, vector: str, library: Any = stable_baselines3) -> Any:
             train_freq=work.horizon,
             gradient_steps=-1,
             seed=0,
-            device="cpu",
+            device=device,
         )
     if work.algo == "dqn":
         return library.DQN(
@@ -76,13 +76,13 @@ def build(work: Workload, vector: str, library: Any = stable_baselines3) -> Any:
             exploration_final_eps=0.1,
             policy_kwargs={"net_arch": DQN_HIDDEN},
             seed=0,
-            device="cpu",
+            device=device,
         )
     settings = {
         "n_steps": work.horizon,
         "batch_size": work.minibatch,
         "n_epochs": work.epochs,
-        "device": "cpu",
+        "device": device,
         "seed": 0,
     }
     if not work.lstm:
@@ -98,12 +98,12 @@ def build(work: Workload, vector: str, library: Any = stable_baselines3) -> Any:
 def main() -> None:
     work = WORKLOADS[sys.argv[1]]
     torch.set_num_threads(int(sys.argv[2]))
-    model = build(work, sys.argv[3])
-    if len(sys.argv) == 4:
+    model = build(work, *sys.argv[3:5])
+    if len(sys.argv) == 5:
         model.learn(10**9, Marks())
     model.learning_starts = SAC_WARM_UP
     print(
-        "evaluates at", evaluate_policy(model.learn(int(sys.argv[4])), make_vec_env(work.env, 1, 1000), 10)[0]
+        "evaluates at", evaluate_policy(model.learn(int(sys.argv[5])), make_vec_env(work.env, 1, 1000), 10)[0]
     )
 
 

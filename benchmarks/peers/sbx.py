@@ -8,4 +8,4 @@ from benchmarks.peers.sb3 import Marks, build
 from benchmarks.workloads import WORKLOADS
 
 if __name__ == "__main__":
-    build(WORKLOADS[sys.argv[1]], "dummy", sbx).learn(10**9, Marks())
+    build(WORKLOADS[sys.argv[1]], "dummy", library=sbx).learn(10**9, Marks())

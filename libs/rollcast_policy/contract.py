@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollcast_policy.policy import Decision, Policy
 from rollcast_policy.randomness import watching_globals
-from rollcast_policy.transfers import to_tensor
+from rollcast_policy.transfers import on_device
 from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array
@@ -34,7 +34,7 @@ def made_up_inputs(
 
 
 def check_policy(policy: Policy) -> None:
-    """Raise a UsageError that names the first method that breaks the contract. The policy is on the CPU."""
+    """Raise a UsageError that names the first method that breaks the contract."""
     for method in ("greedy", "sample", "explore"):
         name = f"{type(policy).__name__}.{method}"
         with users_code(name):
@@ -61,11 +61,9 @@ def _try(policy: Policy, method: str, other_rows: bool = False) -> tuple[Any, bo
     for part in observations if other_rows else ():
         part[1:] = 0
     others = [masks, state] if method == "greedy" else [masks, state, noise]
-    training = policy.training
+    training, device = policy.training, policy.action_centre.device
     with watching_globals() as drew:
-        answer = getattr(policy.eval(), method)(
-            [to_tensor(part) for part in observations], *(None if x is None else to_tensor(x) for x in others)
-        )
+        answer = getattr(policy.eval(), method)(*on_device([observations, *others], device))
         policy.train(training)
         return answer, drew()
 

@@ -15,7 +15,7 @@ _STALE_SECONDS = 15.0
 _ADVICE = {
     "envs": "add env servers, or lower env.group_size so that there are groups for them",
     "inference": "raise env.group_size or use a GPU; with the inference service, add replicas",
-    "learner": "try rollout.lag = 1, more learner.threads, a GPU, or fewer epochs",
+    "learner": "try rollout.lag = 1, more learner.threads, a GPU, more learners, or fewer epochs",
 }
 
 

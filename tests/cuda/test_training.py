@@ -40,7 +40,9 @@ def test_it_learns_what_a_cpu_does_and_repeats_through_a_resume(local, tmp_path,
     on_cpu, whole = local(*CASES[name]), local(*CASES[name], device="cuda")
     first = {key: tensor.cpu().clone() for key, tensor in whole.trainer.policy.named_parameters()}
     on_cpu.finish()
-    assert whole.finish()["exact"]
+    with capture_logs() as logged:
+        assert whole.finish()["exact"]
+    assert not [entry for entry in logged if "CUDA graph" in entry["event"]]
     for updates in (3, None):
         LocalRun(tmp_path, *CASES[name], device="cuda").finish(updates)
     assert runs.outcome(tmp_path) == runs.outcome(whole.out)
@@ -75,7 +77,6 @@ def test_a_gradient_step_has_few_uploads_and_launches_and_never_waits(
         run.trainer.update(fragments, run.points)
         counts.append(stand_in.counts.copy())
     each = {kind: count / 8 for kind, count in (counts[1] - counts[0]).items()}
-    print(each)
     assert (
         "syncs" not in each
         and each["uploads"] <= uploads

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 import shlex
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ import pytest
 import yaml
 
 from benchmarks import runs
-from benchmarks.hosts import Hosts, why_no_hosts
+from benchmarks.hosts import why_no_hosts
 from benchmarks.runs import ROOT
 from rollcast_config.files import read_settings
 from rollcast_runtime.runfolder import read_json
@@ -42,16 +41,6 @@ def output(command, **options):
 
 def interpolate(text, **variables):
     return re.sub(r"\$\{(\w+):-([^}]*)\}", lambda match: variables.get(match[1], match[2]), str(text))
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    if reason := why_no_hosts():
-        pytest.skip(reason)
-    with Hosts(tmp_path) as hosts:
-        yield hosts
-        for log in tmp_path.glob("*.log"):
-            print(f"--- {log.name}\n{log.read_text()[-3000:]}")
 
 
 @pytest.fixture(scope="module")
@@ -216,62 +205,3 @@ def test_every_dashboard_query_returns_data(cluster, tmp_path):
     panels = json.loads((MONITORING / "grafana/dashboards/rollcast.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     assert all(runs.wait_for(lambda query=query: has_data(query), query, every=0.5) for query in queries)
-
-
-def test_ray_trains_to_the_same_weights_through_the_loss_of_a_node(hosts, tmp_path):
-    pytest.importorskip("ray")
-    variables = {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(),
-    }
-    options = {"env": os.environ | variables | {"PYTHONUNBUFFERED": "1"}, "cwd": tmp_path}
-    ray = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", "--num-cpus=4"]
-    ray.append("--object-store-memory=100000000")
-    for host in ("head", "worker"):
-        hosts.add(host)
-    head = f"{hosts.addresses['head']}:6379"
-    for host, flags in (("head", ["--head", "--include-dashboard=false"]), ("worker", [f"--address={head}"])):
-        hosts.start(host, [*ray, f"--node-ip-address={hosts.addresses[host]}", *flags], **options)
-        runs.wait_for(lambda host=host: "Ray runtime started" in hosts.log(host).read_text(), f"Ray's {host}")
-    arguments, out = ["CartPole-v1", "--steps", "60k", *runs.sets("env.group_size=4")], tmp_path / "run"
-    layout = ["--ray", head, "--env-servers", 2, "--inference-servers", 2, "--out", out]
-    launcher = hosts.start("head", runs.command("train", *arguments, *layout), **options)
-    runs.wait_for(lambda: runs.updates(out) >= 5, "some updates", 200)
-    hosts.power_off("worker")
-    assert launcher.wait(400) == 0
-    runs.train(tmp_path / "local", *arguments)
-    assert runs.outcome(out) == runs.outcome(tmp_path / "local")
-    assert read_json(out / "summary.json")["recoveries"] >= 1
-
-    sweep = [
-        "sweep",
-        "CartPole-v1",
-        "--steps",
-        2048,
-        "--seeds",
-        2,
-        "--ray",
-        head,
-        "--out",
-        tmp_path / "sweep",
-    ]
-    assert hosts.start("head", runs.command(*sweep), **options).wait(200) == 0
-    assert [row["status"] for row in runs.rows(tmp_path / "sweep/results.csv")] == ["finished"] * 2
-
-    # With the servers' own replicas this time. Ray must not take SIGTERM's handler away.
-    endless = [
-        "CartPole-v1",
-        "--steps",
-        "1e9",
-        "--ray",
-        head,
-        "--env-servers",
-        2,
-        "--out",
-        (out := tmp_path / "endless"),
-    ]
-    launcher = hosts.start("head", runs.command("train", *endless), **options)
-    runs.wait_for(lambda: runs.updates(out) >= 2, "some updates", 200)
-    launcher.terminate()
-    assert launcher.wait(120) == 143 and read_json(out / "summary.json")["updates"] >= 2

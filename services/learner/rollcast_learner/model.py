@@ -78,10 +78,10 @@ class Model:
     ) -> None:
         """Unless it is `new`, call `restore` next. Self-play needs a `pool`, and a place for its files."""
         self._config = config
-        self.policy = build_policy(config, spec, initialise=new, opponents=True)
+        self.policy = build_policy(config, spec, initialise=new, opponents=True).to(device)
         for member in members_of(self.policy):
             check_policy(member)
-        self.weights = FlatWeights(self.policy.to(device))
+        self.weights = FlatWeights(self.policy)
         seen_before = self._start_from(config.init_from) if new and config.init_from else None
         self.pupils = self._make_pupils(spec, device, ranks)
         self.runner = self.pupils[0].runner

@@ -125,7 +125,7 @@ class Gradients:
 
         parcel = Parcel(first := arrays(example.share, example.leaves), self._device)
         sent = iter(parcel.send(first))
-        staged = [next(sent)]
+        staged: list[Any] = [next(sent)]
         for leaf in example.leaves:
             staged.append(leaf if leaf is None else _own_copy(leaf) if type(leaf) is Tensor else next(sent))
         call = captured(partial(run_in_torch, function, staged, sums.outputs))

@@ -58,7 +58,7 @@ class Optimiser:
         torch.set_flush_denormal(True)
         torch._fused_adam_(
             self._data, list(gradients), means, squares, [], steps,
-            lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,  # type: ignore[arg-type]
+            lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
             weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
         torch.set_flush_denormal(False)

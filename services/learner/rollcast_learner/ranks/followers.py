@@ -12,15 +12,13 @@ from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.model import Model
 from rollcast_learner.ranks.courier import Courier
 from rollcast_learner.ranks.group import Group
-from rollcast_learner.storage.checkpoints import RunState, pack
+from rollcast_learner.storage.checkpoints import CHUNK_BYTES, RunState, pack
 from rollcast_policy.devices import describe_device, unrepeatable_kernels
 from rollcast_proto import codec
 from rollcast_proto.codec import Frame
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Fragment
 from rollcast_runtime.places import Place, require_shards
-
-_STRETCH_BYTES = 1 << 26
 
 
 def compare(group: Group, model: Model) -> tuple[list[str], set[str]]:
@@ -60,7 +58,7 @@ class Followers:
                 pedigree.note(f"the learners compute on different machines: {own}, and {device}")
         self._send_state(model)
         if (buffer := model.runner.buffer) is not None and len(buffer):
-            oldest, rows = buffer.written - len(buffer), max(1, _STRETCH_BYTES // buffer.row_bytes)
+            oldest, rows = buffer.written - len(buffer), max(1, CHUNK_BYTES // buffer.row_bytes)
             for first in range(oldest, buffer.written, rows):
                 stretch = buffer.export(first, min(first + rows, buffer.written))
                 self._send("transitions", first if first == oldest else None, pack(stretch))

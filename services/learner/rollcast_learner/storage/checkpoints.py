@@ -37,7 +37,8 @@ log = structlog.get_logger()
 ARITHMETIC = 2
 """Rises with each release that computes other bits from the same config."""
 
-_CHUNK_BYTES = 1 << 26
+CHUNK_BYTES = 1 << 24
+"""Writing a chunk takes a few times its size in memory, which the allocator then keeps."""
 _CHUNK_NAME = re.compile(r"\d{12}-\d{12}-[0-9a-f]{12}\.safetensors")
 _FILES = {"state.json", "arrays.safetensors"}
 
@@ -261,7 +262,7 @@ class Checkpoints:
 
     def _append_chunks(self, chunks: list[Chunk], buffer: ReplayBuffer) -> list[Chunk]:
         self._replay.mkdir(exist_ok=True)
-        oldest, rows = buffer.written - len(buffer), max(1, _CHUNK_BYTES // buffer.row_bytes)
+        oldest, rows = buffer.written - len(buffer), max(1, CHUNK_BYTES // buffer.row_bytes)
         kept = [chunk for chunk in chunks if chunk.end > oldest]
         for first in range(kept[-1].end if kept else oldest, buffer.written, rows):
             end = min(first + rows, buffer.written)
