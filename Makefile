@@ -2,19 +2,22 @@ PYTHON ?= python3
 ENV ?= CartPole-v1
 BIN := .venv/bin
 
-.PHONY: train test test-long test-deploy lint benchmark gpu-wheels gpu-check
+.PHONY: train test test-long test-deploy test-containers lint benchmark gpu-wheels gpu-check
 
 train: .venv/.core
 	$(BIN)/rollcast train $(ENV) $(ARGS)
 
 test: .venv/.all
-	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not deploy" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not deploy and not containers" $(ARGS)
 
 test-long: .venv/.all
 	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 
 test-deploy: .venv/.all
-	$(BIN)/pytest -m deploy $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m deploy $(ARGS)
+
+test-containers: .venv/.all
+	$(BIN)/pytest -m containers $(ARGS)
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -2,69 +2,77 @@
 # docs/deployment.md explains the variables, the GPU override and the monitoring profile.
 name: rollcast
 
+# Compose would restart a service after a permanent error too, so `rollcast supervise` restarts them instead.
 x-service: &service
   init: true
-  restart: on-failure:10
-  environment: &environment
-    ROLLCAST_KEY: /keys/run.key
+  entrypoint: [sh, /src/deploy/compose/start.sh]
+  environment:
+    STATE: /state
     ROLLCAST_HTTP: 0.0.0.0:8080
-    ROLLCAST_LOG_FORMAT: ${LOG_FORMAT:-text}
+  volumes: [state:/state:ro]
+  depends_on:
+    setup: { condition: service_completed_successfully }
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/healthz', timeout=4)"]
     interval: 5s
     timeout: 5s
     start_period: 60s
 
-x-worker: &worker
-  <<: *service
-  volumes: [keys:/keys:ro]
-  depends_on:
-    learner: { condition: service_healthy } # by then it has made the key
-
 x-torch-image: &torch-image
   context: .
   dockerfile: deploy/torch.Dockerfile
 
+x-torch-image-with-simulators: &torch-image-with-simulators
+  <<: *torch-image
+  args: { SIMULATORS: "${SIMULATORS:-}" }
+
 services:
+  setup:
+    build: *torch-image-with-simulators
+    init: true
+    entrypoint: [sh, /src/deploy/compose/setup.sh]
+    environment:
+      STATE: /state
+      ROLLCAST_ENV: ${ENV_ID:-}
+      ROLLCAST_STEPS: ${STEPS:-}
+      ROLLCAST_SET: ${SETTINGS:-}
+      ROLLCAST_OUT: /runs/${RUN:-run}
+      ROLLCAST_LOG_FORMAT: ${LOG_FORMAT:-text}
+    volumes: [state:/state, runs:/runs:ro, "${CODE:-./deploy/compose/no-code}:/work:ro"]
+
   learner:
     <<: *service
     build: *torch-image
-    command: [learner, "${ENV_ID:-CartPole-v1}", --out, "/runs/${RUN:-run}", --bind, "0.0.0.0:5555", --create-key, --linger, "10"]
-    environment:
-      <<: *environment
-      ROLLCAST_STEPS: ${STEPS:-}
-      ROLLCAST_SET: ${SETTINGS:-env.count=32 env.group_size=4 eval.every_steps=50k}
-    volumes: [keys:/keys, runs:/runs]
+    command: [learner, --bind, "0.0.0.0:5555", --linger, "5"] # long enough for Prometheus to see the end
+    volumes: [state:/state, runs:/runs]
     stop_grace_period: 2m # an update, and then a checkpoint
 
   inference:
-    <<: *worker
+    <<: *service
     build: *torch-image
-    command: [inference, --learner, "learner:5555", --patience, 2m]
+    command: [inference, --learner, "learner:5555"]
 
   env-server:
-    <<: *worker
+    <<: *service
     build:
       context: .
       dockerfile: deploy/env-server.Dockerfile
       args: { SIMULATORS: "${SIMULATORS:-}" }
-    command: [env-server, --learner, "learner:5555", --patience, 2m]
+    command: [env-server, --learner, "learner:5555"]
 
   evaluator:
-    build:
-      <<: *torch-image
-      args: { SIMULATORS: "${SIMULATORS:-}" }
-    command: [eval, "/runs/${RUN:-run}", --watch]
-    init: true
-    restart: on-failure:10
-    volumes: [runs:/runs]
-    depends_on:
-      inference: { condition: service_healthy } # by then the learner has opened the run
+    <<: *service
+    build: *torch-image-with-simulators
+    command: [eval, --watch]
+    volumes: [state:/state:ro, runs:/runs]
+    healthcheck: { disable: true }
 
   prometheus:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
-    volumes: [./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro]
+    volumes:
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
     ports: [127.0.0.1:9090:9090]
 
   grafana:
@@ -79,5 +87,5 @@ services:
     ports: [127.0.0.1:3000:3000]
 
 volumes:
-  keys:
+  state:
   runs:

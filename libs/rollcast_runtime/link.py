@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import structlog
 
@@ -11,7 +11,7 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Failure, Finish, Message, Refused
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop
-from rollcast_runtime.service import Service
+from rollcast_runtime.service import Service, Tenure
 from rollcast_runtime.sockets import Closed, Connected, Dealer
 
 log = structlog.get_logger()
@@ -31,15 +31,17 @@ class Rejoin(Exception):
     """Ends one stay with the learner. The worker drops its state and joins again."""
 
 
+class _RunOver(Exception):
+    def __init__(self, failure: str | None) -> None:
+        self.failure = failure
+
+
 def obey(message: Message) -> None:
     """Act on the messages from the learner that end any worker."""
     if isinstance(message, Refused):
         raise UsageError(f"the learner turned this worker away: {message.reason}")
     if isinstance(message, Finish):
-        if message.failure is not None:
-            raise RollcastError(f"the run failed: {message.failure}")
-        log.info("the run has finished")
-        raise Exit(0)
+        raise _RunOver(message.failure)
 
 
 @contextlib.contextmanager
@@ -54,38 +56,61 @@ def telling_if_unfit(learner: Dealer, incarnation: int) -> Iterator[None]:
 
 
 async def stay_joined(
-    service: Service, learner: Address, patience: float | None, stay: Callable[[Dealer], Awaitable[None]]
+    service: Service, learner: Address, tenure: Tenure, stay: Callable[[Dealer], Awaitable[None]]
 ) -> int:
     """Call `stay` with each new connection to the learner, until one raises `Exit`."""
     service.network.security.require(learner)
     try:
         while True:
-            dealer = await _connect(service, learner, patience)
+            dealer = await _connect(service, learner, tenure)
             try:
                 await stay(dealer)
             except Rejoin as reason:
                 log.info("joining the learner again", reason=str(reason))
-                dealer.close()
+            except _RunOver as over:
+                if over.failure is not None and not tenure.stay:
+                    raise RollcastError(f"the run failed: {over.failure}") from None
+                log.info(
+                    "the run has finished"
+                    if over.failure is None
+                    else "the run has ended: see the learner's log"
+                )
+                if not tenure.stay:
+                    return 0
+                await _outlast(service, dealer)
+            dealer.close()
     except Exit as end:
         return end.status
 
 
-async def _connect(service: Service, learner: Address, patience: float | None) -> Dealer:
+async def _outlast(service: Service, learner: Dealer) -> None:
+    """Wait for a learner whose run is over to leave."""
+    service.health.wait_for("another run")
+    while not learner.ended:
+        _heed_stop(await service.inbox.receive())
+
+
+def _heed_stop(events: Iterable[object]) -> None:
+    for event in events:
+        if isinstance(event, Stop):
+            raise Exit(128 + event.signal)
+
+
+async def _connect(service: Service, learner: Address, tenure: Tenure) -> Dealer:
     began, pause = time.monotonic(), _RETRY_SECONDS
     service.health.wait_for(f"the learner at {learner}")
-    while True:
+    while not tenure.is_over:
         outcome = await _attempt(service, learner)
         if isinstance(outcome, Dealer):
             return outcome
         service.health.wait_for(f"the learner at {learner} ({outcome})")
-        if patience is not None and time.monotonic() - began > patience:
-            raise RollcastError(f"no learner at {learner} for {patience:g} s: {outcome}.")
+        if tenure.patience is not None and time.monotonic() - began > tenure.patience:
+            raise RollcastError(f"no learner at {learner} for {tenure.patience:g} s: {outcome}.")
         await asyncio.sleep(pause)
         pause = min(pause * 1.1, _LONGEST_RETRY_SECONDS)
         service.health.remind()
-        for event in await service.inbox.receive(wait=False):
-            if isinstance(event, Stop):
-                raise Exit(128 + event.signal)
+        _heed_stop(await service.inbox.receive(wait=False))
+    raise Exit(0)
 
 
 async def _attempt(service: Service, learner: Address) -> Dealer | str:
@@ -96,8 +121,7 @@ async def _attempt(service: Service, learner: Address) -> Dealer | str:
         return "its name does not resolve"
     while True:
         events = await service.inbox.receive()
-        if stop := next((event for event in events if isinstance(event, Stop)), None):
-            raise Exit(128 + stop.signal)
+        _heed_stop(events)
         for event in events:
             if isinstance(event, Closed) and event.socket is dealer:
                 dealer.close()

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -27,6 +28,19 @@ class ServiceOptions:
     http: Address | None = None
     security: Security = field(default_factory=Security)
     peer_timeout: float = PEER_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Tenure:
+    """When a worker or an evaluator ends."""
+
+    patience: float | None = None  # seconds without a learner
+    stay: bool = False  # after a run, it waits for the next
+    until: Path | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.until is not None and self.until.exists()
 
 
 @dataclass(frozen=True)

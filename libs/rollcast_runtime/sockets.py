@@ -244,7 +244,7 @@ class Dealer(_Socket):
     def __init__(self, network: Network, address: Address) -> None:
         super().__init__(network, zmq.DEALER)
         self.address = address
-        self._reached = self._connected = self._ended = False
+        self._reached = self._connected = self.ended = False
         socket = self._socket
         socket.reconnect_ivl = _NEVER_MS
         socket.connect_timeout = min(3000, int(network.timeout * 1000))
@@ -272,9 +272,9 @@ class Dealer(_Socket):
             events.append(Connected(self))
         elif (
             event & (_HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-            and not self._ended
+            and not self.ended
         ):
-            self._ended = True
+            self.ended = True
             while self._read(events):  # its last words come before the news of its end
                 pass
             events.append(self._closure())

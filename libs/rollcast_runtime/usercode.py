@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.errors import RollcastError, UsageError, advice_in_image
 from rollcast_runtime.objects import SCRIPT, find_given
 from rollcast_runtime.sources import ROLLCAST, sources
 
@@ -49,8 +49,10 @@ def load_module(name: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise UsageError(
                 f"there is no module {name!r}. Check its spelling, install it, or run from its folder."
+                + advice_in_image()
             ) from None
-        raise RollcastError(f"importing {name} failed:\n{traceback.format_exc()}") from None
+        fix = advice_in_image().lstrip() if isinstance(error, ModuleNotFoundError) else ""
+        raise RollcastError(f"importing {name} failed:\n{traceback.format_exc()}{fix}") from None
     finally:
         _importing.pop()
     sources.claim(module)

@@ -1,7 +1,14 @@
 """The errors that end a command with a message instead of a traceback."""
 
 import errno
+import os
 
+_PACKAGES = {
+    "atari": "ale-py opencv-python-headless",
+    "mujoco": "gymnasium[mujoco]",
+    "pettingzoo": "pettingzoo mpe2",
+}
+"""The extras that an env server may need, without Rollcast's own need of torch."""
 NO_WINDOWS = "Rollcast does not run on Windows itself. Install and run it inside WSL2."
 
 
@@ -32,5 +39,15 @@ def disk_trouble(error: OSError, where: object) -> str:
     return f"cannot write to {where}: {error.strerror or error}. {fix}, and run the same command again."
 
 
+def advice_in_image(packages: str = "its package") -> str:
+    """In one of Rollcast's images, where pip is of no use, a sentence on how to add packages."""
+    return (
+        f" Build the images again, with {packages} in SIMULATORS." if "ROLLCAST_IMAGE" in os.environ else ""
+    )
+
+
 def missing_extra(purpose: str, extra: str) -> UsageError:
-    return UsageError(f"{purpose} needs the `{extra}` extra. Add it with: pip install 'rollcast[{extra}]'")
+    fix = advice_in_image(_PACKAGES.get(extra, f"rollcast[{extra}]"))
+    return UsageError(
+        f"{purpose} needs the `{extra}` extra." + (fix or f" Add it with: pip install 'rollcast[{extra}]'")
+    )

@@ -47,6 +47,12 @@ def build_app() -> typer.Typer:
         results.track,
     ):
         app.command()(command)
-    for service in (services.learner, services.inference, services.env_server, services.keygen):
+    for service in (
+        services.learner,
+        services.inference,
+        services.env_server,
+        services.supervise,
+        services.keygen,
+    ):
         app.command()(service)
     return app

@@ -76,6 +76,8 @@ Device = Annotated[
 ]
 Learner = Annotated[str, flag("learner", "The learner's --bind address.", "HOST:PORT")]
 Patience = Annotated[str | None, flag("patience", "Exit 1 after this long without a learner.", "TIME")]
+Stay = Annotated[bool, flag("stay", "When the run ends, wait for the next instead of exiting.")]
+Until = Annotated[Path | None, flag("until", "Exit once this file exists and no learner is left.", "FILE")]
 Http = Annotated[str | None, flag("http", "Serve /healthz, /readyz and /metrics here.", "HOST:PORT")]
 KeyFile = Annotated[Path | None, flag("key", "The run's key, from `rollcast keygen`.", "FILE")]
 Insecure = Annotated[bool, flag("insecure", "Allow other hosts without a key.")]

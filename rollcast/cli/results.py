@@ -12,8 +12,10 @@ from rollcast.run_settings import gather_settings
 from rollcast_config.assignments import parse_assignment
 from rollcast_config.settings import merge
 from rollcast_proto.errors import UsageError
+from rollcast_runtime.crashes import leave_pid_1
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
+from rollcast_runtime.service import Tenure
 from rollcast_runtime.streams import reserve_stdout
 
 
@@ -41,6 +43,9 @@ def evaluate(
     watch: Annotated[
         bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
     ] = False,
+    patience: o.Patience = None,
+    stay: o.Stay = False,
+    until: o.Until = None,
     as_json: o.AsJson = False,
     log_format: o.LogFormat = o.Format.text,
     log_level: o.LogLevel = o.Level.info,
@@ -53,9 +58,12 @@ def evaluate(
                 "--watch plays every saved policy as the run's `eval` table says, so leave out "
                 "--at, --env, --against, --set and --video."
             )
+        leave_pid_1()
         from rollcast.results.watch import watch_run
 
-        return watch_run(RunFolder(run).pinned(), episodes, seed, sample)
+        return watch_run(
+            RunFolder(run).pinned(), episodes, seed, sample, Tenure(o.seconds(patience), stay, until)
+        )
     from rollcast.results.evaluation import evaluate as play
 
     result = reserve_stdout()
@@ -90,7 +98,9 @@ def config(
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
     from rollcast.check import resolve_for_env
-    from rollcast_config.settings import to_toml
+    from rollcast_config.files import read_settings
+    from rollcast_config.resume import resume
+    from rollcast_config.settings import to_toml, validate
     from rollcast_policy.devices import choose_device
 
     settings = gather_settings(
@@ -105,7 +115,11 @@ def config(
         track=track or None,
     )
     result = reserve_stdout()
-    resolved, _ = resolve_for_env(settings, choose_device(device).type == "cuda", probe=True)
+    if out and (checkpoints := RunFolder(out).checkpoints()) and (out / "config.toml").exists():
+        done_steps = int(checkpoints[-1].name.removeprefix("step-"))
+        resolved = resume(validate(read_settings(out / "config.toml")), settings, done_steps)
+    else:
+        resolved, _ = resolve_for_env(settings, choose_device(device).type == "cuda", probe=True)
     print(to_toml(resolved), end="", file=result)
 
 
@@ -144,13 +158,17 @@ def status(
     target: Annotated[
         str, typer.Argument(help="A run's folder, or its learner's --http.", metavar="RUN|URL")
     ],
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Until the run is over. Exit 1 unless it has finished.")
+    ] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Show a run's progress, its servers and its bottleneck."""
-    from rollcast.results.status import fetch_status, status_text
+    from rollcast.results.status import await_end, fetch_status, status_text
 
-    found = fetch_status(target)
+    found = await_end(target) if wait else fetch_status(target)
     print(json.dumps(found, indent=2) if as_json else status_text(found))
+    raise typer.Exit(int(wait and found["status"] != "finished"))
 
 
 def plot(

@@ -9,15 +9,17 @@ from typing import Annotated, Any
 import typer
 
 from rollcast.cli import options as o
+from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH
 from rollcast.launch.parentage import is_child
-from rollcast.launch.workers import supervise_workers
+from rollcast.launch.workers import keep_running
 from rollcast.run_settings import gather_settings, new_folder, parse_changes
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import generate_key
+from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.places import Place
 from rollcast_runtime.runfolder import RunFolder
-from rollcast_runtime.service import PEER_TIMEOUT
+from rollcast_runtime.service import PEER_TIMEOUT, Tenure
 
 DEFAULT_LEARNER = "127.0.0.1:5555"
 
@@ -36,12 +38,15 @@ def learner(
     stop_at: o.StopAt = None,
     track: o.Track = None,
     caller: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    launched: Annotated[bool, typer.Option(hidden=True)] = False,
     place: Annotated[str | None, typer.Option(hidden=True)] = None,
     bind: Annotated[str, o.flag("bind", "Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
     device: o.Device = "auto",
     expect_env_servers: Annotated[int, o.flag("expect-env-servers", "Wait up to 30 s for so many.", "N")] = 1,
     expect_replicas: Annotated[int, o.flag("expect-replicas", "Wait up to 30 s for so many.", "N")] = 1,
-    linger: Annotated[float, o.flag("linger", "At the end, tell latecomers for so long.", "SECONDS")] = 3.0,
+    linger: Annotated[
+        float, o.flag("linger", "At the end, tell latecomers for so long; may be inf.", "SECONDS")
+    ] = 3.0,
     http: o.Http = None,
     key: o.KeyFile = None,
     create_key: Annotated[bool, o.flag("create-key", "Make the --key file if it is missing.")] = False,
@@ -51,7 +56,7 @@ def learner(
     log_level: o.LogLevel = o.Level.info,
 ) -> None:
     """Run the learner alone, or under torchrun one of several. Workers join it, in any order."""
-    among = Place.parse(place) if place else None if is_child() else Place.from_torchrun()
+    among = Place.parse(place) if place else None if launched else Place.from_torchrun()
     if among and among.rank:
         from rollcast_learner.ranks.follower import follow
 
@@ -99,7 +104,7 @@ def learner(
         ),
     )
     with (
-        contextlib.nullcontext() if is_child() else tracked(settings, folder, log_format)
+        contextlib.nullcontext() if launched else tracked(settings, folder, log_format)
     ):  # or `train` does so
         raise typer.Exit(serve(options, plan))
 
@@ -114,6 +119,8 @@ def inference(
     ] = None,
     device: o.Device = "auto",
     patience: o.Patience = None,
+    stay: o.Stay = False,
+    until: o.Until = None,
     http: o.Http = None,
     key: o.KeyFile = None,
     insecure: o.Insecure = False,
@@ -130,7 +137,14 @@ def inference(
     from rollcast_inference.service import serve
 
     raise typer.Exit(
-        serve(options, address, bind=own, advertise=public, device=device, patience=o.seconds(patience))
+        serve(
+            options,
+            address,
+            bind=own,
+            advertise=public,
+            device=device,
+            tenure=Tenure(o.seconds(patience), stay, until),
+        )
     )
 
 
@@ -146,6 +160,8 @@ def env_server(
         bool, o.flag("own-inference", "Host a replica for this server's groups, on the CPU. It needs torch.")
     ] = False,
     patience: o.Patience = None,
+    stay: o.Stay = False,
+    until: o.Until = None,
     http: o.Http = None,
     key: o.KeyFile = None,
     insecure: o.Insecure = False,
@@ -163,18 +179,46 @@ def env_server(
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for simulators: parallelism comes from more servers
         own = _own_replica() if own_inference else None
         raise typer.Exit(
-            serve(options, address, o.seconds(patience), supervised=is_child(), own_inference=own)
+            serve(
+                options,
+                address,
+                Tenure(o.seconds(patience), stay, until),
+                supervised=is_child(),
+                own_inference=own,
+            )
         )
     command: list[object] = ["env-server", "--learner", address, "--peer-timeout", peer_timeout]
     command += ["--log-format", log_format, "--log-level", log_level, *(["--insecure"] if insecure else [])]
     command += [*(["--key", key] if key else []), *(["--patience", patience] if patience else [])]
-    command += ["--own-inference"] if own_inference else []
+    command += ["--own-inference"] * own_inference + ["--stay"] * stay
+    command += ["--until", until] if until else []
     first = options.http
     ports = [
         ["--http", Address(first.host, first.port and first.port + n)] if first else []
         for n in range(workers)
     ]
-    raise typer.Exit(supervise_workers([[*command, *port] for port in ports], own_inference))
+    raise typer.Exit(
+        keep_running([[*command, *port] for port in ports], WITH_TORCH if own_inference else WITHOUT_TORCH)
+    )
+
+
+def supervise(
+    command: Annotated[list[str], typer.Argument(help="After --, what would follow `rollcast`.")],
+    mark: Annotated[
+        Path | None, typer.Option(help="Make this file when it has ended for good.", metavar="FILE")
+    ] = None,
+    log_format: o.LogFormat = o.Format.text,
+) -> None:
+    """Run a service, and start it again if it crashes. An error that it reports itself is final."""
+    configure_logging("supervise", log_format)
+    flags = {name: value for name, value in os.environ.items() if name.startswith("ROLLCAST_")}
+    status = 0
+    try:
+        status = keep_running([command], (), flags, patience=float("inf"))
+    finally:
+        if mark and not status:
+            mark.touch()
+    raise typer.Exit(status)
 
 
 def _own_replica() -> Any:

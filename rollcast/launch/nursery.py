@@ -132,6 +132,7 @@ def _serve(requests: socket.socket) -> tuple[list[str], list[int]]:
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 for descriptor in (reporter, woken, waker, requests.detach(), *reporters.values()):
                     os.close(descriptor)
                 return json.loads(command), files
@@ -154,6 +155,8 @@ def main() -> None:
     parent, requests, *modules = sys.argv[1:]
     die_with(int(parent))
     setproctitle("rollcast nursery")
+    # Slurm and systemd send this to every process at once. Its children must outlive that, to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()  # imports make no garbage, and a collection in a child would copy every shared page
     for module in modules:
         with contextlib.suppress(Exception):  # a child that needs it meets the error again, and reports it

@@ -160,7 +160,7 @@ class Team:
         )
         first += ["--config", settings_file, "--out", self._folder.path, "--bind", self._bind, "--linger", 0]
         first += ["--expect-env-servers", self._most_servers, "--expect-replicas", replicas]
-        first += [*self._security_flags(), *self._steering]
+        first += ["--launched", *self._security_flags(), *self._steering]
         nursery = self._nursery
         if self._learners_gpu is not None:
             variables = self._variables | {"CUDA_VISIBLE_DEVICES": self._learners_gpu}

@@ -1,30 +1,42 @@
-"""`rollcast env-server --workers N`: several servers, each restarted when it dies."""
+"""`rollcast supervise` and `env-server --workers N`: services that are restarted when they die."""
 
 import contextlib
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from rollcast.launch.children import Child, close_all
-from rollcast.launch.nursery import WITH_TORCH, WITHOUT_TORCH, Nursery
+from rollcast.launch.children import Child
+from rollcast.launch.nursery import Nursery
 from rollcast.launch.signals import caught_signals, pausing_together
 
+_POLL_SECONDS = 0.05
 
-def supervise_workers(commands: Sequence[Sequence[object]], with_torch: bool) -> int:
-    """Keep env servers running until their run ends or a signal comes, and give the exit status."""
-    workers: list[Child] = []
-    with caught_signals() as caught, pausing_together(lambda: workers), contextlib.ExitStack() as stack:
-        nursery = stack.enter_context(
-            contextlib.closing(Nursery(WITH_TORCH if with_torch else WITHOUT_TORCH))
-        )
+
+def keep_running(
+    commands: Sequence[Sequence[object]],
+    preloaded: Sequence[str],
+    variables: Mapping[str, str] | None = None,
+    patience: float = 10.0,
+) -> int:
+    """Until one is done or a signal comes. Gives the exit status, or raises the error that one ends with.
+
+    The others then have `patience` seconds to end, or until a second signal.
+    """
+    children: list[Child] = []
+    with caught_signals() as caught, pausing_together(lambda: children), contextlib.ExitStack() as stack:
+        nursery = stack.enter_context(contextlib.closing(Nursery(preloaded, variables)))
         for command in commands:
-            workers.append(Child(nursery, "env-server", command.__iter__))
-            stack.callback(workers[-1].close)
-        while not caught and not any(worker.done for worker in workers):
-            for worker in workers:
-                worker.keep_alive()
-            time.sleep(0.05)
-        for worker in workers:
-            worker.signal(signal.SIGTERM)
-        close_all(workers, 10.0)
+            children.append(Child(nursery, str(command[0]), command.__iter__))
+            stack.callback(children[-1].close)
+        while not caught and not any(child.done for child in children):
+            for child in children:
+                child.keep_alive()
+            time.sleep(_POLL_SECONDS)
+        for child in children:
+            child.signal(signal.SIGTERM)
+        deadline = time.monotonic() + patience
+        while (
+            len(caught) < 2 and time.monotonic() < deadline and None in [child.poll() for child in children]
+        ):
+            time.sleep(_POLL_SECONDS)
         return 128 + caught[0] if caught else 0

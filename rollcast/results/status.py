@@ -12,8 +12,8 @@ from rollcast_proto.errors import RollcastError, UsageError, printable
 from rollcast_runtime.runfolder import read_json
 
 _STALE_SECONDS = 15.0
+_POLL_SECONDS = 0.5
 _ADVICE = {
-    "envs": "add env servers, or lower env.group_size so that there are groups for them",
     "inference": "raise env.group_size or use a GPU; with the inference service, add replicas",
     "learner": "try rollout.lag = 1, more learner.threads, a GPU, more learners, or fewer epochs",
 }
@@ -50,6 +50,25 @@ def fetch_status(target: str) -> dict[str, Any]:
         ) from None
 
 
+def await_end(target: str) -> dict[str, Any]:
+    while (status := fetch_status(target))["status"] == "running":
+        time.sleep(_POLL_SECONDS)
+    return status
+
+
+def advice(status: Mapping[str, Any]) -> str:
+    """What would make the run quicker."""
+    if (name := status["bottleneck"]) != "envs":
+        return f"more env servers cannot help; {_ADVICE[name]}"
+    groups, servers = status.get("groups"), len(status["env_servers"])
+    if not groups or servers < groups:
+        return f"add env servers, up to {groups or 'one a group'}"
+    setting = "a higher env.count"
+    if (size := status.get("group_size") or 1) > 1:
+        setting += f" or an env.group_size under {size}"
+    return f"more env servers cannot help: each of the {groups} groups has one; a new run needs {setting}"
+
+
 def progress_text(status: Mapping[str, Any]) -> str:
     pieces = [f"{status['steps']:,}/{status['total_steps']:,} steps"] if status["total_steps"] else []
     if status["mean_return"] is not None:
@@ -70,7 +89,7 @@ def status_text(status: Mapping[str, Any]) -> str:
         phases = ", ".join(
             f"{phase} {seconds * 1000:,.0f} ms" for phase, seconds in status["update_seconds"].items()
         )
-        lines += [f"an update: {phases}", f"bottleneck: {name} ({_ADVICE[name]})"]
+        lines += [f"an update: {phases}", f"bottleneck: {name} ({advice(status)})"]
     if status["status"] == "running":
         lines += ["", f"{'env server':<32}{'steps/s':>10}{'last contact':>14}  groups"]
         for server in status["env_servers"]:

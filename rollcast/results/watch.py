@@ -11,8 +11,10 @@ from rollcast.agent import load
 from rollcast.results.evaluation import Match, Scores, play_guarded
 from rollcast.results.status import is_live
 from rollcast_learner.logs.events import EventFile
+from rollcast_proto.errors import RollcastError
 from rollcast_runtime.evaluations import Evaluation, read_evaluations, write_evaluations
 from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.service import Tenure
 
 log = structlog.get_logger()
 
@@ -90,18 +92,29 @@ class Evaluations:
         self._logged_steps = steps
 
 
-def watch_run(folder: RunFolder, episodes: int | None, seed: int | None, sample: bool) -> None:
-    """Go on from where eval.csv stands, until the run is over and every policy has been played."""
+def watch_run(
+    folder: RunFolder, episodes: int | None, seed: int | None, sample: bool, tenure: Tenure
+) -> None:
+    """Go on from where eval.csv stands, until the run is over and every policy has been played.
+
+    An extended run looks finished until its learner has started, so one that may start first should `stay`.
+    """
     torch.set_num_threads(1)
     evaluations = Evaluations(folder, play_guarded, episodes, seed, sample)
-    remind_at = time.monotonic() + 5
+    last_live = time.monotonic()
+    remind_at = last_live + 5
     with folder.lock("evaluator"), contextlib.closing(evaluations):
         while True:
-            status = (read_json(folder / "summary.json") or {}).get("status")
-            over = status in ("finished", "failed") and not is_live(read_json(folder / "status.json"))
+            live = is_live(read_json(folder / "status.json"))
+            ended = (read_json(folder / "summary.json") or {}).get("status") in ("finished", "failed")
+            over = tenure.is_over or (ended and not live and not tenure.stay)
+            last_live = time.monotonic() if live else last_live
+            alone_seconds = time.monotonic() - last_live
             evaluations.catch_up()
             if over:
                 return
+            if tenure.patience is not None and alone_seconds > tenure.patience:
+                raise RollcastError(f"no learner has worked in {folder.path} for {tenure.patience:g} s.")
             if time.monotonic() > remind_at and not folder.last_policy.exists():
                 remind_at = time.monotonic() + _REMINDER_SECONDS
                 log.warning("waiting for a run to start", folder=str(folder.path))

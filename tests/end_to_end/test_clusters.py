@@ -64,7 +64,9 @@ def test_ray_trains_to_the_same_weights_through_the_loss_of_a_learner_and_of_a_n
     count = f"import ray; ray.init({head!r}); print('free', round(ray.available_resources()['GPU'], 1))"
     assert start([sys.executable, "-c", count]).wait(100) == 0 and "free 0.4" in hosts.log("head").read_text()
     [follower] = [
-        p for p in map(psutil.Process, hosts.pids("worker")) if "rollcast learner" in " ".join(p.cmdline())
+        p
+        for p in map(psutil.Process, hosts.pids("worker"))
+        if " ".join(p.cmdline()).startswith("rollcast lea")
     ]
     follower.kill()
     runs.wait_for(lambda: "restarting the learner" in hosts.log("head").read_text(), "a restart")

@@ -20,7 +20,7 @@ from rollcast_runtime.address import Address
 from rollcast_runtime.crashes import BUILD_SECONDS, FlightRecord, collect_blame, leave_pid_1
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.link import Exit, Rejoin, obey, stay_joined, telling_if_unfit
-from rollcast_runtime.service import Service, ServiceOptions, run_service
+from rollcast_runtime.service import Service, ServiceOptions, Tenure, run_service
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Received
 from rollcast_runtime.sources import sources
 from rollcast_runtime.watchdog import INSPECTION
@@ -35,7 +35,7 @@ _PULSE_SECONDS = 1.0
 def serve(
     options: ServiceOptions,
     learner: Address,
-    patience: float | None = None,
+    tenure: Tenure | None = None,
     factory: Callable[..., Env] | None = None,
     supervised: bool = False,
     own_inference: OwnInferenceMaker | None = None,
@@ -52,7 +52,7 @@ def serve(
             return await stay_joined(
                 service,
                 learner,
-                patience,
+                tenure or Tenure(),
                 lambda dealer: Stay(service, dealer, record, metrics, factory, own).run(),
             )
 

@@ -14,7 +14,7 @@ from rollcast_runtime.address import Address, host_towards
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord, leave_pid_1
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.link import Exit, Rejoin, obey, stay_joined, telling_if_unfit
-from rollcast_runtime.service import Service, ServiceOptions, run_service
+from rollcast_runtime.service import Service, ServiceOptions, Tenure, run_service
 from rollcast_runtime.sockets import Closed, Dealer, Received, Router
 from rollcast_runtime.sources import sources
 
@@ -28,7 +28,7 @@ def serve(
     bind: Address | None,
     advertise: Address | None,
     device: str,
-    patience: float | None,
+    tenure: Tenure,
 ) -> int:
     """Run a replica until its run ends."""
     leave_pid_1()
@@ -50,7 +50,7 @@ def serve(
                 if router is not fixed:
                     router.close()
 
-        return await stay_joined(service, learner, patience, stay)
+        return await stay_joined(service, learner, tenure, stay)
 
     with contextlib.closing(FlightRecord(owns_group=False)) as record:
         return run_service(options, main)

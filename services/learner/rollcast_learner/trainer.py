@@ -98,6 +98,7 @@ class Trainer:
         self._changes_written = 0
         self._torn = False  # the logs are ahead of the state, or behind it
         self.saved_version = -1
+        self._saving_since: float | None = None
         self._saved_at = time.monotonic()
         if arrays is not None:
             self._restore(arrays)
@@ -250,7 +251,7 @@ class Trainer:
         state = self.state
         if self.saved_version == state.version:
             return
-        began = time.monotonic()
+        began = self._saving_since = time.monotonic()
         self.require_folder()
         state.log_sizes = self._logs.sync() if self._logs else {}
         learned = self.model.save()
@@ -260,7 +261,12 @@ class Trainer:
         self.saved_version = state.version
         self._save_policy(self._folder.last_policy)
         self._saved_at = time.monotonic()
+        self._saving_since = None
         log.debug("wrote a checkpoint", steps=state.steps, seconds=round(self._saved_at - began, 4))
+
+    def saving_seconds(self) -> float:
+        """How long the checkpoint in progress has taken so far. Any thread may call this."""
+        return 0.0 if (began := self._saving_since) is None else time.monotonic() - began
 
     def keep_fault(self, fault: Fault | Blame) -> None:
         """Write it for `rollcast reproduce`. Any thread may call this."""

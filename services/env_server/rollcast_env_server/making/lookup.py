@@ -12,7 +12,7 @@ import gymnasium as gym
 from rollcast_env_server.making.atari import AtariGames
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import AtariConfig, EnvConfig
-from rollcast_proto.errors import UsageError, missing_extra
+from rollcast_proto.errors import UsageError, advice_in_image, missing_extra
 from rollcast_runtime.objects import SCRIPT, find_given, registered
 from rollcast_runtime.usercode import close_name, load_module, load_object
 
@@ -90,7 +90,8 @@ def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
     except gym.error.DependencyNotInstalled as error:
         if "mujoco" in str(error).lower():
             raise missing_extra(name, "mujoco") from None
-        raise UsageError(f"{name} needs a package that is not installed: {error}") from None
+        fix = advice_in_image()
+        raise UsageError(f"{name} needs a package that is not installed: {error}{fix and '.'}{fix}") from None
     except gym.error.Error as error:
         raise UsageError(f"cannot make the env {name!r}: {error}") from None
     except TypeError as error:

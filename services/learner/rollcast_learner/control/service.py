@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -179,7 +180,7 @@ class Learner:
             "episodes": tally.count,
             "mean_return": tally.means()[0],
         }
-        self._reporter.begin(config, row)
+        self._reporter.begin(config, row, trainer.saving_seconds)
         size, now = trainer.policy.state_size, time.monotonic()
         coordinator.begin(
             config, state.pedigree.spec, size, trainer.weights(), trainer.points, now, trainer.timeline
@@ -275,6 +276,7 @@ class Learner:
     async def _fail(self, error: Exception) -> RollcastError:
         """Save what can be saved, tell the workers, and give the error to end with."""
         self._flush()
+        self._reporter.failed_writes.inc(isinstance(error, OSError))
         try:
             if self._trainer is not None:
                 self._trainer.require_folder()
@@ -290,6 +292,8 @@ class Learner:
                 await asyncio.wrap_future(self._thread.submit(self._trainer.conclude, "failed", text))
             text = f"{text.rstrip()}\n{self._trainer.what_is_kept()}"
         self._report("failed")
+        if self._trainer is not None and math.isinf(self._plan.linger):  # or nobody would hear why
+            log.error("the run has failed", traceback=text)
         await self._dismiss(m.Finish(failure=text), linger=self._trainer is not None)
         return UsageError(text) if isinstance(error, UsageError) else RollcastError(text)
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -48,6 +48,17 @@ class Reporter:
         self._waiting = gauge("waiting", "1 while the run cannot progress, by what it lacks.", "on")
         self._exact = gauge("exact", "1 while the same-weights promise holds.")
         self._recoveries = gauge("recoveries", "Lost workers and learner restarts survived.")
+        self._running = gauge("running", "1 until the run has finished, failed or been stopped.")
+        self._spare = gauge("spare_servers", "Env servers beyond the number of groups.")
+        self._usual = gauge("usual_update_seconds", "The time between updates, over the last few.")
+        self._updated_at = time.monotonic()
+        gauge("seconds_since_update", "Or since this learner began to train.").set_function(
+            lambda: time.monotonic() - self._updated_at
+        )
+        self._saving = gauge("checkpoint_running_seconds", "How long the checkpoint in progress has taken.")
+        self.failed_writes = Counter(
+            "rollcast_failed_writes", "Checkpoints and logs that could not be written.", registry=registry
+        )
         self._sent = Counter(
             "rollcast_gradient_bytes",
             "Bytes of gradients that rank 0 sent to other learners.",
@@ -63,7 +74,8 @@ class Reporter:
         self._seconds: dict[str, float] = {}
         self.status: dict[str, Any] = {}
 
-    def begin(self, config: Config, row: Mapping[str, Any]) -> None:
+    def begin(self, config: Config, row: Mapping[str, Any], saving_seconds: Callable[[], float]) -> None:
+        self._saving.set_function(saving_seconds)
         self._config = config
         self._target.set(config.horizons * config.horizon_steps)
         self._advance(row)
@@ -73,6 +85,9 @@ class Reporter:
         self._sent.inc(self._ranks.sent_bytes - self._sent_before)
         self._sent_before = self._ranks.sent_bytes
         self._speed.set(row["steps_per_second"])
+        assert self._config is not None
+        if row["steps_per_second"]:
+            self._usual.set(self._config.horizon_steps / row["steps_per_second"])
         self._update_seconds.observe(row["training_seconds"])
         for phase in PHASES:
             seconds = row[f"{phase}_seconds"]
@@ -88,6 +103,8 @@ class Reporter:
         self._workers.labels("inference").set(len(coordinator.replicas))
         for kind in ("env_server", "inference", "progress"):
             self._waiting.labels(kind).set(kind in missing)
+        self._running.set(state == "running")
+        self._spare.set(max(0, len(coordinator.servers) - config.groups) if config else 0)
         self._exact.set(not pedigree.inexact)
         self._recoveries.set(pedigree.recoveries)
         holders = rollouts.leases.servers if rollouts else {}
@@ -100,6 +117,7 @@ class Reporter:
             "steps": self._row["steps"],
             "total_steps": total,
             "groups": config and config.groups,
+            "group_size": config and config.env.group_size,
             "learners": self._ranks.size,
             "updates": self._row["update"],
             "mean_return": self._row["mean_return"],
@@ -133,3 +151,4 @@ class Reporter:
         if row["mean_return"] is not None:
             self._return.set(row["mean_return"])
         self._row = dict(row)
+        self._updated_at = time.monotonic()

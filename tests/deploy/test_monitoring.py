@@ -1,0 +1,85 @@
+"""The alert rules and the dashboard, with promtool and a real Prometheus."""
+
+import json
+import shutil
+import subprocess
+import urllib.parse
+
+import pytest
+import yaml
+
+from benchmarks import runs
+from benchmarks.runs import ROOT
+from tests.support.cluster import get
+from tests.support.programs import output, tool
+
+pytestmark = pytest.mark.deploy
+
+MONITORING = ROOT / "deploy/monitoring"
+
+
+def read(name):
+    return yaml.safe_load((MONITORING / name).read_text())
+
+
+@pytest.mark.parametrize(
+    "config", [MONITORING / "prometheus.yml", ROOT / "deploy/kubernetes/components/monitoring/prometheus.yml"]
+)
+def test_promtool_accepts_the_config(config):
+    assert "SUCCESS" in output(tool("promtool", "check", "config", config))
+
+
+def test_each_alert_fires_when_it_should():
+    assert "SUCCESS" in output(tool("promtool", "test", "rules", MONITORING / "alerts.test.yml"))
+    cases = [case for test in read("alerts.test.yml")["tests"] for case in test["alert_rule_test"]]
+    alerts = {rule["alert"] for rule in read("alerts.yml")["groups"][0]["rules"]}
+    assert {case["alertname"] for case in cases if case["exp_alerts"]} == alerts
+    assert {case["alertname"] for case in cases if not case["exp_alerts"]} == alerts
+
+
+class Prometheus:
+    """With the project's config. Compose's DNS is not here, so each target is given the name that it would have."""
+
+    def __init__(self, cluster, services):
+        self.address = cluster.port()
+        config = read("prometheus.yml")
+        [job] = config["scrape_configs"]
+        job["static_configs"] = [
+            {"targets": [str(services[name].http)], "labels": {"__meta_dns_name": name}}
+            for name in job.pop("dns_sd_configs")[0]["names"]
+        ]
+        (cluster.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+        shutil.copy(MONITORING / "alerts.yml", cluster.folder)
+        command = tool("prometheus", f"--web.listen-address={self.address}")
+        process = subprocess.Popen(command, cwd=cluster.folder, stderr=subprocess.DEVNULL)
+        cluster.callback(lambda: (process.kill(), process.wait()))
+
+    def values(self, query):
+        status, body = get(self.address, f"/api/v1/query?{urllib.parse.urlencode({'query': query})}")
+        found = json.loads(body)["data"]["result"] if status == 200 else []
+        return [series for series in found if series["value"][1] != "NaN"]
+
+    def firing(self):
+        return {series["metric"]["alertname"] for series in self.values('ALERTS{alertstate="firing"}')}
+
+
+def test_the_dashboard_has_data_and_the_stall_alert_follows_the_replica(cluster):
+    tool("prometheus")
+    services = {
+        "learner": cluster.learner("CartPole-v1", "--steps", "1e9"),
+        "inference": cluster.worker("inference"),
+        "env-server": cluster.worker("env-server"),
+    }
+    prometheus = Prometheus(cluster, services)
+    cluster.wait_for_updates(2)
+    panels = json.loads((MONITORING / "grafana/dashboards/rollcast.json").read_text())["panels"]
+    for query in (target["expr"] for panel in panels for target in panel["targets"]):
+        runs.wait_for(lambda q=query: prometheus.values(q.replace("$run", "compose")), query, every=0.5)
+        assert not prometheus.values(query.replace("$run", "another"))
+    assert not prometheus.firing()
+
+    services["inference"].kill()
+    runs.wait_for(lambda: "RollcastStalled" in prometheus.firing(), "the alert", seconds=200, every=1)
+    assert prometheus.values('ALERTS{alertname="RollcastWaiting", on="inference", run="compose"}')
+    cluster.worker("inference")
+    runs.wait_for(lambda: "RollcastStalled" not in prometheus.firing(), "the alert's end", every=1)
