@@ -38,7 +38,7 @@ def test_each_alert_fires_when_it_should():
 
 
 class Prometheus:
-    """With the project's config. Compose's DNS is not here, so each target is given the name that it would have."""
+    """With the project's config, but for Compose's DNS: each target is given the name that it would have."""
 
     def __init__(self, cluster, services):
         self.address = cluster.port()

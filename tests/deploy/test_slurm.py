@@ -23,6 +23,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/controller
 SlurmdSpoolDir={folder}/spool
@@ -39,6 +40,8 @@ class Slurm:
     def __init__(self, hosts, folder):
         self.hosts, self.folder = hosts, folder
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+        # It uses no cgroups, but would look for them in /sys, where a network namespace has none.
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         self.variables = os.environ | {
             "SLURM_CONF": str(folder / "slurm.conf"),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -59,7 +62,7 @@ class Slurm:
 
 def test_a_job_that_runs_out_of_time_and_is_preempted_ends_in_the_same_weights(hosts, tmp_path):
     slurm = Slurm(hosts, tmp_path)
-    arguments = ["CartPole-v1", "--steps", "100k", *runs.sets("env.count=8", "env.group_size=4")]
+    arguments = ["CartPole-v1", "--steps", "60k", *runs.sets("env.count=8", "env.group_size=4")]
     script = ROOT / "deploy/slurm/train.sbatch"
     job = slurm("sbatch", "--parsable", "--cpus-per-task", 2, "--output", "job.log", script, *arguments)
     out = tmp_path / f"runs/slurm-{job}"
@@ -73,7 +76,7 @@ def test_a_job_that_runs_out_of_time_and_is_preempted_ends_in_the_same_weights(h
         runs.wait_for(lambda n=restarts: slurm.job(job)["Restarts"] == str(n), "the requeue", every=0.2)
         runs.wait_for(lambda: slurm.job(job)["JobState"] == "PENDING", "the job to end", every=0.2)
         summary = read_json(out / "summary.json")
-        assert summary["status"] == "stopped" and summary["updates"] == runs.updates(out) >= goal
+        assert summary["status"] == "interrupted" and summary["updates"] == runs.updates(out) >= goal
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     runs.wait_for(

@@ -20,7 +20,7 @@ def test_workers_that_stay_serve_an_extension_and_leave_at_a_file(cluster, tmp_p
     learner = cluster.learner(*task(256), "--linger", "inf")
     runs.wait_for(lambda: "another run" in get(server.http, "/readyz")[1], "the first run's end")
     assert rollcast("status", learner.http, "--wait").returncode == 0
-    assert metric(learner.http, "rollcast_running") == 0 and metric(learner.http, "rollcast_steps") == 256
+    assert metric(learner.http, "rollcast_running") == 0 and metric(learner.http, "rollcast_steps_total") == 256
     learner.terminate()
     assert learner.wait(60) == 0
 
@@ -42,7 +42,7 @@ def test_a_supervised_learner_is_restarted_after_a_crash_and_saves_at_a_signal(c
     runs.wait_for(lambda: "restarting the learner" in supervisor.log(), "a restart")
     cluster.wait_for_updates(runs.updates(cluster.out) + 3)
     supervisor.terminate()
-    assert supervisor.wait(60) == 143 and cluster.summary["status"] == "stopped"
+    assert supervisor.wait(60) == 143 and cluster.summary["status"] == "interrupted"
     assert not (tmp_path / "ended").exists()
 
 
