@@ -42,7 +42,7 @@ PRESETS: dict[str, Settings] = {
     "board": {
         "steps": 500_000,
         "policy": {"hidden": [256, 256], "activation": "relu", "normalize_obs": False},
-        "selfplay": {"pool": 16},
+        "selfplay": {"pool": 16, "latest_share": 0.9},
     },
     "memory": {"rollout": {"horizon": 32}},
     "own_network": {"policy": {"normalize_pixels": False}},

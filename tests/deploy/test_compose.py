@@ -112,7 +112,7 @@ def test_your_own_env_is_scaled_killed_resumed_and_repeated(compose, tmp_path):
 )
 def test_a_bad_config_ends_promptly_with_one_error(compose, variables, advice):
     done = compose("up", "--scale", "env-server=2", seconds=90, **variables)
-    assert done.returncode != 0 and done.stdout.count("error:") == 1 and advice in done.stdout
+    assert done.returncode != 0 and done.stderr.count("| error:") == 1 and advice in done.stderr
     assert None not in compose.ends().values()
 
 
@@ -123,7 +123,7 @@ def test_a_run_that_fails_later_ends_every_service(compose, tmp_path):
     (code / "mine.py").write_text("def fail(run):\n    raise ZeroDivisionError('the callback gave up')\n")
     (code / "run.toml").write_text('callbacks = ["mine.py:fail"]\n[env]\nid = "CartPole-v1"\n')
     done = compose("up", seconds=180, CODE=str(code))
-    assert done.stdout.count("ZeroDivisionError: the callback gave up") == 1
+    assert done.stderr.count("ZeroDivisionError: the callback gave up") == 1
     assert compose.ends() == {f"{service}-1": int(service == "learner") for service in SERVICES}
 
 

@@ -155,16 +155,19 @@ def test_a_runs_whole_life(api, node, tmp_path):
     run = Run(api, "cartpole", "network-policy")
     run.tag("test-old")
     settings = {"env": {"id": "CartPole-v1", "count": 32, "group_size": 8}, "eval": {"every_steps": 100_000}}
+    settings["ppo"] = {"epochs": 1}
     run.apply(steps=300_000, **settings)
     run.kubectl("scale", "deployment", "rollcast-env-server", "--replicas", 2)
     await_status(node, run, "two servers", lambda s: len(s["env_servers"]) == 2 and s["updates"])
 
+    [old] = node.running(run.name, "rollcast-learner")
     run.tag("test-new")
     run.apply()
     status = await_status(node, run, "the end", has_finished)
     pods = {app: node.running(run.name, app) for app in APPS}
     assert [pod.spec["containers"][0]["image"][-8:] for app in APPS for pod in pods[app]] == ["test-new"] * 4
-    assert "resum" in pods["rollcast-learner"][0].log("learner") and status["exact"]
+    assert "the run is interrupted" in old.log("learner")
+    assert "resuming from a checkpoint" in pods["rollcast-learner"][0].log("learner") and status["exact"]
 
     run.apply(steps=400_000, **settings)
     await_status(node, run, "the extension", lambda s: s["steps"] >= 400_000 and has_finished(s))

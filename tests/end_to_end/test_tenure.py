@@ -20,7 +20,9 @@ def test_workers_that_stay_serve_an_extension_and_leave_at_a_file(cluster, tmp_p
     learner = cluster.learner(*task(256), "--linger", "inf")
     runs.wait_for(lambda: "another run" in get(server.http, "/readyz")[1], "the first run's end")
     assert rollcast("status", learner.http, "--wait").returncode == 0
-    assert metric(learner.http, "rollcast_running") == 0 and metric(learner.http, "rollcast_steps_total") == 256
+    assert (
+        metric(learner.http, "rollcast_running") == 0 and metric(learner.http, "rollcast_steps_total") == 256
+    )
     learner.terminate()
     assert learner.wait(60) == 0
 

@@ -47,7 +47,7 @@ class PPO(Algorithm):
         "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
         "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.95, "gae_lambda": 0.8}},
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
-        "board": {"ppo": {"entropy_coef": 0.05, "normalize_reward": False}},
+        "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
         "pictures_on_gpu": {"env": {"count": 64}},
     }
     columns = (
