@@ -115,6 +115,7 @@ class Learner:
         now = time.monotonic()
         self._coordinator = Coordinator(secrets.randbits(61) + 1, asked, pedigree, plan.expected, now)
         self._reporter = Reporter(service.registry, followers.group if followers else ALONE)
+        self._reporter.refresh(self._coordinator, self._coordinator.waiting_for(now), "running", now)
         service.health.status = lambda: self._reporter.status
         self._trainer: Trainer | None = None
         self._deadline = now + (float("inf") if plan.max_seconds is None else plan.max_seconds)
