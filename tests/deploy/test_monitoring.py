@@ -1,6 +1,7 @@
 """The alert rules and the dashboard, with promtool and a real Prometheus."""
 
 import json
+import os
 import shutil
 import subprocess
 import urllib.parse
@@ -22,11 +23,26 @@ def read(name):
     return yaml.safe_load((MONITORING / name).read_text())
 
 
-@pytest.mark.parametrize(
-    "config", [MONITORING / "prometheus.yml", ROOT / "deploy/kubernetes/components/monitoring/prometheus.yml"]
-)
-def test_promtool_accepts_the_config(config):
-    assert "SUCCESS" in output(tool("promtool", "check", "config", config))
+def start_prometheus(cluster, config):
+    address = cluster.port()
+    command = tool("prometheus", f"--web.listen-address={address}", f"--config.file={config}")
+    # With no other variables, it cannot find a Kubernetes cluster that the tests happen to run in.
+    process = subprocess.Popen(
+        command, cwd=cluster.folder, env={"PATH": os.environ["PATH"]}, stderr=subprocess.DEVNULL
+    )
+    cluster.callback(lambda: (process.kill(), process.wait()))
+    runs.wait_for(lambda: process.poll() is not None or get(address, "/-/ready")[0] == 200, "Prometheus")
+    return address
+
+
+def test_promtool_accepts_composes_config():
+    assert "SUCCESS" in output(tool("promtool", "check", "config", MONITORING / "prometheus.yml"))
+
+
+def test_prometheus_accepts_the_config_for_kubernetes(cluster):
+    """Debian's promtool is built without discovery from Kubernetes."""
+    address = start_prometheus(cluster, ROOT / "deploy/kubernetes/components/monitoring/prometheus.yml")
+    assert "kubernetes_sd_configs" in get(address, "/api/v1/status/config")[1]
 
 
 def test_each_alert_fires_when_it_should():
@@ -41,7 +57,6 @@ class Prometheus:
     """With the project's config, but for Compose's DNS: each target is given the name that it would have."""
 
     def __init__(self, cluster, services):
-        self.address = cluster.port()
         config = read("prometheus.yml")
         [job] = config["scrape_configs"]
         job["static_configs"] = [
@@ -50,9 +65,7 @@ class Prometheus:
         ]
         (cluster.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         shutil.copy(MONITORING / "alerts.yml", cluster.folder)
-        command = tool("prometheus", f"--web.listen-address={self.address}")
-        process = subprocess.Popen(command, cwd=cluster.folder, stderr=subprocess.DEVNULL)
-        cluster.callback(lambda: (process.kill(), process.wait()))
+        self.address = start_prometheus(cluster, "prometheus.yml")
 
     def values(self, query):
         status, body = get(self.address, f"/api/v1/query?{urllib.parse.urlencode({'query': query})}")

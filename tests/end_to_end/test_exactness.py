@@ -108,7 +108,7 @@ def test_edited_code_is_refused_by_name_and_nothing_changes(project, file, old, 
     assert contents(project / "run") == before
     accepted = train_project(project, "steps=512", "env.accept_new_code=true")
     if file == "net.py":
-        assert accepted.returncode == 2 and "now builds a network of" in accepted.stderr
+        assert accepted.returncode == 2 and "module.weight is [8, 4]" in accepted.stderr
     else:
         assert file in json.loads(accepted.stdout)["inexact_reasons"][0]
 
