@@ -2,6 +2,9 @@ PYTHON ?= python3
 ENV ?= CartPole-v1
 BIN := .venv/bin
 
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: train test test-long test-deploy test-containers lint benchmark gpu-wheels gpu-check
 
 train: .venv/.core

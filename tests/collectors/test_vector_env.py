@@ -148,6 +148,7 @@ def test_the_interpreters_exit_leaves_no_process(ending):
     runs.wait_for(lambda: not any(alive(int(pid)) for pid in pids), "the servers to end", 20)
 
 
+@pytest.mark.long
 def test_sb3_sees_what_dummy_vec_env_shows_and_solves_cartpole():
     torch.set_num_threads(1)
     short = {"max_episode_steps": 12}

@@ -89,6 +89,7 @@ def test_an_env_that_always_fails_ends_the_run(tmp_path, fault, evidence):
     assert read_json(tmp_path / "summary.json")["status"] == "failed"
 
 
+@pytest.mark.long
 def test_an_unrepeatable_env_trains_and_says_so(cluster):
     launcher = cluster.train(*flags(env("Unrepeatable"), *SMALL, "steps=20k"))
     cluster.wait_for_updates(2)
@@ -200,6 +201,7 @@ def test_services_say_what_they_wait_for_and_answer_during_a_slow_step(cluster, 
     assert [service.wait(60) for service in (learner, replica, server)] == [0, 0, 0]
 
 
+@pytest.mark.long
 def test_a_server_with_its_own_replica_answers_and_drains(local, cluster, tmp_path):
     marker = tmp_path / "marker"
     server = cluster.worker("env-server", "--own-inference")

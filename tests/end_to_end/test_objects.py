@@ -64,6 +64,7 @@ def test_a_class_from_a_module_is_named_so_that_commands_find_it(tmp_path):
         rollcast.train(Cue())
 
 
+@pytest.mark.long
 def test_the_notebook_runs_in_a_real_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebook = nbformat.read(runs.ROOT / "examples/notebook.ipynb", 4)

@@ -27,9 +27,9 @@ OWN = None
     ("name", "slots", "layouts"),
     [
         ("discrete", 1, [(1, 1), (2, 2), (4, OWN)]),
-        ("continuous", 4, [(4, 1), (1, OWN)]),
         ("image", 2, [(2, 2), (4, OWN)]),
-        ("vector", 4, [(4, 2), (1, OWN)]),
+        pytest.param("continuous", 4, [(4, 1), (1, OWN)], marks=pytest.mark.long),
+        pytest.param("vector", 4, [(4, 2), (1, OWN)], marks=pytest.mark.long),
         *(
             pytest.param(name, 4, [(4, 2), (2, OWN)], marks=pytest.mark.long)
             for name in ("standard_image", "recurrent", "lag", "sac", "oac", "dqn")
@@ -151,6 +151,7 @@ def test_scaling_up_and_down_in_any_order(local, cluster):
     assert [worker.poll() for worker in (*servers[4:], replicas[1])] == [None] * 3  # they wait for its return
 
 
+@pytest.mark.long
 def test_all_exit_0_and_workers_are_restarted(local, cluster):
     workers = [
         cluster.worker("inference"),

@@ -206,6 +206,7 @@ def test_another_tools_files_are_refused_by_name(tmp_path, role, name):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, '{"accuracy": 0.9}')]
 
 
+@pytest.mark.long
 def test_rerunning_a_finished_run_writes_nothing(tmp_path):
     flags = arguments("discrete", "steps=256", "eval.every_steps=128", "eval.episodes=1")
     summary = runs.train(tmp_path, *flags)

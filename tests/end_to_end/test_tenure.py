@@ -13,6 +13,7 @@ def task(steps, *more):
     return arguments("discrete", f"steps={steps}", "eval.every_steps=256", "eval.episodes=1", *more)
 
 
+@pytest.mark.long
 def test_workers_that_stay_serve_an_extension_and_leave_at_a_file(cluster, tmp_path):
     flags = ["--stay", "--until", tmp_path / "over"]
     server = cluster.worker("env-server", "--own-inference", *flags)

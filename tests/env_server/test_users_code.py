@@ -32,6 +32,7 @@ from tests.support.inprocess import resolved, settings_for
 from tests.support.tasks import SMALL
 
 
+@pytest.mark.long
 def test_actions_are_scaled_to_their_bounds(local, tmp_path):
     run = local(awkward("Heater"), "steps=60k")
     run.finish()
@@ -191,6 +192,7 @@ def test_a_factorys_own_time_limit_gives_way():
     assert [env.step([0.0])[3] for _ in range(500)].index(True) == 499
 
 
+@pytest.mark.long
 def test_dotted_info_keys_reach_nested_ones_and_a_missing_key_is_named(tmp_path):
     flags = [awkward("Tidy"), *runs.sets(*SMALL, "steps=128", 'env.info_keys=["sucess", "costs.energy:sum"]')]
     trained = command("train", *flags, "--out", tmp_path)

@@ -99,6 +99,7 @@ def test_it_trains_on_what_it_acted_on(local, task):
         assert all(value < 1e-9 for name, value in row.items() if name.endswith("approx_kl"))
 
 
+@pytest.mark.long
 def test_two_policies_with_memory_and_a_central_critic_learn(local):
     settings = (
         "steps=24k",

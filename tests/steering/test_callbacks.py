@@ -190,6 +190,7 @@ def curriculum(monkeypatch):
     return read_settings(runs.ROOT / "examples/curriculum.toml")
 
 
+@pytest.mark.long
 def test_the_curriculum_opens_a_lock_that_plain_training_does_not(local, curriculum):
     name = curriculum["env"]["id"]
     steered, plain = (

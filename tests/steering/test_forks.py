@@ -35,6 +35,7 @@ def test_with_no_change_it_ends_in_its_parents_weights(local, tmp_path, name, at
     assert contents(parent.out) == before
 
 
+@pytest.mark.long
 def test_a_change_parts_them_at_that_step_and_shows_in_compare_and_plot(local, tmp_path):
     parent = local(
         *TASKS["discrete"], "steps=768", "ppo.anneal_lr=false", "eval.every_steps=256", "eval.episodes=1"
