@@ -52,7 +52,7 @@ def plot(
     if not (experiments := find_experiments([Path(run) for run in runs], brief=True)):
         raise UsageError("there is no run to plot. Give the --out folder of one.")
     read = [[_read_run(path, x) for path in experiment.paths] for experiment in experiments]
-    panels = [_RETURN, *_chosen([run for members in read for run in members], keys)]
+    panels = _panels([run for members in read for run in members], keys)
     figure = Shown(figsize=(7.5, 1 + 2.8 * len(panels)), layout="constrained")
     axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for number, (experiment, members) in enumerate(zip(experiments, read, strict=True)):
@@ -81,7 +81,7 @@ def plot(
     return figure
 
 
-def _chosen(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
+def _panels(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
     found = list(dict.fromkeys(key for run in runs for key in run.curves))
     if unknown := [key for key in keys or () if key not in found]:
         raise UsageError(f"no run has numbers under {unknown[0]!r}. There are: {', '.join(found)}.")
@@ -91,7 +91,10 @@ def _chosen(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
         *(key for key in found if key.endswith("/mean_return") and not key.startswith(EVALUATED)),
     ]
     info_keys = dict.fromkeys(key for run in runs for key in (*run.info_keys, *usual) if key in run.curves)
-    return [key for key in keys or info_keys if key != "mean_return"]
+    panels = [key for key in keys or info_keys if key != "mean_return"]
+    returns = [run.curves.get(prefix + "mean_return") for run in runs for prefix in ("", EVALUATED)]
+    zero_sum = "elo" in panels and not any(curve[1].any() for curve in returns if curve)
+    return panels if zero_sum else [_RETURN, *panels]
 
 
 def _draw(axis: Any, curves: list[Curve], colour: str, label: str) -> None:

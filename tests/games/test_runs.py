@@ -102,6 +102,7 @@ def test_self_play_solves_nim_and_its_rating_rises(local):
     ]
     assert moves == [1, 0, 1, 0]
     assert float(runs.rows(run.out / "progress.csv")[-1]["elo"]) > 1250
+    assert [axis.get_ylabel() for axis in rollcast.plot(run.out).axes] == ["elo"]
     first = run.out / "policies/step-000000000512.safetensors"
     scores = json.loads(command("eval", run.out, "--against", "random", "--episodes", 200, "--json").stdout)
     assert scores["wins"] + scores["losses"] == 200 and scores["wins"] > 140 and not scores["draws"]
