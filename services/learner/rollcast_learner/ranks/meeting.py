@@ -29,10 +29,11 @@ def meet(place: Place, timeout: float) -> distributed.Store:
     store = distributed.TCPStore(
         *place.store,
         is_master=hosts,
-        timeout=timedelta(seconds=timeout),
+        timeout=timedelta(seconds=MEETING_SECONDS),  # it looks its peer's name up, and DNS may be slow
         wait_for_workers=False,
         master_listen_fd=listener,
     )
+    store.set_timeout(timedelta(seconds=timeout))
     if not place.rank:
         store.set("rollcast/life", secrets.token_hex(8))
     is_new: dict[str, bool] = {}  # by life: whether this rank was not in it before
