@@ -117,3 +117,19 @@ tests:
           - exp_labels: { run: a, job: learner, severity: info }
             exp_annotations:
               summary: "a has 3 env servers with no group. Scale them down."
+
+  - name: a health warning holds in a live run, but not once it has passed or the run is over
+    interval: 1m
+    input_series:
+      - { series: 'rollcast_running{run="a", job="learner"}', values: 1+0x3 }
+      - { series: 'rollcast_health_warning{run="a", job="learner", kind="no_reward"}', values: 1 1 0 0 }
+      - { series: 'rollcast_running{run="over", job="learner"}', values: 0+0x3 }
+      - { series: 'rollcast_health_warning{run="over", job="learner", kind="no_reward"}', values: 1+0x3 }
+    alert_rule_test:
+      - alertname: RollcastNotLearning
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { run: a, job: learner, kind: no_reward, severity: warning }
+            exp_annotations:
+              summary: "a has the health warning no_reward. `rollcast status` names the likely fix."
+      - { alertname: RollcastNotLearning, eval_time: 3m, exp_alerts: [] }

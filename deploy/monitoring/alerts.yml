@@ -24,6 +24,12 @@ groups:
         annotations:
           summary: "{{ $labels.run }} will not repeat bit for bit. The learner's log has the reason."
 
+      - alert: RollcastNotLearning
+        expr: rollcast_health_warning == 1 and on (run) rollcast_running == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.run }} has the health warning {{ $labels.kind }}. `rollcast status` names the likely fix."
+
       # A container that has ended drops out of discovery, and so is never seen to be down.
       - alert: RollcastTargetDown
         expr: |

@@ -15,6 +15,7 @@ from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.observations import ObservationStatistics
 from rollcast_learner.data.results import Results, RunningReturns
+from rollcast_learner.health_warnings import HealthWarnings
 from rollcast_learner.league import League
 from rollcast_learner.storage.arrays import Arrays, prefixed, within
 from rollcast_learner.storage.checkpoints import Checkpoints, PastVersion
@@ -57,12 +58,14 @@ class Pupil:
         self.prefix = prefix
         self.steps = steps
         self.statistics = ObservationStatistics(policy.config, role.spec, policy)
+        self.health = HealthWarnings(policy.config, role.spec)
         self.runner = Runner(policy.config, policy, device, ranks)
 
     def update(self, horizon: Horizon, values: Mapping[str, float]) -> dict[str, float]:
         own = horizon if self.steps is None else self.steps.split(horizon)
         metrics = self.runner.update(own, values)
         self.statistics.add(own)
+        self.health.add(own, metrics)
         return {self.prefix + name: value for name, value in metrics.items()}
 
 
@@ -102,6 +105,7 @@ class Model:
             parts |= {
                 f"{pupil.prefix}observations": pupil.statistics,
                 f"{pupil.prefix}open_steps": pupil.steps,
+                f"{pupil.prefix}health": pupil.health,
             }
         self._parts = {name: part for name, part in parts.items() if part is not None}
         self.version = 0
@@ -145,6 +149,14 @@ class Model:
         }
         self.versions[self.version] = weights
         return metrics
+
+    def warnings(self) -> dict[str, str]:
+        """The health warnings that hold now, by kind. With several policies, a kind has its one's prefix."""
+        return {
+            pupil.prefix + kind: f"{pupil.role.name}: {text}" if pupil.prefix else text
+            for pupil in self.pupils
+            for kind, text in pupil.health.current().items()
+        }
 
     def save(self) -> Snapshot:
         """The arrays are named as in a checkpoint."""

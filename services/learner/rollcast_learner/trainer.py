@@ -96,6 +96,7 @@ class Trainer:
         self._unlogged: tuple[Horizon, dict[str, float]] | None = None  # an update's horizon and metrics
         self._turn: Turn | None = None  # of that update, once it has been summarised
         self._changes_written = 0
+        self._warned: set[str] = set()
         self._torn = False  # the logs are ahead of the state, or behind it
         self.saved_version = -1
         self._saving_since: float | None = None
@@ -180,6 +181,10 @@ class Trainer:
         self._logs.add_row(turn.metrics, turn.episodes)
         self._write_changes()
         self._torn = False
+        for kind, text in self.model.warnings().items():
+            if kind not in self._warned:  # once, since a sign may come and go
+                self._warned.add(kind)
+                log.warning(text, kind=kind)
         if time.monotonic() - self._saved_at >= self._config.checkpoint.every_seconds:
             self.checkpoint()
         return turn.metrics
@@ -324,6 +329,7 @@ class Trainer:
             "exact": not pedigree.inexact,
             "inexact_reasons": pedigree.inexact,
             "recoveries": pedigree.recoveries,
+            "warnings": self.model.warnings(),
             "device": state.device,
             "versions": own | pedigree.env_versions,
         }

@@ -204,7 +204,8 @@ class Learner:
             await self._work(trainer.update, whole.fragments, whole.points, whole.times)
             coordinator.publish(trainer.weights(), time.monotonic())
             self._flush()
-            self._reporter.update(await self._work(trainer.record))
+            row = await self._work(trainer.record)
+            self._reporter.update(row, trainer.model.warnings())
 
     async def _work(self, job: Callable[..., T], *arguments: object) -> T:
         """Run a job in the trainer's thread, and keep answering workers until it is done."""

@@ -47,6 +47,7 @@ class Reporter:
         self._workers = gauge("workers", "Workers that have joined, by role.", "role")
         self._waiting = gauge("waiting", "1 while the run cannot progress, by what it lacks.", "on")
         self._exact = gauge("exact", "1 while the same-weights promise holds.")
+        self._warned = gauge("health_warning", "1 while a health warning holds, by its kind.", "kind")
         self._recoveries = gauge("recoveries", "Lost workers and learner restarts survived.")
         self._running = gauge("running", "1 until the run has finished, failed or been stopped.")
         self._spare = gauge("spare_servers", "Env servers beyond the number of groups.")
@@ -72,6 +73,7 @@ class Reporter:
         self._config: Config | None = None
         self._row: dict[str, Any] = {"update": 0, "steps": 0, "episodes": 0, "mean_return": None}
         self._seconds: dict[str, float] = {}
+        self._warnings: Mapping[str, str] = {}
         self.status: dict[str, Any] = {}
 
     def begin(self, config: Config, row: Mapping[str, Any], saving_seconds: Callable[[], float]) -> None:
@@ -80,8 +82,11 @@ class Reporter:
         self._target.set(config.horizons * config.horizon_steps)
         self._advance(row)
 
-    def update(self, row: Mapping[str, Any]) -> None:
+    def update(self, row: Mapping[str, Any], warnings: Mapping[str, str]) -> None:
         self._advance(row)
+        for kind in {*self._warnings, *warnings}:
+            self._warned.labels(kind).set(kind in warnings)
+        self._warnings = warnings
         self._sent.inc(self._ranks.sent_bytes - self._sent_before)
         self._sent_before = self._ranks.sent_bytes
         self._speed.set(row["steps_per_second"])
@@ -126,6 +131,7 @@ class Reporter:
             "evaluates": bool(config and config.eval.every_steps),
             "exact": not pedigree.inexact,
             "recoveries": pedigree.recoveries,
+            "warnings": dict(self._warnings),
             "waiting_for": " and ".join(missing.values()) or None,
             "update_seconds": dict(self._seconds),
             "bottleneck": bottleneck(self._seconds) if self._seconds else None,

@@ -1,0 +1,129 @@
+"""Signs that a run is not learning, each with its likely fix. They never change the training."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from rollcast_learner.data.horizon import Horizon
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import Array, EnvSpec
+
+WARNINGS = {
+    "no_reward": (
+        "no reward has been seen in {steps:,} steps: every step has paid the same. Check the env with "
+        "`rollcast check`. If its reward is just rare, add a shaped one or a curriculum, or for Box actions "
+        "raise policy.noise_hold"
+    ),
+    "actions_at_bound": (
+        "the actions have been stuck at a bound for {steps:,} steps. Check that the action space has the "
+        "bounds that the env needs, and that the reward does not simply pay for pushing harder. Otherwise "
+        "lower the learning rate"
+    ),
+    "entropy_collapsed": (
+        "the policy's entropy has collapsed, and it has tried almost nothing new for {steps:,} steps. "
+        "Unless the task is solved, raise ppo.entropy_coef, or lower the learning rate"
+    ),
+    "critic_explains_nothing": (
+        "the critic explains nothing of the returns after {steps:,} steps. The observation may lack what the "
+        "reward depends on: add that, or try policy.recurrent=lstm. Otherwise lower ppo.gamma, or check "
+        "that policy.normalize_obs and ppo.normalize_reward are on"
+    ),
+}
+
+LEAST_PATIENCE = 5_000
+MOST_PATIENCE = 50_000
+"""A sign must last for a quarter of the run, within these steps, and for `LEAST_UPDATES`."""
+LEAST_UPDATES = 10
+
+BOUND_MARGIN = 0.01
+"""An action is at a bound if it is beyond it, or within this share of its range."""
+STUCK_SHARE = 0.9
+LEAST_ENTROPY_SHARE = 0.01
+"""Of a uniform choice among the allowed options."""
+LEAST_DEVIATION = 0.01
+"""A Box element has collapsed with the entropy of a Gaussian that is narrower than this."""
+LEAST_EXPLAINED = 0.1
+SMOOTHING = 0.1
+
+
+class HealthWarnings:
+    """Watches one policy's horizons, and what its algorithm logs as `entropy` and `explained_variance`."""
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        self._spec = spec
+        self._horizon_steps = config.horizon_steps
+        patience = min(max(config.steps // 4, LEAST_PATIENCE), MOST_PATIENCE)
+        self._patience = max(math.ceil(patience / config.horizon_steps), LEAST_UPDATES)
+        self._streaks = dict.fromkeys(WARNINGS, 0)  # the updates in a row that showed each sign
+        self._least_reward = math.inf
+        self._most_reward = -math.inf
+        self._terminated = False
+        self._explained = 0.0  # smoothed, until it first reaches LEAST_EXPLAINED
+
+    def add(self, horizon: Horizon, metrics: Mapping[str, float]) -> None:
+        if not horizon.valid.any():
+            return
+        no_reward = self._no_reward(horizon)
+        signs = {
+            "no_reward": no_reward,
+            "actions_at_bound": self._at_bound(horizon),
+            "entropy_collapsed": "entropy" in metrics and metrics["entropy"] < self._least_entropy(horizon),
+            "critic_explains_nothing": self._explains_nothing(metrics) and not no_reward,
+        }
+        self._streaks = {kind: self._streaks[kind] + 1 if shown else 0 for kind, shown in signs.items()}
+
+    def current(self) -> dict[str, str]:
+        """The text of each warning that holds now."""
+        return {
+            kind: WARNINGS[kind].format(steps=updates * self._horizon_steps)
+            for kind, updates in self._streaks.items()
+            if updates >= self._patience
+        }
+
+    def state(self) -> dict[str, Array]:
+        seen = [self._least_reward, self._most_reward, self._terminated, self._explained]
+        return {"streaks": np.array([*self._streaks.values()]), "seen": np.array(seen, np.float64)}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        if state:  # format 1 has none, so the watch begins here
+            self._streaks = dict(zip(WARNINGS, state["streaks"].tolist(), strict=True))
+            self._least_reward, self._most_reward, self._terminated, self._explained = state["seen"].tolist()
+
+    def _no_reward(self, horizon: Horizon) -> bool:
+        """A reward that is always the same, but not 0, still teaches something if episodes terminate."""
+        rewards = horizon.raw_rewards[horizon.valid]
+        self._least_reward = min(self._least_reward, float(rewards.min()))
+        self._most_reward = max(self._most_reward, float(rewards.max()))
+        self._terminated = self._terminated or bool(horizon.terminated.any())
+        return self._least_reward == self._most_reward and not (self._most_reward and self._terminated)
+
+    def _at_bound(self, horizon: Horizon) -> bool:
+        """Whether half of the Box elements, or more, each keep to one end.
+
+        A good policy may swing from one end to the other, or hold one joint of several against its limit.
+        """
+        if not self._spec.continuous:
+            return False
+        low, high = self._spec.action_bounds()
+        margin = BOUND_MARGIN * np.nan_to_num(high - low, posinf=0.0)
+        actions = horizon.actions[horizon.valid][:, : self._spec.continuous]
+        shares = np.maximum((actions <= low + margin).mean(0), (actions >= high - margin).mean(0))[low < high]
+        return bool(shares.size and (shares >= STUCK_SHARE).mean() >= 0.5)
+
+    def _least_entropy(self, horizon: Horizon) -> float:
+        options: Array = np.array([self._spec.choices])
+        if horizon.masks is not None:
+            firsts = options.cumsum() - options[0]
+            options = np.add.reduceat(horizon.masks[horizon.valid], firsts, axis=1, dtype=np.int64)
+        uniform = float(np.log(np.maximum(options, 1)).sum(1).mean())
+        narrow = math.log(LEAST_DEVIATION * math.sqrt(2 * math.pi * math.e))
+        return LEAST_ENTROPY_SHARE * uniform + self._spec.continuous * narrow
+
+    def _explains_nothing(self, metrics: Mapping[str, float]) -> bool:
+        """A critic that has once explained something is trusted: a solved task leaves nothing to explain."""
+        if "explained_variance" not in metrics:
+            return False
+        if self._explained < LEAST_EXPLAINED:
+            self._explained += SMOOTHING * (max(metrics["explained_variance"], 0.0) - self._explained)
+        return self._explained < LEAST_EXPLAINED

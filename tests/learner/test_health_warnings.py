@@ -1,0 +1,117 @@
+"""Each health warning, on an env that is made to cause it."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from benchmarks import runs
+from rollcast_runtime.runfolder import read_json
+from tests.support.cluster import metric, rollcast
+from tests.support.envs import Base
+from tests.support.inprocess import LocalRun
+
+QUICK = ("env.count=16", "env.group_size=16", "rollout.horizon=32", "ppo.minibatch=128")
+
+
+class Barren(Base):
+    def advance(self, action):
+        return 0.0
+
+
+class Toll(Base):
+    """Every step costs the same, and no episode ends before its time limit."""
+
+    truncates = True
+
+    def advance(self, action):
+        return -1.0
+
+
+class Late(Base):
+    """It pays nothing for its first 400 steps."""
+
+    lifetime = 0
+
+    def advance(self, action):
+        self.lifetime += 1
+        return float(self.lifetime > 400)
+
+
+class Timed(Base):
+    def observe(self):
+        return np.array([self.t / self.length], np.float32)
+
+
+class Push(Timed):
+    action_space = gym.spaces.Box(10, 30, (2,), np.float32)
+
+    def advance(self, action):
+        return float(action[0])
+
+
+class Swing(Push):
+    """The best actions are at the bounds, but at each in turn."""
+
+    def advance(self, action):
+        return 20 + float(action.sum() - 40) * (1 if self.t < 4 else -1)
+
+
+class OneGoodAction(Timed):
+    def advance(self, action):
+        return float(action)
+
+
+class Lottery(Base):
+    length = 1
+
+    def advance(self, action):
+        return self.np_random.normal()
+
+    def observe(self):
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32)
+
+
+def here(name):
+    return f"{__file__}:{name}"
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("Barren", {"no_reward"}),
+        ("Toll", {"no_reward"}),
+        ("Push", {"actions_at_bound"}),
+        ("OneGoodAction", {"entropy_collapsed"}),
+        ("Lottery", {"critic_explains_nothing"}),
+        ("Swing", set()),
+        ("Timed", set()),
+    ],
+)
+def test_an_env_gets_its_own_warning_and_no_other(local, name, kinds):
+    assert local(here(name), *QUICK, "steps=20k").finish()["warnings"].keys() == kinds
+
+
+def test_a_warning_passes_with_its_cause(local):
+    run = local(here("Late"), *QUICK, "steps=8k")
+    held = []
+    while not run.trainer.done:
+        run.update()
+        held.append("no_reward" in run.trainer.model.warnings())
+    assert held == [False] * 9 + [True] * 3 + [False] * 4
+
+
+def test_the_watch_goes_on_across_a_resume(tmp_path):
+    arguments = tmp_path, here("Barren"), *QUICK, "steps=6k"
+    assert not LocalRun(*arguments).finish(updates=6)["warnings"]
+    assert "in 6,144 steps" in LocalRun(*arguments).finish()["warnings"]["no_reward"]
+
+
+def test_a_live_run_logs_a_warning_once_and_shows_it(cluster):
+    http = cluster.port()
+    process = cluster.train(here("Barren"), *runs.sets(*QUICK), "--steps", "1e9", "--http", http)
+    runs.wait_for(lambda: (read_json(cluster.out / "status.json") or {}).get("warnings"), "the warning")
+    assert metric(http, "rollcast_health_warning", kind="no_reward") == 1
+    assert "warning: no reward has been seen" in rollcast("status", cluster.out).stdout
+    process.terminate()
+    process.wait()
+    assert process.log().count("kind=no_reward") == 1
