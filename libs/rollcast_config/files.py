@@ -1,6 +1,6 @@
 """Config files: TOML or YAML, as people really save them."""
 
-import codecs
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -34,6 +34,12 @@ def read_settings(path: Path, algo: str | None = None) -> Settings:
         raise UsageError(f"{path}: {' '.join(str(error).split())}") from None
 
 
+def read_saved_settings(folder: Path) -> Settings:
+    """A run's config.toml, unchecked, so that its algorithm's code is not needed."""
+    settings: Settings = _parse(_read_text(folder / "config.toml"), toml=True)
+    return settings
+
+
 def _with_log_found(settings: Settings, path: Path) -> Settings:
     """A run's config.toml names its log in full, for copies of it, but the log moves with its folder."""
     if "changes" not in settings:
@@ -48,16 +54,8 @@ def _read_text(path: Path) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"a config may be at most {MAX_FILE_BYTES // 1024} KiB.")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None

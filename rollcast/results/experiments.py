@@ -1,13 +1,13 @@
 """Runs as experiments: those that differ only by seed are one, and are known by the settings that differ."""
 
 import json
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollcast_config.changes import LOG_NAME, read_changes
+from rollcast_config.files import read_saved_settings
 from rollcast_config.settings import flatten
 from rollcast_proto.config import is_operational
 from rollcast_proto.errors import UsageError
@@ -71,7 +71,7 @@ def _runs_in(path: Path) -> list[Path]:
 def _read_settings(path: Path) -> dict[str, Any]:
     """A `--change` makes another experiment. A callback's changes do not, since each seed has its own."""
     try:
-        config = tomllib.loads((path / "config.toml").read_text(encoding="utf-8"))
+        config = read_saved_settings(path)
     except (OSError, ValueError):
         raise UsageError(f"{path} holds no run. Give the --out folder of one.") from None
     settings = {key: value for key, value in flatten(config) if key != "seed" and not is_operational(key)}

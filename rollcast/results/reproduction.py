@@ -4,13 +4,13 @@ import contextlib
 import faulthandler
 import pdb
 import sys
-import tomllib
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
+from rollcast_config.files import read_saved_settings
 from rollcast_env_server.envs.base import Envs, Watch
 from rollcast_env_server.group import make_envs
 from rollcast_proto.config import Config
@@ -74,7 +74,7 @@ def _play(group: Envs, record: FaultRecord, actions: Array, pause: bool) -> None
 def _env_config(folder: RunFolder, env: str | None) -> Config:
     """Only what an env server gets, so that neither torch nor the algorithm's code is needed."""
     try:
-        settings = tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
+        settings = read_saved_settings(folder.path)
         settings["env"]["id"] = env or settings["env"]["id"]
         return Config.model_validate({key: settings[key] for key in FOR_ENV_SERVERS})
     except (OSError, ValueError, KeyError) as error:

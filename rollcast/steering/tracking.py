@@ -10,7 +10,6 @@ import math
 import select
 import subprocess
 import sys
-import tomllib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ import structlog
 
 from rollcast.launch.parentage import child_environment
 from rollcast.steering.trackers import TRACKERS, Row, Tracker
+from rollcast_config.files import read_saved_settings
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_runtime.runfolder import RunFolder, read_json, write_json
@@ -140,6 +140,6 @@ class _Feed:
 
 def _saved_settings(folder: RunFolder) -> Settings:
     try:
-        return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
+        return read_saved_settings(folder.path)
     except (OSError, ValueError):
         return {}
