@@ -17,10 +17,28 @@ INTRODUCTION = f"""# Configuration
 
 <!-- Written by make_configuration.py. -->
 
-Give settings in a `--config` file, or one at a time with `--set KEY=VALUE`, where the value is TOML, a Python
-literal or a bare word.
+A run needs no settings, since a [preset](#presets) for its kind of env fills them in. This prints every setting that a
+run would get, with two of them changed:
+
+```console
+rollcast config CartPole-v1 --set ppo.lr=3e-4 --set 'policy.hidden=[128,128]'
+```
+
+`train` takes the same flags. The value after `--set KEY=` is TOML, a Python literal or a bare word. You can also keep
+settings in a file, and pass it with `--config`. Flags beat the file, and the file beats the preset.
+
+```toml
+steps = "500k"
+
+[env]
+id = "CartPole-v1"
+
+[ppo]
+lr = 3e-4
+```
+
 A file is TOML or YAML, in UTF-8 or UTF-16, of at most {MAX_FILE_BYTES // 1024} KiB and {MAX_DEPTH} levels.
-A count may be written `1e6`, `1_000_000` or `1M`. The [presets](#presets) change some of the defaults below.
+A count may be written `1e6`, `1_000_000` or `1M`. The presets change some of the defaults below.
 
 Any number with a decimal point in an algorithm's table may be a linear schedule instead. With
 `ppo.clip = {{ start = 0.2, end = 0.05, fraction = 0.5 }}`, the clip falls over the first half of `steps`, and then

@@ -73,6 +73,10 @@ class Policy(nn.Module, ABC):
         if normal:
             noise[:, :normal] = random.standard_normal((rows, normal), np.float32)
 
+    def normal_columns(self) -> list[int]:
+        """The columns of the noise that are standard normal, to which `policy.noise_hold` applies."""
+        return list(range(self.spec.continuous)) if type(self).draw_noise is Policy.draw_noise else []
+
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
         """[B], in the units trained on."""
         raise UsageError(f"{type(self).__name__} defines no `value`, so this agent has none.")

@@ -68,6 +68,14 @@ class Team(Policy):
             first += width
         noise[:, -1] = random.random(len(noise), np.float32)
 
+    def normal_columns(self) -> list[int]:
+        columns, first = [], 0
+        for role, policy in zip(self.roles, self.members, strict=True):
+            for _ in role.seats:
+                columns += [first + column for column in policy.normal_columns()]
+                first += policy.noise_width
+        return columns
+
     def greedy(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Decision:
         raise NotImplementedError("outside training, each of `members` acts by itself")
 

@@ -151,6 +151,9 @@ class PolicyConfig(Table):
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
+    noise_hold: Count = _key(
+        1, "While training, parts of a Box action's noise last for up to so many steps, to explore further."
+    )
     normalize_obs: bool = _key(True, "Standardise Box observations by running statistics, bar pictures.")
     normalize_pixels: bool = _key(False, "With `normalize_obs`, standardise pictures too, pixel by pixel.")
     scale_actions: bool = _key(False, "PPO's Gaussian spans a Box's finite bounds, as if they were ±1.")

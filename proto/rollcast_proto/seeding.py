@@ -14,6 +14,7 @@ class Purpose(IntEnum):
     GLOBALS = 6
     OPPONENTS = 7
     SHARDS = 8
+    HELD_NOISE = 9
 
 
 def stream(seed: int, purpose: Purpose, index: int = 0, counter: int = 0) -> np.random.Generator:

@@ -6,6 +6,9 @@ import torch
 
 from rollcast_inference.batching import Batcher, Waiting
 from rollcast_inference.engine import Engine
+from rollcast_inference.noise import ActionNoise
+from rollcast_policy.build import build_policy
+from tests.support.inprocess import resolved, settings_for
 from tests.support.tasks import TASKS
 
 
@@ -42,3 +45,42 @@ def test_a_request_waits_for_its_version_and_a_batch_waits_for_nothing(local):
         batcher.add(Waiting(b"", group.request().model_copy(update={"version": version}), 0))
     taken = [[waiting.request.group for waiting in batcher.take(loaded)] for loaded in ([0], [0], [0, 1])]
     assert taken == [[1, 2], [], [0]] and len(batcher) == 1
+
+
+def noise_of(policy, steps, group=0, envs=256):
+    source = ActionNoise(policy)
+    noise = np.zeros((len(steps), envs, policy.noise_width), np.float32)
+    for step, rows in zip(steps, noise, strict=True):
+        source.draw(policy, group, step, rows)
+    return noise
+
+
+def policy_for(name, *assignments):
+    return build_policy(*resolved(settings_for(name, *assignments)))
+
+
+def test_held_noise_is_standard_normal_and_alike_for_as_long_as_its_parts_last():
+    noise = noise_of(policy_for("Pendulum-v1", "policy.noise_hold=64"), range(1024))[..., 0]
+    assert noise.mean() == pytest.approx(0, abs=0.03)
+    assert noise.std() == pytest.approx(1, abs=0.02)
+    for gap in (1, 8, 32, 64):
+        shared = sum(max(0, 1 - gap / hold) for hold in (4, 16, 64)) / 4
+        assert (noise[gap:] * noise[:-gap]).mean() == pytest.approx(shared, abs=0.02)
+
+
+def test_held_noise_is_the_same_from_any_step_on_and_differs_between_groups():
+    policy = policy_for("Pendulum-v1", "policy.noise_hold=20")
+    whole = noise_of(policy, range(100))
+    assert np.array_equal(noise_of(policy, [77, 3, 41]), whole[[77, 3, 41]])
+    assert abs((noise_of(policy, range(100), group=1) * whole).mean()) < 0.05
+
+
+def test_only_normal_noise_is_held():
+    held, white = (noise_of(policy_for("CartPole-v1", f"policy.noise_hold={n}"), range(9)) for n in (64, 1))
+    assert np.array_equal(held, white)
+
+
+def test_each_agent_of_a_game_has_held_noise():
+    game = "mpe2.simple_spread_v4:parallel_env", "env.kwargs.continuous_actions=true"
+    held, white = (noise_of(policy_for(*game, f"policy.noise_hold={n}"), range(9)) for n in (64, 1))
+    assert (held != white).any((0, 1)).tolist() == [True] * 15 + [False]

@@ -8,7 +8,7 @@ OFF_POLICY = ("policy.hidden=[32,32]", "sac.batch=32", "sac.warmup_steps=200", "
 IMAGE = (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2")
 TASKS = {
     "discrete": ("CartPole-v1", *SMALL),
-    "continuous": ("Hopper-v5", *SMALL),
+    "continuous": ("Hopper-v5", *SMALL, "policy.noise_hold=20"),
     "image": IMAGE,
     "standard_image": (*IMAGE, "policy.normalize_pixels=true"),
     "recurrent": (env("Recall"), *SMALL, "policy.recurrent=lstm"),

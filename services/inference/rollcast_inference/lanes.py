@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rollcast_config.algorithms import algorithm_class
+from rollcast_inference.noise import ActionNoise
 from rollcast_policy.compiler.program import Program, run_in_torch
 from rollcast_policy.graphs import captured
 from rollcast_policy.policy import Policy
@@ -48,6 +49,7 @@ class Lane:
         self._group_size = config.env.group_size
         self._width = spec.action_width
         self._streams = Streams(config.seed, Purpose.ACTIONS)
+        self._action_noise = ActionNoise(policies[0])
         self._requests: Sequence[Request] = ()
         rows, frames = self._slots * self._group_size, config.env.frame_stack
         blanks = [
@@ -87,7 +89,7 @@ class Lane:
         self._requests = requests
         for request in requests:
             rows = self._rows(request)
-            policy.draw_noise(self._streams.at(request.group, request.step), self._noise[rows])
+            self._action_noise.draw(policy, request.group, request.step, self._noise[rows])
             arrays = [array for array in (request.masks, request.state) if array is not None]
             for view, array in zip(self._views, arrays + request.observations, strict=True):
                 view[rows] = array
