@@ -54,6 +54,10 @@ def test_commands_that_need_other_hosts_or_hours_have_real_flags():
             assert set(re.findall(r"--[a-z-]+", rest)) <= known, (page.name, rest)
 
 
+def test_the_tutorial_shows_its_env_as_it_is():
+    assert blocks("py", ROOT / "docs/tutorial.md") == [(ROOT / "examples/parking.py").read_text()]
+
+
 def test_configs_are_valid():
     assert all(check_settings(tomllib.loads(text)) for page in PAGES for text in blocks("toml", page))
     assert all(read_settings(file)["env"]["id"] for file in ROOT.glob("examples/**/*.toml"))

@@ -1,0 +1,28 @@
+"""Drive a cart along a rail, and stop it at the mark in the middle."""
+
+import gymnasium as gym
+import numpy as np
+
+
+class Parking(gym.Env):
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)  # position and speed
+    action_space = gym.spaces.Box(-2.0, 2.0, (1,), np.float32)  # the push
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform(-3, 3)
+        self.speed = 0.0
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.speed += 0.1 * float(action[0])
+        self.position += 0.1 * self.speed
+        self.steps += 1
+        parked = abs(self.position) < 0.1 and abs(self.speed) < 0.2
+        out_of_time = self.steps >= 100
+        reward = 10.0 if parked else -0.1 * abs(self.position)
+        return self.observe(), reward, parked, out_of_time, {"is_success": parked}
+
+    def observe(self):
+        return np.array([self.position, self.speed], np.float32)
