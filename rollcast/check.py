@@ -202,7 +202,8 @@ class _Timed(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         began = time.perf_counter()
         result = self.env.step(action)
-        self.steps, self.seconds = self.steps + 1, self.seconds + time.perf_counter() - began
+        self.steps = self.steps + 1
+        self.seconds = self.seconds + time.perf_counter() - began
         if self._tracker is not None:
             self._tracker.add(result[4])
             if result[2] or result[3]:

@@ -37,7 +37,9 @@ class Health:
         if what != self.waiting_for:
             if what is None and self._reminded is not None:
                 log.info("working again", waited=f"{time.monotonic() - self._since:.0f}s")
-            self.waiting_for, self._since, self._reminded = what, time.monotonic(), None
+            self.waiting_for = what
+            self._since = time.monotonic()
+            self._reminded = None
 
     def remind(self, after: float = _FIRST_REMINDER_SECONDS) -> None:
         """Log a wait that has lasted `after` seconds, and again now and then."""
@@ -58,7 +60,8 @@ class HttpServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, address: Address, health: Health, registry: CollectorRegistry) -> None:
         self.address_family = address.family
-        self.health, self.registry = health, registry
+        self.health = health
+        self.registry = registry
         try:
             super().__init__(address, _Handler)
         except OSError as error:

@@ -56,8 +56,10 @@ class Mailbox(ABC):
     def _wake(self) -> None: ...
 
     def _collect(self) -> list[Any]:
-        events, self._posted = self._posted, []
-        due, self._due = self._due, {}
+        events = self._posted
+        self._posted = []
+        due = self._due
+        self._due = {}
         for reader in due:
             if reader(events):
                 self._due[reader] = None
@@ -138,7 +140,8 @@ class Inbox(Mailbox):
         self._timer.cancel()
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 

@@ -77,7 +77,9 @@ class Network:
     def __init__(
         self, inbox: Mailbox, security: Security, timeout: float, registry: CollectorRegistry
     ) -> None:
-        self.inbox, self.security, self.timeout = inbox, security, timeout
+        self.inbox = inbox
+        self.security = security
+        self.timeout = timeout
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.open: set[_Socket] = set()
         self._authenticator: ThreadAuthenticator | None = None
@@ -190,7 +192,8 @@ class Router(_Socket):
         socket.backlog = 4096
         if key := network.security.key:
             network.authenticate(key)
-            socket.curve_secretkey, socket.curve_publickey = key.server_secret, key.server_public
+            socket.curve_secretkey = key.server_secret
+            socket.curve_publickey = key.server_public
             socket.curve_server = True
         try:
             resolved = address.resolve()
@@ -251,7 +254,8 @@ class Dealer(_Socket):
         socket.ipv6 = address.ipv6
         if key := network.security.key:
             socket.curve_serverkey = key.server_public
-            socket.curve_secretkey, socket.curve_publickey = key.client_secret, key.client_public
+            socket.curve_secretkey = key.client_secret
+            socket.curve_publickey = key.client_public
         socket.connect(f"tcp://{address}")
 
     def send(self, message: Message) -> None:

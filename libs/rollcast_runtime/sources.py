@@ -47,7 +47,8 @@ class Sources:
         """Read what has been imported since the last call, and say whether there was any."""
         if len(sys.modules) == self._modules_seen:
             return False
-        self._modules_seen, before = len(sys.modules), len(self.by_module)
+        self._modules_seen = len(sys.modules)
+        before = len(self.by_module)
         standard = sysconfig.get_path("stdlib")
         for name in sys.modules.keys() - self._passed:
             self._passed.add(name)

@@ -24,7 +24,9 @@ def expect(name: str, array: Array | None, dtype: np.dtype[Any], shape: tuple[in
 
 class Checks:
     def __init__(self, config: Config, spec: EnvSpec, state_size: int) -> None:
-        self._config, self._spec, self._state_size = config, spec, state_size
+        self._config = config
+        self._spec = spec
+        self._state_size = state_size
         self._sizes = [len(config.group_envs(group)) for group in range(config.groups)]
         self._stacked = [part.stacked_shape(config.env.frame_stack) for part in spec.observation]
         self._single = [part.wire_shape for part in spec.observation]

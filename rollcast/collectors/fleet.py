@@ -54,7 +54,9 @@ class Fleet:
         self._peers: list[bytes] = []
         self._names: dict[bytes, str] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._hosts, self._number, self._step_timeout = hosts, 0, step_timeout
+        self._hosts = hosts
+        self._number = 0
+        self._step_timeout = step_timeout
         self._broken: str | None = None
         self._asked: list[int] = list(range(len(hosts)))
         routers: list[Router] = []

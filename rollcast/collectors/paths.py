@@ -104,7 +104,8 @@ class PathCollector:
         render: bool = False,
         render_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._env, self._render = env, (render_kwargs or {}) if render else None
+        self._env = env
+        self._render = (render_kwargs or {}) if render else None
         self._epoch_paths: deque[Path] = deque(maxlen=max_num_epoch_paths_saved)
         self._num_steps_total = self._num_paths_total = 0
 

@@ -29,9 +29,13 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env, env_id: str, allow_early_resets: bool) -> None:
         super().__init__(env)
-        self._env_id, self._allow_early_resets, self._started = env_id, allow_early_resets, time.time()
+        self._env_id = env_id
+        self._allow_early_resets = allow_early_resets
+        self._started = time.time()
         self._file: Path | None = None
-        self._score, self._length, self._playing = 0.0, 0, False
+        self._score = 0.0
+        self._length = 0
+        self._playing = False
 
     @property
     def monitor_file(self) -> str | None:
@@ -45,13 +49,16 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if self._playing and not self._allow_early_resets:
             raise RuntimeError("an env was reset in mid-episode. Pass allow_early_resets=True to allow that.")
-        self._score, self._length, self._playing = 0.0, 0, True
+        self._score = 0.0
+        self._length = 0
+        self._playing = True
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         reward = pack_reward(reward)
-        self._score, self._length = self._score + reward, self._length + 1
+        self._score = self._score + reward
+        self._length = self._length + 1
         if terminated or truncated:
             self._playing = False
             episode = {
@@ -74,11 +81,13 @@ class LivesAsEpisodes(gym.Wrapper[Any, Any, Any, Any]):
         self._unfinished: tuple[Any, dict[str, Any]] | None = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        unfinished, self._unfinished = self._unfinished, None
+        unfinished = self._unfinished
+        self._unfinished = None
         return unfinished if unfinished and seed is None else self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if info[LIFE_LOST] and not (terminated or truncated):
-            self._unfinished, terminated = (observation, {"lives": info["lives"]}), True
+            self._unfinished = (observation, {"lives": info["lives"]})
+            terminated = True
         return observation, (float(reward) > 0) - (float(reward) < 0), terminated, truncated, info

@@ -59,7 +59,9 @@ class TorchEnvs:
     def __init__(
         self, envs: Any, seed: int, gamma: float | None, device: torch.device, frames: int | None
     ) -> None:
-        self._envs, self._gamma, self.device = envs, gamma, device
+        self._envs = envs
+        self._gamma = gamma
+        self.device = device
         self._seed: int | None = seed
         self._actions: Array | None = None
         self.num_envs: int = envs.num_envs
@@ -68,7 +70,8 @@ class TorchEnvs:
         space = envs.single_observation_space
         self._flat = len(space.shape) == 1
         self._channels_last = len(space.shape) == 3 and space.shape[2] <= 4
-        self._observation_moments, self._return_moments = RunningMoments(space.shape), RunningMoments()
+        self._observation_moments = RunningMoments(space.shape)
+        self._return_moments = RunningMoments()
         self._returns = np.zeros(self.num_envs)
         low, high = (self._lay_out(bound[None])[0] for bound in (space.low, space.high))
         if self._flat:
@@ -81,7 +84,8 @@ class TorchEnvs:
 
     def reset(self) -> Tensor:
         observations, _ = self._envs.reset(seed=self._seed)
-        self._seed, self._returns = None, np.zeros(self.num_envs)
+        self._seed = None
+        self._returns = np.zeros(self.num_envs)
         self._stack = self._push(torch.zeros_like(self._stack), self._frames(observations, learn=True))
         return self._stack.clone()
 

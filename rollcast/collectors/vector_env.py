@@ -64,7 +64,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             raise UsageError(
                 "VectorEnv stacks no frames: add gymnasium.wrappers:FrameStackObservation to env.wrappers."
             )
-        self.num_envs, self.autoreset_mode = num_envs, AutoresetMode(autoreset_mode)
+        self.num_envs = num_envs
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
         edges = np.linspace(0, num_envs, min(servers, num_envs) + 1).astype(int).tolist()
         self._shares = [slice(first, end) for first, end in pairwise(edges)]
         hosts = [

@@ -73,7 +73,8 @@ class Child:
         printed, output = os.pipe() if self._relay else (None, None)
         arguments = [str(word) for word in self._arguments()]
         self._process = self._nursery.fork(_COMMAND_LINE, arguments, self._reporter, output)
-        self._started, self._restart_at = time.monotonic(), None
+        self._started = time.monotonic()
+        self._restart_at = None
         if output is not None:
             os.close(output)
             self._reader = threading.Thread(target=self._read, args=(printed,), daemon=True)

@@ -23,8 +23,10 @@ _LINE_SECONDS = 10.0
 class Display:
     def __init__(self, show: bool, as_json: bool, live: bool = True) -> None:
         """Unless it is `live`, it never draws over what a terminal shows."""
-        self._show, self._as_json = show, as_json
-        self._next_line, self._shown_steps = 0.0, 0
+        self._show = show
+        self._as_json = as_json
+        self._next_line = 0.0
+        self._shown_steps = 0
         self._last_line = ""
         self._repeats = 0
         self._relaying = threading.Lock()
@@ -64,7 +66,8 @@ class Display:
                     self._task, completed=steps, total=status["total_steps"], description=text, refresh=True
                 )
         elif self._show and steps != self._shown_steps and (over or time.monotonic() >= self._next_line):
-            self._next_line, self._shown_steps = time.monotonic() + _LINE_SECONDS, steps
+            self._next_line = time.monotonic() + _LINE_SECONDS
+            self._shown_steps = steps
             fields = {
                 key: status[key] for key in ("steps", "mean_return", "steps_per_second", "seconds_left")
             }

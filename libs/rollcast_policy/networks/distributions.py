@@ -23,7 +23,8 @@ class ActionDistribution(nn.Module):
     def __init__(self, spec: EnvSpec, initial_std: float, scaled: bool = False) -> None:
         """If `scaled`, the Gaussian is over actions from -1 to 1, which stand for their finite bounds."""
         super().__init__()
-        self._means, sizes = spec.continuous, np.array(spec.choices, np.int64)
+        self._means = spec.continuous
+        sizes = np.array(spec.choices, np.int64)
         self.width = self._means + int(sizes.sum())
         self.log_std = (
             nn.Parameter(torch.full((self._means,), math.log(initial_std))) if self._means else None

@@ -198,5 +198,6 @@ class Group:
         )
         self.horizon += 1
         self._fresh = False
-        envs.notes, envs.warnings = [], []
+        envs.notes = []
+        envs.warnings = []
         return fragment

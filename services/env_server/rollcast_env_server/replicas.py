@@ -22,7 +22,8 @@ class OpenRequest:
 
 class ReplicaPool:
     def __init__(self, network: Network, learner: Address) -> None:
-        self._network, self._learner = network, learner
+        self._network = network
+        self._learner = learner
         self.listed: list[str] = []
         self.connected: list[Dealer] = []
         self._open: dict[int, OpenRequest] = {}
@@ -82,7 +83,8 @@ class ReplicaPool:
         return True
 
     def replies(self) -> list[Reply]:
-        replies, self._replies = self._replies, {}
+        replies = self._replies
+        self._replies = {}
         return list(replies.values())
 
     def tick(self) -> None:
@@ -122,7 +124,8 @@ class ReplicaPool:
                 self._send(entry)
 
     def _send(self, entry: OpenRequest) -> None:
-        entry.sent, entry.dealer = time.monotonic(), None
+        entry.sent = time.monotonic()
+        entry.dealer = None
         if self.connected:
             group = entry.request.group
             entry.dealer = self.connected[(group + self._overdue[group]) % len(self.connected)]

@@ -67,7 +67,8 @@ class InfoTracker:
         self._last: Mapping[Any, Any] = {}
 
     def add(self, info: Mapping[Any, Any]) -> None:
-        values, self._last = self._values, info
+        values = self._values
+        self._last = info
         for key, name, how in self._keys:
             if (found := _nested(info, name)) is _ABSENT:
                 continue
@@ -93,5 +94,6 @@ class InfoTracker:
 
     def finish(self) -> dict[str, Any]:
         values, counts = self._values, self._counts
-        self._values, self._counts = {}, {}
+        self._values = {}
+        self._counts = {}
         return {key: value / counts[key] if key.endswith(":mean") else value for key, value in values.items()}

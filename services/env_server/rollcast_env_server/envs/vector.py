@@ -79,7 +79,8 @@ class VectorEnvs(Envs):
         return self._outgrows_replay(age)
 
     def close(self) -> None:
-        batch, self._batch = self._batch, None
+        batch = self._batch
+        self._batch = None
         if batch is not None:
             with contextlib.suppress(Exception):
                 batch.close()

@@ -112,7 +112,8 @@ class Game(gym.Env[Any, Any]):
         self.game.close()
 
     def _show(self, moment: Moment) -> None:
-        self.moment, status = moment, self._arrays[-1]
+        self.moment = moment
+        status = self._arrays[-1]
         status.fill(0)
         for agent in {*moment.rewards, *moment.acting, *moment.ended} - self.seats.keys():
             raise broken(agent, "it is in the game, so it must be in `possible_agents`")

@@ -65,7 +65,8 @@ class SeparateInfoEnvs(gym.vector.SyncVectorEnv):
         self._infos: tuple[dict[Any, Any], ...] = tuple({} for _ in self.envs)
         envs = self.envs
         if isinstance(options, list):
-            self.envs, options = [_OwnOptions(*pair) for pair in zip(envs, options, strict=True)], None
+            self.envs = [_OwnOptions(*pair) for pair in zip(envs, options, strict=True)]
+            options = None
         try:
             return super().reset(seed=seed, options=options)[0], self._infos
         finally:

@@ -38,7 +38,9 @@ class AtariGame(gym.Wrapper[Array, Any, Any, Any]):
         super().__init__(env)
         cv2.setNumThreads(0)
         game: Any = env.unwrapped
-        self._cv2, self._config, self._ale = cv2, config, game.ale
+        self._cv2 = cv2
+        self._config = config
+        self._ale = game.ale
         own = round(self._ale.getFloat("repeat_action_probability"), 6)
         self.sticky_actions: float = own if config.sticky_actions is None else config.sticky_actions
         if self.sticky_actions != own:
@@ -62,7 +64,8 @@ class AtariGame(gym.Wrapper[Array, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         ale = self._ale
-        reward, self._unreported = self._repeat(action) + self._unreported, 0.0
+        reward = self._repeat(action) + self._unreported
+        self._unreported = 0.0
         lost = ale.lives() < self._lives
         if lost and self._serves and not ale.game_over():
             reward += self._repeat(1)

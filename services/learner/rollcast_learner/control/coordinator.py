@@ -59,7 +59,8 @@ class Coordinator:
         self._incarnation = incarnation
         self._config = asked
         self.pedigree = pedigree
-        self._expected, self._gather_until = expected, now + GATHER_SECONDS
+        self._expected = expected
+        self._gather_until = now + GATHER_SECONDS
         self.servers: dict[bytes, Server] = {}
         self.replicas: dict[bytes, Replica] = {}
         self.cuda: bool | None = None
@@ -251,7 +252,8 @@ class Coordinator:
         elif isinstance(message, m.Loaded):
             if message.version != replica.sent:
                 return False
-            new, replica.loaded = replica.loaded < 0, message.version
+            new = replica.loaded < 0
+            replica.loaded = message.version
             if new:
                 self._welcome(peer, replica, now)
         else:

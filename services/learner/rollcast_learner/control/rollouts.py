@@ -103,7 +103,9 @@ class Rollouts:
         }
         group.horizon += 1
         group.silent_deaths.clear()
-        group.streak, group.blames, group.delivered = group.streak if group.blames else 0, 0, now
+        group.streak = group.streak if group.blames else 0
+        group.blames = 0
+        group.delivered = now
         movable = group.horizon < config.horizons and not self._cannot_replay(group)
         return self._carry(
             self.leases.finished(number, fragment.ends.size, fragment.step_seconds, now, movable)

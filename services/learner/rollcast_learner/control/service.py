@@ -156,7 +156,9 @@ class Learner:
         """Resolve the config, from the first workers' reports if the run is new, and build the trainer."""
         coordinator, plan = self._coordinator, self._plan
         if self._checkpoint is not None:
-            state, arrays, self._checkpoint = self._checkpoint.state, self._checkpoint.arrays, None
+            state = self._checkpoint.state
+            arrays = self._checkpoint.arrays
+            self._checkpoint = None
         else:
             while True:
                 if spec := coordinator.pedigree.spec:  # a bad config is refused before any replica joins
@@ -240,7 +242,8 @@ class Learner:
             self._service.network.drop("malformed", error)
 
     def _flush(self) -> None:
-        outbox, self._coordinator.outbox = self._coordinator.outbox, []
+        outbox = self._coordinator.outbox
+        self._coordinator.outbox = []
         for peer, message in outbox:
             self._router.send(peer, message)
         while self._coordinator.faults and self._trainer is not None:

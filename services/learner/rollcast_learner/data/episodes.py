@@ -21,7 +21,8 @@ class Episode(NamedTuple):
 
 class EpisodeTally:
     def __init__(self, envs: int) -> None:
-        self._scores, self._lengths = np.zeros(envs), np.zeros(envs, np.int64)
+        self._scores = np.zeros(envs)
+        self._lengths = np.zeros(envs, np.int64)
         self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT)
         self._infos: dict[str, deque[float]] = {}
         self.count = 0
@@ -43,7 +44,8 @@ class EpisodeTally:
         for t, going_on in enumerate(~over):
             scores[t] += self._scores
             lengths[t] += self._lengths
-            self._scores, self._lengths = scores[t] * going_on, lengths[t] * going_on
+            self._scores = scores[t] * going_on
+            self._lengths = lengths[t] * going_on
         envs = np.nonzero(over)[1].tolist()
         ended = zip(
             envs,
