@@ -63,6 +63,7 @@ class Workload:
             f"ppo.epochs={self.epochs}",
             f"ppo.minibatch={self.minibatch}",
             f"ppo.normalize_reward={self.normalise}",
+            "ppo.recompute_every=0",
         ]
 
 

@@ -53,7 +53,7 @@ def resolve_for_env(settings: Settings, cuda: bool, probe: bool) -> tuple[Config
     settings = with_inherited_network(settings)
     asked = validate(settings)
     report = inspect_env(asked.env, asked.atari, probe=probe)
-    return resolve(settings, report.spec, cuda=cuda, generators=report.generators), report.spec
+    return resolve(settings, report.spec, cuda=cuda, inspected=report), report.spec
 
 
 @dataclass
@@ -114,7 +114,7 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
     asked = validate(settings)
     report = inspect_env(asked.env, asked.atari, probe=True)
     spec = report.spec
-    config = resolve(settings, spec, cuda=False, generators=report.generators)
+    config = resolve(settings, spec, cuda=False, inspected=report)
     require_memory(config, spec, report.time_limit)
     family = spec.family if spec.family != "other" else "default"
     findings = Findings()

@@ -10,13 +10,20 @@ from rollcast_proto.spaces import EnvSpec
 
 NEW_RUN: Settings = {"policy": {"scale_actions": True, "convolve_floats": True}}
 """Where new runs differ from a key's default, which is what runs did before the key existed."""
+OLD_RUN: Settings = {"policy": {"noise_hold": 1}, "ppo": {"recompute_every": 0}}
+"""Keys that a preset must not set for a run that began before they existed."""
+
+SHORT_STEP_SECONDS = 0.01
+"""One such step barely moves a body, so noise must last, and credit must reach back, over more of them."""
 
 LABELS = {
     "any": "every env",
     "continuous": "only Box actions",
     "pictures": "pictures",
     "classic": "classic control",
+    "classic_continuous": "classic control with Box actions",
     "mujoco": "MuJoCo",
+    "short_steps": f"MuJoCo, if a step simulates under {SHORT_STEP_SECONDS * 1000:.0f} ms",
     "atari": "Atari",
     "together": "games in which all act at once",
     "turns": "games of turns",
@@ -31,7 +38,7 @@ PRESETS: dict[str, Settings] = {
     "any": {"env": {"group_size": 2}},  # it may be slow, so let it spread over many cores
     "pictures": {"steps": 1_000_000, "policy": {"hidden": [512]}},
     "classic": {"steps": 100_000, "env": {"group_size": 16}},
-    "mujoco": {"steps": 1_000_000, "env": {"count": 8, "group_size": 8}, "rollout": {"horizon": 128}},
+    "mujoco": {"steps": 1_000_000, "env": {"group_size": 8}, "rollout": {"horizon": 128}},
     "atari": {
         "steps": 10_000_000,
         "env": {"group_size": 4, "frame_stack": 4},
@@ -49,14 +56,17 @@ PRESETS: dict[str, Settings] = {
 }
 
 
-def preset(asked: Config, spec: EnvSpec, cuda: bool) -> Settings:
+def preset(asked: Config, spec: EnvSpec, cuda: bool, step_seconds: float | None) -> Settings:
     """The defaults for this env, given the algorithm and the network that the user asked for."""
+    continuous = not any(view.choices for view in spec.views)
     applies = {
         "any": True,
-        "continuous": not any(view.choices for view in spec.views),
+        "continuous": continuous,
         "pictures": asked.convolves(spec),
         "pictures_on_gpu": cuda and asked.convolves(spec),
         spec.family: True,
+        "classic_continuous": spec.family == "classic" and continuous,
+        "short_steps": step_seconds is not None and step_seconds < SHORT_STEP_SECONDS,
         "together": bool(spec.agents) and not spec.turns,
         "turns": spec.turns,
         "memory": asked.policy.recurrent != "none",

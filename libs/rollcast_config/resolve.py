@@ -1,11 +1,11 @@
 """From a user's settings to a whole, consistent config. Nothing here depends on servers or cores."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
+from typing import Protocol
 
 from rollcast_config.algorithms import algorithm_class
-from rollcast_config.presets import NEW_RUN, preset
+from rollcast_config.presets import NEW_RUN, OLD_RUN, preset
 from rollcast_config.roles import check_agents
 from rollcast_config.settings import merge, validate, value_of
 from rollcast_proto.config import Config, Settings
@@ -29,13 +29,21 @@ MOST_SLICES = 8
 """A slice of a minibatch is worth a thread once a pass over it has so many products, or pictures."""
 
 
-def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequence[str] = ()) -> Config:
-    """Fill in the preset, and the keys whose defaults follow from others. The env uses these `generators`."""
+class Inspected(Protocol):
+    """What a first look at an env has found, beside its spaces."""
+
+    generators: list[str]
+    step_seconds: float | None
+
+
+def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspected | None = None) -> Config:
+    """Fill in the preset, and the keys whose defaults follow from others."""
     # Only a run's own config.toml has `extensions`. A key that such a file lacks is newer than its run.
-    settings = merge({} if "extensions" in settings else NEW_RUN, settings)
+    settings = merge(OLD_RUN if "extensions" in settings else NEW_RUN, settings)
     acting = {"agents": {"acting": 1 if spec.turns else max(1, len(spec.agents))}}
     settings = merge(settings, acting)
-    base = merge(preset(validate(settings), spec, cuda), settings)
+    step_seconds = inspected.step_seconds if inspected else None
+    base = merge(preset(validate(settings), spec, cuda, step_seconds), settings)
     draft = validate(base)
     group_size = settings.get("env", {}).get("group_size") or _default_group_size(draft, spec, cuda)
     group_size = min(group_size, draft.env.count)
@@ -52,7 +60,7 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, generators: Sequen
         else min(groups // 2, _cpu_pass_rows(draft, spec) // group_size)
     )
     derived = {
-        "env": {"generators": list(generators)},
+        "env": {"generators": list(inspected.generators if inspected else [])},
         "atari": {"sticky_actions": spec.sticky_actions},
         "learner": {
             "threads": 1 if cuda else _default_threads(draft, spec, trained_rows // draft.learner.shards)

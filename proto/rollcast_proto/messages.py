@@ -125,6 +125,7 @@ class Report(Message):
     fingerprints: list[Index] = []  # a checksum of each of the probe's first steps
     generators: list[Name] = []  # the global random generators that the env uses
     time_limit: Index | None = None
+    step_seconds: float | None = None  # of simulated time, for MuJoCo
     lasting: list[str] = []  # its attributes that outlive a seeded reset
     unrepeatable: str | None = None
     fault: str | None = None

@@ -63,7 +63,7 @@ def open_trainer(
         settings, pedigree = with_inherited_network(settings), Pedigree()
         _admit(pedigree, validate(settings))
         assert pedigree.spec is not None
-        config = resolve(settings, pedigree.spec, cuda=device.type == "cuda", generators=pedigree.generators)
+        config = resolve(settings, pedigree.spec, cuda=device.type == "cuda", inspected=pedigree)
         state = new_state(config, pedigree, device, plan.changes)
 
     def steer(config: Config) -> Steer | None:

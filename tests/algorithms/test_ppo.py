@@ -50,7 +50,9 @@ def test_the_return_target_ignores_lambda_and_the_advantages_do_not(local):
     )
     horizon, gamma = Horizon(run.config, run.spec, run.collect()), run.config.ppo.gamma
     following = np.concatenate([horizon.values[1:], np.full((1, 4), 7.0)])
-    advantages, targets = run.algorithm.advantages_and_targets(horizon, horizon.values, following)
+    advantages, targets = run.algorithm.advantages_and_targets(
+        horizon, horizon.rewards, horizon.values, following
+    )
     ahead = np.full(4, 7.0)
     for t in reversed(range(32)):
         ahead = 1 + gamma * ahead * ~horizon.terminated[t]
@@ -174,3 +176,23 @@ def test_schedules_reach_the_compiled_loss_and_follow_the_run(local):
     rows = [run.update() for _ in range(4)]
     assert [row["lr"] for row in rows] == pytest.approx([0.01, 0.006, 0.002, 0.002])
     assert [row["clip_fraction"] > 0.5 for row in rows] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("memory", ["none", "gru"])
+def test_advantages_are_recomputed_with_the_latest_critic_and_the_same_rewards(local, monkeypatch, memory):
+    run = local("Pendulum-v1", *TINY, "ppo.epochs=5", "ppo.recompute_every=2", f"policy.recurrent={memory}")
+    estimate, calls = rollcast.PPO.advantages_and_targets, []
+
+    def watched(self, horizon, rewards, values, next_values):
+        state = None if memory == "none" else torch.tensor(horizon.first_state)
+        first_values = self.policy.value([torch.tensor(horizon.observations[0][0])], state)
+        assert values[0] == pytest.approx(first_values.tolist(), abs=1e-5)
+        calls.append((rewards, values))
+        return estimate(self, horizon, rewards, values, next_values)
+
+    monkeypatch.setattr(rollcast.PPO, "advantages_and_targets", watched)
+    run.update()
+    rewards, values = zip(*calls, strict=True)
+    assert len(calls) == 3  # before the epochs 0, 2 and 4
+    assert np.array_equal(rewards[0], rewards[2])
+    assert not np.allclose(values[0], values[1]) and not np.allclose(values[1], values[2])

@@ -139,3 +139,10 @@ def test_durations():
     assert [parse_duration(text) for text in ("90", "8h", "1h30m", "0.5s")] == [90, 28800, 5400, 0.5]
     with pytest.raises(UsageError):
         parse_duration("soon")
+
+
+def test_a_preset_gives_an_older_runs_config_no_key_that_it_lacks():
+    new, _ = resolved(settings_for("Hopper-v5"))
+    old, _ = resolved(settings_for("Hopper-v5", "extensions=[]"))
+    assert new.policy.noise_hold > 1 and new.ppo.recompute_every > 0
+    assert (old.policy.noise_hold, old.ppo.recompute_every) == (1, 0)

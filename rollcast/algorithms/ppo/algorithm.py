@@ -43,7 +43,12 @@ class PPO(Algorithm):
         "continuous": {"ppo": {"entropy_coef": 0.0}},
         "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
         "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
-        "mujoco": {"ppo": {"epochs": 10, "lr": 6e-4, "gae_lambda": 0.97}},
+        "classic_continuous": {"policy": {"noise_hold": 16}, "ppo": {"lr": 1e-3, "gae_lambda": 0.85}},
+        "mujoco": {
+            "policy": {"initial_std": 0.4},
+            "ppo": {"epochs": 10, "lr": 4e-4, "gae_lambda": 0.85, "recompute_every": 2},
+        },
+        "short_steps": {"policy": {"noise_hold": 4}, "ppo": {"gamma": 0.995, "gae_lambda": 0.95}},
         "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
         "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.95, "gae_lambda": 0.8}},
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
@@ -103,24 +108,37 @@ class PPO(Algorithm):
         proximal, values = (
             data.reevaluate() if self.config.rollout.lag else (horizon.log_probs, horizon.values)
         )
-        advantages, targets = self.advantages_and_targets(horizon, values, data.next_values(values))
+        rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
         weights = np.exp(np.minimum(proximal - horizon.log_probs, MOST_LOG_WEIGHT))
-        data.set_columns(old_log_probs=proximal, advantages=advantages, targets=targets, weights=weights)
 
+        def estimate(values: Array) -> Array:
+            advantages, targets = self.advantages_and_targets(
+                horizon, rewards, values, data.next_values(values)
+            )
+            data.set_columns(old_log_probs=proximal, advantages=advantages, targets=targets, weights=weights)
+            return targets
+
+        targets = estimate(values)
         lr = ppo.lr * (self.config.remaining_share(horizon.number) if self._anneals else 1.0)
         self.log("lr", lr)
-        if horizon.valid.any():
-            self._train(data, lr)
-            spread = float(targets[horizon.valid].var())
-            unexplained = float((targets - values)[horizon.valid].var())
-            self.log("explained_variance", 1 - unexplained / spread if spread else 0.0)
+        if not horizon.valid.any():
+            return
+        for epoch in range(ppo.epochs):
+            if epoch and ppo.recompute_every and epoch % ppo.recompute_every == 0:
+                estimate(data.values())
+            if not self._train_epoch(data, lr):
+                break
+        if ppo.target_kl is not None:
+            self.log("epochs", epoch + 1)
+        spread = float(targets[horizon.valid].var())
+        unexplained = float((targets - values)[horizon.valid].var())
+        self.log("explained_variance", 1 - unexplained / spread if spread else 0.0)
 
     def advantages_and_targets(
-        self, horizon: Horizon, values: Array, next_values: Array
+        self, horizon: Horizon, rewards: Array, values: Array, next_values: Array
     ) -> tuple[Array, Array]:
         """All are [T, N]. The targets are what the critic should say."""
         ppo = self.config.ppo
-        rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
         # An invalid step gets no error and passes none back, which makes the step before it a truncation.
         rewards = np.where(horizon.valid, rewards, values)
         terminated = horizon.terminated | ~horizon.valid
@@ -158,17 +176,16 @@ class PPO(Algorithm):
         self.log("clip_fraction", (change.abs() > ppo.clip).float().mean())
         return loss
 
-    def _train(self, data: Minibatches, lr: float) -> None:
+    def _train_epoch(self, data: Minibatches, lr: float) -> bool:
+        """Gives False if `target_kl` has cut it short."""
         ppo = self.config.ppo
         # Between two steps the caches are cold, so a whole epoch is gathered at once where that is small.
         gathers_ahead = self.config.env.frame_stack == 1 and not self.config.convolves(self.spec)
-        for epoch in range(ppo.epochs):
-            for minibatch in list(data.epoch(self.random)) if gathers_ahead else data.epoch(self.random):
-                self.gradient_step(self.optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
-                if ppo.target_kl is not None and self.latest("approx_kl") > KL_MARGIN * ppo.target_kl:
-                    return self.log("epochs", epoch + 1)
-        if ppo.target_kl is not None:
-            self.log("epochs", ppo.epochs)
+        for minibatch in list(data.epoch(self.random)) if gathers_ahead else data.epoch(self.random):
+            self.gradient_step(self.optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
+            if ppo.target_kl is not None and self.latest("approx_kl") > KL_MARGIN * ppo.target_kl:
+                return False
+        return True
 
 
 class RewardScaler:

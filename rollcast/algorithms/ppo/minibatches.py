@@ -65,7 +65,7 @@ class Minibatches:
         self._seen = _flat(horizon.seen)
         self._actions = _flat(horizon.actions)
         self._masks = None if horizon.masks is None else _flat(horizon.masks)
-        self._columns = {"rows": np.arange(horizon.valid.size)}
+        self._columns: dict[str, Array] = {}
 
     def set_columns(self, **columns: Array) -> None:
         """Give every later minibatch its rows of these arrays [T, N]. Its `advantages` are standardised."""
@@ -76,7 +76,8 @@ class Minibatches:
         return self._of_sequences(random) if self._policy.state_size else self._of_steps(random)
 
     def reevaluate(self) -> tuple[Array, Array]:
-        """Log-probabilities and values [T, N] under the present weights. Call it before `set_columns`."""
+        """Log-probabilities and values [T, N] under the present weights. Call `set_columns` after it."""
+        self._columns = {"rows": np.arange(self._horizon.valid.size)}
         log_probs = self._horizon.log_probs.copy()
         values = self._horizon.values.copy()
 
@@ -91,21 +92,29 @@ class Minibatches:
             crew.run([partial(fill, part) for part in minibatch.slices(self._threads)])
         return log_probs, values
 
-    @torch.no_grad()
+    def values(self) -> Array:
+        """Values [T, N] under the present weights. Call `set_columns` after it."""
+        if self._policy.state_size:
+            return self.reevaluate()[1]
+        return self._values_of(self._seen, None).reshape(self._horizon.valid.shape)
+
     def next_values(self, values: Array) -> Array:
         """The value [T, N] of the observation that each step led to."""
         horizon = self._horizon
         following = np.roll(values, -1, 0)
-        index = horizon.reached[horizon.bootstrapped]
-        states = horizon.bootstrap_states
+        if len(index := horizon.reached[horizon.bootstrapped]):
+            following[horizon.bootstrapped] = self._values_of(index, horizon.bootstrap_states)
+        return following
+
+    @torch.no_grad()
+    def _values_of(self, index: Array, states: Array | None) -> Array:
+        """[B], for the observations that have the frames `index` [B, K]."""
         found = []
         for first in range(0, len(index), size := max(self._size, 256)):
             state = None if states is None else to_tensor(states[first : first + size], self._device)
             observations = on_device(self._observations(index[first : first + size]), self._device)
             found.append(self._policy.value(observations, state))
-        if found:
-            following[horizon.bootstrapped] = torch.cat(found).cpu().numpy()
-        return following
+        return torch.cat(found).cpu().numpy()
 
     def _of_steps(self, random: np.random.Generator | None) -> Iterator[Batch]:
         valid = self._horizon.valid

@@ -18,6 +18,11 @@ class PpoSettings(AlgorithmSettings):
     )
     gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
     gae_lambda: float = Field(0.95, ge=0, le=1, description="GAE's λ.")
+    recompute_every: int = Field(
+        0,
+        ge=0,
+        description="Epochs after which the latest critic gives new advantages and targets; 0 is never.",
+    )
     clip: float = Field(0.2, gt=0, description="How far the probability ratio may move from 1.")
     target_kl: float | None = Field(
         None, gt=0, description="End an update once a minibatch's `approx_kl` is past 1.5 times this."

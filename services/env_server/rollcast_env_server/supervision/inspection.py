@@ -86,6 +86,7 @@ class _Inspection:
                 code=_format_1_hash(self._config, env),
                 versions=library_versions(spec),
                 time_limit=time_limit(env),
+                step_seconds=getattr(simulator(env), "dt", None) if spec.family == "mujoco" else None,
                 fingerprints=[zlib.crc32(np.array(own).data) for own in probe.first],
             )
             if steps == PROBE_STEPS:

@@ -20,6 +20,7 @@ class Pedigree(BaseModel):
     fingerprints: list[int] = []
     generators: list[str] = []
     time_limit: int | None = None
+    step_seconds: float | None = None
     repeatable: bool = True
     lasting: list[str] = []
     probe: str = ""
@@ -100,6 +101,7 @@ class Pedigree(BaseModel):
         self.env_versions = report.versions
         self.generators = report.generators
         self.time_limit = report.time_limit
+        self.step_seconds = report.step_seconds
         self.lasting = report.lasting
         self.repeatable = report.unrepeatable is None
         if report.unrepeatable:

@@ -162,8 +162,8 @@ class Learner:
         else:
             while True:
                 if spec := coordinator.pedigree.spec:  # a bad config is refused before any replica joins
-                    generators = coordinator.pedigree.generators
-                    config = resolve(self._settings, spec, cuda=bool(coordinator.cuda), generators=generators)
+                    cuda = bool(coordinator.cuda)
+                    config = resolve(self._settings, spec, cuda=cuda, inspected=coordinator.pedigree)
                     if coordinator.cuda is not None:
                         break
                 if self._stop_status is not None:
