@@ -16,17 +16,17 @@ EVALUATED = "--set eval.every_steps=10k --set eval.episodes=3"
 
 # Each task's arguments, and how many seeds it gets.
 TASKS = {
-    "cartpole": ("CartPole-v1", 5),
+    "cartpole": ("CartPole-v1", 3),
     "cartpole-lag": ("CartPole-v1 --set rollout.lag=1", 3),
-    "acrobot": ("Acrobot-v1", 1),
-    "pendulum": ("Pendulum-v1", 1),
+    "acrobot": ("Acrobot-v1", 3),
+    "pendulum": ("Pendulum-v1", 3),
     "no-velocity": (NO_VELOCITY, 1),
     "no-velocity-lstm": (f"{NO_VELOCITY} --set policy.recurrent=lstm", 1),
-    "taxi": ("Taxi-v4", 1),
-    "hopper-500k": ("Hopper-v5 --steps 500k", 3),
-    "hopper-500k-lag": ("Hopper-v5 --steps 500k --set rollout.lag=1", 3),
+    "taxi": ("Taxi-v4", 3),
     "hopper": ("Hopper-v5", 3),
     "cheetah": ("HalfCheetah-v5", 3),
+    "ant": ("Ant-v5", 3),
+    "lander": ("LunarLander-v3 --steps 1M", 3),
     "pendulum-sac": ("Pendulum-v1 --algo sac --steps 20k", 3),
     "pendulum-oac": ("Pendulum-v1 --algo oac --steps 20k", 3),
     "cheetah-sac": (f"HalfCheetah-v5 --algo sac --steps 50k {EVALUATED}", 1),
@@ -35,14 +35,14 @@ TASKS = {
     "acrobot-dqn": ("Acrobot-v1 --algo dqn", 3),
     "lander-dqn": ("LunarLander-v3 --algo dqn --steps 200k", 3),
     "pendulum-td3": ("Pendulum-v1 --algo examples/algorithms/td3.py:TD3 --steps 20k", 3),
-    "car": ("MountainCarContinuous-v0", 3),
+    "car": ("MountainCarContinuous-v0 --steps 300k", 3),
     "car-rnd": ("MountainCarContinuous-v0 --algo examples/algorithms/rnd.py:RND", 3),
     "lock": ("examples/curriculum.py:Lock --steps 60k", 3),
     "lock-curriculum": ("--config examples/curriculum.toml", 3),
     "humanoid-oac": ("Humanoid-v5 --algo oac --steps 7k", 1),
     "kung-fu": ("--config examples/kung_fu.toml", 1),
     "breakout": ("BreakoutNoFrameskip-v4 --steps 300k", 1),
-    "pong": ("PongNoFrameskip-v4 --steps 3M", 1),
+    "pong": ("PongNoFrameskip-v4 --steps 3M --stop-at 15", 1),
 }
 
 
@@ -60,6 +60,8 @@ def main() -> None:
             played = subprocess.run(
                 runs.command("eval", out, "--json"), capture_output=True, check=True
             ).stdout
+            for warning in summary["warnings"].values():
+                print(f"{task}, seed {seed}: {warning}")
             results.append((summary["mean_return"], json.loads(played)["mean_return"], summary["seconds"]))
         training, evaluation, seconds = (
             [round(value, 1) for value in column] for column in zip(*results, strict=True)

@@ -64,6 +64,7 @@ class Workload:
             f"ppo.minibatch={self.minibatch}",
             f"ppo.normalize_reward={self.normalise}",
             "ppo.recompute_every=0",
+            "policy.noise_hold=1",
         ]
 
 

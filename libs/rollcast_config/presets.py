@@ -10,7 +10,7 @@ from rollcast_proto.spaces import EnvSpec
 
 NEW_RUN: Settings = {"policy": {"scale_actions": True, "convolve_floats": True}}
 """Where new runs differ from a key's default, which is what runs did before the key existed."""
-OLD_RUN: Settings = {"policy": {"noise_hold": 1}, "ppo": {"recompute_every": 0}}
+OLD_RUN: Settings = {"policy": {"noise_hold": 1, "full_gain_inputs": 0}, "ppo": {"recompute_every": 0}}
 """Keys that a preset must not set for a run that began before they existed."""
 
 SHORT_STEP_SECONDS = 0.01

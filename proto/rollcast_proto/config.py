@@ -151,6 +151,11 @@ class PolicyConfig(Table):
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
+    full_gain_inputs: Whole = _key(
+        0,
+        "With more inputs than this, PPO's first layer starts smaller, by the root of the ratio, "
+        "so that their noise does not drown it; 0 is never.",
+    )
     noise_hold: Count = _key(
         1, "While training, parts of a Box action's noise last for up to so many steps, to explore further."
     )

@@ -196,3 +196,11 @@ def test_advantages_are_recomputed_with_the_latest_critic_and_the_same_rewards(l
     assert len(calls) == 3  # before the epochs 0, 2 and 4
     assert np.array_equal(rewards[0], rewards[2])
     assert not np.allclose(values[0], values[1]) and not np.allclose(values[1], values[2])
+
+
+@pytest.mark.parametrize(("inputs", "gain"), [(0, 2**0.5), (4, 2**0.5), (1, 2**0.5 / 2)])
+def test_a_first_layer_with_many_inputs_starts_smaller(local, inputs, gain):
+    for trunk in local("CartPole-v1", *TINY, f"policy.full_gain_inputs={inputs}").trainer.policy.trunks:
+        first, second = (torch.linalg.svdvals(layer.weight).tolist() for layer in trunk.hidden)
+        assert first == pytest.approx([gain] * 4, rel=1e-4)
+        assert second == pytest.approx([2**0.5] * 64, rel=1e-4)

@@ -146,3 +146,9 @@ def test_a_preset_gives_an_older_runs_config_no_key_that_it_lacks():
     old, _ = resolved(settings_for("Hopper-v5", "extensions=[]"))
     assert new.policy.noise_hold > 1 and new.ppo.recompute_every > 0
     assert (old.policy.noise_hold, old.ppo.recompute_every) == (1, 0)
+
+
+@pytest.mark.parametrize(("frame_skip", "hold"), [(4, 4), (10, 1)])
+def test_mujocos_preset_follows_the_simulated_time_of_a_step(frame_skip, hold):
+    config, _ = resolved(settings_for("Walker2d-v5", f"env.kwargs.frame_skip={frame_skip}"))
+    assert config.policy.noise_hold == hold

@@ -45,7 +45,7 @@ class PPO(Algorithm):
         "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
         "classic_continuous": {"policy": {"noise_hold": 16}, "ppo": {"lr": 1e-3, "gae_lambda": 0.85}},
         "mujoco": {
-            "policy": {"initial_std": 0.4},
+            "policy": {"initial_std": 0.4, "full_gain_inputs": 12},
             "ppo": {"epochs": 10, "lr": 4e-4, "gae_lambda": 0.85, "recompute_every": 2},
         },
         "short_steps": {"policy": {"noise_hold": 4}, "ppo": {"gamma": 0.995, "gae_lambda": 0.95}},

@@ -1,6 +1,7 @@
 """PPO's policy: an actor and a critic, which share their trunk only when it holds convolutions."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,8 @@ class Trunk(nn.Module):
         self.hidden = hidden_layers(
             config.policy, widths[0], "relu" if config.convolves(policy.spec) else "tanh"
         )
+        if config.policy.hidden and 0 < config.policy.full_gain_inputs < widths[0]:
+            cast(Dense, self.hidden[0]).gain *= math.sqrt(config.policy.full_gain_inputs / widths[0])
         kind, size = config.policy.recurrent, config.policy.recurrent_size
         self.memory = None if kind == "none" else Memory(kind, widths[-1], size)
         self.width = widths[-1] if kind == "none" else size
