@@ -1,6 +1,6 @@
 """Wall-clock time to a score, start-up included: the presets, and Stable-Baselines3 with Zoo's tuned settings.
 
-python -m benchmarks.time_to_score [ENV...] [--seeds 3] [--threads 1]
+python -m benchmarks.time_to_score [ENV...] [--seeds 3] [--threads 1] [--most-ratio R]
 
 A score is reached when the mean of the last 100 training episodes is. The runs go one after another, and each is
 timed from its command to its exit. One that never gets there counts as infinitely slow.
@@ -14,35 +14,36 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 from benchmarks import runs
 
 SCORES = {"CartPole-v1": 475, "LunarLander-v3": 200, "Hopper-v5": 2000}
 
 
-def rollcast(env: str, seed: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        return runs.train(Path(scratch, "run"), env, "--seed", seed, "--stop-at", SCORES[env])
-
-
-def zoo(threads: int, env: str, seed: int) -> dict[str, Any]:
-    command = [sys.executable, "-m", "benchmarks.peers.zoo", *map(str, (env, seed, threads, SCORES[env]))]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def seconds_to_score(name: str, train: Callable[[str, int], dict[str, Any]], env: str, seed: int) -> float:
+def seconds_to_score(
+    label: str, command: list[str], score: float, most_seconds: float | None = None
+) -> float:
+    """The command prints its `steps` and its `mean_return` as JSON."""
     began = time.monotonic()
-    end = train(env, seed)
-    seconds = time.monotonic() - began
-    print(
-        f"{env}, seed {seed}, {name}: {end['mean_return']:,.0f} at {end['steps']:,} steps, in {seconds:.1f} s",
-        flush=True,
-    )
-    return seconds if end["mean_return"] >= SCORES[env] else math.inf
+    try:
+        done = subprocess.run(command, capture_output=True, check=True, timeout=most_seconds)
+    except subprocess.TimeoutExpired:
+        print(f"{label}: not there after {most_seconds:.1f} s", flush=True)
+        return math.inf
+    seconds, end = time.monotonic() - began, json.loads(done.stdout)
+    print(f"{label}: {end['mean_return']:,.0f} at {end['steps']:,} steps, in {seconds:.1f} s", flush=True)
+    return seconds if end["mean_return"] >= score else math.inf
+
+
+def rollcast(env: str, seed: int) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        command = runs.command("train", env, "--seed", seed, "--stop-at", SCORES[env], "--out", scratch)
+        return seconds_to_score(f"{env}, Rollcast, seed {seed}", command, SCORES[env])
+
+
+def zoo(env: str, seed: int, threads: int, most_seconds: float | None) -> float:
+    command = [sys.executable, "-m", "benchmarks.peers.zoo", *map(str, (env, seed, threads, SCORES[env]))]
+    return seconds_to_score(f"{env}, Stable-Baselines3, seed {seed}", command, SCORES[env], most_seconds)
 
 
 def main() -> None:
@@ -50,18 +51,14 @@ def main() -> None:
     parser.add_argument("envs", nargs="*", metavar="ENV", help=f"all unless set: {', '.join(SCORES)}")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1, help="Stable-Baselines3's")
+    parser.add_argument("--most-ratio", type=float, help="stop the peer at so many times Rollcast's median")
     options = parser.parse_args()
-    contenders = {"Rollcast": rollcast, "Stable-Baselines3": partial(zoo, options.threads)}
     for env in options.envs or SCORES:
-        seconds = [
-            [seconds_to_score(name, train, env, seed) for name, train in contenders.items()]
-            for seed in range(options.seeds)
-        ]
-        ours, theirs = map(statistics.median, zip(*seconds, strict=True))
-        print(
-            f"{env} {SCORES[env]}: medians of {ours:.1f} s and {theirs:.1f} s, {theirs / ours:.1f}×\n",
-            flush=True,
-        )
+        ours = statistics.median(rollcast(env, seed) for seed in range(options.seeds))
+        most = options.most_ratio * ours if options.most_ratio and math.isfinite(ours) else None
+        theirs = statistics.median(zoo(env, seed, options.threads, most) for seed in range(options.seeds))
+        ratio = f"over {options.most_ratio}" if most and math.isinf(theirs) else f"{theirs / ours:.1f}"
+        print(f"{env} {SCORES[env]}: medians of {ours:.1f} s and {theirs:.1f} s, {ratio}×\n", flush=True)
 
 
 if __name__ == "__main__":
