@@ -60,7 +60,7 @@ def main() -> None:
             played = subprocess.run(
                 runs.command("eval", out, "--json"), capture_output=True, check=True
             ).stdout
-            for warning in summary["warnings"].values():
+            for warning in summary["health"].values():
                 print(f"{task}, seed {seed}: {warning}")
             results.append((summary["mean_return"], json.loads(played)["mean_return"], summary["seconds"]))
         training, evaluation, seconds = (

@@ -85,7 +85,7 @@ def status_text(status: Mapping[str, Any]) -> str:
     exact = "exact" if status["exact"] else "not exact"
     lines = [f"{status['env'] or 'the run'}: {status['status']}, {exact}, {status['recoveries']} recoveries"]
     lines.append(progress_text(status))
-    lines += [f"warning: {text}" for text in status.get("warnings", {}).values()]
+    lines += [f"warning: {text}" for text in status.get("health", {}).values()]
     if name := status["bottleneck"]:
         phases = ", ".join(
             f"{phase} {seconds * 1000:,.0f} ms" for phase, seconds in status["update_seconds"].items()

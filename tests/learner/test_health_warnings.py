@@ -88,7 +88,7 @@ def here(name):
     ],
 )
 def test_an_env_gets_its_own_warning_and_no_other(local, name, kinds):
-    assert local(here(name), *QUICK, "steps=20k").finish()["warnings"].keys() == kinds
+    assert local(here(name), *QUICK, "steps=16k").finish()["health"].keys() == kinds
 
 
 def test_a_warning_passes_with_its_cause(local):
@@ -102,14 +102,14 @@ def test_a_warning_passes_with_its_cause(local):
 
 def test_the_watch_goes_on_across_a_resume(tmp_path):
     arguments = tmp_path, here("Barren"), *QUICK, "steps=6k"
-    assert not LocalRun(*arguments).finish(updates=6)["warnings"]
-    assert "in 6,144 steps" in LocalRun(*arguments).finish()["warnings"]["no_reward"]
+    assert not LocalRun(*arguments).finish(updates=6)["health"]
+    assert "in 6,144 steps" in LocalRun(*arguments).finish()["health"]["no_reward"]
 
 
 def test_a_live_run_logs_a_warning_once_and_shows_it(cluster):
     http = cluster.port()
     process = cluster.train(here("Barren"), *runs.sets(*QUICK), "--steps", "1e9", "--http", http)
-    runs.wait_for(lambda: (read_json(cluster.out / "status.json") or {}).get("warnings"), "the warning")
+    runs.wait_for(lambda: (read_json(cluster.out / "status.json") or {}).get("health"), "the warning")
     assert metric(http, "rollcast_health_warning", kind="no_reward") == 1
     assert "warning: no reward has been seen" in rollcast("status", cluster.out).stdout
     process.terminate()

@@ -65,7 +65,8 @@ class Minibatches:
         self._seen = _flat(horizon.seen)
         self._actions = _flat(horizon.actions)
         self._masks = None if horizon.masks is None else _flat(horizon.masks)
-        self._columns: dict[str, Array] = {}
+        self._rows = {"rows": np.arange(horizon.valid.size)}
+        self._columns = self._rows
 
     def set_columns(self, **columns: Array) -> None:
         """Give every later minibatch its rows of these arrays [T, N]. Its `advantages` are standardised."""
@@ -77,7 +78,7 @@ class Minibatches:
 
     def reevaluate(self) -> tuple[Array, Array]:
         """Log-probabilities and values [T, N] under the present weights. Call `set_columns` after it."""
-        self._columns = {"rows": np.arange(self._horizon.valid.size)}
+        self._columns = self._rows
         log_probs = self._horizon.log_probs.copy()
         values = self._horizon.values.copy()
 

@@ -329,7 +329,7 @@ class Trainer:
             "exact": not pedigree.inexact,
             "inexact_reasons": pedigree.inexact,
             "recoveries": pedigree.recoveries,
-            "warnings": self.model.warnings(),
+            "health": self.model.warnings(),
             "device": state.device,
             "versions": own | pedigree.env_versions,
         }

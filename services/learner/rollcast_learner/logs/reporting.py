@@ -131,7 +131,7 @@ class Reporter:
             "evaluates": bool(config and config.eval.every_steps),
             "exact": not pedigree.inexact,
             "recoveries": pedigree.recoveries,
-            "warnings": dict(self._warnings),
+            "health": dict(self._warnings),
             "waiting_for": " and ".join(missing.values()) or None,
             "update_seconds": dict(self._seconds),
             "bottleneck": bottleneck(self._seconds) if self._seconds else None,
