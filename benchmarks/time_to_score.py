@@ -57,8 +57,12 @@ def main() -> None:
         ours = statistics.median(rollcast(env, seed) for seed in range(options.seeds))
         most = options.most_ratio * ours if options.most_ratio and math.isfinite(ours) else None
         theirs = statistics.median(zoo(env, seed, options.threads, most) for seed in range(options.seeds))
-        ratio = f"over {options.most_ratio}" if most and math.isinf(theirs) else f"{theirs / ours:.1f}"
-        print(f"{env} {SCORES[env]}: medians of {ours:.1f} s and {theirs:.1f} s, {ratio}×\n", flush=True)
+        over = "over " if most and math.isinf(theirs) else ""
+        theirs = min(theirs, most or math.inf)
+        print(
+            f"{env}: medians of {ours:.1f} s and {over}{theirs:.1f} s, {over}{theirs / ours:.1f}×\n",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

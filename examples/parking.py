@@ -16,7 +16,7 @@ class Parking(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        self.speed += 0.1 * float(action[0])
+        self.speed = 0.95 * self.speed + 0.1 * float(action[0])  # friction, and the push
         self.position += 0.1 * self.speed
         self.steps += 1
         parked = abs(self.position) < 0.1 and abs(self.speed) < 0.2
