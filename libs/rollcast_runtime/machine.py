@@ -40,7 +40,10 @@ def size_text(size: float) -> str:
 
 
 def tune_process() -> None:
-    """Allow a socket per env server, and keep glibc from unmapping each large array that is freed."""
+    """Allow a socket per env server, and keep glibc from unmapping each large array that is freed.
+
+    Call it before any thread starts, since an arena that one has been given stays in use.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)

@@ -1,7 +1,9 @@
 """Several learners end in the weights of one."""
 
 import os
+import platform
 import signal
+import statistics
 
 import psutil
 import pytest
@@ -60,6 +62,13 @@ def test_a_run_resumes_on_another_number_with_its_buffer(local, tmp_path):
     LocalRun(tmp_path, *CASES["sac"]).finish(4)
     assert runs.train(tmp_path, *line(CASES["sac"]), "--learners", 2)["exact"]
     assert runs.outcome(tmp_path) == runs.outcome(whole.out)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_rank_0_reuses_the_memory_that_it_frees(tmp_path):
+    runs.train(tmp_path, *line((*TASKS["discrete"], *SHARDED, algorithm("Hungry"))), "--learners", 2)
+    pages = [float(row["new_pages"]) for row in runs.rows(tmp_path / "progress.csv")]
+    assert statistics.median(pages) < pages[0] / 10
 
 
 def learners_after(cluster, before):

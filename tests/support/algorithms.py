@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import os
 import random
+import resource
 import threading
 from pathlib import Path
 
@@ -247,6 +248,17 @@ class Noisy(rollcast.PPO):
 class Clocked(rollcast.PPO):
     def update(self, horizon):
         self.process = os.getpid()
+        super().update(horizon)
+
+
+class Hungry(rollcast.PPO):
+    """It takes and frees large blocks, as a large network's step does, and logs the new pages."""
+
+    def update(self, horizon):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        blocks = [bytearray(40 << 20) for _ in range(3)]
+        del blocks
+        self.log("new_pages", resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
         super().update(horizon)
 
 
