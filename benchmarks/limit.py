@@ -61,6 +61,10 @@ def main() -> None:
             if g is not None
         ]
 
+    @torch.no_grad()
+    def heads(x: torch.Tensor) -> list[torch.Tensor]:
+        return [(policy.unroll([x], None, None) if work.algo == "ppo" else policy.gaussian([x]))[0]]
+
     def ppo(x: torch.Tensor) -> list[torch.Tensor]:
         return gradient(policy.unroll([x], None, None), policy)
 
@@ -74,9 +78,7 @@ def main() -> None:
     trained = work.horizon_steps * (work.epochs if work.algo == "ppo" else work.minibatch)
     phases = {
         "stepping": stepping,
-        "forward passes": repeated(
-            torch.no_grad()(lambda x: [policy([x], None)[0]]), batch[: work.envs], work.horizon
-        ),
+        "forward passes": repeated(heads, batch[: work.envs], work.horizon),
         "gradients": repeated(ppo if work.algo == "ppo" else sac, batch, trained // rows),
     }
     while True:
