@@ -40,7 +40,7 @@ class Hosts(contextlib.ExitStack):
         self._bridge("lan")
 
     def add(self, name: str, delay_ms: float = 0) -> None:
-        """`delay_ms` each way needs Debian's vde-switch and vde-wirefilter."""
+        """`delay_ms` is for each way."""
         self._namespace(name)
         self._switch("add", name, "type", "veth", "peer", "name", "eth0", "netns", self._prefix + name)
         self._switch("set", name, "master", self._delayed(delay_ms) if delay_ms else "lan", "up")
@@ -96,6 +96,8 @@ class Hosts(contextlib.ExitStack):
         self._switch("add", name, "up", "type", "bridge")
 
     def _delayed(self, delay_ms: float) -> str:
+        if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+            raise SystemExit("A delayed link needs Debian's vde-switch and vde-wirefilter. Install them.")
         near, far, bridge = (f"{kind}{self._count}" for kind in ("near", "far", "slow"))
         self._bridge(bridge)
         for tap, master in ((near, bridge), (far, "lan")):

@@ -16,8 +16,9 @@ import numpy as np
 
 from benchmarks import runs
 from rollcast.check import resolve_for_env
+from rollcast_learner.control.pedigree import Pedigree
 from rollcast_learner.data.replay import ReplayBuffer
-from rollcast_learner.storage.checkpoints import Checkpoints, Pedigree, RunState
+from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_runtime.runfolder import RunFolder, read_json
 
 KILLS = 5
@@ -31,7 +32,8 @@ def steps_taken(service: dict) -> float:
 
 def failover(out: Path) -> None:
     """From SIGKILL to the first new step of the spare, which must build its envs and replay them first."""
-    launcher = runs.start("train", "HalfCheetah-v5", "--env-servers", 3, "--out", out)
+    two_groups = runs.sets("env.count=16", "env.group_size=8", "steps=1e9")
+    launcher = runs.start("train", "HalfCheetah-v5", *two_groups, "--env-servers", 3, "--out", out)
 
     def ready() -> dict[int, bool] | None:
         """Whether each env server holds a group, once all three have joined."""
