@@ -15,7 +15,6 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from rollcast_runtime.address import Address
 from rollcast_runtime.health import Health, HttpServer
 from rollcast_runtime.inbox import Inbox, Stop
-from rollcast_runtime.machine import tune_process
 from rollcast_runtime.sockets import Network, Security
 
 log = structlog.get_logger()
@@ -68,7 +67,6 @@ def stop_signals() -> list[signal.Signals]:
 
 def run_service(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
     """Run `main` to its exit status. The `stop_signals` reach it as `Stop` events."""
-    tune_process()
     gc.freeze()  # or each full collection walks through all that the imports made, which stalls the run
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(_serve(options, main))

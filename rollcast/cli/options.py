@@ -10,6 +10,7 @@ from rollcast.run_settings import parse_device, parse_duration
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
 from rollcast_runtime.logs import configure_logging
+from rollcast_runtime.machine import tune_process
 from rollcast_runtime.service import ServiceOptions
 from rollcast_runtime.sockets import Security
 
@@ -101,7 +102,9 @@ def address(text: str | None, name: str) -> Address | None:
 def service_options(
     role: str, http: str | None, key: Path | None, insecure: bool, timeout: float, form: Format, level: Level
 ) -> ServiceOptions:
+    """It also sets the process up, so call it first."""
     configure_logging(role, form, level)
+    tune_process()
     return ServiceOptions(
         address(http, "--http"), Security(Key.read(key) if key else None, insecure), timeout
     )

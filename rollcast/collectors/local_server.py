@@ -9,6 +9,7 @@ from rollcast_env_server.service import serve
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
 from rollcast_runtime.logs import configure_logging
+from rollcast_runtime.machine import tune_process
 from rollcast_runtime.service import ServiceOptions, Tenure
 from rollcast_runtime.sockets import Security
 
@@ -16,6 +17,7 @@ from rollcast_runtime.sockets import Security
 def main() -> int:
     die_with(int(sys.argv[1]), by_thread=True)
     configure_logging("env-server", "text", "warning")
+    tune_process()
     key: Key | None
     key, pickled = cloudpickle.load(sys.stdin.buffer)
     # Unpickled late, so that a factory that fails to load is reported like one that fails to run.

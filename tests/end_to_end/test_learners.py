@@ -46,7 +46,7 @@ def learning(out):
     [
         ("subclass", 4),
         *(pytest.param(name, 4, marks=pytest.mark.long) for name in CASES if name != "subclass"),
-        *(pytest.param(name, 2, marks=pytest.mark.long) for name in ("ppo", "recurrent", "subclass")),
+        *(pytest.param(name, 2, marks=pytest.mark.long) for name in ("ppo", "recurrent", "sac", "subclass")),
     ],
 )
 def test_any_number_of_ranks_gives_the_same_weights_and_logs(local, tmp_path, name, learners):

@@ -32,7 +32,6 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import ProtocolError, RollcastError, UsageError, disk_trouble
 from rollcast_runtime.address import Address
 from rollcast_runtime.inbox import Stop, Tick
-from rollcast_runtime.machine import tune_process
 from rollcast_runtime.places import Place
 from rollcast_runtime.runfolder import RunFolder, write_json
 from rollcast_runtime.service import Service, ServiceOptions, run_service
@@ -60,7 +59,6 @@ class Plan:
 
 def serve(options: ServiceOptions, plan: Plan) -> int:
     """Run the learner until the run ends or is stopped."""
-    tune_process()  # before a GPU's driver or the other learners start any thread
     options.security.require(plan.bind)
     place = plan.place
     device = choose_device(plan.device)

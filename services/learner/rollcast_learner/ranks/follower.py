@@ -24,7 +24,6 @@ from rollcast_proto import codec
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.health import Health, HttpServer
-from rollcast_runtime.machine import tune_process
 from rollcast_runtime.places import Place
 from rollcast_runtime.service import ServiceOptions, stop_signals
 from rollcast_runtime.sources import sources
@@ -35,7 +34,6 @@ log = structlog.get_logger()
 
 def follow(options: ServiceOptions, place: Place, device_name: str) -> NoReturn:
     """Serve until rank 0 ends. A signal to stop is passed on to it, so that it saves first."""
-    tune_process()
     work_on(device := choose_device(device_name, place.local_rank))
     registry = CollectorRegistry()
     ProcessCollector(namespace="rollcast", registry=registry)
