@@ -64,7 +64,7 @@ class Agent:
 
     def save(self, file: str | Path) -> None:
         """Write a file for `load`, `eval`, `export` and `--init-from`."""
-        saved = SavedPolicy(self.config, self.spec, self.steps, self.saved.origin, self.module)
+        saved = replace(self.saved, config=self.config, spec=self.spec, steps=self.steps, policy=self.module)
         require_replaceable(Path(file), ".safetensors")
         try:
             Path(file).parent.mkdir(parents=True, exist_ok=True)

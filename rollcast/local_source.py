@@ -55,12 +55,15 @@ class LocalSource(EnvSource):
         self.rebuild_groups()
 
     def next(self) -> Horizon | None:
-        if time.monotonic() > self._deadline:
+        if self.is_stopping():
             return None
         fragments = self.collect()
         for note in (note for fragment in fragments for note in fragment.notes):
             self._state.run.provenance.note(note)
         return Horizon(self._state.config, self._state.spec, fragments)
+
+    def is_stopping(self) -> bool:
+        return time.monotonic() > self._deadline
 
     def one_more(self) -> Horizon | None:
         fragments = self.collect()

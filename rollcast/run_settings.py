@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from rollcast_config.algorithms import algorithm_class
+from rollcast_config.algorithms import algorithm_class, is_offline
 from rollcast_config.built_in import BUILT_IN
 from rollcast_config.migrations import migrate_file
 from rollcast_config.reading import parse_assignment, read_settings, split_assignment
@@ -30,13 +30,19 @@ def gather_settings(
     env: Any,
     config: Mapping[str, Any] | str | Path | None,
     assignments: Iterable[str] = (),
+    teacher: str | os.PathLike[str] | None = None,
     **flags: Any,
 ) -> Settings:
     """`flags` are top-level keys; one that is None was not given."""
     given = with_names(
         merge(
             *map(parse_assignment, assignments),
-            {key: value for key, value in flags.items() if value is not None},
+            {} if teacher is None else {"distil": {"teacher": os.fspath(teacher)}},
+            {
+                key: os.fspath(value) if isinstance(value, os.PathLike) else value
+                for key, value in flags.items()
+                if value is not None
+            },
             {} if env is None else {"env": {"id": env}},
         )
     )
@@ -45,9 +51,17 @@ def gather_settings(
     else:
         base = migrate_file(config or {})
     settings = check_settings(merge(with_names(base), given))
-    if not settings.get("env", {}).get("id"):
+    algo = settings.get("algo", "ppo")
+    if teacher is not None and algo in BUILT_IN and algo != "distil":
+        raise UsageError(f"--teacher is for --algo distil, and {algo} would not use it. Add that.")
+    if "data" in settings and Path(settings["data"]).exists():  # so that the run goes on from any folder
+        settings["data"] = str(Path(settings["data"]).absolute())
+    if is_offline(algo):
+        settings = merge({"env": {"id": ""}}, settings)
+    elif not settings.get("env", {}).get("id"):
         raise UsageError(
             "no env is named. Give one, such as CartPole-v1, or a --config file that has env.id."
+            + " Without one, --data needs --algo bc or iql." * ("data" in settings)
         )
     remember(settings)
     return settings
@@ -55,12 +69,22 @@ def gather_settings(
 
 def first_look(settings: Settings) -> tuple[Settings, Report]:
     """The settings of a new run, and its env's report. It takes no step, so it may use more generators."""
-    from rollcast_env_server.inspection.report import inspect_env
-    from rollcast_policy.saved import with_inherited_network
+    from rollcast_policy.inheritance import with_inherited_network
 
     settings = with_exclusive_size(with_inherited_network(settings))
-    asked = validate(settings)
-    return settings, inspect_env(asked.env, asked.atari, probe=False, may_step=False)
+    return settings, describe_run(validate(settings))
+
+
+def describe_run(config: Config) -> Report:
+    """Its env's report, with no step taken, or without an env its data set's spaces."""
+    from rollcast_env_server.inspection.report import inspect_env
+    from rollcast_learner.datasets.loading import spec_of
+
+    if config.env.id:
+        return inspect_env(config.env, config.atari, probe=False, may_step=False)
+    if not config.data:
+        raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
+    return Report(spec=spec_of(config.data), versions={})
 
 
 def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:
@@ -71,9 +95,8 @@ def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:
 
 def new_folder(settings: Settings) -> Path:
     """Where a run goes without `--out`. It is made here, so that no other command can choose it too."""
-    name = re.sub(
-        r"[^\w.-]+", "-", settings["env"]["id"].rpartition("/")[2].removeprefix(f"{SCRIPT}:")
-    ).strip("-.")
+    named = settings["env"]["id"] or Path(settings.get("data", "data")).stem
+    name = re.sub(r"[^\w.-]+", "-", named.rpartition("/")[2].removeprefix(f"{SCRIPT}:")).strip("-.")
     number = 1
     while True:
         path = Path("runs", f"{name}-{number}")

@@ -92,6 +92,19 @@ class OffPolicySettings(AlgorithmSettings):
     sequence: int = Field(
         16, ge=1, le=10_000, description="With memory, steps that are trained together, after as many again."
     )
+    demonstrations: float = Field(
+        Linear(0.5, 0.0),
+        ge=0,
+        le=1,
+        description="With `data`, the chance that a batch of it follows each batch.",
+    )
+
+
+class OfflineSettings(AlgorithmSettings):
+    """What every algorithm that trains on a data set alone has."""
+
+    batch: int = Field(256, ge=1, description="Rows of the data per gradient step.")
+    lr: float = Field(Linear(1e-3, 0.0), ge=0, description="Adam's learning rate.")
 
 
 def _admits_float(annotation: Any) -> bool:
@@ -154,8 +167,7 @@ def tables_of(algorithm: type) -> Tables:
             )
         extended = [name for name, earlier in tables.items() if issubclass(settings, earlier)]
         name = extended[0] if extended else vars(ancestor).get("table", ancestor.__name__.lower())
-        built_in = name in BUILT_IN and BUILT_IN[name].table() is settings
-        if not (extended or built_in) and (name in BUILT_IN | tables or hasattr(Config(), name)):
+        if not extended and (name in tables or hasattr(Config(), name)):
             raise UsageError(
                 f"the settings of {ancestor.__name__} would be the table {name}, which is taken. "
                 f'Give the class another name for it, as in: table = "my_{name}"'
@@ -174,6 +186,12 @@ def replay_table(algorithm: type) -> str:
     )
 
 
+def is_offline(algo: str) -> bool:
+    """Whether it trains on a data set alone. For a built-in one, that is known without torch."""
+    tables = [BUILT_IN[algo].table()] if algo in BUILT_IN else tables_of(algorithm_class(algo)).values()
+    return any(issubclass(table, OfflineSettings) for table in tables)
+
+
 def own_tables(config: Config) -> Settings:
     """The tables that the running algorithm reads. Defaults are left out, as in `worker_settings`."""
     tables = config.model_dump(include=set(tables_of(algorithm_class(config.algo))))
@@ -185,7 +203,10 @@ def own_tables(config: Config) -> Settings:
 
 
 def config_model(algo: Any) -> type[Config]:
-    """Every config has the built-in tables, so one file can serve several algorithms."""
+    """Every config has the built-in tables, so one file can serve several algorithms.
+
+    A user's table takes the place of one with its name.
+    """
     if not isinstance(algo, str):
         raise UsageError(
             f"algo is {algo!r}, but it must be {', '.join(BUILT_IN)}, or your own as file.py:Class."

@@ -37,6 +37,7 @@ LABELS = {
     "pictures_on_gpu": "pictures, when a GPU acts",
     "memory": "`policy.recurrent`",
     "own_network": "`policy.factory`",
+    "fine_tuning": "`--init-from`",
 }
 """When a preset applies. Later ones are laid over earlier ones."""
 
@@ -107,6 +108,8 @@ def preset(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None
     ancestry = reversed(algorithm_class(asked.algo).__mro__)
     stacks = [PRESETS, *map(_own_presets, ancestry)]
     layers = [stack.get(label, {}) for stack in stacks for label in LABELS if applies.get(label)]
+    if asked.init_from:  # over a subclass's rates for training from nothing
+        layers += [stack.get("fine_tuning", {}) for stack in stacks]
     replay = replay_table(algorithm_class(asked.algo)) if any(OFF_POLICY in layer for layer in layers) else ""
     return merge(
         *({replay if key == OFF_POLICY else key: own for key, own in layer.items()} for layer in layers)

@@ -88,6 +88,8 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspect
         raise UsageError(
             f"{config.algo} cannot train several agents, which {config.env.id} has. Use --algo ppo."
         )
+    if spec.agents and config.data:
+        raise UsageError(f"--data holds one agent's steps, but {config.env.id} has several. Leave it out.")
     with users_code(f"{config.algo}'s check"):
         for view in spec.views:
             algorithm.check(config, view)

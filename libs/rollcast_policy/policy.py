@@ -29,6 +29,22 @@ class Decision(NamedTuple):
     state: Tensor | None = None  # [B, state_size], for a policy with memory
 
 
+class Actor(NamedTuple):
+    """What chooses a policy's actions, in a form that every built-in algorithm can take."""
+
+    modules: dict[str, nn.Module]  # the `encoder`, the `hidden` layers, and any `memory` after them
+    weight: Tensor  # of the last layer: a row for each Box element's mean, and then for each option
+    bias: Tensor
+    squashed: bool = False
+    span: tuple[Tensor, Tensor] | None = None  # the centre and the reach that the means are in units of
+    log_std: Tensor | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """They share the policy's memory."""
+        last = {"weight": self.weight.detach(), "bias": self.bias.detach()}
+        return nn.ModuleDict(self.modules).state_dict() | last
+
+
 class Policy(nn.Module, ABC):
     """Every method treats each row alone.
 
@@ -86,6 +102,14 @@ class Policy(nn.Module, ABC):
     def initialise(self) -> None:
         """Replace the layers' own first weights. It runs only before training, as it may be slow."""
 
+    def actor_parts(self) -> Actor | None:
+        """None, if another algorithm cannot take its actor."""
+        return None
+
+    def parts_to_fill(self) -> Actor | None:
+        """Where another algorithm's actor goes. Nothing else of this policy then decides its actions."""
+        return self.actor_parts()
+
     def make_encoder(
         self, critic: bool = False, remembers: bool = False
     ) -> Encoder | UserEncoder | RecurrentEncoder:
@@ -115,9 +139,15 @@ class Policy(nn.Module, ABC):
         state = torch.cat([memory.step(inputs, state) for memory in self.memories], 1)
         return [*inputs, state], state
 
-    def make_layers(self, inputs: int, outputs: int) -> nn.Sequential:
-        """New layers from [B, inputs] to [B, outputs], by `policy.hidden`, `activation` and `layer_norm`."""
+    def make_layers(self, inputs: int, outputs: int, critic: bool = False) -> nn.Sequential:
+        """New layers from [B, inputs] to [B, outputs], by `policy.hidden`, `activation` and `layer_norm`.
+
+        Those of a `critic` follow `policy.critic_hidden`, if that is set.
+        """
         settings = self.config.policy
+        if critic and settings.critic_hidden:
+            own = {"hidden": settings.critic_hidden, "activation": "relu", "layer_norm": True}
+            settings = settings.model_copy(update=own)
         last = [inputs, *settings.hidden][-1]
         return hidden_layers(settings, inputs, "relu").append(Dense(last, outputs))
 

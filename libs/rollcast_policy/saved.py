@@ -3,18 +3,19 @@
 import contextlib
 import inspect
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+from pydantic import TypeAdapter
 
 from rollcast_config.algorithms import algorithm_class, tables_of
 from rollcast_config.built_in import BUILT_IN
 from rollcast_config.migrations import migrate
 from rollcast_config.reading import read_saved_settings
-from rollcast_config.settings import merge, nested, validate, value_of
+from rollcast_config.settings import validate
 from rollcast_config.timeline import Timeline, with_values
 from rollcast_policy.build import build_policy
 from rollcast_policy.multi_agent import own_tensors
@@ -35,6 +36,7 @@ class SavedPolicy:
     origin: str  # the folder that the run was started in, where its relative names resolve
     policy: Policy
     path: Path = Path()  # that it was read from
+    handover: dict[str, float] = field(default_factory=dict)  # see `Algorithm.handover`
 
     def to_bytes(self) -> bytes:
         tensors = {name: t.cpu().contiguous().clone() for name, t in own_tensors(self.policy).items()}
@@ -44,11 +46,17 @@ class SavedPolicy:
             "spec": self.spec.model_dump_json(),
             "steps": str(self.steps),
             "origin": self.origin,
+            "handover": json.dumps(self.handover),
         }
         return safetensors.torch.save(tensors, metadata)
 
     @classmethod
     def read(cls, path: Path) -> "SavedPolicy":
+        if path.suffix.lower() == ".zip":
+            raise UsageError(
+                f"{path} is no Rollcast policy. If it is a model of Stable-Baselines3, make one of it with: "
+                f"rollcast import {path} --env ENV --out policy.safetensors"
+            )
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata()
@@ -59,6 +67,7 @@ class SavedPolicy:
             config = validate(_with_runs_secrets(settings, path))
             steps = int(metadata["steps"])
             spec = EnvSpec.model_validate_json(metadata["spec"])
+            handover = TypeAdapter(dict[str, float]).validate_json(metadata.get("handover", "{}"))
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
@@ -74,10 +83,12 @@ class SavedPolicy:
             raise UsageError(
                 f"{path} no longer fits the module from {config.policy.factory or config.algo}: {error}"
             ) from None
-        return cls(config, spec, steps, metadata["origin"], policy, path)
+        return cls(config, spec, steps, metadata["origin"], policy, path, handover)
 
     def require_env(self, config: Config) -> None:
         """Call this before making the env of `config`, which may be this file's with some keys replaced."""
+        if not config.env.id:
+            raise UsageError(f"{self.path} was trained on a data set, with no env. Name one with --env.")
         settings = config.model_dump(include={"env"})
         require_trust(settings, self.path, Path(self.origin), ENV_KEYS)
         for key, text in find_secrets(settings):
@@ -109,24 +120,7 @@ def _portable(config: Config) -> Config:
     return config
 
 
-def read_source(init_from: str) -> SavedPolicy:
-    """The policy that `init_from` names: a policy file, or a run's last."""
-    path = Path(init_from)
+def read_source(name: str) -> SavedPolicy:
+    """The policy that `--init-from` or `--teacher` names: a policy file, or a run's last."""
+    path = Path(name)
     return SavedPolicy.read(path if path.is_file() else RunFolder(path).find_policy())
-
-
-def with_inherited_network(settings: Settings) -> Settings:
-    """A new run's settings, with those that shape the network taken from `init_from` unless they are set."""
-    if "init_from" not in settings:
-        return settings
-    source = read_source(settings["init_from"]).config
-    shaping: Any = {
-        "algo": True,
-        "policy": True,
-        "env": {"frame_stack"},
-        "atari": {"size"},
-        "agents": {"policies"},
-    }
-    own = [nested(key, value_of(source, key)) for key in algorithm_class(source.algo).network_keys]
-    unset = {"policy": {"activation": None}}  # or this env's preset could choose another
-    return merge(unset, source.model_dump(include=shaping, exclude_none=True), *own, settings)

@@ -152,6 +152,11 @@ Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu", "gelu"]
 
 class PolicyConfig(Table):
     hidden: Annotated[list[Count], Listed] = _key([64, 64], "Widths of the hidden layers.")
+    critic_hidden: Annotated[list[Count], Listed] = _key(
+        [],
+        "Other widths for a critic that shares no layer with the actor. "
+        "An off-policy one then has ReLU and layer norm.",
+    )
     activation: Activation | None = _key(
         None,
         "Of the hidden layers: `tanh`, `relu`, `leaky_relu`, `elu`, `silu` or `gelu`. "
@@ -166,6 +171,9 @@ class PolicyConfig(Table):
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
+    squash: bool | None = _key(
+        None, "Box actions pass through tanh, and are not clipped. Unset, true for SAC and false for PPO."
+    )
     full_gain_inputs: Whole = _key(
         0,
         "With more inputs than this, PPO's first layer starts smaller, by the root of the ratio, "
@@ -175,6 +183,7 @@ class PolicyConfig(Table):
         1, "While training, parts of a Box action's noise last for up to so many steps, to explore further."
     )
     normalize_obs: bool = _key(True, "Standardise Box observations by running statistics, bar pictures.")
+    clip_obs: Positive = _key(10.0, "Without `robust_scaling`, the largest size of a standardised number.")
     normalize_pixels: bool = _key(False, "With `normalize_obs`, standardise pictures too, pixel by pixel.")
     robust_scaling: bool = _key(
         False,
@@ -187,6 +196,11 @@ class PolicyConfig(Table):
     )
     convolve_tables: bool = _key(
         False, "Convolve every Box from 0 to 1 with sides of 16 or more. If false, it is as any other Box."
+    )
+    picture_features: Whole = _key(
+        0,
+        "If set, a picture of 36 pixels or more has the Nature CNN and a ReLU layer so wide, as in "
+        "Stable-Baselines3.",
     )
     central_critic: bool = _key(
         False, "In a game, the critic also sees `env.state()`, or else every agent's observation."
@@ -275,7 +289,9 @@ class Extension(Table):
 
 class Config(Table):
     algo: str = _key(
-        "ppo", "`ppo`, `sac`, `crossq`, `oac`, `dqn`, or your own as `file.py:Class` or `module:Class`."
+        "ppo",
+        "`ppo`, `sac`, `crossq`, `oac`, `dqn`, `bc`, `iql`, `distil`, "
+        "or your own as `file.py:Class` or `module:Class`.",
     )
     steps: Count = _key(
         300_000, "Steps to train for, rounded up to whole horizons. Unset, more for hundreds of envs."
@@ -283,6 +299,9 @@ class Config(Table):
     seed: Whole = _key(0, "The seed of every random number in the run.")
     init_from: str | None = _key(
         None, "A run or a policy file that gives the first weights, and the network's settings."
+    )
+    data: str | None = _key(
+        None, "A Minari data set or an `.npz` file: all that `bc` and `iql` learn from, or demonstrations."
     )
     extensions: list[Extension] = _key(
         [], "Written when a run is extended: until step `at`, schedules aimed at `planned` steps."
@@ -357,6 +376,7 @@ OPERATIONAL = (
     "env.accept_new_code",
     "checkpoint",
     "eval",
+    "data",  # it may move, since the run holds it to its hash
     "changes",
     "repeats",
     "callbacks",

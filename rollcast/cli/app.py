@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from rollcast.cli import data, results, services, training
 from rollcast.cli import options as o
-from rollcast.cli import results, services, training
 from rollcast.launch.services import keep_running
 from rollcast_proto.errors import RollcastError, disk_trouble
 from rollcast_runtime.logs import configure_logging
@@ -43,10 +43,19 @@ def build_app() -> typer.Typer:
     )
     commands: list[Callable[..., None]] = [training.train, training.fork, training.sweep, results.evaluate]
     commands += [results.status, results.plot, results.compare, results.export, results.check, results.config]
-    commands += [results.diagnose, results.verify, results.reproduce, results.track]
+    commands += [
+        results.diagnose,
+        results.verify,
+        results.reproduce,
+        results.track,
+        data.record,
+        data.import_model,
+    ]
     commands += [services.learner, services.inference, services.env_server, supervise, services.keygen]
     for command in commands:
-        app.command("eval" if command is results.evaluate else None)(o.with_groups(command))
+        app.command({"evaluate": "eval", "import_model": "import"}.get(command.__name__))(
+            o.with_groups(command)
+        )
     return app
 
 

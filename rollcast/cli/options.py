@@ -53,7 +53,8 @@ EnvName = Annotated[
 RunPath = Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")]
 Steps = Annotated[str | None, flag("steps", "Steps to train for: 1e6, 1_000_000 or 1M.", "N")]
 Algo = Annotated[
-    str | None, flag("algo", "The algorithm; ppo unless set.", "ppo|sac|crossq|oac|dqn|FILE.py:CLASS")
+    str | None,
+    flag("algo", "The algorithm; ppo unless set.", "ppo|sac|crossq|oac|dqn|bc|iql|distil|FILE.py:CLASS"),
 ]
 Out = Annotated[Path | None, flag("out", "The run's folder. The same one resumes.", "DIR")]
 ConfigFile = Annotated[Path | None, flag("config", "A TOML or YAML file of settings.", "FILE")]
@@ -91,6 +92,13 @@ LearnerAddress = Annotated[str, flag("learner", "The learner's --bind address.",
 LogFormat = Annotated[Format, flag("log-format", "How logs are written.")]
 LogLevel = Annotated[Level, flag("log-level", "The least level that is logged.")]
 At = Annotated[str, typer.Option("--at", help="Which policy.", metavar="best|last|STEPS")]
+EpisodesSeed = Annotated[int | None, typer.Option(help="Chooses the episodes; the run's unless set.", min=0)]
+Sample = Annotated[bool, typer.Option("--sample", help="Sample actions instead of the likeliest.")]
+OtherEnv = Annotated[str | None, typer.Option(help="Play another env with the same spaces.")]
+EnvForm = Annotated[
+    list[str] | None,
+    typer.Option("--set", help="Another form of the env, such as env.kwargs.size=9.", metavar="KEY=VALUE"),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -115,6 +123,13 @@ class RunFlags:
     init_from: Annotated[
         str | None, flag("init-from", "Start from this run's last weights, or a policy file.", "RUN")
     ] = None
+    data: Annotated[
+        str | None,
+        flag("data", "A Minari data set or an .npz: for bc and iql, or as demonstrations.", "DATA"),
+    ] = None
+    teacher: Annotated[
+        str | None, flag("teacher", "The run or the policy file that --algo distil learns from.", "RUN")
+    ] = None
     stop_at: Annotated[float | None, flag("stop-at", "Stop once the mean return reaches this.", "RETURN")] = (
         None
     )
@@ -123,7 +138,8 @@ class RunFlags:
     ] = None
 
     def settings(self) -> Settings:
-        keys = {name: getattr(self, name) for name in ("steps", "seed", "algo", "init_from", "stop_at")}
+        names = "steps", "seed", "algo", "init_from", "data", "teacher", "stop_at"
+        keys = {name: getattr(self, name) for name in names}
         return gather_settings(
             self.env, self.config, self.assignments or (), track=self.track or None, **keys
         )

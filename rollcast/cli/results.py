@@ -24,20 +24,11 @@ def evaluate(
     run: o.RunPath,
     lifetime: o.LifetimeFlags,
     episodes: Annotated[int | None, typer.Option(help="The run's eval.episodes unless set.", min=1)] = None,
-    seed: Annotated[
-        int | None, typer.Option(help="Chooses the episodes; the run's unless set.", min=0)
-    ] = None,
-    sample: Annotated[
-        bool, typer.Option("--sample", help="Sample actions instead of the likeliest.")
-    ] = False,
+    seed: o.EpisodesSeed = None,
+    sample: o.Sample = False,
     at: o.At = "last",
-    env: Annotated[str | None, typer.Option(help="Play another env with the same spaces.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", help="Another form of the env, such as env.kwargs.size=9.", metavar="KEY=VALUE"
-        ),
-    ] = None,
+    env: o.OtherEnv = None,
+    assignments: o.EnvForm = None,
     against: Annotated[
         str | None, typer.Option(help="In a game, who takes the other seats.", metavar="random|RUN")
     ] = None,

@@ -16,9 +16,11 @@ from rollcast.local_source import LocalSource
 from rollcast.placement import device_for
 from rollcast.results.evaluation import play_here
 from rollcast.results.watch import Evaluator
+from rollcast.run_settings import describe_run
 from rollcast.steering.callbacks import make_callbacks
 from rollcast_env_server.factory.exclusive import keeping_exclusive_envs
 from rollcast_learner.algorithms.thread_pool import thread_pool
+from rollcast_learner.data_source import source_for
 from rollcast_learner.loop import train
 from rollcast_learner.run import open_run, running
 from rollcast_policy.devices import choose_device
@@ -41,8 +43,9 @@ def run_here(settings: Settings, folder: RunFolder, options: TrainOptions, displ
         interrupting() as caught,
     ):
         device = choose_device(device_for(options.device, settings, folder))
-        source = LocalSource(folder, device, deadline_after(options.max_seconds))
-        stack.callback(source.close)
+        envs = LocalSource(folder, device, deadline_after(options.max_seconds))
+        stack.callback(envs.close)
+        source = source_for(settings, folder, envs, describe_run)
         callbacks = partial(make_callbacks, folder, evaluator.of, passed=options.callbacks)
         try:
             state, writer = open_run(settings, folder, source, device, options.changes, callbacks)

@@ -21,6 +21,7 @@ from rollcast.launch.options import (
 from rollcast.launch.signals import pausing_together
 from rollcast.placement import SMALL_WORK, Placement, find_placement
 from rollcast.run_settings import given_names
+from rollcast_config.offline import trains_offline
 from rollcast_config.reading import read_saved_settings
 from rollcast_config.resolve import with_exclusive_size
 from rollcast_config.settings import check_settings, merge
@@ -100,6 +101,8 @@ class Layout:
         elif simulates_on_gpu:
             spare_cores = 1
         self._most_env_servers = spare_cores if options.env_servers is None else options.env_servers
+        if trains_offline(self._settings, self._folder):
+            self._most_env_servers = replicas = 0
 
         learner_devices, replica_devices = self._place(gpus, replicas)
         self._start_learners(learner_devices, replicas)

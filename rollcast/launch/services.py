@@ -14,6 +14,7 @@ from typing import Any
 from setproctitle import getproctitle, setproctitle
 
 from rollcast.launch.signals import caught_signals, pausing_together
+from rollcast.run_settings import describe_run
 from rollcast.steering.callbacks import ask_parent, await_evaluation, make_callbacks
 from rollcast_learner.options import LearnerOptions
 from rollcast_proto.errors import UsageError
@@ -42,7 +43,8 @@ def run_learner(service: ServiceOptions, options: LearnerOptions, parent_has_cal
 
     evaluation_of = partial(await_evaluation, options.folder)
     caller = ask_parent if parent_has_callbacks else None
-    return serve(service, options, partial(make_callbacks, options.folder, evaluation_of, caller=caller))
+    callbacks = partial(make_callbacks, options.folder, evaluation_of, caller=caller)
+    return serve(service, options, callbacks, describe_run)
 
 
 def run_follower(service: ServiceOptions, place: Place, device: str) -> int:

@@ -7,7 +7,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -116,14 +116,8 @@ class Match:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A child that is spawned reads the policy's file for itself."""
-        return _loaded_match, (
-            type(self),
-            self.agent.saved.path.absolute(),
-            self.seed,
-            self.sample,
-            self.settings,
-            self.video,
-        )
+        rest = [getattr(self, own.name) for own in fields(self)[1:]]
+        return _loaded_match, (type(self), self.agent.saved.path.absolute(), *rest)
 
     @cached_property
     def config(self) -> Config:
@@ -175,8 +169,8 @@ class Match:
         )
 
 
-def _loaded_match(kind: type[Match], path: Path, *fields: Any) -> Match:
-    return kind(load(path), *fields)
+def _loaded_match(kind: type[Match], path: Path, *rest: Any) -> Match:
+    return kind(load(path), *rest)
 
 
 def play_guarded(match: Match, episodes: int) -> Scores:
@@ -295,15 +289,26 @@ def evaluate(
     trust: bool = False,
 ) -> Scores:
     """Play a trained policy, as `rollcast eval` does. `config` may set keys of `env`, `eval` and `atari`."""
-    settings = check_settings(with_names(merge(config or {}, {} if env is None else {"env": {"id": env}})))
+    settings = settings_for(env, config)
     if against is not None:
         settings = merge(settings, {"eval": {"against": os.fspath(against)}})
-    remember(settings)
     recording = None if video is None else Path(video).absolute()
     with trusting(trust):
         agent = load(run, at)
         match = Match(agent, agent.config.seed if seed is None else seed, sample, settings, recording)
-        scores = play_guarded(match, episodes or match.config.eval.episodes)
+        return play_episodes(match, episodes or match.config.eval.episodes)
+
+
+def settings_for(env: str | Callable[..., Any] | None, config: Mapping[str, Any] | None) -> Settings:
+    """Those of a `Match`, which the user has named."""
+    settings = check_settings(with_names(merge(config or {}, {} if env is None else {"env": {"id": env}})))
+    remember(settings)
+    return settings
+
+
+def play_episodes(match: Match, episodes: int) -> Scores:
+    """`play_guarded`, which tells the user of any faults."""
+    scores = play_guarded(match, episodes)
     if not scores.returns:
         raise RollcastError(f"the env failed in every episode:\n{scores.faults[-1]}")
     if scores.faults:
@@ -318,10 +323,17 @@ def _own_spaces(spec: EnvSpec) -> Any:
     return spec.agents, [([p for p in view.observation if not p.central], view.action) for view in spec.views]
 
 
+def _shapes(spec: EnvSpec) -> Any:
+    return [
+        (part.path, part.wire_shape, part.sizes, part.starts) for part in (*spec.observation, *spec.action)
+    ]
+
+
 def _require_same_spaces(agent: Agent, config: Config) -> None:
     with contextlib.closing(build_env(config.env, config.atari)) as env:
         spec = describe(env, first_reset(env)[1])
-    if _own_spaces(spec) != _own_spaces(agent.spec):
+    compared = _own_spaces if agent.config.env.id else _shapes  # a data set does not know the env's bounds
+    if compared(spec) != compared(agent.spec):
         raise UsageError(
             f"{config.env.id}, as it is evaluated, has {spec}, but the policy was trained on {agent.spec}. "
             "Choose an env and wrappers with the same spaces."

@@ -12,8 +12,10 @@ import torch
 
 from rollcast.local_source import LocalSource
 from rollcast.placement import device_for
+from rollcast.run_settings import describe_run
 from rollcast_config.changes import LOG_NAME, STOP, write_changes
 from rollcast_config.settings import merge, validate
+from rollcast_learner.data_source import source_for
 from rollcast_learner.evidence import read_digests
 from rollcast_learner.loop import train
 from rollcast_learner.run import open_run
@@ -86,8 +88,11 @@ def _repeat(
     log.info("training again", first_update=first + 1, last_update=last)
     recorded = read_digests(folder / DIGESTS)
     difference = None
-    with contextlib.closing(LocalSource(scratch, device)) as source:
-        state, writer = open_run(_prepare(folder, start, end, scratch), scratch, source, device)
+    settings = _prepare(folder, start, end, scratch)
+    with contextlib.closing(LocalSource(scratch, device)) as envs:
+        source = source_for(settings, scratch, envs, describe_run)
+        state, writer = open_run(settings, scratch, source, device)
+        end.state.provenance.require_data(state.data_sha256, state.config.data)
         source.start(state)
         for _ in train(state, source, writer):
             if state.version in recorded:
@@ -96,7 +101,7 @@ def _repeat(
                 break
             # A run promises to repeat through crashes too, so halfway the envs are lost and replayed.
             if state.version == (first + last) // 2 and all(source.points):
-                source.rebuild_groups()
+                envs.rebuild_groups()
     verdict.checked.append((first, last))
     if difference or not _same_weights(state, end):
         verdict.agree = False

@@ -28,7 +28,7 @@ def critics():
 
 def test_the_shifts_gradient_matches_finite_differences(critics):
     def bound(mean):
-        first, second = critics(mean.tanh())
+        first, second = critics(mean)
         return (first + second) / 2 + 4.66 * (first - second).abs() / 2
 
     mean = torch.randn(6, 3).double()

@@ -15,6 +15,14 @@ _MASKED = -1e30  # finite, so that 0 × it is 0 in the entropy
 _ALLOWED_OVERSHOOT = 0.1
 _LEAST_CHANCE = 0.002  # shared among an element's options
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_LEAST_DEVIATION = 0.1  # of a clone, which would otherwise leave nothing to explore with
+
+
+def squared_misses(means: Tensor, targets: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
+    """[B, A]. Actions are clipped, so a mean past the bound at which its target lies has not missed it."""
+    above = (means - targets).relu() * (targets < high)
+    below = (targets - means).relu() * (targets > low)
+    return above * above + below * below
 
 
 class ActionDistribution(nn.Module):
@@ -65,6 +73,22 @@ class ActionDistribution(nn.Module):
             chosen = log_p.gather(0, actions[:, self._means :].T.long().unsqueeze(0))
             terms.append((chosen.sum((0, 1)), -(log_p.exp() * log_p).sum((0, 1))))
         return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
+
+    def imitation_errors(self, heads: Tensor, masks: Tensor | None, actions: Tensor) -> Tensor:
+        """[B]: the negative log-likelihood of `actions`, up to a constant, as if a Box's had some noise."""
+        terms = []
+        if self.log_std is not None:
+            unit = (actions[:, : self._means] - self.centre) / self.reach
+            margin = _ALLOWED_OVERSHOOT + 1e-5
+            misses = squared_misses(
+                heads[:, : self._means], unit, self.lowest + margin, self.highest - margin
+            )
+            spread = (misses + _LEAST_DEVIATION**2) * torch.exp(-2 * self.log_std)
+            terms.append((0.5 * spread + self.log_std).sum(1))
+        if self._grid.size:
+            log_p = self._log_probabilities(heads, masks)
+            terms.append(-log_p.gather(0, actions[:, self._means :].T.long().unsqueeze(0)).sum((0, 1)))
+        return terms[0] if len(terms) == 1 else terms[0] + terms[1]
 
     def saturation(self, heads: Tensor, masks: Tensor | None) -> Tensor:
         """[B]: how far the heads are past where sampling could still find another action, squared.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollcast_policy.networks.layers import Dense
 from rollcast_policy.networks.normaliser import LOST, Normaliser
 from rollcast_policy.networks.recurrent import History
 from rollcast_proto.config import Config
@@ -78,7 +79,7 @@ class Inputs(nn.Module):
                 self.parts.append(_OneHot(part.sizes * frames))
                 shape = (sum(part.sizes) * frames,)
             elif part.kind == "vector" and config.policy.normalize_obs:
-                self.parts.append(Normaliser(shape, config.policy.robust_scaling))
+                self.parts.append(Normaliser(shape, config.policy.robust_scaling, config.policy.clip_obs))
             else:
                 self.parts.append(_Float())
             self.shapes.append(shape)
@@ -105,31 +106,34 @@ class Inputs(nn.Module):
 class _Convolutions(nn.Module):
     """The Nature CNN (Mnih et al. 2015), or three small layers for images that it would shrink away."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], features: int) -> None:
+        """`features` is `policy.picture_features`."""
         super().__init__()
         channels, height, width = shape
-        large = min(height, width) >= 64
+        large = min(height, width) >= (36 if features else 64)
         self.layers = nn.ModuleList()
         for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(32, 3, 2)] * 3:
             self.layers.append(nn.Conv2d(channels, outputs, kernel, stride))
             channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.width = channels * height * width
+        self.dense = Dense(channels * height * width, features, "relu") if features else None
+        self.width = features or channels * height * width
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
             x = layer(x).relu_()
-        return x.permute(0, 2, 3, 1).flatten(1)
+        x = x.permute(0, 2, 3, 1).flatten(1)
+        return x if self.dense is None else cast(Tensor, self.dense(x))
 
 
 class _FloatConvolutions(_Convolutions):
     """For a Box that is an image by its shape alone. It comes standardised, in the env's own layout."""
 
-    def __init__(self, part: Part, frames: int) -> None:
+    def __init__(self, part: Part, frames: int, features: int) -> None:
         layout = image_layout(part.shape)
         assert part.image_shape and layout
         channels, height, width = part.image_shape
-        super().__init__((frames * channels, height, width))
+        super().__init__((frames * channels, height, width), features)
         self._stack = (frames, *part.shape)
         self._channels_last = layout[2]
         self._shape = (frames * channels, height, width)
@@ -155,8 +159,12 @@ class Encoder(nn.Module):
             part, shape = parts[place], shapes[place]
             encode: nn.Module = nn.Flatten()
             if config.policy.convolves(part):
-                frames = config.env.frame_stack
-                encode = _Convolutions(shape) if part.kind == "image" else _FloatConvolutions(part, frames)
+                frames, features = config.env.frame_stack, config.policy.picture_features
+                encode = (
+                    _Convolutions(shape, features)
+                    if part.kind == "image"
+                    else _FloatConvolutions(part, frames, features)
+                )
             self.parts.append(encode)
             self.width += encode.width if isinstance(encode, _Convolutions) else math.prod(shape)
         self._already_flat = len(seen) == len(shapes[seen[0]]) == 1

@@ -151,17 +151,22 @@ class Normaliser(nn.Module):
     deviation: Tensor
     runs_away: Tensor | None  # 1 or 0 for each element
 
-    def __init__(self, shape: tuple[int, ...], robust: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...], robust: bool = False, clip: float = CLIP) -> None:
         """A `robust` one compresses where the other clips."""
         super().__init__()
         self._robust = robust
+        self._clip = clip
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("deviation", torch.ones(shape))
         self.register_buffer("runs_away", torch.zeros(shape) if robust else None)
 
     def forward(self, x: Tensor) -> Tensor:
         standard = (x - self.mean).div_(self.deviation)
-        return compress(standard.clamp_(-1e30, 1e30)) if self._robust else standard.clamp_(-CLIP, CLIP)
+        return (
+            compress(standard.clamp_(-1e30, 1e30))
+            if self._robust
+            else standard.clamp_(-self._clip, self._clip)
+        )
 
     def new_moments(self, frames: int) -> Moments:
         """For one of the `frames` in a stack."""

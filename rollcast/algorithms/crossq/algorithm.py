@@ -64,7 +64,7 @@ class CrossQ(SoftActorCritic):
             for twin in twins:
                 twin.normalise_weights()
             self.train_actor(batch)
-        self.move_towards(self.targets, self.policy.critics, crossq.tau)
+        self.move_targets()
 
     def both_values(self, batch: Batch, reached: list[Tensor], next_actions: Tensor) -> list[Tensor]:
         """It also hands back the moments that the critics have measured."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rollcast.algorithms.sac.policy import SoftActor
 from rollcast_policy.networks.layers import ACTIVATIONS, Dense
 from rollcast_policy.policy import Policy
+from rollcast_proto.config import Activation
 
 EPSILON = 1e-5
 
@@ -20,8 +21,9 @@ class BatchNormCritic(nn.Module):
 
     def __init__(self, policy: Policy, inputs: int) -> None:
         super().__init__()
-        self._widths = widths = policy.config.policy.hidden
-        self._activation = policy.config.policy.activation or "relu"
+        settings = policy.config.policy
+        self._widths = widths = settings.critic_hidden or settings.hidden
+        self._activation: Activation = "relu" if settings.critic_hidden else settings.activation or "relu"
         self.layers = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairwise([inputs, *widths]))
         self.gains = nn.ParameterList(torch.ones(width) for width in widths)
         self.shifts = nn.ParameterList(torch.zeros(width) for width in widths)

@@ -13,6 +13,7 @@ from rollcast.algorithms.dqn.policy import QPolicy, best_allowed
 from rollcast.algorithms.dqn.settings import DqnSettings
 
 GATHERED_BYTES = 1 << 19
+IMITATION_MARGIN = 0.8
 
 
 def q_target(
@@ -54,6 +55,14 @@ class DQN(rollcast.OffPolicy):
         "goals": {"dqn": {"gamma": 0.9}},
         "memory": {"dqn": {"updates_per_step": 0.25}},
         "own_network": {"policy": {"normalize_obs": False}},
+        "fine_tuning": {
+            "dqn": {
+                "prior": True,
+                "epsilon": {"start": 0.1, "end": 0.02, "fraction": 0.5},
+                "critic_warmup": 8000,
+                "anchor": {"start": 3.0, "end": 0.0},
+            }
+        },
     }
     columns = ("q_loss", "mean_q", "epsilon", "lr")
     network_keys = ("dqn.dueling",)
@@ -75,12 +84,26 @@ class DQN(rollcast.OffPolicy):
                 f"{config.algo} acts with its critic, so it cannot hide policy.critic_only from the actor. "
                 "Set that to [], or use --algo ppo."
             )
+        if config.dqn.prior and not config.init_from:
+            raise rollcast.UsageError("dqn.prior keeps the actor from --init-from. Give one, or unset it.")
         super().check(config, spec)
 
     def setup(self) -> None:
         super().setup()
         self.target = copy.deepcopy(self.policy.q).requires_grad_(False)
         self.optimiser = rollcast.Optimiser(self.policy, adopts=True)
+        if self.config.dqn.prior:
+            self.error_size = torch.zeros(())
+        if self.dataset is not None:
+            self.imitation_optimiser = rollcast.Optimiser(self.policy.q)
+
+    def handover(self) -> dict[str, float]:
+        """After a prior, the next run goes on with the same one, which must not act alone again."""
+        dqn = self.config.dqn
+        settings = {"ppo.start_entropy": 0.25}
+        if dqn.prior and self.buffer.written >= dqn.critic_warmup:
+            settings |= {"dqn.critic_warmup": 0, "dqn.anchor.start": dqn.anchor, "dqn.anchor.end": 0.0}
+        return settings
 
     def update(self, horizon: rollcast.Horizon) -> None:
         super().update(horizon)
@@ -103,6 +126,25 @@ class DQN(rollcast.OffPolicy):
         self.gradient_step(self.optimiser, self.loss, batch, dqn.lr, dqn.max_grad_norm, self.evaluate)
         if self.batches_trained % dqn.target_every == 0:
             self.move_towards(self.target, self.policy.q, 1.0)
+        if dqn.prior and (errors := self.handed_back("errors")) is not None:
+            self.error_size.lerp_(errors.abs().mean(), 0.01)
+            if self.buffer.written >= dqn.critic_warmup:
+                self.policy.preference.copy_(dqn.anchor * self.error_size)
+
+    def imitate(self, batch: rollcast.Batch) -> None:
+        self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, self.config.dqn.lr)
+
+    @rollcast.compiled
+    def imitation_loss(self, batch: rollcast.Batch) -> Tensor:
+        """A demonstrated action should lead all others by a margin, as in Hester et al. 2018."""
+        q_values = self.policy.q(self.policy.inputs(batch.observations))
+        shown = batch.actions.long()
+        others = torch.arange(q_values.shape[1], device=q_values.device) != shown
+        rivals = q_values + IMITATION_MARGIN * others
+        best = rivals.gather(1, best_allowed(rivals, batch.masks))
+        loss: Tensor = (best - q_values.gather(1, shown)).mean()
+        self.log("imitation_loss", loss)
+        return loss
 
     @rollcast.compiled
     def evaluate(self, batch: rollcast.Batch) -> None:
@@ -112,6 +154,7 @@ class DQN(rollcast.OffPolicy):
             reached = self.policy.inputs(batch.next_observations)
             target_q = self.target(reached)
             choosing_q = network(reached) if self.config.dqn.double else target_q
+            choosing_q = self.policy.preferring(choosing_q, reached, batch.next_masks)
             rewards = batch.rewards / self.policy.reward_unit
             batch.targets = q_target(rewards, batch.discounts, choosing_q, target_q, batch.next_masks)
         seen = self.policy.inputs(batch.observations)

@@ -1,13 +1,16 @@
 """DQN's policy: a value for each action, and ε-greedy choices among those that the mask allows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import rollcast
+
+ALWAYS = 1e20
+"""A preference that no difference of values outweighs."""
 
 
 def best_allowed(scores: Tensor, masks: Tensor | None) -> Tensor:
@@ -20,7 +23,7 @@ class QNetwork(nn.Module):
         super().__init__()
         self._dueling = policy.config.dqn.dueling
         self.encoder = policy.make_encoder(remembers=True)
-        layers = policy.make_layers(self.encoder.width, policy.spec.choices[0] + self._dueling)
+        layers = policy.make_layers(self.encoder.width, policy.spec.choices[0] + self._dueling, critic=True)
         self.hidden = layers[:-1]
         self.head = layers[-1]
 
@@ -44,18 +47,49 @@ class QNetwork(nn.Module):
 class QPolicy(rollcast.Policy):
     reward_unit: Tensor
     """What the network counts rewards in."""
+    preference: Tensor
+    """With `dqn.prior`, what is added to the value of the action that it would take."""
 
     def __init__(self, config: rollcast.Config, spec: rollcast.EnvSpec) -> None:
         super().__init__(config, spec)
         self.q = QNetwork(self)
         self.register_buffer("reward_unit", torch.ones(1), persistent=config.policy.robust_scaling)
         self.noise_width = 1 + spec.choices[0]
+        self.prior = None
+        if config.dqn.prior:
+            encoder = self.make_encoder(remembers=True)
+            layers = self.make_layers(encoder.width, spec.choices[0])
+            self.prior = nn.Sequential(encoder, layers).requires_grad_(False)
+            self.register_buffer("preference", torch.full((1,), ALWAYS))
+
+    def preferring(self, q_values: Tensor, inputs: Sequence[Tensor], masks: Tensor | None) -> Tensor:
+        """The scores [B, A] by which actions are chosen."""
+        if self.prior is None:
+            return q_values
+        options = torch.arange(q_values.shape[1], device=q_values.device)
+        return q_values + self.preference * (options == best_allowed(self.prior(inputs), masks))
+
+    def actor_parts(self) -> rollcast.Actor | None:
+        """A dueling head's last rows, the advantages, rank the actions alone."""
+        if self.prior is not None:
+            return None
+        head, options = self.q.head, self.spec.choices[0]
+        modules = {"encoder": self.q.encoder, "hidden": self.q.hidden}
+        return rollcast.Actor(modules, head.weight.detach()[-options:], head.bias.detach()[-options:])
+
+    def parts_to_fill(self) -> rollcast.Actor | None:
+        if self.prior is None:
+            return self.actor_parts()
+        encoder, layers = cast(Any, self.prior)
+        return rollcast.Actor({"encoder": encoder, "hidden": layers[:-1]}, layers[-1].weight, layers[-1].bias)
 
     def greedy(
         self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None
     ) -> rollcast.Decision:
         inputs, state = self.look(observations, state)
-        return rollcast.Decision(best_allowed(self.q(inputs), masks), state=state)
+        return rollcast.Decision(
+            best_allowed(self.preferring(self.q(inputs), inputs, masks), masks), state=state
+        )
 
     def sample(
         self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None, noise: Tensor
@@ -63,7 +97,7 @@ class QPolicy(rollcast.Policy):
         """The first column of `noise` decides whether the others take the place of the Q-values."""
         explores = noise[:, :1] < self.config.dqn.epsilon
         inputs, state = self.look(observations, state)
-        scores = torch.where(explores, noise[:, 1:], self.q(inputs))
+        scores = torch.where(explores, noise[:, 1:], self.preferring(self.q(inputs), inputs, masks))
         return rollcast.Decision(best_allowed(scores, masks), state=state)
 
     def draw_noise(self, random: np.random.Generator, noise: np.ndarray[Any, Any]) -> None:

@@ -20,3 +20,10 @@ class DqnSettings(rollcast.OffPolicySettings):
     )
     dueling: bool = Field(True, description="Learn a state's value and each action's advantage apart.")
     max_grad_norm: float = Field(10.0, gt=0, description="The gradient is scaled down to this norm.")
+    prior: bool = Field(
+        False, description="Keep the actor from `--init-from` beside the Q-network, to prefer its actions."
+    )
+    critic_warmup: int = Field(0, ge=0, description="With `prior`, the first steps, in which it acts alone.")
+    anchor: float = Field(
+        0.0, ge=0, description="By how many mean errors another action's value must then beat its action's."
+    )

@@ -9,14 +9,14 @@ from rollcast.algorithms.sac.policy import SoftActor
 from rollcast_policy.policy import Decision, Observations
 
 Critics = Callable[[Tensor], Sequence[Tensor]]
-"""Both critics' values [B] of squashed actions [B, A]."""
+"""Both critics' values [B] of actions [B, A] that are still to be bounded."""
 
 
 def upper_bound_gradient(mean: Tensor, critics: Critics, beta: float) -> Tensor:
-    """∂Q_UB/∂μ [B, A] through the tanh, where Q_UB = (Q₁ + Q₂)/2 + β·|Q₁ − Q₂|/2."""
+    """∂Q_UB/∂μ [B, A], where Q_UB = (Q₁ + Q₂)/2 + β·|Q₁ − Q₂|/2."""
     with torch.enable_grad():
         mean = mean.detach().requires_grad_()
-        first, second = critics(mean.tanh())
+        first, second = critics(mean)
         bound = (first + second) / 2 + beta * (first - second).abs() / 2
         return torch.autograd.grad(bound.sum(), mean)[0]
 
@@ -38,5 +38,7 @@ class OptimisticActor(SoftActor):
         inputs, state = self.look(observations, state)
         mean, log_std = self.gaussian(inputs)
         deviation = log_std.exp()
-        shifted = optimistic_mean(mean, deviation, lambda a: self.critics(inputs, a), oac.beta_ub, oac.delta)
-        return Decision(self.from_unit((shifted + deviation * noise).tanh()), state=state)
+        shifted = optimistic_mean(
+            mean, deviation, lambda raw: self.critics(inputs, self.bounded(raw)), oac.beta_ub, oac.delta
+        )
+        return Decision(self.from_unit(self.bounded(shifted + deviation * noise)), state=state)

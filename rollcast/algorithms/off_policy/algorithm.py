@@ -36,6 +36,7 @@ class OffPolicy(Algorithm):
         "goals": {"off_policy": {"hindsight": 0.8, "n_step": 1}},
         "robot": {"env": {"count": 64}},
         "machine": {"rollout": {"horizon": 256}},
+        "fine_tuning": {"policy": {"critic_hidden": [128, 128]}},
     }
 
     @classmethod
@@ -60,7 +61,8 @@ class OffPolicy(Algorithm):
 
     @classmethod
     def warmup_steps(cls, config: Config) -> int:
-        return int(cls._replay_settings(config).warmup_steps)
+        """A policy that has been trained fills the buffer itself."""
+        return 0 if config.init_from else int(cls._replay_settings(config).warmup_steps)
 
     def setup(self) -> None:
         super().setup()
@@ -80,7 +82,9 @@ class OffPolicy(Algorithm):
             if settings.hindsight:
                 self.buffer.hindsight.rules  # noqa: B018  (an env that does not fit is refused at once)
         scales = config.policy.robust_scaling and hasattr(policy, "reward_unit")
-        self._reward_size = RewardSize(policy) if scales else None
+        self._reward_size = RewardSize(policy, self.dataset) if scales else None
+        if self.dataset is not None:
+            self.dataset.sequence = self.buffer.sequence
         self.batches_trained = 0
 
     def update(self, horizon: Horizon) -> None:
@@ -97,6 +101,10 @@ class OffPolicy(Algorithm):
                 self.batches_trained += 1
                 self.train(batch)
                 self._tell_sampler(batch)
+                if self.dataset is not None and self.random.random() < settings.demonstrations:
+                    shown = self.dataset.sample(self.random, settings.batch, settings.gamma, settings.n_step)
+                    self.train(shown)
+                    self.imitate(shown)
 
     def batches(self, count: int) -> Iterator[Batch]:
         """Those that one update trains on."""
@@ -108,6 +116,9 @@ class OffPolicy(Algorithm):
     def train(self, batch: Batch) -> None:
         """Take the gradient steps for one batch, which is as `ReplayBuffer.batch` describes it."""
 
+    def imitate(self, batch: Batch) -> None:
+        """Learn the actions of a batch of demonstrations, which `train` has just had."""
+
     def _add_to_buffer(self, horizon: Horizon) -> None:
         settings, buffer = self._replay_settings(self.config), self.buffer
         if isinstance(buffer.sampler, PrioritySampler):
@@ -118,9 +129,13 @@ class OffPolicy(Algorithm):
             buffer.hindsight.watch(horizon)
         if self._reward_size is not None:
             self._reward_size.add(horizon, self.policy)
-        buffer.add(
-            horizon, self._memory_states(horizon) if buffer.sequence else None, **self.batch_columns(horizon)
-        )
+        columns = self.batch_columns(horizon)
+        if columns and self.dataset is not None and settings.demonstrations:
+            raise UsageError(
+                f"the batches of --data lack your columns ({', '.join(columns)}). Set "
+                f"{replay_table(type(self))}.demonstrations=0, and draw from self.dataset yourself."
+            )
+        buffer.add(horizon, self._memory_states(horizon) if buffer.sequence else None, **columns)
 
     @torch.no_grad()
     def _memory_states(self, horizon: Horizon) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.algorithms.ppo.cloning import Lessons, cloning_errors
 from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast.algorithms.ppo.scaling import (
@@ -40,6 +41,10 @@ KL_MARGIN = 1.5
 MOST_GATHERED = 1 << 20
 MANY_ENVS_MINIBATCHES = 16
 MANY_ENVS_EPOCHS = 5
+LEAST_WARMUP = 4  # updates
+MOST_DOUBLINGS = 12
+WARMUP_FACTOR = 10
+"""A critic that trains alone takes so much longer steps than a good actor could bear."""
 
 
 def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -69,6 +74,7 @@ class PPO(Algorithm):
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
         "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
         "pictures_on_gpu": {"env": {"count": 64}},
+        "fine_tuning": {"ppo": {"lr": 3e-4, "target_kl": 0.01, "critic_warmup": 8000}},
     }
     columns = (
         "policy_loss",
@@ -81,6 +87,7 @@ class PPO(Algorithm):
     )
     headline = ("entropy", "approx_kl", "explained_variance")
     trains_games = True
+    needs_rewards = False
     policy: ActorCritic
 
     @classmethod
@@ -95,7 +102,11 @@ class PPO(Algorithm):
             epochs = min(epochs, MANY_ENVS_EPOCHS)
         if config.policy.recurrent != "none":
             minibatch = max(minibatch, config.rollout.horizon)
-        return {"ppo": {"minibatch": minibatch, "epochs": epochs}}
+        warmup = config.ppo.critic_warmup and max(
+            config.ppo.critic_warmup, LEAST_WARMUP * config.horizon_steps
+        )
+        warmup = min(warmup, config.steps // 4)
+        return {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
@@ -118,6 +129,11 @@ class PPO(Algorithm):
     def setup(self) -> None:
         super().setup()
         self.optimiser = Optimiser(self.policy, epsilon=1e-5, adopts=True)
+        if self.config.ppo.critic_warmup:
+            self.warmup_optimiser = Optimiser(*self.policy.critics_own(), epsilon=1e-5)
+        if self.dataset is not None:
+            self.imitation_optimiser = Optimiser(*self.policy.actors_own())
+            self.lessons = Lessons()
         if isinstance(self.policy.critic, ValueHead):
             self.return_scaler = ReturnScaler()
         else:
@@ -162,11 +178,16 @@ class PPO(Algorithm):
             return returns
 
         targets = estimate(values, first=True)
+        warming = horizon.number * self.config.horizon_steps < ppo.critic_warmup
         for epoch in range(ppo.epochs):
             if epoch and ppo.recompute_every and epoch % ppo.recompute_every == 0:
                 estimate(data.values(self.for_each_slice))
-            if not self._train_epoch(data, lr):
+            if not self._train_epoch(data, lr, warming):
                 break
+        if warming and not horizon.number and ppo.start_entropy < 1 and self.spec.choices:
+            self._sharpen(data)
+        if not warming:
+            self._imitate()
         if ppo.target_kl is not None:
             self.log("epochs", epoch + 1)
         spread = float(targets[horizon.valid].var())
@@ -222,14 +243,47 @@ class PPO(Algorithm):
         self.log("clip_fraction", (change.abs() > ppo.clip).float().mean())
         return loss
 
-    def _train_epoch(self, data: Minibatches, lr: float) -> bool:
+    @compiled
+    def imitation_loss(self, batch: Batch) -> Tensor:
+        """For a batch of demonstrations."""
+        loss = cloning_errors(self.policy, batch, batch.actions).mean()
+        self.log("imitation_loss", loss)
+        return loss
+
+    def _imitate(self) -> None:
+        """In steps of their own, so that no weight has to be found for them beside PPO's loss."""
+        ppo = self.config.ppo
+        if self.dataset is None or not ppo.imitation_lr:
+            return
+        for _ in range(ppo.epochs * self.config.horizon_steps // ppo.minibatch):
+            batch = self.lessons.draw(self.dataset, self.policy, self.random, ppo.minibatch)
+            self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, ppo.imitation_lr)
+
+    @torch.no_grad()
+    def _sharpen(self, data: Minibatches) -> None:
+        """Q-values differ so little that, as logits, they would play at random."""
+        batch = next(data.epoch(self.random)).slices(1)[0].to(self.device)
+        evaluate(self.policy, batch)
+
+        def entropy(factor: float) -> Tensor:
+            return self.policy.distribution.evaluate(factor * batch.heads, batch.masks, batch.actions)[
+                1
+            ].mean()
+
+        most = self.config.ppo.start_entropy * entropy(0)
+        factor = next((2**n for n in range(MOST_DOUBLINGS) if entropy(2**n) <= most), 2**MOST_DOUBLINGS)
+        self.policy.actor.weight *= factor
+        self.policy.actor.bias *= factor
+
+    def _train_epoch(self, data: Minibatches, lr: float, warming: bool) -> bool:
         """Gives False if `target_kl` has cut it short."""
         ppo = self.config.ppo
+        optimiser, lr = (self.warmup_optimiser, WARMUP_FACTOR * lr) if warming else (self.optimiser, lr)
         # Between two steps the caches are cold, so a whole epoch is gathered at once where that is small.
         floats = self.config.horizon_steps * sum(part.size for part in self.spec.observation)
         gathers_ahead = floats * self.config.env.frame_stack <= MOST_GATHERED
         for minibatch in list(data.epoch(self.random)) if gathers_ahead else data.epoch(self.random):
-            self.gradient_step(self.optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
+            self.gradient_step(optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
             if ppo.target_kl is not None and self.latest("approx_kl") > KL_MARGIN * ppo.target_kl:
                 return False
         return True

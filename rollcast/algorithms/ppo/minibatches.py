@@ -52,11 +52,18 @@ def standardise(advantages: Array) -> Array:
 class Minibatches:
     """Only valid steps are ever in a minibatch."""
 
-    def __init__(self, config: Config, horizon: Horizon, policy: ActorCritic, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: Config,
+        horizon: Horizon,
+        policy: ActorCritic,
+        device: torch.device,
+        size: int | None = None,
+    ) -> None:
         self._horizon = horizon
         self._policy = policy
         self._device = device
-        self._size = config.ppo.minibatch
+        self._size = size or config.ppo.minibatch
         # Frames are the bulk of a horizon, so they go to a GPU once. On a CPU, NumPy gathers them quicker.
         self._frames = [
             frames if device.type == "cpu" else to_tensor(frames, device) for frames in horizon.frames

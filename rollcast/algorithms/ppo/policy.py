@@ -11,7 +11,7 @@ from rollcast_policy.networks.distributions import ActionDistribution
 from rollcast_policy.networks.factory import UserEncoder
 from rollcast_policy.networks.layers import Dense, hidden_layers
 from rollcast_policy.networks.recurrent import Pieces, Recurrent
-from rollcast_policy.policy import Decision, Observations, Policy
+from rollcast_policy.policy import Actor, Decision, Observations, Policy
 from rollcast_proto.config import Activation, Config
 from rollcast_proto.spaces import EnvSpec
 
@@ -22,6 +22,9 @@ class Trunk(nn.Module):
     def __init__(self, policy: Policy, critic: bool) -> None:
         super().__init__()
         config = policy.config
+        if critic and config.policy.critic_hidden:
+            own = config.policy.model_copy(update={"hidden": config.policy.critic_hidden})
+            config = config.model_copy(update={"policy": own})
         self.encoder = policy.make_encoder(critic)
         widths = [self.encoder.width, *config.policy.hidden]
         # tanh would saturate. ReLU fits values best, but can leave an actor's options without a gradient.
@@ -54,7 +57,7 @@ class ActorCritic(Policy):
         self.trunks = nn.ModuleList(self._trunks)
         self.distribution = ActionDistribution(spec, config.policy.initial_std, config.policy.scale_actions)
         self.actor = Dense(self._trunks[0].width, self.distribution.width, gain=0.01)
-        width = self._trunks[0].width
+        width = self._trunks[-1].width
         self.critic = ValueHead(width) if config.policy.robust_scaling else Dense(width, 1, gain=1.0)
         self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)
 
@@ -87,8 +90,12 @@ class ActorCritic(Policy):
         return self.distribution.evaluate(heads, masks, actions)[0]
 
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
+        return self.values_of(self.critic_output(observations, state))
+
+    def critic_output(self, observations: Observations, state: Tensor | None) -> Tensor:
         features, _ = self._trunks[-1](self.inputs(observations), self._split(state)[-1])
-        return self.values_of(self.critic(features).squeeze(1))
+        output: Tensor = self.critic(features).squeeze(1)
+        return output
 
     def values_of(self, outputs: Tensor) -> Tensor:
         """What the critic's outputs [B] stand for, in the units of the rewards that it is trained on."""
@@ -105,13 +112,38 @@ class ActorCritic(Policy):
         inputs = self.inputs(observations)
         states = zip(self._trunks, self._split(state), strict=True)
         features = [trunk.unroll(inputs, own, pieces) for trunk, own in states]
-        return self.actor(features[0]), self.critic(features[-1]).squeeze(1), features[0]
+        return self._heads(features[0]), self.critic(features[-1]).squeeze(1), features[0]
+
+    def unroll_actor(self, observations: Observations, state: Tensor | None, pieces: Pieces | None) -> Tensor:
+        """The heads of `unroll` alone."""
+        return self._heads(self._trunks[0].unroll(self.inputs(observations), self._split(state)[0], pieces))
+
+    def actors_own(self) -> list[nn.Module]:
+        return [self._trunks[0], self.actor, self.distribution]
+
+    def critics_own(self) -> list[nn.Module]:
+        """The modules that no action depends on."""
+        return [*self._trunks[1:], self.critic]
+
+    def actor_parts(self) -> Actor:
+        trunk, distribution = self._trunks[0], self.distribution
+        modules: dict[str, nn.Module] = {"encoder": trunk.encoder, "hidden": trunk.hidden}
+        modules |= {"memory": trunk.memory} if trunk.memory else {}
+        span = (distribution.centre, distribution.reach) if self.spec.continuous else None
+        squashed = bool(self.config.policy.squash)
+        return Actor(modules, self.actor.weight, self.actor.bias, squashed, span, distribution.log_std)
+
+    def _heads(self, features: Tensor) -> Tensor:
+        heads: Tensor = self.actor(features)
+        if not self.config.policy.squash:
+            return heads
+        return torch.cat([heads[:, : self.spec.continuous].tanh(), heads[:, self.spec.continuous :]], 1)
 
     def _step(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs = self.inputs(observations)
         outputs = [trunk(inputs, s) for trunk, s in zip(self._trunks, self._split(state), strict=True)]
         after = None if state is None else torch.cat([next_state for _, next_state in outputs], 1)
-        return self.actor(outputs[0][0]), self.critic(outputs[-1][0]), after
+        return self._heads(outputs[0][0]), self.critic(outputs[-1][0]), after
 
     def _split(self, state: Tensor | None) -> list[Tensor | None]:
         return [None] * len(self._trunks) if state is None else [*state.chunk(len(self._trunks), 1)]

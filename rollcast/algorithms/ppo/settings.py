@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from rollcast_config.algorithms import AlgorithmSettings
+from rollcast_config.algorithms import AlgorithmSettings, Linear
 
 
 class PpoSettings(AlgorithmSettings):
@@ -42,4 +42,17 @@ class PpoSettings(AlgorithmSettings):
     value_target: Literal["gae", "return"] = Field(
         "gae",
         description="`gae`: advantage plus value. `return`: the discounted return, bootstrapped at the end.",
+    )
+    critic_warmup: int = Field(0, ge=0, description="The first steps, in which the critic trains alone.")
+    start_entropy: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="With `critic_warmup`, the first logits are doubled until the entropy is at most this "
+        "share of a uniform choice's.",
+    )
+    imitation_lr: float = Field(
+        Linear(1e-3, 0.0, fraction=0.5),
+        ge=0,
+        description="With `data`, the learning rate at which each update also clones its actions.",
     )

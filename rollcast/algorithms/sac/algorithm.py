@@ -27,4 +27,4 @@ class SAC(SoftActorCritic):
     def train(self, batch: Batch) -> None:
         self.train_critics(batch)
         self.train_actor(batch)
-        self.move_towards(self.targets, self.policy.critics, self.config.sac.tau)
+        self.move_targets()

@@ -9,13 +9,18 @@ import torch
 from torch import Tensor
 
 from rollcast.algorithms.off_policy.algorithm import OffPolicy
-from rollcast.algorithms.sac.policy import SoftActor, squash
+from rollcast.algorithms.sac.policy import SoftActor
+from rollcast_config.algorithms import replay_table
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
+
+WARMUP_LR_FACTOR = 3
+WARMUP_TAU = 0.05
+"""While the actor rests, nothing exploits the critics' errors, so they may learn so much faster."""
 
 
 class SoftActorCritic(OffPolicy):
@@ -25,6 +30,15 @@ class SoftActorCritic(OffPolicy):
         "goals": {"off_policy": {"gamma": 0.97}},
         "memory": {"policy": {"hidden": [128, 128]}, "off_policy": {"batch": 128}},
         "own_network": {"policy": {"normalize_obs": False}},
+        "fine_tuning": {
+            "off_policy": {
+                "lr": {"start": 3e-4, "end": 0.0},
+                "n_step": 3,
+                "initial_alpha": 0.01,
+                "critic_warmup": 5000,
+                "anchor": {"start": 10.0, "end": 0.0},
+            }
+        },
     }
     columns = ("critic_loss", "actor_loss", "alpha", "entropy", "mean_q")
     headline = ("mean_q", "alpha", "entropy")
@@ -53,16 +67,48 @@ class SoftActorCritic(OffPolicy):
         self.log_alpha = torch.full((), math.log(settings.initial_alpha), requires_grad=learned)
         self.critic_optimiser = Optimiser(self.policy.critics, adopts=True)
         self.actor_optimiser = Optimiser(self.policy.actor, self.log_alpha, adopts=True)
+        if settings.anchor:
+            self.first_actor = copy.deepcopy(self.policy.actor).requires_grad_(False)
+            self.error_size = torch.zeros(())
+        if self.dataset is not None:
+            self.imitation_optimiser = Optimiser(self.policy.actor)
+
+    def handover(self) -> dict[str, float]:
+        return {f"{replay_table(type(self))}.initial_alpha": max(self.alpha().item(), 1e-8)}
+
+    @property
+    def warming(self) -> bool:
+        return bool(self.buffer.written < self._replay_settings(self.config).critic_warmup)
 
     def train_critics(self, batch: Batch) -> None:
         batch.next_noise, batch.noise = self.random.standard_normal((2, *batch.actions.shape), np.float32)
-        lr = self._replay_settings(self.config).lr
+        lr = self._replay_settings(self.config).lr * (WARMUP_LR_FACTOR if self.warming else 1)
         self.gradient_step(self.critic_optimiser, self.loss, batch, lr, forward=self.evaluate)
+        if hasattr(self, "error_size") and (errors := self.handed_back("errors")) is not None:
+            self.error_size.lerp_(errors.abs().mean(), 0.01)
 
     def train_actor(self, batch: Batch) -> None:
-        self.gradient_step(
-            self.actor_optimiser, self.actor_loss, batch, self._replay_settings(self.config).lr
-        )
+        if not self.warming:
+            lr = self._replay_settings(self.config).lr
+            self.gradient_step(self.actor_optimiser, self.actor_loss, batch, lr)
+
+    def move_targets(self) -> None:
+        tau = self._replay_settings(self.config).tau
+        self.move_towards(self.targets, self.policy.critics, max(tau, WARMUP_TAU) if self.warming else tau)
+
+    def imitate(self, batch: Batch) -> None:
+        if not self.warming:
+            lr = self._replay_settings(self.config).lr
+            self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, lr)
+
+    @compiled
+    def imitation_loss(self, batch: Batch) -> Tensor:
+        """For a batch of demonstrations."""
+        policy = self.policy
+        mean, _ = policy.gaussian(policy.inputs(batch.observations))
+        loss = policy.misses(mean, policy.to_unit(batch.actions)).mean()
+        self.log("imitation_loss", loss)
+        return loss
 
     def alpha(self) -> Tensor:
         """The temperature, with no gradient."""
@@ -86,7 +132,7 @@ class SoftActorCritic(OffPolicy):
         batch.features = policy.critics.encoder(seen)
         with torch.no_grad():
             reached = policy.inputs(batch.next_observations)
-            next_actions, next_log_probs = squash(*policy.gaussian(reached), batch.next_noise)
+            next_actions, next_log_probs = policy.draw(*policy.gaussian(reached), batch.next_noise)
         next_values = self.both_values(batch, reached, next_actions)
         with torch.no_grad():
             soft_value = torch.minimum(*next_values) - self.alpha() * next_log_probs
@@ -111,11 +157,20 @@ class SoftActorCritic(OffPolicy):
         policy = self.policy
         seen = policy.inputs(batch.observations)
         weights = getattr(batch, "weights", 1) * policy.inputs.relevance(seen)
-        actions, log_probs = squash(*policy.gaussian(seen), batch.noise)
+        mean, log_std = policy.gaussian(seen)
+        actions, log_probs = policy.draw(mean, log_std, batch.noise)
         alpha = self.alpha()
         entropy = -(weights * log_probs).mean()
         mean_q = (weights * torch.minimum(*policy.critics(seen, actions))).mean()
         loss: Tensor = -alpha * entropy - mean_q
+        if not policy.squashes:  # clipped actions have no gradient, so nothing else would bring them back
+            beyond = (mean.abs() - 1).relu()
+            loss = loss + alpha * (weights * (beyond * beyond).sum(1)).mean()
+        if hasattr(self, "first_actor"):
+            with torch.no_grad():
+                first = policy.bounded(self.first_actor(seen).chunk(2, 1)[0])
+            cost = self._replay_settings(self.config).anchor * self.error_size
+            loss = loss + cost * (weights * policy.misses(mean, first)).mean()
         self.log("actor_loss", loss)
         self.log("alpha", alpha)
         self.log("entropy", entropy)

@@ -25,3 +25,9 @@ class SacSettings(OffPolicySettings):
     reward_scale: float = Field(
         1.0, gt=0, description="Rewards are multiplied by this, once they are scaled."
     )
+    critic_warmup: int = Field(0, ge=0, description="The first steps, in which the critics train alone.")
+    anchor: float = Field(
+        0.0,
+        ge=0,
+        description="The actor's cost for leaving its first actions by 1, in the critics' mean errors.",
+    )

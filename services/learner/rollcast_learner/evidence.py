@@ -125,7 +125,7 @@ class Evidence:
 
         settings = flatten(without_secrets(run.config.model_dump(exclude={"steps", "extensions"})))
         chosen = sorted(item for item in settings if not is_operational(item[0]))
-        self._fixed_plan = checksum(chosen, run.first_code, run.device, run.arithmetic)
+        self._fixed_plan = checksum(chosen, run.first_code + run.provenance.data, run.device, run.arithmetic)
 
     def check_restored(self, saved: Snapshot) -> None:
         run = self._run

@@ -41,6 +41,7 @@ class PolicyLearner:
         prefix: str,
         device: torch.device,
         steps: AgentSteps | None,
+        data: ReplayBuffer | None,
         compiling: Compiling,
         ranks: Ranks,
     ) -> None:
@@ -60,6 +61,8 @@ class PolicyLearner:
         with borrowed_globals(stream(self._seed, Purpose.GLOBALS)), users_code(f"{self._name}.setup"):
             self.algorithm: Algorithm = kind(config, policy, device, self._losses)
             self._losses.algorithm = self.algorithm
+            if data is not None:
+                self.algorithm.dataset = data
             self._set_up()
             self.algorithm_state = AlgorithmState(self.algorithm)
 

@@ -26,7 +26,7 @@ from rollcast_learner.storage.provenance import Provenance
 from rollcast_learner.train_state import TrainState
 from rollcast_learner.writer import RunWriter
 from rollcast_policy.devices import describe_device, unrepeatable_kernels, work_on
-from rollcast_policy.saved import with_inherited_network
+from rollcast_policy.inheritance import with_inherited_network
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import DiskError, NoSuchAttribute, RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import CrashReport, Fault
@@ -58,6 +58,12 @@ class EnvSource(Source):
     @abstractmethod
     def one_more(self) -> Horizon | None:
         """After a stop: the next horizon, if it is sound and soon to be had."""
+
+    def stand_by(self, config: Config, provenance: Provenance) -> None:
+        """In place of `inspect` and `start`, for a run that trains on a data set alone."""
+
+    def is_stopping(self) -> bool:
+        return False
 
     def _keep_fault(self, state: TrainState, fault: Fault | CrashReport) -> None:
         """Write it for `rollcast reproduce`."""
@@ -106,6 +112,9 @@ def open_run(
         state = TrainState(run, device, new, checkpoints)
     else:
         state = LeaderState(run, device, new, checkpoints, broadcaster)
+    if new:
+        run.provenance.data = state.data_sha256
+    run.provenance.require_data(state.data_sha256, run.config.data)
     callbacks = _load_callbacks(state, make_callbacks)
     writer = RunWriter(folder, state, Evidence(folder, state, new, repeated), callbacks)
     if checkpoint is not None:

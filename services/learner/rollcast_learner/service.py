@@ -9,6 +9,7 @@ import torch
 
 from rollcast_config.changes import CallbacksMaker
 from rollcast_learner.algorithms.ranks import ALONE
+from rollcast_learner.data_source import Describe, source_for
 from rollcast_learner.loop import train
 from rollcast_learner.options import LearnerOptions
 from rollcast_learner.ranks.broadcaster import Broadcaster
@@ -24,7 +25,12 @@ from rollcast_runtime.service import Service, ServiceOptions, run_service
 log = structlog.get_logger()
 
 
-def serve(service_options: ServiceOptions, options: LearnerOptions, make_callbacks: CallbacksMaker) -> int:
+def serve(
+    service_options: ServiceOptions,
+    options: LearnerOptions,
+    make_callbacks: CallbacksMaker,
+    describe: Describe,
+) -> int:
     """Run the learner until the run ends or is stopped, and give the exit status."""
     service_options.security.require(options.bind)
     device = choose_device(options.device)
@@ -33,7 +39,7 @@ def serve(service_options: ServiceOptions, options: LearnerOptions, make_callbac
 
     async def main(service: Service) -> int:
         with options.folder.lock("learner"), options.folder.undoing_if_idle("status.json"):
-            return await Learner(service, options, device, make_callbacks, broadcaster).run()
+            return await Learner(service, options, device, make_callbacks, describe, broadcaster).run()
 
     status = 1
     try:
@@ -55,11 +61,13 @@ class Learner:
         options: LearnerOptions,
         device: torch.device,
         make_callbacks: CallbacksMaker,
+        describe: Describe,
         broadcaster: Broadcaster | None,
     ) -> None:
         self._options = options
         self._device = device
         self._make_callbacks = make_callbacks
+        self._describe = describe
         self._broadcaster = broadcaster
         self._reporter = Reporter(service.registry, broadcaster.group if broadcaster else ALONE)
         self._source = RemoteSource(service, options, self._reporter, broadcaster)
@@ -94,7 +102,8 @@ class Learner:
         return exit_status
 
     def _train(self) -> None:
-        options, source = self._options, self._source
+        options = self._options
+        source = source_for(options.settings, options.folder, self._source, self._describe)
         state, writer = open_run(
             options.settings,
             options.folder,

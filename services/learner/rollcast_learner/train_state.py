@@ -16,6 +16,7 @@ from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.episodes import Results, RunningReturns
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.datasets.loading import load_data
 from rollcast_learner.league import League
 from rollcast_learner.policy_learner import PolicyLearner
 from rollcast_learner.storage.arrays import Arrays, Points, points_from_arrays, prefixed, within
@@ -71,11 +72,16 @@ class TrainState:
         self.weights = FlatWeights(self.policy)
         seen_before = start_from(config.init_from, self.policy) if new and config.init_from else None
         self.compiling = Compiling(config)
-        self.learners = self._make_learners(device)
+        data, self.data_sha256 = (
+            load_data(config, spec, self.policy.state_size, device) if config.data else (None, "")
+        )
+        self.learners = self._make_learners(device, data)
         self.columns = [own.prefix + name for own in self.learners for name in own.algorithm.columns]
         if seen_before is not None:
             for learner in self.learners:
                 learner.statistics.adopt(seen_before)
+        if new and data is not None and not seen_before:
+            self.learners[0].statistics.add_data(data)
 
         self._returns = RunningReturns(config.env.count, len(spec.agents)) if spec.agents else None
         self._league = None
@@ -144,6 +150,10 @@ class TrainState:
             for learner in self.learners
             for kind, text in learner.health.current().items()
         }
+
+    def handover(self) -> dict[str, float]:
+        """With several policies, the settings that they have learned may differ, so there are none."""
+        return self.learners[0].algorithm.handover() if len(self.learners) == 1 else {}
 
     def save(self) -> Snapshot:
         """The arrays are named as in a checkpoint."""
@@ -229,14 +239,16 @@ class TrainState:
             self._restore(self._kept)
             self.whole = True
 
-    def _make_learners(self, device: torch.device) -> list[PolicyLearner]:
+    def _make_learners(self, device: torch.device, data: ReplayBuffer | None) -> list[PolicyLearner]:
         listed = roles(self.config, self.spec)
         learners = []
         hidden_column = 0
         for role, policy in zip(listed, members_of(self.policy), strict=True):
             steps = AgentSteps(self.spec, role, policy, hidden_column) if role.seats else None
             prefix = f"{role.name}/" if len(listed) > 1 else ""
-            learners.append(PolicyLearner(role, policy, prefix, device, steps, self.compiling, self._ranks))
+            learners.append(
+                PolicyLearner(role, policy, prefix, device, steps, data, self.compiling, self._ranks)
+            )
             hidden_column += len(role.seats) * policy.state_size
         return learners
 

@@ -6,11 +6,14 @@ import torch
 from rollcast_config.roles import roles
 from rollcast_policy.contract import greedy_actions
 from rollcast_policy.multi_agent import members_of
-from rollcast_policy.policy import Policy
+from rollcast_policy.policy import Actor, Policy
 from rollcast_policy.saved import read_source
 from rollcast_policy.weights import mismatch
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Part
+
+_DEVIATIONS = 0.15, 0.5
+"""Another algorithm's noise is kept within these, where the actions' bounds are ±1."""
 
 
 def start_from(run: str, policy: Policy) -> int:
@@ -33,7 +36,8 @@ def start_from(run: str, policy: Policy) -> int:
         if difference := _load(own, theirs[name]):
             raise UsageError(
                 f"--init-from {run} has another network: {difference}. "
-                "Use the same algorithm, spaces and policy settings."
+                "Use the same spaces and policy settings. An actor that another algorithm cannot take, such "
+                "as one with memory, can be the --teacher of --algo distil."
             )
     return source.steps
 
@@ -45,19 +49,53 @@ def _by_name(policy: Policy) -> dict[str, Policy]:
 
 def _load(ours: Policy, theirs: Policy) -> str | None:
     """Gives how they differ, if the weights would not mean here what they meant there."""
-    difference = (
-        mismatch(ours.state_dict(), theirs.state_dict())
-        or _other_parts("observation", ours.spec.observation, theirs.spec.observation)
-        or _other_parts("action", ours.spec.action, theirs.spec.action)
-    )
-    if difference:
+    other_observation = _other_parts("observation", ours.spec.observation, theirs.spec.observation)
+    if difference := other_observation or _other_parts("action", ours.spec.action, theirs.spec.action):
         return difference
-    ours.load_state_dict(theirs.state_dict())
+    own, its = ours.state_dict(), theirs.state_dict()
+    difference = mismatch(own, its)
+    if not mismatch({name: own[name] for name in own if name in its}, its):
+        ours.load_state_dict(its, strict=False)
     rescaled = not np.array_equal(ours.spec.action_span(), theirs.spec.action_span())
-    if rescaled and not torch.allclose(greedy_actions(ours), greedy_actions(theirs), atol=1e-6):
-        its, own = (np.array(policy.spec.action_bounds()).tolist() for policy in (theirs, ours))
-        return f"its actions span the bounds {its}, so within this env's {own} they would be rescaled"
+    if not difference and (
+        not rescaled or torch.allclose(greedy_actions(ours), greedy_actions(theirs), atol=1e-6)
+    ):
+        return None
+    actor, place = theirs.actor_parts(), ours.parts_to_fill()
+    if actor is None or place is None:
+        return difference or _other_bounds(ours, theirs)
+    if rescaled and (actor.squashed or ours.config.algo == theirs.config.algo):
+        return _other_bounds(ours, theirs)
+    if difference := mismatch(ours.inputs.state_dict(), theirs.inputs.state_dict()):
+        return difference
+    ours.inputs.load_state_dict(theirs.inputs.state_dict())
+    return copy_actor(actor, place)
+
+
+@torch.no_grad()
+def copy_actor(actor: Actor, place: Actor) -> str | None:
+    """Gives how they differ, if they do. The actions stay the same within other bounds."""
+    own, its = place.tensors(), actor.tensors()
+    if difference := mismatch(own, its):
+        return difference
+    if actor.span and actor.squashed != place.squashed:
+        return f"its policy.squash is {actor.squashed}, and this run's is not"
+    for name, tensor in own.items():
+        tensor.copy_(its[name])
+    if actor.span and place.span and place.log_std is not None:
+        (centre, reach), (own_centre, own_reach) = [side.to(place.bias) for side in actor.span], place.span
+        means = slice(len(place.log_std))
+        ratio, shift = (side / own_reach.clamp(min=1e-30) for side in (reach, centre - own_centre))
+        place.weight[means] *= ratio.unsqueeze(1)
+        place.bias[means] = place.bias[means] * ratio + shift
+        deviation = torch.zeros(1) if actor.log_std is None else actor.log_std.exp()
+        place.log_std.copy_((deviation.to(ratio) * ratio).clamp(*_DEVIATIONS).log())
     return None
+
+
+def _other_bounds(ours: Policy, theirs: Policy) -> str:
+    its, own = (np.array(policy.spec.action_bounds()).tolist() for policy in (theirs, ours))
+    return f"its actions span the bounds {its}, so within this env's {own} they would be rescaled"
 
 
 def _other_parts(role: str, ours: tuple[Part, ...], theirs: tuple[Part, ...]) -> str | None:

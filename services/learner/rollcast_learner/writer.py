@@ -193,6 +193,7 @@ class RunWriter(Writer):
             "steps_per_second": round(self._clock.steps_per_second, 1),
             "mean_return": self.tally.means()[0],
             "weights_sha256": weights_sha256(self._state.versions[run.version]),
+            **({"data_sha256": provenance.data} if provenance.data else {}),
             "exact": not provenance.inexact,
             "inexact_reasons": provenance.inexact,
             "recoveries": provenance.recoveries,
@@ -296,7 +297,14 @@ class RunWriter(Writer):
     def _save_policy(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
         state = self._state
-        saved = SavedPolicy(self._config, state.spec, self._run.steps, self._run.origin, state.policy)
+        saved = SavedPolicy(
+            self._config,
+            state.spec,
+            self._run.steps,
+            self._run.origin,
+            state.policy,
+            handover=state.handover(),
+        )
         replace_file(path, saved.to_bytes())
 
 

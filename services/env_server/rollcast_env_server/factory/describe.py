@@ -8,7 +8,7 @@ from rollcast_env_server.factory.build import Env, find_wrapper, layers, simulat
 from rollcast_env_server.factory.jax_envs import JaxEnvs
 from rollcast_env_server.factory.rsl_rl_envs import RslRlEnvs
 from rollcast_env_server.games.game import Game
-from rollcast_env_server.spaces import parts_of
+from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.spaces import EnvSpec, Family
 
 MaskReader = Callable[[dict[Any, Any]], Any]

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
-from rollcast_env_server.spaces import parts_of
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import UsageError
 from rollcast_proto.games import ACTS, END, FIRST, MASK, REWARD, STATE, Seat, flat_state, game_spec
+from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.messages import SUCCESS, End
 from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask, pack_part, pack_reward
 from rollcast_proto.spaces import Array, EnvSpec, Family, Kind, Part

@@ -109,7 +109,7 @@ class AlgorithmState:
                 self._first_shared.pop(path, None)
 
     def _attributes(self) -> dict[str, Any]:
-        left_out = _GIVEN.union(self._algorithm.transient)
+        left_out = _GIVEN.union(self._algorithm.transient, ["dataset"] if self._algorithm.config.data else [])
         return {name: value for name, value in vars(self._algorithm).items() if name not in left_out}
 
     def _class_attributes(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from rollcast_config.built_in import Configurable
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch, Sliceable
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.cuda import on_device
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config, Settings
@@ -77,6 +78,10 @@ class Algorithm(Configurable, ABC):
     columns are that policy's agents in every env. Each holds the agent's own steps, and then padding."""
     transient: ClassVar[tuple[str, ...]] = ()
     """Attributes that are not checkpointed, since `setup` makes them and training does not need them."""
+    needs_rewards: ClassVar[bool] = True
+    """Whether a data set must have rewards and the ends of its episodes."""
+    dataset: ReplayBuffer | None = None
+    """With `--data`, its steps. They are there in `setup`, and are not checkpointed."""
 
     def __init__(self, config: Config, policy: Policy, device: torch.device, backend: Backend) -> None:
         self.config = config
@@ -129,6 +134,10 @@ class Algorithm(Configurable, ABC):
     @abstractmethod
     def update(self, horizon: Horizon) -> None:
         """Train `self.policy` on one horizon."""
+
+    def handover(self) -> dict[str, float]:
+        """By dotted key, settings for a run that starts from this policy. They go into the policy's file."""
+        return {}
 
     def gradient_step(
         self,

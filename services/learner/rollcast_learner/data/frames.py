@@ -28,6 +28,14 @@ class Frames:
         self._gpu = GpuFrames(self._rings, device) if device and device.type == "cuda" else None
         self.names = ["frame_numbers", *(f"frames{part}" for part in range(len(self._rings)))]
 
+    def hold(self, frames: list[Array], device: torch.device) -> None:
+        """Take these very arrays as its rings, which are then full."""
+        self._rings = frames
+        self.written = self._room = len(frames[0])
+        if device.type == "cuda":
+            self._gpu = GpuFrames(frames, device)
+            self._gpu.refresh(np.arange(self.written))
+
     def of_part(self, part: int, numbers: Array) -> Array:
         return self._rings[part].take(numbers % self._room, 0)
 

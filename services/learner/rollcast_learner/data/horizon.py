@@ -103,6 +103,33 @@ class Horizon:
             states = np.concatenate([_joined(fragments, name, 0) for name in ("last_state", "final_states")])
             self.bootstrap_states = states[places[self.bootstrapped]]
 
+    @classmethod
+    def idle(cls, config: Config, spec: EnvSpec, number: int) -> "Horizon":
+        """One in which no env has acted, as when a run trains on a data set alone."""
+        count, depth = config.env.count, config.env.frame_stack
+        zeros = np.zeros((1, count), np.float32)
+        fragment = Fragment(
+            group=0,
+            lease=0,
+            horizon=number,
+            frames=[np.zeros((depth + 1, count, *p.wire_shape), p.wire_dtype) for p in spec.observation],
+            finals=[np.zeros((0, *part.wire_shape), part.wire_dtype) for part in spec.observation],
+            actions=np.zeros((1, count, spec.action_width), np.float32),
+            log_probs=zeros,
+            values=zeros,
+            rewards=zeros.astype(np.float64),
+            ends=zeros.astype(np.uint8),
+            active=zeros.astype(bool),
+            seeds=np.zeros(count, np.int64),
+            ages=np.zeros(count, np.int64),
+            masks=None,
+            next_masks=None,
+            first_state=None,
+            last_state=None,
+            final_states=None,
+        )
+        return cls(config, spec, [fragment])
+
     @property
     def infos(self) -> dict[str, Array]:
         """For each of `env.step_keys`, what the env's info had at each step."""

@@ -1,12 +1,14 @@
 """The statistics of what the policy sees."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 from torch import nn
 
 from rollcast_config.algorithms import OffPolicySettings, algorithm_class, tables_of
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.networks.normaliser import Moments, Normaliser, RobustMoments
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
@@ -16,6 +18,9 @@ IMAGES_COUNTED = 256
 """About so many of a horizon's images are counted. Neighbours add little, and each costs the CPU."""
 _ROWS_AT_ONCE = 4096
 """More would not stay in the cache as doubles."""
+_MOST_DATA_ROWS = 100_000
+LEAST_INHERITED = 1_000_000
+"""Inherited statistics count as so many steps or more, since moving them moves a policy that was good."""
 
 
 class ObservationStatistics:
@@ -44,18 +49,36 @@ class ObservationStatistics:
             ages, self._ages = ages[:-1], ages[-1]
         # Moving the statistics moves the policy, which a falling learning rate can less and less put right.
         weight = 1.0 if self._replays else self._config.remaining_share(horizon.number) ** 2
-        for part, (normaliser, moments) in self._parts.items():
+        for part in self._parts:
             stride = max(1, horizon.ends.size // IMAGES_COUNTED) if self._is_image[part] else 1
             active = horizon.active[::stride]
-            index, own_ages = horizon.seen[::stride, :, -1][active], ages[::stride][active]
-            for first in range(0, len(index), _ROWS_AT_ONCE):
-                rows = slice(first, first + _ROWS_AT_ONCE)
-                for source in self._goals if part in self._goals else [part]:
-                    batch = horizon.frames[source].take(index[rows], 0)
-                    if isinstance(moments, RobustMoments):
-                        moments.add(batch, weight, own_ages[rows])
-                    else:
-                        moments.add(batch)
+            index = horizon.seen[::stride, :, -1][active]
+            self._count(
+                part,
+                lambda own, rows: horizon.frames[own].take(rows, 0),
+                index,
+                ages[::stride][active],
+                weight,
+            )
+
+    def add_data(self, data: ReplayBuffer) -> None:
+        for part in self._parts:
+            most = IMAGES_COUNTED if self._is_image[part] else _MOST_DATA_ROWS
+            rows = np.arange(0, len(data), len(data) // most | 1)
+            self._count(part, partial(data.frames_of, "seen"), rows, data.column("age", rows), 1.0)
+
+    def _count(
+        self, part: int, frames_of: Callable[[int, Array], Array], index: Array, ages: Array, weight: float
+    ) -> None:
+        normaliser, moments = self._parts[part]
+        for first in range(0, len(index), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            for source in self._goals if part in self._goals else [part]:
+                if isinstance(moments, RobustMoments):
+                    moments.add(frames_of(source, index[rows]), weight, ages[rows])
+                else:
+                    moments.add(frames_of(source, index[rows]))
+        if len(index):
             normaliser.refresh(moments, self._frames)
 
     def adopt(self, steps: int) -> None:
@@ -63,7 +86,7 @@ class ObservationStatistics:
         for normaliser, moments in self._parts.values():
             scales = normaliser.mean, normaliser.deviation
             mean, deviation = (t.cpu().double().numpy()[: len(moments.mean)] for t in scales)
-            moments.adopt(mean, deviation, steps)
+            moments.adopt(mean, deviation, steps and max(steps, LEAST_INHERITED))
 
     def state(self) -> dict[str, Array]:
         arrays = {

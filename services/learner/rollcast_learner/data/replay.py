@@ -24,8 +24,8 @@ _MEMORY_SHARE = 0.8
 _USUAL_EPISODE = 64
 """Each episode has one more frame than steps. With shorter episodes than this, the ring of frames grows."""
 _UNKNOWN = -1
-_INFO = "infos."
-_STATES = "memory.states"
+INFO = "infos."
+STATES = "memory.states"
 
 
 class ReplayBuffer:
@@ -72,15 +72,34 @@ class ReplayBuffer:
             layout["masks"] = layout["next_masks"] = np.zeros(sum(spec.choices), bool)
         self._from_horizon = list(layout)
         layout |= {"place": np.zeros((), np.int64), "age": np.zeros((), np.int32)}
-        self._built_in = {*layout, _STATES}
+        self._built_in = {*layout, STATES}
         self._columns: dict[str, Array] = {}
         frame_bytes = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
         self.row_bytes = frame_bytes + frame_bytes // _USUAL_EPISODE
         self._add_columns(layout)
-        log.info("replay buffer", transitions=capacity, memory=size_text(capacity * self.row_bytes))
+        if capacity:
+            log.info("replay buffer", transitions=capacity, memory=size_text(capacity * self.row_bytes))
         room = self._size + self._size // _USUAL_EPISODE + 2 * (depth * envs + config.horizon_steps)
         self._frames = Frames(spec, room, device)
         self._next_seen = np.full((envs, depth), _UNKNOWN)
+
+    @classmethod
+    def holding(
+        cls,
+        config: Config,
+        spec: EnvSpec,
+        frames: list[Array],
+        columns: dict[str, Array],
+        device: torch.device,
+    ) -> "ReplayBuffer":
+        """A full one that takes these very arrays as its own. They are one env's steps, one after another."""
+        buffer = cls(config, spec, capacity=0)
+        buffer.capacity = buffer.written = buffer._size = len(columns["place"])
+        buffer._envs = 1
+        buffer._longest = int(columns["age"].max())
+        buffer._columns = columns
+        buffer._frames.hold(frames, device)
+        return buffer
 
     def __len__(self) -> int:
         return min(self.written - self._first_row, self.capacity)
@@ -100,8 +119,8 @@ class ReplayBuffer:
         return self._columns[name].take(rows % self._size, 0)
 
     def infos(self, rows: Array) -> dict[str, Array]:
-        names = [name for name in self._columns if name.startswith(_INFO)]
-        return {name.removeprefix(_INFO): self.column(name, rows) for name in sorted(names)}
+        names = [name for name in self._columns if name.startswith(INFO)]
+        return {name.removeprefix(INFO): self.column(name, rows) for name in sorted(names)}
 
     def frames_of(self, side: str, part: int, rows: Array) -> Array:
         """One part's newest frames, in what the rows had `seen` or `reached`."""
@@ -147,13 +166,13 @@ class ReplayBuffer:
         ages = horizon.ages(self._ages)
         arrays = require_columns(columns, valid.shape, {*self._built_in, *self._frames.names})
         arrays |= {name: getattr(horizon, name) for name in self._from_horizon}
-        arrays |= {_INFO + key: column for key, column in horizon.infos.items()}
+        arrays |= {INFO + key: column for key, column in horizon.infos.items()}
         arrays |= {
             "age": ages[:-1],
             "place": self._time * self._envs + np.arange(valid.size).reshape(valid.shape),
         }
         if states is not None:
-            arrays[_STATES] = states.clip(-6e4, 6e4).astype(np.float16)
+            arrays[STATES] = states.clip(-6e4, 6e4).astype(np.float16)
         self._ages = ages[-1]
         self._time += len(valid)
         rows = {name: array[valid] for name, array in arrays.items()}
@@ -262,7 +281,7 @@ class ReplayBuffer:
             infos=self.infos(rows),
         )
         for name in sorted(self._columns.keys() - self._built_in):
-            if not name.startswith(_INFO):
+            if not name.startswith(INFO):
                 setattr(batch, name, self.column(name, rows))
         return batch, counts
 
@@ -287,7 +306,7 @@ class ReplayBuffer:
         stacks = np.concatenate([self.column("seen", grid[:, :1]), self.column("reached", grid)], 1)
         [flat] = self._frames.observations(stacks.reshape(-1, stacks.shape[2]))
         parts = [part.reshape(*stacks.shape[:2], *part.shape[1:]) for part in flat]
-        states = self.column(_STATES, grid[:, 0]).astype(np.float32)
+        states = self.column(STATES, grid[:, 0]).astype(np.float32)
         batch.observations.append(History(parts, states, sequences, steps))
         batch.next_observations.append(History(parts, states, sequences, steps + counts))
         return batch

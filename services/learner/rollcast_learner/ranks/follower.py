@@ -116,7 +116,7 @@ class _RankZero(Source):
     def _obey(self, kind: str, details: Any, arrays: dict[str, Array]) -> Any:
         """Gives the answer."""
         if kind == "report":
-            return describe_device(self._device), source_files.hashes()
+            return describe_device(self._device), source_files.hashes(), self._state.data_sha256
         if kind == "state":
             self._state.restore(Snapshot(arrays, details))
         elif kind == "transitions" and (buffer := self._state.buffer) is not None:

@@ -52,7 +52,9 @@ class LeaderState(TrainState):
         """Check their code and their devices, and give them all that this state holds."""
         provenance = self.run.provenance
         self._send("report", None)
-        for rank, (device, files) in enumerate(self._group.gather(None)[1:], 1):
+        for rank, (device, files, data) in enumerate(self._group.gather(None)[1:], 1):
+            if data != self.data_sha256:
+                raise UsageError(f"rank {rank} has other data in {self.config.data}. Give each the same.")
             if refusal := provenance.admit_code(files, accept_new_code=False):
                 raise UsageError(f"rank {rank} cannot take part: {refusal}")
             if device != self.run.device:

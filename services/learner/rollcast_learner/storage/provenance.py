@@ -5,6 +5,7 @@ from collections.abc import Collection
 import structlog
 from pydantic import BaseModel, PrivateAttr
 
+from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Report
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.spaces import EnvSpec
@@ -18,6 +19,7 @@ _CODE_FIX = "If the change is meant, resume the run with --set env.accept_new_co
 class Provenance(BaseModel):
     spec: EnvSpec | None = None
     files: Hashes = {}
+    data: str = ""  # the hash of the data set's steps
     env_versions: dict[str, str] = {}
     fingerprints: list[int] = []
     generators: list[str] = []
@@ -62,6 +64,14 @@ class Provenance(BaseModel):
         if report.fault:
             self.note(f"an env fault while it was being inspected: {report.fault[:200]}")
         return None
+
+    def require_data(self, sha256: str, name: str | None) -> None:
+        if sha256 != self.data:
+            began = f"data whose hash begins with {self.data[:12]}" if self.data else "no data"
+            raise UsageError(
+                f"--data {name} has the hash {sha256[:12]}, but this run began with {began}. "
+                "Give it the same again, or use another --out, with --init-from to start from its weights."
+            )
 
     @property
     def lost_in_rebuilding(self) -> str | None:

@@ -64,6 +64,7 @@ class Coordinator:
         self.servers: dict[bytes, JoinedServer] = {}
         self.replicas: dict[bytes, JoinedReplica] = {}
         self.cuda: bool | None = None
+        self.needs_workers = True
         self.outbox: Outgoing = []
         self.faults: list[m.Fault | m.CrashReport] = []  # with histories, for the run's folder
         self.rollouts: Rollouts | None = None
@@ -165,6 +166,8 @@ class Coordinator:
 
     def waiting_for(self, now: float) -> dict[str, str]:
         """What keeps the run from progressing, by kind."""
+        if not self.needs_workers:
+            return {}
         rollouts, missing = self.rollouts, {}
         if not any(server.admitted for server in self.servers.values()):
             missing["env_server"] = "an env server"

@@ -70,13 +70,24 @@ class RemoteSource(EnvSource):
         log.info("listening", address=str(self._router.address), out=str(options.folder.path))
 
     def inspect(self, config: Config, provenance: Provenance) -> None:
+        self._open(config, provenance)
+        self._before_start(lambda: provenance.spec is not None)
+
+    def stand_by(self, config: Config, provenance: Provenance) -> None:
+        self._open(config, provenance)
+        self._coordinator.needs_workers = False
+
+    def is_stopping(self) -> bool:
+        self._keeps_status = True  # only a run that goes on asks
+        return self.stop_status is not None
+
+    def _open(self, config: Config, provenance: Provenance) -> None:
         incarnation = secrets.randbits(61) + 1
         self._coordinator = Coordinator(
             incarnation, config, provenance, self._options.expected, time.monotonic()
         )
         self._keeps_status = not self._options.folder.is_finished()  # which stays as it is, unless it goes on
         self._loop.call_soon_threadsafe(self._opened.set)
-        self._before_start(lambda: provenance.spec is not None)
 
     def acts_on_gpu(self) -> bool:
         self._before_start(lambda: self._coordinator.cuda is not None)
@@ -97,7 +108,7 @@ class RemoteSource(EnvSource):
 
     def next(self) -> Horizon | None:
         give_back(self._horizon_bytes)
-        fragments = self._take(lambda: self.stop_status is not None)
+        fragments = self._take(self.is_stopping)
         for note in (note for fragment in fragments for note in fragment.notes):
             self._coordinator.provenance.note(note)
         return self._joined(fragments)

@@ -1,0 +1,39 @@
+"""`--init-from`: the settings that a new run takes from the policy that it starts from."""
+
+from typing import Any
+
+from rollcast_config.algorithms import algorithm_class, is_offline, tables_of
+from rollcast_config.settings import merge, nested, value_of
+from rollcast_policy.multi_agent import members_of
+from rollcast_policy.networks.layers import Dense
+from rollcast_policy.saved import SavedPolicy, read_source
+from rollcast_proto.config import Settings
+
+_SHAPING: Any = {"policy": True, "env": {"frame_stack"}, "atari": {"size"}, "agents": {"policies"}}
+_OF_ONE_ALGORITHM = ("critic_hidden", "noise_hold")
+
+
+def with_inherited_network(settings: Settings) -> Settings:
+    """A new run's settings, with those that shape the network taken from `init_from` unless they are set."""
+    if "init_from" not in settings:
+        return settings
+    saved = read_source(settings["init_from"])
+    source = saved.config
+    algo = settings.get("algo", "ppo" if is_offline(source.algo) or source.algo == "distil" else source.algo)
+    ours, theirs = (tables_of(algorithm_class(name)).keys() for name in (algo, source.algo))
+    inherited = source.model_dump(include=_SHAPING, exclude_none=True)
+    inherited["policy"].setdefault("activation", None)  # or this env's preset could choose another
+    if algo != source.algo and not ours & theirs:
+        inherited["policy"] = _for_another_algorithm(inherited["policy"], saved)
+    keys = {key: value_of(source, key) for key in algorithm_class(source.algo).network_keys} | saved.handover
+    own = [nested(key, value) for key, value in keys.items() if key.partition(".")[0] in ours]
+    return merge({"algo": algo}, inherited, *own, settings)
+
+
+def _for_another_algorithm(policy: Settings, saved: SavedPolicy) -> Settings:
+    """What an unset key stood for is spelled out, since it may stand for something else there."""
+    policy = {key: value for key, value in policy.items() if key not in _OF_ONE_ALGORITHM}
+    if (actor := members_of(saved.policy)[0].actor_parts()) is None:
+        return policy
+    layers = [layer for layer in actor.modules["hidden"].children() if isinstance(layer, Dense)]
+    return policy | {"squash": actor.squashed, "activation": layers[0].activation if layers else None}

@@ -1,0 +1,40 @@
+"""Behaviour cloning: PPO's actor, trained to take a data set's actions."""
+
+from torch import Tensor
+
+from rollcast.algorithms.bc.settings import BcSettings
+from rollcast.algorithms.offline import Offline
+from rollcast.algorithms.ppo.cloning import Lessons, cloning_errors
+from rollcast.algorithms.ppo.policy import ActorCritic
+from rollcast_learner.algorithms.base import compiled
+from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.data.batch import Batch
+from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import EnvSpec
+
+
+class BC(Offline):
+    Settings = BcSettings
+    columns = ("imitation_loss",)
+    needs_rewards = False
+    policy: ActorCritic
+
+    @classmethod
+    def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
+        return ActorCritic(config, spec)
+
+    def setup(self) -> None:
+        super().setup()
+        self.optimiser = Optimiser(*self.policy.actors_own(), adopts=True)
+        self.lessons = Lessons()
+
+    def train(self) -> None:
+        batch = self.lessons.draw(self.dataset, self.policy, self.random, self.config.bc.batch)
+        self.gradient_step(self.optimiser, self.loss, batch, self.config.bc.lr)
+
+    @compiled
+    def loss(self, batch: Batch) -> Tensor:
+        loss = cloning_errors(self.policy, batch, batch.actions).mean()
+        self.log("imitation_loss", loss)
+        return loss

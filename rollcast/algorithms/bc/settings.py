@@ -1,0 +1,7 @@
+"""The `bc` table."""
+
+from rollcast_config.algorithms import OfflineSettings
+
+
+class BcSettings(OfflineSettings):
+    pass

@@ -1,0 +1,113 @@
+"""Distillation, as in DAgger (Ross et al. 2011): the student acts, and learns what its teacher would do."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.distil.settings import DistilSettings
+from rollcast.algorithms.ppo.cloning import cloning_errors
+from rollcast.algorithms.ppo.minibatches import Minibatches
+from rollcast.algorithms.ppo.policy import ActorCritic
+from rollcast_learner.algorithms.base import Algorithm, Presets, compiled
+from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.horizon import Horizon
+from rollcast_policy.policy import Policy
+from rollcast_policy.saved import read_source
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import Array, EnvSpec
+
+MOST_MINIBATCHES = 16
+
+
+class Distil(Algorithm):
+    Settings = DistilSettings
+    presets: ClassVar[Presets] = {
+        "any": {"steps": 200_000, "policy": {"robust_scaling": True, "initial_std": 0.3}},
+        "mujoco": {"policy": {"hidden": [128, 128]}},
+    }
+    columns = ("imitation_loss",)
+    policy: ActorCritic
+
+    @classmethod
+    def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
+        return ActorCritic(config, spec)
+
+    @classmethod
+    def derive(cls, config: Config) -> dict[str, Any]:
+        return {
+            "distil": {"minibatch": max(config.distil.minibatch, config.horizon_steps // MOST_MINIBATCHES)}
+        }
+
+    @classmethod
+    def check(cls, config: Config, spec: EnvSpec) -> None:
+        if not config.distil.teacher:
+            raise UsageError(f"{config.algo} learns from a trained policy. Give one with --teacher.")
+        if config.data:
+            raise UsageError(
+                f"{config.algo} learns from its teacher alone. Leave out --data, or use --algo bc."
+            )
+
+    @classmethod
+    def batch_key(cls, config: Config) -> str | None:
+        return "distil.minibatch"
+
+    def setup(self) -> None:
+        super().setup()
+        name = self.config.distil.teacher
+        saved = read_source(name)
+        ours = {part.model_copy(update={"dtype": "float32"}) for part in self.spec.observation}
+        theirs = [part.model_copy(update={"dtype": "float32"}) for part in saved.spec.observation]
+        if saved.spec.agents or saved.spec.action != self.spec.action or not ours.issuperset(theirs):
+            raise UsageError(
+                f"--teacher {name} has {saved.spec}, but this env has {self.spec}. Give the env all that the "
+                "teacher sees, and name the keys that the student must do without in policy.critic_only."
+            )
+        if (frames := saved.config.env.frame_stack) > self.config.env.frame_stack:
+            raise UsageError(f"--teacher {name} sees {frames} frames. Set env.frame_stack={frames}.")
+        self.teacher = saved.policy.eval().requires_grad_(False)
+        """It is checkpointed, so its own run may train on."""
+        self.teacher_state = torch.zeros(self.config.env.count, self.teacher.state_size)
+        self.optimiser = Optimiser(*self.policy.actors_own())
+
+    def update(self, horizon: Horizon) -> None:
+        distil = self.config.distil
+        data = Minibatches(self.config, horizon, self.policy, self.device, distil.minibatch)
+        data.set_columns(taught=self.teachers_actions(horizon))
+        for _ in range(distil.epochs):
+            for batch in data.epoch(self.random):
+                self.gradient_step(self.optimiser, self.loss, batch, distil.lr, distil.max_grad_norm)
+
+    @torch.no_grad()
+    def teachers_actions(self, horizon: Horizon) -> Array:
+        """[T, N, width]: its greedy ones, within their bounds."""
+        teacher = self.teacher
+        places = {part.path: place for place, part in enumerate(self.spec.observation)}
+        frames = teacher.config.env.frame_stack
+        parts = [
+            horizon.observations[places[part.path]][:, :, -part.stacked_shape(frames)[0] :]
+            for part in teacher.spec.observation
+        ]
+        state = self.teacher_state * self.tensors(~horizon.fresh)[:, None] if teacher.state_size else None
+        chosen = []
+        for step, goes_on in enumerate(self.tensors(~horizon.cleared)):
+            masks = None if horizon.masks is None else self.tensors(horizon.masks[step])
+            seen = self.tensors([np.ascontiguousarray(part[step]) for part in parts])
+            actions, _, _, state = teacher.greedy(seen, masks, state)
+            chosen.append(actions.float())
+            if state is not None:
+                state = state * goes_on[:, None]
+                self.teacher_state.copy_(state)
+        taught = torch.stack(chosen).cpu().numpy()
+        if boxes := self.spec.continuous:
+            taught[..., :boxes] = taught[..., :boxes].clip(*self.spec.action_bounds())
+        return taught
+
+    @compiled
+    def loss(self, batch: Batch) -> Tensor:
+        loss = cloning_errors(self.policy, batch, batch.taught).mean()
+        self.log("imitation_loss", loss)
+        return loss

@@ -1,0 +1,117 @@
+"""Implicit Q-learning (Kostrikov et al. 2022): cloning that favours the actions which turned out better.
+
+It never values an action that is not in the data. The policy is PPO's, whose critic is IQL's V.
+"""
+
+import copy
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast.algorithms.iql.settings import IqlSettings
+from rollcast.algorithms.offline import Offline
+from rollcast.algorithms.ppo.policy import ActorCritic
+from rollcast.algorithms.ppo.scaling import ValueHead
+from rollcast_learner.algorithms.base import compiled
+from rollcast_learner.algorithms.optimiser import Optimiser
+from rollcast_learner.data.batch import Batch
+from rollcast_policy.policy import Policy
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import EnvSpec
+
+MOST_LOG_WEIGHT = math.log(100)
+REWARDS_PER_UNIT = 10
+"""Values are counted in units of so many typical rewards, which keeps them near what a new layer gives."""
+
+
+class ActionValues(nn.Module):
+    """Twin critics for any action: a Box's elements are inputs, and each option has an output."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        spec = policy.spec
+        self.encoder = policy.make_encoder(critic=True)
+        inputs, outputs = self.encoder.width + spec.continuous, 1 + sum(spec.choices)
+        self.twins = nn.ModuleList(policy.make_layers(inputs, outputs, critic=True) for _ in range(2))
+
+    def forward(self, inputs: list[Tensor], boxes: Tensor, options: Tensor) -> list[Tensor]:
+        """`boxes` [B, A] lie between -1 and 1, and `options` [B, K] are the outputs to add up."""
+        features = self.encoder(inputs)
+        x = torch.cat([features, boxes], 1) if boxes.shape[1] else features
+        outputs = [twin(x) for twin in self.twins]
+        return [y[:, 0] + y.gather(1, options).sum(1) if options.shape[1] else y[:, 0] for y in outputs]
+
+
+class IQL(Offline):
+    Settings = IqlSettings
+    columns = ("critic_loss", "value_loss", "imitation_loss", "mean_value")
+    policy: ActorCritic
+
+    @classmethod
+    def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
+        return ActorCritic(config, spec)
+
+    @classmethod
+    def check(cls, config: Config, spec: EnvSpec) -> None:
+        if config.policy.recurrent != "none":
+            raise UsageError(
+                f"{config.algo} cannot train a memory. Unset policy.recurrent and raise env.frame_stack, "
+                "or use --algo bc."
+            )
+        super().check(config, spec)
+
+    def setup(self) -> None:
+        super().setup()
+        self.critics = ActionValues(self.policy)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.optimiser = Optimiser(self.policy, self.critics, adopts=True)
+        self.advantage_size = torch.ones(())
+        self.first_options = torch.tensor(np.cumsum([1, *self.spec.choices])[:-1])
+        rewards = self.dataset.column("rewards", np.arange(len(self.dataset)))
+        self.reward_unit = REWARDS_PER_UNIT * math.sqrt(np.square(rewards, dtype=np.float64).mean()) or 1.0
+        if isinstance(self.policy.critic, ValueHead):
+            self.policy.critic.mean.zero_()
+            self.policy.critic.deviation.fill_(self.reward_unit)
+
+    def train(self) -> None:
+        iql = self.config.iql
+        batch = self.dataset.sample(self.random, iql.batch, iql.gamma, iql.n_step)
+        self.gradient_step(self.optimiser, self.loss, batch, iql.lr)
+        self.move_towards(self.targets, self.critics, iql.tau)
+        if (advantages := self.handed_back("advantages")) is not None:
+            self.advantage_size.lerp_(advantages.square().mean().sqrt().clamp(min=1e-12), 0.01)
+
+    @compiled
+    def loss(self, batch: Batch) -> Tensor:
+        iql, policy, boxes = self.config.iql, self.policy, self.spec.continuous
+        inputs = policy.inputs(batch.observations)
+        actions = (
+            policy.to_unit(batch.actions[:, :boxes]),
+            batch.actions[:, boxes:].long() + self.first_options,
+        )
+        heads, values, _ = policy.unroll(batch.observations, None, None)
+        with torch.no_grad():
+            next_values = policy.critic_output(batch.next_observations, None)
+            targets = batch.rewards / self.reward_unit + batch.discounts * next_values
+            taken = torch.minimum(*self.targets(inputs, *actions))
+        first, second = (q - targets for q in self.critics(inputs, *actions))
+        critic_loss = (first * first + second * second).mean() / 2
+
+        advantages = taken - values
+        above, below = advantages.relu(), (-advantages).relu()
+        value_loss = (iql.expectile * above * above + (1 - iql.expectile) * below * below).mean()
+
+        log_weights = iql.sharpness * advantages.detach() / self.advantage_size
+        errors = policy.distribution.imitation_errors(heads, batch.masks, batch.actions)
+        imitation_loss = (log_weights.clamp(max=MOST_LOG_WEIGHT).exp() * errors).mean()
+
+        self.hand_back("advantages", advantages.detach())
+        self.log("critic_loss", critic_loss)
+        self.log("value_loss", value_loss)
+        self.log("imitation_loss", imitation_loss)
+        self.log("mean_value", values.mean() * self.reward_unit)
+        loss: Tensor = critic_loss + value_loss + imitation_loss
+        return loss

@@ -1,0 +1,68 @@
+"""The base of the algorithms that train on a data set alone."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from rollcast_config.algorithms import OfflineSettings, tables_of
+from rollcast_learner.algorithms.base import Algorithm, Presets
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import EnvSpec
+
+EVALUATIONS = 5
+
+
+class Offline(Algorithm):
+    """Define `make_policy`, `train`, and `Settings` as a subclass of `OfflineSettings`.
+
+    The run's `steps` count the calls of `train`, and `rollout.horizon` of them make an update.
+    """
+
+    presets: ClassVar[Presets] = {
+        "any": {
+            "steps": 20_000,
+            "env": {"count": 1},
+            "rollout": {"horizon": 100},
+            "policy": {"hidden": [128, 128], "robust_scaling": True, "initial_std": 0.3},
+        },
+        "pictures": {"policy": {"hidden": [512]}},
+        "mujoco": {"policy": {"hidden": [256, 256]}},
+    }
+    dataset: ReplayBuffer
+
+    @classmethod
+    def derive(cls, config: Config) -> dict[str, Any]:
+        """No episode is played in training, so only evaluations show how it goes."""
+        plays = config.env.id and not config.env.exclusive
+        return {"eval": {"every_steps": max(1, config.steps // EVALUATIONS)}} if plays else {}
+
+    @classmethod
+    def check(cls, config: Config, spec: EnvSpec) -> None:
+        if not config.data:
+            raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
+        if config.eval.every_steps and not config.env.id:
+            raise UsageError("an evaluation needs an env. Name one, or unset eval.every_steps.")
+        if config.stop_at is not None:
+            raise UsageError(
+                f"--stop-at watches the episodes of training, and {config.algo} plays none. Leave it out, "
+                "or stop in a callback that looks at `update.evaluation()`."
+            )
+
+    @classmethod
+    def batch_key(cls, config: Config) -> str | None:
+        for name, table in tables_of(cls).items():
+            if issubclass(table, OfflineSettings):
+                return f"{name}.batch"
+        raise UsageError(
+            f"{cls.__name__} needs a nested class Settings, a subclass of rollcast.OfflineSettings."
+        )
+
+    def update(self, horizon: Horizon) -> None:
+        for _ in range(self.config.horizon_steps):
+            self.train()
+
+    @abstractmethod
+    def train(self) -> None:
+        """Draw a batch from `self.dataset`, and take one gradient step."""

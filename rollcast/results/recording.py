@@ -1,0 +1,172 @@
+"""`rollcast record`: a policy's episodes as a Minari data set."""
+
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from rollcast.agent import load
+from rollcast.results.evaluation import Match, Played, Scores, play_episodes, settings_for
+from rollcast_env_server.factory.batches import row_of
+from rollcast_env_server.factory.build import Env
+from rollcast_env_server.factory.describe import mask_reader
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError, missing_extra
+from rollcast_proto.games import MASK
+from rollcast_proto.packing import flat_mask, pack_reward
+from rollcast_runtime.trust import trusting
+
+try:
+    import minari
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_dataset import DATASET_ID_RE
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.storage.datasets_root_dir import get_dataset_path
+except ImportError:
+    raise missing_extra("rollcast record", "minari") from None
+
+
+class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
+    """Keeps one episode. Of a stack of frames it keeps the newest, so the data is as the env gave it."""
+
+    def __init__(self, env: Env, config: Config, options: int) -> None:
+        """`options` is the length of a mask, or 0 for none."""
+        super().__init__(env)
+        self._stacked = config.env.frame_stack > 1
+        self.frame_space = env.env.observation_space if self._stacked else env.observation_space  # type: ignore[attr-defined]
+        self._options = options
+        self._read_mask = mask_reader(env)
+        self._observations: list[Any] = []
+        self._steps: list[tuple[Any, float, bool]] = []
+        self._infos: dict[str, list[Any]] = {
+            key: [] for key in [*config.env.step_keys, *[MASK] * bool(options)]
+        }
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._seed = seed
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._keep(observation, info)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        taken = deepcopy(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps.append((taken, pack_reward(reward), bool(terminated)))
+        self._keep(observation, info)
+        return observation, reward, terminated, truncated, info
+
+    def episode(self) -> Any:
+        actions, rewards, terminations = map(list, zip(*self._steps, strict=True))
+        return EpisodeBuffer(
+            seed=self._seed,
+            observations=_joined(self.frame_space, self._observations),
+            actions=_joined(self.action_space, actions),
+            rewards=rewards,
+            terminations=terminations,
+            truncations=[False] * (len(rewards) - 1) + [not terminations[-1]],
+            infos={key: np.array(values) for key, values in self._infos.items()},
+        )
+
+    def _keep(self, observation: Any, info: dict[Any, Any]) -> None:
+        self._observations.append(deepcopy(row_of(observation, -1) if self._stacked else observation))
+        for key, values in self._infos.items():
+            if key != MASK:
+                values.append(float(info.get(key, 0)))
+            else:  # an env may give none after its last step
+                mask = self._read_mask(info)
+                values.append(np.ones(self._options, bool) if mask is None else flat_mask(mask))
+
+
+def _joined(space: gym.Space[Any], values: list[Any]) -> Any:
+    return concatenate(space, values, create_empty_array(space, len(values)))
+
+
+@dataclass(frozen=True)
+class _Recording(Match):
+    folder: Path = Path()
+
+    def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
+        spec = self.agent.spec
+        recorder = _Recorder(env, self.config, sum(spec.choices) * spec.masked)
+        played = super().play(recorder, episode, before_step)
+        if not self.folder.exists():
+            spaces = recorder.frame_space, recorder.action_space
+            MinariStorage.new(self.folder, *spaces, self._registered(), jpeg_encoding=False)
+        MinariStorage.read(self.folder).update_episodes([recorder.episode()])
+        return played
+
+    def _registered(self) -> Any:
+        """Minari can make the env again only if its id alone says what it is."""
+        env = self.config.env
+        changed = env.kwargs or env.wrappers or env.add_timestep or env.max_episode_steps or env.vector
+        found = None if changed or self.agent.spec.family == "atari" else gym.registry.get(env.id)
+        return found if found and isinstance(found.entry_point, str) else None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: Path
+    scores: Scores
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def record(
+    run: str | Path,
+    out: str | Path,
+    *,
+    episodes: int = 100,
+    at: str | int = "last",
+    env: str | Callable[..., Any] | None = None,
+    seed: int | None = None,
+    sample: bool = False,
+    config: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> Recorded:
+    """Play as `evaluate` does, and keep the episodes. `out` is a new folder, or an id for Minari."""
+    if episodes < 1:
+        raise UsageError(f"episodes is {episodes}, but it must be 1 or more.")
+    folder, dataset_id = _place(out)
+    with trusting(trust):
+        agent = load(run, at)
+        if agent.spec.agents:
+            raise UsageError("a Minari data set holds one agent's steps, and this run's env has several.")
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            scratch = tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent)
+        except OSError as error:
+            raise UsageError(f"cannot write {folder}: {error.strerror}. Choose another --out.") from None
+        with scratch:
+            draft = Path(scratch.name, "set", "data").absolute()
+            draft.parent.mkdir()
+            seed = agent.config.seed if seed is None else seed
+            match = _Recording(agent, seed, sample, settings_for(env, config), folder=draft)
+            scores = play_episodes(match, episodes)
+            about = {"dataset_id": dataset_id, "algorithm_name": agent.config.algo}
+            MinariStorage.read(draft).update_metadata(about | {"minari_version": minari.__version__})
+            draft.parent.rename(folder)
+    return Recorded(folder, scores)
+
+
+def _place(out: str | Path) -> tuple[Path, str]:
+    """Its folder and its id. Text that could be either is a folder if its first part is one here."""
+    if str(out).lower().endswith(".npz"):
+        raise UsageError(f"a Minari data set is a folder, so {out} is no name for it. Leave out the .npz.")
+    match = DATASET_ID_RE.fullmatch(out) if isinstance(out, str) else None
+    if match and match["version"] and not Path(Path(out).parts[0]).exists():
+        folder, dataset_id = get_dataset_path(out), str(out)
+    else:
+        folder = Path(out)
+        name = re.sub(r"[^-\w]+", "-", folder.absolute().name)
+        dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise UsageError(f"{folder} exists, and a recording replaces nothing. Choose another --out.")
+    return folder, dataset_id

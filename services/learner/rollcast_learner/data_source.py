@@ -1,0 +1,52 @@
+"""The source of a run that trains on a data set alone. The algorithm has the data, so no env is stepped."""
+
+from collections.abc import Callable
+
+from rollcast_config.offline import trains_offline
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.run import EnvSource
+from rollcast_learner.storage.provenance import Provenance
+from rollcast_learner.train_state import TrainState
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.messages import Report, Weights
+from rollcast_runtime.runfolder import RunFolder
+
+Describe = Callable[[Config], Report]
+"""What the run's env is, with no step taken, or without an env what its data set says."""
+
+
+def source_for(settings: Settings, folder: RunFolder, envs: EnvSource, describe: Describe) -> EnvSource:
+    return DataSource(folder, envs, describe) if trains_offline(settings, folder) else envs
+
+
+class DataSource(EnvSource):
+    def __init__(self, folder: RunFolder, host: EnvSource, describe: Describe) -> None:
+        """`host` is the source that this process would have otherwise. It hears when to stop."""
+        super().__init__(folder)
+        self._host = host
+        self._describe = describe
+
+    def inspect(self, config: Config, provenance: Provenance) -> None:
+        """No weight depends on the env's code, so only its spaces are kept."""
+        self._host.stand_by(config, provenance)
+        if provenance.spec is None:
+            provenance.admit(self._describe(config).model_copy(update=_NOT_PLAYED), accept_new_code=False)
+
+    def acts_on_gpu(self) -> bool:
+        return False
+
+    def start(self, state: TrainState) -> None:
+        self._state = state
+        self.points = state.points
+
+    def next(self) -> Horizon | None:
+        return None if self._host.is_stopping() else self.one_more()
+
+    def one_more(self) -> Horizon:
+        return Horizon.idle(self._state.config, self._state.spec, self._state.version)
+
+    def publish(self, weights: dict[int, Weights]) -> None:
+        """Nobody acts with them."""
+
+
+_NOT_PLAYED = {"files": {}, "unrepeatable": None}
