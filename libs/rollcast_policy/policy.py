@@ -146,8 +146,7 @@ class Policy(nn.Module, ABC):
         """
         settings = self.config.policy
         if critic and settings.critic_hidden:
-            own = {"hidden": settings.critic_hidden, "activation": "relu", "layer_norm": True}
-            settings = settings.model_copy(update=own)
+            settings = settings.model_copy(update={"hidden": settings.critic_hidden, "activation": "relu"})
         last = [inputs, *settings.hidden][-1]
         return hidden_layers(settings, inputs, "relu").append(Dense(last, outputs))
 

@@ -154,8 +154,7 @@ class PolicyConfig(Table):
     hidden: Annotated[list[Count], Listed] = _key([64, 64], "Widths of the hidden layers.")
     critic_hidden: Annotated[list[Count], Listed] = _key(
         [],
-        "Other widths for a critic that shares no layer with the actor. "
-        "An off-policy one then has ReLU and layer norm.",
+        "Other widths for a critic that shares no layer with the actor. An off-policy one then has ReLU.",
     )
     activation: Activation | None = _key(
         None,

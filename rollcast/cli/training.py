@@ -11,6 +11,7 @@ from rollcast.cli import options as o
 from rollcast.launch.options import TrainOptions
 from rollcast.run_settings import parse_changes, parse_count
 from rollcast.sweeps.trials import MOST_TRIALS, parse_varied
+from rollcast_config.algorithms import is_offline
 from rollcast_proto.config import Settings
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder, read_json
@@ -110,11 +111,12 @@ def sweep(
     ] = None,
     generations: Annotated[int, typer.Option(help="How often a population is judged.", min=1, max=1000)] = 10,
     by: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="The score: a column of progress.csv, or eval.COLUMN. A leading - seeks the lowest."
+            help="The score: a column of progress.csv, or eval.COLUMN. A leading - seeks the lowest. "
+            "Unset, mean_return, which for bc and iql is the evaluation's."
         ),
-    ] = "mean_return",
+    ] = None,
     jobs: Annotated[
         int | None, typer.Option(help="Runs at a time: 1, or all that Ray can hold.", min=1)
     ] = None,
@@ -131,15 +133,16 @@ def sweep(
     configure_logging("sweep", log_format, log_level)
     level = "debug" if log_level is o.Level.debug else "warning"
     service = ServiceOptions(log_format=log_format.value, log_level=level)
+    settings = run.settings()
     plan = SweepPlan(
-        settings=run.settings(),
+        settings=settings,
         varied=parse_varied(vary or (), search=bool(trials or population)),
         folder=RunFolder(out).pinned(),
         seeds=seeds,
         trials=trials,
         population=population,
         generations=generations,
-        by=by,
+        by=by or ("eval.mean_return" if is_offline(settings.get("algo", "ppo")) else "mean_return"),
         jobs=jobs,
         ray=ray,
         training=TrainOptions(

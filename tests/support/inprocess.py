@@ -10,10 +10,11 @@ from rollcast.agent import env_for, load
 from rollcast.local_source import LocalSource
 from rollcast.results.evaluation import Match, play_here
 from rollcast.results.watch import Evaluator
-from rollcast.run_settings import resolve_for_env
+from rollcast.run_settings import describe_run, resolve_for_env
 from rollcast.steering.callbacks import make_callbacks
 from rollcast_config.reading import parse_assignment
 from rollcast_config.settings import check_settings, merge
+from rollcast_learner.data_source import source_for
 from rollcast_learner.loop import train
 from rollcast_learner.run import open_run, running
 from rollcast_policy.devices import choose_device
@@ -42,11 +43,12 @@ class LocalRun(LocalSource):
         super().__init__(folder, self.device, probe=False)
         evaluator = Evaluator(folder, play_here).of
         callbacks = partial(make_callbacks, folder, evaluator, passed=[callback] if callback else [])
-        self.state, self.writer = open_run(settings, folder, self, self.device, change, callbacks)
+        self.source = source_for(settings, folder, self, describe_run)
+        self.state, self.writer = open_run(settings, folder, self.source, self.device, change, callbacks)
         self.config, self.spec, self.policy = self.state.config, self.state.spec, self.state.policy
         self._given = None
         self.writer.catch_up()
-        self.start(self.state)
+        self.source.start(self.state)
 
     @property
     def algorithm(self):
@@ -59,19 +61,19 @@ class LocalRun(LocalSource):
     def update(self, fragments=None):
         """Train on the next horizon, which may have been collected already, and give its row."""
         self._given = fragments
-        return next(train(self.state, self, self.writer))
+        return next(train(self.state, self.source, self.writer))
 
     def finish(self, updates=None):
         """Train to the end, or for some more `updates`, and give the summary."""
-        list(islice(train(self.state, self, self.writer), updates))
+        list(islice(train(self.state, self.source, self.writer), updates))
         self.writer.conclude("finished" if updates is None else "interrupted")
         self.close()
         return read_json(self.out / "summary.json")
 
     def stop(self, updates):
         """Train for some more `updates`, and end as at a signal."""
-        with running(self.folder, self.state, self, self.writer):
-            list(islice(train(self.state, self, self.writer), updates))
+        with running(self.folder, self.state, self.source, self.writer):
+            list(islice(train(self.state, self.source, self.writer), updates))
 
     def score(self, episodes=10):
         match, env = Match(load(self.out), seed=0), env_for(self.config)

@@ -90,6 +90,17 @@ class ActionDistribution(nn.Module):
             terms.append(-log_p.gather(0, actions[:, self._means :].T.long().unsqueeze(0)).sum((0, 1)))
         return terms[0] if len(terms) == 1 else terms[0] + terms[1]
 
+    def divergence(self, heads: Tensor, others: Tensor, masks: Tensor | None) -> Tensor:
+        """[B]: the KL divergence of `heads` from `others`, at the present deviation."""
+        terms = []
+        if self.log_std is not None:
+            z = (heads[:, : self._means] - others[:, : self._means]) * torch.exp(-self.log_std.detach())
+            terms.append(0.5 * (z * z).sum(1))
+        if self._grid.size:
+            log_p, log_q = (self._log_probabilities(side, masks) for side in (others, heads))
+            terms.append((log_p.exp() * (log_p - log_q)).sum((0, 1)))
+        return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+
     def saturation(self, heads: Tensor, masks: Tensor | None) -> Tensor:
         """[B]: how far the heads are past where sampling could still find another action, squared.
 

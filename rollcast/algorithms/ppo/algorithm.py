@@ -5,6 +5,7 @@ policy at the start of the update, and each step is weighted by how much likelie
 action than the one that acted.
 """
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,6 +42,7 @@ KL_MARGIN = 1.5
 MOST_GATHERED = 1 << 20
 MANY_ENVS_MINIBATCHES = 16
 MANY_ENVS_EPOCHS = 5
+FINE_TUNING_HORIZON = 128
 LEAST_WARMUP = 4  # updates
 MOST_DOUBLINGS = 12
 WARMUP_FACTOR = 10
@@ -74,7 +76,17 @@ class PPO(Algorithm):
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
         "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
         "pictures_on_gpu": {"env": {"count": 64}},
-        "fine_tuning": {"ppo": {"lr": 3e-4, "target_kl": 0.01, "critic_warmup": 8000}},
+        "fine_tuning": {
+            "policy": {"noise_hold": 1},
+            "ppo": {
+                "lr": 3e-4,
+                "target_kl": 0.01,
+                "critic_warmup": 8000,
+                "anchor": Linear(1.0, 0.0),
+                "entropy_coef": 0.0,
+                "saturation_coef": 0.0,
+            },
+        },
     }
     columns = (
         "policy_loss",
@@ -106,7 +118,10 @@ class PPO(Algorithm):
             config.ppo.critic_warmup, LEAST_WARMUP * config.horizon_steps
         )
         warmup = min(warmup, config.steps // 4)
-        return {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
+        derived = {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
+        if config.init_from and config.policy.recurrent == "none" and config.env.count <= MANY_ENVS:
+            derived["rollout"] = {"horizon": max(config.rollout.horizon, FINE_TUNING_HORIZON)}
+        return derived
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
@@ -131,6 +146,8 @@ class PPO(Algorithm):
         self.optimiser = Optimiser(self.policy, epsilon=1e-5, adopts=True)
         if self.config.ppo.critic_warmup:
             self.warmup_optimiser = Optimiser(*self.policy.critics_own(), epsilon=1e-5)
+        if self.config.ppo.anchor:
+            self.first_policy = copy.deepcopy(self.policy).requires_grad_(False)
         if self.dataset is not None:
             self.imitation_optimiser = Optimiser(*self.policy.actors_own())
             self.lessons = Lessons()
@@ -155,6 +172,8 @@ class PPO(Algorithm):
             return
         weights = np.exp(np.minimum(proximal - horizon.log_probs, MOST_LOG_WEIGHT))
         data.set_columns(**require_columns(self.batch_columns(horizon), valid.shape))
+        if hasattr(self, "first_policy"):
+            data.set_columns(first_heads=data.heads_of(self.first_policy))
         relevance = data.relevance() if isinstance(head, ValueHead) else None
 
         def estimate(values: Array, first: bool = False) -> Array:
@@ -233,6 +252,9 @@ class PPO(Algorithm):
                 loss
                 + ppo.saturation_coef * self.policy.distribution.saturation(batch.heads, batch.masks).mean()
             )
+        if hasattr(batch, "first_heads"):
+            drift = self.policy.distribution.divergence(batch.heads, batch.first_heads, batch.masks)
+            loss = loss + ppo.anchor * drift.mean()
 
         precise = log_ratio.detach().double()  # the estimate of KL is a difference of nearly equal numbers
         change = precise.exp() - 1
@@ -272,8 +294,9 @@ class PPO(Algorithm):
 
         most = self.config.ppo.start_entropy * entropy(0)
         factor = next((2**n for n in range(MOST_DOUBLINGS) if entropy(2**n) <= most), 2**MOST_DOUBLINGS)
-        self.policy.actor.weight *= factor
-        self.policy.actor.bias *= factor
+        for policy in (self.policy, *([self.first_policy] if hasattr(self, "first_policy") else [])):
+            policy.actor.weight *= factor
+            policy.actor.bias *= factor
 
     def _train_epoch(self, data: Minibatches, lr: float, warming: bool) -> bool:
         """Gives False if `target_kl` has cut it short."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.ppo.minibatches import Unrolling
+from rollcast.algorithms.ppo.minibatches import Unrolling, heads_for
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.replay import ReplayBuffer
@@ -20,12 +20,7 @@ SEQUENCE = 32
 
 def cloning_errors(policy: ActorCritic, batch: Batch, actions: Tensor) -> Tensor:
     """[B]: how unlikely the policy finds `actions` in the batch's rows."""
-    if (unrolling := getattr(batch, "unrolling", None)) is None:
-        heads = policy.unroll_actor(batch.observations, None, None)
-    else:
-        heads = policy.unroll_actor(batch.observations, unrolling.state, unrolling.pieces)
-        heads = heads.index_select(0, unrolling.valid)
-    return policy.distribution.imitation_errors(heads, batch.masks, actions)
+    return policy.distribution.imitation_errors(heads_for(policy, batch), batch.masks, actions)
 
 
 class Lessons:

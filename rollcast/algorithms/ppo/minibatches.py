@@ -41,6 +41,14 @@ def evaluate(policy: ActorCritic, batch: Batch) -> None:
     batch.log_probs, batch.entropy = policy.distribution.evaluate(heads, batch.masks, batch.actions)
 
 
+def heads_for(policy: ActorCritic, batch: Batch) -> Tensor:
+    """What the actor alone makes of the batch."""
+    if (unrolling := getattr(batch, "unrolling", None)) is None:
+        return policy.unroll_actor(batch.observations, None, None)
+    heads = policy.unroll_actor(batch.observations, unrolling.state, unrolling.pieces)
+    return heads.index_select(0, unrolling.valid)
+
+
 def standardise(advantages: Array) -> Array:
     if len(advantages) < 2:
         return advantages
@@ -100,6 +108,15 @@ class Minibatches:
         for minibatch in self.epoch(None):
             for_each_slice(fill, minibatch)
         return log_probs, values
+
+    @torch.no_grad()
+    def heads_of(self, other: ActorCritic) -> Array:
+        """[T, N, width]: those of another policy with the same network."""
+        heads = np.zeros((self._horizon.valid.size, other.distribution.width), np.float32)
+        for minibatch in self.epoch(None):
+            [whole] = minibatch.slices(1)
+            heads[whole.rows] = heads_for(other, whole.to(self._device)).cpu().numpy()
+        return heads.reshape(*self._horizon.valid.shape, -1)
 
     def values(self, for_each_slice: ForEachSlice) -> Array:
         """Values [T, N] under the present weights."""

@@ -44,6 +44,7 @@ class PpoSettings(AlgorithmSettings):
         description="`gae`: advantage plus value. `return`: the discounted return, bootstrapped at the end.",
     )
     critic_warmup: int = Field(0, ge=0, description="The first steps, in which the critic trains alone.")
+    anchor: float = Field(0.0, ge=0, description="The weight of the KL divergence from the first policy.")
     start_entropy: float = Field(
         1.0,
         gt=0,

@@ -215,6 +215,7 @@ class RunWriter(Writer):
         run, config = self._run, self._config
         episodes = self.tally.add(horizon)
         mean_return, mean_length = self.tally.means()
+        played = horizon.valid.sum()
         row = {
             "update": run.version,
             "steps": run.steps,
@@ -225,7 +226,7 @@ class RunWriter(Writer):
             "seconds": run.seconds,
             **dict.fromkeys(TIME_COLUMNS, 0.0),
             "training_seconds": self._training_seconds,
-            REWARD_PER_STEP: float(horizon.raw_rewards.sum() / max(1, horizon.valid.sum())),
+            REWARD_PER_STEP: float(horizon.raw_rewards.sum() / played) if played else None,
             **metrics,
         }
         taken = {*row, *self._state.columns}

@@ -15,7 +15,7 @@ from rollcast_proto.spaces import Array
 _FIELDS = {
     "observations", "masks", "actions", "rewards", "discounts", "next_observations", "next_masks", "rows",
     "weights", "infos", "features", "values", "targets", "q_values", "log_probs", "old_log_probs", "entropy",
-    "advantages", "heads", "relevance", "unrolling", "noise", "next_noise",
+    "advantages", "heads", "relevance", "unrolling", "noise", "next_noise", "first_heads",
 }  # fmt: skip
 """What the built-in algorithms put in their batches."""
 
