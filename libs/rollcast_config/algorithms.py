@@ -93,7 +93,7 @@ class OffPolicySettings(AlgorithmSettings):
         16, ge=1, le=10_000, description="With memory, steps that are trained together, after as many again."
     )
     demonstrations: float = Field(
-        Linear(0.5, 0.0),
+        Linear(0.9, 0.1),
         ge=0,
         le=1,
         description="With `data`, the chance that a batch of it follows each batch.",

@@ -60,7 +60,8 @@ class DQN(rollcast.OffPolicy):
                 "prior": True,
                 "epsilon": {"start": 0.1, "end": 0.02, "fraction": 0.5},
                 "critic_warmup": 8000,
-                "anchor": {"start": 3.0, "end": 0.0},
+                "lr": {"start": 5e-4, "end": 0.0},
+                "anchor": {"start": 4.0, "end": 1.5},
             }
         },
     }
@@ -102,7 +103,7 @@ class DQN(rollcast.OffPolicy):
         dqn = self.config.dqn
         settings = {"ppo.start_entropy": 0.25}
         if dqn.prior and self.buffer.written >= dqn.critic_warmup:
-            settings |= {"dqn.critic_warmup": 0, "dqn.anchor.start": dqn.anchor, "dqn.anchor.end": 0.0}
+            settings |= {"dqn.critic_warmup": 0, "dqn.anchor": dqn.anchor}
         return settings
 
     def update(self, horizon: rollcast.Horizon) -> None:

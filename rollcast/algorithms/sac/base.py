@@ -88,9 +88,11 @@ class SoftActorCritic(OffPolicy):
             self.error_size.lerp_(errors.abs().mean(), 0.01)
 
     def train_actor(self, batch: Batch) -> None:
+        """It gives way to demonstrations, or it would undo them long before the critics know better."""
+        settings = self._replay_settings(self.config)
         if not self.warming:
-            lr = self._replay_settings(self.config).lr
-            self.gradient_step(self.actor_optimiser, self.actor_loss, batch, lr)
+            share = 1 if self.dataset is None else (1 - settings.demonstrations) ** 2
+            self.gradient_step(self.actor_optimiser, self.actor_loss, batch, share * settings.lr)
 
     def move_targets(self) -> None:
         tau = self._replay_settings(self.config).tau
