@@ -27,10 +27,10 @@ from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.config import Config
-from rollcast_proto.errors import UsageError
+from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.games import MASK, STATE, flat_state
 from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec, Part
 from rollcast_runtime.runfolder import RunFolder, replace_file
 from rollcast_runtime.trust import remember, trusting
 
@@ -71,6 +71,29 @@ class Agent:
             replace_file(Path(file), saved.to_bytes())
         except OSError as error:
             raise UsageError(f"cannot write {file}: {error.strerror}.") from None
+
+    def resized(self, max_items: int) -> "Agent":
+        """The same agent for up to so many items, nodes and edges. One that points has as many options."""
+        if self.policies:
+            raise UsageError("resize the agent of one policy, which agent.of(name) gives.")
+
+        def grown(part: Part, **changes: Any) -> Part:
+            return Part(**part.model_dump() | changes)
+
+        parts = [
+            grown(part, shape=(max_items, *part.shape[1:])) if part.kind == "items" else part
+            for part in self.spec.observation
+        ]
+        points = self.config.policy.points_at is not None
+        action = [grown(part, sizes=(max_items,)) if points else part for part in self.spec.action]
+        return self.for_spec(EnvSpec(**self.spec.model_dump() | {"observation": parts, "action": action}))
+
+    def for_spec(self, spec: EnvSpec) -> "Agent":
+        """`spec` may differ from its own in what no weight depends on."""
+        policy = build_policy(self.config, spec)
+        policy.config = self.module.config
+        policy.load_state_dict(self.module.state_dict())
+        return Agent(replace(self.saved, spec=spec, policy=policy))
 
     def seed(self, seed: int | None) -> None:
         """Seed the noise of `act(sample=True)`."""
@@ -169,7 +192,7 @@ class Agent:
             if isinstance(normaliser, Normaliser):
                 newest = part.chunk(frames, 1)[-1].numpy()
                 moments = normaliser.new_moments(frames)
-                moments.add(newest)
+                moments.add(normaliser.counted(newest, None)[0])
                 normaliser.refresh(moments, frames)
         self.steps = len(parts[0])
 
@@ -193,14 +216,9 @@ class Agent:
         return decision.actions.float().numpy(), None if decision.state is None else decision.state.numpy()
 
     def _rows(self, obs: Any) -> Sequence[Any]:
-        if isinstance(obs, list):
-            return obs
-        first: Any = obs
-        while isinstance(first, Mapping | tuple) and len(first):
-            first = next(iter(first.values() if isinstance(first, Mapping) else first))
-        if not np.ndim(first):
-            raise UsageError("pass a list of observations, or arrays with one row for each.")
-        return [row_of(obs, row) for row in range(len(first))]
+        if self.spec.item_bounds and not isinstance(obs, list):
+            raise UsageError("observations of varying size have no arrays, so pass a list of them.")
+        return _rows_of(obs)
 
     def _observations(self, rows: Sequence[Any], acting: bool) -> list[Tensor]:
         """For `acting`, the parts that only the critic sees are not read."""
@@ -214,6 +232,8 @@ class Agent:
                     () if part.central or (acting and self.config.policy.hides(part)) else rows
                 ):
                     array[place] = pack_part(part, row, frames)
+        except TooManyItems as error:
+            raise TooManyItems(f"{error} To act on it, call agent.resized(max_items) first.") from None
         except ValueError as error:
             raise UsageError(
                 f"{error}. Pass one observation, as the env from rollcast.make_env gives it, "
@@ -225,7 +245,7 @@ class Agent:
         if masks is None or not self.spec.choices:
             return None
         try:
-            return to_tensor(np.stack([pack_mask(self.spec, mask) for mask in self._rows(masks)]))
+            return to_tensor(np.stack([pack_mask(self.spec, mask) for mask in _rows_of(masks)]))
         except ValueError as error:
             raise UsageError(f"{error}.") from None
 
@@ -237,6 +257,17 @@ class Agent:
             if state is None
             else to_tensor(np.asarray(state, np.float32)).view(rows, size)
         )
+
+
+def _rows_of(obs: Any) -> Sequence[Any]:
+    if isinstance(obs, list):
+        return obs
+    first: Any = obs
+    while isinstance(first, Mapping | tuple) and len(first):
+        first = next(iter(first.values() if isinstance(first, Mapping) else first))
+    if not np.ndim(first):
+        raise UsageError("pass a list of observations, or arrays with one row for each.")
+    return [row_of(obs, row) for row in range(len(first))]
 
 
 def _mask_in(obs: Any) -> Any:

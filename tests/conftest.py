@@ -4,7 +4,7 @@ import tempfile
 from rollcast_runtime.machine import QUIET_THREADS
 
 os.environ.update(QUIET_THREADS | dict(os.environ))  # before NumPy and torch start their thread pools
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not os.environ.get("TEST_ON_GPU"):  # or `auto` would pick one. `make gpu-check` sets this for tests/cuda
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -17,7 +17,10 @@ def _to_format_2(settings: Settings) -> Settings:
 
 def _to_format_3(settings: Settings) -> Settings:
     return merge(
-        {"policy": {"convolve_tables": True, "robust_scaling": False}, "ppo": {"saturation_coef": 0.0}},
+        {
+            "policy": {"convolve_tables": True, "robust_scaling": False, "embed_choices": False},
+            "ppo": {"saturation_coef": 0.0},
+        },
         settings,
     )
 

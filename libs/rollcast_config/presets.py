@@ -22,6 +22,8 @@ LABELS = {
     "unknown": "an env of one agent, without pictures, that has none of the presets below",
     "unknown_long": f"the same, in a run of {LONG_RUN_STEPS:,} steps or more",
     "pictures": "pictures",
+    "items": "a Sequence, a Graph or a Text in the observation",
+    "graphs": "a Graph in the observation",
     "classic": "classic control",
     "classic_continuous": "classic control with Box actions",
     "mujoco": "MuJoCo",
@@ -45,6 +47,8 @@ PRESETS: dict[str, Settings] = {
     "any": {"env": {"group_size": 4}},  # a quick env pays little for it, and a slow one spreads over cores
     "unknown_long": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
     "pictures": {"steps": 1_000_000, "policy": {"hidden": [512]}},
+    "items": {"env": {"count": 32, "group_size": 8}, "rollout": {"horizon": 64}},
+    "graphs": {"policy": {"item_layers": 3}},
     "classic": {"steps": 100_000, "env": {"group_size": 16}},
     "mujoco": {"steps": 1_000_000, "env": {"group_size": 8}, "rollout": {"horizon": 128}},
     "atari": {
@@ -93,6 +97,8 @@ def preset(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None
         "unknown": unknown,
         "unknown_long": unknown and asked.steps >= LONG_RUN_STEPS,
         "pictures": asked.convolves(spec),
+        "items": bool(spec.item_bounds),
+        "graphs": any(part.is_edges for view in spec.views for part in view.observation),
         "pictures_on_gpu": cuda and asked.convolves(spec),
         spec.family: not cooperative,
         "classic_continuous": spec.family == "classic" and continuous,

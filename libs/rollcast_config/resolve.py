@@ -75,9 +75,13 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspect
         },
         "inference": {"slots": max(1, slots)},
     }
-    config = validate(merge(base, derived, own, settings, {"env": {"group_size": group_size}}))
+    bounds = {} if draft.env.max_items else spec.item_bounds
+    fixed = {"env": {"group_size": group_size, "item_bounds": bounds}}
+    config = validate(merge(base, derived, own, settings, fixed))
     config = _with_evaluations(config)
-    _check_critic_only(config, spec)
+    _check_keys(config, spec)
+    for view in spec.views:
+        _check_items(config, view)
     check_agents(config, spec)
     if config.env.exclusive and not config.env.vector and config.eval.every_steps:
         raise UsageError(
@@ -169,7 +173,7 @@ def is_small_work(config: Config, spec: EnvSpec) -> bool:
 
 def _products(config: Config, spec: EnvSpec) -> int:
     """About how many multiplications one row takes through one dense network."""
-    inputs = config.env.frame_stack * sum(sum(part.sizes) or part.size for part in spec.views[0].observation)
+    inputs = config.env.frame_stack * sum(map(config.policy.input_width, spec.views[0].observation))
     recurrent = [] if config.policy.recurrent == "none" else [8 * config.policy.recurrent_size]
     return max(1, sum(a * b for a, b in pairwise([inputs, *config.policy.hidden, *recurrent])))
 
@@ -189,12 +193,34 @@ def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:
     return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
 
 
-def _check_critic_only(config: Config, spec: EnvSpec) -> None:
+def _check_items(config: Config, spec: EnvSpec) -> None:
+    policy = config.policy
+    if policy.points_at is not None:
+        if not any(
+            part.is_pointed_at(policy.points_at) and not policy.hides(part) for part in spec.observation
+        ):
+            raise UsageError(
+                f"policy.points_at is {policy.points_at!r}, which is no Sequence or Graph that the actor "
+                f"sees. The env has {spec}. Give its key, or `observation` if it is the whole."
+            )
+        if spec.continuous or len(spec.choices) != 1:
+            raise UsageError(f"policy.points_at needs one Discrete action, but the env has {spec}. Unset it.")
+    if policy.attention_heads and policy.item_width % policy.attention_heads:
+        raise UsageError(
+            f"policy.attention_heads must divide policy.item_width, which is {policy.item_width}."
+        )
+
+
+def _check_keys(config: Config, spec: EnvSpec) -> None:
     parts = [part for view in spec.views for part in view.observation if part.path and not part.central]
-    for key in config.policy.critic_only:
+    raw = config.policy.raw_inputs
+    if raw and not config.policy.factory:
+        raise UsageError("policy.raw_inputs is for a network of your own. Set policy.factory, or unset it.")
+    named = [("critic_only", key) for key in config.policy.critic_only]
+    for setting, key in named + [("raw_inputs", key) for key in (raw if isinstance(raw, list) else ())]:
         if not any(part.is_under(key) for part in parts):
             names = ", ".join(dict.fromkeys(part.name for part in parts)) or "none, since it is not a Dict"
-            raise UsageError(f"policy.critic_only has {key!r}, but the observation's keys are: {names}.")
+            raise UsageError(f"policy.{setting} has {key!r}, but the observation's keys are: {names}.")
     if any(all(map(config.policy.hides, view.observation)) for view in spec.views):
         raise UsageError("policy.critic_only hides the whole observation from the actor. Leave it a key.")
 

@@ -58,9 +58,10 @@ def validate(settings: Mapping[str, Any]) -> Config:
     model = config_model(settings.get("algo", "ppo"))
     try:
         config = model.model_validate(settings)
-        if config.env.gives_state == config.policy.central_critic:
+        following = {"gives_state": config.policy.central_critic, "points_at": config.policy.points_at}
+        if all(getattr(config.env, key) == value for key, value in following.items()):
             return config
-        return model.model_validate(merge(settings, {"env": {"gives_state": config.policy.central_critic}}))
+        return model.model_validate(merge(settings, {"env": following}))
     except ValidationError as error:
         keys = list(known_keys(model))
         problems: dict[str, str] = {}

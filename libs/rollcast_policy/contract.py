@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rollcast_policy.cuda import on_device
+from rollcast_policy.networks.inputs import made_up
 from rollcast_policy.policy import Decision, Policy
 from rollcast_policy.randomness import watching_globals
 from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
-from rollcast_proto.spaces import Array, Part
+from rollcast_proto.spaces import Array
 from rollcast_runtime.usercode import users_code
 
 _ROWS = 3
@@ -24,19 +25,10 @@ def made_up_inputs(
 ) -> tuple[list[Array], Array | None, Array | None]:
     """Observations, masks and a state that the policy can take."""
     spec, frames = policy.spec, policy.config.env.frame_stack
-    observations = [
-        _made_up(part, source.random((rows, *part.stacked_shape(frames)))).astype(part.wire_dtype)
-        for part in spec.observation
-    ]
+    observations = [made_up(part, rows, frames, source) for part in spec.observation]
     masks = np.ones((rows, sum(spec.choices)), bool) if spec.masked else None
     state = np.zeros((rows, policy.state_size), np.float32) if policy.state_size else None
     return observations, masks, state
-
-
-def _made_up(part: Part, uniform: Array) -> Array:
-    if part.kind == "vector" and "int" in part.dtype:  # it may hold ids, of which there may be few
-        return uniform.round()
-    return uniform * (1 if part.discrete else 9)
 
 
 def check_policy(policy: Policy) -> None:

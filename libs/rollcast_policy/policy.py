@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.networks.encoders import Encoder, Inputs
+from rollcast_policy.networks.encoders import Encoder
 from rollcast_policy.networks.factory import UserEncoder
+from rollcast_policy.networks.inputs import Inputs
+from rollcast_policy.networks.items import Pointer
 from rollcast_policy.networks.layers import Dense, hidden_layers
 from rollcast_policy.networks.recurrent import RecurrentEncoder
 from rollcast_proto.config import Config
@@ -121,7 +123,7 @@ class Policy(nn.Module, ABC):
         parts = self.spec.observation
         seen = [place for place, part in enumerate(parts) if critic or not self.config.policy.hides(part)]
         kind = UserEncoder if self.config.policy.factory else Encoder
-        encoder, settings = kind(self.config, parts, self.inputs.shapes, seen), self.config.policy
+        encoder, settings = kind(self.config, parts, self.inputs, seen), self.config.policy
         if not remembers or settings.recurrent == "none":
             return encoder
         size = settings.recurrent_size
@@ -130,6 +132,12 @@ class Policy(nn.Module, ABC):
         )
         self.state_size += self.memories[-1].memory.state_size
         return self.memories[-1]
+
+    def make_pointer(self, features: int) -> Pointer | None:
+        """With `policy.points_at`, a new module that scores the items, given so many other features."""
+        if self.config.policy.points_at is None:
+            return None
+        return Pointer(self.config.policy, self.spec.observation, features, self.spec.choices[0])
 
     def look(self, observations: Observations, state: Tensor | None) -> tuple[list[Tensor], Tensor | None]:
         """The inputs for its encoders, and the state of their memories after these observations."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -48,6 +49,16 @@ class FlatWeights:
     def join(self, named: Mapping[str, Tensor]) -> Array:
         pieces = [named[name].reshape(-1).view(torch.uint8) for name in self._forms]
         return torch.cat(pieces).cpu().numpy()
+
+    def frozen_ranges(self) -> dict[str, tuple[int, int]]:
+        """Where the bytes of the parameters lie that require no gradients now."""
+        frozen = {
+            name
+            for name, tensor in self._policy.state_dict(keep_vars=True).items()
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        }
+        ranges = pairwise(accumulate(self._sizes, initial=0))
+        return {name: own for name, own in zip(self._forms, ranges, strict=True) if name in frozen}
 
     def are_finite(self, values: Array) -> bool:
         if all(dtype == torch.float32 for dtype, _ in self._forms.values()):

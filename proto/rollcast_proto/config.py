@@ -96,6 +96,15 @@ class EnvConfig(Table):
     group_size: Count = _key(4, "Envs stepped together. Unset, it follows `env.count`.")
     max_episode_steps: Count | None = _key(None, "A time limit in agent steps, in place of the env's own.")
     frame_stack: Count = _key(1, "How many of the latest observations the policy sees.")
+    max_items: Count | None = _key(
+        None,
+        "The most items, nodes or edges of an observation, and the most bytes of a text whose space sets no "
+        "small limit. Unset, a first look at the env decides.",
+    )
+    item_bounds: dict[str, Count] = _key({}, "Written by Rollcast: what that look has decided, by key.")
+    points_at: str | None = _key(
+        None, "It follows `policy.points_at`: the env masks the options with no item."
+    )
     add_timestep: bool = _key(False, "Append the elapsed steps to a 1-D observation.")
     info_keys: Annotated[list[str], Listed] = _key(
         [], "Logged per episode: `key` (its last value), `key:max`, `:min`, `:sum`, `:mean` or `:trace`."
@@ -146,6 +155,10 @@ class RolloutConfig(Table):
     horizon: Count = _key(64, "Steps of every env per update. Unset, fewer for hundreds of envs.")
     lag: Annotated[Whole, Field(le=1)] = _key(0, "0, or 1 to act with the last weights while training.")
 
+
+MOST_ONE_HOT = 1024
+LEAST_EMBEDDED_OPTIONS = 32
+EMBEDDING_WIDTH = 32
 
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu", "gelu"]
 
@@ -201,10 +214,25 @@ class PolicyConfig(Table):
         "If set, a picture of 36 pixels or more has the Nature CNN and a ReLU layer so wide, as in "
         "Stable-Baselines3.",
     )
+    embed_choices: bool = _key(
+        True,
+        "Embed a discrete observation whose elements have many options each, in place of a wide one-hot.",
+    )
+    points_at: str | None = _key(
+        None, "The key of a Sequence or a Graph whose items or nodes are the options of the Discrete action."
+    )
+    item_width: Count = _key(64, "The features of each item, node and edge, and of a text.")
+    item_layers: Whole = _key(
+        1, "Rounds in which items hear of each other. Unset, one for sets, and three for graphs."
+    )
+    attention_heads: Whole = _key(0, "With so many heads, a set's items attend to each other; 0 is pooling.")
     central_critic: bool = _key(
         False, "In a game, the critic also sees `env.state()`, or else every agent's observation."
     )
     factory: str | None = _key(None, "`module:function` or `file.py:function` that builds your encoder.")
+    raw_inputs: bool | Annotated[list[str], Listed] = _key(
+        False, "Keys that reach `policy.factory` as the env gave them, with integers as int64; true is all."
+    )
     compile: bool = _key(True, "Replay recorded steps. If false, plain torch acts and trains, more slowly.")
 
     @property
@@ -216,6 +244,22 @@ class PolicyConfig(Table):
         if part.kind == "image" and (part.high[0] != 1 or self.convolve_tables):
             return True
         return self.convolve_floats and part.image_shape is not None
+
+    def embeds(self, part: Part) -> bool:
+        many = sum(part.sizes) > max(MOST_ONE_HOT, LEAST_EMBEDDED_OPTIONS * part.size)
+        return part.kind == "choice" and many and self.embed_choices and not self.factory
+
+    def leaves_raw(self, part: Part) -> bool:
+        keys = self.raw_inputs
+        return keys if isinstance(keys, bool) else any(part.is_under(key) for key in keys)
+
+    def input_width(self, part: Part) -> int:
+        """About how many features one frame of it is to the first layer, or as much work."""
+        if part.padded:
+            return part.shape[0] * (1 if part.kind == "text" else self.item_width)
+        if self.embeds(part) or self.leaves_raw(part):
+            return part.size * (EMBEDDING_WIDTH if self.embeds(part) else 1)
+        return sum(part.sizes) or part.size
 
     def hides(self, part: Part) -> bool:
         """Whether this part of the observation is kept from the actor."""

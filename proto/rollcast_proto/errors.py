@@ -42,6 +42,10 @@ class NoSuchAttribute(UsageError):
         self.names = list(names)
 
 
+class TooManyItems(UsageError):
+    """An observation is past its bound. To go on would drop the very episodes that are largest."""
+
+
 class ProtocolError(ValueError):
     """A message that cannot be used. Its receiver drops it, counts it and goes on."""
 

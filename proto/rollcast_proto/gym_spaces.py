@@ -6,13 +6,61 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, Part, image_layout
 
+TRIAL_BOUND = 1 << 12
+"""For a padded part whose size nobody has looked at yet."""
+MOST_TEXT_BYTES = 512
+"""A Text whose space allows more gets its bound as a Sequence does."""
+_MINIGRID_CODES = (11, 6, 4)  # objects, colours and states
 
-def parts_of(space: spaces.Space[Any], role: str) -> tuple[Part, ...]:
-    """`role` is `observation` or `action`."""
-    return tuple(_parts(space, role, (), ()))
+
+def parts_of(space: spaces.Space[Any], role: str, config: EnvConfig | None = None) -> tuple[Part, ...]:
+    """`role` is `observation` or `action`. `config` has the bounds of the padded parts."""
+    parts = [_bounded(part, config or EnvConfig()) for part in _parts(space, role, (), ())]
+    if isinstance(space, spaces.Dict) and type(space.spaces.get("mission")).__name__.endswith("MissionSpace"):
+        parts = [_as_codes(part) for part in parts]
+    if config and any(part.padded for part in parts) and (config.vector or config.frame_stack > 1):
+        fix = "Unset env.vector." if config.vector else "Use policy.recurrent in place of env.frame_stack."
+        raise UsageError(
+            f"a Sequence, a Graph or a Text can be neither batched by the env nor stacked. {fix}"
+        )
+    return tuple(parts)
+
+
+def _bounded(part: Part, config: EnvConfig) -> Part:
+    if not part.padded or part.shape[0] != TRIAL_BOUND:
+        return part
+    bound = config.max_items or config.item_bounds.get(part.name, TRIAL_BOUND)
+    if part.kind == "text":  # a limit that suits a set would be too low for any sentence
+        bound = max(bound, MOST_TEXT_BYTES // 2)
+    return Part(**{**part.model_dump(), "shape": (bound, *part.shape[1:])})
+
+
+def _as_codes(part: Part) -> Part:
+    """MiniGrid declares its grid of codes as a picture."""
+    if (part.name, part.kind, part.dtype, part.shape[2:]) != ("image", "vector", "uint8", (3,)):
+        return part
+    codes = {"sizes": _MINIGRID_CODES * (part.size // 3), "starts": (0,) * part.size}
+    return Part(path=part.path, nesting=part.nesting, kind="choice", shape=part.shape, dtype="uint8", **codes)
+
+
+def _items(space: spaces.Space[Any] | None, where: dict[str, Any], stacked: bool, lead: int = 1) -> Part:
+    """`space` is that of one item, and `lead` counts the columns before its fields."""
+    fields = (
+        [] if space is None else sorted(_parts(space, "item", (), ()), key=lambda part: part.kind == "choice")
+    )
+    shape = TRIAL_BOUND, lead + sum(field.size for field in fields)
+    return Part(**where, kind="items", shape=shape, dtype="float32", fields=tuple(fields), stacked=stacked)
+
+
+def _text_bytes(space: spaces.Space[Any]) -> int:
+    if not isinstance(space, spaces.Text):
+        return TRIAL_BOUND
+    most = space.max_length * max((len(character.encode()) for character in space.character_set), default=1)
+    return max(1, most) if most <= MOST_TEXT_BYTES else TRIAL_BOUND
 
 
 def _parts(
@@ -36,11 +84,19 @@ def _parts(
         yield Part(
             **where, kind="bits", shape=space.shape, dtype="int8", sizes=(2,) * size, starts=(0,) * size
         )
+    elif role == "observation" and isinstance(space, spaces.Sequence):
+        yield _items(space.feature_space, where, space.stack)
+    elif role == "observation" and isinstance(space, spaces.Graph):
+        for key, inner, lead in (("nodes", space.node_space, 1), ("edges", space.edge_space, 3)):
+            yield _items(inner, {"path": (*path, key), "nesting": (*nesting, "graph")}, True, lead)
+    elif role == "observation" and space.dtype is not None and space.dtype.kind == "U":
+        yield Part(**where, kind="text", shape=(_text_bytes(space),), dtype="uint8")
     else:
         entry = f" at {'.'.join(map(str, path))!r}" if path else ""
         fixes = {
             "observation": "Drop it with gymnasium.wrappers:FilterObservation, or turn it into arrays of a "
             "fixed size with gymnasium.wrappers:TransformObservation.",
+            "item": "Give the items of a Sequence or a Graph a fixed size, and make it a key of its own.",
             "action": "Map a Box or a discrete space onto it with gymnasium.wrappers:TransformAction.",
         }
         raise UsageError(
@@ -54,8 +110,10 @@ def _box(space: spaces.Box, role: str) -> dict[str, Any]:
         return {"kind": "vector", "low": _bounds(space.low), "high": _bounds(space.high)}
     top = float(space.high.max())
     pixel_range = space.low.min() == 0 and (top == 255 or (top == 1 and space.dtype.kind == "f"))
-    if pixel_range and (layout := image_layout(space.shape)):
+    if pixel_range and role == "observation" and (layout := image_layout(space.shape)):
         return {"kind": "image", "high": (top,), "channels_last": layout[2]}
+    if space.dtype.kind in "iu":  # for a network that looks them up
+        return {"kind": "vector", "low": (float(space.low.min()),), "high": (top,)}
     return {"kind": "vector"}
 
 

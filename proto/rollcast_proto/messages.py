@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rollcast_proto.config import AtariConfig, Config, EnvConfig, Settings
-from rollcast_proto.errors import UsageError
+from rollcast_proto.errors import ProtocolError, UsageError
 from rollcast_proto.secrets import learn_secrets
 from rollcast_proto.spaces import EnvSpec
 
@@ -270,6 +270,32 @@ class Weights(Message):
     settings: dict[Name, float] = {}  # by key, those that a schedule or a change has moved
     change: EnvChange | None = None  # for the horizon that this version acts in
     compiled: bool = True  # if not, plain torch acts with it
+    frozen: list[tuple[Index, Index]] = []  # ranges of `values` that are the same in every version
+    partial: bool = False  # `values` leaves those out, since the replica has had them
+
+    def without_frozen(self) -> "Weights":
+        if not self.frozen:
+            return self
+        rest = [self.values[piece] for piece in _between(self.frozen, len(self.values))]
+        return self.model_copy(update={"values": np.concatenate(rest), "partial": True})
+
+    def laid_over(self, earlier: Array) -> Array:
+        """All of this version's bytes, given those of an earlier one."""
+        if not self.partial:
+            return self.values
+        whole = earlier.copy()
+        pieces = [whole[piece] for piece in _between(self.frozen, len(whole))]
+        ends = np.cumsum([len(piece) for piece in pieces])
+        if self.values.shape != (ends[-1],):
+            raise ProtocolError("some weights are left out, but the rest does not fit")
+        for piece, values in zip(pieces, np.split(self.values, ends[:-1]), strict=True):
+            piece[:] = values
+        return whole
+
+
+def _between(ranges: list[tuple[int, int]], size: int) -> list[slice]:
+    edges = [0, *(edge for pair in ranges for edge in pair), size]
+    return [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
 
 
 class Loaded(Message):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast_proto.errors import TooManyItems
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -26,6 +27,8 @@ class SeveralRewards(BadValue):
 
 def pack_part(part: Part, observation: Any, frames: int = 1) -> Array:
     """Take `part` out of an observation, in its wire shape. With `frames`, its leaves are stacks."""
+    if part.padded:
+        return (_pack_text if part.kind == "text" else _pack_items)(part, _entry(part, observation))
     array = _leaf(part, observation)
     expected = part.shape if frames == 1 else (frames, *part.shape)
     if array.shape != expected and not array.size == frames * part.size == 1:
@@ -39,12 +42,76 @@ def pack_batch(part: Part, observations: Any, count: int) -> Array:
 
 
 def _leaf(part: Part, observation: Any) -> Array:
+    return np.asarray(_entry(part, observation))
+
+
+def _entry(part: Part, observation: Any) -> Any:
+    """For a graph's nodes or edges, the graph."""
     try:
-        for key in part.path:
+        for key in part.path[:-1] if part.nesting[-1:] == ("graph",) else part.path:
             observation = observation[key]
     except (KeyError, IndexError, TypeError):
         raise BadValue(f"the observation has no entry {part.name!r}, which its space has") from None
-    return np.asarray(observation)
+    return observation
+
+
+def _pack_text(part: Part, text: Any) -> Array:
+    if not isinstance(text, str):
+        raise BadValue(f"{_label(part)} is a {type(text).__name__}, but its space is of text")
+    encoded = text.encode(errors="replace")
+    _require_room(part, len(encoded), "bytes")
+    return np.frombuffer(encoded.ljust(part.size, b"\0"), np.uint8).copy()
+
+
+def _pack_items(part: Part, entry: Any) -> Array:
+    table = np.zeros(part.shape, np.float32)
+    try:
+        items, count = _items_of(part, entry)
+        _require_room(part, count, "items")
+        if not count:
+            return table
+        table[:count, 0] = 1
+        if part.is_edges:
+            table[:count, 1:3] = links = np.reshape(entry.edge_links, (count, 2))
+            if links.min() < 0 or links.max() >= _rows_in(entry.nodes):
+                raise BadValue(f"{_label(part)} has a link to a node that is not there")
+        for field, columns in zip(part.fields, part.field_columns, strict=True):
+            values = (
+                _leaf(field, items) if part.stacked else np.array([_entry(field, item) for item in items])
+            )
+            table[:count, columns] = _to_wire(field, values, count).reshape(count, field.size)
+    except (BadValue, TooManyItems):
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BadValue(f"{_label(part)} does not fit its space ({error})") from None
+    return table
+
+
+def _items_of(part: Part, entry: Any) -> tuple[Any, int]:
+    if part.is_edges:
+        return entry.edges, 0 if entry.edge_links is None else np.size(entry.edge_links) // 2
+    items = entry.nodes if part.nesting[-1:] == ("graph",) else entry
+    return items, _rows_in(items) if part.stacked else len(items)
+
+
+def _rows_in(stacked: Any) -> int:
+    while isinstance(stacked, Mapping | tuple) and len(stacked):
+        stacked = next(iter(stacked.values() if isinstance(stacked, Mapping) else stacked))
+    return len(stacked)
+
+
+def _require_room(part: Part, count: int, unit: str) -> None:
+    if count > part.shape[0]:
+        raise TooManyItems(
+            f"{_label(part)} has {count} {unit}, but there is room for {part.shape[0]}. Set env.max_items to "
+            "the most that it can have. A run that has begun can go on in a new --out, with --init-from."
+        )
+
+
+def pointed_mask(part: Part, observation: Any, options: int) -> Array:
+    """The options that have an item. With no item at all, the first is allowed."""
+    mask: Array = np.arange(options) < max(1, _items_of(part, _entry(part, observation))[1])
+    return mask
 
 
 def _to_wire(part: Part, array: Array, rows: int) -> Array:
@@ -73,7 +140,13 @@ def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int,
 
     first = parts[0]
     shape = first.shape
-    if first.path or first.discrete or first.channels_last or first.wire_shape not in (shape, (1, *shape)):
+    if (
+        first.path
+        or first.discrete
+        or first.padded
+        or first.channels_last
+        or first.wire_shape not in (shape, (1, *shape))
+    ):
         return write
 
     def write_plain(arrays: Sequence[Array], row: int, observation: Any) -> None:

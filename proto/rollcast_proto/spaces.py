@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -31,16 +32,21 @@ class Part(BaseModel):
     `vector` is a Box, `image` a Box that holds an image, `choice` a Discrete or MultiDiscrete, and
     `bits` a MultiBinary. `shape` and `dtype` are the env's own; the wire's are derived from them.
     `raw` is an array that is already as on the wire, which games use.
+
+    `text` is UTF-8, padded with zeros. `items` is a Sequence, or a Graph's nodes or its edges, as a table
+    with a row for each up to a bound. A row has 1, then an edge's two nodes, and then the item's `fields`,
+    with the choices last. The rows after the last item are zeros.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     path: tuple[str | int, ...] = ()
-    nesting: tuple[Literal["dict", "tuple"], ...] = ()
-    kind: Literal["vector", "image", "choice", "bits", "raw"]
+    nesting: tuple[Literal["dict", "tuple", "graph"], ...] = ()
+    kind: Literal["vector", "image", "choice", "bits", "raw", "items", "text"]
     shape: tuple[Size, ...]
     dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")
-    # Per element for an action's Box, with None for no bound; one value for a whole image.
+    # Per element for an action's Box, with None for no bound; one value for a whole image, or for an
+    # observation's Box of integers.
     low: tuple[float | None, ...] = ()
     high: tuple[float | None, ...] = ()
     # Per element for `choice` and `bits`.
@@ -48,6 +54,8 @@ class Part(BaseModel):
     starts: tuple[int, ...] = ()
     channels_last: bool = False
     central: bool = False  # a game's whole state, which only the critic sees
+    fields: tuple["Part", ...] = ()  # of one of `items`
+    stacked: bool = False  # the env gives each field as an array with a row for each item
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -72,6 +80,28 @@ class Part(BaseModel):
         return self.kind in ("choice", "bits")
 
     @cached_property
+    def padded(self) -> bool:
+        return self.kind in ("items", "text")
+
+    @cached_property
+    def is_edges(self) -> bool:
+        return self.nesting[-1:] == ("graph",) and self.path[-1] == "edges"
+
+    @cached_property
+    def field_columns(self) -> list[slice]:
+        """For each of `fields`, its columns of a row."""
+        ends = list(accumulate((field.size for field in self.fields), initial=1 + 2 * self.is_edges))
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    @property
+    def form(self) -> "Part":
+        """Without the bounds that no weight depends on. An observation's forms must agree, and no more."""
+        if self.padded:
+            fields = tuple(field.form for field in self.fields)
+            return Part(**{**self.model_dump(), "shape": (1, *self.shape[1:]), "fields": fields})
+        return Part(**{**self.model_dump(), "low": (), "high": ()}) if self.kind == "vector" else self
+
+    @cached_property
     def wire_shape(self) -> tuple[int, ...]:
         """One frame on the wire. Images are (C, H, W), and nothing is a scalar."""
         if self.kind == "image":
@@ -93,14 +123,21 @@ class Part(BaseModel):
 
     @cached_property
     def wire_dtype(self) -> np.dtype[Any]:
-        if self.kind in ("choice", "raw"):
-            return np.dtype(self.dtype if self.kind == "raw" else np.int64)
+        if self.kind in ("choice", "raw", "text"):
+            return np.dtype(np.int64 if self.kind == "choice" else self.dtype)
         compact = self.kind == "bits" or (self.kind == "image" and self.dtype == "uint8")
         return np.dtype(np.uint8 if compact else np.float32)
 
     def is_under(self, key: str) -> bool:
         """Whether `key` names this part, or a space that holds it."""
         return f"{self.name}.".startswith(f"{key}.")
+
+    def is_pointed_at(self, key: str | None) -> bool:
+        """Whether `policy.points_at` means this Sequence, or these nodes. A whole one is `observation`."""
+        own = self.path[:-1] if self.nesting[-1:] == ("graph",) else self.path
+        return (
+            self.kind == "items" and not self.is_edges and key == (".".join(map(str, own)) or "observation")
+        )
 
     def stacked_shape(self, frames: int) -> tuple[int, ...]:
         """Frames are joined along the first axis, oldest first."""
@@ -114,6 +151,9 @@ class Part(BaseModel):
 
     def __str__(self) -> str:
         label = f"{self.name}: " if self.path else ""
+        if self.padded:
+            what = "bytes of text" if self.kind == "text" else f"items ({', '.join(map(str, self.fields))})"
+            return f"{label}up to {self.shape[0]} {what}"
         options = f" of {max(self.sizes)}" if self.kind == "choice" else ""
         return f"{label}{self.kind}{options} {list(self.shape)} {self.dtype}"
 
@@ -141,6 +181,18 @@ class EnvSpec(BaseModel):
     def views(self) -> tuple["EnvSpec", ...]:
         """The spaces that policies are built for: the env's own, or those of each kind of agent."""
         return tuple(kind.spec for kind in self.kinds) or (self,)
+
+    @property
+    def form(self) -> Any:
+        """What two reports of one env agree in, though each may have padded to other bounds."""
+        views = [([part.form for part in view.observation], view.action, view.masked) for view in self.views]
+        return self.family, self.sticky_actions, self.agents, self.turns, views
+
+    @cached_property
+    def item_bounds(self) -> dict[str, int]:
+        """By name, the most that each padded part holds."""
+        parts = [part for view in self.views for part in view.observation if part.padded]
+        return {part.name: part.shape[0] for part in parts}
 
     @cached_property
     def value_shape(self) -> tuple[int, ...]:

@@ -111,6 +111,7 @@ def config(
                 settings, choose_device(device_for(device, settings, None)).type == "cuda"
             )
         unknown = set() if "generators" in settings["env"] else {"generators"}  # only playing shows them all
+        unknown |= set() if "item_bounds" in settings["env"] else {"item_bounds"}
     print(to_toml(resolved, exclude={"env": unknown}), end="", file=result)
 
 

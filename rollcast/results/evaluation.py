@@ -7,7 +7,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +20,12 @@ from rollcast.results.players import OUTCOMES, RANDOM, GameEpisode, SoloEpisode
 from rollcast.run_settings import given_names, with_names
 from rollcast_config.settings import check_settings, merge, validate
 from rollcast_env_server.envs.infos import InfoTracker, success_of
-from rollcast_env_server.factory.build import Env, build_env, time_limit
-from rollcast_env_server.factory.describe import describe
+from rollcast_env_server.factory.build import Env, time_limit
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.games.game import Game
-from rollcast_env_server.inspection.probing import first_reset
+from rollcast_env_server.inspection.report import inspect_env
 from rollcast_proto.config import Config, Settings
-from rollcast_proto.errors import RollcastError, UsageError, printable
+from rollcast_proto.errors import RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.crashes import BUILD_SECONDS
@@ -193,12 +192,14 @@ def play_guarded(match: Match, episodes: int) -> Scores:
 
 def play_here(match: Match, episodes: int) -> Scores:
     """Play in this process, where a debugger can follow."""
-    scores = Scores()
+    scores, match = Scores(), _fitted(match)
     while (first := len(scores.returns) + len(scores.faults)) < episodes:
         with _made_env(match, records=False) as (env, _):
             try:
                 for episode in range(first, episodes):
                     scores.add(match.play(env, episode))
+            except TooManyItems:
+                raise
             except Exception:
                 scores.add(traceback.format_exc())
     return scores
@@ -242,11 +243,14 @@ def _play(match: Match, episodes: range) -> None:
             record()
 
     try:
+        match = _fitted(match)
         with _made_env(match, records=episodes[0] == 0) as (env, record):
             for episode in episodes:
                 before_step(records=False)
                 try:
                     parent.send(match.play(env, episode, partial(before_step, episode == 0)))
+                except TooManyItems:
+                    raise
                 except (Exception, SystemExit):
                     parent.send(traceback.format_exc())
                     break
@@ -261,9 +265,6 @@ def _play(match: Match, episodes: range) -> None:
 @contextlib.contextmanager
 def _made_env(match: Match, records: bool) -> Iterator[tuple[Env, Callable[[], None]]]:
     config = match.config
-    differs = (config.env, config.atari) != (match.agent.config.env, match.agent.config.atari)
-    if differs and not config.env.exclusive:
-        _require_same_spaces(match.agent, config)
     streams = OwnStreams(config.env.generators, match.seed)
     if match.video is None or not records:
         with contextlib.closing(env_for(config, None, streams)) as env:
@@ -318,9 +319,10 @@ def play_episodes(match: Match, episodes: int) -> Scores:
     return scores
 
 
-def _own_spaces(spec: EnvSpec) -> Any:
-    """What must agree for a policy to act."""
-    return spec.agents, [([p for p in view.observation if not p.central], view.action) for view in spec.views]
+def _own_spaces(spec: EnvSpec, points: bool = False) -> Any:
+    """What must agree for a policy to act. One that `points` takes any number of options."""
+    seen = [[part.form for part in view.observation if not part.central] for view in spec.views]
+    return spec.agents, seen, [None if points else view.action for view in spec.views]
 
 
 def _shapes(spec: EnvSpec) -> Any:
@@ -329,12 +331,22 @@ def _shapes(spec: EnvSpec) -> Any:
     ]
 
 
-def _require_same_spaces(agent: Agent, config: Config) -> None:
-    with contextlib.closing(build_env(config.env, config.atari)) as env:
-        spec = describe(env, first_reset(env)[1])
-    compared = _own_spaces if agent.config.env.id else _shapes  # a data set does not know the env's bounds
+def _fitted(match: Match) -> Match:
+    """Its agent, for the env as it is evaluated, which may show more items than in training."""
+    agent, config = match.agent, match.config
+    if (config.env, config.atari) == (agent.config.env, agent.config.atari) or config.env.exclusive:
+        return match
+    env = config.env.model_copy(update={"item_bounds": {}})
+    spec = inspect_env(env, config.atari, probe=False, may_step=bool(agent.spec.item_bounds)).spec
+    points = agent.config.policy.points_at is not None
+    # A data set does not know the env's bounds.
+    compared = partial(_own_spaces, points=points) if agent.config.env.id else _shapes
     if compared(spec) != compared(agent.spec):
         raise UsageError(
             f"{config.env.id}, as it is evaluated, has {spec}, but the policy was trained on {agent.spec}. "
             "Choose an env and wrappers with the same spaces."
         )
+    if not agent.spec.item_bounds:
+        return match
+    settings = merge(match.settings, {"env": {"item_bounds": spec.item_bounds}})
+    return replace(match, agent=agent.for_spec(spec), settings=settings)

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from rollcast.agent import Agent, load
 from rollcast.outputs import require_replaceable
 from rollcast_policy.compiler.graph import open_session
+from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_proto.spaces import Array, Part
 from rollcast_runtime.runfolder import replace_file
@@ -27,6 +29,46 @@ def _name(role: str, part: Part) -> str:
     return f"{role}.{part.name}" if part.path else role
 
 
+def _ports(part: Part) -> list[str]:
+    """Items come as their count, an edge's two nodes, and each of their fields, all padded to the bound."""
+    name = _name("observation", part)
+    if part.kind != "items":
+        return [name]
+    return [
+        f"{name}.length",
+        *[f"{name}.links"] * part.is_edges,
+        *(_name(name, field) for field in part.fields),
+    ]
+
+
+def _table(part: Part, lengths: Tensor, arrays: Sequence[Tensor]) -> Tensor:
+    """Whatever lies in the padding is dropped."""
+    present = (torch.arange(part.shape[0]) < lengths[:, None]).unsqueeze(2)
+    columns = [present, *arrays[: part.is_edges]]
+    for field, x in zip(part.fields, arrays[part.is_edges :], strict=True):
+        x = x.reshape(-1, part.shape[0], field.size)
+        columns.append(x - torch.tensor(field.starts) if field.kind == "choice" else x)
+    return torch.where(present, torch.cat([column.float() for column in columns], 2), 0.0)
+
+
+def _padded_example(part: Part, rows: int, random: np.random.Generator) -> list[Array]:
+    bound = part.shape[0]
+    lengths = random.integers(2, bound + 1, rows) if bound > 1 else np.ones(rows, np.int64)
+    if part.kind == "text":
+        return [
+            (random.integers(97, 123, (rows, bound)) * (np.arange(bound) < lengths[:, None])).astype(np.uint8)
+        ]
+    arrays = [lengths, *[random.integers(min(2, bound), size=(rows, bound, 2))] * part.is_edges]
+    for field in part.fields:
+        size = rows, bound, field.size
+        values = (
+            random.integers(field.sizes, size=size) + field.starts if field.discrete else random.random(size)
+        )
+        dtype = np.int8 if field.kind == "bits" else field.wire_dtype
+        arrays.append(values.reshape(rows, bound, *field.shape).astype(dtype))
+    return arrays
+
+
 class _Portable(nn.Module):
     """The policy, with the env server's conversions of observations and actions around it."""
 
@@ -36,7 +78,7 @@ class _Portable(nn.Module):
         self._spec = saved.spec
         self._frames = saved.config.env.frame_stack
         self._seen = [part for part in saved.spec.observation if not saved.config.policy.hides(part)]
-        self.input_names = [_name("observation", part) for part in self._seen]
+        self.input_names = [name for part in self._seen for name in _ports(part)]
         self.input_names += ["mask"] * saved.spec.masked + ["state"] * bool(saved.module.state_size)
         self.output_names = [_name("action", part) for part in saved.spec.action]
         self.output_names += ["next_state"] * bool(saved.module.state_size)
@@ -44,7 +86,7 @@ class _Portable(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, named = self._spec, dict(zip(self.input_names, inputs, strict=True))
         observations = [
-            self._to_wire(part, named[_name("observation", part)])
+            self._to_wire(part, *(named[name] for name in _ports(part)))
             if part in self._seen
             else self._blank(part, inputs[0])
             for part in spec.observation
@@ -64,6 +106,9 @@ class _Portable(nn.Module):
         for part, module in zip(self._spec.observation, self.policy.inputs.parts, strict=True):
             if part not in self._seen:
                 continue
+            if part.padded:
+                arrays += _padded_example(part, rows, random)
+                continue
             shape = (rows, *stack, *part.shape)
             values: Array
             if part.discrete:
@@ -71,8 +116,11 @@ class _Portable(nn.Module):
             elif part.kind == "image":
                 values = random.random(shape) * (part.high[0] or 1)
             else:
-                mean, deviation, *_ = [buffer.numpy() for buffer in module.buffers()] or (0, 1)
-                values = mean + deviation * random.standard_normal((rows, *part.stacked_shape(self._frames)))
+                values = random.standard_normal((rows, *part.stacked_shape(self._frames)))
+                if isinstance(module, Normaliser):
+                    values = module.mean.numpy() + module.deviation.numpy() * values
+                elif "int" in part.dtype:  # it may hold ids
+                    values = values > 0
             arrays.append(values.reshape(shape).astype(np.int8 if part.kind == "bits" else part.wire_dtype))
         if self._spec.masked:
             arrays.append(random.random((rows, sum(self._spec.choices))) < 0.7)
@@ -85,7 +133,9 @@ class _Portable(nn.Module):
         shape = (other.shape[0], *part.stacked_shape(self._frames))
         return torch.zeros(shape, dtype=getattr(torch, part.wire_dtype.name))
 
-    def _to_wire(self, part: Part, x: Tensor) -> Tensor:
+    def _to_wire(self, part: Part, x: Tensor, *rest: Tensor) -> Tensor:
+        if part.kind == "items":
+            return _table(part, x, rest)
         if part.channels_last:
             x = x.movedim(-1, -3)
         x = x.reshape(-1, *part.stacked_shape(self._frames))

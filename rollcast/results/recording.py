@@ -16,7 +16,7 @@ from rollcast.agent import load
 from rollcast.results.evaluation import Match, Played, Scores, play_episodes, settings_for
 from rollcast_env_server.factory.batches import row_of
 from rollcast_env_server.factory.build import Env
-from rollcast_env_server.factory.describe import mask_reader
+from rollcast_env_server.factory.masks import mask_reader
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_proto.games import MASK
@@ -139,6 +139,8 @@ def record(
         agent = load(run, at)
         if agent.spec.agents:
             raise UsageError("a Minari data set holds one agent's steps, and this run's env has several.")
+        if agent.spec.item_bounds:
+            raise UsageError("`rollcast record` keeps observations of a fixed size, and this run's vary.")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent)

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rollcast
 from benchmarks import runs
 from rollcast.results.export import export_onnx
-from rollcast_env_server.factory.describe import mask_reader
+from rollcast_env_server.factory.masks import mask_reader
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
 from tests.support.tasks import SMALL, TASKS

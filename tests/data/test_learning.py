@@ -58,7 +58,8 @@ def test_a_clone_with_memory_recalls(local, files):
         *MEMORY,
         "policy.recurrent=gru",
         "steps=300",
-        "bc.lr=0.02",
+        "bc.lr=0.01",
+        "bc.batch=64",
     )
     run.finish()
     assert run.score(20) == 1

@@ -41,6 +41,8 @@ OWN = None
                 "crossq",
                 "goals",
                 "recurrent_sac",
+                "items",
+                "frozen",
             )
         ),
     ],
@@ -115,7 +117,7 @@ def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
         *(pytest.param(name, 6, False, marks=pytest.mark.long) for name in ("recurrent", "sac", "oac")),
         *(
             pytest.param(name, 6, True, marks=pytest.mark.long)
-            for name in ("vector", "image", "dqn", "crossq", "goals", "recurrent_sac")
+            for name in ("vector", "image", "dqn", "crossq", "goals", "recurrent_sac", "items", "frozen")
         ),
     ],
 )

@@ -82,13 +82,10 @@ def test_info_keys_reach_the_logs_and_text_stays_text(local):
 @pytest.mark.parametrize(
     ("task", "words"),
     [
-        *(
-            ((env("Wordy"), f"env.kwargs.kind={kind}"), f"{kind}.*FilterObservation")
-            for kind in ("Text", "Graph", "Sequence")
-        ),
+        ((env("Wordy"), "env.kwargs.kind=nested"), "item space has a Sequence"),
+        ((env("Wordy"), "env.kwargs.kind=Text", "env.frame_stack=2"), "Use policy.recurrent"),
         ((env("OldStep"),), "four values.*shimmy"),
         ((env("OldReset"),), "old Gym API.*shimmy"),
-        (("minigrid:MiniGrid-MemoryS7-v0",), "MissionSpace at 'mission'"),
         (("CartPole-v1", "env.kwargs.gravity=1"), "env.kwargs does not fit"),
         (("CartPole-v1", 'env.wrappers=["gymnasium.wrappers:TimeLimt"]'), "Did you mean TimeLimit"),
         (("nowhere.py:make",), "no file nowhere.py"),
@@ -201,8 +198,8 @@ def test_a_users_network_trains_repeatably_and_loads(local):
         ("not_a_module", "returned a function"),
         ("wrong_input", r"raised on input \[3, 4\]"),
         ("not_flat", r"\[3, 2, 2\] for 3 rows"),
-        ("random", "dropout"),
-        ("mixes_rows", "BatchNorm"),
+        ("random", "differently, even after"),
+        ("mixes_rows", "depend on each other, even after"),
     ],
 )
 def test_a_network_that_breaks_the_contract_is_told_how(local, name, words):

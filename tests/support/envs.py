@@ -266,8 +266,7 @@ class Wordy(Base):
     def __init__(self, kind):
         self.observation_space = {
             "Text": Dict(mission=spaces.Text(5)),
-            "Graph": spaces.Graph(Discrete(2), None),
-            "Sequence": spaces.Sequence(Discrete(2)),
+            "nested": spaces.Sequence(spaces.Sequence(Discrete(2))),
         }[kind]
 
 

@@ -27,12 +27,17 @@ def not_flat(space):
     return nn.Unflatten(1, (2, 2))
 
 
+class Noisy(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x, training=True)
+
+
 def random(space):
-    return nn.Sequential(nn.Linear(4, 64), nn.Dropout())
+    return nn.Sequential(nn.Linear(4, 64), Noisy())
 
 
 def mixes_rows(space):
-    return nn.BatchNorm1d(4)
+    return nn.BatchNorm1d(4, track_running_stats=False)
 
 
 class Sticks(nn.Linear):

@@ -44,6 +44,8 @@ TASKS = {
     ),
     "goals": (BITS, *SMALL, *like_sac("dqn"), "env.kwargs.bits=4", "dqn.priority=0.5", "dqn.buffer=1500"),
     "recurrent_sac": ("Pendulum-v1", *SMALL, *like_sac("sac"), *MEMORY, "sac.sequence=4", "sac.buffer=1500"),
+    "items": ("tests.support.items:Everything", *SMALL, "policy.item_width=8", "policy.points_at=graph"),
+    "frozen": ("CartPole-v1", *SMALL, "policy.factory=tests.policy.test_pretrained:partly_frozen"),
     "oac": ("Pendulum-v1", *SMALL, *OFF_POLICY, "algo=oac"),
 }
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollcast_policy.networks.items import NOWHERE
 from rollcast_proto.spaces import EnvSpec
 
 _MASKED = -1e30  # finite, so that 0 × it is 0 in the entropy
@@ -114,7 +115,7 @@ class ActionDistribution(nn.Module):
         if self._grid.size:
             options = self._grid.shape[1]
             log_p = self._log_probabilities(heads, masks)
-            lacking = (math.log(_LEAST_CHANCE / options) - log_p).relu() * (log_p > _MASKED / 2)
+            lacking = (math.log(_LEAST_CHANCE / options) - log_p).relu() * (log_p > NOWHERE / 2)
             terms.append((lacking * lacking).sum((0, 1)) * (1 / options))
         return terms[0] if len(terms) == 1 else terms[0] + terms[1]
 

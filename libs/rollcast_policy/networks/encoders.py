@@ -1,106 +1,17 @@
-"""From observations on the wire to one row of features, with a fitting encoder for each part."""
+"""From a policy's inputs to one row of features, with a fitting encoder for each part."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollcast_policy.networks.inputs import Inputs
+from rollcast_policy.networks.items import Embeddings, ItemEncoder, TextEncoder, pooled
 from rollcast_policy.networks.layers import Dense
-from rollcast_policy.networks.normaliser import LOST, Normaliser
-from rollcast_policy.networks.recurrent import History
-from rollcast_proto.config import Config
-from rollcast_proto.spaces import EnvSpec, Part, image_layout
-
-PIXEL_CLIP = 5.0
-
-
-def _float_image(x: Tensor) -> Tensor:
-    # Transposed while still bytes: convolutions are fastest with the channels last.
-    return x.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True)
-
-
-class _Pixels(nn.Module):
-    def __init__(self, part: Part) -> None:
-        super().__init__()
-        self._scale = 1 / (part.high[0] or 1.0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _float_image(x).mul_(self._scale)
-
-
-class StandardPixels(Normaliser):
-    """Each pixel by its own statistics, so a still background is 0 and a small moving thing is large."""
-
-    def __init__(self, part: Part, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
-        self.mean = _float_image(self.mean[None])[0]
-        self.deviation = _float_image(self.deviation[None])[0] * (part.high[0] or 1.0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _float_image(x).sub_(self.mean).div_(self.deviation).clamp_(-PIXEL_CLIP, PIXEL_CLIP)
-
-
-class _OneHot(nn.Module):
-    element: Tensor
-    option: Tensor
-
-    def __init__(self, sizes: Sequence[int]) -> None:
-        super().__init__()
-        self.register_buffer("element", torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)), False)
-        self.register_buffer("option", torch.cat([torch.arange(size) for size in sizes]), False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x.index_select(1, self.element) == self.option).float()
-
-
-class _Float(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.float()
-
-
-class Inputs(nn.Module):
-    """Makes every part a float tensor: Boxes and images scaled or standardised, choices one-hot."""
-
-    def __init__(self, config: Config, spec: EnvSpec) -> None:
-        super().__init__()
-        frames = config.env.frame_stack
-        self.parts = nn.ModuleList()
-        self.shapes = []
-        for part in spec.observation:
-            shape = part.stacked_shape(frames)
-            if part.kind == "image" and config.policy.standard_pixels:
-                self.parts.append(StandardPixels(part, shape))
-            elif part.kind == "image":
-                self.parts.append(_Pixels(part))
-            elif part.kind == "choice":
-                self.parts.append(_OneHot(part.sizes * frames))
-                shape = (sum(part.sizes) * frames,)
-            elif part.kind == "vector" and config.policy.normalize_obs:
-                self.parts.append(Normaliser(shape, config.policy.robust_scaling, config.policy.clip_obs))
-            else:
-                self.parts.append(_Float())
-            self.shapes.append(shape)
-        self.can_run_away = any(getattr(part, "runs_away", None) is not None for part in self.parts)
-
-    def forward(self, observations: Sequence[Any]) -> list[Any]:
-        if isinstance(observations[-1], History):
-            return [*self(observations[:-1]), observations[-1].as_inputs(self, observations[0].device)]
-        return [convert(x) for convert, x in zip(self.parts, observations, strict=True)]
-
-    def relevance(self, inputs: Sequence[Tensor]) -> Tensor:
-        """[B], from what `forward` gave: 1, or less by about the square of how far a state has run away.
-
-        The errors there would drown those of the states that can still be saved. A weight that follows from
-        the state alone leaves the best action in each state as it is.
-        """
-        beyond = inputs[0].new_zeros(len(inputs[0]))
-        for part, x in zip(self.parts, inputs, strict=False):
-            if isinstance(part, Normaliser) and part.runs_away is not None:
-                beyond = torch.maximum(beyond, (x.detach().abs() * part.runs_away).flatten(1).amax(1) - LOST)
-        return (-2 * beyond).exp()
+from rollcast_proto.config import EMBEDDING_WIDTH, Config
+from rollcast_proto.spaces import Part, image_layout
 
 
 class _Convolutions(nn.Module):
@@ -144,33 +55,54 @@ class _FloatConvolutions(_Convolutions):
         return super().forward(x.reshape(-1, *self._shape).contiguous(memory_format=torch.channels_last))
 
 
-class Encoder(nn.Module):
-    """Convolves each image, and joins the results with the other parts into [B, width]."""
+class _Embedded(Embeddings):
+    def __init__(self, part: Part, frames: int) -> None:
+        super().__init__(part.sizes * frames, EMBEDDING_WIDTH, len(set(part.sizes)) == 1, deviation=0.3)
+        self.width = part.size * frames * EMBEDDING_WIDTH
 
-    def __init__(
-        self, config: Config, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]], seen: Sequence[int]
-    ) -> None:
+    def forward(self, choices: Tensor) -> Tensor:
+        return super().forward(choices).flatten(1)
+
+
+def _encoder_for(config: Config, part: Part) -> nn.Module:
+    settings, frames = config.policy, config.env.frame_stack
+    if part.kind == "text":
+        return TextEncoder(settings.item_width)
+    if settings.embeds(part):
+        return _Embedded(part, frames)
+    if not settings.convolves(part):
+        return nn.Flatten()
+    if part.kind == "image":
+        return _Convolutions(part.stacked_shape(frames), settings.picture_features)
+    return _FloatConvolutions(part, frames, settings.picture_features)
+
+
+class Encoder(nn.Module):
+    """Encodes each part, and joins the results into [B, width]. Items are seen in the light of the rest."""
+
+    def __init__(self, config: Config, parts: Sequence[Part], inputs: Inputs, seen: Sequence[int]) -> None:
         """`seen` are the places of the parts that it reads."""
         super().__init__()
-        self.parts = nn.ModuleList()
-        self.width = 0
-        self._seen = seen
-        for place in seen:
-            part, shape = parts[place], shapes[place]
-            encode: nn.Module = nn.Flatten()
-            if config.policy.convolves(part):
-                frames, features = config.env.frame_stack, config.policy.picture_features
-                encode = (
-                    _Convolutions(shape, features)
-                    if part.kind == "image"
-                    else _FloatConvolutions(part, frames, features)
-                )
-            self.parts.append(encode)
-            self.width += encode.width if isinstance(encode, _Convolutions) else math.prod(shape)
-        self._already_flat = len(seen) == len(shapes[seen[0]]) == 1
+        self._seen = [place for place in seen if parts[place].kind != "items"]
+        self.parts = nn.ModuleList(_encoder_for(config, parts[place]) for place in self._seen)
+        self.width = sum(
+            getattr(encode, "width", math.prod(inputs.shapes[place]))
+            for encode, place in zip(self.parts, self._seen, strict=True)
+        )
+        sets = [place for place in seen if parts[place].kind == "items" and not parts[place].is_edges]
+        self.sets = nn.ModuleList(ItemEncoder(config.policy, parts, place, self.width) for place in sets)
+        self.width += len(sets) * (2 * config.policy.item_width + 1)
+        alone = len(seen) == len(self._seen) == len(inputs.shapes[seen[0]]) == 1
+        self._already_flat = alone and isinstance(self.parts[0], nn.Flatten)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         if self._already_flat:
             return inputs[self._seen[0]]
         features = [encode(inputs[place]) for encode, place in zip(self.parts, self._seen, strict=True)]
-        return cast(Tensor, features[0] if len(features) == 1 else torch.cat(features, 1))
+        features = [_joined(features)] if features else []
+        context = features[0] if features else None
+        return _joined([*features, *(pooled(*encode(inputs, context)) for encode in self.sets)])
+
+
+def _joined(features: list[Tensor]) -> Tensor:
+    return features[0] if len(features) == 1 else torch.cat(features, 1)

@@ -1,15 +1,21 @@
 """`policy.factory`: a user's torch module in place of the built-in encoder, held to its contract."""
 
+import contextlib
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parameter import is_lazy
 
+from rollcast_policy.networks.inputs import Inputs, made_up
+from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Part
@@ -21,51 +27,54 @@ _CONTRACT = (
 )
 _ONE_AT_A_TIME = threading.Lock()
 """The learner's threads share a module, and its `forward` may keep things on `self`."""
+_MODAL = (_BatchNorm, _DropoutNd)
 
 
 class UserEncoder(nn.Module):
-    def __init__(
-        self, config: Config, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]], seen: Sequence[int]
-    ) -> None:
+    def __init__(self, config: Config, parts: Sequence[Part], inputs: Inputs, seen: Sequence[int]) -> None:
         """`seen` are the places of the parts that it reads."""
         super().__init__()
         self._reference = str(config.policy.factory)
         self._seen = seen
         self._names = [parts[place].name or "observation" for place in seen] if parts[seen[-1]].path else None
         factory = load_object(self._reference, "policy.factory")
+        spaces = [_space_of(config, parts[place], inputs.shapes[place]) for place in seen]
         try:
-            module = factory(self._space(parts, shapes, config.policy.standard_pixels))
+            module = factory(
+                gym.spaces.Dict(dict(zip(self._names, spaces, strict=True))) if self._names else spaces[0]
+            )
         except Exception:
             raise self._broken(f"raised:\n{traceback.format_exc()}") from None
         if not isinstance(module, nn.Module):
             raise self._broken(f"returned a {type(module).__name__}. ")
         self.module = module
-        self.width = self._check(shapes)
+        _rest_frozen_norms(module)
+        self.has_modes = any(isinstance(inner, _MODAL) and inner.training for inner in module.modules())
+        """Whether it does otherwise in a gradient step than in acting, as BatchNorm and dropout do."""
+        examples = [_example(config, parts, inputs, seed) for seed in (0, 1)]
+        self.width = self._check(*examples)
         if config.policy.normalize_obs:
-            self._check_standardised(parts, shapes)
+            self._check_standardised(
+                [
+                    isinstance(own, Normaliser) and part.kind == "vector"
+                    for own, part in zip(inputs.parts, parts, strict=True)
+                ],
+                examples[0],
+            )
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
         # Its own copies, so that the module may call `view`, or change them in place.
         plain = [inputs[place].clone(memory_format=torch.contiguous_format) for place in self._seen]
-        with _ONE_AT_A_TIME:
+        rests = self.has_modes and not (torch.is_grad_enabled() and plain[0].shape[0] > 1)
+        with _ONE_AT_A_TIME, _resting(self.module) if rests else contextlib.nullcontext():
             return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
 
-    def _space(self, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]], standard_pixels: bool) -> Any:
-        from gymnasium import spaces
-
-        unbounded = ("vector", "image") if standard_pixels else ("vector",)
-        bounds = [(-np.inf, np.inf) if part.kind in unbounded else (0.0, 1.0) for part in parts]
-        boxes = [spaces.Box(*bounds[place], shapes[place]) for place in self._seen]
-        return spaces.Dict(dict(zip(self._names, boxes, strict=True))) if self._names else boxes[0]
-
-    def _check(self, shapes: Sequence[tuple[int, ...]]) -> int:
-        noise = torch.Generator().manual_seed(0)
-        batch, other = ([torch.rand(3, *shape, generator=noise) for shape in shapes] for _ in range(2))
+    def _check(self, batch: list[Tensor], other: list[Tensor]) -> int:
         mixed = [torch.cat([x[:1], y[1:]]) for x, y in zip(batch, other, strict=True)]
         try:
             first, again, beside_others = self._tried(batch), self._tried(batch), self._tried(mixed)
         except Exception:
-            given = ", ".join(str([3, *shapes[place]]) for place in self._seen)
+            given = ", ".join(str(list(batch[place].shape)) for place in self._seen)
             raise self._broken(
                 f"built a module that raised on input {given}:\n{traceback.format_exc()}"
             ) from None
@@ -73,23 +82,26 @@ class UserEncoder(nn.Module):
             raise self._broken(f"built a module that returns a {type(first).__name__}. ")
         if first.ndim != 2 or len(first) != 3 or first.dtype != torch.float32:
             raise self._broken(f"built a module that gives {first.dtype} {list(first.shape)} for 3 rows. ")
-        if not torch.equal(first, again):
+        repeats, apart = torch.equal(first, again), torch.equal(first[0], beside_others[0])
+        if not (repeats and apart) and not self.has_modes:
+            self.has_modes = True  # as with layers of its own that heed `training`
+            return self._check(batch, other)
+        if not repeats:
             raise self._broken(
-                "built a module that answers the same input differently. Remove its dropout, or turn that "
-                "off with .eval(), and keep whatever else it counts or draws in buffers. "
+                "built a module that answers the same input differently, even after .eval(). Draw random "
+                "numbers only while it is `training`, as dropout does, and keep what it counts in buffers. "
             )
-        if not torch.equal(first[0], beside_others[0]):
+        if not apart:
             raise self._broken(
-                "built a module whose rows depend on each other. Use LayerNorm, not BatchNorm. "
+                "built a module whose rows depend on each other, even after .eval(). Let BatchNorm track its "
+                "running statistics, or use LayerNorm. "
             )
         return int(first.shape[1])
 
-    def _check_standardised(self, parts: Sequence[Part], shapes: Sequence[tuple[int, ...]]) -> None:
+    def _check_standardised(self, standardised: list[bool], example: list[Tensor]) -> None:
         """A module that looks ids up, or takes logarithms, fails on what a normaliser makes of them."""
-        boxes = [place for place in self._seen if parts[place].kind == "vector"]
-        batch = [
-            torch.full((3, *shape), -2.5 if place in boxes else 0.5) for place, shape in enumerate(shapes)
-        ]
+        boxes = [place for place in self._seen if standardised[place]]
+        batch = [torch.full_like(x, -2.5) if place in boxes else x for place, x in enumerate(example)]
         try:
             trouble = None if self._tried(batch).isfinite().all() else "gives numbers that are not finite"
         except Exception as error:
@@ -98,7 +110,7 @@ class UserEncoder(nn.Module):
             raise UsageError(
                 f"policy.factory {self._reference} built a module that {trouble} on negative inputs. "
                 "It would get those, since Boxes are standardised. For the env's own values, such as ids, "
-                "set policy.normalize_obs=false."
+                "name them in policy.raw_inputs, or set policy.normalize_obs=false."
             )
 
     @torch.no_grad()
@@ -113,3 +125,62 @@ class UserEncoder(nn.Module):
 
     def _broken(self, how: str) -> UsageError:
         return UsageError(f"policy.factory {self._reference} {how}{_CONTRACT}")
+
+
+@contextlib.contextmanager
+def _resting(module: nn.Module) -> Iterator[None]:
+    training = [inner for inner in module.modules() if inner.training]
+    for inner in training:
+        inner.training = False
+    try:
+        yield
+    finally:
+        for inner in training:
+            inner.training = True
+
+
+def _rest_frozen_norms(module: nn.Module) -> None:
+    """The statistics of a frozen BatchNorm would otherwise move on."""
+    for inner in module.modules():
+        if (
+            isinstance(inner, _BatchNorm)
+            and inner.affine
+            and not any(p.requires_grad for p in inner.parameters())
+        ):
+            inner.eval()
+
+
+def _space_of(config: Config, part: Part, shape: tuple[int, ...]) -> gym.Space[Any]:
+    if part.padded:
+        return (
+            gym.spaces.Box(0, 255, shape, np.int64)
+            if part.kind == "text"
+            else gym.spaces.Box(-np.inf, np.inf, shape)
+        )
+    if not config.policy.leaves_raw(part) or part.central:
+        standard = part.kind == "vector" or (part.kind == "image" and config.policy.standard_pixels)
+        return gym.spaces.Box(-np.inf, np.inf, shape) if standard else gym.spaces.Box(0.0, 1.0, shape)
+    if part.kind == "image":
+        return gym.spaces.Box(0, part.high[0] or 1, shape, part.wire_dtype.type)
+    if part.discrete:
+        sizes, starts = (np.resize(own, shape) for own in (part.sizes, part.starts))
+        return (
+            gym.spaces.MultiDiscrete(sizes, start=starts)
+            if shape
+            else gym.spaces.Discrete(int(sizes), start=int(starts))
+        )
+    if "float" in part.dtype:
+        return gym.spaces.Box(-np.inf, np.inf, shape)
+    low, high = (bound.clip(-(2**62), 2**62).item() for bound in part.bounds()) if part.low else (0, 1)
+    return gym.spaces.Box(int(low), int(high), shape, np.int64)
+
+
+def _example(config: Config, parts: Sequence[Part], inputs: Inputs, seed: int) -> list[Tensor]:
+    """Three rows. Whatever is scaled is uniform between 0 and 1."""
+    random, frames = np.random.default_rng(seed), config.env.frame_stack
+    return [
+        convert(torch.from_numpy(made_up(part, 3, frames, random)))
+        if part.padded or config.policy.leaves_raw(part)
+        else torch.from_numpy(random.random((3, *shape), np.float32))
+        for part, convert, shape in zip(parts, inputs.parts, inputs.shapes, strict=True)
+    ]

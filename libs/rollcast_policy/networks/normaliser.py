@@ -168,6 +168,10 @@ class Normaliser(nn.Module):
             else standard.clamp_(-self._clip, self._clip)
         )
 
+    def counted(self, frames: Array, ages: Array | None) -> tuple[Array, Array | None]:
+        """The rows that these frames [B, ...] add to its statistics, and the ages of those rows."""
+        return frames, ages
+
     def new_moments(self, frames: int) -> Moments:
         """For one of the `frames` in a stack."""
         first, *rest = self.mean.shape

@@ -59,9 +59,10 @@ class Distil(Algorithm):
         super().setup()
         name = self.config.distil.teacher
         saved = read_source(name)
-        ours = {part.model_copy(update={"dtype": "float32"}) for part in self.spec.observation}
-        theirs = [part.model_copy(update={"dtype": "float32"}) for part in saved.spec.observation]
-        if saved.spec.agents or saved.spec.action != self.spec.action or not ours.issuperset(theirs):
+        ours, theirs = (
+            {(p.path, p.form.wire_shape, p.sizes) for p in s.observation} for s in (self.spec, saved.spec)
+        )
+        if saved.spec.agents or saved.spec.action != self.spec.action or not ours >= theirs:
             raise UsageError(
                 f"--teacher {name} has {saved.spec}, but this env has {self.spec}. Give the env all that the "
                 "teacher sees, and name the keys that the student must do without in policy.critic_only."
@@ -87,10 +88,11 @@ class Distil(Algorithm):
         teacher = self.teacher
         places = {part.path: place for place, part in enumerate(self.spec.observation)}
         frames = teacher.config.env.frame_stack
-        parts = [
-            horizon.observations[places[part.path]][:, :, -part.stacked_shape(frames)[0] :]
+        newest = {
+            part.path: 0 if part.padded else -part.stacked_shape(frames)[0]
             for part in teacher.spec.observation
-        ]
+        }
+        parts = [horizon.observations[places[path]][:, :, first:] for path, first in newest.items()]
         state = self.teacher_state * self.tensors(~horizon.fresh)[:, None] if teacher.state_size else None
         chosen = []
         for step, goes_on in enumerate(self.tensors(~horizon.cleared)):

@@ -160,7 +160,7 @@ class DQN(rollcast.OffPolicy):
             batch.targets = q_target(rewards, batch.discounts, choosing_q, target_q, batch.next_masks)
         seen = self.policy.inputs(batch.observations)
         batch.features = network.features(seen)
-        batch.q_values = network.of_features(batch.features)
+        batch.q_values = network.of_features(batch.features, seen)
         batch.values = batch.q_values.gather(1, batch.actions.long()).squeeze(1)
         relevance = self.policy.inputs.relevance(seen)
         batch.weights = getattr(batch, "weights", 1) * relevance * relevance

@@ -1,7 +1,7 @@
 """DQN's policy: a value for each action, and ε-greedy choices among those that the mask allows."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,29 +19,44 @@ def best_allowed(scores: Tensor, masks: Tensor | None) -> Tensor:
 
 
 class QNetwork(nn.Module):
-    def __init__(self, policy: rollcast.Policy) -> None:
+    def __init__(self, policy: rollcast.Policy, dueling: bool, critic: bool) -> None:
         super().__init__()
-        self._dueling = policy.config.dqn.dueling
+        self._dueling = dueling
+        self._options = policy.spec.choices[0]
         self.encoder = policy.make_encoder(remembers=True)
-        layers = policy.make_layers(self.encoder.width, policy.spec.choices[0] + self._dueling, critic=True)
+        points = policy.config.policy.points_at is not None
+        layers = policy.make_layers(self.encoder.width, 1 if points else self._options + dueling, critic)
         self.hidden = layers[:-1]
-        self.head = layers[-1]
+        self.head: Any = layers[-1]
+        self.pointer = policy.make_pointer(self.head.weight.shape[1])
+        self.score = nn.Linear(policy.config.policy.item_width, 1) if points else None
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         """Q [B, A]."""
-        return self.of_features(self.features(inputs))
+        return self.of_features(self.features(inputs), inputs)
 
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
         features: Tensor = self.hidden(self.encoder(inputs))
         return features
 
-    def of_features(self, features: Tensor) -> Tensor:
-        """With dueling, Q = V + A − mean(A), as in Wang et al. 2016."""
+    def of_features(self, features: Tensor, inputs: Sequence[Tensor] = ()) -> Tensor:
+        """With dueling, Q = V + A − mean(A), as in Wang et al. 2016. A pointer needs the `inputs` too."""
         outputs: Tensor = self.head(features)
+        if self.pointer is not None:
+            scores: Tensor = self.pointer(inputs, features, self.score)
+            return outputs + scores
         if not self._dueling:
             return outputs
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
+
+    def as_actor(self) -> rollcast.Actor:
+        """The last rows of a dueling head, the advantages, rank the actions alone."""
+        modules = {"encoder": self.encoder, "hidden": self.hidden}
+        if self.pointer is not None and self.score is not None:
+            return rollcast.Actor(modules | {"pointer": self.pointer}, self.score.weight, self.score.bias)
+        weight, bias = (tensor.detach()[-self._options :] for tensor in (self.head.weight, self.head.bias))
+        return rollcast.Actor(modules, weight, bias)
 
 
 class QPolicy(rollcast.Policy):
@@ -52,14 +67,12 @@ class QPolicy(rollcast.Policy):
 
     def __init__(self, config: rollcast.Config, spec: rollcast.EnvSpec) -> None:
         super().__init__(config, spec)
-        self.q = QNetwork(self)
+        self.q = QNetwork(self, config.dqn.dueling, critic=True)
         self.register_buffer("reward_unit", torch.ones(1), persistent=config.policy.robust_scaling)
         self.noise_width = 1 + spec.choices[0]
         self.prior = None
         if config.dqn.prior:
-            encoder = self.make_encoder(remembers=True)
-            layers = self.make_layers(encoder.width, spec.choices[0])
-            self.prior = nn.Sequential(encoder, layers).requires_grad_(False)
+            self.prior = QNetwork(self, dueling=False, critic=False).requires_grad_(False)
             self.register_buffer("preference", torch.full((1,), ALWAYS))
 
     def preferring(self, q_values: Tensor, inputs: Sequence[Tensor], masks: Tensor | None) -> Tensor:
@@ -70,18 +83,10 @@ class QPolicy(rollcast.Policy):
         return q_values + self.preference * (options == best_allowed(self.prior(inputs), masks))
 
     def actor_parts(self) -> rollcast.Actor | None:
-        """A dueling head's last rows, the advantages, rank the actions alone."""
-        if self.prior is not None:
-            return None
-        head, options = self.q.head, self.spec.choices[0]
-        modules = {"encoder": self.q.encoder, "hidden": self.q.hidden}
-        return rollcast.Actor(modules, head.weight.detach()[-options:], head.bias.detach()[-options:])
+        return self.q.as_actor() if self.prior is None else None
 
     def parts_to_fill(self) -> rollcast.Actor | None:
-        if self.prior is None:
-            return self.actor_parts()
-        encoder, layers = cast(Any, self.prior)
-        return rollcast.Actor({"encoder": encoder, "hidden": layers[:-1]}, layers[-1].weight, layers[-1].bias)
+        return (self.prior or self.q).as_actor()
 
     def greedy(
         self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None

@@ -33,6 +33,7 @@ class OffPolicy(Algorithm):
             "rollout": {"horizon": 16},
             "policy": {"hidden": [256, 256], "normalize_obs": False},
         },
+        "items": {"off_policy": {"buffer": 100_000}},
         "goals": {"off_policy": {"hindsight": 0.8, "n_step": 1}},
         "robot": {"env": {"count": 64}},
         "machine": {"rollout": {"horizon": 256}},

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rollcast.algorithms.ppo.cloning import Lessons, cloning_errors
-from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate
+from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate, heads_for
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast.algorithms.ppo.scaling import (
     LEAST_RELEVANCE,
@@ -62,6 +62,7 @@ class PPO(Algorithm):
             "policy": {"robust_scaling": True},
             "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1},
         },
+        "items": {"ppo": {"epochs": 4, "lr": 1e-3}},
         "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
         "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
         "classic_continuous": {"policy": {"noise_hold": 16}, "ppo": {"lr": 1e-3, "gae_lambda": 0.85}},
@@ -146,6 +147,9 @@ class PPO(Algorithm):
         self.optimiser = Optimiser(self.policy, epsilon=1e-5, adopts=True)
         if self.config.ppo.critic_warmup:
             self.warmup_optimiser = Optimiser(*self.policy.critics_own(), epsilon=1e-5)
+        if any(getattr(module, "has_modes", False) for module in self.policy.modules()):
+            frozen = {id(tensor): tensor for tensor in self.policy.parameters() if not tensor.requires_grad}
+            self.acting_policy = copy.deepcopy(self.policy, frozen).requires_grad_(False)
         if self.config.ppo.anchor:
             self.first_policy = copy.deepcopy(self.policy).requires_grad_(False)
         if self.dataset is not None:
@@ -160,6 +164,8 @@ class PPO(Algorithm):
     def update(self, horizon: Horizon) -> None:
         ppo = self.config.ppo
         data = Minibatches(self.config, horizon, self.policy, self.device)
+        if hasattr(self, "acting_policy"):
+            self.acting_policy.load_state_dict(self.policy.state_dict())
         proximal, values = horizon.log_probs, horizon.values
         if self.config.rollout.lag:
             proximal, values = data.reevaluate(self.for_each_slice)
@@ -231,7 +237,17 @@ class PPO(Algorithm):
 
     @compiled
     def evaluate(self, batch: Batch) -> None:
-        """Run the policy over a minibatch, before `loss` sees it."""
+        """Run the policy over a minibatch, before `loss` sees it.
+
+        With BatchNorm or dropout, a ratio to the probabilities of acting would mostly measure those. So the
+        weights that acted are run again, on the same rows and with the same dropout.
+        """
+        if hasattr(self, "acting_policy"):
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                heads = heads_for(self.acting_policy, batch).detach()
+            batch.old_log_probs = self.acting_policy.distribution.evaluate(heads, batch.masks, batch.actions)[
+                0
+            ]
         evaluate(self.policy, batch)
 
     @compiled

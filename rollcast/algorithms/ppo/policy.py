@@ -56,7 +56,13 @@ class ActorCritic(Policy):
         self._trunks = [Trunk(self, critic) for critic in ([False] if shared else [False, True])]
         self.trunks = nn.ModuleList(self._trunks)
         self.distribution = ActionDistribution(spec, config.policy.initial_std, config.policy.scale_actions)
-        self.actor = Dense(self._trunks[0].width, self.distribution.width, gain=0.01)
+        self.pointer = self.make_pointer(self._trunks[0].width)
+        shape = (
+            (config.policy.item_width, 1)
+            if self.pointer
+            else (self._trunks[0].width, self.distribution.width)
+        )
+        self.actor = Dense(*shape, gain=0.01)
         width = self._trunks[-1].width
         self.critic = ValueHead(width) if config.policy.robust_scaling else Dense(width, 1, gain=1.0)
         self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)
@@ -112,14 +118,15 @@ class ActorCritic(Policy):
         inputs = self.inputs(observations)
         states = zip(self._trunks, self._split(state), strict=True)
         features = [trunk.unroll(inputs, own, pieces) for trunk, own in states]
-        return self._heads(features[0]), self.critic(features[-1]).squeeze(1), features[0]
+        return self._heads(inputs, features[0]), self.critic(features[-1]).squeeze(1), features[0]
 
     def unroll_actor(self, observations: Observations, state: Tensor | None, pieces: Pieces | None) -> Tensor:
         """The heads of `unroll` alone."""
-        return self._heads(self._trunks[0].unroll(self.inputs(observations), self._split(state)[0], pieces))
+        inputs = self.inputs(observations)
+        return self._heads(inputs, self._trunks[0].unroll(inputs, self._split(state)[0], pieces))
 
     def actors_own(self) -> list[nn.Module]:
-        return [self._trunks[0], self.actor, self.distribution]
+        return [self._trunks[0], self.actor, self.distribution, *([self.pointer] if self.pointer else [])]
 
     def critics_own(self) -> list[nn.Module]:
         """The modules that no action depends on."""
@@ -129,12 +136,13 @@ class ActorCritic(Policy):
         trunk, distribution = self._trunks[0], self.distribution
         modules: dict[str, nn.Module] = {"encoder": trunk.encoder, "hidden": trunk.hidden}
         modules |= {"memory": trunk.memory} if trunk.memory else {}
+        modules |= {"pointer": self.pointer} if self.pointer else {}
         span = (distribution.centre, distribution.reach) if self.spec.continuous else None
         squashed = bool(self.config.policy.squash)
         return Actor(modules, self.actor.weight, self.actor.bias, squashed, span, distribution.log_std)
 
-    def _heads(self, features: Tensor) -> Tensor:
-        heads: Tensor = self.actor(features)
+    def _heads(self, inputs: list[Tensor], features: Tensor) -> Tensor:
+        heads: Tensor = self.pointer(inputs, features, self.actor) if self.pointer else self.actor(features)
         if not self.config.policy.squash:
             return heads
         return torch.cat([heads[:, : self.spec.continuous].tanh(), heads[:, self.spec.continuous :]], 1)
@@ -143,7 +151,7 @@ class ActorCritic(Policy):
         inputs = self.inputs(observations)
         outputs = [trunk(inputs, s) for trunk, s in zip(self._trunks, self._split(state), strict=True)]
         after = None if state is None else torch.cat([next_state for _, next_state in outputs], 1)
-        return self._heads(outputs[0][0]), self.critic(outputs[-1][0]), after
+        return self._heads(inputs, outputs[0][0]), self.critic(outputs[-1][0]), after
 
     def _split(self, state: Tensor | None) -> list[Tensor | None]:
         return [None] * len(self._trunks) if state is None else [*state.chunk(len(self._trunks), 1)]

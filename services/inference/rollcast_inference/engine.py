@@ -19,6 +19,7 @@ from rollcast_policy.weights import FlatWeights
 from rollcast_proto.checks import expect
 from rollcast_proto.messages import EnvChange, Reply, Request, Start, Weights
 from rollcast_proto.seeding import Purpose, stream
+from rollcast_proto.spaces import Array
 
 
 class Waiting(NamedTuple):
@@ -98,6 +99,7 @@ class Engine:
         self._weights = [FlatWeights(policy.to(device).requires_grad_(False)) for policy in self._policies]
         self._settings = [LiveSettings(config, device) for _ in self._policies]
         self.versions: dict[int, Policy] = {}
+        self._latest: Array = np.zeros(0, np.uint8)
         self._changes: list[EnvChange | None] = [None] * len(self._policies)
         cuda = device.type == "cuda"
         kind = CudaLane if cuda else Lane
@@ -107,8 +109,10 @@ class Engine:
         """Keep this version, and as many before it as the lag needs."""
         place = weights.version % len(self._policies)
         policy, settings = self._policies[place], self._settings[place]
-        expect("weights", weights.values, np.dtype(np.uint8), (self._weights[place].size,))
-        self._weights[place].write(weights.values)
+        values = weights.laid_over(self._latest)
+        expect("weights", values, np.dtype(np.uint8), (self._weights[place].size,))
+        self._weights[place].write(values)
+        self._latest = values
         self._changes[place] = weights.change
         if settings.set(weights.settings):
             policy.config = settings.config

@@ -37,9 +37,7 @@ def _needs(config: Config, spec: EnvSpec, time_limit: int | None) -> dict[tuple[
     # Each horizon in flight as fragments, one of them joined, and for a game its agents' steps cut from that.
     copies = rollout.lag + 3 + 4 * bool(spec.agents and not spec.turns)
 
-    inputs = env.frame_stack * max(
-        sum(sum(part.sizes) or part.size for part in view.observation) for view in spec.views
-    )
+    inputs = env.frame_stack * max(sum(map(policy.input_width, view.observation)) for view in spec.views)
     features = 1 if policy.factory else inputs // _CONVOLUTIONS_SHRINK if config.convolves(spec) else inputs
     recurrent = [] if policy.recurrent == "none" else [policy.recurrent_size, 3 * policy.recurrent_size]
     widths = [features, *policy.hidden, *recurrent]

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from rollcast_config.roles import roles
@@ -92,6 +93,8 @@ class TrainState:
 
         self.versions = {0: self.weights.read()}
         """The weights that replicas may still need."""
+        self._frozen = self.weights.frozen_ranges()
+        """Those that no version has changed in this learner's life. A replica is sent them only once."""
         self.whole = True
         """False after a failed update that could not be undone."""
         self._kept: Snapshot | None = self._snapshot()
@@ -121,6 +124,7 @@ class TrainState:
             self._undo()
             raise
         self.versions[self.version + 1] = weights
+        self._thaw()
         self.run.version += 1
         self.versions.pop(self.version - self.config.rollout.lag - 1, None)
         return metrics
@@ -135,6 +139,7 @@ class TrainState:
                 settings=self.timeline.values_at(version and version + lag),
                 change=self.timeline.env_at(version + lag),
                 compiled=self.compiling.acts_compiled(version),
+                frozen=list(self._frozen.values()),
             )
             for version, values in self.versions.items()
         }
@@ -165,6 +170,10 @@ class TrainState:
             arrays |= prefixed(f"weights/{version}", numpy)
         return Snapshot(arrays, kept.values)
 
+    def frozen_names(self) -> list[str]:
+        """Of the arrays in `save` that the next checkpoint is likely to hold again."""
+        return [f"weights/{self.version}/{name}" for name in self._frozen]
+
     def load(self, arrays: Arrays) -> Snapshot:
         """Go on from a checkpoint's arrays. Gives what it had saved, in today's format."""
         assert self._checkpoints is not None
@@ -182,6 +191,7 @@ class TrainState:
         live = range(max(0, self.version - self.config.rollout.lag), self.version + 1)
         self.versions = {kept: self._joined(within(f"weights/{kept}", saved.arrays)) for kept in live}
         self.weights.write(self.versions[self.version])
+        self._thaw()
         self._restore(saved)
         self._kept = self._snapshot()
 
@@ -231,6 +241,13 @@ class TrainState:
                 metrics |= self._league.advance(horizon, results)
                 weights = self.weights.read()
         return metrics, weights
+
+    def _thaw(self) -> None:
+        """An algorithm may still change a frozen parameter, or unfreeze it."""
+        first, *others = self.versions.values()
+        for name, (start, end) in list(self._frozen.items()):
+            if not all(np.array_equal(first[start:end], other[start:end]) for other in others):
+                del self._frozen[name]
 
     def _undo(self) -> None:
         self.whole = False

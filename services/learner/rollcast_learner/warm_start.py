@@ -50,7 +50,10 @@ def _by_name(policy: Policy) -> dict[str, Policy]:
 def _load(ours: Policy, theirs: Policy) -> str | None:
     """Gives how they differ, if the weights would not mean here what they meant there."""
     other_observation = _other_parts("observation", ours.spec.observation, theirs.spec.observation)
-    if difference := other_observation or _other_parts("action", ours.spec.action, theirs.spec.action):
+    points = ours.config.policy.points_at is not None  # at any number of items
+    if difference := other_observation or (
+        None if points else _other_parts("action", ours.spec.action, theirs.spec.action)
+    ):
         return difference
     own, its = ours.state_dict(), theirs.state_dict()
     difference = mismatch(own, its)
@@ -101,7 +104,7 @@ def _other_bounds(ours: Policy, theirs: Policy) -> str:
 def _other_parts(role: str, ours: tuple[Part, ...], theirs: tuple[Part, ...]) -> str | None:
     """Parts are in the order of their names. One that is alone needs no name."""
     own, its = (
-        [(part.name if len(parts) > 1 else "", part.size, part.sizes, part.starts) for part in parts]
+        [(part.name if len(parts) > 1 else "", part.form.size, part.sizes, part.starts) for part in parts]
         for parts in (ours, theirs)
     )
     if own == its:

@@ -276,7 +276,7 @@ class RunWriter(Writer):
         run.algorithm = learned.values
         arrays = learned.arrays | prefixed("episodes", self.tally.state()) | points_as_arrays(state.points)
         self._drafted = None  # a new draft replaces any that waits
-        self._checkpoints.draft(run, arrays, state.buffer)
+        self._checkpoints.draft(run, arrays, state.buffer, state.frozen_names())
         self._drafted = run.version
         self._save_policy(self._folder.last_policy)
         self._saved_at = time.monotonic()

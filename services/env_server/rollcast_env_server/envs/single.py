@@ -11,7 +11,7 @@ from rollcast_env_server.envs.arrays import HostArrays, finite
 from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, Watch
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.build import Env, build_env, set_attribute
-from rollcast_env_server.factory.describe import MaskReader, mask_reader
+from rollcast_env_server.factory.masks import MaskReader, mask_reader
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import End

@@ -24,6 +24,7 @@ from rollcast_env_server.factory.exclusive import made_once
 from rollcast_env_server.factory.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
 from rollcast_env_server.factory.jax_envs import JaxEnvs, task_of
 from rollcast_env_server.factory.lookup import checked_call, find_env, make_one, make_vector, takes
+from rollcast_env_server.factory.masks import with_pointed_masks
 from rollcast_env_server.factory.rsl_rl_envs import RslRlEnvs, is_rsl_rl
 from rollcast_env_server.games.game import Game, is_game
 from rollcast_proto.arguments import untagged
@@ -78,7 +79,7 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
     env = _wrap(env, config)
     if config.max_episode_steps is not None:
         env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
-    return _with_timestep(env) if config.add_timestep else env
+    return with_pointed_masks(_with_timestep(env) if config.add_timestep else env, config.points_at)
 
 
 def takes_options(reset: Callable[..., Any]) -> bool:

@@ -1,6 +1,5 @@
 """From a live env's Gymnasium spaces to the `EnvSpec` that the other services work with."""
 
-from collections.abc import Callable
 from typing import Any
 
 from rollcast_env_server.factory.atari import AtariGame, AtariGames
@@ -8,13 +7,12 @@ from rollcast_env_server.factory.build import Env, find_wrapper, layers, simulat
 from rollcast_env_server.factory.jax_envs import JaxEnvs
 from rollcast_env_server.factory.rsl_rl_envs import RslRlEnvs
 from rollcast_env_server.games.game import Game
+from rollcast_proto.config import EnvConfig
 from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.spaces import EnvSpec, Family
 
-MaskReader = Callable[[dict[Any, Any]], Any]
 
-
-def describe(env: Env, first_info: dict[Any, Any]) -> EnvSpec:
+def describe(env: Env, first_info: dict[Any, Any], config: EnvConfig) -> EnvSpec:
     """`first_info` is from a `reset`, and tells whether the env gives masks."""
     if isinstance(env.unwrapped, Game):
         return env.unwrapped.wire_spec
@@ -23,23 +21,11 @@ def describe(env: Env, first_info: dict[Any, Any]) -> EnvSpec:
     has_masks = "action_mask" in first_info or env.has_wrapper_attr("action_masks")
     return EnvSpec(
         family="atari" if game else _family(env),
-        observation=parts_of(env.observation_space, "observation"),
+        observation=parts_of(env.observation_space, "observation", config),
         action=action,
         masked=has_masks and any(part.discrete for part in action),
         sticky_actions=game.sticky_actions if game else 0.0,
     )
-
-
-def mask_reader(env: Env) -> MaskReader:
-    """Give `read(info)`, which finds the mask for the observation that came with `info`."""
-    method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-
-    def read(info: dict[Any, Any]) -> Any:
-        if "action_mask" in info:
-            return info["action_mask"]
-        return method() if callable(method) else None
-
-    return read
 
 
 def goal_layer(env: Env) -> Any:

@@ -14,7 +14,7 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.games import ACTS, END, FIRST, MASK, REWARD, STATE, Seat, flat_state, game_spec
 from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.messages import SUCCESS, End
-from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask, pack_part, pack_reward
+from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask, pack_part, pack_reward, pointed_mask
 from rollcast_proto.spaces import Array, EnvSpec, Family, Kind, Part
 
 
@@ -38,11 +38,12 @@ class Game(gym.Env[Any, Any]):
         self.metadata = getattr(game, "metadata", {})
         self.render_mode = getattr(game, "render_mode", None)
         self._limit = config.max_episode_steps
+        self._points_at = config.points_at
         self._driver = InTurn(game) if isinstance(game, sys.modules["pettingzoo"].AECEnv) else Together(game)
         self.moment = self._driver.reset(seed=0)  # only a reset shows whether the infos have masks
         self._has_state = config.gives_state and _has_state(game)
         state = self._state() if config.gives_state else None
-        self.wire_spec = spec = describe_game(game, self.moment, self._driver.turns, state)
+        self.wire_spec = spec = describe_game(game, self.moment, self._driver.turns, state, config)
         self.seats = {agent: Seat(spec, str(agent)) for agent in game.possible_agents}
         self._unpackers = {agent: ActionUnpacker(seat.spec) for agent, seat in self.seats.items()}
         self._arrays = tuple(np.zeros(part.shape, part.dtype) for part in spec.observation)
@@ -131,9 +132,8 @@ class Game(gym.Env[Any, Any]):
                 status[seat.number, FIRST] = agent not in self._playing
                 self._write(seat, observation)
                 if seat.mask_array is not None:
-                    mask = _given_mask(observation, moment.infos.get(agent))
-                    self._arrays[seat.mask_array][seat.row] = (
-                        True if mask is None else pack_mask(seat.spec, mask)
+                    self._arrays[seat.mask_array][seat.row] = self._mask(
+                        seat, observation, moment.infos.get(agent)
                     )
         except BadValue as error:
             raise type(error)(f"for the agent {agent!r}, {error}") from None
@@ -142,6 +142,14 @@ class Game(gym.Env[Any, Any]):
             state = {STATE: self._state()}
             for place, part in zip(seat.state_arrays, seat.spec.observation[len(seat.arrays) :], strict=True):
                 self._arrays[place][...] = pack_part(part, state)
+
+    def _mask(self, seat: Seat, observation: Any, info: Any) -> Any:
+        given = _given_mask(observation, info)
+        mask: Any = True if given is None else pack_mask(seat.spec, given)
+        for part in seat.spec.observation if self._points_at else ():
+            if part.is_pointed_at(self._points_at):
+                mask = pack_mask(seat.spec, mask & pointed_mask(part, observation, sum(seat.spec.choices)))
+        return mask
 
     def _write(self, seat: Seat, observation: Any) -> None:
         for place, part in zip(seat.arrays, seat.spec.observation, strict=False):
@@ -156,6 +164,10 @@ class Game(gym.Env[Any, Any]):
         pieces: list[Any] = []
         for agent in self.game.possible_agents:
             space = self.game.observation_space(agent)
+            if not space.is_np_flattenable:
+                raise UsageError(
+                    f"a central critic cannot join observations of {space}. Give the game a `state()`."
+                )
             observation = self.moment.ended.get(agent, (None, None))[1]
             if observation is None and agent in self.game.agents:
                 observation = self._driver.observe(agent)
@@ -206,7 +218,7 @@ def _given_mask(observation: Any, info: Any) -> Any:
     return next(holders, {MASK: None})[MASK]
 
 
-def describe_game(game: Any, first: Moment, turns: bool, state: Array | None) -> EnvSpec:
+def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, config: EnvConfig) -> EnvSpec:
     """`state` is an example of what a central critic sees, if there is one."""
     classic = type(game.unwrapped).__module__.startswith("pettingzoo.classic.")
     family: Family = "board" if classic and len(game.possible_agents) == 2 else "other"
@@ -215,12 +227,13 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None) ->
     kinds: dict[EnvSpec, list[str]] = {}
     for agent in game.possible_agents:
         try:
-            seen = parts_of(game.observation_space(agent), "observation")
+            seen = parts_of(game.observation_space(agent), "observation", config)
             action = parts_of(game.action_space(agent), "action")
         except UsageError as error:
             raise UsageError(f"for the agent {agent!r}, {error}") from None
         own = tuple(part for part in seen if not part.is_under(MASK))
-        masked = (infos_have_masks or own != seen) and any(part.discrete for part in action)
+        points = any(part.is_pointed_at(config.points_at) for part in own)
+        masked = (infos_have_masks or own != seen or points) and any(part.discrete for part in action)
         spec = EnvSpec(family=family, observation=(own or seen) + central, action=action, masked=masked)
         kinds.setdefault(spec, []).append(str(agent))
     listed = [Kind(agents=tuple(agents), spec=spec) for spec, agents in kinds.items()]

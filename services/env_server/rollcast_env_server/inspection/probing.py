@@ -11,7 +11,7 @@ import numpy as np
 
 from rollcast_env_server.factory.batches import EnvBatch, row_of
 from rollcast_env_server.factory.build import OLD_API, Env, layers
-from rollcast_env_server.factory.describe import mask_reader
+from rollcast_env_server.factory.masks import mask_reader
 from rollcast_env_server.games.game import Game
 from rollcast_proto.errors import UsageError
 from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part, pack_reward

@@ -34,9 +34,11 @@ from rollcast_env_server.inspection.probing import (
     random_action,
     require_reset_step,
 )
+from rollcast_env_server.inspection.sizes import find_bounds
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.games import MASK
+from rollcast_proto.gym_spaces import TRIAL_BOUND
 from rollcast_proto.messages import Report
 from rollcast_proto.packing import ActionUnpacker, BadValue, pack_masks
 from rollcast_proto.secrets import scrubbed
@@ -61,6 +63,18 @@ def inspect_env(
     beat: Beat = lambda building: None,
 ) -> Report:
     """Build an env and describe it. With `probe`, also see whether it repeats."""
+    report = _inspect(config, atari, probe, may_step, beat)
+    if config.max_items or config.item_bounds or TRIAL_BOUND not in report.spec.item_bounds.values():
+        return report
+    if config.exclusive:
+        raise UsageError("an exclusive env is not played to see how many items it shows. Set env.max_items.")
+    beat(True)
+    with contextlib.closing(build_env(config, atari, streams=OwnStreams(GENERATORS, PROBE_SEED))) as env:
+        bounds = find_bounds(env, report.spec, may_step, lambda: beat(False))
+    return _inspect(config.model_copy(update={"item_bounds": bounds}), atari, probe, may_step, beat)
+
+
+def _inspect(config: EnvConfig, atari: AtariConfig, probe: bool, may_step: bool, beat: Beat) -> Report:
     if config.exclusive or not may_step:
         return _Inspection(config, atari, beat).look()
     fault, steps = None, PROBE_STEPS if probe else _GLANCE_STEPS
@@ -128,7 +142,9 @@ class _Inspection:
             env, streams = self._build()
             with contextlib.closing(env):
                 may_mask = not isinstance(env.action_space, gym.spaces.Box)
-                spec = describe(env, first_reset(env)[1] if may_mask or self._config.vector else {})
+                spec = describe(
+                    env, first_reset(env)[1] if may_mask or self._config.vector else {}, self._config
+                )
                 report = _first_report(_Vetted(env, spec).env if self._config.exclusive else env, spec)
         except RollcastError:
             raise
@@ -146,7 +162,7 @@ class _Inspection:
         with contextlib.closing(env):
             used = streams.drawn_from()
             begun = first_reset(env)
-            spec = describe(env, begun[1])
+            spec = describe(env, begun[1], self._config)
             self._probe = probe = Probe(spec, lambda: self._beat(False))
             probe.play_first(_Vetted(env, spec) if steps == PROBE_STEPS else env, begun, steps)
             used |= streams.drawn_from()

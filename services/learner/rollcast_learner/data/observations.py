@@ -74,10 +74,11 @@ class ObservationStatistics:
         for first in range(0, len(index), _ROWS_AT_ONCE):
             rows = slice(first, first + _ROWS_AT_ONCE)
             for source in self._goals if part in self._goals else [part]:
+                batch, own_ages = normaliser.counted(frames_of(source, index[rows]), ages[rows])
                 if isinstance(moments, RobustMoments):
-                    moments.add(frames_of(source, index[rows]), weight, ages[rows])
+                    moments.add(batch, weight, own_ages)
                 else:
-                    moments.add(frames_of(source, index[rows]))
+                    moments.add(batch)
         if len(index):
             normaliser.refresh(moments, self._frames)
 

@@ -126,7 +126,8 @@ def _require_same(role: str, its: tuple[Part, ...], ours: tuple[Part, ...]) -> N
     found = {part.path: part for part in its}
     for part in ours:
         own = found.get(part.path)
-        if own is None or (own.shape, own.sizes, own.starts) != (part.shape, part.sizes, part.starts):
+        both_discrete = own is not None and own.discrete and part.discrete  # MiniGrid's codes are a Box there
+        if own is None or own.form.shape != part.form.shape or (both_discrete and own.sizes != part.sizes):
             raise Misfit(
                 f"its {role} have the space ({', '.join(map(str, its))}), but the env's have "
                 f"({', '.join(map(str, ours))}). Use data of an env with the same spaces."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast_proto.packing import pack_part
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 _BLOCK_BYTES = 1 << 22
@@ -73,6 +74,8 @@ def flags_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> 
 
 def frames_of(name: str, part: Part, value: Any, count: int) -> Array:
     """One part of `count` observations. It may reuse the memory of `value`."""
+    if part.padded:
+        return _texts(name, part, value, count)
     array = rows_of(name, value, count, part.shape)
     if part.discrete:
         array = _indices(name, part, array)
@@ -117,6 +120,20 @@ def leaf_of(name: str, part: Part, nested: Any) -> Any:
             raise Misfit(f"{name} is missing. Use data of an env with the same spaces.")
         nested = nested[key]
     return nested
+
+
+def _texts(name: str, part: Part, value: Any, count: int) -> Array:
+    if part.kind != "text":
+        raise Misfit(
+            f"{name} is a Sequence or a Graph in the env, and no array can hold those. Use --algo distil."
+        )
+    texts = np.asarray(value)
+    if texts.dtype.kind != "U" or texts.shape != (count,):
+        raise Misfit(
+            f"{name} has {texts.dtype} {list(texts.shape)}. Give a string for each of the {count} rows."
+        )
+    alone = Part(kind="text", shape=part.shape, dtype=part.dtype)
+    return np.stack([pack_part(alone, text) for text in texts])
 
 
 def _indices(name: str, part: Part, array: Array) -> Array:

@@ -2,7 +2,8 @@
 
 checkpoints/step-000000102400/state.json           the format, a digest, and `RunState`
 checkpoints/step-000000102400/arrays.safetensors   every array, by name
-checkpoints/replay/<first>-<end>-<hash>.safetensors   replay rows or past versions, which checkpoints share
+checkpoints/replay/<first>-<end>-<hash>.safetensors   what checkpoints share: replay rows, past
+                                                      versions, and frozen weights
 """
 
 import hashlib
@@ -10,7 +11,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,8 @@ class RunState(BaseModel):
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
     pool: list[PastVersion] = []
+    frozen: Chunk | None = None  # a file of arrays that do not change, by their hashes
+    frozen_names: dict[str, str] = {}  # the hash of each array that is there, and not in this checkpoint
     algorithm: dict[str, Any] = {}  # what its state holds besides arrays
     changes: list[Change] = []
     asked_changes: dict[str, Any] = {}  # the last `--change` flags, so that a restart does not repeat them
@@ -95,7 +98,7 @@ class RunState(BaseModel):
 
     @property
     def shared_files(self) -> list[Chunk]:
-        return [*self.chunks, *self.pool]
+        return [*self.chunks, *self.pool, *([self.frozen] if self.frozen else [])]
 
     @property
     def steps(self) -> int:
@@ -200,18 +203,31 @@ class Checkpoints:
         config = validate(migrate(saved["config"], formats[0]))
         state = RunState.model_validate(saved | {"config": config, "format": formats[0]})
         checkpoint = Checkpoint(state, safetensors.numpy.load(data))
+        if state.frozen:
+            if not self._is_sound(state.frozen):
+                raise ValueError(f"its frozen weights in {state.frozen.name} do not match their digest")
+            held = safetensors.numpy.load(self.fetch(state.frozen))
+            checkpoint.arrays.update({name: held[key] for name, key in state.frozen_names.items()})
         if damaged := [chunk for chunk in checkpoint.state.shared_files if not self._is_sound(chunk)]:
             raise DamagedChunks(checkpoint, damaged)
         return checkpoint
 
-    def draft(self, state: RunState, arrays: Mapping[str, Array], buffer: ReplayBuffer | None) -> None:
+    def draft(
+        self,
+        state: RunState,
+        arrays: Mapping[str, Array],
+        buffer: ReplayBuffer | None,
+        frozen: Collection[str] = (),
+    ) -> None:
         """Write one, which counts once it is committed.
 
-        Also brings `state.chunks` up to date, writing only the buffer's new rows.
+        Also brings `state.chunks` up to date, writing only the buffer's new rows. The `frozen` arrays, and
+        their copies as in a target network, are written once for all checkpoints.
         """
         self._folder.mkdir(exist_ok=True)
         if buffer is not None:
             state.chunks = self._append_chunks(state.chunks, buffer)
+        self._shelve_frozen(state, arrays, frozen)
         self._draft(state, arrays, FORMAT)
 
     def commit(self, steps: int, state: RunState) -> None:
@@ -240,7 +256,8 @@ class Checkpoints:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
-            data, fields = pack(arrays), json.loads(json.dumps(state.model_dump(by_alias=True)))
+            data = pack({name: array for name, array in arrays.items() if name not in state.frozen_names})
+            fields = json.loads(json.dumps(state.model_dump(by_alias=True)))
             private = has_secrets([fields["config"], fields["asked_changes"]]) or hold_secrets(state.changes)
             replace_file(draft / "arrays.safetensors", data)
             record = {"format": format, "sha256": _digest(format, fields, _sha256(data)), "state": fields}
@@ -255,6 +272,18 @@ class Checkpoints:
         self._replay.mkdir(parents=True, exist_ok=True)
         replace_file(self._replay / chunk.name, data)
         return chunk
+
+    def _shelve_frozen(self, state: RunState, arrays: Mapping[str, Array], frozen: Collection[str]) -> None:
+        shapes = {arrays[name].shape for name in frozen}
+        keys = {
+            name: _sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())[:24]
+            for name, array in arrays.items()
+            if array.shape in shapes
+        }
+        held = {keys[name]: arrays[name] for name in frozen}
+        if not held.keys() <= set(state.frozen_names.values()) or not held:
+            state.frozen = self.shelve(0, pack(held)) if held else None
+        state.frozen_names = {name: key for name, key in keys.items() if key in held}
 
     def fetch(self, chunk: Chunk) -> bytes:
         return (self._replay / chunk.name).read_bytes()
@@ -310,7 +339,8 @@ class Checkpoints:
         for file in self._folder.glob("*/state.json"):
             try:
                 saved = read_json(file)["state"]
-                needed |= {Chunk(**chunk).name for chunk in (*saved["chunks"], *saved.get("pool", ()))}
+                shared = [*saved["chunks"], *saved.get("pool", ()), saved.get("frozen")]
+                needed |= {Chunk(**chunk).name for chunk in shared if chunk}
             except (TypeError, KeyError, ValueError):
                 if file.parent in ours:
                     return  # a damaged checkpoint's needs are unknown until it has been pruned itself

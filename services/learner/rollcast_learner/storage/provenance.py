@@ -48,7 +48,7 @@ class Provenance(BaseModel):
         """
         if self.spec is None:
             self._define(report)
-        if report.spec != self.spec:
+        if self.spec is None or report.spec.form != self.spec.form:
             return f"its env's spaces differ: it has {report.spec}, the run {self.spec}."
         changed = self.changed(report.files)
         if refusal := self.admit_code(report.files, accept_new_code, "the env's"):

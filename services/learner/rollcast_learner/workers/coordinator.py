@@ -340,8 +340,9 @@ class Coordinator:
         replica = self.replicas[peer]
         lacking = [version for version in self._versions if version > replica.sent]
         if replica.probed and replica.loaded == replica.sent and lacking:
-            replica.sent = min(lacking)
-            self._send(peer, self._versions[replica.sent])
+            weights = self._versions[min(lacking)]
+            self._send(peer, weights if replica.sent < 0 else weights.without_frozen())
+            replica.sent = weights.version
 
     def _list_replicas(self, *peers: bytes) -> None:
         message = m.Replicas(addresses=self.addresses())

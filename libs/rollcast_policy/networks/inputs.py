@@ -1,0 +1,177 @@
+"""From observations on the wire to the tensors that encoders read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast_policy.networks.normaliser import LOST, Normaliser
+from rollcast_policy.networks.recurrent import History
+from rollcast_proto.config import Config
+from rollcast_proto.spaces import Array, EnvSpec, Part
+
+PIXEL_CLIP = 5.0
+
+
+def _float_image(x: Tensor) -> Tensor:
+    # Transposed while still bytes: convolutions are fastest with the channels last.
+    return x.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True)
+
+
+class _Pixels(nn.Module):
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self._scale = 1 / (part.high[0] or 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _float_image(x).mul_(self._scale)
+
+
+class StandardPixels(Normaliser):
+    """Each pixel by its own statistics, so a still background is 0 and a small moving thing is large."""
+
+    def __init__(self, part: Part, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.mean = _float_image(self.mean[None])[0]
+        self.deviation = _float_image(self.deviation[None])[0] * (part.high[0] or 1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _float_image(x).sub_(self.mean).div_(self.deviation).clamp_(-PIXEL_CLIP, PIXEL_CLIP)
+
+
+class _OneHot(nn.Module):
+    element: Tensor
+    option: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("element", torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)), False)
+        self.register_buffer("option", torch.cat([torch.arange(size) for size in sizes]), False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.index_select(1, self.element) == self.option).float()
+
+
+class _Float(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
+
+
+class _Whole(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.long()
+
+
+class _Raw(nn.Module):
+    """Back to the env's own values and layout."""
+
+    starts: Tensor
+
+    def __init__(self, part: Part, frames: int) -> None:
+        super().__init__()
+        self._part = part
+        self.shape = part.shape if frames == 1 else (frames, *part.shape)
+        self.register_buffer("starts", torch.tensor(part.starts * frames, dtype=torch.int64), False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        part = self._part
+        if part.kind == "choice":
+            x = x + self.starts
+        if part.channels_last:
+            x = x.reshape(-1, *self.shape[:-3], part.shape[-1], *part.shape[-3:-1]).movedim(-3, -1)
+        x = x.reshape(-1, *self.shape)
+        return x if part.kind == "image" or "float" in part.dtype else x.long()
+
+
+class ItemNormaliser(Normaliser):
+    """Each number of an item by its statistics over all items, wherever they stood. Padding stays 0."""
+
+    def __init__(self, columns: slice, robust: bool, clip: float) -> None:
+        super().__init__((columns.stop - columns.start,), robust, clip)
+        self.runs_away = None
+        self._columns = columns
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = self._columns
+        standard = super().forward(x[..., own]) * x[..., :1]
+        pieces = [x[..., : own.start], standard, x[..., own.stop :]]
+        return torch.cat([piece for piece in pieces if piece.shape[-1]], -1)
+
+    def counted(self, frames: Array, ages: Array | None) -> tuple[Array, Array | None]:
+        return frames[frames[..., 0] > 0][:, self._columns], None
+
+
+def number_columns(part: Part) -> slice:
+    """Those of an item's fields that are not choices."""
+    first = 1 + 2 * part.is_edges
+    return slice(first, first + sum(field.size for field in part.fields if field.kind != "choice"))
+
+
+class Inputs(nn.Module):
+    """Boxes and images are scaled or standardised, and choices made one-hot unless they are embedded."""
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__()
+        frames = config.env.frame_stack
+        self.parts = nn.ModuleList()
+        self.shapes = []
+        for part in spec.observation:
+            shape = part.stacked_shape(frames)
+            if config.policy.leaves_raw(part) and not part.central:
+                self.parts.append(raw := _Raw(part, frames))
+                shape = raw.shape
+            elif part.kind == "text" or config.policy.embeds(part):
+                self.parts.append(_Whole())
+            elif (
+                part.kind == "items"
+                and config.policy.normalize_obs
+                and (own := number_columns(part)).stop > own.start
+            ):
+                self.parts.append(ItemNormaliser(own, config.policy.robust_scaling, config.policy.clip_obs))
+            elif part.kind == "image" and config.policy.standard_pixels:
+                self.parts.append(StandardPixels(part, shape))
+            elif part.kind == "image":
+                self.parts.append(_Pixels(part))
+            elif part.kind == "choice":
+                self.parts.append(_OneHot(part.sizes * frames))
+                shape = (sum(part.sizes) * frames,)
+            elif part.kind == "vector" and config.policy.normalize_obs:
+                self.parts.append(Normaliser(shape, config.policy.robust_scaling, config.policy.clip_obs))
+            else:
+                self.parts.append(_Float())
+            self.shapes.append(shape)
+        self.can_run_away = any(getattr(part, "runs_away", None) is not None for part in self.parts)
+
+    def forward(self, observations: Sequence[Any]) -> list[Any]:
+        if isinstance(observations[-1], History):
+            return [*self(observations[:-1]), observations[-1].as_inputs(self, observations[0].device)]
+        return [convert(x) for convert, x in zip(self.parts, observations, strict=True)]
+
+    def relevance(self, inputs: Sequence[Tensor]) -> Tensor:
+        """[B], from what `forward` gave: 1, or less by about the square of how far a state has run away.
+
+        The errors there would drown those of the states that can still be saved. A weight that follows from
+        the state alone leaves the best action in each state as it is.
+        """
+        beyond = inputs[0].new_zeros(len(inputs[0]), dtype=torch.float32)
+        for part, x in zip(self.parts, inputs, strict=False):
+            if isinstance(part, Normaliser) and part.runs_away is not None:
+                beyond = torch.maximum(beyond, (x.detach().abs() * part.runs_away).flatten(1).amax(1) - LOST)
+        return (-2 * beyond).exp()
+
+
+def made_up(part: Part, rows: int, frames: int, random: np.random.Generator) -> Array:
+    """So many observations' part as on the wire, which any network for it can take."""
+    uniform = random.random((rows, *part.stacked_shape(frames)))
+    if part.padded:
+        present = np.arange(part.shape[0]) < 1 + np.arange(rows)[:, None] % 3
+        if part.kind == "text":
+            return (present * (97 + 26 * uniform)).astype(np.uint8)
+        table = np.zeros(uniform.shape, np.float32)
+        table[..., 0], table[..., number_columns(part)] = 1, uniform[..., number_columns(part)].round(1)
+        return table * present[..., None]
+    if part.kind == "vector" and "int" in part.dtype:  # it may hold ids, of which there may be few
+        return uniform.round().astype(part.wire_dtype)
+    return (uniform * (1 if part.discrete else 9)).astype(part.wire_dtype)

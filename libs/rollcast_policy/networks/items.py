@@ -1,0 +1,196 @@
+"""Encoders for what is padded: sets, graphs and text. Neither a weight nor an output depends on padding."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollcast_policy.networks.inputs import number_columns
+from rollcast_policy.networks.layers import Dense
+from rollcast_proto.config import PolicyConfig
+from rollcast_proto.spaces import Part
+
+NOWHERE = -1e9
+"""The score of an option or a key that has no item."""
+_TRIGRAMS = 4093  # a prime
+_TEXT_WIDTH = 32
+
+
+def trimmed(padded: Tensor, present: Tensor) -> Tensor:
+    """In a gradient step on a CPU, without the places that are padding in every row.
+
+    Acting keeps one shape, since a row's bits must not depend on the others, and so does a GPU's graph.
+    """
+    if not torch.is_grad_enabled() or padded.device.type != "cpu":
+        return padded
+    return padded[:, : max(1, int(present.count_nonzero(1).max()))]
+
+
+def pooled(features: Tensor, present: Tensor) -> Tensor:
+    """[B, 2W + 1]: the mean and the largest of `features` [B, N, W], which are 0 or more, and their count."""
+    count, kept = present.sum(1), features * present
+    return torch.cat([kept.sum(1) / count.clamp(min=1), kept.amax(1), (count + 1).log()], 1)
+
+
+class Embeddings(nn.Module):
+    """From choices [..., K] to [..., K, width]. With `shared`, all have one table, as tokens would."""
+
+    firsts: Tensor
+
+    def __init__(self, sizes: Sequence[int], width: int, shared: bool, deviation: float) -> None:
+        super().__init__()
+        self.table = nn.Parameter(deviation * torch.randn(max(sizes) if shared else sum(sizes), width))
+        firsts = np.zeros(len(sizes), np.int64) if shared else np.cumsum([0, *sizes[:-1]])
+        self.register_buffer("firsts", torch.from_numpy(firsts), persistent=False)
+
+    def forward(self, choices: Tensor) -> Tensor:
+        return functional.embedding(choices.long() + self.firsts, self.table)
+
+
+class _Fields(nn.Module):
+    """A first layer for an item's numbers and choices, before its activation."""
+
+    def __init__(self, part: Part, width: int) -> None:
+        super().__init__()
+        self._numbers = number_columns(part)
+        sizes = [size for field in part.fields if field.kind == "choice" for size in field.sizes]
+        count = self._numbers.stop - self._numbers.start
+        self.numbers = (
+            Dense(count, width, gain=1.0 * max(1.0, math.sqrt(width / count) / 2)) if count else None
+        )
+        self.choices = Embeddings(sizes, width, shared=False, deviation=0.5) if sizes else None
+
+    def forward(self, rows: Tensor) -> Tensor | float:
+        total = 0.0 if self.numbers is None else self.numbers(rows[..., self._numbers])
+        return total if self.choices is None else total + self.choices(rows[..., self._numbers.stop :]).sum(2)
+
+
+class _Pooling(nn.Module):
+    """Each item hears what the whole set holds (Zaheer et al. 2017)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.whole = Dense(2 * width + 1, width, gain=0.5)
+
+    def forward(self, items: Tensor, present: Tensor, edges: object) -> Tensor:
+        heard: Tensor = self.whole(pooled(items, present)).unsqueeze(1)
+        return heard
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self._heads = heads
+        self.project = Dense(width, 3 * width, gain=1.0)
+
+    def forward(self, items: Tensor, present: Tensor, edges: object) -> Tensor:
+        queries, keys, values = self.project(items).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = queries @ keys.transpose(2, 3) * keys.shape[-1] ** -0.5
+        absent = (1 - present).transpose(1, 2).unsqueeze(1)
+        heard: Tensor = ((scores + NOWHERE * absent).softmax(3) @ values).transpose(1, 2).flatten(2)
+        return heard
+
+
+class _Messages(nn.Module):
+    """Each edge makes a message of its features and both its nodes'. Half goes to each of them."""
+
+    def __init__(self, part: Part, width: int) -> None:
+        super().__init__()
+        self._half = max(1, width // 2)
+        self.fields = _Fields(part, 2 * self._half)
+        self.ends = Dense(width, 4 * self._half, gain=1.0)
+        self.received = Dense(4 * self._half + 2, width, gain=1.0)
+
+    def forward(self, nodes: Tensor, present: Tensor, edges: Tensor) -> Tensor:
+        there, half = edges[..., :1], self._half
+        sources, targets = (edges[..., column, None].long() for column in (1, 2))
+        as_source, as_target = self.ends(nodes).chunk(2, 2)
+        both = as_source.gather(1, sources.expand(-1, -1, 2 * half))
+        both = both + as_target.gather(1, targets.expand(-1, -1, 2 * half))
+        messages = (both + self.fields(edges)).relu() * there
+        received = []
+        for own, ends in zip(messages.chunk(2, 2), (targets, sources), strict=True):
+            blank, places = torch.zeros_like(as_source[..., :half]), ends.expand(-1, -1, half)
+            degree = torch.zeros_like(present).scatter_add(1, ends, there)
+            mean = blank.scatter_add(1, places, own) / degree.clamp(min=1)
+            received += [mean, blank.scatter_reduce(1, places, own, "amax"), (degree + 1).log()]
+        heard: Tensor = self.received(torch.cat(received, 2))
+        return heard
+
+
+class ItemEncoder(nn.Module):
+    """Features for each item of a set, or each node of a graph, in the light of a `context` vector."""
+
+    def __init__(self, settings: PolicyConfig, parts: Sequence[Part], place: int, context: int) -> None:
+        """`place` is that of the items among the `parts`. A graph's edges follow its nodes."""
+        super().__init__()
+        self.width = width = settings.item_width
+        self._place = place
+        self._is_graph = parts[place].nesting[-1:] == ("graph",)
+        self.fields = _Fields(parts[place], width)
+        self.context = Dense(context, width, gain=0.5) if context else None
+        self.own = nn.ModuleList(Dense(width, width, gain=1.0) for _ in range(settings.item_layers))
+        self.others = nn.ModuleList()
+        for _ in range(settings.item_layers):
+            if self._is_graph:
+                self.others.append(_Messages(parts[place + 1], width))
+            else:
+                heads = settings.attention_heads
+                self.others.append(_Attention(width, heads) if heads else _Pooling(width))
+
+    def forward(self, inputs: Sequence[Tensor], context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Their features [B, N, width], and whether they are there [B, N, 1]."""
+        rows, edges = inputs[self._place], inputs[self._place + self._is_graph]
+        rows = trimmed(rows, rows[..., 0])
+        edges = trimmed(edges, edges[..., 0]) if self._is_graph else rows
+        present = rows[..., :1]
+        items = self.fields(rows)
+        if self.context is not None:
+            items = items + self.context(context).unsqueeze(1)
+        items = items.relu()
+        for own, others in zip(self.own, self.others, strict=True):
+            items = (own(items) + others(items, present, edges)).relu()
+        return items, present
+
+
+class Pointer(nn.Module):
+    """`policy.points_at`: a score for each option, from its item and the features of the whole."""
+
+    def __init__(self, settings: PolicyConfig, parts: Sequence[Part], features: int, options: int) -> None:
+        super().__init__()
+        place = next(place for place, part in enumerate(parts) if part.is_pointed_at(settings.points_at))
+        self._options = options
+        self.items = ItemEncoder(settings, parts, place, features)
+
+    def forward(self, inputs: Sequence[Tensor], features: Tensor, score: nn.Module) -> Tensor:
+        """[B, options], by the last layer `score`. With no item at all, the first option has a score."""
+        items, present = self.items(inputs, features)
+        there = present[:, : self._options, 0]
+        scores = score(items[:, : self._options]).squeeze(2) * there
+        absent = functional.pad(1 - there[:, 1:], (1, 0))
+        return functional.pad(scores + NOWHERE * absent, (0, self._options - there.shape[1]), value=NOWHERE)
+
+
+class TextEncoder(nn.Module):
+    """Each byte is embedded by itself, with the two before it, and with its place. Those are pooled."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.embed = Embeddings([256, _TRIGRAMS], _TEXT_WIDTH, shared=False, deviation=0.5)
+        self.place = Dense(8, _TEXT_WIDTH, gain=0.5)
+        self.whole = Dense(2 * _TEXT_WIDTH + 1, width, gain=2.0)
+
+    def forward(self, text: Tensor) -> Tensor:
+        text = trimmed(text, text)
+        before = functional.pad(text, (2, 0))
+        trigrams = (before[:, :-2] * 66_049 + before[:, 1:-1] * 257 + text) % _TRIGRAMS
+        places = torch.arange(text.shape[1], device=text.device)[:, None]
+        angles = places * 4.0 ** -torch.arange(4, device=text.device)
+        tokens = self.embed(torch.stack([text, trigrams], 2)).sum(2)
+        tokens = (tokens + self.place(torch.cat([angles.sin(), angles.cos()], 1))).relu()
+        features: Tensor = self.whole(pooled(tokens, (text > 0).float().unsqueeze(2)))
+        return features
