@@ -47,7 +47,7 @@ PRESETS: dict[str, Settings] = {
     "any": {"env": {"group_size": 4}},  # a quick env pays little for it, and a slow one spreads over cores
     "unknown_long": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
     "pictures": {"steps": 1_000_000, "policy": {"hidden": [512]}},
-    "items": {"env": {"count": 32, "group_size": 8}, "rollout": {"horizon": 64}},
+    "items": {"env": {"count": 64, "group_size": 16}, "rollout": {"horizon": 32}},
     "graphs": {"policy": {"item_layers": 3}},
     "classic": {"steps": 100_000, "env": {"group_size": 16}},
     "mujoco": {"steps": 1_000_000, "env": {"group_size": 8}, "rollout": {"horizon": 128}},

@@ -221,7 +221,7 @@ class PolicyConfig(Table):
     points_at: str | None = _key(
         None, "The key of a Sequence or a Graph whose items or nodes are the options of the Discrete action."
     )
-    item_width: Count = _key(64, "The features of each item, node and edge, and of a text.")
+    item_width: Count = _key(32, "The features of each item, node and edge, and of a text.")
     item_layers: Whole = _key(
         1, "Rounds in which items hear of each other. Unset, one for sets, and three for graphs."
     )

@@ -28,7 +28,6 @@ class Offline(Algorithm):
             "policy": {"hidden": [128, 128], "robust_scaling": True, "initial_std": 0.3},
         },
         "pictures": {"policy": {"hidden": [512]}},
-        "mujoco": {"policy": {"hidden": [256, 256]}},
     }
     dataset: ReplayBuffer
 

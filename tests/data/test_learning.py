@@ -46,7 +46,8 @@ def test_iql_finds_the_best_actions_in_random_play(local, files, action):
     run = local(*task, "algo=iql", "iql.sharpness=3", "iql.gamma=0.5", "iql.lr=5e-3", "iql.batch=64")
     run.finish()
     assert run.score() > 6  # chance gets 4
-    assert not run.state.compiling.record.unmarked and not run.state.compiling.record.fault
+    [prepared] = run.state.learners[0]._losses._prepared.values()
+    assert [program.compiled for program in prepared.step._recordings._programs.values()] == [True]
 
 
 def test_a_clone_with_memory_recalls(local, files):

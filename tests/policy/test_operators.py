@@ -50,6 +50,7 @@ STEPS = {
     "clamp by tensors": lambda x, y: x.clamp(OTHER - 1, OTHER + 1),
     "where": lambda x, y: torch.where((OTHER > 0) & ~(OTHER >= 1) | (OTHER < -1), x, y),
     "logic": lambda x, y: torch.where((PLACES == 1).logical_or(PLACES <= 0).logical_not(), x, y),
+    "remainder": lambda x, y: x + (PLACES * 5 - 7) % 3,
     "masked_fill": lambda x, y: x.masked_fill(PLACES != 2, 0.5),
     "linear": lambda x, y: functional.linear(x, MATRIX, ROW),
     "value head": lambda x, y: functional.linear(x, MATRIX[:1], ROW[:1]) + y,

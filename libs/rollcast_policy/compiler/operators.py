@@ -146,6 +146,13 @@ def _ne(emit: Emitter, a: Tensor, b: Tensor | float) -> str:
     return emit("Not", _comparison("Equal")(emit, a, b))
 
 
+@translates("remainder")
+def _remainder(emit: Emitter, x: Tensor, divisor: Operand) -> str:
+    if emit.result.is_floating_point() or isinstance(divisor, Tensor):
+        raise Unsupported("a remainder of floats, or by a tensor")
+    return emit("Mod", x, divisor)
+
+
 @translates("rsqrt")
 def _rsqrt(emit: Emitter, x: Tensor) -> str:
     return emit("Reciprocal", emit("Sqrt", x))

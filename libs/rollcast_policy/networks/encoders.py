@@ -67,7 +67,7 @@ class _Embedded(Embeddings):
 def _encoder_for(config: Config, part: Part) -> nn.Module:
     settings, frames = config.policy, config.env.frame_stack
     if part.kind == "text":
-        return TextEncoder(settings.item_width)
+        return TextEncoder(part, settings.item_width)
     if settings.embeds(part):
         return _Embedded(part, frames)
     if not settings.convolves(part):

@@ -96,8 +96,8 @@ class ItemNormaliser(Normaliser):
     def forward(self, x: Tensor) -> Tensor:
         own = self._columns
         standard = super().forward(x[..., own]) * x[..., :1]
-        pieces = [x[..., : own.start], standard, x[..., own.stop :]]
-        return torch.cat([piece for piece in pieces if piece.shape[-1]], -1)
+        choices = [x[..., own.stop :]] if own.stop < x.shape[-1] else []
+        return torch.cat([x[..., : own.start], standard, *choices], -1)
 
     def counted(self, frames: Array, ages: Array | None) -> tuple[Array, Array | None]:
         return frames[frames[..., 0] > 0][:, self._columns], None

@@ -47,7 +47,8 @@ class Embeddings(nn.Module):
         self.register_buffer("firsts", torch.from_numpy(firsts), persistent=False)
 
     def forward(self, choices: Tensor) -> Tensor:
-        return functional.embedding(choices.long() + self.firsts, self.table)
+        rows = choices.long() + self.firsts
+        return self.table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 class _Fields(nn.Module):
@@ -58,13 +59,11 @@ class _Fields(nn.Module):
         self._numbers = number_columns(part)
         sizes = [size for field in part.fields if field.kind == "choice" for size in field.sizes]
         count = self._numbers.stop - self._numbers.start
-        self.numbers = (
-            Dense(count, width, gain=1.0 * max(1.0, math.sqrt(width / count) / 2)) if count else None
-        )
+        self.numbers = Dense(count, width, gain=max(1.0, math.sqrt(width / count) / 2)) if count else None
         self.choices = Embeddings(sizes, width, shared=False, deviation=0.5) if sizes else None
 
     def forward(self, rows: Tensor) -> Tensor | float:
-        total = 0.0 if self.numbers is None else self.numbers(rows[..., self._numbers])
+        total = 0.0 if self.numbers is None else self.numbers(rows[..., self._numbers].contiguous())
         return total if self.choices is None else total + self.choices(rows[..., self._numbers.stop :]).sum(2)
 
 
@@ -170,17 +169,22 @@ class Pointer(nn.Module):
         items, present = self.items(inputs, features)
         there = present[:, : self._options, 0]
         scores = score(items[:, : self._options]).squeeze(2) * there
-        absent = functional.pad(1 - there[:, 1:], (1, 0))
+        absent = (1 - there) * (torch.arange(there.shape[1], device=there.device) > 0)
         return functional.pad(scores + NOWHERE * absent, (0, self._options - there.shape[1]), value=NOWHERE)
 
 
 class TextEncoder(nn.Module):
     """Each byte is embedded by itself, with the two before it, and with its place. Those are pooled."""
 
-    def __init__(self, width: int) -> None:
+    places: Tensor
+
+    def __init__(self, part: Part, width: int) -> None:
         super().__init__()
         self.width = width
-        self.embed = Embeddings([256, _TRIGRAMS], _TEXT_WIDTH, shared=False, deviation=0.5)
+        angles = torch.arange(part.size)[:, None] * 4.0 ** -torch.arange(4)
+        self.register_buffer("places", torch.cat([angles.sin(), angles.cos()], 1), persistent=False)
+        self.bytes = Embeddings([256], _TEXT_WIDTH, shared=True, deviation=0.5)
+        self.trigrams = Embeddings([_TRIGRAMS], _TEXT_WIDTH, shared=True, deviation=0.5)
         self.place = Dense(8, _TEXT_WIDTH, gain=0.5)
         self.whole = Dense(2 * _TEXT_WIDTH + 1, width, gain=2.0)
 
@@ -188,9 +192,7 @@ class TextEncoder(nn.Module):
         text = trimmed(text, text)
         before = functional.pad(text, (2, 0))
         trigrams = (before[:, :-2] * 66_049 + before[:, 1:-1] * 257 + text) % _TRIGRAMS
-        places = torch.arange(text.shape[1], device=text.device)[:, None]
-        angles = places * 4.0 ** -torch.arange(4, device=text.device)
-        tokens = self.embed(torch.stack([text, trigrams], 2)).sum(2)
-        tokens = (tokens + self.place(torch.cat([angles.sin(), angles.cos()], 1))).relu()
+        tokens = self.bytes(text.unsqueeze(2)) + self.trigrams(trigrams.unsqueeze(2))
+        tokens = (tokens.squeeze(2) + self.place(self.places[: text.shape[1]])).relu()
         features: Tensor = self.whole(pooled(tokens, (text > 0).float().unsqueeze(2)))
         return features

@@ -1,12 +1,14 @@
 """Behaviour cloning: PPO's actor, trained to take a data set's actions."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from rollcast.algorithms.bc.settings import BcSettings
 from rollcast.algorithms.offline import Offline
 from rollcast.algorithms.ppo.cloning import Lessons, cloning_errors
 from rollcast.algorithms.ppo.policy import ActorCritic
-from rollcast_learner.algorithms.base import compiled
+from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
 from rollcast_policy.policy import Policy
@@ -16,6 +18,7 @@ from rollcast_proto.spaces import EnvSpec
 
 class BC(Offline):
     Settings = BcSettings
+    presets: ClassVar[Presets] = {"mujoco": {"policy": {"hidden": [256, 256]}}}
     columns = ("imitation_loss",)
     needs_rewards = False
     policy: ActorCritic

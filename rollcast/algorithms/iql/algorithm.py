@@ -30,19 +30,29 @@ REWARDS_PER_UNIT = 10
 class ActionValues(nn.Module):
     """Twin critics for any action: a Box's elements are inputs, and each option has an output."""
 
+    centre: Tensor
+    reach: Tensor
+    first_options: Tensor
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         spec = policy.spec
         self.encoder = policy.make_encoder(critic=True)
         inputs, outputs = self.encoder.width + spec.continuous, 1 + sum(spec.choices)
         self.twins = nn.ModuleList(policy.make_layers(inputs, outputs, critic=True) for _ in range(2))
+        self.register_buffer("centre", policy.action_centre.clone())
+        self.register_buffer("reach", policy.action_reach.clamp(min=1e-30))
+        self.register_buffer("first_options", torch.tensor(np.cumsum([1, *spec.choices])[:-1]))
 
-    def forward(self, inputs: list[Tensor], boxes: Tensor, options: Tensor) -> list[Tensor]:
-        """`boxes` [B, A] lie between -1 and 1, and `options` [B, K] are the outputs to add up."""
-        features = self.encoder(inputs)
-        x = torch.cat([features, boxes], 1) if boxes.shape[1] else features
+    def forward(self, inputs: list[Tensor], actions: Tensor) -> list[Tensor]:
+        boxes, x = len(self.centre), self.encoder(inputs)
+        if boxes:
+            x = torch.cat([x, (actions[:, :boxes] - self.centre) / self.reach], 1)
         outputs = [twin(x) for twin in self.twins]
-        return [y[:, 0] + y.gather(1, options).sum(1) if options.shape[1] else y[:, 0] for y in outputs]
+        if not len(self.first_options):
+            return [y.squeeze(1) for y in outputs]
+        options = actions[:, boxes:].long() + self.first_options
+        return [y[:, :1].squeeze(1) + y.gather(1, options).sum(1) for y in outputs]
 
 
 class IQL(Offline):
@@ -69,7 +79,6 @@ class IQL(Offline):
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.optimiser = Optimiser(self.policy, self.critics, adopts=True)
         self.advantage_size = torch.ones(())
-        self.first_options = torch.tensor(np.cumsum([1, *self.spec.choices])[:-1])
         rewards = self.dataset.column("rewards", np.arange(len(self.dataset)))
         self.reward_unit = REWARDS_PER_UNIT * math.sqrt(np.square(rewards, dtype=np.float64).mean()) or 1.0
         if isinstance(self.policy.critic, ValueHead):
@@ -86,18 +95,14 @@ class IQL(Offline):
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
-        iql, policy, boxes = self.config.iql, self.policy, self.spec.continuous
+        iql, policy = self.config.iql, self.policy
         inputs = policy.inputs(batch.observations)
-        actions = (
-            policy.to_unit(batch.actions[:, :boxes]),
-            batch.actions[:, boxes:].long() + self.first_options,
-        )
         heads, values, _ = policy.unroll(batch.observations, None, None)
         with torch.no_grad():
             next_values = policy.critic_output(batch.next_observations, None)
             targets = batch.rewards / self.reward_unit + batch.discounts * next_values
-            taken = torch.minimum(*self.targets(inputs, *actions))
-        first, second = (q - targets for q in self.critics(inputs, *actions))
+            taken = torch.minimum(*self.targets(inputs, batch.actions))
+        first, second = (q - targets for q in self.critics(inputs, batch.actions))
         critic_loss = (first * first + second * second).mean() / 2
 
         advantages = taken - values
