@@ -86,7 +86,9 @@ class Agent:
         ]
         points = self.config.policy.points_at is not None
         action = [grown(part, sizes=(max_items,)) if points else part for part in self.spec.action]
-        return self.for_spec(EnvSpec(**self.spec.model_dump() | {"observation": parts, "action": action}))
+        return self.for_spec(
+            EnvSpec.model_validate(self.spec.model_dump() | {"observation": parts, "action": action})
+        )
 
     def for_spec(self, spec: EnvSpec) -> "Agent":
         """`spec` may differ from its own in what no weight depends on."""

@@ -27,7 +27,7 @@ def find_placement(settings: Settings, folder: RunFolder | None) -> Placement:
     for checkpoint in reversed(folder.checkpoints() if folder else []):
         if state := (read_json(checkpoint / "state.json") or {}).get("state"):
             on_cpu = state["device"].startswith(platform.machine())
-            return Placement(not on_cpu, state["provenance"].get("on_gpu", False))
+            return Placement(not on_cpu, state["pedigree"].get("on_gpu", False))
     if settings["env"].get("exclusive") and settings["env"].get("vector"):  # it may take minutes to make
         return Placement(True, True)
     try:

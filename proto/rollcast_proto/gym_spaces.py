@@ -43,7 +43,7 @@ def _as_codes(part: Part) -> Part:
     """MiniGrid declares its grid of codes as a picture."""
     if (part.name, part.kind, part.dtype, part.shape[2:]) != ("image", "vector", "uint8", (3,)):
         return part
-    codes = {"sizes": _MINIGRID_CODES * (part.size // 3), "starts": (0,) * part.size}
+    codes: dict[str, Any] = {"sizes": _MINIGRID_CODES * (part.size // 3), "starts": (0,) * part.size}
     return Part(path=part.path, nesting=part.nesting, kind="choice", shape=part.shape, dtype="uint8", **codes)
 
 
@@ -87,8 +87,8 @@ def _parts(
     elif role == "observation" and isinstance(space, spaces.Sequence):
         yield _items(space.feature_space, where, space.stack)
     elif role == "observation" and isinstance(space, spaces.Graph):
-        for key, inner, lead in (("nodes", space.node_space, 1), ("edges", space.edge_space, 3)):
-            yield _items(inner, {"path": (*path, key), "nesting": (*nesting, "graph")}, True, lead)
+        for key, item, lead in (("nodes", space.node_space, 1), ("edges", space.edge_space, 3)):
+            yield _items(item, {"path": (*path, key), "nesting": (*nesting, "graph")}, True, lead)
     elif role == "observation" and space.dtype is not None and space.dtype.kind == "U":
         yield Part(**where, kind="text", shape=(_text_bytes(space),), dtype="uint8")
     else:

@@ -89,7 +89,8 @@ def _fill_actor(archive: Archive, policy: Policy, layers: list[Layer]) -> None:
     actor = policy.parts_to_fill()
     assert actor is not None
     _require_same_actions(archive, policy)
-    own, its = actor.tensors(), {}
+    own = actor.tensors()
+    its: dict[str, Tensor] = {}
     blocks = {}  # by part, its columns of the first layer
     for place, part in enumerate(policy.spec.observation):
         if policy.config.policy.convolves(part):
@@ -120,7 +121,7 @@ def _convolutions(archive: Archive, policy: Policy, part: Part, ours: str) -> di
         raise _other_env(archive, policy, "it has no CNN for the env's picture")
     convolutions, (weight, bias) = archive.layers(f"{prefix}.cnn"), archive.layer(f"{prefix}.linear.0")
     if not archive.arguments.get("normalize_images", True):
-        convolutions[0] = convolutions[0][0] * part.high[0], convolutions[0][1]
+        convolutions[0] = convolutions[0][0] * (part.high[0] or 1), convolutions[0][1]
     by_pixel = weight.unflatten(1, (len(convolutions[-1][1]), -1)).transpose(1, 2).flatten(1)
     tensors = {f"{ours}.dense.weight": by_pixel, f"{ours}.dense.bias": bias}
     for number, (weight, bias) in enumerate(convolutions):

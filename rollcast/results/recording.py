@@ -85,7 +85,8 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _joined(space: gym.Space[Any], values: list[Any]) -> Any:
-    return concatenate(space, values, create_empty_array(space, len(values)))
+    blank: Any = create_empty_array(space, len(values))
+    return concatenate(space, values, blank)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import pytest
 
 import rollcast
 from rollcast.launch.options import local_devices, ray_shares
+from rollcast.placement import find_placement
 
 
 def test_learners_get_a_gpu_each_and_replicas_those_that_are_left():
@@ -20,3 +21,9 @@ def test_ray_has_room_for_all_and_never_for_two_learners_on_one_gpu(gpus):
             learner, replica = ray_shares(gpus, learners, replicas)
             free = [1 - learner] * learners + [1] * (gpus - learners)
             assert learner > 0.5 and sum((room + 1e-9) // replica for room in free) >= replicas
+
+
+def test_a_run_that_has_begun_stays_on_its_kind_of_device(local):
+    run = local("CartPole-v1", "steps=1")
+    run.finish()
+    assert find_placement({"env": {}}, run.folder) == (False, False)

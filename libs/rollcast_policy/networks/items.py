@@ -48,7 +48,7 @@ class Embeddings(nn.Module):
 
     def forward(self, choices: Tensor) -> Tensor:
         rows = choices.long() + self.firsts
-        return self.table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return self.table.index_select(0, rows.flatten()).view(*rows.shape, self.table.shape[1])
 
 
 class _Fields(nn.Module):

@@ -1,7 +1,7 @@
 """DQN's policy: a value for each action, and ε-greedy choices among those that the mask allows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class QNetwork(nn.Module):
         points = policy.config.policy.points_at is not None
         layers = policy.make_layers(self.encoder.width, 1 if points else self._options + dueling, critic)
         self.hidden = layers[:-1]
-        self.head: Any = layers[-1]
+        self.head = cast(nn.Linear, layers[-1])
         self.pointer = policy.make_pointer(self.head.weight.shape[1])
         self.score = nn.Linear(policy.config.policy.item_width, 1) if points else None
 

@@ -311,8 +311,8 @@ class PPO(Algorithm):
         most = self.config.ppo.start_entropy * entropy(0)
         factor = next((2**n for n in range(MOST_DOUBLINGS) if entropy(2**n) <= most), 2**MOST_DOUBLINGS)
         for policy in (self.policy, *([self.first_policy] if hasattr(self, "first_policy") else [])):
-            policy.actor.weight *= factor
-            policy.actor.bias *= factor
+            for parameter in policy.actor.parameters():
+                parameter.mul_(factor)
 
     def _train_epoch(self, data: Minibatches, lr: float, warming: bool) -> bool:
         """Gives False if `target_kl` has cut it short."""

@@ -30,7 +30,8 @@ class DataSource(EnvSource):
         """No weight depends on the env's code, so only its spaces are kept."""
         self._host.stand_by(config, provenance)
         if provenance.spec is None:
-            provenance.admit(self._describe(config).model_copy(update=_NOT_PLAYED), accept_new_code=False)
+            report = self._describe(config).model_copy(update={"files": {}, "unrepeatable": None})
+            provenance.admit(report, accept_new_code=False)
 
     def acts_on_gpu(self) -> bool:
         return False
@@ -47,6 +48,3 @@ class DataSource(EnvSource):
 
     def publish(self, weights: dict[int, Weights]) -> None:
         """Nobody acts with them."""
-
-
-_NOT_PLAYED = {"files": {}, "unrepeatable": None}
