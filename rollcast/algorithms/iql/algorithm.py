@@ -5,6 +5,7 @@ It never values an action that is not in the data. The policy is PPO's, whose cr
 
 import copy
 import math
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from rollcast.algorithms.iql.settings import IqlSettings
 from rollcast.algorithms.offline import Offline
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast.algorithms.ppo.scaling import ValueHead
-from rollcast_learner.algorithms.base import compiled
+from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
 from rollcast_policy.policy import Policy
@@ -57,6 +58,8 @@ class ActionValues(nn.Module):
 
 class IQL(Offline):
     Settings = IqlSettings
+    # A Gaussian's mean follows any weights, but a greedy choice changes only once it is outweighed.
+    presets: ClassVar[Presets] = {"continuous": {"iql": {"sharpness": 1.0}}}
     columns = ("critic_loss", "value_loss", "imitation_loss", "mean_value")
     policy: ActorCritic
 

@@ -12,7 +12,7 @@ class IqlSettings(OfflineSettings):
         0.7, gt=0, lt=1, description="Of the actions' values, which a state's follows. 0.5 is their mean."
     )
     sharpness: float = Field(
-        1.0,
+        4.0,
         ge=0,
         description="An action weighs e to this power for each deviation of its advantage; 0 is cloning.",
     )
