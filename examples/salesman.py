@@ -1,6 +1,6 @@
 """A travelling salesman, who points at the next city. This file also compares him with nearest neighbour.
 
-rollcast train examples/salesman.py:Salesman --set policy.points_at=cities --steps 1M --out runs/salesman
+rollcast train examples/salesman.py:Salesman --set policy.points_at=cities --steps 500k --out runs/salesman
 python examples/salesman.py runs/salesman
 """
 

@@ -105,6 +105,9 @@ def _fill_actor(archive: Archive, policy: Policy, layers: list[Layer]) -> None:
     for number, (weight, bias) in enumerate(layers[:-1]):
         its |= {f"hidden.{number}.weight": weight, f"hidden.{number}.bias": bias}
     its["weight"], its["bias"] = layers[-1]
+    if policy.spec.action[0].kind == "bits":  # it has a logit for each, and we have one for each value
+        for name in ("weight", "bias"):
+            its[name] = torch.stack([torch.zeros_like(its[name]), its[name]], 1).flatten(0, 1)
     if difference := mismatch(own, its):
         raise _other_env(archive, policy, difference)
     for name, tensor in own.items():

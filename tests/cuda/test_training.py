@@ -2,6 +2,7 @@
 
 import weakref
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -9,6 +10,7 @@ from structlog.testing import capture_logs
 
 import rollcast
 from benchmarks import runs
+from benchmarks.data_envs import log_of, swing_up
 from rollcast_policy.cuda import captured
 from rollcast_policy.devices import choose_device
 from tests.support.algorithms import algorithm
@@ -32,6 +34,7 @@ CASES = {
     "crossq": (*TASKS["crossq"], *SHORT, "crossq.warmup_steps=100", "crossq.updates_per_step=0.1"),
     "goals": (*TASKS["goals"], *SHORT, *SOON["dqn"]),
     "recurrent_sac": (*TASKS["recurrent_sac"], *SHORT, *SOON["sac"]),
+    "items": (*TASKS["items"], *SHORT, "policy.item_layers=1"),
     "subclass": (*TASKS["discrete"], *SHORT, algorithm("HeadPpo"), "learner.shards=2"),
     "self-play": ("pettingzoo.classic.tictactoe_v3:env", "env.count=8", *SHORT, "policy.hidden=[16]"),
 }
@@ -56,6 +59,18 @@ def test_it_learns_what_a_cpu_does_and_repeats_through_a_resume(local, tmp_path,
     cpu, cuda = (dict(rollcast.load(run.out).module.named_parameters()) for run in (on_cpu, whole))
     moved, apart = (sum((cpu[key] - other[key]).abs().sum().item() for key in cpu) for other in (first, cuda))
     assert apart < 0.02 * moved
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "case", ["algo=bc policy.recurrent=gru steps=16", "algo=iql steps=16", "algo=sac", "algo=ppo"]
+)
+def test_a_data_set_trains_there_too(local, tmp_path, case):
+    np.savez(tmp_path / "log", **log_of(gym.make("Pendulum-v1"), swing_up, 1))
+    task = "Pendulum-v1", *SHORT, *SOON["sac"], f"data={tmp_path}/log.npz", "policy.hidden=[8]", *case.split()
+    on_cpu, on_gpu = (local(*task, device=device) for device in ("cpu", "cuda"))
+    assert on_cpu.finish()["exact"] and on_gpu.finish()["exact"]
+    assert weights(on_gpu).view("f") == pytest.approx(weights(on_cpu).view("f"), abs=0.01)
 
 
 @pytest.mark.long

@@ -42,7 +42,7 @@ CASES = {
     ),
     "sac": (sb3.SAC, "Pendulum-v1", {}, {"net_arch": {"pi": [24], "qf": [8]}}),
     "dqn": (sb3.DQN, "Taxi-v4", {}, {}),
-    "choices": (sb3.PPO, env("Cue"), {"observation": "float64", "action": "box"}, {"net_arch": []}),
+    "bits": (sb3.PPO, env("Cue"), {"observation": "float64", "action": "multi_binary"}, {"net_arch": []}),
     "ppo_cnn": (sb3.PPO, CAMERA, {}, {"net_arch": [16]}),
     "sac_cnn": (sb3.SAC, CAMERA, {"box": True}, {}),
     "dqn_cnn": (sb3.DQN, CAMERA, {}, {"features_extractor_kwargs": {"features_dim": 32}}),

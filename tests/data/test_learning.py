@@ -66,6 +66,7 @@ def test_a_clone_with_memory_recalls(local, files):
     assert run.score(20) == 1
 
 
+@pytest.mark.long
 def test_a_student_recalls_what_only_its_teacher_is_shown(local):
     task = "tests.data.test_learning:Prompted", "policy.hidden=[32]"
     teacher = local(*task, "steps=4096", "ppo.lr=0.01")
@@ -102,6 +103,17 @@ def test_a_run_with_data_resumes_to_the_same_weights(tmp_path, files, case):
     parts = LocalRun(tmp_path / "parts", *task).finish()
     assert parts["exact"] and parts["weights_sha256"] == whole["weights_sha256"]
     assert runs.rows(tmp_path / "parts/progress.csv")[-1]["imitation_loss"] or algo not in ("bc", "iql")
+
+
+def test_a_student_resumes_to_the_same_weights_though_its_teacher_trains_on(tmp_path):
+    teaching = tmp_path / "teacher", env("Recall"), *SMALL, *MEMORY
+    LocalRun(*teaching, "steps=128").finish()
+    task = env("Recall"), *SMALL, "algo=distil", f"distil.teacher={tmp_path / 'teacher'}", "steps=512"
+    whole = LocalRun(tmp_path / "whole", *task).finish()
+    LocalRun(tmp_path / "parts", *task).stop(2)
+    LocalRun(*teaching, "steps=512").finish()
+    parts = LocalRun(tmp_path / "parts", *task).finish()
+    assert parts["exact"] and parts["weights_sha256"] == whole["weights_sha256"]
 
 
 def test_a_run_is_held_to_its_data_wherever_that_lies(tmp_path):

@@ -76,11 +76,10 @@ def agent(heads=0, bound=16):
 
 
 def outputs(own, observation):
-    """Each option's probability, and the value. They are the same in a gradient step, which trims padding."""
+    """Each option's probability, and the value. They are the same in training, which trims padding."""
     found = []
-    for gradients in (False, True):
-        with torch.set_grad_enabled(gradients):
-            heads, values, _ = own.module.unroll(own.tensors([observation]), None, None)
+    for training in (True, False):
+        heads, values, _ = own.module.train(training).unroll(own.tensors([observation]), None, None)
         found.append(torch.cat([heads[0].softmax(0), values]).detach())
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
     return found[0]

@@ -19,12 +19,12 @@ _TRIGRAMS = 4093  # a prime
 _TEXT_WIDTH = 32
 
 
-def trimmed(padded: Tensor, present: Tensor) -> Tensor:
-    """In a gradient step on a CPU, without the places that are padding in every row.
+def trimmed(padded: Tensor, present: Tensor, training: bool) -> Tensor:
+    """In a learner on a CPU, without the places that are padding in every row.
 
     Acting keeps one shape, since a row's bits must not depend on the others, and so does a GPU's graph.
     """
-    if not torch.is_grad_enabled() or padded.device.type != "cpu":
+    if not training or padded.device.type != "cpu":
         return padded
     return padded[:, : max(1, int(present.count_nonzero(1).max()))]
 
@@ -143,8 +143,8 @@ class ItemEncoder(nn.Module):
     def forward(self, inputs: Sequence[Tensor], context: Tensor | None) -> tuple[Tensor, Tensor]:
         """Their features [B, N, width], and whether they are there [B, N, 1]."""
         rows, edges = inputs[self._place], inputs[self._place + self._is_graph]
-        rows = trimmed(rows, rows[..., 0])
-        edges = trimmed(edges, edges[..., 0]) if self._is_graph else rows
+        rows = trimmed(rows, rows[..., 0], self.training)
+        edges = trimmed(edges, edges[..., 0], self.training) if self._is_graph else rows
         present = rows[..., :1]
         items = self.fields(rows)
         if self.context is not None:
@@ -189,7 +189,7 @@ class TextEncoder(nn.Module):
         self.whole = Dense(2 * _TEXT_WIDTH + 1, width, gain=2.0)
 
     def forward(self, text: Tensor) -> Tensor:
-        text = trimmed(text, text)
+        text = trimmed(text, text, self.training)
         before = functional.pad(text, (2, 0))
         trigrams = (before[:, :-2] * 66_049 + before[:, 1:-1] * 257 + text) % _TRIGRAMS
         tokens = self.bytes(text.unsqueeze(2)) + self.trigrams(trigrams.unsqueeze(2))
