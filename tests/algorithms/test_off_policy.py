@@ -1,5 +1,6 @@
 """What the off-policy algorithms share: scaling, priorities, hindsight, memory, and a user's own parts."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,7 @@ from benchmarks import runs
 from rollcast_learner.data.horizon import Horizon
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import rollcast as command
-from tests.support.envs import env
+from tests.support.envs import Base, env
 from tests.support.inprocess import LocalRun
 from tests.support.tasks import BITS, MEMORY, SMALL, TASKS, like_sac
 
@@ -217,3 +218,26 @@ def test_its_policy_can_be_exported(local, tmp_path, name):
     run.finish()
     done = command("export", run.out, "--onnx", tmp_path / "policy.onnx")
     assert done.returncode == 0 and ("state" in done.stdout) == (name == "recurrent_sac"), done.stderr
+
+
+class Cured(Base):
+    """Its first 300 steps cost a thousand each, or only one of them does."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, rare):
+        self.rare, self.taken = rare, 0
+
+    def advance(self, action):
+        self.taken += 1
+        return -1000.0 if (self.taken == 100 if self.rare else self.taken < 300) else -1.0
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_a_cured_blow_up_is_forgotten_and_a_rare_cost_is_not(local, rare):
+    settings = f"env.kwargs.rare={rare}", "algo=sac", "sac.updates_per_step=0.01", "steps=3200"
+    run = local(f"{__name__}:Cured", *settings, "policy.hidden=[8]")
+    run.finish()
+    batch = run.algorithm._without_forgotten(run.algorithm.buffer.batch(np.array([396, 3000]), gamma=0.9))
+    assert batch.weights.tolist() == [rare, 1]
+    assert run.policy.reward_unit.item() > 30 if rare else run.policy.reward_unit.item() == 1

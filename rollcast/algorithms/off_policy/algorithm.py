@@ -100,7 +100,7 @@ class OffPolicy(Algorithm):
         if (count := owed(horizon.number + 1) - owed(horizon.number)) and len(self.buffer):
             for batch in self.batches(count):
                 self.batches_trained += 1
-                self.train(batch)
+                self.train(self._without_forgotten(batch))
                 self._tell_sampler(batch)
                 if self.dataset is not None and self.random.random() < settings.demonstrations:
                     shown = self.dataset.sample(self.random, settings.batch, settings.gamma, settings.n_step)
@@ -120,6 +120,14 @@ class OffPolicy(Algorithm):
     def imitate(self, batch: Batch) -> None:
         """Learn the actions of a batch of demonstrations, which `train` has just had."""
 
+    def _without_forgotten(self, batch: Batch) -> Batch:
+        """The rows of a blow-up that has been cured get no weight, and no reward that could overflow."""
+        first = self._reward_size.first_kept if self._reward_size else 0
+        if first > self.buffer.oldest and hasattr(batch, "rows"):
+            kept = batch.rows >= first
+            batch.weights, batch.rewards = batch.weights * kept, batch.rewards * kept
+        return batch
+
     def _add_to_buffer(self, horizon: Horizon) -> None:
         settings, buffer = self._replay_settings(self.config), self.buffer
         if isinstance(buffer.sampler, PrioritySampler):
@@ -129,7 +137,7 @@ class OffPolicy(Algorithm):
             buffer.hindsight.share = float(settings.hindsight)
             buffer.hindsight.watch(horizon)
         if self._reward_size is not None:
-            self._reward_size.add(horizon, self.policy)
+            self._reward_size.add(horizon, self.policy, buffer.written)
         columns = self.batch_columns(horizon)
         if columns and self.dataset is not None and settings.demonstrations:
             raise UsageError(

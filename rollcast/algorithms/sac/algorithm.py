@@ -15,7 +15,10 @@ from rollcast_proto.spaces import EnvSpec
 class SAC(SoftActorCritic):
     Settings = SacSettings
     presets: ClassVar[Presets] = {
-        "unknown": {"policy": {"hidden": [128, 128]}, "sac": {"lr": 1e-3, "initial_alpha": 0.1}},
+        "unknown": {
+            "policy": {"hidden": [128, 128]},
+            "sac": {"lr": {"start": 1e-3, "end": 1e-4}, "initial_alpha": 0.1},
+        },
         "classic": {"sac": {"lr": 1e-3}},
         "mujoco": {"sac": {"warmup_steps": 5000}},
     }
