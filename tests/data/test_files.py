@@ -99,6 +99,12 @@ def test_what_is_no_data_set(tmp_path):
             loaded("Pendulum-v1", name)
 
 
+def test_data_that_would_not_fit_in_memory_is_refused_unread(log, monkeypatch):
+    monkeypatch.setattr("rollcast_learner.datasets.steps.usable_memory", lambda: 1000)
+    with pytest.raises(UsageError, match="Use fewer episodes"):
+        loaded("Pendulum-v1", saved(log))
+
+
 def test_stacks_and_targets_stop_at_the_ends_of_episodes():
     steps = np.arange(5.0)
     arrays = {"observations": steps, "actions": [0] * 5, "rewards": steps, "next_observations": steps + 0.5}

@@ -14,6 +14,7 @@ from rollcast_learner.datasets.steps import (
     label,
     leaf_of,
     require_allowed,
+    require_room,
     rows_of,
 )
 from rollcast_proto.errors import missing_extra
@@ -62,6 +63,7 @@ class MinariSet:
         _require_same("observations", own.observation, spec.observation)
         _require_same("actions", own.action, spec.action)
         count, rows = self._set.total_steps, self._set.total_steps + self._set.total_episodes
+        require_room(rows * sum(part.size * part.wire_dtype.itemsize for part in spec.observation))
         steps = Steps(
             frames=[np.zeros((rows, *part.wire_shape), part.wire_dtype) for part in spec.observation],
             masks=np.zeros((rows, sum(spec.choices)), bool) if spec.masked and own.masked else None,

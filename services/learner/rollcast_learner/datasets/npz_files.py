@@ -16,6 +16,7 @@ from rollcast_learner.datasets.steps import (
     frames_of,
     label,
     require_allowed,
+    require_room,
     rows_of,
 )
 from rollcast_proto.gym_spaces import parts_of
@@ -31,6 +32,7 @@ class NpzFile:
         if not zipfile.is_zipfile(path):
             raise Misfit("it is not a whole .npz file. Write one with numpy.savez.")
         self._file = np.load(path, allow_pickle=False)
+        require_room(sum(member.file_size for member in self._file.zip.infolist()))
         self._names = {_D4RL_NAMES.get(name, name): name for name in self._file.files}
 
     def spec(self) -> EnvSpec:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollcast_proto.packing import pack_part
 from rollcast_proto.spaces import Array, EnvSpec, Part
+from rollcast_runtime.machine import size_text, usable_memory
 
 _BLOCK_BYTES = 1 << 22
 _ROUNDING = 1e-6
@@ -36,6 +37,13 @@ class Steps:
         for array in [*arrays, *self.infos.values()]:
             digest.update(b"none" if array is None else array.data)
         return digest.hexdigest()
+
+
+def require_room(size: int) -> None:
+    if size > (room := usable_memory()):
+        raise Misfit(
+            f"it takes {size_text(size)}, and this machine has {size_text(room)}. Use fewer episodes."
+        )
 
 
 def label(role: str, part: Part) -> str:
