@@ -45,6 +45,7 @@ MANY_ENVS_EPOCHS = 5
 FINE_TUNING_HORIZON = 128
 LEAST_WARMUP = 4  # updates
 MOST_DOUBLINGS = 12
+LEAST_START_ENTROPY = 0.1  # of a uniform choice's
 WARMUP_FACTOR = 10
 """A critic that trains alone takes so much longer steps than a good actor could bear."""
 
@@ -83,7 +84,7 @@ class PPO(Algorithm):
                 "lr": 3e-4,
                 "target_kl": 0.01,
                 "critic_warmup": 8000,
-                "anchor": Linear(1.0, 0.0),
+                "anchor": Linear(0.5, 0.0),
                 "entropy_coef": 0.0,
                 "saturation_coef": 0.0,
             },
@@ -209,8 +210,8 @@ class PPO(Algorithm):
                 estimate(data.values(self.for_each_slice))
             if not self._train_epoch(data, lr, warming):
                 break
-        if warming and not horizon.number and ppo.start_entropy < 1 and self.spec.choices:
-            self._sharpen(data)
+        if warming and not horizon.number and not self.spec.continuous:
+            self._temper(data)
         if not warming:
             self._imitate()
         if ppo.target_kl is not None:
@@ -298,8 +299,11 @@ class PPO(Algorithm):
             self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, ppo.imitation_lr)
 
     @torch.no_grad()
-    def _sharpen(self, data: Minibatches) -> None:
-        """Q-values differ so little that, as logits, they would play at random."""
+    def _temper(self, data: Minibatches) -> None:
+        """Scale the logits, which changes no greedy action.
+
+        A clone is so sure that it would never explore, and Q-values as logits would play at random.
+        """
         batch = next(data.epoch(self.random)).slices(1)[0].to(self.device)
         evaluate(self.policy, batch)
 
@@ -308,8 +312,13 @@ class PPO(Algorithm):
                 1
             ].mean()
 
-        most = self.config.ppo.start_entropy * entropy(0)
-        factor = next((2**n for n in range(MOST_DOUBLINGS) if entropy(2**n) <= most), 2**MOST_DOUBLINGS)
+        least, most = (
+            share * entropy(1e-6) for share in (LEAST_START_ENTROPY, self.config.ppo.start_entropy)
+        )
+        factor = 1.0
+        for _ in range(MOST_DOUBLINGS):
+            now = entropy(factor)
+            factor *= 0.5 if now < least else 2 if now > most * 1.001 else 1
         for policy in (self.policy, *([self.first_policy] if hasattr(self, "first_policy") else [])):
             for parameter in policy.actor.parameters():
                 parameter.mul_(factor)

@@ -47,10 +47,10 @@ class PpoSettings(AlgorithmSettings):
     anchor: float = Field(0.0, ge=0, description="The weight of the KL divergence from the first policy.")
     start_entropy: float = Field(
         1.0,
-        gt=0,
+        ge=0.25,
         le=1,
-        description="With `critic_warmup`, the first logits are doubled until the entropy is at most this "
-        "share of a uniform choice's.",
+        description="With `critic_warmup`, the first logits are scaled until the entropy lies between a "
+        "tenth and this share of a uniform choice's.",
     )
     imitation_lr: float = Field(
         Linear(1e-3, 0.0, fraction=0.5),

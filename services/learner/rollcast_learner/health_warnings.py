@@ -90,7 +90,7 @@ class HealthWarnings:
         self._streaks = dict.fromkeys(WARNINGS, 0)  # the updates in a row that showed each sign
         self._least_reward = math.inf
         self._most_reward = -math.inf
-        self._terminated = False
+        self._terminated = bool(config.init_from)  # a policy that begins good may never fail
         self._explained = 0.0  # smoothed, until it first reaches LEAST_EXPLAINED
 
     def add(self, horizon: Horizon, metrics: Mapping[str, float]) -> None:
