@@ -32,7 +32,7 @@ class CrossQ(SoftActorCritic):
             "policy": {"layer_norm": True},
             "crossq": {"batch": 128, "updates_per_step": 2.0, "initial_alpha": 0.1},
         },
-        "unknown": {"policy": {"hidden": [128, 128]}},
+        "unknown": {"policy": {"hidden": [128, 128]}, "crossq": {"n_step": 1}},
         "gpu": {"policy": {"hidden": [512, 512, 512]}, "crossq": {"batch": 256}},
     }
     entropy_per_element = -0.5

@@ -88,10 +88,12 @@ class SoftActorCritic(OffPolicy):
             self.error_size.lerp_(errors.abs().mean(), 0.01)
 
     def train_actor(self, batch: Batch) -> None:
-        """It gives way to demonstrations, or it would undo them long before the critics know better."""
+        """It starts gently after a warm-up. It gives way to demonstrations, or it would undo them at once."""
         settings = self._replay_settings(self.config)
         if not self.warming:
             share = 1 if self.dataset is None else (1 - settings.demonstrations) ** 2
+            if settings.critic_warmup:
+                share *= min(1.0, self.buffer.written / settings.critic_warmup - 1) ** 2
             self.gradient_step(self.actor_optimiser, self.actor_loss, batch, share * settings.lr)
 
     def move_targets(self) -> None:
