@@ -58,7 +58,7 @@ def test_a_finished_run_is_left_as_it_is(cartpole):
     assert rollcast.train("CartPole-v1", steps=40_000, out=cartpole.path).summary == cartpole.summary
 
 
-@pytest.mark.parametrize("name", ["clip.mp4", "clip.GIF"])
+@pytest.mark.parametrize("name", ["clip.mp4", pytest.param("clip.GIF", marks=pytest.mark.long)])
 def test_video_without_a_display(cartpole, tmp_path, name):
     blind = {key: value for key, value in os.environ.items() if key != "DISPLAY"}
     flags = ["--env", "CartPole-v0", "--episodes", 1, "--sample", "--json", "--video", tmp_path / name]

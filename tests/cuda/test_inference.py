@@ -9,6 +9,7 @@ from tests.support.tasks import TASKS, mostly_long
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", mostly_long(["standard_image", "recurrent", "oac"], "recurrent"))
 def test_company_order_and_lanes_change_no_bit(local, name):
     require_rows_alone(local, name, "cuda")

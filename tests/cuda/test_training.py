@@ -107,6 +107,7 @@ def test_a_gradient_step_has_few_uploads_and_launches_and_never_waits(
     assert each["uploaded_bytes"] < (10_240 if name == "sac" else 8192)  # both its losses get the whole batch
 
 
+@pytest.mark.long
 def test_a_buffer_that_does_not_fit_stays_on_the_host_and_changes_no_bit(local, stand_in):
     outcomes, sent = [], []
     for stand_in.free_bytes in (1 << 30, 1000):
@@ -151,6 +152,7 @@ def test_a_loss_that_cannot_be_captured_runs_plainly_to_the_same_bits(local):
     assert runs.outcome(peeking.out) == runs.outcome(replayed.out)
 
 
+@pytest.mark.long
 def test_bfloat16_comes_close(local):
     rows = [
         local(*CASES["image"], f"learner.precision={precision}", device="cuda").update()

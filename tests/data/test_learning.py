@@ -56,7 +56,6 @@ def test_a_clone_with_memory_recalls(local, files):
         "algo=bc",
         files("recall"),
         *TINY,
-        *MEMORY,
         "policy.recurrent=gru",
         "steps=300",
         "bc.lr=0.01",
@@ -180,8 +179,9 @@ BOX = [("bc", "ppo"), ("bc", "sac"), ("ppo", "crossq"), ("sac", "ppo"), ("sac", 
 DISCRETE = [("bc", "dqn"), ("ppo", "dqn"), ("dqn", "ppo"), ("dqn", "dqn")]
 
 
-@pytest.mark.parametrize(("first", "then"), BOX + DISCRETE)
-def test_an_actor_goes_on_unchanged_until_its_critic_is_warm(local, files, first, then):
+@pytest.mark.parametrize("pair", mostly_long(BOX, BOX[1]) + mostly_long(DISCRETE, DISCRETE[0]), ids="-".join)
+def test_an_actor_goes_on_unchanged_until_its_critic_is_warm(local, files, pair):
+    first, then = pair
     name, data = ("CartPole-v1", "cartpole") if "dqn" in (first, then) else ("Pendulum-v1", "pendulum")
 
     def settings(algo):

@@ -50,6 +50,7 @@ def test_one_hang_or_crash_is_replayed(local, cluster, tmp_path, fault):
     assert cluster.summary["exact"] and cluster.summary["recoveries"] == 1
 
 
+@pytest.mark.long
 def test_a_pause_is_not_a_hang(cluster, tmp_path):
     marker = tmp_path / "marker"
     launcher = cluster.train(
@@ -176,6 +177,7 @@ def test_max_time_saves_and_stops(tmp_path):
     assert LocalRun(tmp_path, "CartPole-v1").state.run.steps == summary["steps"]
 
 
+@pytest.mark.long
 def test_services_say_what_they_wait_for_and_answer_during_a_slow_step(cluster, tmp_path):
     marker = tmp_path / "marker"
     server = cluster.worker("env-server")

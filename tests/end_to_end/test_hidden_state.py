@@ -117,6 +117,7 @@ def test_a_change_or_more_steps_at_a_resume_are_no_difference(tmp_path):
     assert read_json(tmp_path / "summary.json")["exact"]
 
 
+@pytest.mark.long
 def test_an_edited_callback_file_is_refused(tmp_path):
     (file := tmp_path / "steers_once.py").write_text("def steer(update):\n    update.set('ppo.lr', 0.01)\n")
     flags = ["CartPole-v1", *runs.sets(*SMALL, f"callbacks={file}:steer"), "--debug"]

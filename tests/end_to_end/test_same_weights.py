@@ -139,6 +139,7 @@ def test_chaos(local, tmp_path, name, faults, own):
     assert [int(row["update"]) for row in runs.rows(out / "progress.csv")] == list(range(1, 101))
 
 
+@pytest.mark.long
 def test_scaling_up_and_down_in_any_order(local, cluster):
     """The run is endless, so that each change is seen. The reference then goes as far."""
     settings = ("steps=1e9", "ppo.anneal_lr=false", "env.count=16", "env.group_size=4", "rollout.horizon=64")

@@ -150,6 +150,7 @@ def test_preprocessing_by_config():
     assert [step[3] for step in steps] == [False] * 299 + [True] and steps[-1][0][-1] == 300
 
 
+@pytest.mark.long
 def test_atari_scores_are_raw_whole_games_while_lives_end_returns(local):
     run = local(
         "ALE/SpaceInvaders-v5",

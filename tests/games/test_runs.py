@@ -92,6 +92,7 @@ def test_an_opponent_stays_for_a_whole_game_and_is_not_trained_on(local, lag):
     assert len(run.state.run.pool) == 3 and len(files) <= 3 + 2 and run.state.run.pool[0].first == 0
 
 
+@pytest.mark.long
 def test_self_play_solves_nim_and_its_rating_rises(local):
     settings = ("env.count=16", "rollout.horizon=32", "steps=10k", "policy.hidden=[32]", "ppo.lr=0.01")
     run = local(game("Nim"), *settings, "selfplay.pool=4", "selfplay.every_steps=2k", "eval.every_steps=512")
@@ -110,6 +111,7 @@ def test_self_play_solves_nim_and_its_rating_rises(local):
     assert rollcast.evaluate(run.out, against=first, episodes=200, sample=True).outcomes["wins"] > 120
 
 
+@pytest.mark.long
 def test_logs_plots_video_export_and_callbacks_know_each_policy(local, tmp_path):
     run = local(game("Signal"), *SMALL, "steps=540", callback=lambda update: update.set_env(gain=100))
     run.finish()

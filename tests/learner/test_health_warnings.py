@@ -112,6 +112,7 @@ def test_the_watch_goes_on_across_a_resume(tmp_path):
     assert "in 6,144 steps" in LocalRun(*arguments).finish()["health"]["no_reward"]
 
 
+@pytest.mark.long
 def test_a_live_run_logs_a_warning_once_and_shows_it(cluster):
     http = cluster.port()
     process = cluster.train(here("Barren"), *runs.sets(*QUICK), "--steps", "1e9", "--http", http)

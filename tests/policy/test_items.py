@@ -27,16 +27,14 @@ def task(name):
     return env(name), *([f"policy.points_at={POINTS[name]}"] if name in POINTS else [])
 
 
-@pytest.mark.parametrize(
-    "name", mostly_long(["Largest", "Member", "Cheapest", "Order", "Tokens"], "Cheapest")
-)
+@pytest.mark.parametrize("name", mostly_long(["Largest", "Member", "Cheapest", "Order", "Tokens"], "Largest"))
 def test_ppo_learns(local, name):
     run = local(*task(name), *QUICK, f"steps={12_000 if name == 'Member' else 4000}", "ppo.gamma=0")
     run.finish()
     assert run.score(30) > 3.6
 
 
-@pytest.mark.parametrize("name", mostly_long(["Largest", "Order"], "Largest"))
+@pytest.mark.parametrize("name", mostly_long(["Largest", "Order"], "Order"))
 def test_dqn_learns(local, name):
     own = "dqn.gamma=0", "dqn.batch=32", "dqn.lr=3e-3", "dqn.updates_per_step=0.2", "dqn.warmup_steps=200"
     run = local(*task(name), *QUICK, "algo=dqn", *own, "policy.hidden=[32]", "steps=2000")
@@ -131,6 +129,7 @@ def test_a_pointer_plays_more_items_than_it_was_trained_on(local):
     assert local(env("Largest"), "env.kwargs.most=70", f"init_from={run.out}").spec.choices == (70,)
 
 
+@pytest.mark.long
 def test_a_game_points_too(local):
     run = local(env("Auction"), "policy.points_at=lots", *QUICK, "ppo.gamma=0", "steps=4000")
     run.finish()

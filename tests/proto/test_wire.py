@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from benchmarks import runs
+from rollcast.run_settings import describe_run
 from rollcast_learner import service as learner_service
 from rollcast_learner.options import LearnerOptions
 from rollcast_learner.workers import source
@@ -114,7 +115,7 @@ def test_nothing_is_lost_repeated_or_shifted_through_the_sockets(cluster, monkey
         env("Trace"), "steps=770", "env.count=7", "env.group_size=2", "rollout.horizon=11", "rollout.lag=1"
     )
     plan = LearnerOptions(asked, RunFolder(cluster.out), cluster.address, "cpu", expected=(2, 2))
-    assert learner_service.serve(ServiceOptions(), plan, lambda config: None) == 0
+    assert learner_service.serve(ServiceOptions(), plan, lambda config: None, describe_run) == 0
     assert [worker.wait(60) for worker in workers] == [0] * 4 and len(horizons) == 10
     for index in range(7):
         name, episode, t = env_seed(0, 7, index, 0) >> 8, 0, 0

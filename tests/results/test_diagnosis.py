@@ -46,6 +46,7 @@ def test_a_mistake_is_named_even_before_training_and_no_other_is(tmp_path, name,
     assert findings.keys() - SYMPTOMS <= {kind}
 
 
+@pytest.mark.long
 def test_a_cart_that_can_run_away_learns_to_park_and_nothing_is_found(tmp_path):
     assert trained(tmp_path, "Cart", "60k")["health"] == {}
     diagnosis = rollcast.diagnose(tmp_path)
@@ -53,6 +54,7 @@ def test_a_cart_that_can_run_away_learns_to_park_and_nothing_is_found(tmp_path):
     assert str(diagnosis).endswith("nothing found")
 
 
+@pytest.mark.long
 def test_a_policy_that_is_paid_to_put_off_success(tmp_path):
     trained(tmp_path, "PaysToLinger", "16k")
     assert "ran out of time" in rollcast.diagnose(tmp_path).findings["success_does_not_pay"]

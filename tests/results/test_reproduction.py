@@ -50,6 +50,7 @@ def test_a_fault_that_the_seed_does_not_explain_is_said_to_be_so(local, tmp_path
     assert "did not fail this time" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_fatal_fault_on_another_server_can_be_debugged(cluster):
     learner = cluster.learner(BRITTLE[0], *runs.sets(*BRITTLE[1:], "env.max_faults=0"), "--linger", 0)
     cluster.worker("env-server", "--own-inference")
@@ -66,6 +67,7 @@ def test_a_fatal_fault_on_another_server_can_be_debugged(cluster):
     assert terminal.wait() == 1
 
 
+@pytest.mark.long
 def test_a_native_crash_is_replayed(tmp_path):
     line = runs.sets(*BRITTLE[1:], "env.kwargs.fault=crash", "env.max_faults=0")
     assert command("train", BRITTLE[0], *line, "--env-servers", 1, "--out", tmp_path).returncode == 1

@@ -4,6 +4,7 @@ import io
 import re
 
 import imageio_ffmpeg
+import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -18,6 +19,7 @@ from tests.support.envs import env
 PARKING = f"{runs.ROOT}/examples/parking.py:Parking"
 
 
+@pytest.mark.long
 def test_each_evaluation_leaves_a_video_and_the_terminal_tells_how_it_goes(tmp_path):
     settings = runs.sets("eval.video=true", "eval.every_steps=2k", "eval.episodes=1")
     done = command("train", PARKING, "--steps", "4k", *settings, "--out", tmp_path)

@@ -62,8 +62,8 @@ def test_a_change_reaches_each_env_at_its_first_reset_in_its_horizon(local, lag)
     "task",
     [
         DIAL,
-        (*DIAL, "rollout.lag=1"),
-        (vector_env("dials"), *DIAL[1:], "env.vector=true"),
+        pytest.param((*DIAL, "rollout.lag=1"), marks=pytest.mark.long),
+        pytest.param((vector_env("dials"), *DIAL[1:], "env.vector=true"), marks=pytest.mark.long),
     ],
 )
 def test_a_steered_run_repeats_through_crashes_and_from_its_config(local, tmp_path, task):
@@ -132,6 +132,7 @@ def test_a_mistake_is_refused_by_name(local, mistake, words):
         local(*DIAL, callback=mistake).finish()
 
 
+@pytest.mark.long
 def test_change_on_resume_is_logged_once_and_repeats(local, tmp_path):
     LocalRun(tmp_path, *TASKS["discrete"], "steps=768", "ppo.anneal_lr=false").finish(2)
     done = command(
@@ -145,6 +146,7 @@ def test_change_on_resume_is_logged_once_and_repeats(local, tmp_path):
     assert runs.outcome(again.out) == runs.outcome(tmp_path)
 
 
+@pytest.mark.long
 def test_closures_run_in_the_caller_through_a_killed_learner_and_an_exception(tmp_path):
     calls, evaluated = [], {}
 

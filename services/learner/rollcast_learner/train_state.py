@@ -93,7 +93,8 @@ class TrainState:
 
         self.versions = {0: self.weights.read()}
         """The weights that replicas may still need."""
-        self._frozen = self.weights.frozen_ranges()
+        own = own_tensors(self.policy)
+        self._frozen = {name: place for name, place in self.weights.frozen_ranges().items() if name in own}
         """Those that no version has changed in this learner's life. A replica is sent them only once."""
         self.whole = True
         """False after a failed update that could not be undone."""
