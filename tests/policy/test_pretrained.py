@@ -89,7 +89,16 @@ def test_a_pretrained_resnet_on_two_servers(tmp_path):
     except OSError as error:
         pytest.skip(f"the weights cannot be fetched here: {error}")
     own = "policy.factory=tests.support.resnet:ResNet", "env.kwargs={height=32,width=32}"
-    task = env("Dot"), *SMALL, *own, "policy.hidden=[32]", "ppo.lr=1e-3", "steps=1024"
+    task = (
+        env("Dot"),
+        *SMALL,
+        *own,
+        "policy.hidden=[32]",
+        "ppo.gamma=0",
+        "ppo.epochs=4",
+        "ppo.lr=2e-3",
+        "steps=1536",
+    )
     summary = runs.train(tmp_path / "run", task[0], *runs.sets(*task[1:]), "--env-servers", 2)
     assert summary["exact"] and rollcast.evaluate(tmp_path / "run", episodes=3).mean > 7
     trained = rollcast.load(tmp_path / "run").module.trunks[0].encoder.module.backbone.state_dict()

@@ -41,8 +41,8 @@ class ActionValues(nn.Module):
         self.encoder = policy.make_encoder(critic=True)
         inputs, outputs = self.encoder.width + spec.continuous, 1 + sum(spec.choices)
         self.twins = nn.ModuleList(policy.make_layers(inputs, outputs, critic=True) for _ in range(2))
-        self.register_buffer("centre", policy.action_centre.clone())
-        self.register_buffer("reach", policy.action_reach.clamp(min=1e-30))
+        self.register_buffer("centre", torch.tensor(spec.action_span()[0]))
+        self.register_buffer("reach", torch.tensor(spec.action_span()[1].clip(1e-30)))
         self.register_buffer("first_options", torch.tensor(np.cumsum([1, *spec.choices])[:-1]))
 
     def forward(self, inputs: list[Tensor], actions: Tensor) -> list[Tensor]:

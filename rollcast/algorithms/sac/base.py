@@ -21,6 +21,8 @@ from rollcast_proto.spaces import EnvSpec
 WARMUP_LR_FACTOR = 3
 WARMUP_TAU = 0.05
 """While the actor rests, nothing exploits the critics' errors, so they may learn so much faster."""
+WARMED_ACTOR_SHARE = 0.1
+"""Of the learning rate. No anchor holds an actor in rare states, where larger steps let it drift."""
 
 
 class SoftActorCritic(OffPolicy):
@@ -36,7 +38,7 @@ class SoftActorCritic(OffPolicy):
                 "n_step": 3,
                 "initial_alpha": 0.01,
                 "critic_warmup": 5000,
-                "anchor": {"start": 10.0, "end": 0.0},
+                "anchor": {"start": 15.0, "end": 5.0},
             }
         },
     }
@@ -93,7 +95,7 @@ class SoftActorCritic(OffPolicy):
         if not self.warming:
             share = 1 if self.dataset is None else (1 - settings.demonstrations) ** 2
             if settings.critic_warmup:
-                share *= min(1.0, self.buffer.written / settings.critic_warmup - 1) ** 2
+                share *= WARMED_ACTOR_SHARE * min(1.0, self.buffer.written / settings.critic_warmup - 1)
             self.gradient_step(self.actor_optimiser, self.actor_loss, batch, share * settings.lr)
 
     def move_targets(self) -> None:
