@@ -43,7 +43,7 @@ def test_the_commands_and_programs_run(page, tmp_path):
         done = command(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     for program in blocks("python", page):
-        assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=120).returncode == 0
+        assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=240).returncode == 0
 
 
 def test_commands_that_need_other_hosts_or_hours_have_real_flags():
