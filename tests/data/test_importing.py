@@ -14,6 +14,7 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import rollcast
+from rollcast.results.export import export_onnx
 from rollcast_proto.errors import UsageError
 from tests.support import envs
 from tests.support.cluster import rollcast as command
@@ -93,6 +94,7 @@ def test_a_normaliser_needs_trust_and_the_result_evaluates_exports_and_trains_on
     theirs = model.predict(normaliser.normalize_obs(seen), deterministic=True)[0]
     np.testing.assert_allclose(rollcast.load(file).act_batch(seen.reshape(-1, 2, 3))[0], theirs, atol=1e-4)
     assert rollcast.evaluate(file, episodes=1).lengths == [200]
+    assert "output action" in export_onnx(file, tmp_path / "p.onnx")
     assert local("Pendulum-v1", f"init_from={file}", "steps=1").finish()["status"] == "finished"
 
 
