@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import runs
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 
 ROLES = ("learner", "env-server", "inference")
 PEER_TIMEOUT = 2.0

@@ -20,9 +20,9 @@ from benchmarks import runs
 from rollcast_proto import messages as m
 from rollcast_proto.spaces import EnvSpec, Part
 from rollcast_runtime.address import Address, reserved_port
+from rollcast_runtime.files import read_json
 from rollcast_runtime.inbox import Inbox
 from rollcast_runtime.machine import tune_process
-from rollcast_runtime.runfolder import read_json
 from rollcast_runtime.service import new_event_loop
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Network, Received, Security
 

@@ -19,7 +19,8 @@ from rollcast.run_settings import resolve_for_env
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_learner.storage.provenance import Provenance
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 
 KILLS = 5
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 
 T = TypeVar("T")
 ROOT = Path(__file__).parent.parent
@@ -30,7 +30,7 @@ def start(*arguments: object, log: Path | str = os.devnull, **options: Any) -> s
 
 def train(out: Path, *arguments: object) -> dict[str, Any]:
     """Train to the end, and give the summary."""
-    done = subprocess.run(command("train", *arguments, "--out", out), capture_output=True, text=True)
+    done = subprocess.run(command("train", *arguments, "--out", out), capture_output=True, encoding="utf-8")
     if done.returncode:
         raise RuntimeError(f"training ended with status {done.returncode}:\n{done.stderr}")
     return read_json(out / "summary.json")
@@ -38,7 +38,7 @@ def train(out: Path, *arguments: object) -> dict[str, Any]:
 
 def rows(path: Path) -> list[dict[str, str]]:
     """The whole rows of one of a run's CSV files."""
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
     return list(csv.DictReader(line for line in lines if line.endswith("\n") and not line.startswith("#")))
 
 

@@ -17,8 +17,8 @@ import psutil
 from benchmarks import runs
 from benchmarks.envs import Sleepy
 from benchmarks.hosts import Hosts
+from rollcast_runtime.files import read_json
 from rollcast_runtime.keys import generate_key
-from rollcast_runtime.runfolder import read_json
 
 SLEEPY = f"{runs.ROOT}/benchmarks/envs.py:Sleepy"
 SERVERS = 32

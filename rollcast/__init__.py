@@ -4,7 +4,6 @@ Names are imported on first use, so that commands and env servers do not pay for
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from rollcast import algorithms as algorithms  # which enters them under their short names
@@ -112,9 +111,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("rollcast")
     if name not in _HOMES:
         raise AttributeError(f"module 'rollcast' has no attribute {name!r}")
-    if sys.platform == "win32" and _HOMES[name] != "rollcast_proto.errors":
-        errors = importlib.import_module("rollcast_proto.errors")
-        raise errors.UsageError(errors.NO_WINDOWS)
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

@@ -31,7 +31,8 @@ from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.games import MASK, STATE, flat_state
 from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part
 from rollcast_proto.spaces import Array, EnvSpec, Part
-from rollcast_runtime.runfolder import RunFolder, replace_file
+from rollcast_runtime.files import replace_file
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.trust import remember, trusting
 
 

@@ -69,9 +69,9 @@ def check_guarded(settings: Settings) -> Findings:
     playing_seconds = validate(settings).env.step_timeout + _PLAY_GRACE_SECONDS
     with contextlib.closing(Child("check", partial(_send_findings, settings), "fork")) as child:
         with contextlib.suppress(EOFError):
-            while len(received) < 2 and child.connection.poll(playing_seconds if received else BUILD_SECONDS):
+            while len(received) < 2 and child.has_spoken(playing_seconds if received else BUILD_SECONDS):
                 received.append(child.connection.recv())
-        if len(received) == 2 or child.connection.poll():  # so it has ended, or is about to
+        if len(received) == 2 or child.has_spoken():  # so it has ended, or is about to
             child.poll(_PLAY_GRACE_SECONDS)
         if error := child.error():
             raise error

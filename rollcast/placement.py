@@ -9,12 +9,15 @@ from rollcast.run_settings import first_look
 from rollcast_config.resolve import is_small_work, resolve
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
 
 
 SMALL_WORK = "using the CPU, which is quicker for so small a network. To use the GPU, give --device cuda"
+_CPUS = ("x86_64", "AMD64", "aarch64", "arm64", "ARM64")
+"""As each system names them, since a run may come from another."""
 
 
 class Placement(NamedTuple):
@@ -26,7 +29,7 @@ def find_placement(settings: Settings, folder: RunFolder | None) -> Placement:
     """A run that has begun stays on its kind of device, since another would compute other bits."""
     for checkpoint in reversed(folder.checkpoints() if folder else []):
         if state := (read_json(checkpoint / "state.json") or {}).get("state"):
-            on_cpu = state["device"].startswith(platform.machine())
+            on_cpu = state["device"].startswith((*_CPUS, platform.machine()))
             return Placement(not on_cpu, state["pedigree"].get("on_gpu", False))
     if settings["env"].get("exclusive") and settings["env"].get("vector"):  # it may take minutes to make
         return Placement(True, True)

@@ -96,7 +96,7 @@ def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:
 def new_folder(settings: Settings) -> Path:
     """Where a run goes without `--out`. It is made here, so that no other command can choose it too."""
     named = settings["env"]["id"] or Path(settings.get("data", "data")).stem
-    name = re.sub(r"[^\w.-]+", "-", named.rpartition("/")[2].removeprefix(f"{SCRIPT}:")).strip("-.")
+    name = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", named)[-1].removeprefix(f"{SCRIPT}:")).strip("-.")
     number = 1
     while True:
         path = Path("runs", f"{name}-{number}")

@@ -15,8 +15,9 @@ from rollcast.steering.callbacks import Callback, require_callables
 from rollcast_config.settings import flatten
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
+from rollcast_runtime.files import read_json
 from rollcast_runtime.logs import configure_logging
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import ServiceOptions
 from rollcast_runtime.trust import trusting
 from rollcast_runtime.usercode import being_imported

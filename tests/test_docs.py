@@ -106,7 +106,8 @@ def test_every_metric_message_and_export_is_documented():
 
 def test_the_env_servers_list_is_the_pinned_dependencies_without_torchs():
     pins, own = (
-        {*(ROOT / name).read_text().splitlines()[1:]} for name in ("constraints.txt", "deploy/env-server.txt")
+        {line.partition(";")[0] for line in (ROOT / name).read_text().splitlines()[1:]}
+        for name in ("constraints.txt", "deploy/env-server.txt")
     )
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = {re.match(r"[\w-]+", line)[0].lower() for line in project["dependencies"]}

@@ -14,7 +14,7 @@ from rollcast_config.settings import known_keys, nested, storable, validate, val
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import has_secrets
-from rollcast_runtime.runfolder import replace_file
+from rollcast_runtime.files import replace_file
 
 LOG_NAME = "changes.jsonl"
 ATTRIBUTE = "env.attributes."

@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -91,6 +92,8 @@ def describe_device(device: torch.device) -> str:
     """Whatever about this machine could change the bits of a result."""
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+    if sys.platform != "linux":
+        hardware += f" on {platform.system()}"
     return f"{hardware}, torch {torch.__version__}, NumPy {np.__version__}, ONNX Runtime {RUNTIME_VERSION}"
 
 

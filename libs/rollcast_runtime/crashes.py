@@ -6,19 +6,20 @@ that was killed from outside, or whose env called `exit`, leaves only the place 
 
 import contextlib
 import faulthandler
-import fcntl
 import mmap
 import os
-import signal
+import secrets
+import struct
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from filelock import FileLock
+
 from rollcast_proto.errors import RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import CrashReport
-from rollcast_runtime import watchdog
+from rollcast_runtime import system, watchdog
 from rollcast_runtime.faults import read_history
 from rollcast_runtime.watchdog import (
     BEAT,
@@ -43,34 +44,32 @@ _KEEP_SECONDS = 24 * 3600
 
 
 def _folder() -> Path:
-    folder = Path(tempfile.gettempdir(), f"rollcast-flight-records-{os.getuid()}")
+    folder = Path(tempfile.gettempdir(), f"rollcast-flight-records-{system.user_id()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
+    if folder.lstat().st_uid != system.user_id():
         raise UsageError(f"{folder} belongs to another user. Remove it, or set TMPDIR.")
     return folder
 
 
 class FlightRecord:
-    def __init__(self, owns_group: bool) -> None:
-        """With `owns_group`, everything in the process group is killed if this server dies."""
+    def __init__(self, leads_family: bool) -> None:
+        """With `leads_family`, whatever this server has started is killed if it dies."""
         try:
-            descriptor, name = tempfile.mkstemp(dir=_folder())
-            self._path = Path(name)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)  # held for life, which is how others know that we live
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-            os.write(descriptor, bytes(HEADER.size))
+            self._path = _folder() / secrets.token_hex(8)
+            self._life = _life_of(self._path)
+            self._life.acquire()
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            with os.fdopen(descriptor, "ab", closefd=False) as file:
+                file.write(bytes(HEADER.size))
         except OSError as error:
             raise RollcastError(
                 disk_trouble(error, f"the temporary folder {tempfile.tempdir or ''}")
             ) from None
         self.fields = memoryview(mmap.mmap(descriptor, HEADER.size)).cast("q")
-        faulthandler.enable(descriptor, all_threads=False)
+        faulthandler.enable(descriptor, all_threads=not system.SIGNALS_INTERRUPT)
         with self._path.open("ab+") as shared:
-            arguments = shared.fileno(), os.getpid(), owns_group
             self._watchdog = subprocess.Popen(
-                [sys.executable, "-I", "-S", watchdog.__file__, *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                pass_fds=[shared.fileno()],
+                watchdog.command(leads_family), stdin=subprocess.PIPE, stdout=shared
             )
 
     def joined(self, incarnation: int) -> None:
@@ -94,8 +93,10 @@ class FlightRecord:
         self.fields[LIMIT_MS] = 0
 
     def close(self) -> None:
+        self.leave()
         self._watchdog.kill()
         self._watchdog.communicate()
+        self._life.release()
         _remove(self._path)
 
 
@@ -103,45 +104,49 @@ def _action_log_path(record: Path, group: int) -> Path:
     return record.with_suffix(f".{group}")
 
 
+def _life_of(record: Path) -> FileLock:
+    """Its server holds this, which is how others know that it lives."""
+    return FileLock(record.with_suffix(".lock"), timeout=0, thread_local=False)
+
+
 def _remove(record: Path) -> None:
-    for path in (*record.parent.glob(f"{record.name}.*"), record):
-        path.unlink(missing_ok=True)
+    """What Windows still has mapped stays, until another server clears it away."""
+    with contextlib.suppress(OSError):
+        record.unlink(missing_ok=True)
+        for path in record.parent.glob(f"{record.name}.*"):
+            path.unlink(missing_ok=True)
 
 
 def collect_crashes(incarnation: int) -> list[CrashReport]:
     """Take the records that this run's dead servers left on this machine, and clear away empty ones."""
     crashes = []
-    for path in (path for path in _folder().iterdir() if not path.suffix):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if path.stat().st_size < HEADER.size:
-                continue  # its server is only now making it
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fields, trace = HEADER.unpack(file.read(HEADER.size)), file.read(1 << 16).decode(errors="replace")
-            guilty = fields[LIMIT_MS] and fields[GROUP] != NETWORK and (trace or fields[STEP] >= 0)
-            ours = fields[INCARNATION] == incarnation
-            if guilty and ours:
-                row = None if fields[ROW] == NO_ROW else fields[ROW]
-                crash = CrashReport(
-                    incarnation=incarnation,
-                    group=None if fields[GROUP] == INSPECTION else fields[GROUP],
-                    horizon=fields[HORIZON],
-                    traceback=trace,
-                    place=(fields[STEP], fields[ROW]) if fields[STEP] >= 0 else None,
-                    history=read_history(_action_log_path(path, fields[GROUP]), row),
-                )
-                crashes.append(crash)
-            if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
+    for path in [path for path in _folder().iterdir() if not path.suffix]:
+        with contextlib.suppress(OSError, struct.error):
+            with _life_of(path):
+                crash = _take(path, incarnation)
+            crashes += [crash] if crash else []
+            if not path.exists():
                 _remove(path)
     return crashes
 
 
-def leave_pid_1() -> None:
-    """Linux drops the watchdog's signals to a container's first process, so that one only minds a child."""
-    if os.getpid() != 1 or (child := os.fork()) == 0:
-        return
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: os.kill(child, received))
-    while (ended := os.wait())[0] != child:
-        pass  # orphans are this process's to reap
-    status = os.waitstatus_to_exitcode(ended[1])
-    os._exit(status if status >= 0 else 128 - status)
+def _take(path: Path, incarnation: int) -> CrashReport | None:
+    """The record is removed, unless it is for another run to take."""
+    with path.open("rb") as file:
+        fields, trace = HEADER.unpack(file.read(HEADER.size)), file.read(1 << 16).decode(errors="replace")
+    guilty = fields[LIMIT_MS] and fields[GROUP] != NETWORK and (trace or fields[STEP] >= 0)
+    ours = fields[INCARNATION] == incarnation
+    if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
+        path.unlink()
+    if not (guilty and ours):
+        return None
+    return CrashReport(
+        incarnation=incarnation,
+        group=None if fields[GROUP] == INSPECTION else fields[GROUP],
+        horizon=fields[HORIZON],
+        traceback=trace,
+        place=(fields[STEP], fields[ROW]) if fields[STEP] >= 0 else None,
+        history=read_history(
+            _action_log_path(path, fields[GROUP]), None if fields[ROW] == NO_ROW else fields[ROW]
+        ),
+    )

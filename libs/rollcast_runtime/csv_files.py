@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcast_proto.errors import UsageError, printable
-from rollcast_runtime.runfolder import RunFolder, replace_file
+from rollcast_runtime.files import patiently, remove_file, replace_file
+from rollcast_runtime.runfolder import RunFolder
 
 FIRST_COLUMNS = ("update", "steps", "episodes", "mean_return", "mean_length", "steps_per_second", "seconds")
 TIME_COLUMNS = ("stepping_seconds", "inference_seconds", "transfer_seconds", "training_seconds")
@@ -30,7 +31,7 @@ def require_free(name: Any) -> None:
 
 def read_rows(path: Path, skip: int = 0) -> list[dict[str, str]]:
     """By column, after `skip` lines. A row that is still being written is left out."""
-    with path.open(newline="", encoding="utf-8-sig") as file:
+    with patiently(path, lambda: path.open(newline="", encoding="utf-8-sig"), seconds=5.0) as file:
         reader = csv.DictReader(line for line in itertools.islice(file, skip, None) if line.endswith("\n"))
         reader.fieldnames = [column_name(name) for name in reader.fieldnames or ()]
         return list(reader)
@@ -99,7 +100,7 @@ def write_evaluations(folder: RunFolder, evaluations: Evaluations, best_by: str)
         for steps in sorted(evaluations)
     ]
     if (best := _best(rows, best_by)) is None:
-        folder.best_policy.unlink(missing_ok=True)
+        remove_file(folder.best_policy)
     elif folder.policy_at(best).exists():
         policy = folder.policy_at(best).read_bytes()
         if not (folder.best_policy.exists() and folder.best_policy.read_bytes() == policy):
@@ -116,8 +117,8 @@ def write_evaluations(folder: RunFolder, evaluations: Evaluations, best_by: str)
 def cut_back(folder: RunFolder, steps: int, best_by: str) -> None:
     """Forget the policies past `steps`, with their scores and videos."""
     for later in [saved for saved in folder.policy_steps() if saved > steps]:
-        folder.video_at(later).unlink(missing_ok=True)
-        folder.policy_at(later).unlink()
+        remove_file(folder.video_at(later))
+        remove_file(folder.policy_at(later))
     evaluations = read_evaluations(folder)
     if max(evaluations, default=0) > steps:
         write_evaluations(folder, {at: row for at, row in evaluations.items() if at <= steps}, best_by)

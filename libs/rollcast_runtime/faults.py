@@ -4,6 +4,7 @@ faults/3.json   the traceback, the envs, their seeds, and the attributes that ha
 faults/3.npy    their actions since, [steps, envs, width]
 """
 
+import contextlib
 import io
 import os
 from pathlib import Path
@@ -18,7 +19,8 @@ from rollcast_proto.messages import ActionHistory, EnvChange
 from rollcast_proto.restart import MAX_REPLAY_STEPS
 from rollcast_proto.secrets import has_secrets, scrubbed
 from rollcast_proto.spaces import Array, EnvSpec
-from rollcast_runtime.runfolder import RunFolder, read_json, replace_file, write_json
+from rollcast_runtime.files import read_json, replace_file, write_json
+from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
 
@@ -67,7 +69,8 @@ class ActionLog:
 
     def close(self) -> None:
         if self._path is not None:
-            self._path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # Windows keeps a file that is mapped
+                self._path.unlink(missing_ok=True)
 
     def _make_room(self, step: int) -> None:
         oldest = int(self.seeded_at[self.seeded_at != NOT_SEEDED].min(initial=step))

@@ -3,14 +3,15 @@
 import gc
 import os
 import signal
+import sys
 
-from setproctitle import setproctitle
+from rollcast_runtime import system
 
-from rollcast_runtime.machine import die_with
+assert sys.platform == "linux"
 
-os.setpgid(0, 0)  # so that Ctrl-C reaches the parent alone, which stops its children in order
-die_with(os.getppid())
-setproctitle("rollcast fork server")
+system.start_family()
+system.die_with(os.getppid())
+system.set_title("fork server")
 # Slurm and systemd send this to every process at once. The children must outlive that, to save.
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 gc.disable()  # imports make no garbage, and a collection in a child would copy every shared page

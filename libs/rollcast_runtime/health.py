@@ -11,6 +11,7 @@ from typing import Any
 import structlog
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
+from rollcast_runtime import system
 from rollcast_runtime.address import Address, cannot_listen
 
 log = structlog.get_logger()
@@ -57,7 +58,7 @@ class Health:
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
+    allow_reuse_address = system.REUSES_ADDRESSES
     daemon_threads = True
 
     def __init__(self, address: Address, health: Health, registry: CollectorRegistry) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rollcast_runtime import system
+
 TICK_SECONDS = 0.2
 _YIELD_SECONDS = 0.002
 _SETTLE_SECONDS = 0.02
@@ -71,7 +73,7 @@ class BlockingInbox(Mailbox):
 
     def __init__(self) -> None:
         super().__init__()
-        self._selector = selectors.PollSelector()
+        self._selector = system.Selector()
         self._actions: list[Callable[[], None]] = []
 
     def watch(self, descriptor: int, reader: Reader) -> None:

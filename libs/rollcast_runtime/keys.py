@@ -1,12 +1,15 @@
 """The key file that lets services talk across hosts. Whoever holds it is trusted."""
 
+import contextlib
 import json
 import os
 import tempfile
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import zmq
+from zmq.utils import z85
 
 from rollcast_proto.errors import UsageError
 
@@ -43,9 +46,24 @@ class Key:
             ) from None
         return key
 
-    def callback(self, domain: str, public: bytes) -> bool:
-        """The ZAP decision: knowing the server's public key is not enough to be let in."""
-        return public == self.client_public
+    def guard(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
+        """Until the context ends, let in only this key's clients. The server's public key is not enough.
+
+        This answers libzmq's ZAP requests. pyzmq's own thread for that needs Tornado on Windows.
+        """
+        asked: zmq.Socket[bytes] = zmq.Socket(context, zmq.REP)  # not the context's to close
+        asked.linger = 0
+        asked.bind("inproc://zeromq.zap.01")
+        admitted = [b"CURVE", z85.decode(self.client_public)]
+
+        def answer() -> None:
+            with asked, contextlib.suppress(zmq.ContextTerminated):
+                while True:
+                    request = asked.recv_multipart()
+                    status = b"200" if request[5:] == admitted else b"400"
+                    asked.send_multipart([*request[:2], status, b"", b"", b""])
+
+        threading.Thread(target=answer, name="keys", daemon=True).start()
 
 
 def generate_key(path: Path) -> None:
@@ -53,10 +71,13 @@ def generate_key(path: Path) -> None:
     key = Key.new()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            json.dump({name: value.decode() for name, value in vars(key).items()}, draft, indent=2)
-            draft.flush()
-            os.link(draft.name, path)
+        # On Windows, a file keeps the rights of its first folder.
+        with tempfile.TemporaryDirectory(dir=path.parent) as private:
+            draft = Path(private, "key")
+            draft.touch(0o600)
+            texts = {name: value.decode() for name, value in vars(key).items()}
+            draft.write_text(json.dumps(texts, indent=2), encoding="utf-8")
+            os.link(draft, path)
     except FileExistsError:
         raise UsageError(f"{path} exists. Remove it first, or choose another name.") from None
     except OSError as error:

@@ -4,12 +4,10 @@ import contextlib
 import ctypes
 import math
 import os
-import resource
-import signal
 import sys
-import threading
-import time
 from pathlib import Path
+
+from rollcast_runtime import system
 
 QUIET_THREADS = {"OPENBLAS_NUM_THREADS": "1", "GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
 """Services share cores, so NumPy's BLAS gets one thread, and OpenMP's sleep soon after their work.
@@ -20,7 +18,6 @@ LARGE_BYTES = 1 << 26
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -48,32 +45,12 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
-    return min([physical, *(limit for [limit] in limits)])
+    return min([system.physical_memory(), *(limit for [limit] in limits)])
 
 
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
-
-
-def die_with(parent: int, by_thread: bool = False) -> None:
-    """Have this process killed when `parent` dies.
-
-    Linux's signal works even if this process is stuck, but it fires when the parent's *thread* ends.
-    Where that thread may be short-lived, ask for the watching thread that other systems get.
-    """
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if sys.platform == "linux" and not by_thread:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() == parent:
-            return
-    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
 def tune_process() -> None:
@@ -81,10 +58,7 @@ def tune_process() -> None:
 
     Call it before any thread starts, since an arena that one has been given stays in use.
     """
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    system.allow_many_files()
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 1 << 28)
         mallopt(_M_TRIM_THRESHOLD, 1 << 29)

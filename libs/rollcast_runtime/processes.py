@@ -1,7 +1,7 @@
 """The one way to start a child: a function, in a process of `multiprocessing` that dies with its parent.
 
 A child is spawned, or forked from a `ForkServer` or from this process. With ROLLCAST_START_METHOD=spawn,
-every child is spawned, as on a system that cannot fork.
+every child is spawned, as on Windows and macOS.
 """
 
 import contextlib
@@ -17,17 +17,18 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import forkserver, spawn
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
 import cloudpickle
 import structlog
-from setproctitle import setproctitle
 
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_runtime.machine import QUIET_THREADS, die_with
+from rollcast_runtime import system
+from rollcast_runtime.machine import QUIET_THREADS
+from rollcast_runtime.streams import use_utf8
 from rollcast_runtime.trust import variables_for_children
 from rollcast_runtime.usercode import pickle_given, receive_given
 
@@ -39,8 +40,8 @@ Work = Callable[[], int | None]
 MOST_DEATHS = 20
 """Deaths of one child in a row that are survived. Progress, or a minute of life, clears the count."""
 _HEALTHY_SECONDS = 60.0
-_REPORT_CHARACTERS = 12_000
-"""Less than a pipe holds, so that a child's last words never wait, and need no disk."""
+_REPORT_BYTES = 8000
+"""Less than a pipe holds on any system, so that a child's last words never wait, and need no disk."""
 _STARTS = 3
 
 _starting = threading.Lock()
@@ -66,13 +67,13 @@ class ForkServer:
 
     def close(self) -> None:
         if pid := self.server._forkserver_pid:
-            os.kill(pid, signal.SIGKILL)
+            system.kill(pid)
             with contextlib.suppress(OSError):
                 self.server._stop()
 
 
 class Child:
-    """It has a process group of its own, and a `connection` whose other end is its `to_parent()`."""
+    """It leads a `system.Family`, and has a `connection` whose other end is its `to_parent()`."""
 
     def __init__(
         self,
@@ -101,15 +102,19 @@ class Child:
         self._relay = relay
         self._outlives = outlives
         self._reader: threading.Thread | None = None
+        self._family: system.Family | None = None
         self.start()
 
     def start(self) -> None:
+        if self._family:
+            self._family.close()
         self.connection, theirs = multiprocessing.Pipe()
         self._reports, reporter = multiprocessing.Pipe(duplex=False)
-        printed, output = multiprocessing.Pipe(duplex=False) if self._relay else (None, None)
+        printed, output = system.byte_pipe() if self._relay else (None, None)
         with theirs, reporter, output or contextlib.nullcontext():
             self._process = self._launch(theirs, reporter, output)
         self.pid: int = self._process.pid
+        self._family = system.Family(self.pid, self._outlives)
         self._report: tuple[int, str] | None = None
         self._started = time.monotonic()
         self._restart_at: float | None = None
@@ -123,6 +128,10 @@ class Child:
             self._process.wait(patience)
         status: int | None = self._process.poll()
         return status
+
+    def has_spoken(self, patience: float = 0.0) -> bool:
+        """Whether `connection.recv` would return at once, or raise EOFError."""
+        return bool(wait([self.connection], patience))
 
     @property
     def done(self) -> bool:
@@ -154,29 +163,28 @@ class Child:
         if now >= self._restart_at:
             self.start()
 
-    def signal(self, number: int) -> None:
+    def stop(self) -> None:
+        """Ask it to finish, as SIGTERM does."""
         if self.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-                os.kill(self.pid, signal.SIGCONT)
+            system.send_signal(self.pid, signal.SIGTERM)
 
     def kill(self) -> None:
         """And whatever it has started."""
-        if self.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            self.signal(signal.SIGKILL)  # it may not have its group yet
+        if self._family and self.poll() is None:
+            self._family.kill()
             self.poll(10.0)
 
     def close(self, patience: float = 0.0) -> None:
         """Give the child `patience` seconds to end, and then kill it."""
         self.poll(patience)
         self.kill()
+        if self._family:
+            self._family.close()
         if self._reader:
             self._reader.join(1.0)
         self.connection.close()
 
-    def _launch(self, *ends: Connection | None) -> Any:
+    def _launch(self, *ends: object) -> Any:
         """`Process.start` would refuse in a pool's worker, and would wait for the child at exit."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         context: Any = multiprocessing.get_context(self._method)
@@ -201,12 +209,12 @@ class Child:
         """Once it has ended: the exit status that it meant, and its message. None if it died."""
         if self.poll() is not None and not self._reports.closed:
             with self._reports, contextlib.suppress(EOFError):
-                self._report = self._reports.recv() if self._reports.poll() else None
+                self._report = self._reports.recv() if wait([self._reports], 0) else None
         return self._report
 
-    def _read(self, printed: Connection) -> None:
+    def _read(self, printed: int) -> None:
         assert self._relay is not None
-        with printed, os.fdopen(printed.fileno(), errors="replace", closefd=False, newline="\n") as lines:
+        with os.fdopen(printed, encoding="utf-8", errors="replace", newline="\n") as lines:
             for line in lines:
                 self._relay(line.rstrip("\r\n"))
 
@@ -226,11 +234,9 @@ def pass_breakpoint(*_: object, **__: object) -> None:
 
 
 def _can_use(method: str) -> bool:
-    """On macOS, only a process that has done nothing yet is safe to fork. Nor is one with JAX's threads."""
-    unsafe = sys.platform != "linux" or "jax" in sys.modules
-    if os.environ.get("ROLLCAST_START_METHOD") == "spawn" or (method == "fork" and unsafe):
-        return False
-    return method in multiprocessing.get_all_start_methods()
+    """A process with JAX's threads is not safe to fork."""
+    unsafe = method == "fork" and "jax" in sys.modules
+    return system.CAN_FORK and not unsafe and os.environ.get("ROLLCAST_START_METHOD") != "spawn"
 
 
 @contextlib.contextmanager
@@ -281,23 +287,25 @@ def _main(
     reporter: Connection,
     output: Connection | None,
 ) -> None:
-    os.setpgid(0, 0)
+    system.start_family()
     if birth.parent is not None:
-        die_with(birth.parent, by_thread=birth.method == "spawn" and not birth.from_main_thread)
+        system.die_with(birth.parent, by_thread=birth.method == "spawn" and not birth.from_main_thread)
     _to_parent.append(connection)
     if birth.method != "fork":
         _start_afresh(birth.role, variables, output)
         receive_given(given)
     for end in (connection, reporter):
-        os.set_inheritable(end.fileno(), False)
+        system.keep_from_children(end)
     own = os.getpid()
     text = ""
     try:
         status = (cloudpickle.loads(work) if isinstance(work, bytes) else work)() or 0
     except RollcastError as error:  # the parent shows it, once, however many children met it
         status, text = error.exit_status, str(error)
-    if len(text) > _REPORT_CHARACTERS:  # a traceback's cause is at its end
-        text = f"{text[: _REPORT_CHARACTERS // 4]}\n...\n{text[-_REPORT_CHARACTERS // 2 :]}"
+    if len(data := text.encode(errors="replace")) > _REPORT_BYTES:  # a traceback's cause is at its end
+        text = (data[: _REPORT_BYTES // 4] + b"\n...\n" + data[-_REPORT_BYTES // 4 * 3 :]).decode(
+            errors="ignore"
+        )
     if os.getpid() == own and (text or not status):  # which tells this from an env that ended the process
         with contextlib.suppress(OSError):
             reporter.send((status, text))
@@ -310,8 +318,8 @@ def _start_afresh(role: str, variables: dict[str, str], output: Connection | Non
     """Undo what was set up for starting, so that the user's code finds an ordinary process."""
     gc.freeze()
     gc.enable()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    setproctitle(f"rollcast {role}")
+    system.hear_signals()
+    system.set_title(role)
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.current_process().daemon = False
     if os.environ.get("PYTHONSAFEPATH") == "rollcast":
@@ -319,9 +327,10 @@ def _start_afresh(role: str, variables: dict[str, str], output: Connection | Non
     os.environ.update(variables)
     os.dup2(sys.stdin.fileno(), 0)
     if output is not None:
-        with output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
+        with output, os.fdopen(system.descriptor_of(output), "wb") as pipe:
+            system.redirect(1, pipe.fileno())
+            system.redirect(2, pipe.fileno())
+    use_utf8()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()  # or every child of a fork server would draw the same numbers

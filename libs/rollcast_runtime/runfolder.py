@@ -1,16 +1,15 @@
-"""Where things are in a run's folder, and how files there are replaced and locked."""
+"""Where things are in a run's folder, and who may write there."""
 
 import contextlib
-import fcntl
-import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from filelock import FileLock, Timeout
 
 from rollcast_proto.errors import UsageError
+from rollcast_runtime.files import read_json, replace_file
 
 FORMAT = 3
 """The version of configs, checkpoints and policy files. Every later release must open every earlier one."""
@@ -30,48 +29,6 @@ _LIVE_FILES = {"status.json": {"pid", "waiting_for", "env_servers"}, "services.j
 def require_format(version: int, path: Path | str) -> None:
     if version > FORMAT:
         raise UsageError(f"{path} has format {version}, and this Rollcast reads up to {FORMAT}. Upgrade it.")
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def replace_file(path: Path, data: bytes, *, durable: bool = True, private: bool = False) -> None:
-    """A reader sees the old content or the new, never a part. With `durable`, so does a power cut.
-
-    Only its owner can read one that is `private`.
-    """
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.unlink(missing_ok=True)
-        draft.touch(0o600 if private else 0o666)
-        with draft.open("wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-    if durable:
-        sync_folder(path.parent)
-
-
-def write_json(path: Path, value: Any, *, durable: bool = True, private: bool = False) -> None:
-    replace_file(path, json.dumps(value, indent=2).encode() + b"\n", durable=durable, private=private)
-
-
-def read_json(path: Path) -> Any:
-    """None if the file is missing or unreadable."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
 
 
 def _has_keys(path: Path, keys: set[str]) -> bool:
@@ -132,7 +89,7 @@ class RunFolder:
             return
         prepared = (FORK, DIGESTS, "changes.jsonl") if _has_keys(self / FORK, {"parent", "at"}) else ()
         taken = [
-            str(path.relative_to(self.path))
+            path.relative_to(self.path).as_posix()
             for name in _RESULTS
             if name not in prepared
             for path in self.path.glob(name)
@@ -160,7 +117,7 @@ class RunFolder:
                 if self._standing() == before and content is None:
                     path.unlink(missing_ok=True)
                 elif self._standing() == before and content is not None and path.read_bytes() != content:
-                    replace_file(path, content, durable=False)
+                    replace_file(path, content, durable=False, urgent=False)
 
     def _standing(self) -> list[int | None]:
         paths = (self / name for name in ("checkpoints", "progress.csv", "summary.json"))
@@ -183,18 +140,17 @@ class RunFolder:
     @contextlib.contextmanager
     def lock(self, role: str) -> Iterator[None]:
         """Be the only `role` on this folder. The lock dies with the process."""
+        lock = FileLock(self.path.absolute() / f".{role}.lock", timeout=0, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / f".{role}.lock").open("a")
+            held = lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"{self.path} is in use by another {role}. Stop that one, or choose another folder."
+            ) from None
         except OSError as error:
             raise UsageError(
                 f"cannot write to {self.path}: {error.strerror}. Choose another folder."
             ) from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"{self.path} is in use by another {role}. Stop that one, or choose another folder."
-                ) from None
+        with held:
             yield

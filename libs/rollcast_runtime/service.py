@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Failure, Finish, Message, Refused
+from rollcast_runtime import system
 from rollcast_runtime.address import Address
 from rollcast_runtime.health import Health, HttpServer
 from rollcast_runtime.inbox import Inbox, Stop
@@ -70,18 +71,12 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     try:
         import uvloop
     except ImportError:
-        return asyncio.new_event_loop()
+        return asyncio.SelectorEventLoop()  # the default of Windows cannot watch ZeroMQ's sockets
     return uvloop.new_event_loop()
 
 
-def stop_signals() -> list[signal.Signals]:
-    """SIGHUP is one of them unless it is being ignored, as under `nohup`."""
-    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hangup]
-
-
 def run_service(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
-    """Run `main` to its exit status. The `stop_signals` reach it as `Stop` events."""
+    """Run `main` to its exit status. The signals that ask for a stop reach it as `Stop` events."""
     gc.freeze()  # or each full collection walks through all that the imports made, which stalls the run
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(_serve(options, main))
@@ -98,8 +93,9 @@ async def _serve(options: ServiceOptions, main: Callable[[Service], Awaitable[in
         if not loop.is_closed():
             loop.call_soon_threadsafe(inbox.post, Stop(number))
 
-    for number in stop_signals():
+    for number in system.stop_signals():
         signal.signal(number, stop)
+    system.hear_signals()
     http = HttpServer(options.http, health, registry) if options.http else None
     if http:
         log.info("serving health and metrics", http=str(http.address))

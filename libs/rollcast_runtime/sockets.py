@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import structlog
 import zmq
 from prometheus_client import CollectorRegistry, Counter
-from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import parse_monitor_message
 
 from rollcast_proto import codec
@@ -83,7 +82,7 @@ class Network:
         self.timeout = timeout
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.open: set[_Socket] = set()
-        self._authenticator: ThreadAuthenticator | None = None
+        self._authenticates = False
         self._last_warning = 0.0
         self.dropped = Counter(
             "rollcast_dropped_messages", "Messages dropped, by reason.", ["reason"], registry=registry
@@ -93,10 +92,9 @@ class Network:
             self.dropped.labels(reason)
 
     def authenticate(self, key: Key) -> None:
-        if self._authenticator is None:
-            self._authenticator = ThreadAuthenticator(self.context)
-            self._authenticator.start()
-            self._authenticator.configure_curve_callback("*", key)
+        if not self._authenticates:
+            self._authenticates = True
+            key.guard(self.context)
 
     def drop(self, reason: str, detail: object = None) -> None:
         """Count a dropped message, and log the `detail` at most once a second."""
@@ -108,8 +106,6 @@ class Network:
     def close(self) -> None:
         for socket in list(self.open):
             socket.close(linger=2.0)
-        if self._authenticator is not None:
-            self._authenticator.stop()
         self.context.destroy()
 
 

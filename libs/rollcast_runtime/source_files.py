@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import sys
 import sysconfig
+from os.path import normcase
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -17,7 +18,7 @@ ROLLCAST = {
     "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",
     "rollcast_config", "rollcast_policy", "rollcast_proto", "rollcast_runtime",
 }  # fmt: skip
-_STANDARD = sysconfig.get_path("stdlib")
+_STANDARD = tuple(map(normcase, [sysconfig.get_path("stdlib"), Path(sys.base_prefix, "DLLs"), "<frozen"]))
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -85,7 +86,7 @@ class SourceFiles:
 
 def is_installed(file: str | None) -> bool:
     """Whether this file is Python's own or an installed package's. A built-in module has none."""
-    return file is None or file.startswith((_STANDARD, "<frozen")) or any(part in file for part in _INSTALLED)
+    return file is None or normcase(file).startswith(_STANDARD) or any(part in file for part in _INSTALLED)
 
 
 def _is_ours(package: str) -> bool:

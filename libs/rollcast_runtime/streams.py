@@ -1,6 +1,7 @@
 """Standard output and error, which may be shared with a noisy simulator, or lose their reader."""
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,14 @@ from pathlib import Path
 from typing import TextIO
 
 from rollcast_proto.secrets import scrubbed
+from rollcast_runtime import system
+
+
+def use_utf8() -> None:
+    """For a process of Rollcast's own, whatever the locale."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def write_line(stream: TextIO, text: str) -> None:
@@ -32,6 +41,6 @@ def reserve_stdout() -> TextIO:
     Whatever else prints from now on goes to standard error.
     """
     sys.stdout.flush()
-    reserved = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    reserved = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8", errors="backslashreplace")
+    system.redirect(1, 2)
     return reserved

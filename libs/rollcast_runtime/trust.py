@@ -17,7 +17,7 @@ from typing import Any
 
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.source_files import is_installed
-from rollcast_runtime.usercode import SCRIPT, also_look_in, search_folders
+from rollcast_runtime.usercode import SCRIPT, also_look_in, find_file, search_folders
 
 POLICY_KEYS = ("algo", "policy.factory")
 ENV_KEYS = ("env.id", "env.wrappers")
@@ -110,8 +110,7 @@ def _locate(reference: str, folders: Sequence[Path]) -> str | None:
     """Its file or its package's, with nothing imported. None for what is installed, or is nowhere."""
     source = reference.rpartition(":")[0]
     if source.endswith(".py"):
-        paths = (folder / source for folder in folders)
-        return next((str(path.resolve()) for path in paths if path.is_file()), None)
+        return str(path) if (path := find_file(source, folders)) else None
     package = source.partition(".")[0]
     if package == SCRIPT or not package.isidentifier():
         return None

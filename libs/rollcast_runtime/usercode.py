@@ -48,7 +48,7 @@ def name_object(value: Any, role: str) -> str:
     if file is None or Path(file).is_relative_to(sysconfig.get_path("purelib")) or "." in module.__name__:
         return f"{module.__name__}:{name}"
     path = Path(file).resolve()
-    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"
+    return f"{(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()}:{name}"
 
 
 def give(name: str, value: Any) -> str:
@@ -132,6 +132,12 @@ def load_module(name: str) -> ModuleType:
     return module
 
 
+def find_file(name: str, folders: Iterable[Path]) -> Path | None:
+    """Either slash parts folders, so that a name from Windows resolves on other systems too."""
+    paths = (folder / name.replace("\\", "/") for folder in folders)
+    return next((path.resolve() for path in paths if path.is_file()), None)
+
+
 def _search_first(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
@@ -139,8 +145,7 @@ def _search_first(folder: Path) -> None:
 
 def _load_file(name: str, folders: list[Path]) -> ModuleType:
     """Under the name that an `import` would give it, so that pickle and spawned processes find it too."""
-    path = next((path.resolve() for folder in folders if (path := folder / name).is_file()), None)
-    if path is None:
+    if (path := find_file(name, folders)) is None:
         raise UsageError(f"there is no file {name} in {Path.cwd()}. Check the path.")
     alias = f"_rollcast_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}.{path.stem}"
     root = path.parent
@@ -200,7 +205,7 @@ def _is_from(module: ModuleType | None, path: Path) -> bool:
 def load_object(reference: str, key: str) -> Any:
     """`key` is the setting that holds the reference, for the error message."""
     source, _, name = reference.rpartition(":")
-    if not source or not name:
+    if not source or not name or name.endswith(".py"):  # the colon may be that of a drive
         raise UsageError(f"{key} is {reference!r}, but it must be `module:name` or `path/to/file.py:name`.")
     if source == SCRIPT:
         if (found := find_given(name)) is None:

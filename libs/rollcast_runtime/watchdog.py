@@ -1,16 +1,18 @@
 """Ends a worker whose env or network hangs. It is a process of its own, so a held GIL cannot stop it.
 
-It runs as a script on the standard library alone, and reads the server's flight record: a file that
+It loads little, and its standard output is the server's flight record: a file that
 starts with the int64 fields below, followed by whatever `faulthandler` wrote as the server died.
 """
 
 import contextlib
 import os
-import select
 import signal
 import struct
 import sys
-from pathlib import Path
+import threading
+from typing import BinaryIO
+
+from rollcast_runtime import system
 
 ROW, BEAT, LIMIT_MS, INCARNATION, GROUP, HORIZON, STEP = range(7)
 """LIMIT_MS is 0 unless the user's code is executing. STEP is -1 unless an env is being stepped."""
@@ -25,47 +27,63 @@ _TICK_MS = 100
 _GRACE_MS = 5000
 
 
-def _paused(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
-    except OSError:
-        return False
+def command(leads_family: bool) -> list[str]:
+    """What starts this process's watchdog, which ends when its standard input does."""
+    start = (
+        f"import sys; sys.path += sys.argv[1:]; import {__name__} as w; w.main({os.getpid()}, {leads_family})"
+    )
+    return [system.PYTHON, "-I", "-S", "-c", start, *sys.path]
 
 
-def watch(record: int, server: int, leads_group: bool) -> None:
-    # Ticks are counted, not clock time, so that a pause of the server or of the machine is no hang.
-    last, still_ms, aborted = (), 0, False
-    while not select.select([sys.stdin], [], [], _TICK_MS / 1000)[0] and os.getppid() == server:
-        fields = HEADER.unpack(os.pread(record, HEADER.size, 0))
+def main(server: int, leads_family: bool) -> None:
+    for number in system.stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+    with os.fdopen(1, "r+b", buffering=0, closefd=False) as record:
+        _watch(record, server)
+        with contextlib.suppress(OSError):
+            fields = _fields(record)
+            if trace := record.read(1 << 16):
+                in_env = fields[LIMIT_MS] and fields[GROUP] != NETWORK
+                os.write(2, b"An env hung or crashed its server.\n" * bool(in_env) + trace)
+    if leads_family:
+        system.end_family()  # whatever the env started goes with the server
+
+
+def _watch(record: BinaryIO, server: int) -> None:
+    """Ticks are counted, not clock time, so that a pause of the server or of the machine is no hang."""
+    ended = threading.Event()
+    threading.Thread(target=lambda: os.read(0, 1) or ended.set(), daemon=True).start()
+    last: tuple[int, ...] = ()
+    still_ms, aborted = 0, False
+    while not ended.wait(_TICK_MS / 1000) and not system.is_orphan(server):
+        fields = _fields(record)
         limit_ms = fields[LIMIT_MS]
         if fields != last or not limit_ms:
             last, still_ms = fields, 0
-        elif not _paused(server):
+        elif not _is_paused(server):
             still_ms += _TICK_MS
         if still_ms > limit_ms + _GRACE_MS:
-            os.kill(server, signal.SIGKILL)
+            system.kill(server)
         elif still_ms > limit_ms and not aborted:
-            what = (
-                (b"network", b"--peer-timeout") if fields[GROUP] == NETWORK else (b"env", b"env.step_timeout")
+            what, key = (
+                ("network", "--peer-timeout") if fields[GROUP] == NETWORK else ("env", "env.step_timeout")
             )
             with contextlib.suppress(OSError):
-                os.write(
-                    record,
-                    b"The %s hung for more than %d s: see %s.\n" % (what[0], limit_ms // 1000, what[1]),
-                )
-            os.kill(server, signal.SIGABRT)  # faulthandler adds the traceback
+                record.seek(0, os.SEEK_END)
+                record.write(f"The {what} hung for more than {limit_ms // 1000} s: see {key}.\n".encode())
+            system.send_signal(server, signal.SIGABRT)  # faulthandler adds the traceback
             aborted = True
-    with contextlib.suppress(OSError):
-        if trace := os.pread(record, 1 << 16, HEADER.size):
-            fields = HEADER.unpack(os.pread(record, HEADER.size, 0))
-            in_env = fields[LIMIT_MS] and fields[GROUP] != NETWORK
-            os.write(2, b"An env hung or crashed its server.\n" * bool(in_env) + trace)
-    if leads_group:
-        os.killpg(0, signal.SIGKILL)  # whatever the env started goes with the server
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    watch(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "True")
+def _fields(record: BinaryIO) -> tuple[int, ...]:
+    record.seek(0)
+    return HEADER.unpack(record.read(HEADER.size))
+
+
+def _is_paused(pid: int) -> bool:
+    import psutil  # most watchdogs never need it
+
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except (psutil.Error, OSError):
+        return False

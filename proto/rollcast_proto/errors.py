@@ -12,7 +12,6 @@ _PACKAGES = {
     "pettingzoo": "pettingzoo mpe2",
 }
 """The extras that an env server may need, without Rollcast's own need of torch."""
-NO_WINDOWS = "Rollcast does not run on Windows itself. Install and run it inside WSL2."
 
 
 class RollcastError(RuntimeError):

@@ -4,14 +4,13 @@ import os
 import signal
 import sys
 
-from rollcast_proto.errors import NO_WINDOWS, RollcastError, UsageError, printable
-from rollcast_runtime.streams import write_line
+from rollcast_proto.errors import RollcastError, printable
+from rollcast_runtime.streams import use_utf8, write_line
 
 
 def main() -> None:
+    use_utf8()
     try:
-        if sys.platform == "win32":
-            raise UsageError(NO_WINDOWS)
         from rollcast_runtime.machine import QUIET_THREADS
 
         # Thread pools read their settings when NumPy and torch load, so those load only after this.

@@ -13,10 +13,10 @@ from rollcast_config.reading import parse_assignment
 from rollcast_config.settings import merge
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import scrubbed
-from rollcast_runtime.crashes import leave_pid_1
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.streams import reserve_stdout
+from rollcast_runtime.system import leave_pid_1
 from rollcast_runtime.trust import require_trust
 
 

@@ -13,8 +13,9 @@ from rollcast.run_settings import parse_changes, parse_count
 from rollcast.sweeps.trials import MOST_TRIALS, parse_varied
 from rollcast_config.algorithms import is_offline
 from rollcast_proto.config import Settings
+from rollcast_runtime.files import read_json
 from rollcast_runtime.logs import configure_logging
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import ServiceOptions
 from rollcast_runtime.streams import write_line
 

@@ -44,7 +44,8 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
     @monitor_file.setter
     def monitor_file(self, path: str) -> None:
         self._file = Path(path)
-        self._file.write_text(f"#{json.dumps({'t_start': self._started, 'env_id': self._env_id})}\nr,l,t\n")
+        preamble = json.dumps({"t_start": self._started, "env_id": self._env_id})
+        self._file.write_bytes(f"#{preamble}\nr,l,t\n".encode())
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if self._playing and not self._allow_early_resets:

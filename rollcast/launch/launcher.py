@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -19,8 +18,9 @@ from rollcast.steering.callbacks import CallbackHost, await_evaluation
 from rollcast.steering.tracking import tracked
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError
+from rollcast_runtime.files import read_json, write_json
 from rollcast_runtime.processes import Child
-from rollcast_runtime.runfolder import RunFolder, read_json, write_json
+from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
 
@@ -119,7 +119,7 @@ class Supervisor:
                 if error := follower.error():  # it could not even start
                     raise error
             if time.monotonic() > self._kill_learner_at:  # it is rank 0 that hangs
-                leader.signal(signal.SIGKILL)
+                leader.kill()
         elif not leader.done:
             for follower in followers:
                 follower.kill()
@@ -153,7 +153,7 @@ class Supervisor:
 
     def _stop_learner(self, caught: list[int]) -> None:
         """Let it finish its update and its checkpoint. A further signal gives up on that."""
-        self._learner.signal(signal.SIGTERM)
+        self._learner.stop()
         while self._learner.poll() is None and len(caught) < 2:
             self._keep_evaluating()
             self._pause(_POLL_SECONDS / 5, caught)

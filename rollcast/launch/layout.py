@@ -154,8 +154,8 @@ class Layout:
         placement = Placement(suits_gpu=True, simulates_on_gpu=False)
         child = Child("GPU count", work, self._fork_server, given=given, relay=self._relay)
         with contextlib.closing(child), contextlib.suppress(EOFError):
-            gpus = child.connection.recv() if child.connection.poll(60.0) else 0
-            if gpus and child.connection.poll(BUILD_SECONDS):
+            gpus = child.connection.recv() if child.has_spoken(60.0) else 0
+            if gpus and child.has_spoken(BUILD_SECONDS):
                 placement = child.connection.recv()
         if weighs and not placement.suits_gpu:
             log.info(SMALL_WORK)

@@ -65,7 +65,7 @@ class RayTask:
             raise self._error
         self.done = True
 
-    def signal(self, number: int) -> None:
+    def stop(self) -> None:
         self.kill()
 
     def kill(self) -> None:

@@ -5,13 +5,10 @@ Each imports its service late, to stay quick and free of torch.
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-
-from setproctitle import getproctitle, setproctitle
 
 from rollcast.launch.signals import caught_signals, pausing_together
 from rollcast.run_settings import describe_run
@@ -22,6 +19,7 @@ from rollcast_runtime.address import Address, Place
 from rollcast_runtime.processes import Child, ForkServer, Work, is_child
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import Lifetime, ServiceOptions
+from rollcast_runtime.system import set_title
 
 WITHOUT_TORCH = (__name__, "rollcast_env_server.service")
 WITH_TORCH = (
@@ -38,7 +36,7 @@ _UNTIL_THE_END = Lifetime()
 
 def run_learner(service: ServiceOptions, options: LearnerOptions, parent_has_callbacks: bool = False) -> int:
     service.set_up("learner")
-    _show_device(options.device)
+    _show_device("learner", options.device)
     from rollcast_learner.service import serve
 
     evaluation_of = partial(await_evaluation, options.folder)
@@ -50,7 +48,7 @@ def run_learner(service: ServiceOptions, options: LearnerOptions, parent_has_cal
 def run_follower(service: ServiceOptions, place: Place, device: str) -> int:
     """A learner other than rank 0."""
     service.set_up("learner")
-    _show_device(device)
+    _show_device(f"learner {place.rank}", device)
     from rollcast_learner.ranks.follower import follow
 
     return follow(service, place, device)
@@ -66,7 +64,7 @@ def run_inference(
 ) -> int:
     service.set_up("inference")
     service.security.require(learner)
-    _show_device(device)
+    _show_device("inference", device)
     from rollcast_inference.service import serve
 
     return serve(service, learner, bind=bind, advertise=advertise, device=device, lifetime=lifetime)
@@ -82,7 +80,7 @@ def run_env_server(
 ) -> int:
     """`device` is that of its own inference."""
     service.set_up("env-server")
-    _show_device(device)
+    _show_device("env-server", device)
     service.security.require(learner)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for simulators: parallelism comes from more servers
     from rollcast_env_server.service import serve
@@ -114,17 +112,17 @@ def keep_running(role: str, works: Sequence[Work], preloaded: Sequence[str], pat
                 child.keep_alive()
             time.sleep(_POLL_SECONDS)
         for child in children:
-            child.signal(signal.SIGTERM)
+            child.stop()
         deadline = time.monotonic() + patience
         while len(caught) < 2 and time.monotonic() < deadline and any(c.poll() is None for c in children):
             time.sleep(_POLL_SECONDS)
         return 128 + caught[0] if caught else 0
 
 
-def _show_device(device: str) -> None:
+def _show_device(role: str, device: str) -> None:
     """In a child's title, so that `ps` tells which has which GPU."""
     if is_child() and "cuda" in device:
-        setproctitle(f"{getproctitle()} on {device}")
+        set_title(f"{role} on {device}")
 
 
 def _own_replica(device: str) -> Any:

@@ -1,14 +1,13 @@
 """The signals that a supervising process answers for all its children."""
 
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rollcast_runtime.processes import Child
-from rollcast_runtime.service import stop_signals
+from rollcast_runtime.system import pause_handlers, stop_signals
 
 
 @contextlib.contextmanager
@@ -29,7 +28,8 @@ def caught_signals() -> Iterator[list[int]]:
     caught: list[int] = []
 
     def catch(number: int, _: object) -> None:
-        if number != signal.SIGHUP or not caught:  # a closing terminal sends it twice, which is no insistence
+        # A closing terminal sends SIGHUP twice, which is no insistence.
+        if signal.Signals(number).name != "SIGHUP" or not caught:
             caught.append(number)
 
     with _handled(dict.fromkeys(stop_signals(), catch)):
@@ -56,15 +56,4 @@ def keeping_handlers() -> contextlib.AbstractContextManager[None]:
 
 def pausing_together(children: Iterable[Child]) -> contextlib.AbstractContextManager[None]:
     """Ctrl-Z reaches this process alone, since each child has a process group of its own."""
-
-    def tell_all(number: int) -> None:
-        for child in children:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, number)
-
-    def pause(*_: object) -> None:
-        tell_all(signal.SIGSTOP)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        tell_all(signal.SIGCONT)
-
-    return _handled({signal.SIGTSTP: pause})
+    return _handled(pause_handlers(lambda: [child.pid for child in children]))

@@ -14,7 +14,7 @@ from rollcast_config.changes import LOG_NAME
 from rollcast_learner.health_warnings import NO_BETTER, is_better
 from rollcast_proto.errors import printable
 from rollcast_runtime.csv_files import number_in, read_rows
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from rollcast_runtime.trust import trusting
 
 PLAYED_STEPS = 10_000

@@ -209,7 +209,7 @@ def _results(player: Child, timeout: float) -> Iterator[Played | str]:
     """What the player sends, until it ends. Ticks are counted, not clock time, so that a pause is no hang."""
     limit, silent = max(timeout, BUILD_SECONDS), 0.0
     while silent <= limit + _TICK_SECONDS:
-        if not player.connection.poll(_TICK_SECONDS):
+        if not player.has_spoken(_TICK_SECONDS):
             silent += _TICK_SECONDS
             continue
         try:

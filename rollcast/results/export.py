@@ -20,7 +20,7 @@ from rollcast_policy.compiler.graph import open_session
 from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_proto.spaces import Array, Part
-from rollcast_runtime.runfolder import replace_file
+from rollcast_runtime.files import replace_file
 
 _CHECKED_BATCHES = (1, 7, 64)
 

@@ -21,6 +21,7 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_proto.games import MASK
 from rollcast_proto.packing import flat_mask, pack_reward
+from rollcast_runtime.files import move
 from rollcast_runtime.trust import trusting
 
 try:
@@ -155,7 +156,7 @@ def record(
             scores = play_episodes(match, episodes)
             about = {"dataset_id": dataset_id, "algorithm_name": agent.config.algo}
             MinariStorage.read(draft).update_metadata(about | {"minari_version": minari.__version__})
-            draft.parent.rename(folder)
+            move(draft.parent, folder)
     return Recorded(folder, scores)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast_proto.errors import RollcastError, UsageError, printable
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 
 _STALE_SECONDS = 15.0
 _POLL_SECONDS = 0.5
@@ -31,7 +31,7 @@ def is_live(status: Any) -> bool:
 
 
 def fetch_status(target: str) -> dict[str, Any]:
-    if Path(target).is_dir() or ":" not in target:
+    if Path(target).is_dir() or Path(target).drive or ":" not in target:
         status = read_json(Path(target, "status.json"))
         if not (isinstance(status, dict) and "env_servers" in status):
             raise UsageError(

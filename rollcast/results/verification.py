@@ -63,7 +63,7 @@ def verify_run(folder: RunFolder, device: str) -> Verdict:
     verdict = Verdict()
     chosen = choose_device(device_for(device, {"env": {}}, folder))
     for earlier, later in pairwise(paths) if len(paths) > 1 else [(None, paths[0])]:
-        with tempfile.TemporaryDirectory(prefix="rollcast-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="rollcast-", ignore_cleanup_errors=True) as scratch:
             start = None if earlier is None else Checkpoints(folder).require(earlier)
             end = Checkpoints(folder).require(later)
             _repeat(folder, start, end, RunFolder(Path(scratch)), chosen, verdict)

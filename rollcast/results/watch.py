@@ -15,7 +15,8 @@ from rollcast.results.status import is_live
 from rollcast_learner.run_logs import EventFile
 from rollcast_proto.errors import RollcastError
 from rollcast_runtime.csv_files import Evaluation, read_evaluations, write_evaluations
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import move, read_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import Lifetime
 
 log = structlog.get_logger()
@@ -101,7 +102,7 @@ class Evaluator:
                 return
             assert self._events is not None
             self._events.add_gif(steps, "eval/video", preview(draft))
-            draft.replace(video)
+            move(draft, video)
         except (RollcastError, subprocess.SubprocessError) as error:
             self._can_record = False
             log.warning(f"eval.video records nothing, and training goes on: {error}")

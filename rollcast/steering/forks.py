@@ -16,7 +16,8 @@ from rollcast_learner.storage.checkpoints import Checkpoint, Checkpoints
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import has_secrets
-from rollcast_runtime.runfolder import DIGESTS, FORK, RunFolder, read_json, write_json
+from rollcast_runtime.files import read_json, write_json
+from rollcast_runtime.runfolder import DIGESTS, FORK, RunFolder
 
 _LOGS = ("progress.csv", "monitor.csv", "traces.jsonl", "eval.csv")
 

@@ -14,6 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,9 +26,11 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
 from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.csv_files import number_in, read_rows
+from rollcast_runtime.files import read_json, write_json
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.processes import Child, to_parent
-from rollcast_runtime.runfolder import RunFolder, read_json, write_json
+from rollcast_runtime.runfolder import RunFolder
+from rollcast_runtime.system import redirect
 
 log = structlog.get_logger()
 
@@ -60,10 +63,10 @@ def tracked(settings: Settings, folder: RunFolder, log_format: str) -> Iterator[
 
 def _follow(folder: RunFolder, names: Sequence[str], log_format: str) -> None:
     configure_logging("track", log_format, "warning")
-    os.dup2(2, 1)  # standard output is for the run's summary
+    redirect(1, 2)  # standard output is for the run's summary
     feeds = [_Feed(folder, name) for name in dict.fromkeys(names)]
     pause = _POLL_SECONDS
-    while not to_parent().poll(pause):
+    while not wait([to_parent()], pause):
         failed = [feed for feed in feeds if not feed.attempt()]
         pause = min(2 * pause, _MOST_POLL_SECONDS) if failed else _POLL_SECONDS
     if trouble := _finish(feeds, folder):

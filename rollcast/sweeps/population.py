@@ -19,7 +19,7 @@ from rollcast_config.changes import changeable_keys, checked_value
 from rollcast_config.settings import check_settings, merge, nested
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
-from rollcast_runtime.runfolder import read_json, write_json
+from rollcast_runtime.files import read_json, write_json
 
 LEAST_FACTOR, MOST_FACTOR = 1.2, 2.5
 LEAST_UPDATES = 2

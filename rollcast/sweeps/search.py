@@ -1,6 +1,5 @@
 """An Optuna search, kept in a journal in the sweep's folder. The runs report to it themselves."""
 
-import fcntl
 import json
 import statistics
 import zlib
@@ -8,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from rollcast.results.comparison import EVALUATED
 from rollcast.steering.callbacks import Update
 from rollcast.sweeps.trials import Trial, Varied
 from rollcast_proto.errors import missing_extra
-from rollcast_runtime.runfolder import read_json, write_json
+from rollcast_runtime.files import read_json, write_json
 
 PRUNER = f"{__name__}:prune"
 TRIAL_FILE = "trial.json"
@@ -105,7 +106,7 @@ class _Study:
             raise missing_extra("--trials", "optuna") from None
         self.optuna = optuna
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        lock: Any = _Lock(folder / ".optuna.lock")
+        lock: Any = FileLock(folder / ".optuna.lock")  # Optuna's own outlive a process that is killed
         backend = JournalFileBackend(str(folder / "optuna.log"), lock)
         self._storage = optuna.storages.JournalStorage(backend)
         self.study = optuna.create_study(
@@ -121,18 +122,3 @@ class _Study:
         return self.optuna.Trial(
             self.study, self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
         )
-
-
-class _Lock:
-    """Optuna's own locks outlive a process that is killed."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def acquire(self) -> bool:
-        self._file = self._path.open("a")
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        return True
-
-    def release(self) -> None:
-        self._file.close()

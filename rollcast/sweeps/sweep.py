@@ -5,7 +5,6 @@ Everything is in the sweep's folder, so the same command goes on after a kill.
 
 import contextlib
 import json
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -32,9 +31,10 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.csv_files import cell, csv_lines
+from rollcast_runtime.files import read_json, replace_file, write_json
 from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.processes import Child, ForkServer, Work
-from rollcast_runtime.runfolder import RunFolder, read_json, replace_file, write_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.streams import write_line
 from rollcast_runtime.trust import remember, trusting
 
@@ -155,7 +155,7 @@ class _Sweep:
                 time.sleep(_POLL_SECONDS)
         finally:
             for job in self._running:
-                job.signal(signal.SIGTERM)
+                job.stop()
             for job in self._running:
                 job.close(_SAVING_SECONDS)
             rows = self._write_results()

@@ -10,7 +10,7 @@ import yaml
 
 from benchmarks import runs
 from benchmarks.runs import ROOT
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.programs import attempt, docker, output, require_engine, tool
 
 pytestmark = pytest.mark.timeout(3600)

@@ -13,7 +13,7 @@ import yaml
 from benchmarks import runs
 from benchmarks.hosts import why_no_hosts
 from benchmarks.runs import ROOT
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.programs import attempt, output
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]

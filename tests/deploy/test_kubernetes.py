@@ -11,8 +11,8 @@ import yaml
 
 from benchmarks import runs
 from benchmarks.runs import ROOT
+from rollcast_runtime.files import read_json
 from rollcast_runtime.keys import generate_key
-from rollcast_runtime.runfolder import read_json
 from tests.support.cluster import get
 from tests.support.control_plane import ControlPlane
 from tests.support.kubelet import Node

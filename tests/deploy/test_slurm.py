@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import runs
 from benchmarks.runs import ROOT
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.programs import attempt, output, tool
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]

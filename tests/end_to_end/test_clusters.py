@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchmarks import runs
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.tasks import TASKS, arguments
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]

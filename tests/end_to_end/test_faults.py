@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import runs
 from rollcast_proto.errors import RollcastError
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.cluster import alive, fork_server_of, get, metric, rollcast
 from tests.support.envs import env
 from tests.support.inprocess import LocalRun

@@ -12,7 +12,7 @@ import rollcast
 from benchmarks import runs
 from rollcast.check import check_env
 from rollcast_config.reading import read_settings
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.inprocess import LocalRun, settings_for
 from tests.support.stateful import decay, new_process, stateful
 from tests.support.tasks import SMALL

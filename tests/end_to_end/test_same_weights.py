@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import runs
 from benchmarks.chaos import ROLES, train_in_chaos
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.cluster import alive, fork_server_of
 from tests.support.tasks import TASKS, arguments
 

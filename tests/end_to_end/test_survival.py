@@ -20,7 +20,8 @@ from rollcast_proto import messages as m
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.seeding import Purpose, env_seed, stream
 from rollcast_runtime.csv_files import Evaluation, read_evaluations, write_evaluations
-from rollcast_runtime.runfolder import FORMAT, RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import FORMAT, RunFolder
 from tests.support.awkward import awkward
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env

@@ -244,13 +244,6 @@ def test_the_sb3_vec_env_gives_each_envs_info_as_it_is():
     assert results[0] == results[1]
 
 
-def test_windows_is_told_to_use_wsl2():
-    script = "import sys, ctypes; sys.platform = 'win32'; sys.modules.update(fcntl=None, resource=None)"
-    script += "; from rollcast.cli.main import main; main()"
-    done = subprocess.run([sys.executable, "-c", script, "train"], capture_output=True, text=True)
-    assert done.returncode == 2 and "WSL2" in done.stderr and done.stderr.count("\n") == 1
-
-
 def test_a_script_with_no_main_guard_is_told_so(tmp_path):
     (tmp_path / "script.py").write_text(
         "import gymnasium, rollcast\nmake = lambda: gymnasium.make('CartPole-v1')\n"

@@ -11,7 +11,8 @@ from benchmarks import runs
 from benchmarks.chaos import ROLES, train_in_chaos
 from rollcast.results.export import export_onnx
 from rollcast.results.verification import verify_run
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
 from tests.support.games import game
 from tests.support.inprocess import LocalRun

@@ -10,7 +10,7 @@ import rollcast
 from benchmarks import runs
 from rollcast_config.reading import read_settings
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.inprocess import LocalRun
 from tests.support.tasks import TASKS
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import runs
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.cluster import metric, rollcast
 from tests.support.envs import Base
 from tests.support.inprocess import LocalRun

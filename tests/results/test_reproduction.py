@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks import runs
 from rollcast.results.reproduction import reproduce
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
 from tests.support.tasks import SMALL

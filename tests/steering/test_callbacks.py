@@ -14,7 +14,8 @@ from benchmarks.chaos import ROLES, train_in_chaos
 from rollcast.results.verification import verify_run
 from rollcast_config.reading import read_settings
 from rollcast_learner.data.horizon import Horizon
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
 from tests.support.inprocess import LocalRun

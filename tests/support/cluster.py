@@ -10,11 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import runs
 from rollcast_runtime.address import reserved_port
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 
 
 def rollcast(*arguments, **options):
-    return subprocess.run(runs.command(*arguments), capture_output=True, text=True, timeout=200, **options)
+    return subprocess.run(
+        runs.command(*arguments), capture_output=True, encoding="utf-8", timeout=200, **options
+    )
 
 
 def get(address, path):
@@ -61,9 +63,9 @@ class Cluster(contextlib.ExitStack):
     def start(self, *arguments, **options):
         log = self.folder / f"{len(self.processes)}-{arguments[0]}.log"
         process = runs.start(*arguments, log=log, **options)
-        process.log = log.read_text
+        process.log = lambda: log.read_text("utf-8")
         self.processes.append(process)
-        self.callback(lambda: (process.kill(), process.wait(), print(log.name, log.read_text())))
+        self.callback(lambda: (process.kill(), process.wait(), print(log.name, process.log())))
         return process
 
     def service(self, *arguments, **options):

@@ -18,7 +18,8 @@ from rollcast_learner.data_source import source_for
 from rollcast_learner.loop import train
 from rollcast_learner.run import open_run, running
 from rollcast_policy.devices import choose_device
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.trust import remember
 
 

@@ -17,7 +17,7 @@ from rollcast_proto import messages as m
 from rollcast_proto.config import Config
 from rollcast_proto.errors import NoSuchAttribute, ProtocolError, RollcastError, UsageError
 from rollcast_runtime.address import Address
-from rollcast_runtime.crashes import BUILD_SECONDS, FlightRecord, collect_crashes, leave_pid_1
+from rollcast_runtime.crashes import BUILD_SECONDS, FlightRecord, collect_crashes
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.service import (
     Exit,
@@ -32,6 +32,7 @@ from rollcast_runtime.service import (
 )
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Received
 from rollcast_runtime.source_files import source_files
+from rollcast_runtime.system import leave_pid_1
 from rollcast_runtime.watchdog import INSPECTION
 
 log = structlog.get_logger()
@@ -51,7 +52,7 @@ def serve(
 ) -> int:
     """Run an env server until its run ends. A `factory` stands in for the env id of a `Host` message.
 
-    A `supervised` server has a process group to itself. With `own_inference` it hosts its own replica.
+    A `supervised` server leads a `system.Family`. With `own_inference` it hosts its own replica.
     """
 
     async def main(service: Service) -> int:

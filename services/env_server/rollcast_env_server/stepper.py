@@ -108,12 +108,12 @@ class Stepper:
                 next(work)
         except StopIteration:
             del self._preparing[number]
-            self._ask(group, time.monotonic())
+            self._ask(group, time.perf_counter())
         self._record.leave()
         self._metrics.replay_seconds.inc(time.perf_counter() - began)
 
     def _step(self) -> bool:
-        answered, deadline = self._answered, time.monotonic() + _SLICE_SECONDS
+        answered, deadline = self._answered, time.perf_counter() + _SLICE_SECONDS
         while True:
             if not answered:
                 self._record.enter_network(self._pass_timeout * max(1, len(self.asked)))
@@ -127,7 +127,7 @@ class Stepper:
 
     def _act(self, reply: Reply) -> float:
         """Step the group that `reply` is for, and give the time afterwards."""
-        group, asked, began = self.groups[reply.group], self.asked.pop(reply.group), time.monotonic()
+        group, asked, began = self.groups[reply.group], self.asked.pop(reply.group), time.perf_counter()
         if group.at_boundary:
             if self.draining:
                 return began
@@ -135,7 +135,7 @@ class Stepper:
         self._record.enter(reply.group, group.horizon, self._timeout, group.step)
         fragment = group.act(reply)
         self._record.leave()
-        ended = time.monotonic()
+        ended = time.perf_counter()
         self._busy_seconds += ended - began
         self.work += 1
         self._steps_taken += group.envs.count

@@ -48,7 +48,7 @@ class Replica:
         torch.set_num_threads(1)  # a simulator in this process may have changed it
         self._engine.load(weights)
         self._batcher.discard_before(min(self._engine.versions))
-        self._loaded_at = time.monotonic()
+        self._loaded_at = time.perf_counter()
         self._version.set(weights.version)
 
     def ask(self, request: Request) -> None:
@@ -56,7 +56,7 @@ class Replica:
 
     def queue(self, peer: bytes, request: Request) -> bool:
         """False if the request is stale."""
-        return self._batcher.add(Waiting(peer, request, time.monotonic()))
+        return self._batcher.add(Waiting(peer, request, time.perf_counter()))
 
     def cancel(self, group: int) -> None:
         self._batcher.cancel(group)
@@ -72,4 +72,4 @@ class Replica:
             self._steps.inc(rows)
             if answers[0][1].step % TIMED_EVERY == 1:
                 self._batch_size.observe(rows)
-                self._seconds.observe(time.monotonic() - max(answers[0][0].arrived, self._loaded_at))
+                self._seconds.observe(time.perf_counter() - max(answers[0][0].arrived, self._loaded_at))

@@ -11,7 +11,7 @@ from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import ProtocolError, RollcastError
 from rollcast_runtime.address import Address, host_towards
-from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord, leave_pid_1
+from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.service import (
     Exit,
@@ -26,6 +26,7 @@ from rollcast_runtime.service import (
 )
 from rollcast_runtime.sockets import Closed, Dealer, Received, Router
 from rollcast_runtime.source_files import source_files
+from rollcast_runtime.system import leave_pid_1
 
 log = structlog.get_logger()
 
@@ -61,7 +62,7 @@ def serve(
 
         return await stay_joined(service, learner, lifetime, stay)
 
-    with contextlib.closing(FlightRecord(owns_group=False)) as record:
+    with contextlib.closing(FlightRecord(leads_family=False)) as record:
         return run_service(options, main)
 
 

@@ -20,7 +20,8 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import without_secrets
 from rollcast_proto.spaces import Array
 from rollcast_runtime.csv_files import csv_lines
-from rollcast_runtime.runfolder import DIGESTS, FORK, RunFolder, read_json, replace_file
+from rollcast_runtime.files import patiently, read_json, replace_file
+from rollcast_runtime.runfolder import DIGESTS, FORK, RunFolder
 from rollcast_runtime.variables import changed
 
 _DIFFERS = {
@@ -84,7 +85,7 @@ class Digests:
         """Gives what differs from an earlier computation of the same plan, if anything does."""
         earlier = self.ahead.pop(update, None)
         if earlier is None and not self.ahead:
-            with self._path.open("ab") as file:
+            with patiently(self._path, lambda: self._path.open("ab")) as file:
                 file.write(csv_lines([[update, *digest]]))
             return None
         same_plan = earlier is not None and earlier.plan == digest.plan

@@ -31,7 +31,8 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import DiskError, NoSuchAttribute, RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import CrashReport, Fault
 from rollcast_runtime.faults import FaultRecord, Faults
-from rollcast_runtime.runfolder import RunFolder, read_json
+from rollcast_runtime.files import read_json
+from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.source_files import source_files
 
 log = structlog.get_logger()

@@ -11,6 +11,7 @@ import os
 import struct
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ from rollcast_runtime.csv_files import (
     cell,
     csv_lines,
 )
-from rollcast_runtime.runfolder import RunFolder, replace_file
+from rollcast_runtime.files import patiently, remove_file, replace_file
+from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
 
@@ -108,7 +110,7 @@ class ProgressFile:
         self._columns = list(dict.fromkeys([*self._columns, *map(cell, columns)]))
         padded = (row + [""] * (len(self._columns) - len(row)) for row in rows)
         replace_file(self._path, csv_lines([self._columns, *padded]))
-        self._file = self._path.open("ab")
+        self._file = patiently(self._path, lambda: self._path.open("ab"))
 
 
 def _short(value: Any) -> Any:
@@ -140,7 +142,7 @@ class RunLogs:
         }
         self._files = {}
         for name, header in headers.items():
-            self._files[name] = file = (folder / name).open("a+b")
+            self._files[name] = file = patiently(folder / name, partial((folder / name).open, "a+b"))
             file.seek(0)
             size = sizes.get(name, 0)
             if os.fstat(file.fileno()).st_size < size:
@@ -209,7 +211,7 @@ class SettingsFiles:
         if changes:
             write_changes(path, changes)
         else:
-            path.unlink(missing_ok=True)
+            remove_file(path)
         self._changes_written = len(changes)
         named = self._state.config.model_copy(update={"changes": str(path) if changes else None})
         replace_file(
@@ -222,6 +224,7 @@ class SettingsFiles:
         # With the first change, the config begins to name the log.
         if not self._changes_written or hold_secrets(new):
             return self.rewrite()
-        with (self._folder / LOG_NAME).open("ab") as file:
+        path = self._folder / LOG_NAME
+        with patiently(path, lambda: path.open("ab")) as file:
             file.write(change_lines(new))
         self._changes_written += len(new)

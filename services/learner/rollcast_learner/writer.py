@@ -29,7 +29,8 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.spaces import Array
 from rollcast_runtime.csv_files import REWARD_PER_STEP, TIME_COLUMNS, cut_back
-from rollcast_runtime.runfolder import RunFolder, replace_file, write_json
+from rollcast_runtime.files import remove_file, replace_file, write_json
+from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
 
@@ -61,6 +62,7 @@ class RunWriter(Writer):
         self._logged = state.version  # the latest version in the logs
         self._saved = -1  # and in a checkpoint
         self._drafted: int | None = None  # that of a checkpoint which waits for the next update's digest
+        self._policy_lags = False  # behind the checkpoint
         self._saving_since: float | None = None
         self._saved_at = time.monotonic()
 
@@ -180,6 +182,8 @@ class RunWriter(Writer):
         with contextlib.closing(self._open()), contextlib.suppress(*([OSError] if error else [])):
             self._settings_files.add_changes()
             self.checkpoint()
+            if self._policy_lags and self._state.whole:
+                self._save_policy(self._folder.last_policy)
         self.require_folder()
         run, provenance = self._run, self._run.provenance
         own = {name: importlib.metadata.version(name) for name in ("rollcast", "torch", "numpy", "pyzmq")}
@@ -263,7 +267,7 @@ class RunWriter(Writer):
             self._save_policy(self._folder.last_policy)
             cut_back(self._folder, self._run.steps, self._config.eval.best_by)
             self._logs = RunLogs(self._folder, self._run, self._state.columns)
-            (self._folder / "summary.json").unlink(missing_ok=True)
+            remove_file(self._folder / "summary.json")
         return self._logs
 
     def _draft(self) -> None:
@@ -278,7 +282,10 @@ class RunWriter(Writer):
         self._drafted = None  # a new draft replaces any that waits
         self._checkpoints.draft(run, arrays, state.buffer, state.frozen_names())
         self._drafted = run.version
-        self._save_policy(self._folder.last_policy)
+        self._policy_lags = True
+        with contextlib.suppress(PermissionError):  # its reader on Windows must not hold up the run
+            self._save_policy(self._folder.last_policy, urgent=False)
+            self._policy_lags = False
         self._saved_at = time.monotonic()
         self._saving_since = None
         log.debug("wrote a checkpoint", steps=run.steps, seconds=round(self._saved_at - began, 4))
@@ -295,7 +302,7 @@ class RunWriter(Writer):
         except UsageError:
             self._save_policy(self._folder.last_policy)
 
-    def _save_policy(self, path: Path) -> None:
+    def _save_policy(self, path: Path, urgent: bool = True) -> None:
         path.parent.mkdir(exist_ok=True)
         state = self._state
         saved = SavedPolicy(
@@ -306,7 +313,7 @@ class RunWriter(Writer):
             state.policy,
             handover=state.handover(),
         )
-        replace_file(path, saved.to_bytes())
+        replace_file(path, saved.to_bytes(), urgent=urgent)
 
 
 class Clock:
@@ -314,7 +321,7 @@ class Clock:
 
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._marks = deque([time.monotonic()], maxlen=10)
+        self._marks = deque([time.perf_counter()], maxlen=10)
 
     @property
     def steps_per_second(self) -> float:
@@ -326,7 +333,7 @@ class Clock:
 
     def update_done(self) -> float:
         """Gives the speed over the last few updates."""
-        state, marks, now = self._state, self._marks, time.monotonic()
+        state, marks, now = self._state, self._marks, time.perf_counter()
         state.seconds += now - marks[-1]
         if len(marks) > 2:
             state.timed_steps += state.config.horizon_steps

@@ -6,7 +6,6 @@ It has a thread and a channel of its own, so the heartbeat goes on while the lea
 import contextlib
 import json
 import queue
-import signal
 import threading
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -19,6 +18,7 @@ from torch import distributed
 from rollcast_learner.ranks.group import RankGroup
 from rollcast_proto.codec import Frame
 from rollcast_proto.errors import RollcastError
+from rollcast_runtime.system import block_signals
 
 Order = Sequence[Frame]
 """Its kind and its details, as JSON, and then any data."""
@@ -63,7 +63,7 @@ class Broadcaster:
         self._thread.join(2 * self.group.timeout)
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must wake the main thread
+        block_signals()
         try:
             while (status := self._round()) is None:
                 pass

@@ -27,8 +27,9 @@ from rollcast_proto.messages import Weights
 from rollcast_proto.spaces import Array
 from rollcast_runtime.address import Place
 from rollcast_runtime.health import Health, HttpServer
-from rollcast_runtime.service import ServiceOptions, stop_signals
+from rollcast_runtime.service import ServiceOptions
 from rollcast_runtime.source_files import source_files
+from rollcast_runtime.system import stop_signals
 from rollcast_runtime.usercode import also_look_in
 
 log = structlog.get_logger()

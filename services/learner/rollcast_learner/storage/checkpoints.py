@@ -6,11 +6,13 @@ checkpoints/replay/<first>-<end>-<hash>.safetensors   what checkpoints share: re
                                                       versions, and frozen weights
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
 import re
 import shutil
+import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +33,9 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.secrets import has_secrets
 from rollcast_proto.spaces import Array
-from rollcast_runtime.runfolder import FORMAT, RunFolder, read_json, replace_file, require_format, sync_folder
+from rollcast_runtime.files import MOMENT_SECONDS, PATIENCE_SECONDS, move, patiently, read_json, replace_file
+from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
+from rollcast_runtime.system import link_file, sync_folder
 from rollcast_runtime.trust import require_trust
 from rollcast_runtime.variables import Marks
 
@@ -43,6 +47,7 @@ ARITHMETIC = 3
 CHUNK_BYTES = 1 << 24
 """Writing a chunk takes a few times its size in memory, which the allocator then keeps."""
 _CHUNK_NAME = re.compile(r"\d{12}-\d{12}-[0-9a-f]{12}\.safetensors")
+_DISCARDED = ".discarded-"
 _FILES = {"state.json", "arrays.safetensors"}
 
 
@@ -234,8 +239,8 @@ class Checkpoints:
         """The draft was made at `steps`. The run's `state` may have moved on since."""
         path = self._folder / f"step-{steps:012d}"
         # It is there already if a change has been withdrawn, or a run that never trained has begun anew.
-        shutil.rmtree(path, ignore_errors=True)
-        (self._folder / ".draft").rename(path)
+        self._discard(path)
+        move(self._folder / ".draft", path)
         sync_folder(self._folder)
         self._prune(state.config.checkpoint.keep, {chunk.name for chunk in state.shared_files})
 
@@ -245,7 +250,7 @@ class Checkpoints:
         for chunk in checkpoint.state.shared_files:
             self._replay.mkdir(exist_ok=True)
             if link:
-                (self._replay / chunk.name).symlink_to(source._replay / chunk.name)
+                link_file(source._replay / chunk.name, self._replay / chunk.name)
             else:
                 replace_file(self._replay / chunk.name, source.fetch(chunk))
         self._draft(checkpoint.state, checkpoint.arrays, checkpoint.state.format)
@@ -253,7 +258,7 @@ class Checkpoints:
 
     def _draft(self, state: RunState, arrays: Mapping[str, Array], format: int) -> None:
         draft = self._folder / ".draft"
-        shutil.rmtree(draft, ignore_errors=True)
+        self._discard(draft)
         draft.mkdir()
         try:
             data = pack({name: array for name, array in arrays.items() if name not in state.frozen_names})
@@ -315,7 +320,7 @@ class Checkpoints:
                 "a checkpoint is damaged", checkpoint=path.name, cause=damaged[path], going_back_to=used.name
             )
             names = (path.with_name("damaged-" * times + path.name) for times in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))
+            move(path, next(name for name in names if not name.exists()))
 
     def _append_chunks(self, chunks: list[Chunk], buffer: ReplayBuffer) -> list[Chunk]:
         self._replay.mkdir(exist_ok=True)
@@ -329,10 +334,16 @@ class Checkpoints:
         return kept
 
     def _prune(self, keep: int, needed: set[str]) -> None:
-        """A checkpoint that the user has added files to is kept, and so are the chunks of their copies."""
+        """A checkpoint that the user has added files to is kept, and so are the chunks of their copies.
+
+        Whatever a reader holds on Windows is left for the next time.
+        """
         for path in self._run.checkpoints()[:-keep]:
             if {file.name for file in path.iterdir()} <= _FILES:
-                shutil.rmtree(path.rename(self._folder / ".draft"))  # so that a kill leaves no half of it
+                with contextlib.suppress(PermissionError):
+                    self._discard(path, MOMENT_SECONDS)
+        for path in self._folder.glob(f"{_DISCARDED}*"):
+            shutil.rmtree(path, ignore_errors=True)
         if not self._replay.exists():
             return
         ours = self._run.checkpoints()
@@ -346,7 +357,15 @@ class Checkpoints:
                     return  # a damaged checkpoint's needs are unknown until it has been pruned itself
         for file in self._replay.iterdir():
             if _CHUNK_NAME.fullmatch(file.name) and file.name not in needed:
-                file.unlink()
+                with contextlib.suppress(PermissionError):
+                    file.unlink()
+
+    def _discard(self, path: Path, patience: float = PATIENCE_SECONDS) -> None:
+        """It is renamed first, so that a kill leaves no half of it."""
+        if path.exists():
+            discarded = self._folder / f"{_DISCARDED}{uuid.uuid4().hex}"
+            patiently(path, lambda: path.rename(discarded), patience)
+            shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _without_damage(damage: DamagedChunks) -> Checkpoint:

@@ -21,9 +21,9 @@ from rollcast_learner.workers.reporting import Reporter
 from rollcast_proto import messages as m
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError
+from rollcast_runtime.files import write_json
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.machine import give_back
-from rollcast_runtime.runfolder import write_json
 from rollcast_runtime.service import Service
 from rollcast_runtime.sockets import PeerLost, Received, Router
 
