@@ -48,7 +48,7 @@ def run_learner(service: ServiceOptions, options: LearnerOptions, parent_has_cal
 def run_follower(service: ServiceOptions, place: Place, device: str) -> int:
     """A learner other than rank 0."""
     service.set_up("learner")
-    _show_device(f"learner {place.rank}", device)
+    _show_device("learner", device)
     from rollcast_learner.ranks.follower import follow
 
     return follow(service, place, device)
