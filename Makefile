@@ -5,13 +5,13 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-long test-deploy test-containers lint benchmark gpu-wheels gpu-check
+.PHONY: train test test-long test-deploy test-containers test-windows lint benchmark gpu-wheels gpu-check
 
 train: .venv/.core
 	$(BIN)/rollcast train $(ENV) $(ARGS)
 
 test: .venv/.all
-	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not deploy and not containers" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not deploy and not containers and not wine" $(ARGS)
 
 test-long: .venv/.all
 	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
@@ -22,10 +22,15 @@ test-deploy: .venv/.all
 test-containers: .venv/.all
 	$(BIN)/pytest -m containers $(ARGS)
 
+test-windows: .venv/.all
+	.ci/wine -m pytest -p no:cacheprovider tests/systems/test_laptop.py $(ARGS)
+	$(BIN)/pytest -m wine $(ARGS)
+
 lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 -p rollcast_runtime
 	$(BIN)/lint-imports
 
 benchmark: .venv/.all

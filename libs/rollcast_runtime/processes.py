@@ -326,11 +326,11 @@ def _start_afresh(role: str, variables: dict[str, str], output: Connection | Non
         del os.environ["PYTHONSAFEPATH"]
     os.environ.update(variables)
     os.dup2(sys.stdin.fileno(), 0)
+    use_utf8()
     if output is not None:
         with output, os.fdopen(system.descriptor_of(output), "wb") as pipe:
             system.redirect(1, pipe.fileno())
             system.redirect(2, pipe.fileno())
-    use_utf8()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()  # or every child of a fork server would draw the same numbers

@@ -133,7 +133,9 @@ def _copy(parent: RunFolder, out: RunFolder, start: Checkpoint) -> None:
     for name in [name for name in _LOGS if (parent / name).exists()]:
         shutil.copyfile(parent / name, out / name)
     if (parent / "tensorboard").is_dir():
-        shutil.copytree(parent / "tensorboard", out / "tensorboard", dirs_exist_ok=True)
+        shutil.copytree(
+            parent / "tensorboard", out / "tensorboard", copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
     out.last_policy.parent.mkdir(exist_ok=True)
     saved = [parent.policy_at(steps) for steps in parent.policy_steps() if steps <= start.state.steps]
     for path in [*saved, *([parent.best_policy] if parent.best_policy.exists() else [])]:

@@ -1,4 +1,4 @@
-"""What a user does on one machine, in ways that hold on every system. `make test-windows` runs it under Wine."""
+"""What a user does on one machine, on any system. `make test-windows` runs it under Wine."""
 
 import json
 import os
@@ -30,7 +30,7 @@ NO_UTF8 = (
 )
 
 ENV = """
-import ctypes, os, subprocess, sys, time
+import faulthandler, subprocess, sys, time
 from pathlib import Path
 import gymnasium
 
@@ -40,12 +40,12 @@ class Env(gymnasium.Wrapper):
         print("größe → 世界")
         self.mishap = mishap
         if helper and not hasattr(sys, "helper"):
-            sys.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)  # a simulator"])
+            sys.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)  # helper"])
 
     def step(self, action):
         if self.mishap and (order := Path(__file__).with_name("now")).exists():
             order.unlink()
-            time.sleep(600) if self.mishap == "hang" else ctypes.pythonapi.Py_IncRef(8)
+            time.sleep(600) if self.mishap == "hang" else faulthandler._sigsegv()
         observation, reward, terminated, truncated, _ = self.env.step(action)
         return observation, reward, terminated, truncated, {"état": "déjà 世界"}
 """
@@ -114,7 +114,8 @@ def test_a_run_ends_in_the_same_weights_through_kills_and_ctrl_c_and_leaves_noth
     started += descendants(first)
     press_ctrl_c(first)
     assert first.wait(100) == 130 and "Traceback" not in first.log()
-    assert cluster.summary["status"] == "stopped" and cluster.summary["updates"] == runs.updates(cluster.out)
+    assert cluster.summary["status"] == "interrupted"
+    assert cluster.summary["updates"] == runs.updates(cluster.out)
     wait_until_gone(started)
 
     assert cluster.train(*line, "--env-servers", 1).wait(200) == 0
@@ -129,10 +130,8 @@ def test_nothing_outlives_a_killed_launcher(cluster, env):
     cluster.wait_for_updates(1)
     assert "in use by another launcher" in command("train", env, "--out", cluster.out).stderr
     started = descendants(launcher)
-    assert any("a simulator" in " ".join(process.cmdline()) for process in started)
-    psutil.Process(
-        runs.services(cluster.out, "learner")[0]["pid"]
-    ).parent().kill() if WINDOWS else launcher.kill()
+    assert any("# helper" in " ".join(process.cmdline()) for process in started)
+    launcher.kill()
     wait_until_gone(started)
 
 
@@ -214,7 +213,8 @@ class Own(gymnasium.Wrapper):
         super().__init__(gymnasium.make("CartPole-v1"))
 
 seen = []
-run = rollcast.train(Own, steps=1024, out="run", env_servers=1, callbacks=lambda update: seen.append(update.number))
+note = lambda update: seen.append(update.number)
+run = rollcast.train(Own, steps=1024, out="run", env_servers=1, callbacks=note)
 assert seen and len(rollcast.evaluate(run, episodes=2).returns) == 2
 
 here = gymnasium.vector.SyncVectorEnv([Own] * 4)
@@ -243,15 +243,17 @@ def test_two_learners_and_a_replica_share_a_run_behind_a_key(tmp_path, local):
 def test_checkpoints_are_safe_while_their_files_are_open_elsewhere(tmp_path, local):
     settings = (*TASKS["sac"], "steps=2560", "checkpoint.every_seconds=0", "checkpoint.keep=1")
     run = LocalRun(tmp_path, *settings)
-    run.update(3)
+    for _ in range(3):
+        run.update()
     held = {path: path.open("rb") for path in tmp_path.rglob("*") if path.is_file()}
     before = {path: path.read_bytes() for path in held if "checkpoints" in path.parts}
-    run.update(13)
+    for _ in range(13):
+        run.update()
     assert all(held[path].read() == content for path, content in before.items())
-    shutil.copytree(tmp_path, crashed := tmp_path.with_name(f"{tmp_path.name}-crashed"))
+    crashed = shutil.copytree(tmp_path, f"{tmp_path}-crashed", copy_function=shutil.copyfile)
 
     threading.Timer(1.0, lambda: [file.close() for file in held.values()]).start()
     run.finish()
-    LocalRun(crashed, *settings).finish()
-    assert runs.outcome(tmp_path) == runs.outcome(crashed) == undisturbed(local, *settings)
+    (resumed := LocalRun(crashed, *settings)).finish()
+    assert runs.outcome(tmp_path) == runs.outcome(resumed.out) == undisturbed(local, *settings)
     assert rollcast.load(tmp_path).steps == 2560
