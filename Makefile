@@ -5,7 +5,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-long test-deploy test-containers test-windows lint benchmark gpu-wheels gpu-check
+.PHONY: train test test-long test-deploy test-containers test-windows test-spawn lint benchmark gpu-wheels gpu-check
 
 train: .venv/.core
 	$(BIN)/rollcast train $(ENV) $(ARGS)
@@ -23,8 +23,11 @@ test-containers: .venv/.all
 	$(BIN)/pytest -m containers $(ARGS)
 
 test-windows: .venv/.all
-	.ci/wine -m pytest -p no:cacheprovider tests/systems/test_laptop.py $(ARGS)
+	.ci/wine -m pytest -p no:cacheprovider @tests/systems/windows.txt $(ARGS)
 	$(BIN)/pytest -m wine $(ARGS)
+
+test-spawn: .venv/.all
+	.ci/like-macos $(MAKE) test
 
 lint: .venv/.all
 	$(BIN)/ruff check .

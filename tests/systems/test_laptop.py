@@ -10,9 +10,11 @@ import threading
 
 import psutil
 import pytest
+import torch
 
 import rollcast
 from benchmarks import runs
+from rollcast_policy.devices import choose_device
 from rollcast_runtime.files import read_json
 from tests.support.cluster import alive
 from tests.support.cluster import rollcast as command
@@ -257,3 +259,9 @@ def test_checkpoints_are_safe_while_their_files_are_open_elsewhere(tmp_path, loc
     (resumed := LocalRun(crashed, *settings)).finish()
     assert runs.outcome(tmp_path) == runs.outcome(resumed.out) == undisturbed(local, *settings)
     assert rollcast.load(tmp_path).steps == 2560
+
+
+def test_a_mac_trains_on_its_cpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert choose_device("auto").type == "cpu"
