@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollcast_proto.errors import UsageError
+from rollcast_runtime import system
 
 ANY_HOST = "0.0.0.0"
 LOOPBACK = "127.0.0.1"
@@ -98,6 +99,12 @@ class Place:
     local_size: int
     store: Address  # where they meet
     store_is_torchruns: bool = False  # otherwise rank 0 hosts it
+
+    def __post_init__(self) -> None:
+        if not system.HAS_COLLECTIVES:
+            raise UsageError(
+                "several learners need Linux or macOS. Start one, which computes every shard by itself."
+            )
 
     @classmethod
     def from_torchrun(cls) -> "Place | None":

@@ -234,11 +234,14 @@ def test_a_script_trains_and_steps_an_env_of_its_own(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_two_learners_and_a_replica_share_a_run_behind_a_key(tmp_path, local):
+def test_a_replica_serves_behind_a_key_and_so_does_a_second_learner_except_on_windows(tmp_path, local):
     more = ("steps=512", "learner.shards=2")
-    succeed("keygen", tmp_path / "run.key")
-    layout = ("--learners", 2, "--inference-servers", 1, "--env-servers", 1, "--key", tmp_path / "run.key")
-    succeed("train", *arguments("discrete", *more), *layout, "--out", tmp_path / "run")
+    succeed("keygen", key := tmp_path / "run.key")
+    layout = ("--inference-servers", 1, "--env-servers", 1, "--key", key, "--out", tmp_path / "run")
+    line = ("train", *arguments("discrete", *more), *layout)
+    if WINDOWS:
+        assert "several learners need Linux" in command(*line, "--learners", 2).stderr
+    succeed(*line, "--learners", 1 if WINDOWS else 2)
     assert runs.outcome(tmp_path / "run") == undisturbed(local, *TASKS["discrete"], *more)
 
 

@@ -12,6 +12,7 @@ else:
     from rollcast_runtime.system import posix as _own
 
 CAN_FORK = _own.CAN_FORK
+HAS_COLLECTIVES = _own.HAS_COLLECTIVES
 OPEN_FILES_BLOCK = _own.OPEN_FILES_BLOCK
 PYTHON = _own.PYTHON
 REUSES_ADDRESSES = _own.REUSES_ADDRESSES

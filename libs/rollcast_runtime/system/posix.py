@@ -18,6 +18,8 @@ assert sys.platform != "win32"
 
 CAN_FORK = sys.platform == "linux"
 """macOS can, but its own libraries may then crash in the child."""
+HAS_COLLECTIVES = True
+"""Whether several learners can exchange their gradients."""
 OPEN_FILES_BLOCK = False
 """Whether a file that is open somewhere cannot be replaced or removed."""
 PYTHON = sys.executable

@@ -19,6 +19,7 @@ from typing import Any
 assert sys.platform == "win32"
 
 CAN_FORK = False
+HAS_COLLECTIVES = False  # torch has no NCCL here, and its gloo fails under Wine
 OPEN_FILES_BLOCK = True
 PYTHON: str = vars(sys)["_base_executable"]  # a virtual environment's python.exe only starts this one
 REUSES_ADDRESSES = False  # here that option would let two listen on one port
