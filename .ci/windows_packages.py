@@ -23,7 +23,7 @@ def needs(requirement: Requirement) -> list[Requirement]:
     return [need for need in listed if not need.marker or any(map(need.marker.evaluate, systems))]
 
 
-waiting = [Requirement(text) for text in ("rollcast[onnx,optuna]", "hypothesis", "pytest-timeout")]
+waiting = [Requirement("rollcast[test]")]
 found = set()
 while waiting:
     if (requirement := waiting.pop()) not in found:

@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install -c constraints.txt -e ".[onnx,optuna]" hypothesis pytest-timeout
+      - run: pip install -c constraints.txt -e ".[test]"
       - run: python -m pytest "@tests/systems/windows.txt"
 
   macos:

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import os
 import random
-import resource
 import threading
 from pathlib import Path
 
@@ -331,6 +330,8 @@ class Hungry(rollcast.PPO):
     """It takes and frees large blocks, as a large network's step does, and logs the new pages."""
 
     def update(self, horizon):
+        import resource  # which Windows lacks
+
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         blocks = [bytearray(40 << 20) for _ in range(3)]
         del blocks

@@ -255,7 +255,7 @@ def test_checkpoints_are_safe_while_their_files_are_open_elsewhere(tmp_path, loc
     for _ in range(13):
         run.update()
     assert all(held[path].read() == content for path, content in before.items())
-    crashed = shutil.copytree(tmp_path, f"{tmp_path}-crashed", copy_function=shutil.copyfile)
+    crashed = shutil.copytree(tmp_path, f"{tmp_path}-crashed")
 
     threading.Timer(1.0, lambda: [file.close() for file in held.values()]).start()
     run.finish()
