@@ -11,6 +11,8 @@ if(RUNTIME_HEADERS AND RUNTIME_LIBRARY)
   add_executable(play play.cpp)
   target_include_directories(play PRIVATE ${RUNTIME_HEADERS})
   target_link_libraries(play PRIVATE ${RUNTIME_LIBRARY})
+  get_filename_component(RUNTIME_FOLDER ${RUNTIME_LIBRARY} DIRECTORY)
+  target_link_directories(play PRIVATE ${RUNTIME_FOLDER})  # conda-forge's has a newer C++ library beside it
 else()
   message(WARNING "To build play too, give the folder of ONNX Runtime with -DCMAKE_PREFIX_PATH=FOLDER.")
 endif()
