@@ -18,7 +18,7 @@ ROLLCAST = {
     "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",
     "rollcast_config", "rollcast_policy", "rollcast_proto", "rollcast_runtime",
 }  # fmt: skip
-_STANDARD = tuple(map(normcase, [sysconfig.get_path("stdlib"), Path(sys.base_prefix, "DLLs"), "<frozen"]))
+_STANDARD = (normcase(sysconfig.get_path("stdlib")), normcase(Path(sys.base_prefix, "DLLs")), "<frozen")
 _INSTALLED = {"site-packages", "dist-packages"}
 
 

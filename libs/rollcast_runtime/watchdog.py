@@ -52,7 +52,12 @@ def main(server: int, leads_family: bool) -> None:
 def _watch(record: BinaryIO, server: int) -> None:
     """Ticks are counted, not clock time, so that a pause of the server or of the machine is no hang."""
     ended = threading.Event()
-    threading.Thread(target=lambda: os.read(0, 1) or ended.set(), daemon=True).start()
+
+    def wait_for_end() -> None:
+        os.read(0, 1)
+        ended.set()
+
+    threading.Thread(target=wait_for_end, daemon=True).start()
     last: tuple[int, ...] = ()
     still_ms, aborted = 0, False
     while not ended.wait(_TICK_MS / 1000) and not system.is_orphan(server):

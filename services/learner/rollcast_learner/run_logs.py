@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import structlog
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -121,6 +121,10 @@ def _score(value: float) -> float:
     return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
 
 
+def _open_to_add(path: Path) -> BinaryIO:
+    return path.open("a+b")
+
+
 class RunLogs:
     def __init__(self, folder: RunFolder, state: RunState, columns: Sequence[str]) -> None:
         """`state` is that of the checkpoint that the run goes on from, and `columns` are the algorithm's."""
@@ -142,7 +146,7 @@ class RunLogs:
         }
         self._files = {}
         for name, header in headers.items():
-            self._files[name] = file = patiently(folder / name, partial((folder / name).open, "a+b"))
+            self._files[name] = file = patiently(folder / name, partial(_open_to_add, folder / name))
             file.seek(0)
             size = sizes.get(name, 0)
             if os.fstat(file.fileno()).st_size < size:
