@@ -58,6 +58,7 @@ def test_a_finished_run_is_left_as_it_is(cartpole):
     assert rollcast.train("CartPole-v1", steps=40_000, out=cartpole.path).summary == cartpole.summary
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["clip.mp4", pytest.param("clip.GIF", marks=pytest.mark.long)])
 def test_video_without_a_display(cartpole, tmp_path, name):
     blind = {key: value for key, value in os.environ.items() if key != "DISPLAY"}
@@ -92,10 +93,10 @@ def test_plot(cartpole, local, tmp_path):
 @pytest.mark.parametrize(
     "task",
     [
-        TASKS["image"],
+        pytest.param(TASKS["image"], marks=pytest.mark.long),
         TASKS["standard_image"],
-        TASKS["recurrent"],
-        TASKS["dqn"],
+        pytest.param(TASKS["recurrent"], marks=pytest.mark.long),
+        pytest.param(TASKS["dqn"], marks=pytest.mark.long),
         TASKS["sac"],
         (
             env("Cue"),
@@ -146,6 +147,7 @@ def test_onnx_acts_as_the_agent_does(local, tmp_path, task):
         observation, _, _, _, info = game.step(action)
 
 
+@pytest.mark.long
 def test_onnx_plays_to_the_same_return_with_neither_rollcast_nor_torch(cartpole, tmp_path):
     assert "input observation" in command("export", cartpole.path, "--onnx", tmp_path / "policy.onnx").stdout
     example = runs.ROOT / "examples/play_onnx.py"
@@ -180,13 +182,21 @@ def busy():
     [
         ("train CartPol-v1 --env-servers 2", "Did you mean"),
         ("train CartPole-v1 --set ppo.epocs=3", "Did you mean ppo.epochs"),
-        ("train CartPole-v1 --set ppo.minibatch=4096", "a horizon has only 1024 steps"),
-        ("train CartPole-v1 --set env.count=1e9 --set env.group_size=1e9", "of memory"),
+        pytest.param(
+            "train CartPole-v1 --set ppo.minibatch=4096",
+            "a horizon has only 1024 steps",
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "train CartPole-v1 --set env.count=1e9 --set env.group_size=1e9",
+            "of memory",
+            marks=pytest.mark.long,
+        ),
         ("train CartPole-v1 --device cuda", "needs a GPU"),
         ("train CartPole-v1 --device gpu", "cuda:N"),
-        ("train CartPole-v1 --learners 2", "--set learner.shards=2"),
+        pytest.param("train CartPole-v1 --learners 2", "--set learner.shards=2", marks=pytest.mark.long),
         ("train PongNoFrameskip-v4", "pip install 'rollcast[atari]'"),
-        ("train Hopper-v5", "pip install 'rollcast[mujoco]'"),
+        pytest.param("train Hopper-v5", "pip install 'rollcast[mujoco]'", marks=pytest.mark.long),
         ("train", "no env is named"),
         ("learner CartPole-v1 --bind BUSY", "--bind"),
         ("env-server --http BUSY", "--http"),

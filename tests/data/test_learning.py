@@ -50,6 +50,7 @@ def test_iql_finds_the_best_actions_in_random_play(local, files, action):
     assert [program.compiled for program in prepared.step._recordings._programs.values()] == [True]
 
 
+@pytest.mark.long
 def test_a_clone_with_memory_recalls(local, files):
     run = local(
         env("Recall"),
@@ -127,6 +128,7 @@ def test_a_run_is_held_to_its_data_wherever_that_lies(tmp_path):
     assert LocalRun(*task, f"data={tmp_path}/b.npz").finish()["exact"]
 
 
+@pytest.mark.long
 def test_offline_training_has_no_env_server_and_survives_a_kill(local, cluster, files):
     settings = (
         "algo=iql",

@@ -64,6 +64,7 @@ def test_check_reports_state_that_is_shared_or_outlives_a_seed(name, words):
     assert words in str(check_env(settings_for(awkward(name))))
 
 
+@pytest.mark.long
 def test_an_env_that_differs_between_processes_is_not_exact(tmp_path):
     summary = runs.train(tmp_path, awkward("PerProcess"), *runs.sets(*SMALL, "steps=128"), "--env-servers", 2)
     assert "from one process to another" in summary["inexact_reasons"][0]

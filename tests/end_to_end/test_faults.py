@@ -82,7 +82,8 @@ def test_a_fault_reaches_the_summary_through_the_sockets(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "evidence"), [("raise", "ZeroDivisionError"), ("crash", "Segmentation fault")]
+    ("fault", "evidence"),
+    [("raise", "ZeroDivisionError"), pytest.param("crash", "Segmentation fault", marks=pytest.mark.long)],
 )
 def test_an_env_that_always_fails_ends_the_run(tmp_path, fault, evidence):
     done = rollcast("train", *flags(*faulty(fault, None, "env.kwargs.at=3")), "--out", tmp_path)
@@ -130,7 +131,7 @@ def small_disk(tmp_path):
     ).returncode:
         pytest.skip("mounting a small file system needs root")
     yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+    subprocess.run(["umount", "--lazy", "--no-mtab", "--no-canonicalize", disk], check=True)
 
 
 def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(local, small_disk):

@@ -57,6 +57,7 @@ def test_any_number_of_ranks_gives_the_same_weights_and_logs(local, tmp_path, na
     assert runs.outcome(tmp_path) == runs.outcome(alone.out) and learning(tmp_path) == learning(alone.out)
 
 
+@pytest.mark.long
 def test_a_run_resumes_on_another_number_with_its_buffer(local, tmp_path):
     whole = local(*CASES["sac"])
     whole.finish()
@@ -86,6 +87,7 @@ def learners_after(cluster, before):
     return pids
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "faults",
     [

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from benchmarks import runs
@@ -86,7 +87,10 @@ def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
         return cluster.holdings() == [2, 2] and all(alive(int(pid)) for pid in (status["pid"], *names))
 
     def bare_server():
-        return fork_server_of(bare.pid).children()[0].pid
+        status = runs.wait_for(lambda: read_json(cluster.out / "status.json"), "the status")
+        servers = {int(server["name"].rpartition(":")[2]) for server in status["env_servers"]}
+        [pid] = servers & {child.pid for child in psutil.Process(bare.pid).children(recursive=True)}
+        return pid
 
     victims = [
         lambda: runs.services(cluster.out, "env-server")[0]["pid"],

@@ -51,6 +51,7 @@ def test_an_evaluations_bad_episode_is_dropped_and_counted(tmp_path, how):
     assert json.loads(command("eval", tmp_path, "--json").stdout)["dropped"] == 1
 
 
+@pytest.mark.long
 def test_a_run_outlives_an_evaluator_that_cannot_start(tmp_path):
     with RunFolder(tmp_path).lock("evaluator"):
         done = command(
@@ -59,6 +60,7 @@ def test_a_run_outlives_an_evaluator_that_cannot_start(tmp_path):
     assert done.returncode == 0 and "evaluation has stopped" in done.stderr
 
 
+@pytest.mark.long
 def test_an_env_that_exits_with_0_has_crashed(tmp_path):
     flags = unlucky("quit", env_seed(0, 8, 3, 0), "steps=512", "env.kwargs.at=20")
     summary = runs.train(tmp_path, *flags, "--env-servers", 1)
@@ -120,6 +122,7 @@ def test_a_hung_server_ends_although_it_is_pid_1(cluster, tmp_path):
     assert done.returncode == 128 + signal.SIGABRT
 
 
+@pytest.mark.long
 def test_a_run_goes_on_when_its_reader_leaves(tmp_path):
     flags = arguments("discrete", "steps=4096")
     launcher = subprocess.Popen(
@@ -145,6 +148,8 @@ def test_ctrl_z_pauses_all_and_a_hangup_saves(cluster):
 
 @pytest.mark.parametrize("moment", ["imports", "children"])
 def test_ctrl_c_during_start_up_is_quiet(cluster, moment):
+    if moment == "imports" and not hasattr(psutil.Process, "memory_maps"):
+        pytest.skip("this system does not show what a process has loaded")
     launcher = cluster.train(*ENDLESS, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     process = psutil.Process(launcher.pid)
     loading = lambda: any("pydantic" in mapping.path for mapping in process.memory_maps())  # noqa: E731
@@ -216,6 +221,7 @@ def test_rerunning_a_finished_run_writes_nothing(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
+@pytest.mark.long
 def test_a_run_whose_folder_is_moved_stops_with_its_checkpoint_whole(cluster, tmp_path):
     launcher = cluster.train(*arguments("sac", "steps=1e9", "checkpoint.every_seconds=0"))
     cluster.wait_for_updates(4)

@@ -38,7 +38,11 @@ def test_every_kind_of_space_learns_on_the_default_preset(local, observation, ac
 
 @pytest.mark.parametrize(
     ("memory", "low", "high"),
-    [("lstm", 1, 1), pytest.param("gru", 1, 1, marks=pytest.mark.long), ("none", 0, 0.7)],
+    [
+        ("lstm", 1, 1),
+        pytest.param("gru", 1, 1, marks=pytest.mark.long),
+        pytest.param("none", 0, 0.7, marks=pytest.mark.long),
+    ],
 )
 def test_memory_and_masks_at_once(local, memory, low, high):
     run = local(env("Recall"), "steps=12k", f"policy.recurrent={memory}")

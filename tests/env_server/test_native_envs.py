@@ -85,10 +85,21 @@ def test_no_reset_tick_is_trained_on_and_stacks_start_afresh(local, frequent_see
     [
         *(clock(mode, "env.kwargs.revealing=true") for mode in MODES),
         ("CartPole-v1", "policy.recurrent=gru"),
-        (vector_env("pool"),),
+        pytest.param((vector_env("pool"),), marks=pytest.mark.long),
         (vector_env("TorchCue"),),
-        (vector_env("synchronous"), "env.kwargs.name=Taxi-v4", "env.kwargs.mode=SameStep"),
-        (vector_env("synchronous"), "env.kwargs.name=Pendulum-v1", "algo=sac", "sac.updates_per_step=0.01"),
+        pytest.param(
+            (vector_env("synchronous"), "env.kwargs.name=Taxi-v4", "env.kwargs.mode=SameStep"),
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            (
+                vector_env("synchronous"),
+                "env.kwargs.name=Pendulum-v1",
+                "algo=sac",
+                "sac.updates_per_step=0.01",
+            ),
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_a_resume_replays_to_the_same_weights(local, tmp_path, frequent_seeding, task):
@@ -130,6 +141,7 @@ def test_ale_pong_trains_over_the_sockets(tmp_path):
     assert "over 1 episodes of 20 steps" in command("eval", tmp_path, "--episodes", 1).stdout
 
 
+@pytest.mark.long
 def test_envpool_learns_and_its_groups_and_seeds_differ(local):
     run = local(vector_env("pool"), VECTOR, "steps=20k", "env.group_size=8")
     assert run.spec.family == "classic"
@@ -203,7 +215,7 @@ def test_mistakes_are_named(task, words):
         check_env(settings_for(task[0], VECTOR, *task[1:]))
 
 
-@pytest.mark.parametrize("mistake", ["ignores_num_envs", "one_row"])
+@pytest.mark.parametrize("mistake", [pytest.param("ignores_num_envs", marks=pytest.mark.long), "one_row"])
 def test_a_mistake_is_one_message(tmp_path, mistake):
     done = command(
         "train",

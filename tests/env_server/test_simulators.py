@@ -52,6 +52,7 @@ JAX = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", [name if name == "gymnax" else pytest.param(name, marks=pytest.mark.long) for name in JAX]
 )
@@ -84,6 +85,7 @@ assert len(set(map(bytes, starts))) == len(starts) and abs(starts).max() <= 0.05
     subprocess.run([sys.executable, "-c", script], check=True, cwd=runs.ROOT)  # JAX's threads would bar forks
 
 
+@pytest.mark.long
 def test_a_simulator_that_allows_one_instance_is_told_of_exclusive_and_then_trains(tmp_path):
     line = [simulator("OnlyOne"), *runs.sets("env.vector=true", "env.count=6", "steps=768")]
     assert "env.exclusive=true" in command("train", *line, "--out", tmp_path / "refused").stderr

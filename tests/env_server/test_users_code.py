@@ -159,7 +159,10 @@ def test_an_env_can_spawn_its_own_functions(tmp_path):
     assert runs.train(tmp_path, awkward("Spawns"), *runs.sets("env.count=1", "steps=64"))["exact"]
 
 
-@pytest.mark.parametrize(("name", "words"), [("HoldsPort", "env.count=1"), ("Objectives", "RewardWrapper")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("HoldsPort", "env.count=1"), pytest.param("Objectives", "RewardWrapper", marks=pytest.mark.long)],
+)
 def test_check_and_train_refuse_in_the_same_words(tmp_path, name, words):
     with reserved_port() as address:
         flags = [awkward(name), *runs.sets(f"env.kwargs.port={address.port}") * (name == "HoldsPort")]
@@ -175,7 +178,10 @@ def test_a_file_may_have_the_name_of_the_library_that_it_imports(tmp_path):
     assert command("check", f"{file}:make").returncode == 0
 
 
-@pytest.mark.parametrize(("how", "words"), [("raise", "bad luck"), ("quit", "ended its process")])
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [pytest.param("raise", "bad luck", marks=pytest.mark.long), ("quit", "ended its process")],
+)
 def test_check_warns_of_what_a_run_survives(how, words):
     kwargs = (f"env.kwargs.how={how}", f"env.kwargs.seeds=[{PROBE_SEED}]", "env.kwargs.at=200")
     done = command("check", awkward("Unlucky"), *runs.sets(*kwargs))
@@ -244,6 +250,7 @@ def test_the_sb3_vec_env_gives_each_envs_info_as_it_is():
     assert results[0] == results[1]
 
 
+@pytest.mark.long
 def test_a_script_with_no_main_guard_is_told_so(tmp_path):
     (tmp_path / "script.py").write_text(
         "import gymnasium, rollcast\nmake = lambda: gymnasium.make('CartPole-v1')\n"

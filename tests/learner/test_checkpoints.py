@@ -30,13 +30,13 @@ ATARI = (
     [
         TASKS["continuous"],
         TASKS["image"],
-        TASKS["standard_image"],
+        pytest.param(TASKS["standard_image"], marks=pytest.mark.long),
         TASKS["recurrent"],
         TASKS["sac"],
         TASKS["dqn"],
         TASKS["crossq"],
         TASKS["goals"],
-        TASKS["recurrent_sac"],
+        pytest.param(TASKS["recurrent_sac"], marks=pytest.mark.long),
         pytest.param(ATARI, marks=pytest.mark.long),
     ],
 )

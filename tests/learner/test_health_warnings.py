@@ -79,11 +79,11 @@ def here(name):
     ("name", "kinds"),
     [
         ("Barren", {"no_reward"}),
-        ("Toll", {"no_reward"}),
+        pytest.param("Toll", {"no_reward"}, marks=pytest.mark.long),
         ("Push", {"actions_at_bound"}),
         ("OneGoodAction", set()),
-        ("Lottery", {"critic_explains_nothing", "no_better_than_random"}),
-        ("Swing", set()),
+        pytest.param("Lottery", {"critic_explains_nothing", "no_better_than_random"}, marks=pytest.mark.long),
+        pytest.param("Swing", set(), marks=pytest.mark.long),
         ("Timed", {"no_better_than_random"}),
     ],
 )

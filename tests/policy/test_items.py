@@ -34,6 +34,7 @@ def test_ppo_learns(local, name):
     assert run.score(30) > 3.6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", mostly_long(["Largest", "Order"], "Order"))
 def test_dqn_learns(local, name):
     own = "dqn.gamma=0", "dqn.batch=32", "dqn.lr=3e-3", "dqn.updates_per_step=0.2", "dqn.warmup_steps=200"
@@ -117,6 +118,7 @@ def test_too_many_items_end_the_run_and_name_the_key(local):
         run.finish()
 
 
+@pytest.mark.long
 def test_a_pointer_plays_more_items_than_it_was_trained_on(local):
     run = local(*task("Largest"), *QUICK, "steps=1")
     run.finish()

@@ -29,14 +29,18 @@ def fewer_episodes(monkeypatch):
     ("name", "kind", "evidence"),
     [
         ("IgnoresActions", "actions_do_not_matter", "the very same observations and rewards"),
-        ("SpareLever", "unused_actions", "Changing action[1] at"),
+        pytest.param("SpareLever", "unused_actions", "Changing action[1] at", marks=pytest.mark.long),
         ("StaleObservation", "observations_do_not_change", "never differed"),
-        ("StaleReward", "reward_ignores_actions", "the very same rewards"),
+        pytest.param(
+            "StaleReward", "reward_ignores_actions", "the very same rewards", marks=pytest.mark.long
+        ),
         ("NeverPays", "no_reward", "paid 0"),
         ("CheapFailure", "failing_early_pays", "failing paid -"),
-        ("UntoldFailure", "failing_early_pays", "a constant action"),
+        pytest.param("UntoldFailure", "failing_early_pays", "a constant action", marks=pytest.mark.long),
         pytest.param("Brittle", "env_fails", "the motor burnt out", marks=pytest.mark.long),
-        ("PaysToPush", "constant_does_as_well", "always the highest action"),
+        pytest.param(
+            "PaysToPush", "constant_does_as_well", "always the highest action", marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_mistake_is_named_even_before_training_and_no_other_is(tmp_path, name, kind, evidence):
@@ -60,6 +64,7 @@ def test_a_policy_that_is_paid_to_put_off_success(tmp_path):
     assert "ran out of time" in rollcast.diagnose(tmp_path).findings["success_does_not_pay"]
 
 
+@pytest.mark.long
 def test_a_run_that_learns_nothing_says_so_and_the_command_says_why(tmp_path):
     assert (
         "rollcast diagnose" in trained(tmp_path, "IgnoresActions", "12k")["health"]["no_better_than_random"]

@@ -35,6 +35,7 @@ def test_each_evaluation_leaves_a_video_and_the_terminal_tells_how_it_goes(tmp_p
     assert re.search(told, done.stderr) and re.search(told, command("status", tmp_path).stdout)
 
 
+@pytest.mark.long
 def test_an_env_that_cannot_draw_is_still_evaluated_ten_times(tmp_path, capfd):
     config = {"eval": {"video": True, "episodes": 1}, "env": {"count": 2}, "rollout": {"horizon": 8}}
     rollcast.train(env("Cue"), steps=160, config=config, out=tmp_path, debug=True, progress=False)

@@ -1,11 +1,14 @@
 """Real `rollcast` processes for a test, all of which are gone when it ends."""
 
 import contextlib
+import os
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import runs
@@ -45,6 +48,8 @@ def alive(pid):
 
 
 def fork_server_of(pid):
+    if sys.platform != "linux" or os.environ.get("ROLLCAST_START_METHOD") == "spawn":
+        pytest.skip("there is no fork server")
     [server] = [p for p in psutil.Process(pid).children() if "fork server" in " ".join(p.cmdline())]
     return server
 
