@@ -1,5 +1,6 @@
 """Envs that misbehave, disks that fill, and folders that are damaged or taken."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -131,7 +132,7 @@ def small_disk(tmp_path):
     ).returncode:
         pytest.skip("mounting a small file system needs root")
     yield disk
-    subprocess.run(["umount", "--lazy", "--no-mtab", "--no-canonicalize", disk], check=True)
+    assert ctypes.CDLL(None).umount2(bytes(disk), 2) == 0  # lazily. The program `umount` would need /proc
 
 
 def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(local, small_disk):
