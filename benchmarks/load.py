@@ -26,7 +26,7 @@ from rollcast_runtime.machine import tune_process
 from rollcast_runtime.service import new_event_loop
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Network, Received, Security
 
-ENVS, HORIZON, UPDATES, WIDTH, ACTIONS = 8, 32, 3, 105, 8
+ENVS, HORIZON, UPDATES, WIDTH, ACTIONS = 8, 32, 10, 105, 8
 SPEC = EnvSpec(
     family="other",
     observation=[Part(kind="vector", shape=(WIDTH,), dtype="float32")],

@@ -26,7 +26,7 @@ def test_rsl_rl_trains_the_robot(tmp_path):
 def test_the_load_generator_speaks_the_protocol():
     command = speed.module(sys.executable, "load", 4)
     done = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True, check=True)
-    assert "3,072 steps trained on, none lost" in done.stdout
+    assert "10,240 steps trained on, none lost" in done.stdout
 
 
 def test_a_spare_takes_over_and_checkpoints_are_timed(tmp_path, capsys, monkeypatch):
