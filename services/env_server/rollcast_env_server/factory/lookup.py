@@ -73,7 +73,7 @@ def takes(factory: Callable[..., Any] | None, name: str) -> bool:
 def find_env(reference: str) -> tuple[Callable[..., Any] | None, str]:
     """The factory that `reference` names, or else its id in Gymnasium's registry."""
     source, _, name = reference.rpartition(":")
-    if source == SCRIPT or (source and name.endswith(".py")):  # which `load_object` refuses
+    if source == SCRIPT or name.endswith(".py"):  # which `load_object` refuses
         return load_object(reference, "the env"), name
     if source:
         if source.startswith(("pettingzoo.", "mpe2.")) and not importlib.util.find_spec(
