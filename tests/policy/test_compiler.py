@@ -43,6 +43,7 @@ FUNCTIONS = {
     "products": lambda x: functional.linear(x, x.T @ x, x[0].detach()) @ x.T,
     "softmax": lambda x: x.log_softmax(0).gather(1, x.argmax(1, keepdim=True)),
     "pieces": lambda x: torch.cat([x[:, 1:3], *x.chunk(2, 1)[::-1], functional.pad(x, (1, 2))], 1),
+    "rows and columns": lambda x: x[:, -1] * x[2, 1] + x.view(2, 3, 4)[1, :, 0].sum() + x.T[0],
     "indices": lambda x: x.index_select(1, torch.tensor([3, 0, 3])).T.unsqueeze(1).expand(-1, 2, -1),
     "smooth": lambda x: (
         functional.elu(x) + functional.silu(x) * functional.gelu(x) + functional.leaky_relu(x)

@@ -343,6 +343,15 @@ def _select(emit: Emitter, x: Tensor, dim: int, index: int) -> str:
     return emit("Gather", x, emit.graph.integers(index), axis=dim)
 
 
+@translates("select_backward")
+def _select_backward(emit: Emitter, gradient: Tensor, sizes: Sequence[int], dim: int, index: int) -> str:
+    dim, index = dim % len(sizes), index % sizes[dim]
+    kept = emit.reshaped(gradient, [*sizes[:dim], 1, *sizes[dim + 1 :]])
+    before = [index * (axis == dim) for axis in range(len(sizes))]
+    after = [(size - index - 1) * (axis == dim) for axis, size in enumerate(sizes)]
+    return emit("Pad", kept, emit.graph.integers([*before, *after]), 0)
+
+
 @translates("cat")
 def _cat(emit: Emitter, tensors: Sequence[Tensor], dim: int = 0) -> str:
     return emit("Concat", *tensors, axis=dim)
