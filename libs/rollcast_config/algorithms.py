@@ -77,6 +77,12 @@ class OffPolicySettings(AlgorithmSettings):
     buffer: int = Field(1_000_000, ge=1, description="Transitions kept.")
     warmup_steps: int = Field(1000, ge=0, description="Steps of uniform actions before training starts.")
     updates_per_step: float = Field(1.0, gt=0, le=10_000, description="Gradient steps per env step.")
+    recency: float = Field(
+        0.0,
+        ge=0,
+        le=100,
+        description="Without `priority`, draw the newest row e to this power times as often as the oldest.",
+    )
     priority: float = Field(
         0.0,
         ge=0,

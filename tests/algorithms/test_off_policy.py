@@ -60,9 +60,49 @@ def test_crossqs_critic_is_torchs_batch_norm(local):
     x = hidden = torch.randn(64, 4)
     for layer in twin.layers:
         hidden = torch.nn.functional.batch_norm(layer(hidden), None, None, training=True).relu()
-    values, moments = twin.measure(x)
+    shares = torch.cat([torch.full((1, 64), 1 / 64), torch.zeros(1, 8)], 1)
+    measured, moments = twin.measure(torch.cat([x, 1000 * torch.randn(8, 4)]), shares)
     twin.moments.copy_(moments.detach())
-    torch.testing.assert_close([values, twin(x)], [twin.head(hidden)] * 2, atol=1e-4, rtol=0)
+    torch.testing.assert_close([measured[:64], twin(x)], [hidden, twin.output(hidden)], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("pessimism", "bonus"), [(1.0, True), (0.0, False), (0.5, False)])
+def test_a_target_blends_the_twins_and_weights_follow_the_values(local, pessimism, bonus):
+    own = f"sac.pessimism={pessimism}", f"sac.entropy_bonus={str(bonus).lower()}", "sac.relative_values=true"
+    run = local(*TASKS["sac"], *own)
+    run.finish(3)
+    algorithm, policy = run.algorithm, run.policy
+    batch = algorithm.buffer.sample(np.random.default_rng(0), 16, gamma=0.9)
+    for name in ("observations", "next_observations", "actions", "rewards", "discounts", "weights"):
+        setattr(batch, name, algorithm.tensors(getattr(batch, name)))
+    batch.next_noise = torch.randn(batch.actions.shape)
+    algorithm.hand_back = lambda name, value: None
+    algorithm.evaluate(batch)
+
+    reached = policy.inputs(batch.next_observations)
+    actions, log_probs = policy.draw(*policy.gaussian(reached), batch.next_noise)
+    twins = torch.stack(algorithm.targets(reached, actions))
+    later = (
+        pessimism * twins.amin(0) + (1 - pessimism) * twins.mean(0) - bonus * algorithm.alpha() * log_probs
+    )
+    torch.testing.assert_close(batch.targets, batch.rewards / policy.reward_unit + batch.discounts * later)
+    relevance = policy.inputs.relevance(policy.inputs(batch.observations))
+    torch.testing.assert_close(batch.weights, relevance**2 / (1 + 4 * batch.values**2))
+    assert not batch.weights.requires_grad
+
+
+@pytest.mark.parametrize(("alpha", "relative"), [("auto", True), (0.2, False)])
+def test_a_fixed_temperature_keeps_its_units(local, alpha, relative):
+    run = local("benchmarks.everyday:make", "env.kwargs.name=Pipe", "algo=sac", f"sac.alpha={alpha}")
+    assert run.algorithm.config.sac.relative_values == relative
+
+
+def test_crossqs_critics_learn_to_predict_a_steps_effects(local):
+    run = local("Pendulum-v1", *SMALL, *like_sac("crossq"), "crossq.updates_per_step=1", "steps=1000")
+    run.finish()
+    logged = [row["prediction_loss"] for row in runs.rows(run.out / "progress.csv")]
+    first, *_, last = map(float, filter(None, logged))
+    assert last < first / 3
 
 
 @pytest.mark.parametrize("compiled", ["true", "false"])

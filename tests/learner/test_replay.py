@@ -100,6 +100,15 @@ def test_the_tree_finds_what_a_running_sum_does(size):
     assert leaves[tree.find(np.ones(1))] > 0
 
 
+def test_recency_makes_a_rows_chance_fall_with_its_age(local):
+    _, buffer, _ = filled(local, (env("Trace"), "rollout.horizon=5"), capacity=50, horizons=5)
+    buffer.sampler = PrioritySampler()
+    buffer.sampler.recency = 2.0
+    batch = buffer.sample(np.random.default_rng(0), 100_000, gamma=0.9)
+    chances = np.exp(2 * np.arange(50) / 50)
+    assert np.bincount(batch.rows - 25) / 100_000 == pytest.approx(chances / chances.sum(), rel=0.15)
+
+
 def test_priorities_choose_the_rows_and_the_weights_undo_that(local):
     _, buffer, _ = filled(local, (env("Trace"), "rollout.horizon=5"), capacity=50, horizons=5)
     buffer.sampler = sampler = PrioritySampler()

@@ -1,19 +1,22 @@
 """SAC with the batch-normalised critics of CrossQ (Bhatt et al. 2024), for learning from few steps.
 
 A critic sees each row and the one that it leads to in one batch, so both have the same normalisation. As in
-XQC, its weights keep a length of 1, and it has a target.
+XQC, its weights keep a length of 1, and it has a target. It also predicts how a step changes the features,
+and its reward, which teaches it what actions do long before the values could.
 """
 
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rollcast.algorithms.crossq.policy import CrossActor
+from rollcast.algorithms.crossq.policy import CrossActor, centre
 from rollcast.algorithms.crossq.settings import CrossqSettings
 from rollcast.algorithms.sac.base import SoftActorCritic
-from rollcast_learner.algorithms.base import Presets
+from rollcast_learner.algorithms.base import Presets, compiled
+from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
+from rollcast_policy.networks.layers import Dense
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
@@ -23,19 +26,39 @@ GROUP_ROWS = 128
 """So many transitions are normalised together, whichever thread or learner has them."""
 LEAST_GROUP_ROWS = 8
 MOMENTUM = 0.05
+REWARD_SHARE = 0.5
+"""In the predictions' loss, where all the features together count as 1."""
 
 
 class CrossQ(SoftActorCritic):
     Settings = CrossqSettings
     presets: ClassVar[Presets] = {
         "any": {
-            "policy": {"layer_norm": True},
-            "crossq": {"batch": 128, "updates_per_step": 2.0, "initial_alpha": 0.1},
+            "policy": {"hidden": [128, 128], "layer_norm": True},
+            "crossq": {
+                "batch": 128,
+                "updates_per_step": 2.0,
+                "gamma": {"start": 0.975, "end": 0.995},
+                "warmup_steps": 2500,
+                "recency": 3.0,
+                "initial_alpha": 0.02,
+                "entropy_bonus": False,
+                "pessimism": 0.0,
+            },
         },
-        "unknown": {"policy": {"hidden": [128, 128]}, "crossq": {"n_step": 1}},
+        "unknown": {
+            "steps": 40_000,
+            "crossq": {
+                "gamma": 0.99,
+                "n_step": 3,
+                "warmup_steps": 1000,
+                "pessimism": 0.5,
+                "relative_values": True,
+            },
+        },
         "gpu": {"policy": {"hidden": [512, 512, 512]}, "crossq": {"batch": 256}},
     }
-    entropy_per_element = -0.5
+    entropy_per_element = -0.25
 
     @classmethod
     def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
@@ -54,6 +77,14 @@ class CrossQ(SoftActorCritic):
                 f"learner.shards × learner.threads slices. Raise it to {least}, or lower those."
             )
 
+    def setup(self) -> None:
+        super().setup()
+        if self.config.crossq.prediction:
+            critics: Any = self.policy.critics
+            widths = critics.twins[0].head.weight.shape[1], critics.encoder.width + 1
+            self.predictors = nn.ModuleList(Dense(*widths) for _ in critics.twins).to(self.device)
+            self.critic_optimiser = Optimiser(critics, self.predictors, adopts=True)
+
     def train(self, batch: Batch) -> None:
         crossq = self.config.crossq
         twins: Any = self.policy.critics.twins
@@ -67,30 +98,73 @@ class CrossQ(SoftActorCritic):
         self.move_targets()
 
     def both_values(self, batch: Batch, reached: list[Tensor], next_actions: Tensor) -> list[Tensor]:
-        """It also hands back the moments that the critics have measured."""
-        critics, actions = self.policy.critics, self.policy.to_unit(batch.actions)
+        """It also hands back the moments that the critics have measured, and sets `prediction_errors`."""
+        inputs, critics = self.policy.inputs, self.policy.critics
+        seen, actions = inputs(batch.observations), self.policy.to_unit(batch.actions)
+        relevance = inputs.relevance(seen)
+        shares = [_shares(group) for group in _paired(relevance, inputs.relevance(reached))]
         with torch.no_grad():
-            seen = self.targets.encoder(self.policy.inputs(batch.observations))
-            rows = [seen, actions], [self.targets.encoder(reached), next_actions]
-            _, next_values, _ = _measured_together(self.targets.twins, *rows)
-            following = [critics.encoder(reached), next_actions]
-        batch.q_values, _, moments = _measured_together(critics.twins, [batch.features, actions], following)
+            rows = [self.targets.encoder(seen), actions], [self.targets.encoder(reached), next_actions]
+            next_values = _values(self.targets, _measured_together(self.targets, *rows, shares)[1])
+            later = critics.encoder(reached)
+        hidden, _, moments = _measured_together(
+            critics, [batch.features, actions], [later, next_actions], shares
+        )
+        batch.q_values = _values(critics, hidden)
         self.hand_back("moments", moments.unsqueeze(0))
+        if hasattr(self, "predictors"):
+            rewards = batch.rewards.unsqueeze(1) / self.policy.reward_unit
+            effects = torch.cat([later - batch.features.detach(), rewards], 1)
+            wanted = torch.cat([*map(_standardised, _groups(effects), _groups(relevance))])
+            first, second = (head(x) - wanted for head, x in zip(self.predictors, hidden, strict=True))
+            squares = (first * first + second * second) / 2
+            batch.prediction_errors = squares[:, :-1].mean(1) + REWARD_SHARE * squares[:, -1]
         return next_values
+
+    @compiled
+    def loss(self, batch: Batch) -> Tensor:
+        """The critics' loss, with that of their predictions."""
+        loss: Tensor = super().loss(batch)
+        if hasattr(batch, "prediction_errors"):
+            missed = (batch.weights * batch.prediction_errors).mean()
+            self.log("prediction_loss", missed)
+            loss = loss + self.config.crossq.prediction * missed
+        return loss
+
+
+def _groups(rows: Tensor) -> tuple[Tensor, ...]:
+    return rows.chunk(max(1, len(rows) // GROUP_ROWS))
+
+
+def _paired(now: Tensor, later: Tensor) -> list[Tensor]:
+    return [torch.cat(pair) for pair in zip(_groups(now), _groups(later), strict=True)]
+
+
+def _shares(relevance: Tensor) -> Tensor:
+    """[1, B]. A state that has run away counts for as little in the statistics as it does in the losses."""
+    weights = (relevance * relevance + 1e-30).unsqueeze(0)
+    return weights / weights.sum()
+
+
+def _standardised(rows: Tensor, relevance: Tensor) -> Tensor:
+    centred, _, variance = centre(rows, _shares(relevance))
+    return centred * (variance + 1e-6).rsqrt()
+
+
+def _values(critics: Any, hidden: list[Tensor]) -> list[Tensor]:
+    return [twin.output(x).squeeze(1) for twin, x in zip(critics.twins, hidden, strict=True)]
 
 
 def _measured_together(
-    twins: Any, taken: list[Tensor], following: list[Tensor]
+    critics: Any, taken: list[Tensor], following: list[Tensor], shares: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    """Each twin's values [B] of both sides, which are features and actions, and the twins' moments."""
-    count = max(1, len(taken[0]) // GROUP_ROWS)
-    sides = (torch.cat(side, 1).chunk(count) for side in (taken, following))
-    groups = [torch.cat(pair) for pair in zip(*sides, strict=True)]
-    values, next_values, moments = [], [], []
-    for twin in twins:
-        outputs, own_moments = zip(*map(twin.measure, groups), strict=True)
-        now, later = zip(*(output.squeeze(1).chunk(2) for output in outputs), strict=True)
-        values.append(torch.cat(now))
-        next_values.append(torch.cat(later))
+    """Each twin's last hidden layer for both sides, which are features and actions, and the moments."""
+    groups = _paired(torch.cat(taken, 1), torch.cat(following, 1))
+    hidden, next_hidden, moments = [], [], []
+    for twin in critics.twins:
+        outputs, own_moments = zip(*map(twin.measure, groups, shares), strict=True)
+        now, later = zip(*(output.chunk(2) for output in outputs), strict=True)
+        hidden.append(torch.cat(now))
+        next_hidden.append(torch.cat(later))
         moments.append(torch.stack(own_moments).mean(0))
-    return values, next_values, torch.stack(moments)
+    return hidden, next_hidden, torch.stack(moments)

@@ -11,6 +11,16 @@ from rollcast_policy.policy import Policy
 from rollcast_proto.config import Activation
 
 EPSILON = 1e-5
+LEVEL_GAIN = 100
+"""A plain bias would take the whole run to reach a usual value, so the hidden units would have to make it."""
+
+
+def centre(rows: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows [B, N] less their mean, that mean, and their variance. `shares` [1, B] add up to 1."""
+    with torch.autocast(rows.device.type, enabled=False):
+        mean = shares @ rows.float()
+        centred = rows - mean
+        return centred, mean.squeeze(0), (shares @ (centred * centred)).squeeze(0)
 
 
 class BatchNormCritic(nn.Module):
@@ -28,6 +38,7 @@ class BatchNormCritic(nn.Module):
         self.gains = nn.ParameterList(torch.ones(width) for width in widths)
         self.shifts = nn.ParameterList(torch.zeros(width) for width in widths)
         self.head = Dense(widths[-1], 1)
+        self.level = nn.Parameter(torch.zeros(1))
         first = torch.stack([torch.zeros(sum(widths)), torch.ones(sum(widths))])
         self.register_buffer("moments", first)
         self.normalise_weights()
@@ -46,19 +57,21 @@ class BatchNormCritic(nn.Module):
             mean, variance = (self.moments[row, first : first + width] for row in range(2))
             x = self._activated(place, self.layers[place](x) - mean, variance)
             first += width
-        values: Tensor = self.head(x)
+        return self.output(x)
+
+    def output(self, hidden: Tensor) -> Tensor:
+        values: Tensor = self.head(hidden) + LEVEL_GAIN * self.level
         return values
 
-    def measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, 1], by the moments of these rows, and those moments."""
+    def measure(self, x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """The last hidden layer, by the moments of these rows, and those moments."""
         means, variances = [], []
         for place, layer in enumerate(self.layers):
-            y = layer(x).float()
-            means.append(y.sum(0) * (1 / len(y)))
-            centred = y - means[-1]
-            variances.append((centred * centred).sum(0) * (1 / len(y)))
-            x = self._activated(place, centred, variances[-1])
-        return self.head(x), torch.stack([torch.cat(means), torch.cat(variances)])
+            centred, mean, variance = centre(layer(x), shares)
+            means.append(mean)
+            variances.append(variance)
+            x = self._activated(place, centred, variance)
+        return x, torch.stack([torch.cat(means), torch.cat(variances)])
 
     def _activated(self, place: int, centred: Tensor, variance: Tensor) -> Tensor:
         scale = self.gains[place] * (variance + EPSILON).rsqrt()

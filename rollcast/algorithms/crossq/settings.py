@@ -9,16 +9,18 @@ from rollcast_config.algorithms import Linear
 
 
 class CrossqSettings(SacSettings):
-    n_step: int = Field(3, ge=1, le=10_000, description="Rewards that are summed before a target bootstraps.")
     lr: float = Field(
         Linear(1e-3, 1e-4),
         ge=0,
         description="Adam's learning rate, for the actor, the critics and the temperature.",
     )
     tau: float = Field(
-        0.01, ge=0, le=1, description="How far the targets move towards the critics at each gradient step."
+        0.02, ge=0, le=1, description="How far the targets move towards the critics at each gradient step."
     )
     target_entropy: float | Literal["auto"] = Field(
-        "auto", description="`auto` is minus half the number of action elements."
+        "auto", description="`auto` is minus a quarter of the number of action elements."
     )
     actor_every: int = Field(3, ge=1, description="Steps of the critics for each one of the actor.")
+    prediction: float = Field(
+        100.0, ge=0, description="The weight of the critics' loss for predicting a step's effects."
+    )

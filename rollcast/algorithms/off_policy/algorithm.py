@@ -131,6 +131,7 @@ class OffPolicy(Algorithm):
     def _add_to_buffer(self, horizon: Horizon) -> None:
         settings, buffer = self._replay_settings(self.config), self.buffer
         if isinstance(buffer.sampler, PrioritySampler):
+            buffer.sampler.recency = float(settings.recency)
             buffer.sampler.exponent = float(settings.priority)
             buffer.sampler.correction = float(settings.priority_correction)
         if buffer.hindsight:

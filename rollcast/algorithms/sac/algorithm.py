@@ -17,7 +17,14 @@ class SAC(SoftActorCritic):
     presets: ClassVar[Presets] = {
         "unknown": {
             "policy": {"hidden": [128, 128]},
-            "sac": {"lr": {"start": 1e-3, "end": 1e-4}, "initial_alpha": 0.1},
+            "sac": {
+                "lr": {"start": 1e-3, "end": 1e-4},
+                "initial_alpha": 0.1,
+                "batch": 128,
+                "n_step": 3,
+                "entropy_bonus": False,
+                "relative_values": True,
+            },
         },
         "classic": {"sac": {"lr": 1e-3}},
         "mujoco": {"sac": {"warmup_steps": 5000}},

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from rollcast_proto.spaces import EnvSpec
 WARMUP_LR_FACTOR = 3
 WARMUP_TAU = 0.05
 """While the actor rests, nothing exploits the critics' errors, so they may learn so much faster."""
+SMALL_VALUE = 0.5
+"""In units of reward. Under `relative_values`, smaller values count as if they were this large."""
 WARMED_ACTOR_SHARE = 0.1
 """Of the learning rate. No anchor holds an actor in rare states, where larger steps let it drift."""
 
@@ -37,6 +39,7 @@ class SoftActorCritic(OffPolicy):
                 "lr": {"start": 3e-4, "end": 0.0},
                 "n_step": 3,
                 "initial_alpha": 0.01,
+                "relative_values": False,
                 "critic_warmup": 5000,
                 "anchor": {"start": 15.0, "end": 5.0},
             }
@@ -47,6 +50,14 @@ class SoftActorCritic(OffPolicy):
     policy: SoftActor
     entropy_per_element: ClassVar[float] = -1.0
     """Of an action: the `target_entropy` that `auto` stands for."""
+
+    @classmethod
+    def derive(cls, config: Config) -> dict[str, Any]:
+        """A fixed temperature is meant in units of reward, and would swamp relative values."""
+        derived = super().derive(config)
+        if cls._replay_settings(config).alpha != "auto":
+            derived.setdefault(replay_table(cls), {})["relative_values"] = False
+        return derived
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
@@ -123,6 +134,15 @@ class SoftActorCritic(OffPolicy):
         fixed: Tensor = torch.zeros_like(self.log_alpha) + self._replay_settings(self.config).alpha
         return fixed
 
+    def _sizes(self, values: Tensor) -> Tensor | float:
+        """What the losses divide by, so that the many states with large costs do not drown the good ones.
+
+        It ignores the targets, so a value still settles at their mean, even with rare large costs.
+        """
+        if not self._replay_settings(self.config).relative_values:
+            return 1.0
+        return ((values.detach() / SMALL_VALUE).square() + 1).sqrt()
+
     def both_values(self, batch: Batch, reached: list[Tensor], next_actions: Tensor) -> list[Tensor]:
         """Set the batch's `q_values`, from its `features`. Gives the targets' values of what comes next."""
         batch.q_values = self.policy.critics.of_features(batch.features, self.policy.to_unit(batch.actions))
@@ -133,7 +153,7 @@ class SoftActorCritic(OffPolicy):
     @compiled
     def evaluate(self, batch: Batch) -> None:
         """Add `features`, both critics' `q_values`, their mean `values`, and the `targets` for them."""
-        policy = self.policy
+        policy, settings = self.policy, self._replay_settings(self.config)
         seen = policy.inputs(batch.observations)
         batch.features = policy.critics.encoder(seen)
         with torch.no_grad():
@@ -141,11 +161,14 @@ class SoftActorCritic(OffPolicy):
             next_actions, next_log_probs = policy.draw(*policy.gaussian(reached), batch.next_noise)
         next_values = self.both_values(batch, reached, next_actions)
         with torch.no_grad():
-            soft_value = torch.minimum(*next_values) - self.alpha() * next_log_probs
-            scale = self._replay_settings(self.config).reward_scale / policy.reward_unit
-            batch.targets = scale * batch.rewards + batch.discounts * soft_value
+            half_gap = (next_values[0] - next_values[1]).abs() / 2
+            later = torch.minimum(*next_values) + (1 - settings.pessimism) * half_gap
+            if settings.entropy_bonus:
+                later = later - self.alpha() * next_log_probs
+            scale = settings.reward_scale / policy.reward_unit
+            batch.targets = scale * batch.rewards + batch.discounts * later
         batch.values = (batch.q_values[0] + batch.q_values[1]) / 2
-        relevance = policy.inputs.relevance(seen)
+        relevance = policy.inputs.relevance(seen) / self._sizes(batch.values)
         batch.weights = getattr(batch, "weights", 1) * relevance * relevance
         self.hand_back("errors", relevance * (batch.values - batch.targets))
 
@@ -167,8 +190,8 @@ class SoftActorCritic(OffPolicy):
         actions, log_probs = policy.draw(mean, log_std, batch.noise)
         alpha = self.alpha()
         entropy = -(weights * log_probs).mean()
-        mean_q = (weights * torch.minimum(*policy.critics(seen, actions))).mean()
-        loss: Tensor = -alpha * entropy - mean_q
+        values = torch.minimum(*policy.critics(seen, actions))
+        loss: Tensor = -alpha * entropy - (weights * values / self._sizes(values)).mean()
         if not policy.squashes:  # clipped actions have no gradient, so nothing else would bring them back
             beyond = (mean.abs() - 1).relu()
             loss = loss + alpha * (weights * (beyond * beyond).sum(1)).mean()
@@ -180,7 +203,7 @@ class SoftActorCritic(OffPolicy):
         self.log("actor_loss", loss)
         self.log("alpha", alpha)
         self.log("entropy", entropy)
-        self.log("mean_q", mean_q * policy.reward_unit)
+        self.log("mean_q", (weights * values).mean() * policy.reward_unit)
         if not self.log_alpha.requires_grad:
             return loss
         target = self._replay_settings(self.config).target_entropy

@@ -22,6 +22,13 @@ class SacSettings(OffPolicySettings):
     target_entropy: float | Literal["auto"] = Field(
         "auto", description="`auto` is minus the number of action elements."
     )
+    entropy_bonus: bool = Field(True, description="Whether the critics' targets count later steps' entropy.")
+    pessimism: float = Field(
+        1.0, ge=0, le=1, description="A target takes the lower twin's value at 1, and the twins' mean at 0."
+    )
+    relative_values: bool = Field(
+        False, description="Whether the losses count each state's value in proportion to its size."
+    )
     reward_scale: float = Field(
         1.0, gt=0, description="Rewards are multiplied by this, once they are scaled."
     )

@@ -29,11 +29,13 @@ class Sampler:
 class PrioritySampler(Sampler):
     """Draws a row in proportion to its latest error, to the power of `exponent` (Schaul et al. 2016).
 
-    A new row gets the highest priority of the latest batches. At an exponent of 0 it keeps nothing.
+    A new row gets the highest priority of the latest batches. At an exponent of 0 it keeps nothing, and
+    a row's chance falls with its age, by a factor of e to the power of `recency` over the whole buffer.
     """
 
     def __init__(self) -> None:
         self.exponent = 0.0
+        self.recency = 0.0
         self.correction = 1.0
         """The power of the importance weights. At 1 they undo all of the bias."""
         self._tree: SumTree | None = None
@@ -41,6 +43,10 @@ class PrioritySampler(Sampler):
         self._highest = 0.0
 
     def draw(self, buffer: "ReplayBuffer", random: np.random.Generator, count: int) -> tuple[Array, Array]:
+        if self.recency and not self.exponent:
+            ages = np.log1p(random.random(count) * np.expm1(-self.recency)) / -self.recency
+            newest_first = np.minimum(ages * len(buffer), len(buffer) - 1).astype(np.int64)
+            return buffer.written - 1 - newest_first, np.ones(count, np.float32)
         if not (self.exponent and self._highest):
             return super().draw(buffer, random, count)
         tree = self._caught_up(buffer)
