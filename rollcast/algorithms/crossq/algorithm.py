@@ -56,6 +56,18 @@ class CrossQ(SoftActorCritic):
                 "relative_values": True,
             },
         },
+        "goals": {
+            "crossq": {
+                "gamma": 0.97,
+                "n_step": 1,
+                "recency": 0.0,
+                "initial_alpha": 0.1,
+                "pessimism": 1.0,
+                "entropy_bonus": True,
+                "relative_values": False,
+                "prediction": 0.0,
+            }
+        },
         "gpu": {"policy": {"hidden": [512, 512, 512]}, "crossq": {"batch": 256}},
     }
     entropy_per_element = -0.25
