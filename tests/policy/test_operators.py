@@ -76,6 +76,7 @@ STEPS = {
     "pad with a value": lambda x, y: functional.pad(x.T, (0, 1, 1, 0), value=2.0).T[1:, :-1].clone(),
     "pieces": lambda x, y: torch.cat([*x.chunk(2, 1)[::-1]], 1),
     "stack": lambda x, y: torch.stack([x, y.detach()[0].expand(SHAPE)], 1).sum(1),
+    "select": lambda x, y: x[:, -1:] * x[:, -1].unsqueeze(1) + y,
     "index_select": lambda x, y: x.index_select(1, PLACES[0]),
     "one index": lambda x, y: x.index_select(1, torch.tensor(2)) + y,
     "gather": lambda x, y: x.gather(1, PLACES),
