@@ -354,7 +354,7 @@ def _select_backward(emit: Emitter, gradient: Tensor, sizes: Sequence[int], dim:
 
 @translates("cat")
 def _cat(emit: Emitter, tensors: Sequence[Tensor], dim: int = 0) -> str:
-    return emit("Concat", *tensors, axis=dim)
+    return emit("Concat", *tensors, axis=dim) if len(tensors) > 1 else _same(emit, tensors[0])
 
 
 @translates("stack")

@@ -117,11 +117,10 @@ class CrossQ(SoftActorCritic):
         shares = [_shares(group) for group in _paired(relevance, inputs.relevance(reached))]
         with torch.no_grad():
             rows = [self.targets.encoder(seen), actions], [self.targets.encoder(reached), next_actions]
-            next_values = _values(self.targets, _measured_together(self.targets, *rows, shares)[1])
+            next_values = _values(self.targets, _measured_together(self.targets, *rows, shares, 1)[0])
             later = critics.encoder(reached)
-        hidden, _, moments = _measured_together(
-            critics, [batch.features, actions], [later, next_actions], shares
-        )
+        rows = [batch.features, actions], [later, next_actions]
+        hidden, moments = _measured_together(critics, *rows, shares, 0)
         batch.q_values = _values(critics, hidden)
         self.hand_back("moments", moments.unsqueeze(0))
         if hasattr(self, "predictors"):
@@ -168,15 +167,14 @@ def _values(critics: Any, hidden: list[Tensor]) -> list[Tensor]:
 
 
 def _measured_together(
-    critics: Any, taken: list[Tensor], following: list[Tensor], shares: list[Tensor]
-) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    """Each twin's last hidden layer for both sides, which are features and actions, and the moments."""
+    critics: Any, taken: list[Tensor], following: list[Tensor], shares: list[Tensor], side: int
+) -> tuple[list[Tensor], Tensor]:
+    """Each twin's last hidden layer for side 0 or 1, which are features and actions, and the moments."""
     groups = _paired(torch.cat(taken, 1), torch.cat(following, 1))
-    hidden, next_hidden, moments = [], [], []
+    hidden, moments = [], []
     for twin in critics.twins:
-        outputs, own_moments = zip(*map(twin.measure, groups, shares), strict=True)
-        now, later = zip(*(output.chunk(2) for output in outputs), strict=True)
-        hidden.append(torch.cat(now))
-        next_hidden.append(torch.cat(later))
+        measured = [twin.measure(*pair, side) for pair in zip(groups, shares, strict=True)]
+        outputs, own_moments = zip(*measured, strict=True)
+        hidden.append(torch.cat(outputs))
         moments.append(torch.stack(own_moments).mean(0))
-    return hidden, next_hidden, torch.stack(moments)
+    return hidden, torch.stack(moments)

@@ -63,13 +63,15 @@ class BatchNormCritic(nn.Module):
         values: Tensor = self.head(hidden) + LEVEL_GAIN * self.level
         return values
 
-    def measure(self, x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """The last hidden layer, by the moments of these rows, and those moments."""
+    def measure(self, x: Tensor, shares: Tensor, half: int) -> tuple[Tensor, Tensor]:
+        """The last hidden layer of one half of the rows, by the moments of them all, and those moments."""
         means, variances = [], []
         for place, layer in enumerate(self.layers):
             centred, mean, variance = centre(layer(x), shares)
             means.append(mean)
             variances.append(variance)
+            if place == len(self.layers) - 1:
+                centred = centred[half * len(x) // 2 : (half + 1) * len(x) // 2]
             x = self._activated(place, centred, variance)
         return x, torch.stack([torch.cat(means), torch.cat(variances)])
 
