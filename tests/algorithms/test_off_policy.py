@@ -61,8 +61,10 @@ def test_crossqs_critic_is_torchs_batch_norm(local):
     for layer in twin.layers:
         hidden = torch.nn.functional.batch_norm(layer(hidden), None, None, training=True).relu()
     shares = torch.cat([torch.full((1, 64), 1 / 64), torch.zeros(1, 8)], 1)
-    measured, moments = twin.measure(torch.cat([x, 1000 * torch.randn(8, 4)]), shares)
+    rows = torch.cat([x, 1000 * torch.randn(8, 4)])
+    (first, moments), (second, _) = (twin.measure(rows, shares, half) for half in range(2))
     twin.moments.copy_(moments.detach())
+    measured = torch.cat([first, second])
     torch.testing.assert_close([measured[:64], twin(x)], [hidden, twin.output(hidden)], atol=1e-4, rtol=0)
 
 
@@ -103,6 +105,16 @@ def test_crossqs_critics_learn_to_predict_a_steps_effects(local):
     logged = [row["prediction_loss"] for row in runs.rows(run.out / "progress.csv")]
     first, *_, last = map(float, filter(None, logged))
     assert last < first / 3
+
+
+@pytest.mark.parametrize(("values_loss", "weight"), [(0.01, 0.08), (50.0, 100.0)])
+def test_crossqs_predictions_never_swamp_its_values(local, values_loss, weight):
+    algorithm = local(*TASKS["crossq"]).algorithm
+    algorithm.hand_back = algorithm.log = lambda name, value: None
+    algorithm.recent_losses.copy_(torch.tensor([values_loss, 0.5]))
+    zeros, ones = torch.zeros(4), torch.ones(4)
+    batch = rollcast.Batch(q_values=[zeros, zeros], targets=zeros, weights=ones, prediction_errors=ones)
+    assert algorithm.loss(batch).item() == pytest.approx(weight)
 
 
 @pytest.mark.parametrize("compiled", ["true", "false"])

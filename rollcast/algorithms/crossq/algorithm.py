@@ -28,40 +28,49 @@ LEAST_GROUP_ROWS = 8
 MOMENTUM = 0.05
 REWARD_SHARE = 0.5
 """In the predictions' loss, where all the features together count as 1."""
+MOST_PREDICTION = 4
+"""Times the values' loss. Where values are small, the predictions would otherwise take over the layers."""
 
 
 class CrossQ(SoftActorCritic):
     Settings = CrossqSettings
     presets: ClassVar[Presets] = {
         "any": {
-            "policy": {"hidden": [128, 128], "layer_norm": True},
+            "policy": {"hidden": [192, 192], "layer_norm": True},
             "crossq": {
                 "batch": 128,
                 "updates_per_step": 2.0,
-                "gamma": {"start": 0.975, "end": 0.995},
+                "gamma": {"start": 0.975, "end": 0.995, "fraction": 0.7},
                 "warmup_steps": 2500,
                 "recency": 3.0,
                 "initial_alpha": 0.02,
+                "entropy_per_element": 0.0,
                 "entropy_bonus": False,
-                "pessimism": 0.0,
+                "pessimism": 0.5,
             },
         },
         "unknown": {
-            "steps": 40_000,
+            "steps": 60_000,
+            "policy": {"hidden": [128, 128]},
             "crossq": {
                 "gamma": 0.99,
                 "n_step": 3,
                 "warmup_steps": 1000,
-                "pessimism": 0.5,
+                "actor_every": 2,
+                "recency": 0.0,
+                "entropy_per_element": -1.0,
+                "pessimism": 1.0,
                 "relative_values": True,
             },
         },
+        "mujoco": {"crossq": {"warmup_steps": 5000}},
         "goals": {
             "crossq": {
                 "gamma": 0.97,
                 "n_step": 1,
                 "recency": 0.0,
                 "initial_alpha": 0.1,
+                "entropy_per_element": -0.5,
                 "pessimism": 1.0,
                 "entropy_bonus": True,
                 "relative_values": False,
@@ -70,7 +79,6 @@ class CrossQ(SoftActorCritic):
         },
         "gpu": {"policy": {"hidden": [512, 512, 512]}, "crossq": {"batch": 256}},
     }
-    entropy_per_element = -0.25
 
     @classmethod
     def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
@@ -96,6 +104,7 @@ class CrossQ(SoftActorCritic):
             widths = critics.twins[0].head.weight.shape[1], critics.encoder.width + 1
             self.predictors = nn.ModuleList(Dense(*widths) for _ in critics.twins).to(self.device)
             self.critic_optimiser = Optimiser(critics, self.predictors, adopts=True)
+            self.recent_losses = torch.zeros(2)  # of the values, and of the predictions
 
     def train(self, batch: Batch) -> None:
         crossq = self.config.crossq
@@ -103,6 +112,8 @@ class CrossQ(SoftActorCritic):
         self.train_critics(batch)
         if (moments := self.handed_back("moments")) is not None:
             torch._foreach_lerp_([twin.moments for twin in twins], list(moments.mean(0)), MOMENTUM)
+        if (losses := self.handed_back("losses")) is not None:
+            self.recent_losses.lerp_(losses.mean(0), MOMENTUM)
         if self.batches_trained % crossq.actor_every == 0:
             for twin in twins:
                 twin.normalise_weights()
@@ -139,7 +150,9 @@ class CrossQ(SoftActorCritic):
         if hasattr(batch, "prediction_errors"):
             missed = (batch.weights * batch.prediction_errors).mean()
             self.log("prediction_loss", missed)
-            loss = loss + self.config.crossq.prediction * missed
+            self.hand_back("losses", torch.stack([loss, missed]).unsqueeze(0))
+            most = MOST_PREDICTION * self.recent_losses[0] / (self.recent_losses[1] + 1e-30)
+            loss = loss + most.clamp(max=self.config.crossq.prediction) * missed
         return loss
 
 

@@ -1,7 +1,5 @@
 """The `crossq` table. It has SAC's keys too."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from rollcast.algorithms.sac.settings import SacSettings
@@ -17,10 +15,7 @@ class CrossqSettings(SacSettings):
     tau: float = Field(
         0.02, ge=0, le=1, description="How far the targets move towards the critics at each gradient step."
     )
-    target_entropy: float | Literal["auto"] = Field(
-        "auto", description="`auto` is minus a quarter of the number of action elements."
-    )
     actor_every: int = Field(3, ge=1, description="Steps of the critics for each one of the actor.")
     prediction: float = Field(
-        100.0, ge=0, description="The weight of the critics' loss for predicting a step's effects."
+        100.0, ge=0, description="The most weight of the critics' loss for predicting a step's effects."
     )

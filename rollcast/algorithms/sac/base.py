@@ -48,8 +48,6 @@ class SoftActorCritic(OffPolicy):
     columns = ("critic_loss", "actor_loss", "alpha", "entropy", "mean_q")
     headline = ("mean_q", "alpha", "entropy")
     policy: SoftActor
-    entropy_per_element: ClassVar[float] = -1.0
-    """Of an action: the `target_entropy` that `auto` stands for."""
 
     @classmethod
     def derive(cls, config: Config) -> dict[str, Any]:
@@ -183,7 +181,7 @@ class SoftActorCritic(OffPolicy):
     @compiled
     def actor_loss(self, batch: Batch) -> Tensor:
         """The actor's loss, with a learned temperature's. The batch is as it was drawn, with `noise`."""
-        policy = self.policy
+        policy, settings = self.policy, self._replay_settings(self.config)
         seen = policy.inputs(batch.observations)
         weights = getattr(batch, "weights", 1) * policy.inputs.relevance(seen)
         mean, log_std = policy.gaussian(seen)
@@ -198,7 +196,7 @@ class SoftActorCritic(OffPolicy):
         if hasattr(self, "first_actor"):
             with torch.no_grad():
                 first = policy.bounded(self.first_actor(seen).chunk(2, 1)[0])
-            cost = self._replay_settings(self.config).anchor * self.error_size
+            cost = settings.anchor * self.error_size
             loss = loss + cost * (weights * policy.misses(mean, first)).mean()
         self.log("actor_loss", loss)
         self.log("alpha", alpha)
@@ -206,7 +204,7 @@ class SoftActorCritic(OffPolicy):
         self.log("mean_q", (weights * values).mean() * policy.reward_unit)
         if not self.log_alpha.requires_grad:
             return loss
-        target = self._replay_settings(self.config).target_entropy
-        target = self.entropy_per_element * self.spec.continuous if isinstance(target, str) else target
+        target = settings.target_entropy
+        target = settings.entropy_per_element * self.spec.continuous if isinstance(target, str) else target
         with_temperature: Tensor = loss + self.log_alpha * (entropy.detach() - target * weights.mean())
         return with_temperature

@@ -20,8 +20,9 @@ class SacSettings(OffPolicySettings):
     )
     initial_alpha: float = Field(1.0, gt=0, description="What a learned temperature starts at.")
     target_entropy: float | Literal["auto"] = Field(
-        "auto", description="`auto` is minus the number of action elements."
+        "auto", description="`auto` is `entropy_per_element` times the number of action elements."
     )
+    entropy_per_element: float = Field(-1.0, description="Of an action, for a `target_entropy` of `auto`.")
     entropy_bonus: bool = Field(True, description="Whether the critics' targets count later steps' entropy.")
     pessimism: float = Field(
         1.0, ge=0, le=1, description="A target takes the lower twin's value at 1, and the twins' mean at 0."
