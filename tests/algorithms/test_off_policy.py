@@ -80,6 +80,11 @@ def test_a_target_blends_the_twins_and_weights_follow_the_values(local, pessimis
     batch.next_noise = torch.randn(batch.actions.shape)
     algorithm.hand_back = lambda name, value: None
     algorithm.evaluate(batch)
+    for twin in policy.critics.twins:
+        twin[-1].bias.data -= batch.values.detach().mean()
+    batch.weights = torch.ones(16)
+    algorithm.evaluate(batch)
+    assert batch.values.min() < 0 < batch.values.max()
 
     reached = policy.inputs(batch.next_observations)
     actions, log_probs = policy.draw(*policy.gaussian(reached), batch.next_noise)
@@ -89,7 +94,7 @@ def test_a_target_blends_the_twins_and_weights_follow_the_values(local, pessimis
     )
     torch.testing.assert_close(batch.targets, batch.rewards / policy.reward_unit + batch.discounts * later)
     relevance = policy.inputs.relevance(policy.inputs(batch.observations))
-    torch.testing.assert_close(batch.weights, relevance**2 / (1 + 4 * batch.values**2))
+    torch.testing.assert_close(batch.weights, relevance**2 / (1 + 4 * batch.values.clamp(max=0) ** 2))
     assert not batch.weights.requires_grad
 
 

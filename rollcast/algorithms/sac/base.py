@@ -136,10 +136,11 @@ class SoftActorCritic(OffPolicy):
         """What the losses divide by, so that the many states with large costs do not drown the good ones.
 
         It ignores the targets, so a value still settles at their mean, even with rare large costs.
+        A positive value counts as small: with a rare reward, those few states are all that there is to learn.
         """
         if not self._replay_settings(self.config).relative_values:
             return 1.0
-        return ((values.detach() / SMALL_VALUE).square() + 1).sqrt()
+        return ((values.detach().clamp(max=0) / SMALL_VALUE).square() + 1).sqrt()
 
     def both_values(self, batch: Batch, reached: list[Tensor], next_actions: Tensor) -> list[Tensor]:
         """Set the batch's `q_values`, from its `features`. Gives the targets' values of what comes next."""

@@ -28,7 +28,7 @@ class SacSettings(OffPolicySettings):
         1.0, ge=0, le=1, description="A target takes the lower twin's value at 1, and the twins' mean at 0."
     )
     relative_values: bool = Field(
-        False, description="Whether the losses divide each state's part by the size of its value."
+        False, description="Whether the losses divide each state's part by the size of a negative value."
     )
     reward_scale: float = Field(
         1.0, gt=0, description="Rewards are multiplied by this, once they are scaled."
