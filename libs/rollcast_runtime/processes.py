@@ -234,9 +234,18 @@ def pass_breakpoint(*_: object, **__: object) -> None:
 
 
 def _can_use(method: str) -> bool:
-    """A process with JAX's threads is not safe to fork."""
-    unsafe = method == "fork" and "jax" in sys.modules
-    return system.CAN_FORK and not unsafe and os.environ.get("ROLLCAST_START_METHOD") != "spawn"
+    """Neither JAX's threads nor a GPU's driver survive a fork."""
+    if not system.CAN_FORK or os.environ.get("ROLLCAST_START_METHOD") == "spawn":
+        return False
+    return method != "fork" or not ("jax" in sys.modules or _has_touched_gpu())
+
+
+def _has_touched_gpu() -> bool:
+    """A fork would inherit a driver that it cannot use. Even `torch.cuda.is_available()` opens that."""
+    opened = (os.path.realpath(file) for file in Path("/proc/self/fd").glob("*"))
+    return any(name.startswith(("/dev/nvidia", "/dev/dxg")) for name in opened) or (
+        "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+    )
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 import rollcast
 from benchmarks import runs
 from benchmarks.data_envs import log_of, swing_up
-from rollcast_policy.cuda import captured
+from rollcast_policy.cuda_graphs import captured
 from rollcast_policy.devices import choose_device
 from tests.support.algorithms import algorithm
 from tests.support.envs import env

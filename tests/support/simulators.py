@@ -71,6 +71,22 @@ class Coins(gym.vector.VectorEnv):
         return self.reset()[0], actions.float(), actions < 0, actions >= 0, {"final_obs": self.reset()[0]}
 
 
+class Dice(gym.Env):
+    """An ordinary env that draws on the GPU, also as it is made."""
+
+    observation_space = gym.spaces.Box(0, 2, (2,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self):
+        self.made_with = torch.rand(1, device="cuda").item()
+
+    def reset(self, *, seed=None, options=None):
+        return torch.rand(2, device="cuda").cpu().numpy(), {}
+
+    def step(self, action):
+        return self.reset()[0], self.reset()[0][0], True, False, {}
+
+
 class Arm(gym.Env):
     """A machine with one handle, which takes `rate` steps a second for ever, and notes each call."""
 

@@ -19,7 +19,8 @@ from rollcast_policy.compiler.comparison import (
     is_compared,
 )
 from rollcast_policy.compiler.program import Program, run_in_torch
-from rollcast_policy.cuda import captured, to_tensor
+from rollcast_policy.cuda import to_tensor
+from rollcast_policy.cuda_graphs import captured, own_stream
 from rollcast_policy.policy import Policy
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_proto.messages import Reply, Request, Weights
@@ -227,7 +228,7 @@ class CudaLane(Lane):
     """
 
     def __init__(self, policies: Sequence[Policy], draws: bool) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = own_stream(self) or torch.cuda.current_stream()
         super().__init__(policies, draws)
         # Images stay bytes until they are on the device.
         self._inputs = [None if tensor is None else tensor.cuda() for tensor in self._staged]

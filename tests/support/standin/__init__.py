@@ -4,10 +4,13 @@ Its tensors are the CPU's, with a mark on their storage. Torch's calls are watch
 says that it is on "cuda", cannot be mixed with the host's or read by NumPy, and has its copies, waits and
 kernels counted. A graph is a list of the kernels that were called while it was captured, bound to the same
 memory. As with cuDNN, each move of an LSTM or a GRU gathers its weights in new memory.
-It knows nothing else of cuDNN, and nothing of streams, NCCL or speed.
+Also as on a GPU, there are 32 streams, whose workspace any of their graphs frees as it dies; random numbers
+come from a generator of the GPU's own; Adam takes one dtype in a call; and a fork cannot go on with CUDA.
+It knows nothing else of cuDNN, and nothing of concurrency, NCCL or speed.
 """
 
 import contextlib
+import itertools
 import os
 import threading
 import warnings
@@ -20,6 +23,8 @@ from torch import Tensor, distributed
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rollcast_policy import cuda_graphs
 
 _READS_BACK = {
     "item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__",
@@ -54,6 +59,19 @@ class StandIn(TorchFunctionMode):
         self.recording = None
         self.syncs_raise = False
         self.current = 0
+        self.generator = _Generator()
+        self.started_in = None  # the process that first used it
+        self.streams = itertools.cycle([mock.Mock(synchronize=self.sync, workspace=0) for _ in range(32)])
+
+    def start(self):
+        if self.started_in not in (None, os.getpid()):
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        self.started_in = os.getpid()
+        torch.cuda.default_generators = (self.generator,)
+
+    def set_device(self, device):
+        self.start()
+        self.current = device.index
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
@@ -94,6 +112,7 @@ class StandIn(TorchFunctionMode):
         self.counts["syncs"] += 1
 
     def _launch(self, function, args, kwargs):
+        self.start()
         with _Kernels(self):
             return _put(function(*args, **kwargs), "gpu")
 
@@ -115,6 +134,7 @@ class StandIn(TorchFunctionMode):
         return moved
 
     def _cross(self, source, target, non_blocking):
+        self.start()
         assert self.recording is None, "a graph would read the host's memory again at each replay"
         if _place(target) == "gpu":
             self.counts.update(uploads=1, uploaded_bytes=target.nbytes)
@@ -124,8 +144,9 @@ class StandIn(TorchFunctionMode):
             self.sync()
 
     @contextlib.contextmanager
-    def capture(self, graph, **_):
+    def capture(self, graph, stream=None, **_):
         """As on a GPU, what runs in here has no effect until it is replayed."""
+        graph.stream, graph.workspace = stream, stream and stream.workspace
         self.recording = graph
         try:
             yield
@@ -134,6 +155,35 @@ class StandIn(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 for tensor, before in reversed(graph.overwritten):
                     tensor.data.copy_(before)
+
+
+class _Generator:
+    """A seed and an offset, as CUDA's are. Until it is seeded, it differs from process to process."""
+
+    def __init__(self):
+        self.manual_seed(int.from_bytes(os.urandom(7)))
+
+    def manual_seed(self, seed):
+        self.state = seed, 0
+        return self
+
+    def initial_seed(self):
+        return self.state[0]
+
+    def get_offset(self):
+        return self.state[1]
+
+    def set_offset(self, offset):
+        self.state = self.state[0], offset
+
+    def draw(self, kernel, args, kwargs):
+        hosts = torch.get_rng_state()
+        torch.default_generator.manual_seed(hash(self.state))
+        self.set_offset(self.get_offset() + 4)
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            torch.set_rng_state(hosts)
 
 
 class _Kernels(TorchDispatchMode):
@@ -153,8 +203,12 @@ class _Kernels(TorchDispatchMode):
             if not torch.is_deterministic_algorithms_warn_only_enabled():
                 raise RuntimeError(text)
             warnings.warn(text, stacklevel=1)
+        if name == "_fused_adam_" and len({tensor.dtype for tensor in args[0]}) > 1:
+            raise RuntimeError("params, grads, exp_avgs, and exp_avg_sqs must have same dtype")
         if graph is None:
             gpu.counts["launches"] += 1
+            if torch.Tag.nondeterministic_seeded in kernel.tags:
+                return gpu.generator.draw(kernel, args, kwargs)
             return kernel(*args, **kwargs)
         for given, parameter in zip(args, kernel._schema.arguments, strict=False):
             if parameter.alias_info and parameter.alias_info.is_write:
@@ -164,13 +218,33 @@ class _Kernels(TorchDispatchMode):
         return result
 
 
+class OlderTorch(TorchDispatchMode):
+    """Inside it, `scatter_add` waits for an upload."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self._gpu = gpu
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        if kernel._schema.name.startswith("aten::scatter_add"):
+            self._gpu.sync()
+        return kernel(*args, **kwargs or {})
+
+
 class _Graph:
     def __init__(self, gpu):
         self._gpu = gpu
         self.kernels = []
         self.overwritten = []
+        self.stream = None
+
+    def __del__(self):
+        if self.stream:
+            self.stream.workspace += 1
 
     def replay(self):
+        if self.stream and self.stream.workspace != self.workspace:
+            raise SystemError("CUDA error: an illegal memory access was encountered")
         self._gpu.counts.update(replays=1, launches=1)
         with torch._C.DisableTorchFunction(), torch.no_grad():
             for kernel, args, kwargs, recorded in self.kernels:
@@ -207,19 +281,22 @@ def standing_in(gpus=1):
 
     cuda = {
         "is_available": lambda: True,
-        "is_initialized": lambda: True,
+        "is_initialized": lambda: gpu.started_in is not None,
         "device_count": lambda: gpu.gpus,
         "current_device": lambda: gpu.current,
-        "set_device": lambda device: setattr(gpu, "current", device.index),
+        "set_device": gpu.set_device,
         "get_device_name": lambda device: "a stand-in GPU",
         "mem_get_info": lambda device: (gpu.free_bytes, gpu.free_bytes),
         "empty_cache": lambda: None,
-        "manual_seed": lambda seed: None,  # it draws from the CPU's generator
-        "get_rng_state": lambda device: None,
-        "set_rng_state": lambda state, device: None,
+        "default_generators": (),
+        "manual_seed": gpu.generator.manual_seed,
+        "manual_seed_all": gpu.generator.manual_seed,
+        "get_rng_state": lambda device: gpu.generator.state,
+        "set_rng_state": lambda state, device: setattr(gpu.generator, "state", state),
         "synchronize": gpu.sync,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "syncs_raise", mode == "error"),
-        "Stream": lambda: mock.Mock(synchronize=gpu.sync),
+        "Stream": lambda: next(gpu.streams),
+        "current_stream": lambda: mock.Mock(synchronize=gpu.sync),
         "stream": lambda stream: contextlib.nullcontext(),
         "CUDAGraph": lambda: _Graph(gpu),
         "graph": gpu.capture,
@@ -229,6 +306,7 @@ def standing_in(gpus=1):
         mock.patch.object(torch, "autocast", lambda kind, *args, **kwargs: autocast("cpu", *args, **kwargs)),
         mock.patch.object(torch, "is_autocast_enabled", lambda kind="cpu": is_autocast("cpu")),
         mock.patch.object(torch.nn.RNNBase, "flatten_parameters", _flatten),
+        mock.patch.dict(cuda_graphs._owners, clear=True),
         mock.patch.object(distributed, "init_process_group", with_gloo),
         mock.patch.object(threading.Thread, "run", run_watched),
         gpu,

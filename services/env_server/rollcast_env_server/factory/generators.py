@@ -3,6 +3,7 @@
 An env that draws from one gets a stream of its own, so that it can be replayed.
 """
 
+import itertools
 import random
 import re
 import sys
@@ -34,6 +35,31 @@ def _numpy_digest(bits: Any) -> int:
     return zlib.crc32(b"".join(np.asarray(value).tobytes() for value in state.values()))
 
 
+class _TorchStream(NamedTuple):
+    """The CPU and each GPU have a generator of their own. Those of GPUs appear once CUDA has started."""
+
+    cpu: Any
+    gpus: list[tuple[int, int]]  # a seed, and an offset that counts the draws
+
+
+def _take_torch() -> _TorchStream:
+    gpus = _torch().cuda.default_generators
+    return _TorchStream(_torch().get_rng_state(), [(gpu.initial_seed(), gpu.get_offset()) for gpu in gpus])
+
+
+def _put_torch(stream: _TorchStream) -> None:
+    _torch().set_rng_state(stream.cpu)
+    states = stream.gpus or itertools.repeat((_torch().initial_seed(), 0))
+    for gpu, (seed, offset) in zip(_torch().cuda.default_generators, states, strict=False):
+        gpu.manual_seed(seed).set_offset(offset)
+
+
+def _seed_future_gpus() -> None:
+    """Torch keeps this seed until CUDA starts, as an env may make it. That is too slow for every step."""
+    if "torch" in sys.modules and not _torch().cuda.is_initialized():
+        _torch().cuda.manual_seed_all(_torch().initial_seed())
+
+
 GENERATORS = {
     "numpy": _Generator(
         "NumPy's",
@@ -57,10 +83,10 @@ GENERATORS = {
     ),
     "torch": _Generator(
         "torch's",
-        lambda: _torch().get_rng_state(),
-        lambda state: _torch().set_rng_state(state),
-        lambda seed: _torch().Generator().manual_seed(seed).get_state(),
-        lambda state: zlib.crc32(state.numpy()),
+        _take_torch,
+        _put_torch,
+        lambda seed: _TorchStream(_torch().Generator().manual_seed(seed).get_state(), []),
+        lambda stream: zlib.crc32(stream.cpu.numpy()) + sum(offset for _, offset in stream.gpus),
         re.compile(rb"\btorch\.(rand|normal|bernoulli|multinomial|distributions|manual_seed)"),
     ),
 }
@@ -106,11 +132,16 @@ class OwnStreams:
         for name, generator in _loaded(self.names).items():
             self._outside.append((name, generator, generator.take()))
             generator.put(self._streams[name] if name in self._streams else generator.seeded(self._seed))
+        self._seeded_gpus = "torch" in self.names and "torch" not in self._streams
+        if self._seeded_gpus:
+            _seed_future_gpus()
 
     def __exit__(self, *exception: object) -> None:
         for name, generator, outside in self._outside:
             self._streams[name] = generator.take()
             generator.put(outside)
+        if self._seeded_gpus:
+            _seed_future_gpus()
 
 
 class WithOwnStreams(gym.Wrapper[Any, Any, Any, Any]):

@@ -135,15 +135,25 @@ class JaxEnvs(gym.vector.VectorEnv[Any, Any, Any]):
         self.num_envs = count
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self._gives_infos = gives_infos
-        self._start = jax.jit(self._started).lower(np.uint32(0)).compile()
+        self._start = _compiled(self._started, np.uint32(0))
         carry, observations = self._start(np.uint32(0))
         self.single_observation_space = space_of(observations)
         self.single_action_space = task.action_space
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(task.action_space, count)
-        self._advance = jax.jit(self._advanced).lower(carry, self.action_space.sample()).compile()
+        self._advance = _compiled(self._advanced, carry, self.action_space.sample())
         self._carry = carry
         self._to_host = jax.device_get
+
+    @property
+    def unrepeatable(self) -> str | None:
+        """What a probe of one env could miss."""
+        import jax
+
+        backend = getattr(getattr(self.task.simulator, "mjx_model", None), "impl", "")
+        if "warp" in str(backend).lower() and jax.default_backend() != "cpu":
+            return "MuJoCo Warp adds in any order on a GPU"
+        return None
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         super().reset(seed=seed)
@@ -190,6 +200,14 @@ class JaxEnvs(gym.vector.VectorEnv[Any, Any, Any]):
         info = {name: value for name, value in info.items() if self._gives_infos or name == SUCCESS}
         rewards = rewards.reshape(self.num_envs)
         return carry, (observations, rewards, terminated, truncated, info | {"final_obs": last})
+
+
+def _compiled(function: Callable[..., Any], *examples: Any) -> Any:
+    """On a GPU, XLA would otherwise round products to ten bits, and choose kernels that do not repeat."""
+    import jax
+
+    with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "highest"):
+        return jax.jit(function).lower(*examples).compile({"xla_gpu_exclude_nondeterministic_ops": True})
 
 
 def _typed(value: Any, like: Any) -> Any:

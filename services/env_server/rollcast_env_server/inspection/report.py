@@ -168,7 +168,9 @@ class _Inspection:
             used |= streams.drawn_from()
             report = _first_report(env, spec)
             report.fingerprints = [zlib.crc32(np.array(own).data) for own in probe.first]
-            if isinstance(layers(env)[-1], JaxEnvs):  # pure functions share nothing, and are slow to compile
+            if isinstance(pure := layers(env)[-1], JaxEnvs):  # it shares nothing, and is slow to compile
+                if steps == PROBE_STEPS:
+                    report.unrepeatable = pure.unrepeatable or probe.play_again(env, first_reset(env))
                 report.files = source_files.hashes()
                 return report
             if steps == PROBE_STEPS:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from rollcast_policy.compiler.comparison import TRIES, Difference, first_trained_horizon, is_compared
 from rollcast_policy.compiler.program import Program, run_in_torch
-from rollcast_policy.cuda import Parcel, captured, on_device
+from rollcast_policy.cuda import Parcel, on_device
+from rollcast_policy.cuda_graphs import captured
 from rollcast_proto.config import Config
 
 Differentiate = Callable[..., list[Tensor]]
@@ -163,11 +164,11 @@ class Recordings:
             parcel.send(arrays(share, leaves))
             for target, leaf in zip(staged[1:], leaves, strict=True):
                 if type(leaf) is Tensor:
-                    target.copy_(leaf)
+                    target.copy_(leaf.detach())  # or each step would add to one autograd graph
             call()
 
         return replay
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -23,7 +23,8 @@ from rollcast_learner.algorithms.thread_pool import Job, thread_pool
 from rollcast_learner.data.batch import Batch, Sliceable, shares
 from rollcast_policy.compiler.comparison import Difference, difference
 from rollcast_policy.compiler.program import run_in_torch
-from rollcast_policy.cuda import captured, on_device
+from rollcast_policy.cuda import on_device
+from rollcast_policy.cuda_graphs import captured
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array
 
@@ -287,13 +288,15 @@ def _replayed(replay: Replay, share: float, leaves: list[Any], sums: Sums) -> No
 
 
 def with_input_gradients(batch: Batch) -> Batch:
-    """So that a loss may penalise its gradient with respect to the observations."""
-    observations: Any = getattr(batch, "observations", [])
-    parts: list[Tensor] = observations if isinstance(observations, list) else [observations]
-    for part in parts:
-        if isinstance(part, Tensor) and part.is_floating_point() and part.is_leaf:
-            part.requires_grad_()
-    return batch
+    """A copy, whose loss may penalise its gradient with respect to the observations."""
+
+    def marked(part: Any) -> Any:
+        if type(part) is list:
+            return list(map(marked, part))
+        is_input = isinstance(part, Tensor) and part.is_floating_point() and part.is_leaf
+        return part.detach().requires_grad_() if is_input else part
+
+    return Batch(**{name: marked(x) if name == "observations" else x for name, x in vars(batch).items()})
 
 
 @np.errstate(all="ignore")

@@ -106,22 +106,26 @@ class AdamStep:
         self._increments = torch.tensor(counted, dtype=counts.dtype, device=counts.device)
         self._steps = list(itertools.compress(counts, counted))
         self._epsilon = epsilon
-        self._all_float32 = all(tensor.dtype == torch.float32 for tensor in parameters)
+        # CUDA's kernel takes one dtype in a call.
+        dtypes = dict.fromkeys(tensor.dtype for tensor in parameters)
+        self._by_dtype = {dtype: [tensor.dtype == dtype for tensor in parameters] for dtype in dtypes}
 
     def step(self, gradients: Sequence[Tensor], lr: float | Tensor, divisor: Tensor | None = None) -> None:
         """One step against the float32 `gradients`, which are first divided by `divisor`."""
         self._counts += self._increments
-        if not self._all_float32:
-            gradients = [
-                gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, self._data, strict=True)
-            ]
         # A dead unit's moments decay into denormal numbers, which are many times slower on Intel's CPUs.
         torch.set_flush_denormal(True)
-        torch._fused_adam_(
-            self._data, list(gradients), self._means, self._squares, [], self._steps,
-            lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
-            weight_decay=0.0, amsgrad=False, maximize=False,
-        )  # fmt: skip
+        for dtype, chosen in self._by_dtype.items():
+            data, own, means, squares, steps = (
+                list(itertools.compress(tensors, chosen))
+                for tensors in (self._data, gradients, self._means, self._squares, self._steps)
+            )
+            own = own if dtype == torch.float32 else [gradient.to(dtype) for gradient in own]
+            torch._fused_adam_(
+                data, own, means, squares, [], steps,
+                lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
+                weight_decay=0.0, amsgrad=False, maximize=False,
+            )  # fmt: skip
         torch.set_flush_denormal(False)
 
     def tensors(self) -> list[Tensor]:

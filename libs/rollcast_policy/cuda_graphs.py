@@ -1,0 +1,111 @@
+"""CUDA graphs, which launch all of a function's kernels at once, and the streams that they need."""
+
+import contextlib
+import gc
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import structlog
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+log = structlog.get_logger()
+
+_WARM_UP_CALLS = 2
+"""Libraries set themselves up in their first calls, which a graph cannot record."""
+_TORCHS_STREAMS = 32
+
+_owners: defaultdict[int, dict[torch.cuda.Stream, weakref.ref[Any]]] = defaultdict(dict)
+"""By GPU, each stream that has been used, and its latest owner."""
+
+
+def own_stream(owner: object) -> torch.cuda.Stream | None:
+    """A stream that no other owner gets while this one lives, or None if all are taken.
+
+    Torch deals out the same few streams in turn, each with one cuBLAS workspace. Two graphs from one stream
+    would share that, and destroying either frees it under the other (pytorch#193402).
+    """
+    gc.collect()  # old graphs give their streams back, and one that was freed during a capture would spoil it
+    owners = _owners[torch.cuda.current_device()]
+    released = [stream for stream, last in owners.items() if last() is None]
+    for stream in released or (torch.cuda.Stream() for _ in range(_TORCHS_STREAMS)):
+        if released or stream not in owners:
+            owners[stream] = weakref.ref(owner)
+            return stream
+    return None
+
+
+def captured(function: Callable[[], None], changes: Sequence[Tensor] = ()) -> Callable[[], None]:
+    """A call that does what `function` does, on the same memory. Where no graph can, it is `function`.
+
+    It is run a few times here. The tensors that it `changes` are then put back as they were.
+    """
+    graph = torch.cuda.CUDAGraph()
+    if (stream := own_stream(graph)) is None:
+        log.info("a step runs without a CUDA graph", because="every stream has a graph already")
+        return function
+    saved = [tensor.clone() for tensor in changes]
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(stream), _ScatterByIndex() if _scatter_waits() else contextlib.nullcontext():
+            for _ in range(_WARM_UP_CALLS):
+                function()
+            _run_without_waiting(function)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                function()
+    except RuntimeError as error:  # if the function itself is at fault, it will raise again
+        log.info("a step runs without a CUDA graph", because=str(error).partition("\n")[0])
+        return function
+    finally:
+        torch.cuda.synchronize()
+        for tensor, before in zip(changes, saved, strict=True):
+            tensor.copy_(before)
+    return _Replay(graph, function)
+
+
+class _Replay:
+    def __init__(self, graph: torch.cuda.CUDAGraph, function: Callable[[], None]) -> None:
+        self._graph = graph
+        self._function = function  # which keeps alive the memory that the graph reads
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+def _run_without_waiting(function: Callable[[], object]) -> None:
+    """Raises if it waits for the GPU, as `item()` does. A recording that meets that is hard to undo."""
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        function()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _scatter_waits() -> bool:
+    """In older torch, a deterministic `scatter_add` uploads its strides, which no graph can record."""
+    index = torch.zeros(2, 2, dtype=torch.int64, device="cuda")
+    try:
+        _run_without_waiting(lambda: index.float().scatter_add(1, index, index.float()))
+    except RuntimeError:
+        return True
+    return False
+
+
+class _ScatterByIndex(TorchDispatchMode):
+    """Computes `scatter_add`, which is also the gradient of `gather`, with no upload."""
+
+    def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        in_place = kernel is torch.ops.aten.scatter_add_.default
+        if not in_place and kernel is not torch.ops.aten.scatter_add.default:
+            return kernel(*args, **kwargs or {})
+        target, dim, index, source = args
+        ranges = [torch.arange(size, device=index.device) for size in index.shape]
+        places = list(torch.meshgrid(ranges, indexing="ij"))
+        places[dim] = index
+        values = source[tuple(map(slice, index.shape))]
+        return (target if in_place else target.clone()).index_put_(places, values, accumulate=True)
