@@ -121,7 +121,11 @@ def test_released_formats_open_whole(tmp_path, kept):
     expected = read_json(out / "expected.json")
     assert rollcast.load(out).value(expected["observation"]) == pytest.approx(expected["value"], abs=1e-4)
     env_id = read_settings(out / "config.toml")["env"]["id"]
-    assert LocalRun(out, env_id).finish(0)["weights_sha256"] == before["weights_sha256"]
+    reopened = LocalRun(out, env_id)
+    if "replay" in expected:  # the sum of each column
+        sums = {name: x.sum(dtype=float) for name, x in reopened.state.buffer.export(0, 96).items()}
+        assert {name: sums[name] for name in expected["replay"]} == pytest.approx(expected["replay"])
+    assert reopened.finish(0)["weights_sha256"] == before["weights_sha256"]
     assert LocalRun(out, env_id).finish(2)["updates"] == before["updates"] + 2
     assert runs.outcome(out)[1][: len(episodes)] == episodes
     for name in ("changes.jsonl", "eval.csv", "policies/best.safetensors"):
