@@ -15,6 +15,7 @@ from torch import Tensor
 from rollcast.outputs import require_replaceable
 from rollcast.run_settings import gather_settings, name_env, resolve_for_env
 from rollcast_config.settings import validate
+from rollcast_env_server.envs.arrays import finite
 from rollcast_env_server.factory.batches import row_of
 from rollcast_env_server.factory.build import Env, build_env
 from rollcast_env_server.factory.generators import OwnStreams
@@ -29,8 +30,9 @@ from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.config import Config
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.games import MASK, STATE, flat_state
-from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part
-from rollcast_proto.spaces import Array, EnvSpec, Part
+from rollcast_proto.gate import ActionGate
+from rollcast_proto.packing import BadValue, pack_mask, pack_part
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.files import replace_file
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.trust import remember, trusting
@@ -45,7 +47,7 @@ class Agent:
         self.steps = saved.steps
         self.module = saved.policy.eval()
         self.saved = saved
-        self._unpack = ActionUnpacker(saved.spec)
+        self._gate = ActionGate(saved.spec)
         self.policies: dict[str, Agent] = {}
         """In a game, an agent for each policy, by the policy's name."""
         self._by_name: dict[str, Agent] = {}
@@ -78,18 +80,13 @@ class Agent:
         if self.policies:
             raise UsageError("resize the agent of one policy, which agent.of(name) gives.")
 
-        def grown(part: Part, **changes: Any) -> Part:
-            return Part(**part.model_dump() | changes)
-
         parts = [
-            grown(part, shape=(max_items, *part.shape[1:])) if part.kind == "items" else part
+            part.changed(shape=(max_items, *part.shape[1:])) if part.kind == "items" else part
             for part in self.spec.observation
         ]
         points = self.config.policy.points_at is not None
-        action = [grown(part, sizes=(max_items,)) if points else part for part in self.spec.action]
-        return self.for_spec(
-            EnvSpec.model_validate(self.spec.model_dump() | {"observation": parts, "action": action})
-        )
+        action = [part.changed(sizes=(max_items,)) if points else part for part in self.spec.action]
+        return self.for_spec(self.spec.changed(observation=parts, action=action))
 
     def for_spec(self, spec: EnvSpec) -> "Agent":
         """`spec` may differ from its own in what no weight depends on."""
@@ -136,9 +133,9 @@ class Agent:
         """
         if (own := self.of(agent)) is not self:
             return own.act(obs, state, _mask_in(obs) if mask is None else mask, sample=sample)
-        masks = None if mask is None else [mask]
+        masks = self._masks(None if mask is None else [mask], 1)
         actions, after = self._decide(self._observations([obs], acting=True), state, masks, sample)
-        return self._unpack(actions)[0], None if after is None else after[0]
+        return self._gate(actions, masks)[0], None if after is None else after[0]
 
     def act_batch(
         self,
@@ -151,15 +148,15 @@ class Agent:
     ) -> tuple[Any, Array | None]:
         """`act` for B observations: a list of them, or arrays [B, ...] as a vector env gives them.
 
-        The actions are as a vector env takes them. The state is [B, size]: zero a row at its episode's start.
+        The actions are as a vector env takes them. The state is [B, size], or a list of rows. At its
+        episode's start, a row is zeros or None.
         """
         if (own := self.of(agent)) is not self:
-            masks = [_mask_in(row) for row in self._rows(obs)]
-            return own.act_batch(
-                obs, state, masks if mask is None and masks[0] is not None else mask, sample=sample
-            )
-        actions, after = self._decide(self._observations(self._rows(obs), acting=True), state, mask, sample)
-        return self._unpack.batch(actions), after
+            mask = [_mask_in(row) for row in self._rows(obs)] if mask is None else mask
+            return own.act_batch(obs, state, mask, sample=sample)
+        masks = self._masks(mask, len(rows := self._rows(obs)))
+        actions, after = self._decide(self._observations(rows, acting=True), state, masks, sample)
+        return self._gate.batch(actions, masks), after
 
     def value(
         self, obs: Any, state: Array | None = None, *, agent: Any = None, env_state: Any = None
@@ -205,10 +202,10 @@ class Agent:
 
     @torch.no_grad()
     def _decide(
-        self, observations: list[Tensor], state: Array | None, masks: Any, sample: bool
+        self, observations: list[Tensor], state: Array | None, masks: Array | None, sample: bool
     ) -> tuple[Array, Array | None]:
         rows = len(observations[0])
-        inputs = observations, self._masks(masks), self._state(state, rows)
+        inputs = observations, None if masks is None else to_tensor(masks), self._state(state, rows)
         if sample:
             noise = torch.empty(rows, self.module.noise_width)
             self.module.draw_noise(self._random, noise.numpy())
@@ -242,35 +239,64 @@ class Agent:
                 f"{error}. Pass one observation, as the env from rollcast.make_env gives it, "
                 "or many to act_batch."
             ) from None
+        for part, array in zip(self.spec.observation, arrays, strict=True):
+            _require_finite(array, f"the observation{f' {part.name!r}' if part.path else ''}")
         return [to_tensor(array) for array in arrays]
 
-    def _masks(self, masks: Any) -> Tensor | None:
+    def _masks(self, masks: Any, rows: int) -> Array | None:
         if masks is None or not self.spec.choices:
             return None
+        allowed = np.ones((rows, sum(self.spec.choices)), bool)
         try:
-            return to_tensor(np.stack([pack_mask(self.spec, mask) for mask in _rows_of(masks)]))
-        except ValueError as error:
+            for row, mask in zip(allowed, _rows_of(masks, rows, "masks"), strict=True):
+                row[:] = True if mask is None else pack_mask(self.spec, mask)
+        except BadValue as error:
             raise UsageError(f"{error}.") from None
+        return allowed
 
-    def _state(self, state: Array | None, rows: int) -> Tensor | None:
+    def _state(self, state: Any, rows: int) -> Tensor | None:
         if not (size := self.module.state_size):
             return None
-        return (
-            torch.zeros(rows, size)
-            if state is None
-            else to_tensor(np.asarray(state, np.float32)).view(rows, size)
+        array = np.zeros((rows, size), np.float32)
+        try:
+            if isinstance(state, list | tuple) and any(row is None for row in state):
+                state = [np.zeros(size) if row is None else row for row in state]
+            array[:] = 0 if state is None else np.reshape(state, array.shape)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"the state must have {size} numbers for each observation. Pass what the last call gave, "
+                "or None at an episode's start."
+            ) from None
+        _require_finite(array, "the state")
+        return to_tensor(array)
+
+
+def _require_finite(array: Array, what: str) -> None:
+    if array.dtype.kind == "f" and not finite(array):
+        row = next(row for row, values in enumerate(array) if not finite(values))
+        where = f", in row {row}" if len(array) > 1 else ""
+        raise UsageError(
+            f"{what} holds a NaN or an infinity{where}, so the policy cannot act on it. "
+            "Mend the reading, or take a safe action of your own."
         )
 
 
-def _rows_of(obs: Any) -> Sequence[Any]:
-    if isinstance(obs, list):
-        return obs
-    first: Any = obs
-    while isinstance(first, Mapping | tuple) and len(first):
-        first = next(iter(first.values() if isinstance(first, Mapping) else first))
-    if not np.ndim(first):
-        raise UsageError("pass a list of observations, or arrays with one row for each.")
-    return [row_of(obs, row) for row in range(len(first))]
+def _rows_of(values: Any, count: int | None = None, what: str = "observations") -> Sequence[Any]:
+    if hasattr(values, "columns"):
+        raise UsageError(
+            f"the {what} are a table, whose columns could be in any order. Pass an array, as in "
+            "table[names].to_numpy(), or for a Dict space a dict of arrays."
+        )
+    if not isinstance(values, list):
+        first: Any = values
+        while isinstance(first, Mapping | tuple) and len(first):
+            first = next(iter(first.values() if isinstance(first, Mapping) else first))
+        if not np.ndim(first):
+            raise UsageError(f"pass a list of {what}, or arrays with one row for each.")
+        values = [row_of(values, row) for row in range(len(first))]
+    if not values or count not in (None, len(values)):
+        raise UsageError(f"there are {len(values)} {what}. Pass {count or 'one or more'}.")
+    return values  # type: ignore[no-any-return]
 
 
 def _mask_in(obs: Any) -> Any:

@@ -141,7 +141,7 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
                 list(itertools.islice(play_randomly(env if spec.agents else PassiveEnvChecker(env), spec), 3))
             deadline = time.monotonic() + _PLAY_SECONDS
             for arrays in itertools.islice(play_randomly(timed, spec), _PLAY_STEPS):
-                if not all(np.isfinite(array).all() for array in arrays):
+                if not (arrays[-1][1] or all(np.isfinite(array).all() for array in arrays)):
                     raise BadValue("an observation or a reward holds a NaN or an infinity")
                 steps, episodes = steps + 1, episodes + bool(arrays[-1][1:].any())
                 if time.monotonic() > deadline:

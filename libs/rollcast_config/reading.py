@@ -28,6 +28,8 @@ def read_settings(path: Path, algo: str | None = None) -> Settings:
         settings = _parse(_read_text(path), toml=path.suffix.lower() == ".toml")
         if not isinstance(settings, dict | None):
             raise UsageError("a config must be a table of keys and values.")
+        if blank := [key for key in ("algo", "data", "init_from") if (settings or {}).get(key, "") is None]:
+            raise UsageError(f"`{blank[0]}` is empty. Give it a value, or remove that line.")
         settings = check_settings(migrate_file(settings or {}) | ({"algo": algo} if algo else {}))
         return _with_logs_found(settings, path.absolute())
     except OSError as error:

@@ -33,7 +33,6 @@ MANY_ENVS = 64
 LEAST_HORIZON = 24
 MOST_DEFAULT_UPDATES = 200
 VIDEOS = 10
-PRIVILEGED_KEYS = ("critic", "privileged_state")
 
 LEAST_GROUPS = 4
 MOST_GROUPS = 64
@@ -135,7 +134,7 @@ def _with_evaluations(config: Config) -> Config:
 
 def _privileged(config: Config, spec: EnvSpec) -> Settings:
     keys = {str(part.path[0]) for part in spec.observation if part.path}
-    hidden = [key for key in PRIVILEGED_KEYS if key in keys]
+    hidden = sorted(key for key in keys if key == "critic" or key.startswith("privileged"))
     applies = config.env.vector and hidden and keys > set(hidden)
     return {"policy": {"critic_only": hidden}} if applies else {}
 

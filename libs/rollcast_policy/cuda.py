@@ -21,13 +21,13 @@ def to_tensor(array: Array, device: torch.device | str = "cpu") -> Tensor:
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     if torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor if tensor.dtype != torch.float32 else tensor.clone()
+    return tensor.clone() if tensor.is_floating_point() else tensor
 
 
 def on_device(value: Any, device: torch.device) -> Any:
-    """Arrays become tensors there, with doubles as float32, and so do those in a list. The rest stays."""
+    """Arrays become tensors there, and so do those in a list. The rest stays."""
     if isinstance(value, np.ndarray):
-        return to_tensor(value.astype(_narrowed(value), copy=False), device)
+        return to_tensor(value, device)
     if type(value) is not list:
         return value
     if device.type == "cpu":
@@ -41,7 +41,7 @@ class Parcel:
     """Room on a GPU for arrays like the `examples`, which travel there in one copy."""
 
     def __init__(self, examples: Sequence[Array], device: torch.device) -> None:
-        self._dtypes = [_narrowed(array) for array in examples]
+        self._dtypes = [array.dtype for array in examples]
         sizes = [array.size * dtype.itemsize for array, dtype in zip(examples, self._dtypes, strict=True)]
         *self._offsets, total = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
         self._bytes = torch.empty(total, dtype=torch.uint8, device=device)
@@ -63,5 +63,6 @@ class Parcel:
         return self._tensors
 
 
-def _narrowed(array: Array) -> np.dtype[Any]:
-    return np.dtype(np.float32) if array.dtype == np.float64 else array.dtype
+def narrowed(value: Any) -> Any:
+    """An array of doubles as float32. Whatever else stays."""
+    return value.astype(np.float32) if isinstance(value, np.ndarray) and value.dtype == np.float64 else value

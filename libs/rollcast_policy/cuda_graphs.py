@@ -48,10 +48,11 @@ def captured(function: Callable[[], None], changes: Sequence[Tensor] = ()) -> Ca
     if (stream := own_stream(graph)) is None:
         log.info("a step runs without a CUDA graph", because="every stream has a graph already")
         return function
+    scattering = _ScatterByIndex() if _scatter_waits() else contextlib.nullcontext()  # type: ignore[no-untyped-call]
     saved = [tensor.clone() for tensor in changes]
     torch.cuda.synchronize()
     try:
-        with torch.cuda.stream(stream), _ScatterByIndex() if _scatter_waits() else contextlib.nullcontext():
+        with torch.cuda.stream(stream), scattering:
             for _ in range(_WARM_UP_CALLS):
                 function()
             _run_without_waiting(function)

@@ -2,9 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,6 +21,8 @@ class FlatWeights:
         self._forms = {name: (tensor.dtype, tensor.shape) for name, tensor in ordered}
         self._sizes = [tensor.nbytes for _, tensor in ordered]
         self.size = sum(self._sizes)
+        by_dtype = groupby((tensor for _, tensor in ordered), lambda tensor: tensor.dtype)
+        self._runs = [(dtype, sum(tensor.nbytes for tensor in tensors)) for dtype, tensors in by_dtype]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -61,9 +62,10 @@ class FlatWeights:
         return {name: own for name, own in zip(self._forms, ranges, strict=True) if name in frozen}
 
     def are_finite(self, values: Array) -> bool:
-        if all(dtype == torch.float32 for dtype, _ in self._forms.values()):
-            return bool(np.isfinite(values.view(np.float32)).all())
-        return all(tensor.isfinite().all() for tensor in self.named(values).values())
+        pieces = torch.from_numpy(values).split([size for _, size in self._runs])
+        return all(
+            piece.view(dtype).isfinite().all() for piece, (dtype, _) in zip(pieces, self._runs, strict=True)
+        )
 
     def _split(self, flat: Tensor) -> dict[str, Tensor]:
         pieces = zip(self._forms.items(), flat.split(self._sizes), strict=True)

@@ -57,7 +57,7 @@ class Checks:
         expect("masks", fragment.masks, _BOOL, self._mask_shape(steps, n))
         expect("next_masks", fragment.next_masks, _BOOL, self._mask_shape(steps, n))
         keys = len(self._config.env.step_keys)
-        expect("step_infos", fragment.step_infos, _F32, (steps, n, keys) if keys else None)
+        expect("step_infos", fragment.step_infos, _F64, (steps, n, keys) if keys else None)
         expect("log_probs", fragment.log_probs, _F32, (steps, n, *self._spec.value_shape))
         expect("values", fragment.values, _F32, (steps, n, *self._spec.value_shape))
         expect("first_state", fragment.first_state, _F32, self._state_shape(n))

@@ -78,6 +78,9 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
 
+MOST_ITEMS = 1 << 20
+
+
 class EnvConfig(Table):
     id: str = _key("", "A Gymnasium id, `module:Id`, `module:factory` or `path/to/file.py:factory`.")
     kwargs: Arguments = _key({}, "Keyword arguments for the env or its factory.")
@@ -95,8 +98,10 @@ class EnvConfig(Table):
     count: Count = _key(16, "The number of envs. Unset, fewer if a horizon's observations would pass 1 GiB.")
     group_size: Count = _key(4, "Envs stepped together. Unset, it follows `env.count`.")
     max_episode_steps: Count | None = _key(None, "A time limit in agent steps, in place of the env's own.")
-    frame_stack: Count = _key(1, "How many of the latest observations the policy sees.")
-    max_items: Count | None = _key(
+    frame_stack: Annotated[Count, Field(le=4096)] = _key(
+        1, "How many of the latest observations the policy sees."
+    )
+    max_items: Annotated[Count, Field(le=MOST_ITEMS)] | None = _key(
         None,
         "The most items, nodes or edges of an observation, and the most bytes of a text whose space sets no "
         "small limit. Unset, a first look at the env decides.",
@@ -178,7 +183,7 @@ class PolicyConfig(Table):
     critic_only: Annotated[list[str], Listed] = _key(
         [],
         "Keys of the observation that only the critic sees. Acting and the export do not need them. "
-        "Unset, a vector env's `critic` and `privileged_state`.",
+        "Unset, a vector env's `critic` and the keys that begin with `privileged`.",
     )
     recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
     recurrent_size: Count = _key(64, "The width of the memory.")
@@ -221,8 +226,10 @@ class PolicyConfig(Table):
     points_at: str | None = _key(
         None, "The key of a Sequence or a Graph whose items or nodes are the options of the Discrete action."
     )
-    item_width: Count = _key(32, "The features of each item, node and edge, and of a text.")
-    item_layers: Whole = _key(
+    item_width: Annotated[Count, Field(le=8192)] = _key(
+        32, "The features of each item, node and edge, and of a text."
+    )
+    item_layers: Annotated[Whole, Field(le=64)] = _key(
         1, "Rounds in which items hear of each other. Unset, one for sets, and three for graphs."
     )
     attention_heads: Whole = _key(0, "With so many heads, a set's items attend to each other; 0 is pooling.")

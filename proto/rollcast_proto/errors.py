@@ -45,6 +45,10 @@ class TooManyItems(UsageError):
     """An observation is past its bound. To go on would drop the very episodes that are largest."""
 
 
+class ForbiddenAction(UsageError):
+    """A policy chose an action that the env must not get. That is no fault of the env's."""
+
+
 class ProtocolError(ValueError):
     """A message that cannot be used. Its receiver drops it, counts it and goes on."""
 

@@ -81,7 +81,8 @@ def flat_state(state: Any) -> Array:
     if isinstance(state, Mapping):
         state = tuple(state[key] for key in sorted(state, key=str))
     if isinstance(state, tuple):
-        return np.concatenate([flat_state(inner).ravel() for inner in state], dtype=np.float32)
+        pieces = [flat_state(inner).ravel() for inner in state]
+        return np.concatenate(pieces, dtype=np.result_type(np.float32, *(piece.dtype for piece in pieces)))
     return np.asarray(state)
 
 

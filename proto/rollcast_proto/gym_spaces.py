@@ -8,12 +8,13 @@ from gymnasium import spaces
 
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Array, Part, image_layout
+from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, Part, image_layout
 
 TRIAL_BOUND = 1 << 12
 """For a padded part whose size nobody has looked at yet."""
 MOST_TEXT_BYTES = 512
 """A Text whose space allows more gets its bound as a Sequence does."""
+_LEAST_ACTION_LEVELS = 256
 _MINIGRID_CODES = (11, 6, 4)  # objects, colours and states
 
 
@@ -36,7 +37,7 @@ def _bounded(part: Part, config: EnvConfig) -> Part:
     bound = config.max_items or config.item_bounds.get(part.name, TRIAL_BOUND)
     if part.kind == "text":  # a limit that suits a set would be too low for any sentence
         bound = max(bound, MOST_TEXT_BYTES // 2)
-    return Part(**{**part.model_dump(), "shape": (bound, *part.shape[1:])})
+    return part.changed(shape=(bound, *part.shape[1:]))
 
 
 def _as_codes(part: Part) -> Part:
@@ -53,7 +54,8 @@ def _items(space: spaces.Space[Any] | None, where: dict[str, Any], stacked: bool
         [] if space is None else sorted(_parts(space, "item", (), ()), key=lambda part: part.kind == "choice")
     )
     shape = TRIAL_BOUND, lead + sum(field.size for field in fields)
-    return Part(**where, kind="items", shape=shape, dtype="float32", fields=tuple(fields), stacked=stacked)
+    table = Part(**where, kind="items", shape=shape, dtype="float32", fields=tuple(fields), stacked=stacked)
+    return table.changed(wide=any(field.wide for field in fields))
 
 
 def _text_bytes(space: spaces.Space[Any]) -> int:
@@ -107,14 +109,26 @@ def _parts(
 
 def _box(space: spaces.Box, role: str) -> dict[str, Any]:
     if role == "action":
+        _require_float32_actions(space)
         return {"kind": "vector", "low": _bounds(space.low), "high": _bounds(space.high)}
     top = float(space.high.max())
     pixel_range = space.low.min() == 0 and (top == 255 or (top == 1 and space.dtype.kind == "f"))
     if pixel_range and role == "observation" and (layout := image_layout(space.shape)):
         return {"kind": "image", "high": (top,), "channels_last": layout[2]}
     if space.dtype.kind in "iu":  # for a network that looks them up
-        return {"kind": "vector", "low": (float(space.low.min()),), "high": (top,)}
-    return {"kind": "vector"}
+        low = float(space.low.min())
+        return {"kind": "vector", "low": (low,), "high": (top,), "wide": max(-low, top) > FLOAT32_INTEGERS}
+    return {"kind": "vector", "wide": space.dtype == np.float64}
+
+
+def _require_float32_actions(space: spaces.Box) -> None:
+    low, high = space.low.astype(float), space.high.astype(float)
+    coarse = (low < high) & (high - low < _LEAST_ACTION_LEVELS * np.abs(low) / FLOAT32_INTEGERS)
+    if space.dtype.itemsize > 2 and space.dtype != np.float32 and coarse.any():
+        raise UsageError(
+            f"an action lies between {low[coarse][0]} and {high[coarse][0]}, which a policy's float32 can "
+            "hardly tell apart. Let the env take an offset from there, and add it by itself."
+        )
 
 
 def _bounds(values: Array) -> list[float | None]:

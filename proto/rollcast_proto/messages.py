@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 else:
     Array = np.ndarray
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 SUCCESS = "is_success"
 """The info key that every episode reports, if its env gives it."""
@@ -249,7 +249,7 @@ class Fragment(Message):
     seeds: Array  # [n] int64, the latest
     ages: Array  # [n] int64, steps since then
     infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
-    step_infos: Array | None = None  # [T, n, keys] float32, for `env.step_keys`
+    step_infos: Array | None = None  # [T, n, keys] float64, for `env.step_keys`
     logged: dict[Name, float] = {}  # the means of what the simulator logged about all its envs
     fresh: bool = False  # the episodes that were running before this horizon were abandoned
     acting_difference: Index = 0  # the sum of its replies' `difference`

@@ -41,6 +41,17 @@ def pack_batch(part: Part, observations: Any, count: int) -> Array:
     return _to_wire(part, _leaf(part, observations), count).reshape(count, *part.wire_shape)
 
 
+def widened(spec: EnvSpec, observation: Any) -> EnvSpec:
+    """Many a Box is float32 only by default, and its env gives doubles. Large ones then keep their digits."""
+
+    def loses_digits(part: Part) -> bool:
+        values: Array = _leaf(part, observation) if part.kind == "vector" and not part.wide else np.zeros(0)
+        return values.dtype.kind in "if" and bool(np.any(np.abs(values.astype(np.float32) - values) > 1e-4))
+
+    parts = tuple(part.changed(wide=True) if loses_digits(part) else part for part in spec.observation)
+    return spec if parts == spec.observation else spec.changed(observation=parts)
+
+
 def _leaf(part: Part, observation: Any) -> Array:
     return np.asarray(_entry(part, observation))
 
@@ -64,7 +75,7 @@ def _pack_text(part: Part, text: Any) -> Array:
 
 
 def _pack_items(part: Part, entry: Any) -> Array:
-    table = np.zeros(part.shape, np.float32)
+    table = np.zeros(part.shape, part.wire_dtype)
     try:
         items, count = _items_of(part, entry)
         _require_room(part, count, "items")
@@ -124,6 +135,8 @@ def _to_wire(part: Part, array: Array, rows: int) -> Array:
         if not ((indices >= 0) & (indices < part.sizes)).all():
             raise BadValue(f"{_label(part)} is {array}, which is outside its space")
         return indices
+    if part.wide and array.dtype.kind == "f" and "int" in part.dtype and (array % 1).any():
+        raise BadValue(f"{_label(part)} is {array}, but its space holds integers")
     return array
 
 
@@ -145,6 +158,7 @@ def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int,
         or first.discrete
         or first.padded
         or first.channels_last
+        or first.wire_dtype == np.int64
         or first.wire_shape not in (shape, (1, *shape))
     ):
         return write
@@ -215,60 +229,3 @@ def uniform_actions(spec: EnvSpec, random: np.random.Generator, rows: int, masks
         scores = random.random((rows, sum(spec.choices))) + (0 if masks is None else masks)
         columns += [options.argmax(1) for options in np.split(scores, np.cumsum(spec.choices)[:-1], 1)]
     return np.column_stack(columns)
-
-
-class ActionUnpacker:
-    """Turns wire actions [n, width] into n actions for `env.step`, each inside the space."""
-
-    def __init__(self, spec: EnvSpec) -> None:
-        self._parts = spec.action
-        self._steps = []
-        next_column = {False: 0, True: spec.continuous}
-        for part in spec.action:
-            first = next_column[part.discrete]
-            next_column[part.discrete] += part.size
-            self._steps.append(_column_reader(part, slice(first, first + part.size)))
-
-    def __call__(self, actions: Array) -> list[Any]:
-        columns = [_rows(part, read(actions)) for part, read in zip(self._parts, self._steps, strict=True)]
-        if not self._parts[0].path:
-            return columns[0]
-        return [_nest(list(zip(self._parts, row, strict=True)), 0) for row in zip(*columns, strict=True)]
-
-    def batch(self, actions: Array) -> Any:
-        """The same as one action for a vector env, whose leaves are [n, ...]."""
-        if not self._parts[0].path:
-            return self._steps[0](actions)
-        return _nest([(part, read(actions)) for part, read in zip(self._parts, self._steps, strict=True)], 0)
-
-
-def _rows(part: Part, batch: Array) -> list[Any]:
-    return list(batch) if part.shape or part.discrete else [np.asarray(value) for value in batch]
-
-
-def _column_reader(part: Part, columns: slice) -> Callable[[Array], Array]:
-    shape, dtype = (-1, *part.shape), np.dtype(part.dtype)
-    starts = np.array(part.starts, dtype=np.int64) if any(part.starts) else None
-    low, high = (bound.astype(np.float32 if dtype == np.float32 else float) for bound in part.bounds())
-
-    def read_discrete(actions: Array) -> Array:
-        indices = actions[:, columns]
-        return (indices if starts is None else indices + starts).astype(dtype).reshape(shape)
-
-    def read_box(actions: Array) -> Array:
-        values = actions[:, columns] if dtype.kind == "f" else np.rint(actions[:, columns])
-        clipped: Array = np.minimum(np.maximum(values, low), high)
-        return clipped.astype(dtype, copy=False).reshape(shape)
-
-    return read_discrete if part.discrete else read_box
-
-
-def _nest(leaves: list[tuple[Part, Any]], depth: int) -> Any:
-    first, value = leaves[0]
-    if depth == len(first.path):
-        return value
-    branches: dict[str | int, list[tuple[Part, Any]]] = {}
-    for leaf in leaves:
-        branches.setdefault(leaf[0].path[depth], []).append(leaf)
-    nested = {key: _nest(branch, depth + 1) for key, branch in branches.items()}
-    return nested if first.nesting[depth] == "dict" else tuple(nested.values())

@@ -13,6 +13,9 @@ Array = NDArray[Any]
 Family = Literal["classic", "mujoco", "atari", "board", "robot", "other"]
 Size = Annotated[int, Field(ge=1)]
 
+FLOAT32_INTEGERS = 2**24
+"""Float32 holds every integer up to this one."""
+
 SMALLEST_IMAGE = 16
 """Anything narrower is a grid of codes, such as MiniGrid's 7×7×3, and goes through dense layers."""
 
@@ -52,6 +55,7 @@ class Part(BaseModel):
     # Per element for `choice` and `bits`.
     sizes: tuple[Size, ...] = ()
     starts: tuple[int, ...] = ()
+    wide: bool = False  # float32 would lose its digits, so it has 64 bits until it is centred or looked up
     channels_last: bool = False
     central: bool = False  # a game's whole state, which only the critic sees
     fields: tuple["Part", ...] = ()  # of one of `items`
@@ -95,11 +99,14 @@ class Part(BaseModel):
 
     @property
     def form(self) -> "Part":
-        """Without the bounds that no weight depends on. An observation's forms must agree, and no more."""
+        """Without what no weight depends on. An observation's forms must agree, and no more."""
         if self.padded:
             fields = tuple(field.form for field in self.fields)
-            return Part(**{**self.model_dump(), "shape": (1, *self.shape[1:]), "fields": fields})
-        return Part(**{**self.model_dump(), "low": (), "high": ()}) if self.kind == "vector" else self
+            return self.changed(shape=(1, *self.shape[1:]), fields=fields, wide=False)
+        return self.changed(low=(), high=(), dtype="float32", wide=False) if self.kind == "vector" else self
+
+    def changed(self, **changes: Any) -> "Part":
+        return Part(**self.model_dump() | changes)
 
     @cached_property
     def wire_shape(self) -> tuple[int, ...]:
@@ -125,6 +132,8 @@ class Part(BaseModel):
     def wire_dtype(self) -> np.dtype[Any]:
         if self.kind in ("choice", "raw", "text"):
             return np.dtype(np.int64 if self.kind == "choice" else self.dtype)
+        if self.wide:
+            return np.dtype(np.float64 if "float" in self.dtype else np.int64)
         compact = self.kind == "bits" or (self.kind == "image" and self.dtype == "uint8")
         return np.dtype(np.uint8 if compact else np.float32)
 
@@ -154,8 +163,20 @@ class Part(BaseModel):
         if self.padded:
             what = "bytes of text" if self.kind == "text" else f"items ({', '.join(map(str, self.fields))})"
             return f"{label}up to {self.shape[0]} {what}"
-        options = f" of {max(self.sizes)}" if self.kind == "choice" else ""
-        return f"{label}{self.kind}{options} {list(self.shape)} {self.dtype}"
+        options = f" of {_listed(self.sizes)}" if self.kind == "choice" else ""
+        first = f" from {_listed(self.starts)}" if any(self.starts) else ""
+        low, high = self.bounds()
+        bounds = f" from {_listed(low)} to {_listed(high)}" if self.low else ""
+        return f"{label}{self.kind}{options}{first} {list(self.shape)} {self.dtype}{bounds}"
+
+
+def _listed(values: Any) -> str:
+    """One number if all are equal."""
+    texts = [
+        f"{value:.9g}" if float(np.float32(value)) != value else str(np.float32(value)) for value in values
+    ]
+    texts = [text.removesuffix(".0") for text in texts]
+    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts[:32])}{', ...' * (len(texts) > 32)}]"
 
 
 class EnvSpec(BaseModel):
@@ -187,6 +208,9 @@ class EnvSpec(BaseModel):
         """What two reports of one env agree in, though each may have padded to other bounds."""
         views = [([part.form for part in view.observation], view.action, view.masked) for view in self.views]
         return self.family, self.sticky_actions, self.agents, self.turns, views
+
+    def changed(self, **changes: Any) -> "EnvSpec":
+        return EnvSpec(**self.model_dump() | changes)
 
     @cached_property
     def item_bounds(self) -> dict[str, int]:

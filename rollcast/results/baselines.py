@@ -104,11 +104,9 @@ class _Scripted(Agent):
         self._script = script
 
     def _decide(
-        self, observations: list[Tensor], state: Array | None, masks: Any, sample: bool
+        self, observations: list[Tensor], state: Array | None, masks: Array | None, sample: bool
     ) -> tuple[Array, Array | None]:
-        packed = self._masks(masks)
-        allowed = None if packed is None else packed.numpy()
-        return self._script(uniform_actions(self.spec, self._random, 1, allowed), allowed), None
+        return self._script(uniform_actions(self.spec, self._random, 1, masks), masks), None
 
 
 def _unchanged(actions: Array, masks: Array | None) -> Array:

@@ -25,7 +25,7 @@ from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.games.game import Game
 from rollcast_env_server.inspection.report import inspect_env
 from rollcast_proto.config import Config, Settings
-from rollcast_proto.errors import RollcastError, TooManyItems, UsageError, printable
+from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.crashes import BUILD_SECONDS
@@ -198,7 +198,7 @@ def play_here(match: Match, episodes: int) -> Scores:
             try:
                 for episode in range(first, episodes):
                     scores.add(match.play(env, episode))
-            except TooManyItems:
+            except (TooManyItems, ForbiddenAction):
                 raise
             except Exception:
                 scores.add(traceback.format_exc())
@@ -249,7 +249,7 @@ def _play(match: Match, episodes: range) -> None:
                 before_step(records=False)
                 try:
                     parent.send(match.play(env, episode, partial(before_step, episode == 0)))
-                except TooManyItems:
+                except (TooManyItems, ForbiddenAction):
                     raise
                 except (Exception, SystemExit):
                     parent.send(traceback.format_exc())

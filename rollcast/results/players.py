@@ -31,7 +31,7 @@ class SoloEpisode:
     def step(self) -> tuple[bool, dict[Any, Any]]:
         """Whether the episode is over, and the step's info."""
         agent = self._agent
-        mask = self._read_mask(self._last_info) if agent.spec.masked else None
+        mask = self._read_mask(self._last_info) if agent.spec.choices else None
         action, self._state = agent.act(self._observation, self._state, mask, sample=self._sample)
         self._observation, reward, terminated, truncated, self._last_info = self._env.step(action)
         if agent.spec.family == "atari" and self._last_info.get(LIFE_LOST):

@@ -132,7 +132,7 @@ def test_logs_plots_video_export_and_callbacks_know_each_policy(local, tmp_path)
     observations, _ = rollcast.make_env(run.out).reset(seed=0)
     for name, observation in observations.items():
         session = onnxruntime.InferenceSession(tmp_path / f"policy.{name}.onnx")
-        [[action]] = session.run(None, {"observation": np.asarray(observation)[None]})
+        [[action]] = session.run(["action"], {"observation": np.asarray(observation)[None]})
         assert action == pytest.approx(rollcast.load(run.out).act(observation, agent=name)[0], abs=1e-5)
     with pytest.raises(rollcast.UsageError, match="one of speaker, listener"):
         rollcast.load(run.out).act(0)

@@ -185,7 +185,7 @@ def test_a_planted_fault_is_noticed_and_the_run_ends_in_torchs_weights(
     LocalRun(tmp_path, *TASKS[task], "steps=768").finish(3)
     monkeypatch.undo()  # torch stays, even where the fault is gone
     summary = LocalRun(tmp_path, *TASKS[task], "steps=768").finish()
-    assert "plain torch has taken over" in summary["health"]["compiled_step"]
+    assert "Plain torch has taken over" in summary["health"]["compiled_step"]
     assert summary["exact"] and runs.outcome(tmp_path) == runs.outcome(plain.out)
 
 

@@ -204,5 +204,5 @@ def test_the_export_agrees_whatever_lies_in_the_padding(tmp_path, heads):
             "graph.edges": padded(edges, np.int64),
         }
         feed = {f"observation.{name}": np.array([value]) for name, value in inputs.items()}
-        [[action]] = session.run(None, feed | {"mask": np.ones((1, 9), bool)})
+        [[action]] = session.run(["action"], feed | {"mask": np.ones((1, 9), bool)})
         assert action == agent(heads).act(seen)[0]

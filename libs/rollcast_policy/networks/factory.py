@@ -23,7 +23,7 @@ from rollcast_runtime.usercode import load_object
 
 _CONTRACT = (
     "The factory takes the observation space and returns a torch.nn.Module that maps a batch of "
-    "observations to a float32 tensor [batch, features]."
+    "observations to a float32 tensor [batch, features]. With policy.raw_inputs, doubles stay doubles."
 )
 _ONE_AT_A_TIME = threading.Lock()
 """The learner's threads share a module, and its `forward` may keep things on `self`."""
@@ -170,7 +170,7 @@ def _space_of(config: Config, part: Part, shape: tuple[int, ...]) -> gym.Space[A
             else gym.spaces.Discrete(int(sizes), start=int(starts))
         )
     if "float" in part.dtype:
-        return gym.spaces.Box(-np.inf, np.inf, shape)
+        return gym.spaces.Box(-np.inf, np.inf, shape, part.wire_dtype.type)
     low, high = (bound.clip(-(2**62), 2**62).item() for bound in part.bounds()) if part.low else (0, 1)
     return gym.spaces.Box(int(low), int(high), shape, np.int64)
 

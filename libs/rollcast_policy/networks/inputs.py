@@ -88,14 +88,16 @@ class _Raw(nn.Module):
 class ItemNormaliser(Normaliser):
     """Each number of an item by its statistics over all items, wherever they stood. Padding stays 0."""
 
-    def __init__(self, columns: slice, robust: bool, clip: float) -> None:
-        super().__init__((columns.stop - columns.start,), robust, clip)
+    def __init__(self, columns: slice, robust: bool, clip: float, wide: bool) -> None:
+        super().__init__((columns.stop - columns.start,), robust, clip, wide)
         self.runs_away = None
         self._columns = columns
 
     def forward(self, x: Tensor) -> Tensor:
         own = self._columns
-        standard = super().forward(x[..., own]) * x[..., :1]
+        standard = super().forward(x[..., own])
+        x = x.float()
+        standard = standard * x[..., :1]
         choices = [x[..., own.stop :]] if own.stop < x.shape[-1] else []
         return torch.cat([x[..., : own.start], standard, *choices], -1)
 
@@ -119,6 +121,7 @@ class Inputs(nn.Module):
         self.shapes = []
         for part in spec.observation:
             shape = part.stacked_shape(frames)
+            scaling = config.policy.robust_scaling, config.policy.clip_obs, part.wide
             if config.policy.leaves_raw(part) and not part.central:
                 self.parts.append(raw := _Raw(part, frames))
                 shape = raw.shape
@@ -129,7 +132,7 @@ class Inputs(nn.Module):
                 and config.policy.normalize_obs
                 and (own := number_columns(part)).stop > own.start
             ):
-                self.parts.append(ItemNormaliser(own, config.policy.robust_scaling, config.policy.clip_obs))
+                self.parts.append(ItemNormaliser(own, *scaling))
             elif part.kind == "image" and config.policy.standard_pixels:
                 self.parts.append(StandardPixels(part, shape))
             elif part.kind == "image":
@@ -138,7 +141,7 @@ class Inputs(nn.Module):
                 self.parts.append(_OneHot(part.sizes * frames))
                 shape = (sum(part.sizes) * frames,)
             elif part.kind == "vector" and config.policy.normalize_obs:
-                self.parts.append(Normaliser(shape, config.policy.robust_scaling, config.policy.clip_obs))
+                self.parts.append(Normaliser(shape, *scaling))
             else:
                 self.parts.append(_Float())
             self.shapes.append(shape)
@@ -169,7 +172,7 @@ def made_up(part: Part, rows: int, frames: int, random: np.random.Generator) -> 
         present = np.arange(part.shape[0]) < 1 + np.arange(rows)[:, None] % 3
         if part.kind == "text":
             return (present * (97 + 26 * uniform)).astype(np.uint8)
-        table = np.zeros(uniform.shape, np.float32)
+        table = np.zeros(uniform.shape, part.wire_dtype)
         table[..., 0], table[..., number_columns(part)] = 1, uniform[..., number_columns(part)].round(1)
         return table * present[..., None]
     if part.kind == "vector" and "int" in part.dtype:  # it may hold ids, of which there may be few

@@ -22,7 +22,7 @@ LOST = 3.4
 """A number that runs away counts as lost past this compressed size, which is five deviations."""
 MOST_REPEATS = 0.25
 """A number that equals its neighbour in a batch more often, as a contact force does at 0, only has spikes."""
-_RESOLUTION = 1e-7  # of float32
+_RESOLUTIONS = {False: 1e-7, True: 1e-14}  # of float32, and of a mean of doubles
 
 
 def compress(x: Tensor) -> Tensor:
@@ -74,7 +74,8 @@ class RobustMoments:
     still do something about at 0. So it gets the scale that it has in the first steps of episodes.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], wide: bool = False) -> None:
+        self._resolution = _RESOLUTIONS[wide]
         self._all = RunningMoments(shape, prior=0)
         self._early = RunningMoments(shape, prior=0)
         self._distances = RunningMoments(shape, prior=0)  # from the early mean
@@ -95,7 +96,7 @@ class RobustMoments:
     @property
     def deviation(self) -> Array:
         """That of a number which has never changed is its size, so that its first change is not huge."""
-        deviation = _true_deviation(self._all) * self._shrinkage()
+        deviation = self._true_deviation(self._all) * self._shrinkage()
         return np.select(
             [deviation > 0, np.abs(self._all.mean) > 1e-30], [deviation, np.abs(self._all.mean)], 1.0
         )
@@ -130,17 +131,18 @@ class RobustMoments:
 
     def _shrinkage(self) -> Array:
         """What the deviation is multiplied by: 1, or less for a number that runs away."""
-        whole, early = _true_deviation(self._all), EARLY_DEVIATIONS * _true_deviation(self._early)
+        whole, early = self._true_deviation(self._all), EARLY_DEVIATIONS * self._true_deviation(self._early)
         with np.errstate(divide="ignore", invalid="ignore"):
             ratio = np.sqrt(1 + self._distances.variance / self._distances.mean**2)
             runaway = np.interp(ratio, RUNAWAY_RATIOS, (0, 1))
             return np.where((early > 0) & (early < whole), (early / whole) ** runaway, 1.0)
 
-
-def _true_deviation(moments: RunningMoments) -> Array:
-    """0 where it is only rounding."""
-    deviation = np.sqrt(moments.variance)
-    return np.where(deviation > np.maximum(_RESOLUTION * np.abs(moments.mean), 1e-30), deviation, 0.0)
+    def _true_deviation(self, moments: RunningMoments) -> Array:
+        """0 where it is only rounding."""
+        deviation = np.sqrt(moments.variance)
+        return np.where(
+            deviation > np.maximum(self._resolution * np.abs(moments.mean), 1e-30), deviation, 0.0
+        )
 
 
 Moments = RunningMoments | RobustMoments
@@ -151,17 +153,20 @@ class Normaliser(nn.Module):
     deviation: Tensor
     runs_away: Tensor | None  # 1 or 0 for each element
 
-    def __init__(self, shape: tuple[int, ...], robust: bool = False, clip: float = CLIP) -> None:
-        """A `robust` one compresses where the other clips."""
+    def __init__(
+        self, shape: tuple[int, ...], robust: bool = False, clip: float = CLIP, wide: bool = False
+    ) -> None:
+        """A `robust` one compresses where the other clips. A `wide` one centres its input in float64."""
         super().__init__()
         self._robust = robust
         self._clip = clip
-        self.register_buffer("mean", torch.zeros(shape))
+        self._wide = wide
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64 if wide else torch.float32))
         self.register_buffer("deviation", torch.ones(shape))
         self.register_buffer("runs_away", torch.zeros(shape) if robust else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        standard = (x - self.mean).div_(self.deviation)
+        standard = (x - self.mean).float().div_(self.deviation)
         return (
             compress(standard.clamp_(-1e30, 1e30))
             if self._robust
@@ -175,7 +180,11 @@ class Normaliser(nn.Module):
     def new_moments(self, frames: int) -> Moments:
         """For one of the `frames` in a stack."""
         first, *rest = self.mean.shape
-        return (RobustMoments if self._robust else RunningMoments)((first // frames, *rest))
+        shape = first // frames, *rest
+        if self._robust:
+            return RobustMoments(shape, self._wide)
+        # A prior at 0 would give a number that lies far from there a huge standard deviation.
+        return RunningMoments(shape, prior=0) if self._wide else RunningMoments(shape)
 
     def refresh(self, moments: Moments, frames: int) -> None:
         """Take one frame's statistics for each of the `frames` in a stack."""

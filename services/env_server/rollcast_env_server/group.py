@@ -156,7 +156,7 @@ class Group:
         self._rewards = np.zeros(steps)
         self._ends = np.zeros(steps, np.uint8)
         keys = len(self._config.env.step_keys)
-        self._step_infos = np.zeros((*steps, keys), np.float32) if keys else None
+        self._step_infos = np.zeros((*steps, keys)) if keys else None
         self._active = np.ones(steps, bool)
         self._shared = shared_digests()
         self._first_state = self._state

@@ -148,9 +148,11 @@ class Engine:
         """A hash of the answer to a fixed request under fixed weights. Call it before `load`."""
         random = stream(0, Purpose.PROBE)
         tensors = dict(self._weights[0].tensors)
-        for name, tensor in tensors.items():
+        # Parameters keep their signs and buffers their values, since one may be a standard deviation.
+        for name, tensor in self._policies[0].named_parameters():
             if tensor.is_floating_point():
-                tensors[name] = torch.tensor(random.standard_normal(tensor.shape, np.float32) / 16).to(tensor)
+                noise = torch.tensor(random.random(tensor.shape, np.float32) / 16).to(tensor)
+                tensors[name] = torch.where(tensor == 0, noise, tensor * (1 + noise))
         values = self._weights[0].join(tensors)
         for version in reversed(
             range(len(self._policies))

@@ -18,6 +18,8 @@ def require_memory(config: Config, spec: EnvSpec, time_limit: int | None) -> Non
     needs = _needs(config, spec, time_limit)
     if (total := sum(needs.values())) > (room := usable_memory()):
         what, keys = largest = max(needs, key=needs.__getitem__)
+        sizes = {"env.frame_stack": config.env.frame_stack > 1, "env.max_items": config.env.max_items}
+        keys = ", or ".join([*(key for key, is_set in sizes.items() if is_set), keys])
         raise UsageError(
             f"the run needs about {size_text(total)} of memory, "
             f"{size_text(needs[largest])} of it for {what}, "

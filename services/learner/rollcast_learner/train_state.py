@@ -147,10 +147,8 @@ class TrainState:
 
     def warnings(self) -> dict[str, str]:
         """The health warnings that hold now, by kind. With several policies, a kind has its one's prefix."""
-        fault = self.compiling.record.fault
-        slower = (
-            {"compiled_step": f"{fault}, so plain torch has taken over, which is slower"} if fault else {}
-        )
+        fault = self.compiling.record.suspect or self.compiling.record.fault
+        slower = {"compiled_step": f"{fault}. Plain torch has taken over, which is slower"} if fault else {}
         return slower | {
             learner.prefix + kind: f"{learner.role.name}: {text}" if learner.prefix else text
             for learner in self.learners
@@ -228,6 +226,8 @@ class TrainState:
                 metrics |= learner.update(horizon, values)
         self._ranks.confirm()
         self.compiling.end_update()
+        if self.compiling.record.suspect:
+            self.run.provenance.note(self.compiling.record.suspect)
         weights = self.weights.read()
         losses = [metrics[name] for name in self.columns if name in metrics]
         if not (all(map(math.isfinite, losses)) and self.weights.are_finite(weights)):

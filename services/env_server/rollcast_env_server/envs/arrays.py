@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from rollcast_proto.config import Config
-from rollcast_proto.packing import ActionUnpacker, pack_batch
+from rollcast_proto.gate import ActionGate
+from rollcast_proto.packing import LARGEST_REWARD, pack_batch
 from rollcast_proto.spaces import Array, EnvSpec, Part
 from rollcast_runtime.machine import LARGE_BYTES
 
 
 def finite(array: Array) -> bool:
-    return 0 not in np.isfinite(array).tobytes()  # `all` costs three times as much on a few values
+    """As a float32, which it becomes in the end."""
+    fits = np.isfinite(array) if array.itemsize <= 4 else abs(array) <= LARGEST_REWARD
+    return 0 not in fits.tobytes()  # `all` costs three times as much on a few values
 
 
 class HostArrays:
@@ -37,9 +40,8 @@ class HostArrays:
     def joined(self, arrays: list[Any]) -> Any:
         return np.concatenate(arrays)
 
-    def action_unpacker(self, spec: EnvSpec) -> Callable[[Any], Any]:
-        """From wire actions to a vector env's."""
-        return ActionUnpacker(spec).batch
+    def gate(self, spec: EnvSpec) -> ActionGate:
+        return ActionGate(spec)
 
 
 class GpuArrays(HostArrays):
@@ -65,14 +67,8 @@ class GpuArrays(HostArrays):
     def joined(self, arrays: list[Any]) -> Any:
         return self._torch.cat(arrays)
 
-    def action_unpacker(self, spec: EnvSpec) -> Callable[[Any], Any]:
-        [part] = spec.action
-        dtype, shape = getattr(self._torch, part.dtype), (-1, *part.shape)
-        if part.discrete:
-            starts = self.put(np.array(part.starts))
-            return lambda actions: (actions + starts).to(dtype).reshape(shape)
-        low, high = (self.put(bound.astype(np.float32)) for bound in part.bounds())
-        return lambda actions: actions.clamp(low, high).to(dtype).reshape(shape)
+    def gate(self, spec: EnvSpec) -> ActionGate:
+        return ActionGate(spec, self._torch, self._device)
 
 
 def _pack_tensor(part: Part, observations: Any, count: int) -> Any:
@@ -84,8 +80,6 @@ def _pack_tensor(part: Part, observations: Any, count: int) -> Any:
 
 def arrays_for(config: Config, spec: EnvSpec, gpu: Any) -> HostArrays:
     """`gpu` is the device, if the simulator and the policy share one. What needs NumPy stays on the host."""
-    [action, *others] = spec.action
-    plain_actions = not others and not action.path and (action.discrete or "float" in action.dtype)
     plain_observations = config.env.frame_stack == 1 and not any(part.discrete for part in spec.observation)
-    stays = gpu is not None and plain_actions and plain_observations and not config.env.wrappers
+    stays = gpu is not None and plain_observations and not config.env.wrappers
     return GpuArrays(gpu) if stays else HostArrays()

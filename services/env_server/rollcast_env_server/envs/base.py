@@ -17,7 +17,7 @@ from rollcast_env_server.envs.infos import InfoTracker, StepInfos, success_of
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
-from rollcast_proto.errors import NoSuchAttribute, RollcastError, TooManyItems
+from rollcast_proto.errors import ForbiddenAction, NoSuchAttribute, RollcastError, TooManyItems
 from rollcast_proto.messages import ActionHistory, EnvChange, RestartPoint
 from rollcast_proto.packing import BadValue, pack_mask
 from rollcast_proto.restart import checksum
@@ -138,7 +138,10 @@ class Envs(ABC):
             if left:
                 rows = np.flatnonzero(point.ages >= left)
                 self.action_log.add(step - left, point.actions[-left])
-                outcome = self.step(self.arrays.put(point.actions[-left]), step - left, rows.tolist())
+                try:
+                    outcome = self.step(self.arrays.put(point.actions[-left]), step - left, rows.tolist())
+                except ForbiddenAction:
+                    return "the same seeds and actions gave other masks"
                 ends = 0 if outcome.ends is None else outcome.ends
                 if ((point.rewards[-left] != outcome.rewards) | (point.ends[-left] != ends))[rows].any():
                     return "the same seeds and actions gave other rewards or ends"

@@ -107,7 +107,7 @@ class StepInfos:
 
     def __init__(self, keys: Sequence[str], count: int) -> None:
         self.keys = keys
-        self.values = np.zeros((count, len(keys)), np.float32)
+        self.values = np.zeros((count, len(keys)))
         self._unseen = dict.fromkeys(keys)
         self._last: Mapping[Any, Any] = {}
 
@@ -141,4 +141,9 @@ class StepInfos:
             )
         if not (np.abs(numbers.astype(float)) <= LARGEST_REWARD).all():
             raise BadValue(f"info[{key!r}] is no finite float32")
+        if numbers.dtype.kind in "iu" and (numbers.astype(float) >= 2**53).any():
+            raise UsageError(
+                f"env.step_keys has {key}, which is {numbers.max()} and so has more digits than a double. "
+                "Split it into two keys."
+            )
         return numbers

@@ -14,10 +14,10 @@ from rollcast_env_server.factory.build import Env, build_env, set_attribute
 from rollcast_env_server.factory.masks import MaskReader, mask_reader
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError
+from rollcast_proto.gate import ActionGate
 from rollcast_proto.messages import End
 from rollcast_proto.packing import (
     LARGEST_REWARD,
-    ActionUnpacker,
     BadValue,
     observation_writer,
     pack_mask,
@@ -31,7 +31,7 @@ _NUMBERS = (float, int)
 class SingleEnvs(Envs):
     def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch) -> None:
         super().__init__(config, spec, group, watch, HostArrays())
-        self._unpack = ActionUnpacker(spec)
+        self._gate = ActionGate(spec)
         self._heartbeat = watch.heartbeat
         self._envs: list[Any] = [None] * self.count
         self._mask_readers: dict[int, MaskReader] = {}
@@ -59,13 +59,16 @@ class SingleEnvs(Envs):
         self._shift_stacks()
         rewards = [0.0] * self.count
         outcome = Outcome(rewards)
-        unpacked, envs = self._unpack(actions), self._envs
+        unpacked, envs = self._gate(actions, self.masks), self._envs
         frames, write, heartbeat, reads_info = self.frames, self._write, self._heartbeat, self._reads_info
         for row in range(self.count) if rows is None else rows:
             heartbeat[0] = row
             try:
                 observation, reward, terminated, truncated, info = envs[row].step(unpacked[row])
-                write(frames, row, observation)
+                if terminated and self._floats:
+                    self._write_terminal(row, observation)
+                else:
+                    write(frames, row, observation)
                 if not (isinstance(reward, _NUMBERS) and -LARGEST_REWARD <= reward <= LARGEST_REWARD):
                     reward = pack_reward(reward)
                 rewards[row] = reward
@@ -114,6 +117,14 @@ class SingleEnvs(Envs):
         self._require_finite(row)
         self._fill_stacks(row)
         self._read_mask(row, info)
+
+    def _write_terminal(self, row: int, observation: Any) -> None:
+        """Many a simulator ends an episode because it has blown up. The frame before then stands in."""
+        before = [frame[row].copy() for frame in self._floats]
+        self._write(self.frames, row, observation)
+        for frame, earlier in zip(self._floats, before, strict=True):
+            if not finite(frame[row]):
+                frame[row] = earlier
 
     def _read_mask(self, row: int, info: dict[Any, Any]) -> None:
         if self.masks is not None:

@@ -44,7 +44,7 @@ class VectorEnvs(Envs):
     def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch, gpu: Any = None) -> None:
         """`gpu` is the device, if the simulator and the policy share one."""
         super().__init__(config, spec, group, watch, arrays_for(config, spec, gpu))
-        self._unpack = self.arrays.action_unpacker(spec)
+        self._gate = self.arrays.gate(spec)
         self._batch: EnvBatch | None = None
         self._episodes = np.zeros(self.count, np.int64)  # finished since the seeding
         self._resetting: Array | None = None  # the envs that will spend the next step on their reset
@@ -112,11 +112,12 @@ class VectorEnvs(Envs):
 
     def _step(self, actions: Array, step: int) -> Outcome:
         batch = self._made()
-        observations, rewards, terminated, truncated, info = batch.step(self._unpack(actions))
+        masks = None if self.masks is None else self.arrays.put(self.masks)
+        observations, rewards, terminated, truncated, info = batch.step(self._gate.batch(actions, masks))
         outcome, over = Outcome(rewards, logged=info.get(LOGGED)), terminated | truncated
         if batch.mode is AutoresetMode.SAME_STEP and np.count_nonzero(over):
             self._keep_finals(over, truncated & ~terminated, info)
-        self._show(observations)
+        self._show(observations, terminal=None if batch.mode is AutoresetMode.SAME_STEP else terminated)
         if self._resetting is not None:
             outcome.active = ~self._resetting
             outcome.rewards = rewards = np.where(outcome.active, rewards, 0.0)
@@ -161,7 +162,9 @@ class VectorEnvs(Envs):
             else:
                 final[...] = self.arrays.pack(part, given, self.count)
             if not self.arrays.finite(final[over]):
-                raise BadValue("an episode's last observation holds a NaN or an infinity")
+                self._mend_terminal(final, frame, over & ~truncated)
+            if not self.arrays.finite(final[over]):
+                raise BadValue("the last observation before a time limit holds a NaN or an infinity")
         if given is None and truncated.any() and not self._told_of_finals:
             self._told_of_finals = True
             self.warnings.append(
@@ -205,9 +208,13 @@ class VectorEnvs(Envs):
         self._fill_stacks(chosen)
         self._read_masks(info, None, chosen)
 
-    def _show(self, observations: Any, rows: Array | None = None) -> None:
+    def _show(self, observations: Any, rows: Array | None = None, terminal: Array | None = None) -> None:
+        """`terminal` marks the observations that are the last of terminated episodes."""
         for part, frame in zip(self._spec.observation, self.frames, strict=True):
             packed = self.arrays.pack(part, observations, self.count)
+            if terminal is not None and np.count_nonzero(terminal) and not self.arrays.finite(packed):
+                packed = self.arrays.joined([packed])  # a copy, as the simulator may go on from its own
+                self._mend_terminal(packed, frame, terminal)
             if rows is None or rows.all():
                 frame[...] = packed
             else:
@@ -215,6 +222,12 @@ class VectorEnvs(Envs):
         for frame in self._floats:
             if not self.arrays.finite(frame):
                 raise BadValue("an observation holds a NaN or an infinity")
+
+    def _mend_terminal(self, last: Any, before: Any, terminal: Array) -> None:
+        """Many a simulator ends an episode because it has blown up. The frame before then stands in."""
+        for row in np.flatnonzero(terminal).tolist():
+            if not self.arrays.finite(last[row]):
+                last[row] = before[row]
 
     def _read_masks(self, info: dict[Any, Any], last: Array | None, rows: Array | None = None) -> None:
         """No action follows an episode's `last` observation, so its mask may well be all false."""

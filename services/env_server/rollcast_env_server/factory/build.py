@@ -67,6 +67,11 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
         raise UsageError(
             f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
         )
+    if hasattr(env, "observation_spec") and not isinstance(env, gym.Env):
+        raise UsageError(
+            f"{config.id or 'the factory'} gave an env with dm_env's API, and Rollcast needs Gymnasium's. "
+            "Name a factory that returns it inside shimmy's DmControlCompatibilityV0(env)."
+        )
     if not isinstance(env, gym.Env):
         raise UsageError(
             f"{config.id or 'the factory'} gave a {type(env).__name__}, not a gymnasium.Env. {OLD_API}"

@@ -24,9 +24,11 @@ def space_of(observations: Any) -> spaces.Space[Any]:
     if isinstance(observations, Mapping):
         return spaces.Dict({key: space_of(inner) for key, inner in observations.items()})
     shape = tuple(observations.shape[1:])
-    if str(observations.dtype).endswith("uint8"):
+    dtype = str(observations.dtype).removeprefix("torch.")
+    if dtype == "uint8":
         return spaces.Box(0, 255, shape, np.uint8)
-    return spaces.Box(-np.inf, np.inf, shape)
+    is_wide = dtype.endswith("64") or dtype.endswith("int32")
+    return spaces.Box(-np.inf, np.inf, shape, np.float64 if is_wide else np.float32)
 
 
 class RslRlEnvs(gym.vector.VectorEnv[Any, Any, Any]):
@@ -62,7 +64,13 @@ class RslRlEnvs(gym.vector.VectorEnv[Any, Any, Any]):
             )
         observations, rewards, dones, extras = result
         over = dones.bool()
-        truncated = over & (extras["time_outs"].bool() if "time_outs" in extras else False)
+        time_outs = sys.modules["torch"].as_tensor(extras.get("time_outs", False), device=over.device)
+        if time_outs.shape not in ((), over.shape):
+            raise UsageError(
+                f"extras['time_outs'] has the shape {list(time_outs.shape)}, but the dones have "
+                f"{list(over.shape)}. Give both one flag for each env."
+            )
+        truncated = over & time_outs.bool()
         info = {key: value for key, value in extras.items() if key not in ("observations", "log", "episode")}
         if "final_obs" in info:
             info["final_obs"] = _plain(info["final_obs"])

@@ -12,9 +12,10 @@ from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import UsageError
 from rollcast_proto.games import ACTS, END, FIRST, MASK, REWARD, STATE, Seat, flat_state, game_spec
+from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.messages import SUCCESS, End
-from rollcast_proto.packing import ActionUnpacker, BadValue, pack_mask, pack_part, pack_reward, pointed_mask
+from rollcast_proto.packing import BadValue, pack_mask, pack_part, pack_reward, pointed_mask
 from rollcast_proto.spaces import Array, EnvSpec, Family, Kind, Part
 
 
@@ -45,7 +46,7 @@ class Game(gym.Env[Any, Any]):
         state = self._state() if config.gives_state else None
         self.wire_spec = spec = describe_game(game, self.moment, self._driver.turns, state, config)
         self.seats = {agent: Seat(spec, str(agent)) for agent in game.possible_agents}
-        self._unpackers = {agent: ActionUnpacker(seat.spec) for agent, seat in self.seats.items()}
+        self._gates = {agent: ActionGate(seat.spec) for agent, seat in self.seats.items()}
         self._arrays = tuple(np.zeros(part.shape, part.dtype) for part in spec.observation)
         self.observation_space = spaces.Tuple(
             spaces.Box(-np.inf, np.inf, part.shape) for part in spec.observation
@@ -105,7 +106,7 @@ class Game(gym.Env[Any, Any]):
         return None if seat.mask_array is None else self._arrays[seat.mask_array][seat.row]
 
     def unpack(self, agent: Any, wire_action: Array) -> Any:
-        return self._unpackers[agent](wire_action[None])[0]
+        return self._gates[agent](wire_action[None], self.mask(agent))[0]
 
     def render(self) -> Any:
         return self.game.render()
@@ -125,7 +126,7 @@ class Game(gym.Env[Any, Any]):
             for agent, (end, observation) in moment.ended.items():
                 status[self.seats[agent].number, END] = end
                 if observation is not None:
-                    self._write(self.seats[agent], observation)
+                    self._write(self.seats[agent], observation, terminal=end is End.TERMINATED)
             for agent, observation in moment.acting.items():
                 seat = self.seats[agent]
                 status[seat.number, ACTS] = 1
@@ -151,10 +152,13 @@ class Game(gym.Env[Any, Any]):
                 mask = pack_mask(seat.spec, mask & pointed_mask(part, observation, sum(seat.spec.choices)))
         return mask
 
-    def _write(self, seat: Seat, observation: Any) -> None:
+    def _write(self, seat: Seat, observation: Any, terminal: bool = False) -> None:
+        """The observation before stands in for a `terminal` one that is not finite."""
         for place, part in zip(seat.arrays, seat.spec.observation, strict=False):
-            self._arrays[place][seat.row] = packed = pack_part(part, observation)
-            if packed.dtype.kind == "f" and not np.isfinite(packed).all():
+            packed = pack_part(part, observation)
+            if packed.dtype.kind != "f" or np.isfinite(packed).all():
+                self._arrays[place][seat.row] = packed
+            elif not terminal:
                 raise BadValue("the observation holds a NaN or an infinity")
 
     def _state(self) -> Array:
@@ -172,9 +176,11 @@ class Game(gym.Env[Any, Any]):
             if observation is None and agent in self.game.agents:
                 observation = self._driver.observe(agent)
             pieces.append(
-                np.zeros(spaces.flatdim(space)) if observation is None else spaces.flatten(space, observation)
+                np.zeros(spaces.flatdim(space), spaces.flatten_space(space).dtype)
+                if observation is None
+                else spaces.flatten(space, observation)
             )
-        return np.concatenate(pieces, dtype=np.float32)
+        return flat_state(tuple(pieces))
 
     def _info(self) -> dict[str, Any]:
         """Each agent's info is under its name, and every key is at the top too, with its mean over agents."""
@@ -243,6 +249,6 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, co
 def _state_parts(game: Any, state: Array) -> tuple[Part, ...]:
     space = getattr(game, "state_space", None)
     if not (isinstance(space, spaces.Box) and space.shape == state.shape):
-        space = spaces.Box(-np.inf, np.inf, state.shape)
+        space = spaces.Box(-np.inf, np.inf, state.shape, np.result_type(np.float32, state.dtype).type)
     [part] = parts_of(spaces.Dict({STATE: space}), "observation")
     return (part.model_copy(update={"central": True}),)

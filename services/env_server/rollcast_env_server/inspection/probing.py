@@ -14,7 +14,8 @@ from rollcast_env_server.factory.build import OLD_API, Env, layers
 from rollcast_env_server.factory.masks import mask_reader
 from rollcast_env_server.games.game import Game
 from rollcast_proto.errors import UsageError
-from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part, pack_reward
+from rollcast_proto.gate import ActionGate
+from rollcast_proto.packing import pack_mask, pack_part, pack_reward
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.variables import Marks, Reach, is_library, mark_of
@@ -60,7 +61,7 @@ def play_randomly(
 
     `begun` is the result of a `reset` to go on from. Without it, the env is seeded first.
     """
-    random, unpack, read_mask = stream(0, Purpose.PROBE), ActionUnpacker(spec), mask_reader(env)
+    random, gate, read_mask = stream(0, Purpose.PROBE), ActionGate(spec), mask_reader(env)
     observation, info = begun or first_reset(env)
     outcome = np.zeros(3)
     while True:
@@ -74,7 +75,7 @@ def play_randomly(
         else:
             action = random_action(spec, random, pack_mask(spec, read_mask(info)) if spec.masked else 1)
         try:
-            observation, reward, terminated, truncated, info = env.step(unpack(action[None])[0])
+            observation, reward, terminated, truncated, info = env.step(gate(action[None], None)[0])
         except ValueError as error:
             if "expected 5, got 4" in str(error):
                 raise UsageError(
@@ -132,7 +133,7 @@ class Probe:
 
 def require_reset_step(batch: EnvBatch, spec: EnvSpec, beat: Callable[[], None]) -> None:
     """An env that declares no mode must spend the step after an end on its reset, whatever the action."""
-    unpack, deadline = ActionUnpacker(spec), time.monotonic() + PROBE_SECONDS
+    gate, deadline = ActionGate(spec), time.monotonic() + PROBE_SECONDS
     everyone = np.ones(batch.count, bool)
 
     def drawn(random: np.random.Generator) -> Array:
@@ -141,7 +142,7 @@ def require_reset_step(batch: EnvBatch, spec: EnvSpec, beat: Callable[[], None])
     def step(actions: Array) -> tuple[list[int], Array]:
         """A checksum of each env's observation, and whose episode has ended."""
         beat()
-        observations, _, terminated, truncated, _ = batch.step(unpack.batch(actions))
+        observations, _, terminated, truncated, _ = batch.step(gate.batch(actions, None))
         return [mark_of(row_of(observations, row)) for row in range(batch.count)], terminated | truncated
 
     random, played = stream(0, Purpose.PROBE), []

@@ -38,9 +38,10 @@ from rollcast_env_server.inspection.sizes import find_bounds
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.games import MASK
+from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import TRIAL_BOUND
 from rollcast_proto.messages import Report
-from rollcast_proto.packing import ActionUnpacker, BadValue, pack_masks
+from rollcast_proto.packing import BadValue, pack_masks, widened
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
@@ -162,7 +163,7 @@ class _Inspection:
         with contextlib.closing(env):
             used = streams.drawn_from()
             begun = first_reset(env)
-            spec = describe(env, begun[1], self._config)
+            spec = widened(describe(env, begun[1], self._config), begun[0])
             self._probe = probe = Probe(spec, lambda: self._beat(False))
             probe.play_first(_Vetted(env, spec) if steps == PROBE_STEPS else env, begun, steps)
             used |= streams.drawn_from()
@@ -226,7 +227,7 @@ class _Inspection:
             allowed = pack_masks(spec, batch.masks(info), everyone) if spec.masked else [1] * _TRIAL_BATCH
             random = stream(0, Purpose.PROBE)
             batch.step(
-                ActionUnpacker(spec).batch(np.stack([random_action(spec, random, own) for own in allowed]))
+                ActionGate(spec).batch(np.stack([random_action(spec, random, own) for own in allowed]), None)
             )
             if probe and not batch.declares_mode and not spec.masked:
                 require_reset_step(batch, spec, lambda: self._beat(False))

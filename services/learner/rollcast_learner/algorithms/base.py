@@ -13,7 +13,7 @@ from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch, Sliceable
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
-from rollcast_policy.cuda import on_device
+from rollcast_policy.cuda import narrowed, on_device
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.spaces import Array, EnvSpec
@@ -179,8 +179,14 @@ class Algorithm(Configurable, ABC):
         return self._backend.handed_back(name)
 
     def tensors(self, arrays: Any) -> Any:
-        """An array, or a list of arrays, on the device. Doubles become float32."""
-        return on_device(arrays, self.device)
+        """An array, or a list of arrays, on the device. Doubles become float32, except in observations."""
+        if type(arrays) is not list:
+            return on_device(narrowed(arrays), self.device)
+        shapes = [part.stacked_shape(self.config.env.frame_stack) for part in self.spec.observation]
+        is_observation = len(arrays) == len(shapes) and all(
+            np.shape(array)[-len(shape) :] == shape for array, shape in zip(arrays, shapes, strict=True)
+        )
+        return on_device(arrays if is_observation else list(map(narrowed, arrays)), self.device)
 
     @staticmethod
     @torch.no_grad()

@@ -33,6 +33,8 @@ class _Record:
     """It is checkpointed, since each choice changes the bits that follow."""
 
     fault: str | None = None  # why torch has taken over
+    good_updates: int = 0  # up to the latest in which every comparison agreed
+    suspect: str | None = None  # the updates that a fault may have spoilt
     plain_versions: list[int] = field(default_factory=list)  # the latest of those that act in torch
     agreed: dict[str, int] = field(default_factory=dict)  # by loss and rows, since comparing last began
     doubts: dict[str, int] = field(default_factory=dict)  # by loss, its differences in a row
@@ -81,6 +83,8 @@ class Compiling:
         record = self.record
         if record.fault or record.doubts:
             record.plain_versions = [*record.plain_versions[-1:], self._horizon + 1]
+        elif is_compared(self._horizon - self._first):
+            record.good_updates = self._horizon + 1
 
     def state(self) -> dict[str, Any]:
         return asdict(self.record)
@@ -89,10 +93,14 @@ class Compiling:
         self.record = _Record(**copy.deepcopy(state))
 
     def _give_up(self, what: str) -> None:
+        record, update = self.record, self._horizon + 1
         if self.on:
-            self.record.fault = (
-                f"in update {self._horizon + 1}, {what} gave other numbers compiled than in torch"
-            )
+            record.fault = f"in update {update}, {what} gave other numbers compiled than in torch"
+            if update - 1 > (good := max(record.good_updates, self._first)):
+                record.suspect = (
+                    f"updates {good + 1} to {update - 1} may be wrong, since {record.fault}. To compute them "
+                    "again, train with policy.compile=false"
+                )
 
 
 class Recordings:
@@ -108,7 +116,7 @@ class Recordings:
         """What writes the results of `function` into `outputs`, or None if torch must run it."""
         if not _REPLAYABLE.issuperset(map(type, leaves)):
             return None
-        shapes = tuple([None if leaf is None else (type(leaf), leaf.shape) for leaf in leaves])
+        shapes = tuple([None if leaf is None else (type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])
         key = id(outputs), shapes
         if key not in self._bound and self._make_room():
             if self._on_gpu:
@@ -151,7 +159,7 @@ class Recordings:
         self, function: Differentiate, share: float, example: list[Any], outputs: list[Tensor]
     ) -> Replay:
         def arrays(share: float, leaves: Sequence[Any]) -> list[Any]:
-            return [np.array(share), *(leaf for leaf in leaves if isinstance(leaf, np.ndarray))]
+            return [np.array(share, np.float32), *(leaf for leaf in leaves if isinstance(leaf, np.ndarray))]
 
         parcel = Parcel(arrays(share, example), self._device)
         sent = iter(parcel.send(arrays(share, example)))

@@ -189,7 +189,7 @@ class GradientStep:
 
     def _job(self, objective: Objective, part: Batch, share: float, sums: Sums, mode: Mode) -> Job:
         """What fills `sums` with one slice's share of the gradient. Several may run at once."""
-        leaves, outputs = part.leaves(), self._outputs_for(part, sums)
+        leaves, outputs = part.inputs(), self._outputs_for(part, sums)
         function = partial(self._differentiate, objective, part)
         replay = None if mode is Mode.PLAIN else self._recordings.find(function, share, leaves, outputs)
         if replay is not None and mode is Mode.COMPILED:

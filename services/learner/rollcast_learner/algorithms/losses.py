@@ -132,6 +132,9 @@ class Losses:
             return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
         if prepared is None or stale:
             prepared = self._prepared[key] = self._prepare(optimiser, objective, batch, promised)
+            if promised and prepared.guard.unwatched:
+                self._unmark(name, f"a change to {prepared.guard.unwatched} that it reads could go unnoticed")
+                return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
             sliced = prepared.step is not None and prepared.step.logged is not None
             if sliced and not (is_library(loss) or self._is_sliceable(name, objective, batch)):
                 self._unmark(name, "it is no mean over rows")
@@ -180,18 +183,18 @@ class Losses:
                 "gradient_step takes a rollcast.Optimiser that `setup` has put on self, a loss, "
                 "and a rollcast.Batch."
             )
+        guard = Guard(optimiser.parameters, Trace(), self._device)
         if not any(parameter.requires_grad for parameter in optimiser.parameters):
-            return _Prepared(None, Guard(optimiser.parameters, Trace()))
+            return _Prepared(None, guard)
         logged, forms = None, None
         ranks = self._ranks
-        guard = Guard(optimiser.parameters, Trace())
         if promised or ranks.size > 1:
             trace, undo = Trace(), self._undoing()
             names, forms, draws = self._try(objective, batch, trace)
             changes = undo()
             if promised:
                 opaque = (Table, Losses, np.random.Generator)
-                guard = Guard([objective, *optimiser.parameters], trace, opaque)
+                guard = Guard([objective, *optimiser.parameters], trace, self._device, opaque)
                 logged = None if draws or changes else names
             if changes and ranks.size > 1:
                 ranks = ALONE

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from rollcast_policy.cuda import on_device
+from rollcast_policy.cuda import narrowed, on_device
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import FLOAT32_INTEGERS, Array
 
 _FIELDS = {
     "observations", "masks", "actions", "rewards", "discounts", "next_observations", "next_masks", "rows",
@@ -27,8 +27,8 @@ class Batch(SimpleNamespace):
         return next((len(leaf) for leaf in self.leaves() if getattr(leaf, "ndim", 0)), 0)
 
     def to(self, device: torch.device) -> "Batch":
-        """The same with tensors on `device`, where doubles are float32."""
-        return self.with_leaves(on_device(self.leaves(), device))
+        """The same with tensors on `device`, in the dtypes of `inputs`."""
+        return self.with_leaves(on_device(self.inputs(), device))
 
     def slices(self, count: int) -> list["Batch"]:
         """Its rows in up to `count` parts."""
@@ -54,6 +54,20 @@ class Batch(SimpleNamespace):
             leaves += value if type(value) is list else value.values() if type(value) is dict else (value,)
         return leaves
 
+    def inputs(self) -> list[Any]:
+        """Its `leaves` as a loss gets them, where doubles are float32.
+
+        A list is an observation's parts, which keep their digits until the policy centres them. So does an
+        info that holds ids too large for float32.
+        """
+        leaves: list[Any] = []
+        for value in vars(self).values():
+            if type(value) is dict:
+                leaves += [x if _holds_large_ids(x) else narrowed(x) for x in value.values()]
+            else:
+                leaves += value if type(value) is list else (narrowed(value),)
+        return leaves
+
     def with_leaves(self, leaves: Iterable[Any]) -> "Batch":
         """A batch with the same names, and these values."""
         rest, fields = iter(leaves), dict(vars(self))
@@ -63,6 +77,11 @@ class Batch(SimpleNamespace):
             else:
                 fields[name] = [next(rest) for _ in value] if type(value) is list else next(rest)
         return Batch(**fields)
+
+
+def _holds_large_ids(value: Any) -> bool:
+    is_doubles = isinstance(value, np.ndarray) and value.dtype == np.float64
+    return is_doubles and abs(value).max(initial=0) > FLOAT32_INTEGERS and not (value % 1).any()
 
 
 class Sliceable(Protocol):
