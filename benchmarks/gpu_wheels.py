@@ -24,7 +24,7 @@ TOOLS = ["editables", "hatchling", "hypothesis", "psutil", "pytest", "pytest-tim
 USUALLY_THERE = """
 absl-py cloudpickle etils filelock fsspec hypothesis matplotlib msgpack numpy onnx onnxruntime
 opencv-python-headless packaging pandas pluggy prometheus-client psutil pytest pytest-timeout pytest-xdist
-pyyaml rich safetensors tensorboard torch typer uvloop
+pyyaml rich safetensors tensorboard torch typer
 """
 """What an image for deep learning brings. With --has, a machine's own `pip freeze` stands in its place."""
 UNUSED = ["mujoco-studio", "onnxscript"]  # MuJoCo's viewer, and what rsl_rl exports with

@@ -15,6 +15,7 @@ from rollcast.steering.callbacks import Callback, require_callables
 from rollcast_config.settings import flatten
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
+from rollcast_runtime.event_loops import outside_event_loop
 from rollcast_runtime.files import read_json
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
@@ -79,7 +80,7 @@ def train(
         stop_at=stop_at,
         track=track,
     )
-    with trusting(trust):
+    with trusting(trust), outside_event_loop():
         options = replace(options, changes=dict(flatten(change or {})))
         return _run(settings, None if out is None else Path(out), options)
 
@@ -106,7 +107,7 @@ def fork(
 
     options = _options(env_servers, inference_servers, learners, device, max_time, progress, debug, callbacks)
     counts = parse_count(at, "at"), parse_count(steps, "steps")
-    with trusting(trust):
+    with trusting(trust), outside_event_loop():
         settings = prepare_fork(
             RunFolder(Path(run)), RunFolder(Path(out)), *counts, dict(flatten(change or {}))
         )

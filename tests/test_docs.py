@@ -22,7 +22,7 @@ from rollcast_inference.replica import Replica
 from rollcast_learner.workers.reporting import Reporter
 from rollcast_proto.messages import MESSAGES
 from rollcast_runtime.health import Health
-from rollcast_runtime.inbox import BlockingInbox
+from rollcast_runtime.inbox import Inbox
 from rollcast_runtime.sockets import Network, Security
 from tests.support.cluster import rollcast as command
 
@@ -90,7 +90,7 @@ def test_every_metric_message_and_export_is_documented():
         Replica,
         Reporter,
         Health,
-        lambda r: Network(BlockingInbox(), Security(), 1, r).close(),
+        lambda r: Network(Inbox(), Security(), 1, r).close(),
     ):
         make(registry := CollectorRegistry())
         names |= {family.name + "_total" * (family.type == "counter") for family in registry.collect()}

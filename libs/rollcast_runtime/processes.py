@@ -27,6 +27,7 @@ import structlog
 
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime import system
+from rollcast_runtime.event_loops import forget_parents_loop
 from rollcast_runtime.machine import QUIET_THREADS
 from rollcast_runtime.streams import use_utf8
 from rollcast_runtime.trust import variables_for_children
@@ -303,6 +304,8 @@ def _main(
     if birth.method != "fork":
         _start_afresh(birth.role, variables, output)
         receive_given(given)
+    else:
+        forget_parents_loop()
     for end in (connection, reporter):
         system.keep_from_children(end)
     own = os.getpid()

@@ -1,13 +1,12 @@
-"""The frame around every service: its event loop, signals and health, and a worker's link to the learner."""
+"""The frame around every service: its inbox, signals and health, and a worker's link to the learner."""
 
-import asyncio
 import contextlib
 import gc
 import os
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,45 +66,25 @@ class Service:
     registry: CollectorRegistry
 
 
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.SelectorEventLoop()  # the default of Windows cannot watch ZeroMQ's sockets
-    return uvloop.new_event_loop()
-
-
-def run_service(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
+def run_service(options: ServiceOptions, main: Callable[[Service], int]) -> int:
     """Run `main` to its exit status. The signals that ask for a stop reach it as `Stop` events."""
     gc.freeze()  # or each full collection walks through all that the imports made, which stalls the run
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        return runner.run(_serve(options, main))
-
-
-async def _serve(options: ServiceOptions, main: Callable[[Service], Awaitable[int]]) -> int:
     registry = CollectorRegistry()
     ProcessCollector(namespace="rollcast", registry=registry)
     inbox, health = Inbox(), Health(registry)
-    loop = asyncio.get_running_loop()
-
-    def stop(number: int, _: object) -> None:
-        """It outlives the loop, so that a late signal cannot cut the exit short."""
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(inbox.post, Stop(number))
-
+    # The handlers outlive the service, so that a late signal cannot cut the exit short.
     for number in system.stop_signals():
-        signal.signal(number, stop)
+        signal.signal(number, lambda received, _: inbox.post(Stop(received)))
     system.hear_signals()
     http = HttpServer(options.http, health, registry) if options.http else None
     if http:
         log.info("serving health and metrics", http=str(http.address))
     network = Network(inbox, options.security, options.peer_timeout, registry)
     try:
-        return await main(Service(f"{socket.gethostname()}:{os.getpid()}", inbox, network, health, registry))
+        return main(Service(f"{socket.gethostname()}:{os.getpid()}", inbox, network, health, registry))
     finally:
         health.wait_for("nothing: it is shutting down")
         network.close()
-        inbox.close()
         if http:
             http.close()
 
@@ -145,16 +124,16 @@ def telling_if_unfit(learner: Dealer, incarnation: int) -> Iterator[None]:
         raise
 
 
-async def stay_joined(
-    service: Service, learner: Address, lifetime: Lifetime, stay: Callable[[Dealer], Awaitable[None]]
+def stay_joined(
+    service: Service, learner: Address, lifetime: Lifetime, stay: Callable[[Dealer], None]
 ) -> int:
     """Call `stay` with each new connection to the learner, until one raises `Exit`."""
     service.network.security.require(learner)
     try:
         while True:
-            dealer = await _connect(service, learner, lifetime)
+            dealer = _connect(service, learner, lifetime)
             try:
-                await stay(dealer)
+                stay(dealer)
             except Rejoin as reason:
                 log.info("joining the learner again", reason=str(reason))
             except _RunOver as over:
@@ -167,17 +146,17 @@ async def stay_joined(
                 )
                 if not lifetime.stay:
                     return 0
-                await _outlast(service, dealer)
+                _outlast(service, dealer)
             dealer.close()
     except Exit as end:
         return end.status
 
 
-async def _outlast(service: Service, learner: Dealer) -> None:
+def _outlast(service: Service, learner: Dealer) -> None:
     """Wait for a learner whose run is over to leave."""
     service.health.wait_for("another run")
     while not learner.ended:
-        _heed_stop(await service.inbox.receive())
+        _heed_stop(service.inbox.receive())
 
 
 def _heed_stop(events: Iterable[object]) -> None:
@@ -186,31 +165,31 @@ def _heed_stop(events: Iterable[object]) -> None:
             raise Exit(128 + event.signal)
 
 
-async def _connect(service: Service, learner: Address, lifetime: Lifetime) -> Dealer:
+def _connect(service: Service, learner: Address, lifetime: Lifetime) -> Dealer:
     began, pause = time.monotonic(), _RETRY_SECONDS
     service.health.wait_for(f"the learner at {learner}")
     while not lifetime.is_over:
-        outcome = await _attempt(service, learner)
+        outcome = _attempt(service, learner)
         if isinstance(outcome, Dealer):
             return outcome
         service.health.wait_for(f"the learner at {learner} ({outcome})")
         if lifetime.patience is not None and time.monotonic() - began > lifetime.patience:
             raise RollcastError(f"no learner at {learner} for {lifetime.patience:g} s: {outcome}.")
-        await asyncio.sleep(pause)
+        time.sleep(pause)
         pause = min(pause * 1.1, _LONGEST_RETRY_SECONDS)
         service.health.remind()
-        _heed_stop(await service.inbox.receive(wait=False))
+        _heed_stop(service.inbox.receive(0))
     raise Exit(0)
 
 
-async def _attempt(service: Service, learner: Address) -> Dealer | str:
+def _attempt(service: Service, learner: Address) -> Dealer | str:
     try:
         # The name is looked up each time, because a learner may come back at a new address.
-        dealer = Dealer(service.network, await asyncio.to_thread(learner.resolve))
+        dealer = Dealer(service.network, learner.resolve())
     except OSError:
         return "its name does not resolve"
     while True:
-        events = await service.inbox.receive()
+        events = service.inbox.receive()
         _heed_stop(events)
         for event in events:
             if isinstance(event, Closed) and event.socket is dealer:

@@ -18,7 +18,7 @@ from rollcast_proto import codec
 from rollcast_proto.errors import ProtocolError, UsageError
 from rollcast_proto.messages import Fragment, Message, Refused, Weights
 from rollcast_runtime.address import Address, cannot_listen
-from rollcast_runtime.inbox import Mailbox
+from rollcast_runtime.inbox import Inbox
 from rollcast_runtime.keys import Key
 from rollcast_runtime.machine import give_back
 
@@ -72,11 +72,9 @@ class PeerLost:
 
 
 class Network:
-    """One process's sockets, with their key, their timeout and their counters."""
+    """One process's sockets, with their inbox, their key, their timeout and their counters."""
 
-    def __init__(
-        self, inbox: Mailbox, security: Security, timeout: float, registry: CollectorRegistry
-    ) -> None:
+    def __init__(self, inbox: Inbox, security: Security, timeout: float, registry: CollectorRegistry) -> None:
         self.inbox = inbox
         self.security = security
         self.timeout = timeout
@@ -107,6 +105,7 @@ class Network:
         for socket in list(self.open):
             socket.close(linger=2.0)
         self.context.destroy()
+        self.inbox.close()
 
 
 class _Socket:

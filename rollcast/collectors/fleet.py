@@ -16,12 +16,11 @@ from rollcast_env_server.hosted.values import from_wire, to_wire
 from rollcast_proto import messages as m
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import LOOPBACK, Address
-from rollcast_runtime.inbox import BlockingInbox
+from rollcast_runtime.inbox import Inbox, Tick
 from rollcast_runtime.processes import Child
 from rollcast_runtime.service import PEER_TIMEOUT, Lifetime, ServiceOptions
 from rollcast_runtime.sockets import Network, PeerLost, Received, Router, Security
 
-_POLL_SECONDS = 0.2
 _REMINDER_SECONDS = 10.0
 
 
@@ -48,7 +47,7 @@ class Fleet:
         step_timeout: float,
     ) -> None:
         """One server per entry of `hosts`: started here, or with `bind`, joining from anywhere."""
-        self._inbox = BlockingInbox()
+        self._inbox = Inbox()
         self._network = network = Network(self._inbox, security, PEER_TIMEOUT, CollectorRegistry())
         self._peers: list[bytes] = []
         self._names: dict[bytes, str] = {}
@@ -97,10 +96,10 @@ class Fleet:
         waited, remind_at = 0.0, _REMINDER_SECONDS
         while len(results) < len(self._asked):
             began = time.monotonic()
-            events = self._inbox.receive(_POLL_SECONDS)
+            events = self._inbox.receive()
             for event in events:
                 self._handle(event, results)
-            if not events:
+            if events == [Tick()]:
                 self._look_for_deaths()
             waited += min(time.monotonic() - began, 1.0)  # a pause of this process is no hang of theirs
             joining = len(self._peers) < len(self._hosts)

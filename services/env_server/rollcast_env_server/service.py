@@ -1,6 +1,7 @@
 """The env server's loop."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 
@@ -55,11 +56,11 @@ def serve(
     A `supervised` server leads a `system.Family`. With `own_inference` it hosts its own replica.
     """
 
-    async def main(service: Service) -> int:
+    def main(service: Service) -> int:
         metrics = ServerMetrics(service.registry)
         own = own_inference(service.registry) if own_inference else None
         with contextlib.closing(FlightRecord(supervised)) as record, keeping_exclusive_envs():
-            return await stay_joined(
+            return stay_joined(
                 service,
                 learner,
                 lifetime or Lifetime(),
@@ -98,13 +99,13 @@ class ServerSession:
         self._last_heartbeat = time.monotonic()
         self._stop: tuple[int, float] | None = None
 
-    async def run(self) -> None:
+    def run(self) -> None:
         own = self._own is not None
         self._learner.send(m.ServerHello(name=self._service.name, own_inference=own, cuda=bool(self._gpu)))
         try:
             busy = False
             while True:
-                for event in await self._service.inbox.receive(wait=not busy):
+                for event in self._service.inbox.receive(0 if busy else math.inf):
                     self._handle(event)
                 busy = self._stepper is not None and self._advance(self._stepper)
                 if self._stop is not None:

@@ -44,23 +44,23 @@ def serve(
     leave_pid_1()
     chosen = choose_device(device)
 
-    async def main(service: Service) -> int:
+    def main(service: Service) -> int:
         replica = Replica(service.registry, chosen)
         fixed = Router(service.network, bind) if bind else None
 
-        async def stay(dealer: Dealer) -> None:
+        def stay(dealer: Dealer) -> None:
             own_host = host_towards(dealer.address)
             router = fixed or Router(service.network, Address(own_host, 0))
             address = advertise or router.address
             if address.wildcard and not dealer.address.loopback:
                 address = Address(own_host, address.port)
             try:
-                await ReplicaSession(service, dealer, router, chosen, replica, record).run(address)
+                ReplicaSession(service, dealer, router, chosen, replica, record).run(address)
             finally:
                 if router is not fixed:
                     router.close()
 
-        return await stay_joined(service, learner, lifetime, stay)
+        return stay_joined(service, learner, lifetime, stay)
 
     with contextlib.closing(FlightRecord(leads_family=False)) as record:
         return run_service(options, main)
@@ -87,14 +87,14 @@ class ReplicaSession:
         self._incarnation = 0
         self._checks: Checks | None = None  # until the run starts
 
-    async def run(self, address: Address) -> None:
+    def run(self, address: Address) -> None:
         service = self._service
         service.health.wait_for("the learner to start the run")
         self._learner.send(
             m.ReplicaHello(name=service.name, address=str(address), cuda=self._device.type == "cuda")
         )
         while True:
-            for event in await service.inbox.receive():
+            for event in service.inbox.receive():
                 try:
                     self._handle(event)
                 except ProtocolError as error:

@@ -1,6 +1,5 @@
-"""The learner's service: the training loop in one thread, fed by workers that an event loop talks to."""
+"""The learner's service: the training loop in one thread, fed by workers that the main thread talks to."""
 
-import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,9 +36,9 @@ def serve(
     options.folder.require_ours()
     broadcaster = None
 
-    async def main(service: Service) -> int:
+    def main(service: Service) -> int:
         with options.folder.lock("learner"), options.folder.undoing_if_idle("status.json"):
-            return await Learner(service, options, device, make_callbacks, describe, broadcaster).run()
+            return Learner(service, options, device, make_callbacks, describe, broadcaster).run()
 
     status = 1
     try:
@@ -74,12 +73,12 @@ class Learner:
         self._status: str | None = None  # that the run would end with now, once it is open
         service.health.status = lambda: self._reporter.status
 
-    async def run(self) -> int:
+    def run(self) -> int:
         source = self._source
         try:
             with ThreadPoolExecutor(1, "training") as thread:
-                training = asyncio.get_running_loop().run_in_executor(thread, self._train)
-                await source.serve(training)
+                training = thread.submit(self._train)
+                source.serve(training)
             training.result()
         except StoppedEarly:
             pass
@@ -87,10 +86,10 @@ class Learner:
             raise
         except OSError as error:
             failure = DiskError(disk_trouble(error, self._options.folder.path))
-            await self._fail(failure)
+            self._fail(failure)
             raise failure from None
         except Exception as error:
-            await self._fail(error)
+            self._fail(error)
             raise
         if self._status is not None:
             source.report(self._status)
@@ -98,7 +97,7 @@ class Learner:
         # After a signal, the workers wait for the learner to return.
         exit_status = 0 if self._status == "finished" else source.stop_status or 0
         if not exit_status:
-            await source.dismiss(Finish(), self._options.linger)
+            source.dismiss(Finish(), self._options.linger)
         return exit_status
 
     def _train(self) -> None:
@@ -126,11 +125,11 @@ class Learner:
             if state.done:
                 self._status = "finished"
 
-    async def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> None:
         """Tell the workers. Those that join late hear of it only if the run had begun."""
         linger = 0.0 if self._status is None else self._options.linger
         self._reporter.failed_writes.inc(isinstance(error, DiskError))
         self._source.report("failed")
         if math.isinf(linger):  # or nobody would hear why
             log.error("the run has failed", traceback=str(error))
-        await self._source.dismiss(Finish(failure=str(error) or repr(error)), linger)
+        self._source.dismiss(Finish(failure=str(error) or repr(error)), linger)

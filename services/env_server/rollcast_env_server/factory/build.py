@@ -20,6 +20,7 @@ from rollcast_env_server.factory.batches import (
     each_has,
     is_pool,
 )
+from rollcast_env_server.factory.event_loops import require_synchronous, with_own_loop
 from rollcast_env_server.factory.exclusive import made_once
 from rollcast_env_server.factory.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
 from rollcast_env_server.factory.jax_envs import JaxEnvs, task_of
@@ -51,7 +52,9 @@ def build_env(
     if config.vector:
         count = config.group_size if config.exclusive else 1
         return OneEnv(build_batch(config, atari or AtariConfig(), count, streams))
-    make = partial(made_once, config, partial(_build_env, config, atari, factory))
+    make: Callable[[], Env] = partial(
+        made_once, config, partial(with_own_loop, _build_env, config, atari, factory)
+    )
     if streams is None or not streams.names:
         return make()
     find_env(config.id)  # importing is no part of any one env's stream
@@ -61,6 +64,7 @@ def build_env(
 
 def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
     env = checked_call(factory, untagged(config.kwargs), "the env factory") if factory else make_one(config)
+    require_synchronous(layers(env))
     if is_game(env):
         return Game(_wrap(env, config), config)
     if isinstance(env, gym.vector.VectorEnv) or is_rsl_rl(env) or task_of(env, None):
@@ -109,7 +113,7 @@ def build_batch(
     config: EnvConfig, atari: AtariConfig, count: int, streams: OwnStreams | None = None
 ) -> EnvBatch:
     """`count` envs as one vector env, from an id's vector entry point or from a factory."""
-    make = partial(made_once, config, partial(_build_vector, config, atari, count))
+    make = partial(made_once, config, partial(with_own_loop, _build_vector, config, atari, count))
     if streams is None or not streams.names:
         env = make()
     else:
@@ -129,6 +133,7 @@ def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
             "Rollcast sets num_envs for each group. Remove it from env.kwargs, and set env.count."
         )
     made = _as_vector_env(partial(make_vector, config, atari, count), config, count)
+    require_synchronous(layers(made))
     if (actual := getattr(made, "num_envs", None)) != count:
         made.close()
         raise UsageError(
@@ -180,6 +185,7 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
             key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
         }
         env = checked_call(wrapper, arguments, f"the wrapper {entry['name']}", env)
+        require_synchronous([env])
     return env
 
 

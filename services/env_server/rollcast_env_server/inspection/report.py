@@ -45,6 +45,7 @@ from rollcast_proto.packing import BadValue, pack_masks, widened
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.event_loops import outside_event_loop
 from rollcast_runtime.source_files import source_files
 from rollcast_runtime.variables import changed
 
@@ -55,6 +56,7 @@ Beat = Callable[[bool], None]
 """Called between uses of the env, with whether the next is to build one."""
 
 
+@outside_event_loop()
 def inspect_env(
     config: EnvConfig,
     atari: AtariConfig,

@@ -1,8 +1,8 @@
-"""Experience from env servers. The event loop talks to them, while training runs in a thread of its own."""
+"""Experience from env servers. The main thread talks to them, while training runs in a thread of its own."""
 
-import asyncio
 import contextlib
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -44,7 +44,7 @@ class _Question(NamedTuple):
 
 
 class RemoteSource(EnvSource):
-    """The training thread calls the methods of `EnvSource`, and each has the event loop do its work."""
+    """The training thread calls the methods of `EnvSource`, and each has the main thread do its work."""
 
     def __init__(
         self, service: Service, options: LearnerOptions, reporter: Reporter, broadcaster: Broadcaster | None
@@ -56,9 +56,8 @@ class RemoteSource(EnvSource):
         self._options = options
         self._reporter = reporter
         self._broadcaster = broadcaster
-        self._loop = asyncio.get_running_loop()
         self._router = Router(service.network, options.bind)
-        self._opened = asyncio.Event()  # until the run's config is known, the workers' messages wait
+        self._opened = threading.Event()  # until the run's config is known, the workers' messages wait
         self._coordinator = Coordinator(0, Config(), Provenance(), options.expected, time.monotonic())
         self._state: TrainState | None = None
         self._question: _Question | None = None
@@ -87,7 +86,7 @@ class RemoteSource(EnvSource):
             incarnation, config, provenance, self._options.expected, time.monotonic()
         )
         self._keeps_status = not self._options.folder.is_finished()  # which stays as it is, unless it goes on
-        self._loop.call_soon_threadsafe(self._opened.set)
+        self._opened.set()
 
     def acts_on_gpu(self) -> bool:
         self._before_start(lambda: self._coordinator.cuda is not None)
@@ -147,24 +146,24 @@ class RemoteSource(EnvSource):
         if not fragments:
             return None
         horizon = Horizon(self._state.config, self._state.spec, fragments)
-        fragments.clear()  # the event loop may still hold this list
+        fragments.clear()  # the main thread may still hold this list
         self._horizon_bytes = sum(frames.nbytes for frames in horizon.frames)
         give_back(self._horizon_bytes)
         return horizon
 
     def _ask(self, attempt: Callable[[], T | None]) -> T:
-        """Have the event loop call `attempt` after each event, until it gives something or the run fails."""
+        """Have the main thread call `attempt` after each event, until it gives something or the run fails."""
         answer: Future[T] = Future()
-        self._loop.call_soon_threadsafe(self._service.inbox.post, _Question(attempt, answer))
+        self._service.inbox.post(_Question(attempt, answer))
         return answer.result()
 
-    async def serve(self, training: asyncio.Future[None]) -> None:
+    def serve(self, training: Future[None]) -> None:
         """Answer the workers and the training thread until that has ended."""
         training.add_done_callback(self._service.inbox.post)
         training.add_done_callback(lambda _: self._opened.set())
-        await self._opened.wait()
+        self._opened.wait()
         while not training.done():
-            for event in await self._service.inbox.receive():
+            for event in self._service.inbox.receive():
                 self._guarded(self._handle, event)
             self._answer()
 
@@ -177,21 +176,21 @@ class RemoteSource(EnvSource):
             with contextlib.suppress(OSError):  # a full disk is reported by the writes that matter
                 write_json(self._options.folder / "status.json", self._reporter.status, durable=False)
 
-    async def dismiss(self, finish: m.Finish, linger: float) -> None:
+    def dismiss(self, finish: m.Finish, linger: float) -> None:
         """Tell every worker that the run is over, and for `linger` seconds also those that join late."""
         self._service.health.wait_for("nothing: the run is over")
         for peer in self._coordinator.servers | self._coordinator.replicas:
             self._router.send(peer, finish)
         until = time.monotonic() + linger
         while time.monotonic() < until:
-            for event in await self._service.inbox.receive():
+            for event in self._service.inbox.receive():
                 if isinstance(event, Stop):
                     return
                 if isinstance(event, Received) and isinstance(event.message, m.ServerHello | m.ReplicaHello):
                     self._router.send(event.peer, finish)
 
     def _guarded(self, work: Callable[..., T], *arguments: object) -> T | None:
-        """Whatever goes wrong in the event loop ends the run from the training thread, which can save it."""
+        """Whatever goes wrong in the main thread ends the run from the training thread, which can save it."""
         try:
             return work(*arguments)
         except Exception as error:
