@@ -5,7 +5,6 @@ python -m benchmarks.load [SERVERS]
 Each pretends to hold a group of 8 Ant-sized envs that take no time to step, so the services run flat out.
 """
 
-import asyncio
 import sys
 import tempfile
 import time
@@ -19,11 +18,10 @@ from prometheus_client import CollectorRegistry
 from benchmarks import runs
 from rollcast_proto import messages as m
 from rollcast_proto.spaces import EnvSpec, Part
-from rollcast_runtime.address import Address, reserved_port
+from rollcast_runtime.address import Address
 from rollcast_runtime.files import read_json
 from rollcast_runtime.inbox import Inbox
 from rollcast_runtime.machine import tune_process
-from rollcast_runtime.service import new_event_loop
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Network, Received, Security
 
 ENVS, HORIZON, UPDATES, WIDTH, ACTIONS = 8, 32, 10, 105, 8
@@ -96,7 +94,7 @@ def cpu(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-async def generate(
+def generate(
     address: Address, count: int, learner: psutil.Process, replica: psutil.Process, out: Path
 ) -> None:
     inbox, owners, latencies = Inbox(), {}, []
@@ -104,7 +102,7 @@ async def generate(
     network.context.set(zmq.MAX_SOCKETS, 8 * count)
     fleet, start = [Pretender(network, address, owners, latencies) for _ in range(count)], None
     while not all(server.finished for server in fleet):
-        for event in await inbox.receive():
+        for event in inbox.receive():
             if isinstance(event, Received | Connected | Closed):
                 owners[event.socket].handle(event)
         if latencies and start is None:
@@ -141,7 +139,7 @@ def main() -> None:
         "ppo.epochs=4",
     ]
     settings += [f"steps={count * ENVS * HORIZON * UPDATES}", f"ppo.minibatch={min(4096, count * ENVS)}"]
-    with tempfile.TemporaryDirectory() as out, reserved_port() as address:
+    with tempfile.TemporaryDirectory() as out, runs.reserved_port() as address:
         flags = ["--out", out, "--bind", address, "--expect-env-servers", count, "--linger", 10]
         services = [
             runs.start("learner", "load", *flags, *runs.sets(*settings)),
@@ -149,12 +147,7 @@ def main() -> None:
         ]
         try:
             runs.wait_for(lambda: (read_json(Path(out, "status.json")) or {}).get("replicas"), "the services")
-            with asyncio.Runner(loop_factory=new_event_loop) as runner:
-                runner.run(
-                    generate(
-                        address, count, *(psutil.Process(service.pid) for service in services), Path(out)
-                    )
-                )
+            generate(address, count, *(psutil.Process(service.pid) for service in services), Path(out))
             assert read_json(Path(out, "summary.json"))["recoveries"] == 0
         finally:
             for service in services:

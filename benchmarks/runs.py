@@ -1,14 +1,17 @@
 """Starting `rollcast` commands, and reading what a run writes. The tests use this too."""
 
+import contextlib
 import csv
 import os
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rollcast_runtime.address import LOOPBACK, Address
 from rollcast_runtime.files import read_json
 
 T = TypeVar("T")
@@ -55,6 +58,18 @@ def outcome(out: Path) -> tuple[str, list[tuple[str, str]]]:
     """What must not depend on servers or on faults: the weights, and every episode's score and length."""
     episodes = [(row["r"], row["l"]) for row in rows(out / "monitor.csv")]
     return read_json(out / "summary.json")["weights_sha256"], episodes
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[Address]:
+    """A free port for a service that is started by hand. On Linux it stays ours while that restarts."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        address = Address(*holder.getsockname())
+        if sys.platform != "linux":
+            holder.close()
+        yield address
 
 
 def wait_for(condition: Callable[[], T], what: str, seconds: float = 120, every: float = 0.02) -> T:

@@ -1,11 +1,8 @@
-"""Where things listen: HOST:PORT addresses, free ports, and a learner's place among several."""
+"""Where things listen: HOST:PORT addresses, and a learner's place among several."""
 
-import contextlib
 import ipaddress
 import os
 import socket
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,28 +64,12 @@ class Address(NamedTuple):
 def host_towards(peer: Address) -> str:
     """This machine's address on the route to a resolved `peer`. No packet is sent."""
     with socket.socket(peer.family, socket.SOCK_DGRAM) as probe:
-        probe.connect((peer.host, peer.port))
+        probe.connect((peer.host, peer.port or 1))  # any port has the same route, but macOS refuses 0
         return str(probe.getsockname()[0])
 
 
 def cannot_listen(address: Address, flag: str, reason: object) -> UsageError:
     return UsageError(f"cannot listen on {address}: {reason}. Free that port, or give another with {flag}.")
-
-
-@contextlib.contextmanager
-def reserved_port(host: str = LOOPBACK) -> Iterator[Address]:
-    """A free port for a child to listen on. On Linux it stays ours while the child restarts."""
-    address = Address(host, 0)
-    with socket.socket(address.family) as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            holder.bind(address)
-        except OSError as error:
-            raise UsageError(f"cannot listen on {host}: {error.strerror}.") from None
-        address = Address(host, holder.getsockname()[1])
-        if sys.platform != "linux":
-            holder.close()
-        yield address
 
 
 @dataclass(frozen=True)
@@ -97,7 +78,7 @@ class Place:
     size: int
     local_rank: int  # among the learners on its host
     local_size: int
-    store: Address  # where they meet
+    store: Address  # where they meet; port 0 leaves the choice to rank 0
     store_is_torchruns: bool = False  # otherwise rank 0 hosts it
 
     def __post_init__(self) -> None:

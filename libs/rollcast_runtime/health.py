@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, gen
 
 from rollcast_runtime import system
 from rollcast_runtime.address import Address, cannot_listen
+from rollcast_runtime.ports import HTTP, listen
 
 log = structlog.get_logger()
 
@@ -78,6 +79,12 @@ class HttpServer(socketserver.ThreadingTCPServer):
     def close(self) -> None:
         self.shutdown()
         self.server_close()
+
+
+def serve_http(address: Address, health: Health, registry: CollectorRegistry) -> HttpServer:
+    server = listen(HTTP, address, lambda own: HttpServer(own, health, registry))
+    log.info("serving health and metrics", http=str(server.address))
+    return server
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -41,12 +41,13 @@ Work = Callable[[], int | None]
 MOST_DEATHS = 20
 """Deaths of one child in a row that are survived. Progress, or a minute of life, clears the count."""
 _HEALTHY_SECONDS = 60.0
-_REPORT_BYTES = 8000
+_REPORT_BYTES = 7500
 """Less than a pipe holds on any system, so that a child's last words never wait, and need no disk."""
 _STARTS = 3
 
 _starting = threading.Lock()
-_to_parent: list[Connection] = []
+_parents: list["_Parent"] = []
+"""The last is this process's own. Any before it came with a fork."""
 
 
 class ForkServer:
@@ -104,6 +105,7 @@ class Child:
         self._outlives = outlives
         self._reader: threading.Thread | None = None
         self._family: system.Family | None = None
+        self._earlier_ports: dict[str, int] = {}
         self.start()
 
     def start(self) -> None:
@@ -117,6 +119,8 @@ class Child:
         self.pid: int = self._process.pid
         self._family = system.Family(self.pid, self._outlives)
         self._report: tuple[int, str] | None = None
+        self._ports: dict[str, int] = {}
+        self._told_port = 0
         self._started = time.monotonic()
         self._restart_at: float | None = None
         if printed is not None:
@@ -133,6 +137,18 @@ class Child:
     def has_spoken(self, patience: float = 0.0) -> bool:
         """Whether `connection.recv` would return at once, or raise EOFError."""
         return bool(wait([self.connection], patience))
+
+    def port(self, purpose: str) -> int:
+        """Where it has said that it listens for that purpose. 0 until then, and once it has ended."""
+        self._read_reports()
+        return self._ports.get(purpose, 0) if self.poll() is None else 0
+
+    def tell_port(self, port: int) -> None:
+        """Give it the port that it is to connect to, or 0 while there is none. Only a change is sent."""
+        if port != self._told_port:
+            self._told_port = port
+            with contextlib.suppress(OSError):  # it has died, and is told again once it has restarted
+                self.connection.send(port)
 
     @property
     def done(self) -> bool:
@@ -195,7 +211,8 @@ class Child:
                 if self._server:
                     self._server.server.ensure_running()
                     parent = self._server.server._forkserver_pid
-                birth = _Birth(self.role, self._method, None if self._outlives else parent, in_main_thread)
+                dies_with = None if self._outlives else parent
+                birth = _Birth(self.role, self._method, dies_with, in_main_thread, self._earlier_ports)
                 process = context.Process(
                     target=_main, args=(birth, self._work, self._given, self._variables, *ends)
                 )
@@ -208,10 +225,20 @@ class Child:
 
     def _last_words(self) -> tuple[int, str] | None:
         """Once it has ended: the exit status that it meant, and its message. None if it died."""
-        if self.poll() is not None and not self._reports.closed:
-            with self._reports, contextlib.suppress(EOFError):
-                self._report = self._reports.recv() if wait([self._reports], 0) else None
+        if self.poll() is None:
+            return None
+        self._read_reports()
+        self._reports.close()
         return self._report
+
+    def _read_reports(self) -> None:
+        with contextlib.suppress(EOFError, OSError):  # it has ended
+            while self._reports.poll():
+                if isinstance(report := self._reports.recv(), dict):
+                    self._ports |= report
+                    self._earlier_ports |= report
+                else:
+                    self._report = report
 
     def _read(self, printed: int) -> None:
         assert self._relay is not None
@@ -222,11 +249,22 @@ class Child:
 
 def to_parent() -> Connection:
     """In a `Child`, the other end of its `connection`."""
-    return _to_parent[-1]
+    return _parents[-1].connection
 
 
 def is_child() -> bool:
-    return bool(_to_parent)
+    return bool(_parents)
+
+
+def report_port(purpose: str, port: int) -> None:
+    """In a `Child`, this is what its `port` then gives."""
+    if _parents:
+        _parents[-1].reports.send({purpose: port})
+
+
+def earlier_port(purpose: str) -> int:
+    """In a `Child` that has been restarted, the port that it last reported. Otherwise 0."""
+    return _parents[-1].earlier_ports.get(purpose, 0) if _parents else 0
 
 
 def pass_breakpoint(*_: object, **__: object) -> None:
@@ -286,6 +324,14 @@ class _Birth:
     method: str
     parent: int | None  # that it dies with
     from_main_thread: bool
+    earlier_ports: dict[str, int]
+
+
+@dataclass(frozen=True)
+class _Parent:
+    connection: Connection  # for the child's work
+    reports: Connection  # for its ports and its last words
+    earlier_ports: dict[str, int]
 
 
 def _main(
@@ -300,7 +346,7 @@ def _main(
     system.start_family()
     if birth.parent is not None:
         system.die_with(birth.parent, by_thread=birth.method == "spawn" and not birth.from_main_thread)
-    _to_parent.append(connection)
+    _parents.append(_Parent(connection, reporter, birth.earlier_ports))
     if birth.method != "fork":
         _start_afresh(birth.role, variables, output)
         receive_given(given)

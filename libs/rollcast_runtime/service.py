@@ -17,10 +17,11 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Failure, Finish, Message, Refused
 from rollcast_runtime import system
 from rollcast_runtime.address import Address
-from rollcast_runtime.health import Health, HttpServer
+from rollcast_runtime.health import Health, serve_http
 from rollcast_runtime.inbox import Inbox, Stop
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.machine import tune_process
+from rollcast_runtime.ports import located
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Network, Security
 
 log = structlog.get_logger()
@@ -76,9 +77,7 @@ def run_service(options: ServiceOptions, main: Callable[[Service], int]) -> int:
     for number in system.stop_signals():
         signal.signal(number, lambda received, _: inbox.post(Stop(received)))
     system.hear_signals()
-    http = HttpServer(options.http, health, registry) if options.http else None
-    if http:
-        log.info("serving health and metrics", http=str(http.address))
+    http = serve_http(options.http, health, registry) if options.http else None
     network = Network(inbox, options.security, options.peer_timeout, registry)
     try:
         return main(Service(f"{socket.gethostname()}:{os.getpid()}", inbox, network, health, registry))
@@ -169,10 +168,11 @@ def _connect(service: Service, learner: Address, lifetime: Lifetime) -> Dealer:
     began, pause = time.monotonic(), _RETRY_SECONDS
     service.health.wait_for(f"the learner at {learner}")
     while not lifetime.is_over:
-        outcome = _attempt(service, learner)
+        address = located(learner)
+        outcome = _attempt(service, address) if address else "it does not listen yet"
         if isinstance(outcome, Dealer):
             return outcome
-        service.health.wait_for(f"the learner at {learner} ({outcome})")
+        service.health.wait_for(f"the learner at {address or learner} ({outcome})")
         if lifetime.patience is not None and time.monotonic() - began > lifetime.patience:
             raise RollcastError(f"no learner at {learner} for {lifetime.patience:g} s: {outcome}.")
         time.sleep(pause)

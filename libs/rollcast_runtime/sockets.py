@@ -198,6 +198,7 @@ class Router(_Socket):
             socket.ipv6 = resolved.ipv6
             socket.bind(f"tcp://{resolved}")
         except (zmq.ZMQError, OSError) as error:
+            self.close()
             raise cannot_listen(address, flag, str(error.strerror).split(" (addr")[0]) from None
         self.address = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))
         self._followed: set[bytes] = set()

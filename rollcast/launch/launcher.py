@@ -107,6 +107,7 @@ class Supervisor:
             for child in self._layout.workers:
                 child.keep_alive()
             self._attend()
+            self._layout.pass_ports()
             self._pause(_POLL_SECONDS, caught)
 
     def _keep_learners_alive(self) -> None:
@@ -159,7 +160,7 @@ class Supervisor:
             self._pause(_POLL_SECONDS / 5, caught)
 
     def _list_services(self) -> None:
-        if (listed := self._layout.listing()) != self._listed:
+        if (listed := self._layout.listing()) and listed != self._listed:
             with contextlib.suppress(OSError):  # the learner reports a full disk
                 write_json(self._folder / "services.json", listed, durable=False)
                 self._listed = listed

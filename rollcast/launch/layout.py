@@ -28,10 +28,11 @@ from rollcast_config.settings import check_settings, merge
 from rollcast_learner.options import LearnerOptions
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
-from rollcast_runtime.address import LOOPBACK, Address, Place, reserved_port
+from rollcast_runtime.address import LOOPBACK, Address, Place
 from rollcast_runtime.crashes import BUILD_SECONDS
 from rollcast_runtime.keys import Key
 from rollcast_runtime.machine import usable_cores
+from rollcast_runtime.ports import HTTP, RANKS, WORKERS
 from rollcast_runtime.processes import Child, ForkServer, Work, to_parent
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import ServiceOptions
@@ -61,7 +62,8 @@ class Layout:
         self._stack = stack
         self._deadline = deadline_after(options.max_seconds)
         self._children: list[Child] = []
-        self._http: dict[Child, Address] = {}
+        self._http_hosts: dict[Child, str] = {}
+        self._listed: dict[Child, dict[str, Any]] = {}  # one that has ended keeps its entry
         self._env_servers = 0
         self._shares = Shares(0, 0)
         env = _env_settings(settings, folder)
@@ -79,8 +81,6 @@ class Layout:
             # Unless the user has a key, the run gets its own, which reaches the workers inside their tasks.
             security = replace(self._service.security, key=self._service.security.key or Key.new())
             self._service = replace(self._service, security=security)
-        if self._bind.port == 0:
-            self._bind = stack.enter_context(reserved_port(self._bind.host))
 
     def start(self) -> None:
         gpus, simulates_on_gpu = self._look_at_gpus()
@@ -128,13 +128,25 @@ class Layout:
         work = partial(services.run_evaluator, self._service, self._folder)
         return self._start("evaluator", work, self._fork_server)
 
+    def pass_ports(self) -> None:
+        """Tell the others where rank 0 listens, as far as it has said so."""
+        for_workers, for_ranks = self.learner.port(WORKERS), self.learner.port(RANKS)
+        tasks = self.cluster.workers if self.cluster else []
+        workers: list[Child | RayTask] = [*self.workers, *tasks]
+        for worker in workers:
+            worker.tell_port(for_workers)
+        for follower in self.followers:
+            follower.tell_port(for_ranks)
+
     def listing(self) -> list[dict[str, Any]]:
-        """The content of services.json."""
+        """The content of services.json: each service that has said where it serves HTTP."""
         listed = []
-        for child, http in self._http.items():
+        for child, host in self._http_hosts.items():
+            if port := child.port(HTTP):
+                self._listed[child] = {"pid": child.pid, "http": str(Address(host, port).local())}
             also_replica = child.role == "env-server" and self._own_inference
-            for role in (child.role, "inference") if also_replica else (child.role,):
-                listed.append({"role": role, "pid": child.pid, "http": str(http.local())})
+            roles = (child.role, "inference") if also_replica else (child.role,)
+            listed += [{"role": role, **self._listed[child]} for role in roles if child in self._listed]
         return listed
 
     def _look_at_gpus(self) -> tuple[int, bool]:
@@ -209,7 +221,7 @@ class Layout:
         """With several learners, where each meets the others."""
         if (size := self._options.learners) == 1:
             return []
-        store = self._stack.enter_context(reserved_port(self.cluster.own_host if self.cluster else LOOPBACK))
+        store = Address(self.cluster.own_host if self.cluster else LOOPBACK, 0)
         return [Place(rank, size, *((0, 1) if self.cluster else (rank, size)), store) for rank in range(size)]
 
     def _add_worker(self, role: str, work: Callable[..., int], server: ForkServer, gpus: float) -> None:
@@ -231,10 +243,8 @@ class Layout:
         variables: dict[str, str] | None = None,
     ) -> Child:
         http = service.http or Address(LOOPBACK, 0)
-        if http.port == 0:
-            http = self._stack.enter_context(reserved_port(http.host))
         child = self._start(role, partial(work, replace(service, http=http)), server, variables)
-        self._http[child] = http
+        self._http_hosts[child] = http.host
         return child
 
     def _start(

@@ -16,11 +16,12 @@ MOST_RESTARTS = 100
 _RESERVING_SECONDS = 60.0
 
 
-def _run_on_node(role: str, work: Work, folder: str) -> RollcastError | None:
+def _run_on_node(role: str, work: Work, folder: str, port: int) -> RollcastError | None:
     """One life on a Ray node. Raising makes Ray start it again; an error that is returned is final."""
     if Path(folder).is_dir():
         os.chdir(folder)
     with contextlib.closing(Child(role, work)) as child:
+        child.tell_port(port)
         while child.poll(1.0) is None:
             pass
         if not (child.done or child.error()):
@@ -31,16 +32,26 @@ def _run_on_node(role: str, work: Work, folder: str) -> RollcastError | None:
 class RayTask:
     """What a `Child` is, on whichever node Ray chooses."""
 
-    def __init__(self, ray: Any, submit: Callable[[], Any]) -> None:
+    def __init__(self, ray: Any, submit: Callable[[int], Any], needs_port: bool) -> None:
+        """One that `needs_port` is submitted only once it has been told a port."""
         self._ray = ray
         self._submit = submit
+        self._needs_port = needs_port
         self.start()
 
     def start(self) -> None:
-        self._task = self._submit()
+        self._port = 0
+        self._task = None if self._needs_port else self._submit(0)
         self._error: RollcastError | None = None
         self.done = False
         """Whether `keep_alive` has seen its work to be over."""
+
+    def tell_port(self, port: int) -> None:
+        """A task cannot be told anything, so for another port it is submitted again."""
+        if port not in (0, self._port):
+            self.kill()
+            self._port = port
+            self._task = self._submit(port)
 
     def poll(self) -> int | None:
         try:
@@ -55,7 +66,7 @@ class RayTask:
 
     def keep_alive(self) -> None:
         """Ray does that, so this only raises the error that it has ended with for good."""
-        if not self._ray.wait([self._task], timeout=0)[0]:
+        if self._task is None or not self._ray.wait([self._task], timeout=0)[0]:
             return
         try:
             self._error = self._ray.get(self._task)
@@ -69,7 +80,8 @@ class RayTask:
         self.kill()
 
     def kill(self) -> None:
-        self._ray.cancel(self._task, force=True)
+        if self._task is not None:
+            self._ray.cancel(self._task, force=True)
 
     def close(self, patience: float = 0.0) -> None:
         """The cluster cleans up after its tasks."""
@@ -120,7 +132,13 @@ class RayCluster:
             ) from None
 
     def submit(
-        self, role: str, work: Work, cores: int, gpus: float, restarts: int = MOST_RESTARTS
+        self,
+        role: str,
+        work: Work,
+        cores: int,
+        gpus: float,
+        restarts: int = MOST_RESTARTS,
+        needs_port: bool = True,
     ) -> RayTask:
         """Ray runs it again, so many times, if its process or its node dies."""
         task = self._ray.remote(_run_on_node).options(
@@ -131,7 +149,7 @@ class RayCluster:
             retry_exceptions=[ChildProcessError],
             scheduling_strategy="SPREAD",
         )
-        return RayTask(self._ray, partial(task.remote, role, work, str(Path.cwd())))
+        return RayTask(self._ray, partial(task.remote, role, work, str(Path.cwd())), needs_port)
 
     def check(self) -> None:
         """Raise if a worker cannot be kept running. The learner reports a failed run itself."""

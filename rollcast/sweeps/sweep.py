@@ -137,7 +137,7 @@ class _Sweep:
             gpus = 0 if plan.training.device == "cpu" else cluster.resources("GPU")
             self._jobs = plan.jobs or gpus or max(1, cluster.resources("CPU") // servers)
             share = ray_shares(gpus, 0, self._jobs).replica
-            self._start = partial(cluster.submit, "run", cores=servers, gpus=share)
+            self._start = partial(cluster.submit, "run", cores=servers, gpus=share, needs_port=False)
         self._training = replace(plan.training, env_servers=servers)
         self._running: set[Child | RayTask] = set()
         self._errors: dict[Path, RollcastError] = {}

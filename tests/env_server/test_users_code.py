@@ -25,7 +25,6 @@ from rollcast_config.settings import to_toml, validate
 from rollcast_env_server.factory.build import build_env
 from rollcast_env_server.inspection.probing import PROBE_SEED
 from rollcast_proto.errors import UsageError
-from rollcast_runtime.address import reserved_port
 from tests.support.awkward import Tidy, awkward
 from tests.support.cluster import rollcast as command
 from tests.support.inprocess import resolved, settings_for
@@ -164,7 +163,7 @@ def test_an_env_can_spawn_its_own_functions(tmp_path):
     [("HoldsPort", "env.count=1"), pytest.param("Objectives", "RewardWrapper", marks=pytest.mark.long)],
 )
 def test_check_and_train_refuse_in_the_same_words(tmp_path, name, words):
-    with reserved_port() as address:
+    with runs.reserved_port() as address:
         flags = [awkward(name), *runs.sets(f"env.kwargs.port={address.port}") * (name == "HoldsPort")]
         checked, trained = command("check", *flags), command("train", *flags, "--out", tmp_path / "run")
     assert checked.returncode == trained.returncode == 2 and words in checked.stderr

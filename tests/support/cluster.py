@@ -12,7 +12,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import runs
-from rollcast_runtime.address import reserved_port
 from rollcast_runtime.files import read_json
 
 
@@ -63,7 +62,7 @@ class Cluster(contextlib.ExitStack):
         self.address = self.port()
 
     def port(self):
-        return self.enter_context(reserved_port())
+        return self.enter_context(runs.reserved_port())
 
     def start(self, *arguments, **options):
         log = self.folder / f"{len(self.processes)}-{arguments[0]}.log"

@@ -11,12 +11,11 @@ import urllib.request
 import yaml
 
 from benchmarks import runs
-from rollcast_runtime.address import reserved_port
 from tests.support.programs import attempt, output, tool
 
 
 def _free_port():
-    with reserved_port() as address:
+    with runs.reserved_port() as address:
         return address.port
 
 

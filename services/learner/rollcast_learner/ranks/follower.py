@@ -26,7 +26,7 @@ from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import Weights
 from rollcast_proto.spaces import Array
 from rollcast_runtime.address import Place
-from rollcast_runtime.health import Health, HttpServer
+from rollcast_runtime.health import Health, serve_http
 from rollcast_runtime.service import ServiceOptions
 from rollcast_runtime.source_files import source_files
 from rollcast_runtime.system import stop_signals
@@ -43,7 +43,7 @@ def follow(options: ServiceOptions, place: Place, device_name: str) -> NoReturn:
     version = Gauge("rollcast_version", "The newest version of the weights.", registry=registry)
     health = Health(registry)
     if options.http:
-        HttpServer(options.http, health, registry)
+        serve_http(options.http, health, registry)
     health.wait_for("the other learners")
     try:
         group = RankGroup(place, device, options.peer_timeout)

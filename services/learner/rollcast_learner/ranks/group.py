@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import structlog
@@ -22,8 +22,10 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import Address, Place, cannot_listen, host_towards
 from rollcast_runtime.health import Health
 from rollcast_runtime.machine import usable_cores
+from rollcast_runtime.ports import RANKS, listen, located
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 _FAILURE = "failure"
 RENDEZVOUS_SECONDS = 600.0
@@ -152,14 +154,16 @@ def meet(place: Place, timeout: float) -> distributed.Store:
     Torchrun's store outlives its workers, so rank 0 names each life, and a rank joins a life only once.
     """
     hosts = not (place.rank or place.store_is_torchruns)
-    listener = _listen(place.store) if hosts else None
-    _wait_until(lambda: _answers(place.store), f"rank 0 at {place.store}")
+    listener = listen(RANKS, place.store, _Listener) if hosts else None
+    address = (
+        listener.address if listener else _wait_until(lambda: _reach(place.store), f"rank 0 at {place.store}")
+    )
     store = distributed.TCPStore(
-        *place.store,
+        *address,
         is_master=hosts,
         timeout=timedelta(seconds=RENDEZVOUS_SECONDS),  # it looks its peer's name up, and DNS may be slow
         wait_for_workers=False,
-        master_listen_fd=listener,
+        master_listen_fd=listener.descriptor if listener else None,
     )
     store.set_timeout(timedelta(seconds=timeout))
     if not place.rank:
@@ -177,28 +181,33 @@ def meet(place: Place, timeout: float) -> distributed.Store:
     return distributed.PrefixStore(f"rollcast/{list(is_new)[-1]}", store)
 
 
-def _listen(address: Address) -> int:
-    """Left to itself, torch would listen on every interface."""
-    try:
-        resolved = address.resolve()
-        return socket.create_server(resolved, family=resolved.family, backlog=1024).detach()
-    except OSError as error:
-        raise cannot_listen(address, "MASTER_PORT", error.strerror) from None
+class _Listener:
+    """The store's socket. Left to itself, torch would listen on every interface."""
+
+    def __init__(self, address: Address) -> None:
+        try:
+            resolved = address.resolve()
+            server = socket.create_server(resolved, family=resolved.family, backlog=1024)
+        except OSError as error:
+            raise cannot_listen(address, "MASTER_PORT", error.strerror) from None
+        self.address = Address(address.host, server.getsockname()[1])
+        self.descriptor = server.detach()
 
 
-def _answers(address: Address) -> bool:
-    try:
-        socket.create_connection(address, timeout=3).close()
-    except OSError:
-        return False
-    return True
+def _reach(store: Address) -> Address | None:
+    """The store's address, if it answers there."""
+    if address := located(store):
+        with contextlib.suppress(OSError), socket.create_connection(address, timeout=3):
+            return address
+    return None
 
 
-def _wait_until(condition: Callable[[], bool], what: str) -> None:
+def _wait_until(condition: Callable[[], T | None], what: str) -> T:
     deadline, health = time.monotonic() + RENDEZVOUS_SECONDS, Health(CollectorRegistry())
     health.wait_for(what)
-    while not condition():
+    while not (result := condition()):
         if time.monotonic() > deadline:
             raise RollcastError(f"waited {RENDEZVOUS_SECONDS:.0f} s for {what}.")
         health.remind()
         time.sleep(_POLL_SECONDS)
+    return result

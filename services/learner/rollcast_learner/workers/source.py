@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import structlog
@@ -24,6 +25,7 @@ from rollcast_proto.errors import ProtocolError
 from rollcast_runtime.files import write_json
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.machine import give_back
+from rollcast_runtime.ports import WORKERS, listen
 from rollcast_runtime.service import Service
 from rollcast_runtime.sockets import PeerLost, Received, Router
 
@@ -56,7 +58,7 @@ class RemoteSource(EnvSource):
         self._options = options
         self._reporter = reporter
         self._broadcaster = broadcaster
-        self._router = Router(service.network, options.bind)
+        self._router = listen(WORKERS, options.bind, partial(Router, service.network))
         self._opened = threading.Event()  # until the run's config is known, the workers' messages wait
         self._coordinator = Coordinator(0, Config(), Provenance(), options.expected, time.monotonic())
         self._state: TrainState | None = None
