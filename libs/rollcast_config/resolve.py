@@ -82,11 +82,6 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspect
     for view in spec.views:
         _check_items(config, view)
     check_agents(config, spec)
-    if config.env.exclusive and not config.env.vector and config.eval.every_steps:
-        raise UsageError(
-            "an evaluation would open the exclusive env a second time. Unset eval.every_steps, "
-            "and run `rollcast eval` once training has ended."
-        )
     if spec.agents and not algorithm.trains_games:
         raise UsageError(
             f"{config.algo} cannot train several agents, which {config.env.id} has. Use --algo ppo."
@@ -126,6 +121,11 @@ def _for_many_envs(config: Config, settings: Settings) -> Settings:
 
 
 def _with_evaluations(config: Config) -> Config:
+    if config.env.exclusive and not config.env.vector and (config.eval.every_steps or config.eval.video):
+        raise UsageError(
+            "an evaluation would open the exclusive env a second time. Unset eval.every_steps and "
+            "eval.video, and run `rollcast eval` once training has ended."
+        )
     if not config.eval.video or config.eval.every_steps:
         return config
     every = {"every_steps": max(1, config.steps // VIDEOS)}

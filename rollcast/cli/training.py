@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import typer
 from rollcast.cli import options as o
 from rollcast.launch.options import TrainOptions
 from rollcast.run_settings import parse_changes, parse_count
-from rollcast.sweeps.trials import MOST_TRIALS, parse_varied
+from rollcast.sweeps.trials import MOST_TRIALS, first_env, parse_varied
 from rollcast_config.algorithms import is_offline
 from rollcast_proto.config import Settings
 from rollcast_runtime.files import read_json
@@ -134,10 +135,11 @@ def sweep(
     configure_logging("sweep", log_format, log_level)
     level = "debug" if log_level is o.Level.debug else "warning"
     service = ServiceOptions(log_format=log_format.value, log_level=level)
-    settings = run.settings()
+    varied = parse_varied(vary or (), search=bool(trials or population))
+    settings = replace(run, env=run.env or first_env(varied)).settings()
     plan = SweepPlan(
         settings=settings,
-        varied=parse_varied(vary or (), search=bool(trials or population)),
+        varied=varied,
         folder=RunFolder(out).pinned(),
         seeds=seeds,
         trials=trials,

@@ -27,6 +27,7 @@ log = structlog.get_logger()
 _POLL_SECONDS = 0.05
 _STATUS_SECONDS = 0.5
 _LEAST_GRACE_SECONDS = 5.0
+_CLOSING_SECONDS = 30.0
 
 
 def launch(settings: Settings, out: Path | None, options: TrainOptions) -> tuple[RunFolder, int]:
@@ -83,11 +84,13 @@ class Supervisor:
             self._watch(caught)
         except BaseException:
             self._stop_learner(caught)  # whatever has gone wrong, it saves first
+            self._close_exclusive_envs(caught)
             self._raise_learners_error()
             raise
         stopped_by = caught[0] if caught else None
         self._stop_learner(caught)
         self._read_status()
+        self._close_exclusive_envs(caught)
         self._raise_learners_error()
         # Servers that the learner has not yet met cannot hear from it that the run is over.
         deadline = time.monotonic() + (2.0 if self._status.get("updates") and not stopped_by else 0.0)
@@ -158,6 +161,18 @@ class Supervisor:
         while self._learner.poll() is None and len(caught) < 2:
             self._keep_evaluating()
             self._pause(_POLL_SECONDS / 5, caught)
+
+    def _close_exclusive_envs(self, caught: list[int]) -> None:
+        """A machine must be released by its env's `close`, so its server is not killed before that."""
+        workers = self._layout.workers if self._layout.exclusive_groups else []
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for worker in workers:
+            worker.stop()
+        while len(caught) < 2 and any(worker.poll() is None for worker in workers):
+            if time.monotonic() > deadline:
+                log.warning(f"the exclusive env did not close in {_CLOSING_SECONDS:g} s, so it is killed")
+                return
+            time.sleep(_POLL_SECONDS / 5)
 
     def _list_services(self) -> None:
         if (listed := self._layout.listing()) and listed != self._listed:

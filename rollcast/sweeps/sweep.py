@@ -23,13 +23,13 @@ from rollcast.results.comparison import compare_runs, comparison_text, last_valu
 from rollcast.steering.forks import prepare_fork
 from rollcast.sweeps.population import Population
 from rollcast.sweeps.search import PRUNER, TRIAL_FILE, Search
-from rollcast.sweeps.trials import Grid, Trial, Trials, Varied
+from rollcast.sweeps.trials import Grid, Trial, Trials, Varied, first_env
 from rollcast_config.changes import changeable_keys, stop_at_step, write_changes
 from rollcast_config.reading import read_saved_settings
 from rollcast_config.settings import check_settings, merge, nested, validate
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_proto.secrets import without_secrets
+from rollcast_proto.secrets import with_secrets, without_secrets
 from rollcast_runtime.csv_files import cell, csv_lines
 from rollcast_runtime.files import read_json, replace_file, write_json
 from rollcast_runtime.machine import usable_cores
@@ -65,13 +65,24 @@ def run_sweep(plan: SweepPlan) -> tuple[int, str]:
     """Run to the end or to a signal. Gives the exit status, and after the end a report."""
     if plan.population and (plan.trials or plan.seeds > 1):
         raise UsageError("--population chooses its own trials and seeds, so leave out --trials and --seeds.")
-    for key, space in plan.varied.items():
-        for value in space if isinstance(space, list) else (space["low"], space["high"]):
-            check_settings(merge(plan.settings, nested(key, value)))
+    envs = [settings["env"] for settings in _checked_variants(plan)]
+    exclusive = any(env.get("exclusive") for env in envs)
+    if exclusive and not all(env.get("vector") for env in envs):  # it may be a machine
+        if (plan.jobs or 1) > 1:
+            log.warning("the env is exclusive, so the runs train one at a time, whatever --jobs says")
+        plan = replace(plan, jobs=1)
     with plan.folder.lock("sweep"), caught_signals() as caught, contextlib.ExitStack() as stack:
-        sweep = _Sweep(plan, _choose_trials(plan), stack)
+        sweep = _Sweep(plan, _choose_trials(plan), exclusive, stack)
         sweep.run(caught)
     return (128 + caught[0], "") if caught else (0, sweep.report())
+
+
+def _checked_variants(plan: SweepPlan) -> Iterator[Settings]:
+    """The settings as they were given, and then with each varied value, or each end of a range, alone."""
+    yield plan.settings
+    for key, space in plan.varied.items():
+        for value in space if isinstance(space, list) else (space["low"], space["high"]):
+            yield check_settings(merge(plan.settings, nested(key, value)))
 
 
 def _choose_trials(plan: SweepPlan) -> Trials:
@@ -99,10 +110,18 @@ def _claim_folder(plan: SweepPlan) -> None:
         if any(not file.name.startswith(".") for file in plan.folder.path.iterdir()):
             raise UsageError(f"{plan.folder.path} holds something else than a sweep. Choose another --out.")
         write_json(path, asked)
-    elif json.dumps(without_secrets(read_json(path)), sort_keys=True) != json.dumps(asked, sort_keys=True):
+    elif _identity(with_secrets(read_json(path), asked)) != _identity(asked):
         raise UsageError(
             f"{plan.folder.path} holds another sweep, as its sweep.json shows. Choose another --out."
         )
+
+
+def _identity(asked: dict[str, Any]) -> str:
+    """What makes a sweep the same one. Secrets may be renewed, and a varied env replaces any other."""
+    env = first_env(asked["vary"])
+    return json.dumps(
+        without_secrets(merge(asked, nested("settings.env.id", env) if env else {})), sort_keys=True
+    )
 
 
 def _train_run(settings: Settings, trial: Trial, out: Path, options: TrainOptions, trust: bool) -> int:
@@ -122,7 +141,7 @@ def _train_run(settings: Settings, trial: Trial, out: Path, options: TrainOption
 
 
 class _Sweep:
-    def __init__(self, plan: SweepPlan, trials: Trials, stack: contextlib.ExitStack) -> None:
+    def __init__(self, plan: SweepPlan, trials: Trials, exclusive: bool, stack: contextlib.ExitStack) -> None:
         self._plan = plan
         self._trials = trials
         self._start: Callable[[Work], Child | RayTask]
@@ -138,7 +157,8 @@ class _Sweep:
             self._jobs = plan.jobs or gpus or max(1, cluster.resources("CPU") // servers)
             share = ray_shares(gpus, 0, self._jobs).replica
             self._start = partial(cluster.submit, "run", cores=servers, gpus=share, needs_port=False)
-        self._training = replace(plan.training, env_servers=servers)
+        # An exclusive env needs a server for each group, however many cores there are.
+        self._training = plan.training if exclusive else replace(plan.training, env_servers=servers)
         self._running: set[Child | RayTask] = set()
         self._errors: dict[Path, RollcastError] = {}
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rollcast_config.reading import split_assignment
+from rollcast_config.settings import flatten
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import has_secrets
 
@@ -58,6 +59,12 @@ def parse_varied(assignments: Iterable[str], search: bool) -> Varied:
                 "--population N."
             )
     return varied
+
+
+def first_env(varied: Varied) -> str | None:
+    """The first of the envs that are varied, which stands in for the sweep's ENV."""
+    firsts = {key: values[0] for key, values in varied.items() if isinstance(values, list)}
+    return dict(flatten(firsts)).get("env.id")
 
 
 def _is_range(table: Any) -> bool:

@@ -1,17 +1,22 @@
 """`rollcast sweep` and `rollcast compare`."""
 
 import json
+import time
 
+import gymnasium
 import psutil
 import pytest
 
 from benchmarks import runs
 from rollcast.sweeps.trials import parse_varied
+from rollcast_config.resolve import resume
+from rollcast_config.settings import validate
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import alive
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
-from tests.support.tasks import SMALL, TASKS, arguments
+from tests.support.simulators import calls
+from tests.support.tasks import SMALL, TASKS, arguments, mostly_long
 
 
 @pytest.mark.long
@@ -59,7 +64,12 @@ def test_a_search_prunes_and_survives_a_kill_and_its_best_trial_repeats(cluster,
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("ppo.lr=0.1", "needs a list"), ("ppo.lr={low=1,high=2}", "Add --trials"), ("seed=[1,2]", "--seeds")],
+    [
+        ("ppo.lr=0.1", "needs a list"),
+        ("ppo.lr={low=1,high=2}", "Add --trials"),
+        ("seed=[1,2]", "--seeds"),
+        ('env.kwargs.db=["db://me:madeup@a"]', "secret"),
+    ],
 )
 def test_what_cannot_be_varied(text, words):
     with pytest.raises(UsageError, match=words):
@@ -109,3 +119,54 @@ def test_a_population_needs_a_setting_that_can_change(tmp_path):
     done = command("sweep", env("Cue"), "--population", 2, "--vary", "ppo.epochs=[1,2]", "--out", tmp_path)
     assert done.returncode == 2 and "can change in mid-run: ppo.lr" in done.stderr
     assert not (tmp_path / "sweep.json").exists()
+
+
+@pytest.mark.parametrize("count", mostly_long([1, 2], quick=1))
+def test_a_sweep_may_vary_the_env_and_name_no_other(tmp_path, count):
+    line = ["sweep", *runs.sets(*SMALL, "steps=128"), "--env-servers", 1, "--jobs", 2, "--out", tmp_path]
+    done = command(*line, "--vary", f"env.id={json.dumps(names := ['CartPole-v1', env('Cue')][:count])}")
+    assert done.returncode == 0, done.stderr
+    rows = runs.rows(tmp_path / "results.csv")
+    assert [(row["env.id"], row["status"]) for row in rows] == [(name, "finished") for name in names]
+
+
+def machine(folder, *assignments):
+    """An arm that cannot be opened while another process holds it."""
+    own = f"env.kwargs={{folder='{folder}',rate=1e6}}", "env.exclusive=true", "rollout.horizon=32"
+    return ["tests.support.simulators:Arm", *runs.sets(*own, "ppo.minibatch=32", *assignments)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "times"),
+    [
+        ("--seeds 2", 2),
+        pytest.param("--trials 2 --vary ppo.lr=[1e-3,1e-4]", 2, marks=pytest.mark.long),
+        pytest.param("--population 2 --generations 2 --vary ppo.lr=[1e-3,1e-4]", 5, marks=pytest.mark.long),
+    ],
+)
+def test_a_machine_is_held_by_one_process_at_a_time(tmp_path, flags, times):
+    line = ["sweep", *machine(tmp_path, "steps=128"), *flags.split(), "--by", "reward_per_step"]
+    done = command(*line, "--jobs", 2, "--env-servers", 2, "--out", tmp_path / "sweep")
+    assert done.returncode == 0 and "FileExistsError" not in done.stderr, done.stderr
+    assert [call for call in calls(tmp_path) if call in ("open", "close")] == ["open", "close"] * times
+
+
+@pytest.mark.long
+def test_a_stopped_run_releases_its_machine(cluster, tmp_path):
+    line = machine(tmp_path, "steps=1M", "env.wrappers=tests.sweeps.test_sweeps:SlowToClose")
+    launcher = cluster.train(*line)
+    cluster.wait_for_updates(1)
+    launcher.terminate()
+    assert launcher.wait(60) == 143 and calls(tmp_path)[-1] == "close"
+
+
+def test_a_machines_run_cannot_resume_with_evaluations():
+    saved = validate({"env": {"id": "Arm-v0", "exclusive": True, "count": 1, "group_size": 1}})
+    with pytest.raises(UsageError, match="a second time"):
+        resume(saved, {"eval": {"every_steps": 64}}, 32)
+
+
+class SlowToClose(gymnasium.Wrapper):
+    def close(self):
+        time.sleep(0.5)
+        super().close()
