@@ -19,6 +19,7 @@ from rollcast_config.settings import check_settings, merge, validate
 from rollcast_proto.config import Config, Settings, Whole
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Report
+from rollcast_proto.secrets import HIDDEN, find_secrets
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.trust import remember
 from rollcast_runtime.usercode import SCRIPT, find_given, give, name_object, registered
@@ -63,6 +64,11 @@ def gather_settings(
             "no env is named. Give one, such as CartPole-v1, or a --config file that has env.id."
             + " Without one, --data needs --algo bc or iql." * ("data" in settings)
         )
+    for key, text in find_secrets(settings):
+        if text == HIDDEN:
+            raise UsageError(
+                f"{key} has {HIDDEN} in place of its secret. Give that, as in --set {key}=VALUE."
+            )
     remember(settings)
     return settings
 

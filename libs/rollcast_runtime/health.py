@@ -11,6 +11,7 @@ from typing import Any
 import structlog
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
+from rollcast_proto.secrets import scrubbed
 from rollcast_runtime import system
 from rollcast_runtime.address import Address, cannot_listen
 from rollcast_runtime.ports import HTTP, listen
@@ -108,11 +109,15 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, text, b"ok\n"
         if path == "/readyz":
             missing = health.waiting_for
-            return (503, text, f"waiting for {missing}\n".encode()) if missing else (200, text, b"ready\n")
+            return (
+                (503, text, scrubbed(f"waiting for {missing}\n").encode())
+                if missing
+                else (200, text, b"ready\n")
+            )
         if path == "/metrics":
             return 200, CONTENT_TYPE_LATEST, generate_latest(self.server.registry)
         if path == "/status" and health.status is not None:
-            return 200, "application/json", json.dumps(health.status()).encode()
+            return 200, "application/json", json.dumps(scrubbed(health.status())).encode()
         return 404, text, b"not found\n"
 
     def log_message(self, format: str, *args: Any) -> None:

@@ -29,7 +29,7 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime import system
 from rollcast_runtime.event_loops import forget_parents_loop
 from rollcast_runtime.machine import QUIET_THREADS
-from rollcast_runtime.streams import use_utf8
+from rollcast_runtime.streams import scrub_output, use_utf8
 from rollcast_runtime.trust import variables_for_children
 from rollcast_runtime.usercode import pickle_given, receive_given
 
@@ -352,6 +352,7 @@ def _main(
         receive_given(given)
     else:
         forget_parents_loop()
+    scrub_output()
     for end in (connection, reporter):
         system.keep_from_children(end)
     own = os.getpid()

@@ -19,6 +19,22 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
+def scrub_output() -> None:
+    """For a process of Rollcast's own: whatever Python prints there, a traceback too, loses its secrets."""
+    for stream in (sys.stdout, sys.stderr):
+        _scrubbing(stream)
+
+
+def _scrubbing(stream: TextIO) -> TextIO:
+    def scrub_and_write(text: str) -> int:
+        type(stream).write(stream, scrubbed(text))
+        return len(text)
+
+    if isinstance(stream, io.TextIOBase):
+        stream.write = scrub_and_write  # type: ignore[method-assign]
+    return stream
+
+
 def write_line(stream: TextIO, text: str) -> None:
     with surviving(stream):
         stream.write(f"{scrubbed(text)}\n")
@@ -43,4 +59,5 @@ def reserve_stdout() -> TextIO:
     sys.stdout.flush()
     reserved = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8", errors="backslashreplace")
     system.redirect(1, 2)
-    return reserved
+    scrub_output()  # on Windows, that has opened a new stream
+    return _scrubbing(reserved)

@@ -22,6 +22,9 @@ class RollcastError(RuntimeError):
     def __str__(self) -> str:
         return scrubbed(super().__str__())
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
 
 class UsageError(RollcastError, ValueError):
     """Bad usage or config. The text names the cause and the fix."""
@@ -54,8 +57,8 @@ class ProtocolError(ValueError):
 
 
 def printable(text: str) -> str:
-    """Escape control characters, bar newlines, so that text from an env cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Text from an env, fit to be shown: with no secrets, and no control characters but newlines."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in scrubbed(text))
 
 
 def disk_trouble(error: OSError, where: object) -> str:

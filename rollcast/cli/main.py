@@ -5,11 +5,12 @@ import signal
 import sys
 
 from rollcast_proto.errors import RollcastError, printable
-from rollcast_runtime.streams import use_utf8, write_line
+from rollcast_runtime.streams import scrub_output, use_utf8, write_line
 
 
 def main() -> None:
     use_utf8()
+    scrub_output()
     try:
         from rollcast_runtime.machine import QUIET_THREADS
 

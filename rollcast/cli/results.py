@@ -12,7 +12,7 @@ from rollcast.run_settings import gather_settings
 from rollcast_config.reading import parse_assignment
 from rollcast_config.settings import merge
 from rollcast_proto.errors import UsageError
-from rollcast_proto.secrets import scrubbed
+from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.streams import reserve_stdout
@@ -112,7 +112,8 @@ def config(
             )
         unknown = set() if "generators" in settings["env"] else {"generators"}  # only playing shows them all
         unknown |= set() if "item_bounds" in settings["env"] else {"item_bounds"}
-    print(to_toml(resolved, exclude={"env": unknown}), end="", file=result)
+    shown = validate(without_secrets(resolved.model_dump(exclude_none=True)))
+    print(to_toml(shown, exclude={"env": unknown}), end="", file=result)
 
 
 def check(
@@ -127,7 +128,7 @@ def check(
 
     result = reserve_stdout()
     findings = check_guarded(gather_settings(env, config, assignments or (), algo=algo))
-    print(scrubbed(str(findings)), file=result)
+    print(findings, file=result)
     raise typer.Exit(findings.exit_status)
 
 

@@ -28,6 +28,7 @@ from rollcast_config.settings import check_settings, merge
 from rollcast_learner.options import LearnerOptions
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
+from rollcast_proto.secrets import has_secrets
 from rollcast_runtime.address import LOOPBACK, Address, Place
 from rollcast_runtime.crashes import BUILD_SECONDS
 from rollcast_runtime.keys import Key
@@ -66,8 +67,9 @@ class Layout:
         self._listed: dict[Child, dict[str, Any]] = {}  # one that has ended keeps its entry
         self._env_servers = 0
         self._shares = Shares(0, 0)
-        env = _env_settings(settings, folder)
-        self._exclusive_groups = env["count"] // env["group_size"] if env.get("exclusive") else 0
+        saved = _saved_settings(folder)
+        env = _env_settings(settings, saved)
+        self.exclusive_groups = env["count"] // env["group_size"] if env.get("exclusive") else 0
         self._is_vector = bool(env.get("vector"))
         stack.enter_context(pausing_together(self._children))
         self._fork_server = self._closing(ForkServer(services.WITH_TORCH))
@@ -78,7 +80,8 @@ class Layout:
         self.cluster = self._closing(RayCluster(options.ray)) if options.ray else None
         if self.cluster:
             self._bind = options.bind or Address(self.cluster.own_host, 0)
-            # Unless the user has a key, the run gets its own, which reaches the workers inside their tasks.
+        # Workers are sent the settings, and with no key any user of this machine could join as one.
+        if self.cluster or (options.bind is None and has_secrets([settings, saved, options.changes])):
             security = replace(self._service.security, key=self._service.security.key or Key.new())
             self._service = replace(self._service, security=security)
 
@@ -94,13 +97,11 @@ class Layout:
             replicas = int(not self._own_inference or options.bind is not None)
         cores = self.cluster.resources("CPU") if self.cluster else usable_cores()
         spare_cores = max(1, cores if self._own_inference else cores - replicas)
-        if (
-            self._exclusive_groups
-        ):  # each group needs a process, and there must be no other that opens the env
-            spare_cores = self._exclusive_groups
-        elif simulates_on_gpu:
-            spare_cores = 1
+        if self.exclusive_groups or simulates_on_gpu:
+            spare_cores = self.exclusive_groups or 1
         self._most_env_servers = spare_cores if options.env_servers is None else options.env_servers
+        if self.exclusive_groups:  # every server opens the env, even one that then gets no group
+            self._most_env_servers = min(self._most_env_servers, self.exclusive_groups)
         if trains_offline(self._settings, self._folder):
             self._most_env_servers = replicas = 0
 
@@ -260,12 +261,19 @@ class Layout:
         return thing
 
 
-def _env_settings(settings: Settings, folder: RunFolder) -> Settings:
+def _saved_settings(folder: RunFolder) -> Settings:
+    try:
+        return read_saved_settings(folder.path)
+    except (OSError, UsageError):  # there may be no config.toml, or a spoilt one
+        return {}
+
+
+def _env_settings(settings: Settings, saved: Settings) -> Settings:
     """Those that decide the layout. A run that goes on keeps the ones that are not given again."""
-    saved: Settings = {}
-    with contextlib.suppress(OSError, UsageError, KeyError):  # there may be no config.toml, or a spoilt one
-        saved = check_settings({"env": read_saved_settings(folder.path)["env"]})
-    return dict(with_exclusive_size(merge(saved, {"env": settings["env"]}))["env"])
+    kept: Settings = {}
+    with contextlib.suppress(UsageError, KeyError):
+        kept = check_settings({"env": saved["env"]})
+    return dict(with_exclusive_size(merge(kept, {"env": settings["env"]}))["env"])
 
 
 def _send_gpus(settings: Settings, folder: RunFolder, looks_at_env: bool) -> None:

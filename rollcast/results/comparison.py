@@ -15,7 +15,7 @@ from rollcast_config.reading import read_saved_settings
 from rollcast_config.settings import flatten
 from rollcast_proto.config import is_operational
 from rollcast_proto.errors import UsageError, printable
-from rollcast_proto.secrets import is_secret, without_secrets
+from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.csv_files import column_name, number_in, read_rows
 
 EVALUATED = "eval."
@@ -88,7 +88,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
     settings |= {"callbacks": config["callbacks"]} if config.get("callbacks") else {}
     changes = read_changes(path / LOG_NAME) if (path / LOG_NAME).exists() else []
     return settings | {
-        f"{c.key} from step {c.step}": without_secrets(c.value, is_secret(c.key))
+        f"{c.key} from step {c.step}": without_secrets({c.key: c.value})[c.key]
         for c in changes
         if c.by == "user"
     }

@@ -26,6 +26,7 @@ from rollcast_env_server.games.game import Game
 from rollcast_env_server.inspection.report import inspect_env
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
+from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.crashes import BUILD_SECONDS
@@ -53,10 +54,10 @@ class Scores:
 
     def add(self, result: "Played | str") -> None:
         if isinstance(result, str):
-            return self.faults.append(result)
+            return self.faults.append(scrubbed(result))
         self.returns.append(result.score)
         self.lengths.append(result.length)
-        self.infos.append(result.info)
+        self.infos.append(scrubbed(result.info))
 
     @property
     def info(self) -> dict[str, float]:

@@ -21,6 +21,7 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_proto.games import MASK
 from rollcast_proto.packing import flat_mask, pack_reward
+from rollcast_proto.secrets import has_secrets
 from rollcast_runtime.files import move
 from rollcast_runtime.trust import trusting
 
@@ -109,7 +110,9 @@ class _Recording(Match):
         env = self.config.env
         changed = env.kwargs or env.wrappers or env.add_timestep or env.max_episode_steps or env.vector
         found = None if changed or self.agent.spec.family == "atari" else gym.registry.get(env.id)
-        return found if found and isinstance(found.entry_point, str) else None
+        return (
+            found if found and isinstance(found.entry_point, str) and not has_secrets(found.kwargs) else None
+        )
 
 
 @dataclass(frozen=True)

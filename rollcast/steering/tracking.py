@@ -24,7 +24,7 @@ from rollcast_config.reading import read_saved_settings
 from rollcast_config.settings import flatten
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
-from rollcast_proto.secrets import without_secrets
+from rollcast_proto.secrets import scrubbed, without_secrets
 from rollcast_runtime.csv_files import number_in, read_rows
 from rollcast_runtime.files import read_json, write_json
 from rollcast_runtime.logs import configure_logging
@@ -111,7 +111,9 @@ class _Feed:
                 self._send_new(last)
         except Exception as error:
             if not self._failing:
-                log.warning(f"{self.name} failed, and training is not affected", error=str(error)[:300])
+                log.warning(
+                    f"{self.name} failed, and training is not affected", error=scrubbed(str(error))[:300]
+                )
             self._failing = True
         else:
             self._failing = False

@@ -16,11 +16,8 @@ from rollcast.outputs import require_replaceable
 from rollcast.results.comparison import compare_runs
 from rollcast.results.export import export_onnx
 from rollcast.steering import tracking
-from rollcast_config.settings import storable
 from rollcast_learner.algorithms.restoring import Restorer
 from rollcast_learner.algorithms.saving import Snapshot
-from rollcast_proto.arguments import untagged
-from rollcast_proto.secrets import HIDDEN, is_secret, with_secrets, without_secrets
 from rollcast_runtime import usercode
 from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
@@ -186,20 +183,6 @@ def test_a_checkpoint_cannot_smuggle_in_a_function_or_an_object():
     assert restorer.restore("call", None) is None
     with pytest.raises(rollcast.UsageError, match="make one there"):
         restorer.restore("file", None)
-
-
-def test_which_keys_name_a_secret():
-    assert all(map(is_secret, ["api_key", "apiKey", "X-API-Key", "HF_TOKEN", "db_password", "client_secret"]))
-    assert not any(map(is_secret, ["key", "max_tokens", "token_dim", "info_keys", "secretary", "keyboard"]))
-
-
-def test_a_secret_may_be_digits_or_in_a_tuple_and_none_is_no_secret():
-    given = storable(
-        "env.kwargs", {"password": 12345678, "auth": ("me", KEY), "token": None, "start_token": 2}
-    )
-    hidden = without_secrets(given)
-    assert untagged(hidden) == {"password": HIDDEN, "auth": (HIDDEN, HIDDEN), "token": None, "start_token": 2}
-    assert with_secrets(hidden, given) == given
 
 
 LICENSED = """

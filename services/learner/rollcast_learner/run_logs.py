@@ -24,7 +24,7 @@ from rollcast_config.changes import LOG_NAME, change_lines, hold_secrets, write_
 from rollcast_config.settings import to_toml
 from rollcast_learner.data.episodes import Episode
 from rollcast_learner.storage.checkpoints import RunState
-from rollcast_proto.secrets import has_secrets
+from rollcast_proto.secrets import has_secrets, scrubbed
 from rollcast_runtime.csv_files import (
     FIRST_COLUMNS,
     OWN_COLUMNS,
@@ -139,7 +139,7 @@ class RunLogs:
             log.warning(_SHORTER, file="progress.csv")
         self._traces = [key for key in config.env.info_keys if key.endswith(":trace")]
         self._keys = [key for key in config.env.info_keys if key not in self._traces]
-        preamble = f"#{json.dumps({'t_start': started, 'env_id': config.env.id})}\n".encode()
+        preamble = f"#{json.dumps({'t_start': started, 'env_id': scrubbed(config.env.id)})}\n".encode()
         headers = {
             "monitor.csv": preamble + csv_lines([["r", "l", "t", *map(cell, self._keys)]]),
             **({"traces.jsonl": b""} if self._traces else {}),
@@ -157,6 +157,8 @@ class RunLogs:
         self._events = EventFile(folder / "tensorboard", state.steps)
 
     def add_episodes(self, episodes: Sequence[Episode], steps: int) -> None:
+        if self._keys or self._traces:
+            episodes = [episode._replace(info=scrubbed(episode.info)) for episode in episodes]
         now = round(time.time() - self._started, 6)
         rows = (
             [_score(e.score), e.length, now, *(cell(e.info.get(k)) for k in self._keys)] for e in episodes

@@ -11,6 +11,7 @@ from rollcast_env_server.hosted.values import ColumnEnvs, SeparateInfoEnvs, from
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Call, Host, Result
+from rollcast_proto.secrets import learn_secrets, scrubbed
 
 
 class HostedEnvs:
@@ -23,6 +24,7 @@ class HostedEnvs:
     def start(self, host: Host, factory: Callable[..., Env] | None) -> Result:
         def start() -> dict[str, Any]:
             config = host.env.model_copy(update={"kwargs": host.env.kwargs | from_wire(host.kwargs)})
+            learn_secrets([config.kwargs, config.wrappers])
             makers = [lambda: build_env(config, host.atari, factory)] * host.count
             kind = SeparateInfoEnvs if host.separate_infos else ColumnEnvs
             self._envs = envs = kind(makers, copy=False, autoreset_mode=host.autoreset)
@@ -81,4 +83,4 @@ def _result(number: int, work: Callable[[], Any]) -> Result:
     except UsageError as error:
         return Result(number=number, error=str(error), kind=UsageError.__name__)
     except (Exception, SystemExit) as error:
-        return Result(number=number, error=traceback.format_exc(), kind=type(error).__name__)
+        return Result(number=number, error=scrubbed(traceback.format_exc()), kind=type(error).__name__)

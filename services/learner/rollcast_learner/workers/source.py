@@ -22,6 +22,7 @@ from rollcast_learner.workers.reporting import Reporter
 from rollcast_proto import messages as m
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError
+from rollcast_proto.secrets import learn_secrets, scrubbed
 from rollcast_runtime.files import write_json
 from rollcast_runtime.inbox import Stop, Tick
 from rollcast_runtime.machine import give_back
@@ -95,6 +96,8 @@ class RemoteSource(EnvSource):
         return bool(self._coordinator.cuda)
 
     def start(self, state: TrainState) -> None:
+        learn_secrets([{change.key: change.value} for change in state.run.changes])
+
         def begin() -> bool:
             self._state = state
             self._keeps_status |= not state.done
@@ -176,7 +179,9 @@ class RemoteSource(EnvSource):
         self._reporter.refresh(self._coordinator, missing, status, now)
         if self._keeps_status:
             with contextlib.suppress(OSError):  # a full disk is reported by the writes that matter
-                write_json(self._options.folder / "status.json", self._reporter.status, durable=False)
+                write_json(
+                    self._options.folder / "status.json", scrubbed(self._reporter.status), durable=False
+                )
 
     def dismiss(self, finish: m.Finish, linger: float) -> None:
         """Tell every worker that the run is over, and for `linger` seconds also those that join late."""
