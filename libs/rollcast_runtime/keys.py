@@ -46,6 +46,22 @@ class Key:
             ) from None
         return key
 
+    def lock(self, listener: "zmq.Socket[bytes]", encrypts: bool) -> None:
+        """Make a socket that listens ask its context's `guard` about each peer."""
+        if encrypts:
+            listener.curve_secretkey, listener.curve_publickey = self.server_secret, self.server_public
+            listener.curve_server = True
+        else:
+            listener.plain_server = True
+
+    def present(self, client: "zmq.Socket[bytes]", encrypts: bool) -> None:
+        """Make a socket that connects prove that it holds this key."""
+        if encrypts:
+            client.curve_serverkey = self.server_public
+            client.curve_secretkey, client.curve_publickey = self.client_secret, self.client_public
+        else:
+            client.plain_username, client.plain_password = self.client_public, self.client_secret
+
     def guard(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         """Until the context ends, let in only this key's clients. The server's public key is not enough.
 
@@ -54,13 +70,16 @@ class Key:
         asked: zmq.Socket[bytes] = zmq.Socket(context, zmq.REP)  # not the context's to close
         asked.linger = 0
         asked.bind("inproc://zeromq.zap.01")
-        admitted = [b"CURVE", z85.decode(self.client_public)]
+        admitted = (
+            [b"CURVE", z85.decode(self.client_public)],
+            [b"PLAIN", self.client_public, self.client_secret],
+        )
 
         def answer() -> None:
             with asked, contextlib.suppress(zmq.ContextTerminated):
                 while True:
                     request = asked.recv_multipart()
-                    status = b"200" if request[5:] == admitted else b"400"
+                    status = b"200" if request[5:] in admitted else b"400"
                     asked.send_multipart([*request[:2], status, b"", b"", b""])
 
         threading.Thread(target=answer, name="keys", daemon=True).start()

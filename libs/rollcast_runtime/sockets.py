@@ -38,6 +38,11 @@ _send, _recv, _get = _backend.send, _backend.recv, _backend.get
 class Security:
     key: Key | None = None
     insecure: bool = False
+    encrypts: bool = True  # otherwise the key is only a password, which costs a message nothing
+
+    def with_own_key(self, encrypts: bool) -> "Security":
+        """For a parent whose workers are all its own: no other user of the machine may join as one."""
+        return self if self.key else Security(Key.new(), encrypts=encrypts)
 
     def require(self, address: Address) -> None:
         if not (address.loopback or self.key or self.insecure):
@@ -190,9 +195,7 @@ class Router(_Socket):
         socket.backlog = 4096
         if key := network.security.key:
             network.authenticate(key)
-            socket.curve_secretkey = key.server_secret
-            socket.curve_publickey = key.server_public
-            socket.curve_server = True
+            key.lock(socket, network.security.encrypts)
         try:
             resolved = address.resolve()
             socket.ipv6 = resolved.ipv6
@@ -252,9 +255,7 @@ class Dealer(_Socket):
         socket.connect_timeout = min(3000, int(network.timeout * 1000))
         socket.ipv6 = address.ipv6
         if key := network.security.key:
-            socket.curve_serverkey = key.server_public
-            socket.curve_secretkey = key.client_secret
-            socket.curve_publickey = key.client_public
+            key.present(socket, network.security.encrypts)
         socket.connect(f"tcp://{address}")
 
     def send(self, message: Message) -> None:

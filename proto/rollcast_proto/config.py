@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from rollcast_proto.arguments import untagged
+from rollcast_proto.secrets import without_secrets
 from rollcast_proto.spaces import EnvSpec, Part
 
 Settings = dict[str, Any]
@@ -76,6 +77,9 @@ Wrappers = Annotated[list[dict[str, Any]], BeforeValidator(_named), AfterValidat
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
+
+    def __repr_args__(self) -> Any:
+        return without_secrets(dict(super().__repr_args__())).items()
 
 
 MOST_ITEMS = 1 << 20

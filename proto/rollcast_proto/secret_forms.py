@@ -33,7 +33,8 @@ _CERTAIN = re.compile(
 _POSSIBLE = re.compile(r"(^|_)(key|pass|pin|pat|sig|signature|cookies|session_?id|licen[cs]e)(_\d+|\d*)$")
 _HARMLESS = re.compile(
     r"(^|_)(sort|order|group|index|lookup|cache|public|primary|foreign|partition|obs|observation|state|goal|reward"
-    r"|action|mask|info|image|camera|input|output|label|target|feature|metric|rng|prng|random|seed)_key$"
+    r"|action|mask|info|image|camera|input|output|label|target|feature|metric|rng|prng|random|seed"
+    r"|task|level|scene|scenario|layout)_key$"
     r"|(^|_)(pad|padding|bos|eos|eot|unk|sep|cls|mask|start|end|stop|blank|empty|special|image|action|target"
     r"|first|last|next|player)_token$"
 )

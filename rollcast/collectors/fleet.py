@@ -47,6 +47,7 @@ class Fleet:
         step_timeout: float,
     ) -> None:
         """One server per entry of `hosts`: started here, or with `bind`, joining from anywhere."""
+        security = security if bind else security.with_own_key(encrypts=False)
         self._inbox = Inbox()
         self._network = network = Network(self._inbox, security, PEER_TIMEOUT, CollectorRegistry())
         self._peers: list[bytes] = []

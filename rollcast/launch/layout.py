@@ -28,10 +28,8 @@ from rollcast_config.settings import check_settings, merge
 from rollcast_learner.options import LearnerOptions
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
-from rollcast_proto.secrets import has_secrets
 from rollcast_runtime.address import LOOPBACK, Address, Place
 from rollcast_runtime.crashes import BUILD_SECONDS
-from rollcast_runtime.keys import Key
 from rollcast_runtime.machine import usable_cores
 from rollcast_runtime.ports import HTTP, RANKS, WORKERS
 from rollcast_runtime.processes import Child, ForkServer, Work, to_parent
@@ -67,8 +65,7 @@ class Layout:
         self._listed: dict[Child, dict[str, Any]] = {}  # one that has ended keeps its entry
         self._env_servers = 0
         self._shares = Shares(0, 0)
-        saved = _saved_settings(folder)
-        env = _env_settings(settings, saved)
+        env = _env_settings(settings, folder)
         self.exclusive_groups = env["count"] // env["group_size"] if env.get("exclusive") else 0
         self._is_vector = bool(env.get("vector"))
         stack.enter_context(pausing_together(self._children))
@@ -80,9 +77,8 @@ class Layout:
         self.cluster = self._closing(RayCluster(options.ray)) if options.ray else None
         if self.cluster:
             self._bind = options.bind or Address(self.cluster.own_host, 0)
-        # Workers are sent the settings, and with no key any user of this machine could join as one.
-        if self.cluster or (options.bind is None and has_secrets([settings, saved, options.changes])):
-            security = replace(self._service.security, key=self._service.security.key or Key.new())
+        if self.cluster or options.bind is None:  # on Ray, the key reaches the workers inside their tasks
+            security = self._service.security.with_own_key(encrypts=self.cluster is not None)
             self._service = replace(self._service, security=security)
 
     def start(self) -> None:
@@ -261,19 +257,12 @@ class Layout:
         return thing
 
 
-def _saved_settings(folder: RunFolder) -> Settings:
-    try:
-        return read_saved_settings(folder.path)
-    except (OSError, UsageError):  # there may be no config.toml, or a spoilt one
-        return {}
-
-
-def _env_settings(settings: Settings, saved: Settings) -> Settings:
+def _env_settings(settings: Settings, folder: RunFolder) -> Settings:
     """Those that decide the layout. A run that goes on keeps the ones that are not given again."""
-    kept: Settings = {}
-    with contextlib.suppress(UsageError, KeyError):
-        kept = check_settings({"env": saved["env"]})
-    return dict(with_exclusive_size(merge(kept, {"env": settings["env"]}))["env"])
+    saved: Settings = {}
+    with contextlib.suppress(OSError, UsageError, KeyError):  # there may be no config.toml, or a spoilt one
+        saved = check_settings({"env": read_saved_settings(folder.path)["env"]})
+    return dict(with_exclusive_size(merge(saved, {"env": settings["env"]}))["env"])
 
 
 def _send_gpus(settings: Settings, folder: RunFolder, looks_at_env: bool) -> None:

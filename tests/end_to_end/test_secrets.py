@@ -83,13 +83,16 @@ def test_results_show_no_secret_and_a_policy_file_keeps_its_harmless_settings(
     local, tmp_path, capfd, monkeypatch
 ):
     (run := local(NAME, *assignments("steps=128"))).finish()
+    capfd.readouterr()  # that run's env printed in this process, which is not Rollcast's
     with structlog.testing.capture_logs() as logged:  # as an application's own logging would get them
         scores = rollcast.evaluate(run.out, episodes=6)
     monkeypatch.setattr(Client, "left", 100)
     diagnosis = rollcast.diagnose(run.out / "policies/last.safetensors")
     assert scores.faults and logged and "<secret>" in diagnosis.findings["env_fails"]
     tracked = tracking._saved_settings(RunFolder(run.out))
-    assert MARK not in repr([scores, logged, diagnosis, tracked, capfd.readouterr()])
+    assert MARK not in repr(
+        [scores, logged, diagnosis, tracked, rollcast.load(run.out).config, capfd.readouterr()]
+    )
 
     alone = shutil.copy(run.out / "policies/last.safetensors", tmp_path)
     with pytest.raises(rollcast.UsageError, match=r"--set env\.kwargs\.db_url=VALUE"):

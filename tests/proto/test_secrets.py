@@ -44,6 +44,7 @@ def test_some_keys_hide_any_text_and_others_whatever_is_no_name():
 def test_harmless_settings_stay():
     harmless = {
         **{"sort_key": "name", "obs_key": "wrist-rgb-224x224", "rng_key": 123456789, "info_keys": ["token"]},
+        **{"task_key": "pick-place-v2", "level_key": "8x8-slippery"},
         **{"pad_token": 0, "eos_token": "</s>", "bos_token": 128000, "max_tokens": 10**6, "token": None},
         **{"secretary": "x", "keyboard": "us-intl", "render_pass": "depth", "has_key": True, "bypass": "a-b"},
         **{"id": "secret.py:Token", "image": "sim:v2@sha256:0a1b", "model": "hf_small", "mail": "a@b.org"},
