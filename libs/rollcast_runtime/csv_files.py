@@ -125,7 +125,14 @@ def cut_back(folder: RunFolder, steps: int, best_by: str) -> None:
 
 
 def _best(rows: list[dict[str, Any]], best_by: str) -> int | None:
-    """A tie goes to the higher return, and then to the later policy."""
+    """A tie goes to the higher return, and then to the later policy.
+
+    A mean that leaves out most of its episodes may be that of the easy ones, so it ranks below all others.
+    """
     key, sign = column_name(best_by.removeprefix("-")), -1 if best_by.startswith("-") else 1
-    scored = [(sign * row[key], row["mean_return"], row["steps"]) for row in rows if row.get(key) is not None]
-    return int(max(scored)[2]) if scored else None
+    scored = [
+        (row["episodes"] >= row["dropped"], sign * row[key], row["mean_return"], row["steps"])
+        for row in rows
+        if row.get(key) is not None
+    ]
+    return int(max(scored)[-1]) if scored else None

@@ -17,6 +17,7 @@ from rollcast_proto.config import is_operational
 from rollcast_proto.errors import UsageError, printable
 from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.csv_files import column_name, number_in, read_rows
+from rollcast_runtime.files import read_json
 
 EVALUATED = "eval."
 """Before the name of a column of eval.csv."""
@@ -24,6 +25,9 @@ EVALUATED = "eval."
 
 _CONSEQUENCES = {"env.id", "algo"}
 """Where one of these differs, so do its presets, which a label need not spell out."""
+
+_DECISIVE = ("data", "callbacks", "stop_at")
+"""A resume may change these, yet they decide what a run learns."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def find_experiments(paths: Sequence[Path], brief: bool = False) -> list[Experim
     If `brief`, experiments are set against only those with the same env and algorithm.
     """
     groups: dict[str, tuple[list[Path], dict[str, Any]]] = {}
-    for path in [run for given in paths for run in _runs_in(given)]:
+    for path in {run.resolve(): run for given in paths for run in _runs_in(given)}.values():
         settings = _read_settings(path)
         groups.setdefault(json.dumps(settings, sort_keys=True), ([], settings))[0].append(path)
     everyone = [settings for _, settings in groups.values()]
@@ -84,8 +88,16 @@ def _read_settings(path: Path) -> dict[str, Any]:
         config = without_secrets(read_saved_settings(path))
     except (OSError, ValueError):
         raise UsageError(f"{path} holds no run. Give the --out folder of one.") from None
+    # A search gives its pruner to each trial's first seed alone.
+    config["callbacks"] = [
+        own for own in config.get("callbacks", ()) if not own.startswith("rollcast.sweeps.")
+    ]
     settings = {key: value for key, value in flatten(config) if key != "seed" and not is_operational(key)}
-    settings |= {"callbacks": config["callbacks"]} if config.get("callbacks") else {}
+    settings |= {key: config[key] for key in _DECISIVE if config.get(key) not in (None, [])}
+    varied = (read_json(path.resolve().parent / "sweep.json") or {}).get("vary", {})
+    settings |= {
+        key: value for key, value in flatten(config) if any(f"{key}.".startswith(f"{own}.") for own in varied)
+    }
     changes = read_changes(path / LOG_NAME) if (path / LOG_NAME).exists() else []
     return settings | {
         f"{c.key} from step {c.step}": without_secrets({c.key: c.value})[c.key]
@@ -117,26 +129,35 @@ def interval(scores: Sequence[float]) -> tuple[float, float] | None:
 
 
 def compare_runs(paths: Sequence[Path], key: str = "mean_return") -> list[dict[str, Any]]:
-    """A row for each experiment, the highest score first, or with a leading minus on `key`, the lowest."""
+    """A row for each experiment, the highest score first, or with a leading minus on `key`, the lowest.
+
+    A run that failed has no score, and the experiments that had such a run come last.
+    """
     sign, key = -1 if key.startswith("-") else 1, key.removeprefix("-")
     rows: list[dict[str, Any]] = []
     for experiment in find_experiments(paths):
-        scores = [score for path in experiment.paths if (score := last_value(path, key)) is not None]
+        sound = [path for path in experiment.paths if not _has_failed(path)]
+        scores = [score for path in sound if (score := last_value(path, key)) is not None]
         rows.append(
             {
                 "runs": list(map(str, experiment.paths)),
                 "settings": experiment.differing,
                 "seeds": len(experiment.paths),
-                "steps": int(min(last_value(path, "steps") or 0 for path in experiment.paths)),
+                "failed": len(experiment.paths) - len(sound),
+                "steps": int(min(last_value(path, "steps") or 0 for path in sound or experiment.paths)),
                 "key": key,
                 "scores": scores,
                 "mean": statistics.fmean(scores) if scores else None,
                 "interval": interval(scores),
             }
         )
-    if not any(row["scores"] for row in rows):
+    if not any(row["scores"] or row["failed"] == row["seeds"] for row in rows):
         raise UsageError(f"no run has a number under {key!r}. Name a column of progress.csv, or eval.COLUMN.")
-    return sorted(rows, key=lambda row: math.inf if row["mean"] is None else -sign * row["mean"])
+    return sorted(rows, key=lambda row: (row["mean"] is None, row["failed"] > 0, -sign * (row["mean"] or 0)))
+
+
+def _has_failed(run: Path) -> bool:
+    return (read_json(run / "summary.json") or {}).get("status") == "failed"
 
 
 def comparison_text(rows: list[dict[str, Any]]) -> str:
@@ -146,7 +167,7 @@ def comparison_text(rows: list[dict[str, Any]]) -> str:
         values = [
             Path(row["runs"][0]).resolve().name,
             *row["settings"].values(),
-            row["seeds"],
+            f"{row['seeds']} ({row['failed']} failed)" if row["failed"] else row["seeds"],
             row["steps"],
             row["mean"],
         ]

@@ -67,7 +67,8 @@ def run_sweep(plan: SweepPlan) -> tuple[int, str]:
         raise UsageError("--population chooses its own trials and seeds, so leave out --trials and --seeds.")
     envs = [settings["env"] for settings in _checked_variants(plan)]
     exclusive = any(env.get("exclusive") for env in envs)
-    if exclusive and not all(env.get("vector") for env in envs):  # it may be a machine
+    may_be_machine = not all(env.get("vector") for env in envs)
+    if exclusive and (may_be_machine or plan.jobs is None):
         if (plan.jobs or 1) > 1:
             log.warning("the env is exclusive, so the runs train one at a time, whatever --jobs says")
         plan = replace(plan, jobs=1)
@@ -186,7 +187,7 @@ class _Sweep:
         if not isinstance(self._trials, Population):
             return comparison_text(compare_runs([self._plan.folder.path], self._plan.by))
         line = self._trials.lineage()
-        winner = self._run(line[-1], line[-1].seeds[0])
+        winner = self._winner(self._trials)
         score = shown_value(self._score(winner))
         lines = [f"the winner is {winner.path}, with {self._plan.by.removeprefix('-')} {score}"]
         for trial in [own for own in line if not own.parent or own.values != own.parent.values]:
@@ -234,6 +235,10 @@ class _Sweep:
     def _run(self, trial: Trial, seed: int) -> RunFolder:
         return RunFolder(self._plan.folder / trial.run_name(seed))
 
+    def _winner(self, population: Population) -> RunFolder:
+        trial = population.lineage()[-1]
+        return self._run(trial, trial.seeds[0])
+
     def _score(self, run: RunFolder) -> float | None:
         return last_value(run.path, self._plan.by.removeprefix("-"))
 
@@ -277,6 +282,13 @@ class _Sweep:
         if not finished and self._errors:
             error = next(iter(self._errors.values()))
             raise type(error)(f"every run of the sweep failed, the first with: {error}")
+        trials = self._trials
+        if isinstance(trials, Population) and self._status(winner := self._winner(trials)) == "failed":
+            cause = self._errors.get(winner.path) or read_json(winner / "summary.json").get("error")
+            raise RollcastError(
+                f"the population has no winner, since its last generation failed. The generation before is "
+                f"kept. {winner.path.name} failed with: {cause}"
+            )
         if finished and all(row["score"] is None for row in finished):
             raise UsageError(
                 f"no run has a number under {self._plan.by!r}. Choose another --by, or more steps."

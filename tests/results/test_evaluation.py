@@ -58,6 +58,13 @@ def test_the_best_policy_follows_its_key(local, best_by, steps):
     assert rollcast.load(run.out, "best").steps == steps
 
 
+def test_a_policy_that_lost_most_of_its_episodes_is_not_the_best(local):
+    (run := local(env("Dial"), *SMALL, "steps=256", "eval.every_steps=128")).finish()
+    rows = {128: Evaluation(5.0, 0.0, 9, 1, {}), 256: Evaluation(9.0, 0.0, 1, 9, {})}
+    write_evaluations(RunFolder(run.out), rows, "mean_return")
+    assert rollcast.load(run.out, "best").steps == 128
+
+
 @pytest.mark.parametrize(("scores", "reach"), [([0, 2], 12.706), ([-1, 1, 3], 4.303 * 2 / 3**0.5)])
 def test_intervals_follow_students_table(scores, reach):
     assert interval(scores) == pytest.approx((1 - reach, 1 + reach), rel=1e-3)

@@ -8,9 +8,11 @@ import psutil
 import pytest
 
 from benchmarks import runs
+from rollcast.results.comparison import compare_runs, comparison_text
+from rollcast.sweeps.search import PRUNER
 from rollcast.sweeps.trials import parse_varied
 from rollcast_config.resolve import resume
-from rollcast_config.settings import validate
+from rollcast_config.settings import to_toml, validate
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import alive
 from tests.support.cluster import rollcast as command
@@ -164,6 +166,54 @@ def test_a_machines_run_cannot_resume_with_evaluations():
     saved = validate({"env": {"id": "Arm-v0", "exclusive": True, "count": 1, "group_size": 1}})
     with pytest.raises(UsageError, match="a second time"):
         resume(saved, {"eval": {"every_steps": 64}}, 32)
+
+
+def ended_run(folder, score, status="finished", **settings):
+    folder.mkdir()
+    (folder / "config.toml").write_text(to_toml(validate({"env": {"id": "Cue-v0"}} | settings)))
+    (folder / "progress.csv").write_text(f"steps,mean_return\n64,{score}\n")
+    (folder / "summary.json").write_text(json.dumps({"status": status}))
+    return folder
+
+
+def test_a_failed_run_has_no_score_and_its_row_ranks_last(tmp_path):
+    folders = [
+        ended_run(tmp_path / "a", 1, steps=64),
+        ended_run(tmp_path / "b", 5, steps=128),
+        ended_run(tmp_path / "c", 9, "failed", steps=128, seed=1),
+    ]
+    rows = compare_runs([*folders, folders[0]])
+    assert [(row["scores"], row["failed"]) for row in rows] == [([1], 0), ([5], 1)]
+    assert "2 (1 failed)" in comparison_text(rows)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        ({"data": "a.npz"}, 2),
+        ({"stop_at": 0}, 2),
+        ({"eval": {"episodes": 3}}, 2),
+        ({"callbacks": [PRUNER]}, 1),
+    ],
+)
+def test_only_runs_that_differ_by_seed_share_a_row(tmp_path, settings, count):
+    (tmp_path / "sweep.json").write_text(json.dumps({"vary": {"eval.episodes": []}}))
+    ended_run(tmp_path / "a", 1)
+    ended_run(tmp_path / "b", 2, seed=1, **settings)
+    assert len(compare_runs([tmp_path])) == count
+
+
+def fail_in_the_second_generation(update):
+    assert update.number <= 3, "too far"
+
+
+@pytest.mark.long
+def test_a_population_whose_last_generation_fails_has_no_winner(tmp_path):
+    own = runs.sets(*SMALL, "steps=512", f"callbacks={__name__}:fail_in_the_second_generation")
+    flags = "--population", 2, "--generations", 2, "--vary", "ppo.lr=[1e-3,1e-4]", "--env-servers", 1
+    done = command("sweep", env("Cue"), *own, *flags, "--out", tmp_path)
+    assert done.returncode == 1 and "has no winner" in done.stderr and not done.stdout
+    assert [row["status"] for row in runs.rows(tmp_path / "results.csv")] == ["finished"] * 2 + ["failed"] * 2
 
 
 class SlowToClose(gymnasium.Wrapper):
