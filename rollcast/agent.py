@@ -27,6 +27,7 @@ from rollcast_policy.multi_agent import MultiAgentPolicy
 from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_policy.saved import SavedPolicy
+from rollcast_proto.bounds import with_bounds
 from rollcast_proto.config import Config
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.games import MASK, STATE, flat_state
@@ -79,14 +80,10 @@ class Agent:
         """The same agent for up to so many items, nodes and edges. One that points has as many options."""
         if self.policies:
             raise UsageError("resize the agent of one policy, which agent.of(name) gives.")
-
-        parts = [
-            part.changed(shape=(max_items, *part.shape[1:])) if part.kind == "items" else part
-            for part in self.spec.observation
-        ]
+        bounds = {part.name: max_items for part in self.spec.observation if part.kind == "items"}
         points = self.config.policy.points_at is not None
         action = [part.changed(sizes=(max_items,)) if points else part for part in self.spec.action]
-        return self.for_spec(self.spec.changed(observation=parts, action=action))
+        return self.for_spec(with_bounds(self.spec, bounds).changed(action=action))
 
     def for_spec(self, spec: EnvSpec) -> "Agent":
         """`spec` may differ from its own in what no weight depends on."""
@@ -233,7 +230,9 @@ class Agent:
                 ):
                     array[place] = pack_part(part, row, frames)
         except TooManyItems as error:
-            raise TooManyItems(f"{error} To act on it, call agent.resized(max_items) first.") from None
+            raise TooManyItems(
+                f"{error} To act on it, call agent.resized(max_items) first.", error.names
+            ) from None
         except ValueError as error:
             raise UsageError(
                 f"{error}. Pass one observation, as the env from rollcast.make_env gives it, "

@@ -19,7 +19,7 @@ from rollcast_learner.workers.rollouts import changes_for
 from rollcast_proto import codec, restart
 from rollcast_proto.checks import Checks
 from rollcast_proto.config import Config
-from rollcast_proto.errors import UsageError
+from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.messages import ActionHistory, Fault, Fragment, Grant, Weights
 from rollcast_runtime.runfolder import RunFolder
 
@@ -79,6 +79,7 @@ class LocalSource(EnvSource):
         """Make every env anew and replay it, as after the loss of all env servers."""
         self.close()
         state, horizon = self._state, self._state.version
+        self._overflows: dict[int, TooManyItems] = {}  # by group
         for number, point in enumerate(self.points):
             changes = changes_for(state.timeline, state.config, horizon, point)
             grant = Grant(group=number, lease=1, horizon=horizon, point=point, changes=changes)
@@ -87,20 +88,30 @@ class LocalSource(EnvSource):
             watch = Watch(on_fault=partial(self._note_fault, number))
             gpu = self._device if self.acts_on_gpu() and state.run.provenance.on_gpu else None
             self.groups.append(Group(state.config, state.spec, state.policy.state_size, grant, watch, gpu))
-            list(self.groups[-1].prepare())
+            try:
+                list(self.groups[-1].prepare())
+            except TooManyItems as error:
+                self._overflows[number] = error
 
     def collect(self) -> list[Fragment]:
         """Step every group through one horizon."""
         batcher = Batcher(self.engine.slots)
         self.points = list(self.points)
-        fragments = {}
+        fragments, overflows = {}, self._overflows
         for _ in range(self._state.config.rollout.horizon):
             for group in self.groups:
-                batcher.add(Waiting(b"", group.request(), 0))
+                if group.number not in overflows:
+                    batcher.add(Waiting(b"", group.request(), 0))
             for _, reply in [answer for answers in self.engine.drain(batcher) for answer in answers]:
-                if fragment := self.groups[reply.group].act(reply):
-                    fragments[reply.group] = self._receive(fragment)
-                    list(self.groups[reply.group].between_horizons())
+                try:
+                    if fragment := self.groups[reply.group].act(reply):
+                        fragments[reply.group] = self._receive(fragment)
+                        list(self.groups[reply.group].between_horizons())
+                except TooManyItems as error:
+                    overflows[reply.group] = error
+        if overflows:
+            names = {name for error in overflows.values() for name in error.names}
+            raise TooManyItems(str(overflows[min(overflows)]), names)
         return [fragments[number] for number in sorted(fragments)]
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from rollcast_policy.networks.inputs import made_up
 from rollcast_policy.policy import Decision, Policy
 from rollcast_policy.randomness import watching_globals
 from rollcast_proto.errors import UsageError
+from rollcast_proto.games import Seat
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array
 from rollcast_runtime.usercode import users_code
@@ -26,6 +27,10 @@ def made_up_inputs(
     """Observations, masks and a state that the policy can take."""
     spec, frames = policy.spec, policy.config.env.frame_stack
     observations = [made_up(part, rows, frames, source) for part in spec.observation]
+    for kind in spec.kinds:  # a game's arrays do not know what their agents' networks can take
+        for place, part in zip(Seat(spec, kind.agents[0]).arrays, kind.spec.observation, strict=False):
+            own = made_up(part, rows * len(kind.agents), 1, source)
+            observations[place] = own.reshape(observations[place].shape)
     masks = np.ones((rows, sum(spec.choices)), bool) if spec.masked else None
     state = np.zeros((rows, policy.state_size), np.float32) if policy.state_size else None
     return observations, masks, state

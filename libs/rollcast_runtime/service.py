@@ -14,7 +14,7 @@ import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from rollcast_proto.errors import RollcastError, UsageError
-from rollcast_proto.messages import Failure, Finish, Message, Refused
+from rollcast_proto.messages import Failure, Finish, JoinAgain, Message, Refused
 from rollcast_runtime import system
 from rollcast_runtime.address import Address
 from rollcast_runtime.health import Health, serve_http
@@ -105,7 +105,9 @@ class _RunOver(Exception):
 
 
 def obey(message: Message) -> None:
-    """Act on the messages from the learner that end any worker."""
+    """Act on the messages from the learner that end any worker's stay with it."""
+    if isinstance(message, JoinAgain):
+        raise Rejoin("a bound of the observations has grown")
     if isinstance(message, Refused):
         raise UsageError(f"the learner turned this worker away: {message.reason}")
     if isinstance(message, Finish):

@@ -108,9 +108,9 @@ class EnvConfig(Table):
     max_items: Annotated[Count, Field(le=MOST_ITEMS)] | None = _key(
         None,
         "The most items, nodes or edges of an observation, and the most bytes of a text whose space sets no "
-        "small limit. Unset, a first look at the env decides.",
+        "small limit. Unset, Rollcast guesses a bound and doubles it whenever that is too low.",
     )
-    item_bounds: dict[str, Count] = _key({}, "Written by Rollcast: what that look has decided, by key.")
+    item_bounds: dict[str, Count] = _key({}, "Written by Rollcast: its first guesses, by key.")
     points_at: str | None = _key(
         None, "It follows `policy.points_at`: the env masks the options with no item."
     )

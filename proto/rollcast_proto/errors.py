@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rollcast_proto.secrets import scrubbed
 
@@ -46,6 +46,22 @@ class NoSuchAttribute(UsageError):
 
 class TooManyItems(UsageError):
     """An observation is past its bound. To go on would drop the very episodes that are largest."""
+
+    def __init__(self, text: str, names: Collection[str] = ()) -> None:
+        """`names` are those of the parts that lack room."""
+        super().__init__(text)
+        self.names = sorted(names)
+
+
+class LateMask(UsageError):
+    """An env that began with no action masks has given one. That is no passing fault of the env's."""
+
+    def __init__(self, text: str = "") -> None:
+        super().__init__(
+            text
+            or "the env gives info['action_mask'] now, but gave none at its first `reset`, so its masks "
+            "would be ignored. Give one there too."
+        )
 
 
 class ForbiddenAction(UsageError):

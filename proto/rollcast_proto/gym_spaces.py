@@ -32,10 +32,12 @@ def parts_of(space: spaces.Space[Any], role: str, config: EnvConfig | None = Non
 
 
 def _bounded(part: Part, config: EnvConfig) -> Part:
-    if not part.padded or part.shape[0] != TRIAL_BOUND:
+    if not part.padded:
         return part
-    bound = config.max_items or config.item_bounds.get(part.name, TRIAL_BOUND)
-    if part.kind == "text":  # a limit that suits a set would be too low for any sentence
+    bound = config.item_bounds.get(part.name, part.shape[0])
+    if part.shape[0] == TRIAL_BOUND:
+        bound = config.max_items or bound
+    if part.kind == "text" and part.shape[0] == TRIAL_BOUND:  # what suits a set is too low for a sentence
         bound = max(bound, MOST_TEXT_BYTES // 2)
     return part.changed(shape=(bound, *part.shape[1:]))
 

@@ -86,7 +86,7 @@ class RestartPoint(Record):
     actions: Array  # [L, n, width] float32
     rewards: Array  # [L, n] float64
     ends: Array  # [L, n] uint8
-    checksum: Index  # of the observations that the horizon starts with
+    checksum: Index  # of the observations that the horizon starts with; 0 once their padding has grown
     state: Array | None  # [n, state size] float32
 
 
@@ -175,6 +175,10 @@ class Failure(Message):
     unfit: bool = False  # the run is sound, but this worker cannot serve it
 
 
+class JoinAgain(Message):
+    """The run's spaces have changed, so the worker drops all that it holds and joins anew."""
+
+
 class Finish(Message):
     failure: str | None = None
 
@@ -217,6 +221,15 @@ class Fault(Message):
     group: Index
     traceback: str
     history: ActionHistory
+
+
+class Overflow(Message):
+    """An observation was past its bound in the horizon that the group owes, so the group is dropped."""
+
+    group: Index
+    lease: Index
+    reason: str
+    parts: list[str]
 
 
 class CrashReport(Message):

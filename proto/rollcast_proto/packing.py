@@ -115,7 +115,8 @@ def _require_room(part: Part, count: int, unit: str) -> None:
     if count > part.shape[0]:
         raise TooManyItems(
             f"{_label(part)} has {count} {unit}, but there is room for {part.shape[0]}. Set env.max_items to "
-            "the most that it can have. A run that has begun can go on in a new --out, with --init-from."
+            "the most that it can have. A run that has begun can go on in a new --out, with --init-from.",
+            [part.name],
         )
 
 

@@ -162,3 +162,68 @@ class Auction(ParallelEnv):
         self.agents = [agent for agent, step in steps.items() if not step[2]]
         seen, *rest = ({agent: step[n] for agent, step in steps.items()} for n in range(5))
         return {agent: {"lots": lots, "word": "go"} for agent, lots in seen.items()}, *rest
+
+
+class Tower(Base):
+    """Each action 1 adds a block, and any other ends the episode. Random play builds 10, and the best 60."""
+
+    observation_space = Sequence(Box(0, 1, (1,)), stack=True)
+
+    def reset(self, *, seed=None, options=None):
+        self.blocks = 1
+        return np.ones((1, 1), np.float32), {}
+
+    def step(self, action):
+        self.blocks += int(action)
+        return (
+            np.ones((self.blocks, 1), np.float32),
+            float(action),
+            not action or self.blocks == 60,
+            False,
+            {},
+        )
+
+
+class Heap(Base):
+    """Once a curriculum has set `pace`, each env's heap grows at a rate of its own, to 78 items or more."""
+
+    observation_space = Dict(heap=Sequence(Box(0, 1, (1,)), stack=True), few=Sequence(Discrete(2)))
+    length = 40
+
+    def __init__(self, pace=0):
+        self.pace = pace
+
+    def begin(self):
+        self.rate = self.pace * self.np_random.uniform(2, 3)
+
+    def observe(self):
+        return {"heap": self.np_random.random((1 + int(self.rate * self.t), 1), np.float32), "few": (0, 1)}
+
+    def advance(self, action):
+        return float(action)
+
+
+class Heaps(ParallelEnv):
+    """Each agent plays `Heap`."""
+
+    possible_agents = ("piler_0", "piler_1")
+    metadata = {"name": "heaps"}  # noqa: RUF012
+
+    def __init__(self, pace=0):
+        self.pace = pace
+
+    def observation_space(self, agent):
+        return Heap.observation_space
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.envs = {agent: Heap(self.pace) for agent in self.agents}
+        return {agent: own.reset(seed=seed + n)[0] for n, (agent, own) in enumerate(self.envs.items())}, {}
+
+    def step(self, actions):
+        steps = {agent: self.envs[agent].step(action) for agent, action in actions.items()}
+        self.agents = [agent for agent, step in steps.items() if not step[2]]
+        return tuple({agent: step[n] for agent, step in steps.items()} for n in range(5))

@@ -12,7 +12,8 @@ from rollcast_env_server.group import Group
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import Inference
 from rollcast_proto.checks import Checks
-from rollcast_proto.messages import ActionHistory, Fault, Grant, Reply, Revoke, Start
+from rollcast_proto.errors import TooManyItems
+from rollcast_proto.messages import ActionHistory, Fault, Grant, Overflow, Reply, Revoke, Start
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
 from rollcast_runtime.health import TIMED_EVERY
 from rollcast_runtime.machine import give_back
@@ -96,6 +97,12 @@ class Stepper:
             Fault(incarnation=grant.incarnation, group=grant.group, traceback=traceback, history=history)
         )
 
+    def _tell_overflow(self, group: Group, error: TooManyItems) -> None:
+        """The other groups go on, since the learner may still need an earlier horizon from them."""
+        where = {"incarnation": self._start.incarnation, "group": group.number, "lease": group.lease}
+        self._learner.send(Overflow(**where, reason=str(error), parts=error.names))
+        self._release(group.number)
+
     def _prepare(self) -> None:
         number, work = next(iter(self._preparing.items()))
         group, began = self.groups[number], time.perf_counter()
@@ -109,6 +116,8 @@ class Stepper:
         except StopIteration:
             del self._preparing[number]
             self._ask(group, time.perf_counter())
+        except TooManyItems as error:
+            self._tell_overflow(group, error)
         self._record.leave()
         self._metrics.replay_seconds.inc(time.perf_counter() - began)
 
@@ -133,7 +142,11 @@ class Stepper:
                 return began
             self._began[reply.group] = began, self._busy_seconds
         self._record.enter(reply.group, group.horizon, self._timeout, group.step)
-        fragment = group.act(reply)
+        try:
+            fragment = group.act(reply)
+        except TooManyItems as error:
+            self._tell_overflow(group, error)
+            return time.perf_counter()
         self._record.leave()
         ended = time.perf_counter()
         self._busy_seconds += ended - began

@@ -7,6 +7,8 @@ from typing import Any
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.storage.arrays import Points
 from rollcast_learner.train_state import TrainState
+from rollcast_proto.bounds import grown
+from rollcast_proto.errors import TooManyItems
 from rollcast_proto.messages import Weights
 from rollcast_proto.spaces import Array
 
@@ -17,7 +19,12 @@ Row = dict[str, Any]
 def train(state: TrainState, source: "Source", writer: "Writer") -> Iterator[Row]:
     """Train until the run is done or the source stops, and yield after each update."""
     while not state.done:
-        horizon = source.next()
+        try:
+            horizon = source.next()
+        except TooManyItems as overflow:
+            state.grow(grown(state.spec, state.config.env, overflow))
+            source.start(state)
+            continue
         if horizon is None:
             return
         writer.begin_update()
@@ -40,6 +47,10 @@ class Source(ABC):
         """For each group, what rebuilds its envs as they stood after the latest horizon."""
         self.times: dict[str, float] = {}
         """The seconds that the latest horizon spent on stepping, inference and transfer."""
+
+    @abstractmethod
+    def start(self, state: TrainState) -> None:
+        """Build the envs anew at `state.points`, for its spec, and act with its weights."""
 
     @abstractmethod
     def next(self) -> Horizon | None:

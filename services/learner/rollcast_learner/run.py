@@ -53,10 +53,6 @@ class EnvSource(Source):
     def acts_on_gpu(self) -> bool: ...
 
     @abstractmethod
-    def start(self, state: TrainState) -> None:
-        """Rebuild the envs at `state.points`, and act with its weights."""
-
-    @abstractmethod
     def one_more(self) -> Horizon | None:
         """After a stop: the next horizon, if it is sound and soon to be had."""
 

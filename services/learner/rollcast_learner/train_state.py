@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
+import structlog
 import torch
 
 from rollcast_config.roles import roles
@@ -19,6 +20,7 @@ from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets.loading import load_data
 from rollcast_learner.league import League
+from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.policy_learner import PolicyLearner
 from rollcast_learner.storage.arrays import Arrays, Points, points_from_arrays, prefixed, within
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
@@ -31,8 +33,10 @@ from rollcast_policy.multi_agent import MultiAgentPolicy, members_of, own_tensor
 from rollcast_policy.weights import FlatWeights, mismatch
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Weights
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.variables import Marks
+
+log = structlog.get_logger()
 
 _DIGESTED = 1 << 14
 _MOST_KEPT_BYTES = 1 << 28
@@ -56,17 +60,20 @@ class TrainState:
         ranks: Ranks = ALONE,
     ) -> None:
         """Unless it is `new`, call `load` next. Self-play keeps its past versions among the `checkpoints`."""
-        config, spec = run.config, run.provenance.spec
-        assert spec is not None
+        assert run.provenance.spec is not None
         self.run = run
-        self.config = config
-        self.spec = spec
-        self.timeline = Timeline(config, run.changes)
-        self.points: Points = [None] * config.groups
+        self.config = run.config
+        self.timeline = Timeline(run.config, run.changes)
+        self.points: Points = [None] * run.config.groups
         """Where the envs stand after the last update's horizon."""
         self._ranks = ranks
         self._checkpoints = checkpoints
+        self._device = device
+        self._build(run.provenance.spec, new)
 
+    def _build(self, spec: EnvSpec, new: bool) -> None:
+        run, config, device, checkpoints = self.run, self.config, self._device, self._checkpoints
+        self.spec = spec
         self.policy = build_policy(config, spec, initialise=new, opponents=True).to(device)
         for member in members_of(self.policy):
             check_policy(member)
@@ -193,6 +200,36 @@ class TrainState:
         self._thaw()
         self._restore(saved)
         self._kept = self._snapshot()
+
+    def grow(self, spec: EnvSpec) -> None:
+        """Go on with higher bounds, as a resume would: build everything for `spec`, and restore it.
+
+        The overflow that asks for this comes at the same update in every repeat, so no checkpoint is needed.
+        """
+        saved, rows, before = self.save(), self.buffer, dict(vars(self))
+        try:
+            require_memory(self.config, spec, self.run.provenance.time_limit)
+            self._build(spec, new=False)
+            self.restore(saved)
+            if rows is not None and self.buffer is not None:
+                self.buffer.empty(rows.oldest, keeps_last_frames=True)
+                for _, stretch in rows.stretches(rows.oldest):
+                    self.buffer.load(stretch)
+                self._kept = self._snapshot()
+        except BaseException as error:
+            vars(self).update(before)
+            if not isinstance(error, UsageError):
+                raise
+            raise UsageError(
+                f"an observation was past its bound, and the run cannot go on with {spec}. Set env.max_items "
+                f"to the most that an observation can have, in a new --out. The obstacle is that {error}"
+            ) from None
+        self.run.provenance.spec = spec
+        self.run.provenance.probe = ""
+        if names := self.unrestored(saved):
+            self.run.provenance.note(f"a bound grew, which lost the algorithm's {names[0]}")
+        self.points = [point and point.model_copy(update={"checksum": 0}) for point in self.points]
+        log.info("an observation was past its bound, which has grown", bounds=spec.item_bounds)
 
     def digests(self) -> dict[str, int]:
         """By name, a quick check of what every learner must hold alike. Large arrays are only sampled."""

@@ -17,7 +17,7 @@ from rollcast_env_server.envs.infos import InfoTracker, StepInfos, success_of
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
-from rollcast_proto.errors import ForbiddenAction, NoSuchAttribute, RollcastError, TooManyItems
+from rollcast_proto.errors import ForbiddenAction, LateMask, NoSuchAttribute, RollcastError, TooManyItems
 from rollcast_proto.messages import ActionHistory, EnvChange, RestartPoint
 from rollcast_proto.packing import BadValue, pack_mask
 from rollcast_proto.restart import checksum
@@ -146,7 +146,7 @@ class Envs(ABC):
                 if ((point.rewards[-left] != outcome.rewards) | (point.ends[-left] != ends))[rows].any():
                     return "the same seeds and actions gave other rewards or ends"
                 yield
-        if checksum(map(self.arrays.to_host, self.frames)) != point.checksum:
+        if point.checksum not in (0, checksum(map(self.arrays.to_host, self.frames))):
             return "the same seeds and actions gave other observations"
         return None
 
@@ -205,7 +205,7 @@ class Envs(ABC):
 
     def _count_fault(self, row: int, step: int) -> int:
         """Note the exception that is being handled, and give the env's faults in a row. Too many raise."""
-        if isinstance(error := sys.exception(), NoSuchAttribute | TooManyItems):
+        if isinstance(error := sys.exception(), LateMask | NoSuchAttribute | TooManyItems):
             raise error
         trace, number = scrubbed(traceback.format_exc()), self._numbers[row]
         if history := self.action_log.history(None if self._config.env.vector else row):

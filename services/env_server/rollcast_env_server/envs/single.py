@@ -12,8 +12,10 @@ from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, Watch
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.build import Env, build_env, set_attribute
 from rollcast_env_server.factory.masks import MaskReader, mask_reader
+from rollcast_proto.bounds import padding_to
 from rollcast_proto.config import Config
-from rollcast_proto.errors import RollcastError
+from rollcast_proto.errors import LateMask, RollcastError
+from rollcast_proto.games import MASK
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.messages import End
 from rollcast_proto.packing import (
@@ -74,6 +76,8 @@ class SingleEnvs(Envs):
                 rewards[row] = reward
                 if reads_info:
                     self._read_info(row, info, terminated or truncated, outcome)
+                elif info and MASK in info:
+                    self._read_mask(row, info)
                 if terminated or truncated:
                     if self.masks is not None and not terminated:
                         self._keep_final_mask(row, partial(self._mask_readers[row], info))
@@ -93,9 +97,8 @@ class SingleEnvs(Envs):
 
     def _env(self, row: int) -> Env:
         if self._envs[row] is None:
-            self._envs[row] = env = build_env(
-                self._config.env, self._config.atari, streams=self._streams_for(row)
-            )
+            config = padding_to(self._spec, self._config.env)
+            self._envs[row] = env = build_env(config, self._config.atari, streams=self._streams_for(row))
             self._mask_readers[row] = mask_reader(env)
         return self._envs[row]  # type: ignore[no-any-return]
 
@@ -130,6 +133,8 @@ class SingleEnvs(Envs):
         if self.masks is not None:
             mask = self._mask_readers[row](info)
             self.masks[row] = True if mask is None else pack_mask(self._spec, mask)
+        elif self._spec.choices and info.get(MASK) is not None:
+            raise LateMask
 
     def _read_info(self, row: int, info: dict[Any, Any], last: bool, outcome: Outcome) -> None:
         if not last:  # no action follows the last observation, so its mask may well be all false

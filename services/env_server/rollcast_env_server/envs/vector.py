@@ -22,7 +22,8 @@ from rollcast_env_server.factory.batches import (
 )
 from rollcast_env_server.factory.build import build_batch, find_wrapper, set_attribute
 from rollcast_proto.config import Config
-from rollcast_proto.errors import NoSuchAttribute, RollcastError
+from rollcast_proto.errors import LateMask, NoSuchAttribute, RollcastError
+from rollcast_proto.games import MASK
 from rollcast_proto.messages import SUCCESS, End
 from rollcast_proto.packing import LARGEST_REWARD, BadValue, pack_masks, pack_part
 from rollcast_proto.restart import MAX_REPLAY_STEPS
@@ -232,6 +233,8 @@ class VectorEnvs(Envs):
     def _read_masks(self, info: dict[Any, Any], last: Array | None, rows: Array | None = None) -> None:
         """No action follows an episode's `last` observation, so its mask may well be all false."""
         if self.masks is None:
+            if self._spec.choices and MASK in info:
+                raise LateMask
             return
         rows = np.ones(self.count, bool) if rows is None else rows
         self.masks[rows] = True

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
 from rollcast_proto.config import EnvConfig
-from rollcast_proto.errors import UsageError
+from rollcast_proto.errors import LateMask, UsageError
 from rollcast_proto.games import ACTS, END, FIRST, MASK, REWARD, STATE, Seat, flat_state, game_spec
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import parts_of
@@ -136,6 +136,8 @@ class Game(gym.Env[Any, Any]):
                     self._arrays[seat.mask_array][seat.row] = self._mask(
                         seat, observation, moment.infos.get(agent)
                     )
+                elif seat.spec.choices and _given_mask(None, moment.infos.get(agent)) is not None:
+                    raise LateMask
         except BadValue as error:
             raise type(error)(f"for the agent {agent!r}, {error}") from None
         seat = next(iter(self.seats.values()))

@@ -36,7 +36,7 @@ from rollcast_env_server.inspection.probing import (
 )
 from rollcast_env_server.inspection.sizes import find_bounds
 from rollcast_proto.config import AtariConfig, EnvConfig
-from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.errors import LateMask, RollcastError, UsageError
 from rollcast_proto.games import MASK
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import TRIAL_BOUND
@@ -120,10 +120,7 @@ class _Vetted(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
         if self._lacks_masks and isinstance(info := result[-1], dict) and MASK in info:
-            raise UsageError(
-                f"the env gives info[{MASK!r}] after a step but not after `reset`, so its masks would be "
-                "ignored. Give one there too."
-            )
+            raise LateMask
         return result
 
 

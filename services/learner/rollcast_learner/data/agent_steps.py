@@ -96,6 +96,10 @@ class AgentSteps:
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self._carried = dict(state)
+        for place, part in enumerate(self._role.spec.observation):  # its bound may have grown since
+            if part.padded and (held := state.get(name := f"part{place}")) is not None:
+                self._carried[name] = np.zeros((len(held), *part.wire_shape), held.dtype)
+                self._carried[name][:, : held.shape[1]] = held
 
     def _fields(self, joint: list[Array]) -> dict[str, Array]:
         """[T, C, ...], of the role's agents."""

@@ -57,7 +57,7 @@ class Frames:
         if end - oldest > self._room:
             self._grow((end - oldest) * 5 // 4, np.arange(oldest, self.written))
         for ring, frames in zip(self._rings, parts, strict=True):
-            ring[numbers % self._room] = frames
+            ring[numbers % self._room, : frames.shape[1]] = frames  # older ones may have a lower bound
         if self._gpu:
             self._gpu.refresh(numbers % self._room)
         self.written = end

@@ -1,6 +1,6 @@
 """The replay buffer. Its rows are transitions, which lie in a ring, and are numbered from the run's start."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from rollcast_runtime.machine import size_text, usable_memory
 
 log = structlog.get_logger()
 
+CHUNK_BYTES = 1 << 24
+"""Writing a chunk takes a few times its size in memory, which the allocator then keeps."""
 _MEMORY_SHARE = 0.8
 _USUAL_EPISODE = 64
 """Each episode has one more frame than steps. With shorter episodes than this, the ring of frames grows."""
@@ -201,6 +203,12 @@ class ReplayBuffer:
         """A stretch of rows with every frame that they need, as `load` takes it."""
         rows = {name: self.column(name, np.arange(first, end)) for name in self._columns}
         return rows | self._frames.export(np.union1d(rows["seen"], rows["reached"]))
+
+    def stretches(self, first: int) -> Iterator[tuple[int, dict[str, Array]]]:
+        """The rows from `first` on, in exports of a bounded size, each with the number of its first row."""
+        rows = max(1, CHUNK_BYTES // self.row_bytes)
+        for start in range(first, self.written, rows):
+            yield start, self.export(start, min(start + rows, self.written))
 
     def empty(self, first_row: int, keeps_last_frames: bool) -> None:
         """Get ready to `load` saved rows, from the one numbered `first_row` on."""

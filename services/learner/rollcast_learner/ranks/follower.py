@@ -24,7 +24,7 @@ from rollcast_learner.train_state import TrainState
 from rollcast_policy.devices import choose_device, describe_device, work_on
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.messages import Weights
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.address import Place
 from rollcast_runtime.health import Health, serve_http
 from rollcast_runtime.service import ServiceOptions
@@ -111,6 +111,9 @@ class _RankZero(Source):
                 return Horizon.from_parts(arrays, details["horizon"])
             self._broadcaster.group.gather(self._obey(kind, details, arrays))
 
+    def start(self, state: TrainState) -> None:
+        """Rank 0 alone has envs."""
+
     def publish(self, weights: dict[int, Weights]) -> None:
         """Rank 0 alone has workers."""
 
@@ -120,6 +123,8 @@ class _RankZero(Source):
             return describe_device(self._device), source_files.hashes(), self._state.data_sha256
         if kind == "state":
             self._state.restore(Snapshot(arrays, details))
+        elif kind == "grow":
+            self._state.grow(EnvSpec(**details))
         elif kind == "transitions" and (buffer := self._state.buffer) is not None:
             if details is not None:
                 buffer.empty(details, keeps_last_frames=True)

@@ -9,11 +9,11 @@ import torch
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.ranks.broadcaster import Broadcaster
 from rollcast_learner.ranks.group import RankGroup
-from rollcast_learner.storage.checkpoints import CHUNK_BYTES, Checkpoints, RunState, pack
+from rollcast_learner.storage.checkpoints import Checkpoints, RunState, pack
 from rollcast_learner.train_state import TrainState
 from rollcast_policy.devices import unrepeatable_kernels
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.address import require_shards
 from rollcast_runtime.usercode import search_folders
 
@@ -62,13 +62,15 @@ class LeaderState(TrainState):
                     f"the learners compute on different machines: {self.run.device}, and {device}"
                 )
         self._send_state()
-        if (buffer := self.buffer) is not None and len(buffer):
-            oldest = buffer.written - len(buffer)
-            rows = max(1, CHUNK_BYTES // buffer.row_bytes)
-            for first in range(oldest, buffer.written, rows):
-                stretch = buffer.export(first, min(first + rows, buffer.written))
-                self._send("transitions", first if first == oldest else None, pack(stretch))
+        if (buffer := self.buffer) is not None:
+            for first, stretch in buffer.stretches(buffer.oldest):
+                self._send("transitions", first if first == buffer.oldest else None, pack(stretch))
                 self._group.gather(None)
+
+    def grow(self, spec: EnvSpec) -> None:
+        self._send("grow", spec.model_dump())
+        super().grow(spec)
+        self._group.gather(None)
 
     def update(self, horizon: Horizon, check: Callable[[Horizon, Array], None]) -> dict[str, float]:
         """Each gets the whole horizon, since an algorithm may shuffle it, or keep it, in any way.

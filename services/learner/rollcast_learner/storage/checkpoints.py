@@ -41,11 +41,9 @@ from rollcast_runtime.variables import Marks
 
 log = structlog.get_logger()
 
-ARITHMETIC = 3
+ARITHMETIC = 4
 """Rises with each release that computes other bits from the same config."""
 
-CHUNK_BYTES = 1 << 24
-"""Writing a chunk takes a few times its size in memory, which the allocator then keeps."""
 _CHUNK_NAME = re.compile(r"\d{12}-\d{12}-[0-9a-f]{12}\.safetensors")
 _DISCARDED = ".discarded-"
 _FILES = {"state.json", "arrays.safetensors"}
@@ -324,12 +322,10 @@ class Checkpoints:
 
     def _append_chunks(self, chunks: list[Chunk], buffer: ReplayBuffer) -> list[Chunk]:
         self._replay.mkdir(exist_ok=True)
-        oldest, rows = buffer.written - len(buffer), max(1, CHUNK_BYTES // buffer.row_bytes)
-        kept = [chunk for chunk in chunks if chunk.end > oldest]
-        for first in range(kept[-1].end if kept else oldest, buffer.written, rows):
-            end = min(first + rows, buffer.written)
-            data = pack(buffer.export(first, end))
-            kept.append(Chunk(first=first, end=end, sha256=_sha256(data)))
+        kept = [chunk for chunk in chunks if chunk.end > buffer.oldest]
+        for first, stretch in buffer.stretches(kept[-1].end if kept else buffer.oldest):
+            data = pack(stretch)
+            kept.append(Chunk(first=first, end=first + len(stretch["seen"]), sha256=_sha256(data)))
             replace_file(self._replay / kept[-1].name, data)
         return kept
 

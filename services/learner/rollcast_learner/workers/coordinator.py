@@ -232,6 +232,8 @@ class Coordinator:
             case m.Fault() if rollouts:
                 self._checks.history(message.group, message.history)
                 self.faults.append(message)
+            case m.Overflow() if rollouts:
+                rollouts.note_overflow(peer, message)
             case m.CrashReport():
                 self._note_crash(message, now)
             case m.Failure() if server.admitted or self.provenance.spec is None:

@@ -8,8 +8,17 @@ from rollcast_config.timeline import Timeline
 from rollcast_learner.storage.provenance import Provenance
 from rollcast_proto import restart
 from rollcast_proto.config import Config
-from rollcast_proto.errors import RollcastError
-from rollcast_proto.messages import CrashReport, EnvChange, Fragment, Grant, Message, RestartPoint, Revoke
+from rollcast_proto.errors import RollcastError, TooManyItems
+from rollcast_proto.messages import (
+    CrashReport,
+    EnvChange,
+    Fragment,
+    Grant,
+    Message,
+    Overflow,
+    RestartPoint,
+    Revoke,
+)
 from rollcast_runtime.leases import LeaseChange, LeaseTable
 
 log = structlog.get_logger()
@@ -32,6 +41,7 @@ class _Group:
     crashes: int = 0  # at that horizon
     streak: int = 0  # since its last horizon without one
     delivered: float = 0.0
+    overflow: Overflow | None = None  # that keeps it from delivering that horizon
     silent_deaths: set[tuple[int, int]] = field(default_factory=set)  # their places, in that horizon
 
 
@@ -69,7 +79,7 @@ class Rollouts:
     def owed(self) -> set[int]:
         """The groups that have weights to act with, and a fragment to deliver."""
         last = min(self.version + self._config.rollout.lag, self._config.horizons - 1)
-        return {number for number, group in enumerate(self._groups) if group.horizon <= last}
+        return {n for n, group in enumerate(self._groups) if group.horizon <= last and not group.overflow}
 
     def balance(self, now: float) -> Outgoing:
         groups = list(enumerate(self._groups))
@@ -101,6 +111,7 @@ class Rollouts:
             "transfer_seconds": max(0.0, elapsed - fragment.seconds),
         }
         group.horizon += 1
+        group.overflow = None
         group.silent_deaths.clear()
         group.streak = group.streak if group.crashes else 0
         group.crashes = 0
@@ -109,6 +120,10 @@ class Rollouts:
         return self._carry(
             self.leases.finished(number, fragment.ends.size, fragment.step_seconds, now, movable)
         )
+
+    def note_overflow(self, server: bytes, overflow: Overflow) -> None:
+        if overflow.group < len(self._groups) and self.leases.holds(server, overflow.group, overflow.lease):
+            self._groups[overflow.group].overflow = overflow
 
     def is_envs_fault(self, crash: CrashReport) -> bool:
         """A kill from outside leaves no traceback, and does not come twice at one step of one env."""
@@ -138,10 +153,16 @@ class Rollouts:
             )
         return self._carry(self.leases.renew(number, now)) if group.crashes > 1 else []
 
-    def take(self) -> list[Fragment] | None:
-        """The horizon that the next update trains on, once, when all of it is here."""
-        if len(self._arrived.get(self.version, ())) < len(self._groups):
+    def take(self) -> list[Fragment] | TooManyItems | None:
+        """The horizon that the next update trains on, once, when all of it is here.
+
+        Overflows wait for the other groups too, so which bounds grow, and when, is no matter of timing.
+        """
+        overflows = [g.overflow for g in self._groups if g.overflow and g.horizon == self.version]
+        if len(self._arrived.get(self.version, ())) + len(overflows) < len(self._groups):
             return None
+        if overflows:
+            return TooManyItems(overflows[0].reason, {name for own in overflows for name in own.parts})
         pieces = [piece for _, piece in sorted(self._arrived.pop(self.version).items())]
         self.points = [point for _, point in pieces]
         self.times = self._times.pop(self.version)

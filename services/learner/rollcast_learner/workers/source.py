@@ -21,7 +21,7 @@ from rollcast_learner.workers.coordinator import Coordinator
 from rollcast_learner.workers.reporting import Reporter
 from rollcast_proto import messages as m
 from rollcast_proto.config import Config
-from rollcast_proto.errors import ProtocolError
+from rollcast_proto.errors import ProtocolError, TooManyItems
 from rollcast_proto.secrets import learn_secrets, scrubbed
 from rollcast_runtime.files import write_json
 from rollcast_runtime.inbox import Stop, Tick
@@ -99,6 +99,10 @@ class RemoteSource(EnvSource):
         learn_secrets([{change.key: change.value} for change in state.run.changes])
 
         def begin() -> bool:
+            if self._state is not None:
+                for peer in self._coordinator.servers | self._coordinator.replicas:
+                    self._router.send(peer, m.JoinAgain())
+                self._open(state.config, state.run.provenance)
             self._state = state
             self._keeps_status |= not state.done
             size, weights, now = state.policy.state_size, state.live_weights(), time.monotonic()
@@ -142,6 +146,8 @@ class RemoteSource(EnvSource):
         rollouts = self._coordinator.rollouts
         assert rollouts is not None
         fragments = self._ask(lambda: [] if gives_up() else rollouts.take())
+        if isinstance(fragments, TooManyItems):
+            raise fragments
         self.points = rollouts.points
         self.times = rollouts.times
         return fragments
