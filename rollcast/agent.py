@@ -32,7 +32,8 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.games import MASK, STATE, flat_state
 from rollcast_proto.gate import ActionGate
-from rollcast_proto.packing import BadValue, pack_mask, pack_part
+from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.packing import BadValue, pack_mask, pack_part, padding_observation
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.files import replace_file
 from rollcast_runtime.runfolder import RunFolder
@@ -342,8 +343,15 @@ def env_for(
     config: Config, env_id: str | None = None, streams: OwnStreams | None = None, /, **kwargs: Any
 ) -> Env:
     env = build_env(_with_env(config, env_id, kwargs).env, config.atari, streams=streams)
-    frames = config.env.frame_stack
-    return gym.wrappers.FrameStackObservation(env, frames, padding_type="reset") if frames > 1 else env
+    if (frames := config.env.frame_stack) == 1:
+        return env
+    padding = padding_observation(parts_of(env.observation_space, "observation"), config.env)
+    stacked = gym.wrappers.FrameStackObservation(
+        env, frames, padding_type="reset" if padding is None else "zero"
+    )
+    if padding is not None:  # the wrapper's own padding must lie within the space's bounds
+        stacked.padding_value = padding
+    return stacked
 
 
 def _with_env(config: Config, env_id: str | None, kwargs: dict[str, Any]) -> Config:

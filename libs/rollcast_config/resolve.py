@@ -12,6 +12,7 @@ from rollcast_config.roles import check_agents
 from rollcast_config.settings import flatten, merge, validate, value_of
 from rollcast_proto.config import Config, Settings, is_operational
 from rollcast_proto.errors import UsageError
+from rollcast_proto.packing import padding_frame
 from rollcast_proto.secrets import without_secrets
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.usercode import users_code
@@ -79,6 +80,7 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspect
     config = validate(merge(base, derived, own, settings, fixed))
     config = _with_evaluations(config)
     _check_keys(config, spec)
+    padding_frame(spec.observation, config.env)  # which refuses a list of the wrong length
     for view in spec.views:
         _check_items(config, view)
     check_agents(config, spec)

@@ -9,7 +9,12 @@ from rollcast_policy.networks.layers import Dense
 from rollcast_policy.saved import SavedPolicy, read_source
 from rollcast_proto.config import Settings
 
-_SHAPING: Any = {"policy": True, "env": {"frame_stack"}, "atari": {"size"}, "agents": {"policies"}}
+_SHAPING: Any = {
+    "policy": True,
+    "env": {"frame_stack", "frame_padding"},
+    "atari": {"size"},
+    "agents": {"policies"},
+}
 _OF_ONE_ALGORITHM = ("critic_hidden", "noise_hold")
 
 

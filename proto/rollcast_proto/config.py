@@ -105,6 +105,11 @@ class EnvConfig(Table):
     frame_stack: Annotated[Count, Field(le=4096)] = _key(
         1, "How many of the latest observations the policy sees."
     )
+    frame_padding: Literal["first", "zeros"] | list[Real] = _key(
+        "first",
+        "What fills a stack at an episode's start: copies of the `first` frame, `zeros`, or a list of one "
+        "frame's numbers. The list leaves out images and discrete parts, which are padded with zeros.",
+    )
     max_items: Annotated[Count, Field(le=MOST_ITEMS)] | None = _key(
         None,
         "The most items, nodes or edges of an observation, and the most bytes of a text whose space sets no "

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_proto.errors import TooManyItems
+from rollcast_proto.config import EnvConfig
+from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -171,6 +172,34 @@ def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int,
             write(arrays, row, observation)
 
     return write_plain
+
+
+def padding_frame(parts: Sequence[Part], env: EnvConfig) -> list[Array] | None:
+    """By part, as on the wire, what stands before an episode's first frame. None is that frame itself."""
+    if env.frame_stack == 1 or env.frame_padding == "first":
+        return None
+    frame = [np.zeros(part.wire_shape, part.wire_dtype) for part in parts]
+    if isinstance(numbers := env.frame_padding, list):
+        boxes = [array for part, array in zip(parts, frame, strict=True) if part.kind == "vector"]
+        if len(numbers) != (size := sum(box.size for box in boxes)):
+            raise UsageError(
+                f"env.frame_padding has {len(numbers)} numbers, but one frame has {size}. "
+                "Give as many, or set it to first or zeros."
+            )
+        for box in boxes:
+            box.flat[:], numbers = numbers[: box.size], numbers[box.size :]
+    return frame
+
+
+def padding_observation(parts: Sequence[Part], env: EnvConfig) -> Any:
+    """`padding_frame` in the form of the env's own observations."""
+    if (frame := padding_frame(parts, env)) is None:
+        return None
+    leaves = []
+    for part, array in zip(parts, frame, strict=True):
+        values = array + part.starts if part.kind == "choice" else array
+        leaves.append((part, values.reshape(part.shape).astype(part.dtype)))
+    return _nest(leaves, 0)
 
 
 def pack_reward(reward: Any) -> float:

@@ -1,7 +1,7 @@
 """The commands that bring data and models in and out."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,6 +9,7 @@ from rollcast.cli import options as o
 from rollcast.run_settings import gather_settings
 from rollcast_config.reading import parse_assignment
 from rollcast_config.settings import merge
+from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.streams import reserve_stdout
 
@@ -41,15 +42,21 @@ def import_model(
     normaliser: Annotated[
         Path | None, typer.Option(help="Its saved VecNormalize. That needs --trust.", metavar="FILE")
     ] = None,
+    no_normaliser: Annotated[
+        bool, typer.Option("--no-normaliser", help="Its observations were not normalised.")
+    ] = False,
     config: o.ConfigFile = None,
     assignments: o.EnvForm = None,
     trust: o.Trust = False,
 ) -> None:
-    """Make a policy file of a PPO, A2C, SAC or DQN model from Stable-Baselines3."""
+    """Make a policy file of a model from Stable-Baselines3 or sb3-contrib."""
     configure_logging("import", o.Format.text, o.Level.warning)
     from rollcast.importing.models import import_model as convert
 
+    if normaliser and no_normaliser:
+        raise UsageError("--normaliser and --no-normaliser contradict each other. Give one of them.")
     result = reserve_stdout()
     settings = gather_settings(env, config, assignments or ())
-    convert(model, settings["env"]["id"], out, normaliser=normaliser, config=settings, trust=trust)
+    stated: Path | Literal[False] | None = False if no_normaliser else normaliser
+    convert(model, settings["env"]["id"], out, normaliser=stated, config=settings, trust=trust)
     print(out, file=result)

@@ -1,29 +1,38 @@
 """From a model's actor to a policy that takes the same greedy actions. Its critic is not taken."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollcast.agent import Agent
-from rollcast.importing.archive import Archive, read_normaliser
-from rollcast.run_settings import gather_settings, resolve_for_env
+from rollcast.importing.archive import Archive
+from rollcast.importing.networks import Layer, Network
+from rollcast.importing.normalisers import Statistics, read_statistics, require_no_normaliser
+from rollcast.importing.spaces import (
+    Placement,
+    Space,
+    action_space,
+    observation_spaces,
+    place,
+    place_observation,
+    require_same_actions,
+)
+from rollcast.run_settings import first_look, gather_settings
+from rollcast_config.resolve import resolve
 from rollcast_config.settings import merge
 from rollcast_policy.build import build_policy
 from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_policy.policy import Policy
 from rollcast_policy.saved import SavedPolicy
 from rollcast_policy.weights import mismatch
-from rollcast_proto.config import Settings
+from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import Part
-
-Layer = tuple[Tensor, Tensor]
+from rollcast_proto.spaces import Array, EnvSpec, Part, image_layout
 
 
 def import_model(
@@ -31,167 +40,181 @@ def import_model(
     env: str | Callable[..., Any],
     out: str | Path | None = None,
     *,
-    normaliser: str | Path | None = None,
+    normaliser: str | Path | Literal[False] | None = None,
     config: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
 ) -> Agent:
     """The agent of a zip from Stable-Baselines3, which is also saved as `out`.
 
-    `normaliser` is its saved `VecNormalize`, which needs `trust`. `config` says what form the env had.
+    `normaliser` is its saved `VecNormalize`, which needs `trust`, or False to say that its observations
+    were not normalised. `config` says what form the env had.
     """
     archive = Archive(Path(model))
-    statistics = None if normaliser is None else read_normaliser(Path(normaliser), trust)
-    layers = archive.layers(archive.layout.layers)
-    head = layers.pop() if archive.layout.head is None else archive.layer(archive.layout.head)
-    settings = merge(gather_settings(env, config), _network(archive, layers, statistics))
-    resolved, spec = resolve_for_env(settings, cuda=False)
+    with archive.reading():
+        network, spaces = Network(archive), observation_spaces(archive)
+        action = action_space(archive)
+        if normaliser is None:
+            require_no_normaliser(archive, spaces, network.algo != "ppo")
+    statistics = read_statistics(Path(normaliser), trust) if normaliser else None
+
+    settings, report = first_look(merge(gather_settings(env, config), _settings(network, spaces, statistics)))
+    spec = report.spec
     if spec.agents:
-        raise UsageError(f"{model} acts for one agent, but {resolved.env.id} has several.")
+        raise UsageError(f"{model} acts for one agent, but {settings['env']['id']} has several.")
+    require_same_actions(archive, action, spec)
+    resolved = resolve(settings, spec, cuda=False, inspected=report)
+    scales = _scales(archive, statistics, spec, resolved.env.frame_stack) if statistics else {}
+    placements = place_observation(archive, spaces, spec, resolved.env.frame_stack)
+    if resolved.env.frame_stack > 1:
+        padding = _padding(archive, settings["env"].get("frame_padding"), spec, placements, scales)
+        resolved = resolve(
+            merge(settings, {"env": {"frame_padding": padding}}), spec, cuda=False, inspected=report
+        )
+
     policy = build_policy(resolved, spec, initialise=True)
-    _fill_actor(archive, policy, [*layers, head])
-    if statistics is not None:
-        _fill_statistics(archive, policy, statistics)
-    handover = {"ppo.start_entropy": 0.25} if resolved.algo == "dqn" else {}
-    if archive.temperature:
-        handover["sac.initial_alpha"] = archive.temperature
-    steps = int(archive.data.get("num_timesteps", 0))
-    agent = Agent(SavedPolicy(resolved, spec, steps, str(Path.cwd()), policy, handover=handover))
+    with archive.reading():
+        _fill_actor(archive, network, spaces, placements, policy)
+        handover = {"ppo.start_entropy": 0.25} if network.algo == "dqn" else {}
+        if "log_ent_coef" in archive.variables and (alpha := archive.variables["log_ent_coef"].exp().item()):
+            handover["sac.initial_alpha"] = alpha
+    for part, module in zip(spec.observation, policy.inputs.parts, strict=True):
+        if isinstance(module, Normaliser):
+            for buffer, values in zip((module.mean, module.deviation), scales[part.name], strict=True):
+                buffer.copy_(torch.from_numpy(np.resize(values, buffer.shape)))
+    agent = Agent(SavedPolicy(resolved, spec, archive.steps, str(Path.cwd()), policy, handover=handover))
     if out is not None:
         agent.save(out)
     return agent
 
 
-def _network(archive: Archive, layers: list[Layer], statistics: Any) -> Settings:
-    algo = archive.layout.algo
-    widths = {len(tensor) for name, tensor in archive.weights.items() if name.endswith(".linear.0.bias")}
-    squash = algo == "sac" or bool(archive.arguments.get("squash_output"))
+def _settings(network: Network, spaces: dict[str, Space], statistics: Statistics | None) -> Settings:
+    """Every key that shapes an actor is set, so that neither a preset nor the user's config changes it."""
     policy = {
-        "hidden": [len(bias) for _, bias in layers],
-        "activation": archive.activation,
-        "layer_norm": False,
-        "picture_features": max(widths, default=0),
-        "squash": squash,
-        "scale_actions": squash,
-        "robust_scaling": False,
+        "hidden": [len(bias) for _, bias in network.layers[:-1]],
+        "activation": network.activation,
+        "picture_features": max((len(layers[-1][1]) for layers in network.cnns.values()), default=0),
+        "squash": network.squashes,
+        "scale_actions": network.rescales,
         "normalize_obs": statistics is not None,
-        "clip_obs": 10.0 if statistics is None else min(float(statistics.clip_obs), 1e30),
+        "clip_obs": statistics.clip if statistics else 10.0,
+        "convolve_floats": any(key in network.cnns and not own.is_image for key, own in spaces.items()),
+        "convolve_tables": False,
+        "embed_choices": False,
+        "layer_norm": False,
         "normalize_pixels": False,
-        "convolve_floats": False,
+        "raw_inputs": False,
+        "robust_scaling": False,
+        "recurrent": "none",
         "critic_only": [],
+        "factory": None,
+        "points_at": None,
     }
-    if algo == "sac":
+    if network.algo == "sac":
         policy["critic_hidden"] = [256, 256]
-    return {"algo": algo, "policy": policy, "dqn": {"dueling": False}}
+    return {"algo": network.algo, "policy": policy, "dqn": {"dueling": False, "prior": False}}
+
+
+def _scales(archive: Archive, statistics: Statistics, spec: EnvSpec, frames: int) -> dict[str, Array]:
+    """By key, the means and standard deviations: [2, one frame's numbers], or a whole stack's."""
+    parts, scales = {part.name: part for part in spec.observation}, {}
+    for key, (mean, deviation) in statistics.scales.items():
+        if (part := parts.get(key)) and part.kind == "image":
+            raise archive.refusal("has a VecNormalize of images")
+        if not part or not (placement := place(part, 1, mean.shape) or place(part, frames, mean.shape)):
+            raise archive.other_env(
+                f"the normaliser is for {key or 'an observation'} of the shape {list(mean.shape)}, and the "
+                f"env has {spec}, with env.frame_stack={frames}"
+            )
+        scales[key] = np.stack([mean.ravel(), deviation.ravel()])[:, placement.sources.ravel().argsort()]
+    if left_out := [key for key, part in parts.items() if part.kind == "vector" and key not in scales]:
+        raise archive.refusal(f"has a VecNormalize of only some of its Boxes, without {left_out[0]}")
+    return scales
+
+
+def _padding(
+    archive: Archive, given: Any, spec: EnvSpec, placements: dict[str, Placement], scales: dict[str, Array]
+) -> Any:
+    """`env.frame_padding`. `VecFrameStack` pads with zeros, and Gymnasium's wrapper with the first frame."""
+    # Stable-Baselines3's Atari frames have an axis for their one channel, and Rollcast's have none.
+    own_axis = spec.family != "atari" and any(placement.new_axis for placement in placements.values())
+    if not given and own_axis and all(len(part.shape) == 2 and part.image_shape for part in spec.observation):
+        raise UsageError(
+            f"the model in {archive.path} does not show how its images were stacked. Set "
+            "env.frame_padding=zeros if by VecFrameStack, or first if by Gymnasium's FrameStackObservation."
+        )
+    padding = given or ("first" if own_axis else "zeros")
+    boxes = [part for part in spec.observation if part.name in scales]
+    if padding != "zeros" or not any(scales[part.name].shape[1] == part.size for part in boxes):
+        return padding
+    # The frames were normalised before they were stacked, so the padding's zeros stand for the means.
+    if coarse := [part for part in boxes if part.dtype not in ("float32", "float64")]:
+        raise archive.refusal(f"pads its stack with the means of ({coarse[0]}), which that dtype cannot hold")
+    return [mean for part in boxes for mean in scales[part.name][0].tolist()]
 
 
 @torch.no_grad()
-def _fill_actor(archive: Archive, policy: Policy, layers: list[Layer]) -> None:
+def _fill_actor(
+    archive: Archive,
+    network: Network,
+    spaces: dict[str, Space],
+    placements: dict[str, Placement],
+    policy: Policy,
+) -> None:
+    config, parts = policy.config, policy.spec.observation
+    (first, first_bias), *later = network.layers
+    features = config.policy.picture_features
+    widths = [features if key in network.cnns else placements[key].sources.size for key in spaces]
+    columns = dict(zip(spaces, first.split(widths, 1), strict=True))
+    layers: dict[str, Layer] = {}
+    for number, part in enumerate(parts):
+        key, sources = part.name, placements[part.name].sources
+        _require_same_encoder(archive, config, part, sources, key in network.cnns)
+        # Each side may scale an image before its first layer, whose weights make up the difference.
+        gain = (part.high[0] or 1) if part.kind == "image" else 1
+        gain /= 255 if spaces[key].is_image and archive.flag("normalize_images", True) else 1
+        if key in network.cnns:
+            layers |= _convolutions(network.cnns[key], gain, f"encoder.parts.{number}")
+        elif part.kind != "choice":
+            columns[key] = gain * columns[key][:, sources.ravel().argsort()[_own_sources(config, part)]]
+    *hidden, (weight, bias) = (torch.cat([columns[part.name] for part in parts], 1), first_bias), *later
+    layers |= {f"hidden.{number}": layer for number, layer in enumerate(hidden)}
+    if policy.spec.action[0].kind == "bits":  # it has a logit for each bit, and we have one for each value
+        weight, bias = (torch.stack([torch.zeros_like(own), own], 1).flatten(0, 1) for own in (weight, bias))
+
+    tensors: dict[str, Tensor] = {"weight": weight, "bias": bias}
+    for name, (weight, bias) in layers.items():
+        tensors |= {f"{name}.weight": weight, f"{name}.bias": bias}
     actor = policy.parts_to_fill()
     assert actor is not None
-    _require_same_actions(archive, policy)
-    own = actor.tensors()
-    its: dict[str, Tensor] = {}
-    blocks = {}  # by part, its columns of the first layer
-    for place, part in enumerate(policy.spec.observation):
-        if policy.config.policy.convolves(part):
-            its |= _convolutions(archive, policy, part, f"encoder.parts.{place}")
-            blocks[part] = torch.arange(policy.config.policy.picture_features)
-        else:
-            blocks[part] = _flat_order(part, policy.inputs.shapes[place], policy.config.env.frame_stack)
-    first, bias = layers[0]
-    if first.shape[1] != (width := sum(map(len, blocks.values()))):
-        raise _other_env(archive, policy, f"it takes {first.shape[1]} inputs, and the env gives {width}")
-    layers[0] = _reordered(archive, first, blocks), bias
-    for number, (weight, bias) in enumerate(layers[:-1]):
-        its |= {f"hidden.{number}.weight": weight, f"hidden.{number}.bias": bias}
-    its["weight"], its["bias"] = layers[-1]
-    if policy.spec.action[0].kind == "bits":  # it has a logit for each, and we have one for each value
-        for name in ("weight", "bias"):
-            its[name] = torch.stack([torch.zeros_like(its[name]), its[name]], 1).flatten(0, 1)
-    if difference := mismatch(own, its):
-        raise _other_env(archive, policy, difference)
-    for name, tensor in own.items():
-        tensor.copy_(its[name])
+    if difference := mismatch(actor.tensors(), tensors):
+        raise archive.damage(f"its tensors do not fit its spaces: {difference}")
+    for name, tensor in actor.tensors().items():
+        tensor.copy_(tensors[name])
     if actor.log_std is not None:
         learned = archive.weights.get("log_std", torch.zeros(()))
         actor.log_std.copy_(learned if learned.ndim == 1 else torch.tensor(math.log(0.2)))
 
 
-def _convolutions(archive: Archive, policy: Policy, part: Part, ours: str) -> dict[str, Tensor]:
-    """Its dense layer reads the channels one after another, and ours reads them pixel by pixel."""
-    prefix = f"{archive.layout.extractor}.extractors.{part.name}" if part.path else archive.layout.extractor
-    if f"{prefix}.linear.0.weight" not in archive.weights:
-        raise _other_env(archive, policy, "it has no CNN for the env's picture")
-    convolutions, (weight, bias) = archive.layers(f"{prefix}.cnn"), archive.layer(f"{prefix}.linear.0")
-    if not archive.arguments.get("normalize_images", True):
-        convolutions[0] = convolutions[0][0] * (part.high[0] or 1), convolutions[0][1]
-    by_pixel = weight.unflatten(1, (len(convolutions[-1][1]), -1)).transpose(1, 2).flatten(1)
-    tensors = {f"{ours}.dense.weight": by_pixel, f"{ours}.dense.bias": bias}
-    for number, (weight, bias) in enumerate(convolutions):
-        tensors |= {f"{ours}.layers.{number}.weight": weight, f"{ours}.layers.{number}.bias": bias}
-    return tensors
+def _own_sources(config: Config, part: Part) -> Array:
+    """For each number that Rollcast's encoder reads, its flat index in the stack [frames, *shape]."""
+    stack = np.arange(config.env.frame_stack * part.size).reshape(-1, *part.shape)
+    layout = image_layout(part.shape)
+    moves_channels = layout and layout[2] and (part.kind == "image" or config.policy.convolves(part))
+    return (np.moveaxis(stack, -1, -3) if moves_channels else stack).ravel()
 
 
-def _flat_order(part: Part, shape: tuple[int, ...], frames: int) -> Tensor:
-    """For each of our inputs from this part, its place in the model, which stacks along the last axis."""
-    places = torch.arange(math.prod(shape))
-    if part.kind != "vector" or len(part.shape) < 2:
-        return places
-    return places.view(*part.shape[:-1], frames, part.shape[-1]).movedim(-2, 0).flatten()
-
-
-def _reordered(archive: Archive, weight: Tensor, blocks: Mapping[Part, Tensor]) -> Tensor:
-    """The model has a Dict's parts in the order of its space, and we have them sorted."""
-    described = str(archive.data.get("observation_space", {}).get("spaces", ""))
-    in_its_order = sorted(blocks, key=lambda part: described.find(repr(part.name)))
-    columns = dict(
-        zip(in_its_order, weight.split([len(blocks[part]) for part in in_its_order], 1), strict=True)
-    )
-    for part in blocks:
-        if part.kind == "vector" and part.dtype == "uint8" and len(part.shape) == 3:
-            raise archive.refusal(f"may take the small grid ({part}) for a picture")
-    return torch.cat([columns[part][:, order] for part, order in blocks.items()], 1)
-
-
-def _require_same_actions(archive: Archive, policy: Policy) -> None:
-    """Other bounds would silently give other actions."""
-    space = archive.data.get("action_space", {})
-    if ("low" in space) != bool(policy.spec.continuous):
-        raise _other_env(archive, policy, "its actions are of another kind")
-    for name, ours in zip(
-        ("low", "high"), policy.spec.action_bounds() if "low" in space else (), strict=False
+def _require_same_encoder(archive: Archive, config: Config, part: Part, sources: Array, cnn: bool) -> None:
+    if config.policy.convolves(part) and not cnn:
+        raise archive.refusal(f"flattens ({part}) with no CNN, where Rollcast would convolve it")
+    if cnn and not (
+        config.policy.convolves(part) and np.array_equal(sources.ravel(), _own_sources(config, part))
     ):
-        its = np.array(re.findall(r"-?(?:inf|\d[\d.]*(?:e[-+]?\d+)?)", str(space[name])), float)
-        finite = np.isfinite(ours)
-        if its.shape == ours.shape and not np.allclose(its[finite], ours[finite], 1e-4):
-            raise _other_env(archive, policy, f"its actions' {name} is {its}, and the env's is {ours}")
+        raise archive.refusal(f"convolves ({part}) as {list(sources.shape)}, along other axes than Rollcast")
 
 
-def _fill_statistics(archive: Archive, policy: Policy, statistics: Any) -> None:
-    frames = policy.config.env.frame_stack
-    for part, module in zip(policy.spec.observation, policy.inputs.parts, strict=True):
-        moments = (
-            statistics.obs_rms.get(part.name) if isinstance(statistics.obs_rms, dict) else statistics.obs_rms
-        )
-        if (moments is None) == isinstance(module, Normaliser):
-            raise archive.refusal("has a VecNormalize of pictures, or of only some of its Boxes")
-        if moments is None or not isinstance(module, Normaliser):
-            continue
-        if moments.mean.size not in (part.size, frames * part.size):
-            raise UsageError(f"the normaliser is for {moments.mean.size} numbers, but the env gives {part}.")
-        for buffer, values in (
-            (module.mean, moments.mean),
-            (module.deviation, np.sqrt(moments.var + statistics.epsilon)),
-        ):
-            flat = torch.tensor(values).flatten()
-            stacked = len(flat) > part.size
-            flat = flat[_flat_order(part, buffer.shape, frames)] if stacked else flat.repeat(frames)
-            buffer.copy_(flat.view(buffer.shape))
-
-
-def _other_env(archive: Archive, policy: Policy, difference: str) -> UsageError:
-    return UsageError(
-        f"the model in {archive.path} does not fit {policy.config.env.id}, which has {policy.spec}: "
-        f"{difference}. Name its own env, in the same form: env.kwargs, env.wrappers and env.frame_stack go "
-        "in --set."
-    )
+def _convolutions(cnn: list[Layer], gain: float, prefix: str) -> dict[str, Layer]:
+    """Its dense layer reads the channels one after another, and ours reads them pixel by pixel."""
+    (first, first_bias), second, third, (dense, dense_bias) = cnn
+    by_pixel = dense.unflatten(1, (len(third[1]), -1)).transpose(1, 2).flatten(1)
+    layers = {"layers.0": (gain * first, first_bias), "layers.1": second, "layers.2": third}
+    return {f"{prefix}.{name}": own for name, own in (layers | {"dense": (by_pixel, dense_bias)}).items()}

@@ -69,6 +69,7 @@ def _about(saved: Agent) -> dict[str, Any]:
     config, spec = saved.config, saved.spec
     env = without_secrets(config.env.model_dump(mode="json"))
     atari = config.atari.model_dump() if spec.family == "atari" else None
+    padding = "copies of it" if env["frame_padding"] == "first" else env["frame_padding"]
     duties = {
         f"make the env with the arguments {env['kwargs']}": env["kwargs"],
         f"preprocess Atari's frames as in training, with {atari}": atari,
@@ -80,11 +81,12 @@ def _about(saved: Agent) -> dict[str, Any]:
         f"stack the last {env['frame_stack']} observations, oldest first, as rollcast.make_env does": (
             env["frame_stack"] > 1
         ),
+        f"fill the stack before an episode's first observation with {padding}": env["frame_stack"] > 1,
         "give the env's action mask as `mask`": spec.masked,
         "give zeros as `state` as an episode starts, and then each `next_state`": saved.module.state_size,
         "check `valid`. Where it is false, an input was not usable, and the action is only a legal one": True,
     }
-    kept = {key: env[key] for key in ("kwargs", "wrappers", "add_timestep", "frame_stack")}
+    kept = {key: env[key] for key in ("kwargs", "wrappers", "add_timestep", "frame_stack", "frame_padding")}
     must = [duty for duty, applies in duties.items() if applies]
     return {"env": env["id"], "steps": saved.steps, **kept, "atari": atari, "caller_must": must}
 

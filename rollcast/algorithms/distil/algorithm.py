@@ -69,6 +69,8 @@ class Distil(Algorithm):
             )
         if (frames := saved.config.env.frame_stack) > self.config.env.frame_stack:
             raise UsageError(f"--teacher {name} sees {frames} frames. Set env.frame_stack={frames}.")
+        if frames > 1 and (padding := saved.config.env.frame_padding) != self.config.env.frame_padding:
+            raise UsageError(f"--teacher {name} pads its stack otherwise. Set env.frame_padding={padding}.")
         self.teacher = saved.policy.eval().requires_grad_(False)
         """It is checkpointed, so its own run may train on."""
         self.teacher_state = torch.zeros(self.config.env.count, self.teacher.state_size)

@@ -19,7 +19,7 @@ from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ForbiddenAction, LateMask, NoSuchAttribute, RollcastError, TooManyItems
 from rollcast_proto.messages import ActionHistory, EnvChange, RestartPoint
-from rollcast_proto.packing import BadValue, pack_mask
+from rollcast_proto.packing import BadValue, pack_mask, padding_frame
 from rollcast_proto.restart import checksum
 from rollcast_proto.secrets import learn_secrets, scrubbed
 from rollcast_proto.seeding import env_seed
@@ -79,6 +79,7 @@ class Envs(ABC):
         self.count = count = len(self._numbers)
         parts = spec.observation
         self.stacks = [arrays.zeros((count, self._depth, *p.wire_shape), p.wire_dtype) for p in parts]
+        self._padding = padding_frame(parts, config.env)
         self.frames = [stack[:, -1] for stack in self.stacks]
         self.finals = [arrays.zeros((count, *p.wire_shape), p.wire_dtype) for p in parts]
         self.masks = np.ones((count, sum(spec.choices)), bool) if spec.masked else None
@@ -198,10 +199,10 @@ class Envs(ABC):
                 stack[:, :-1] = stack[:, 1:]
 
     def _fill_stacks(self, rows: int | Array) -> None:
-        """An episode's first stack is its first frame, again and again."""
+        """An episode's first stack is its first frame, after the padding or after copies of itself."""
         if self._depth > 1:
-            for stack in self.stacks:
-                stack[rows, :-1] = stack[rows, -1:]
+            for part, stack in enumerate(self.stacks):
+                stack[rows, :-1] = self._padding[part] if self._padding else stack[rows, -1:]
 
     def _count_fault(self, row: int, step: int) -> int:
         """Note the exception that is being handled, and give the env's faults in a row. Too many raise."""

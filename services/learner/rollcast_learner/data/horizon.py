@@ -10,6 +10,7 @@ import numpy as np
 
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment
+from rollcast_proto.packing import padding_frame
 from rollcast_proto.spaces import Array, EnvSpec
 
 
@@ -82,9 +83,12 @@ class Horizon:
         depth, (steps, count) = config.env.frame_stack, self.ends.shape
         has_final = (self.ends == End.TERMINATED) | self.truncated
         final_places = _places_by_group(has_final, sizes)
-        regular_frames = (depth + steps) * count  # the true last frames come after these
-        self.frames = [_pool(fragments, part, regular_frames) for part in range(len(spec.observation))]
-        stacks = _stack_index(over | ~self.active, depth)
+        regular_frames = (depth + steps) * count  # the true last frames and any padding come after these
+        padding = padding_frame(spec.observation, config.env)
+        self.frames = [
+            _pool(fragments, part, regular_frames, padding) for part in range(len(spec.observation))
+        ]
+        stacks = _stack_index(over | ~self.active, depth, len(self.frames[0]) - 1 if padding else None)
         self.seen = stacks[:-1]
         self.reached = stacks[1:].copy()
         self.reached[has_final] = np.column_stack(
@@ -186,24 +190,27 @@ def _places_by_group(flags: Array, group_sizes: Sequence[int]) -> Array:
     return np.argsort(np.argsort(groups, kind="stable"))
 
 
-def _stack_index(restarts: Array, depth: int) -> Array:
+def _stack_index(restarts: Array, depth: int, padding: int | None) -> Array:
     """[T + 1, N, K]: the frames of each observation, among frames that are flat [(K + T) × N].
 
-    `restarts` [T, N] is true where a new episode follows the step. Its stack is filled with its first
-    frame, so no index goes back before that one.
+    `restarts` [T, N] is true where a new episode follows the step. No index goes back before its first
+    frame: the stack is filled with the frame numbered `padding`, or else with that first one.
     """
     steps, count = restarts.shape
     episode_start = np.zeros((steps + 1, count), np.int64)
     episode_start[1:] = np.where(restarts, np.arange(depth, depth + steps)[:, None], 0)
     np.maximum.accumulate(episode_start, 0, out=episode_start)
-    times = np.maximum(np.arange(steps + 1)[:, None, None] + np.arange(depth), episode_start[..., None])
-    index: Array = times * count + np.arange(count)[:, None]
+    times, first = np.arange(steps + 1)[:, None, None] + np.arange(depth), episode_start[..., None]
+    index: Array = np.maximum(times, first) * count + np.arange(count)[:, None]
+    if padding is not None:
+        index[times < first] = padding
     return index
 
 
-def _pool(fragments: Sequence[Fragment], part: int, regular: int) -> Array:
+def _pool(fragments: Sequence[Fragment], part: int, regular: int, padding: list[Array] | None) -> Array:
     pieces = [fragment.frames[part] for fragment in fragments]
     finals = [fragment.finals[part] for fragment in fragments]
+    finals += [padding[part][None]] if padding else []
     shape = pieces[0].shape[2:]
     pool = np.empty((regular + sum(map(len, finals)), *shape), pieces[0].dtype)
     np.concatenate(pieces, 1, out=pool[:regular].reshape(len(pieces[0]), -1, *shape))

@@ -83,11 +83,18 @@ class ObservationStatistics:
             normaliser.refresh(moments, self._frames)
 
     def adopt(self, steps: int) -> None:
-        """Go on from the statistics in the policy, as if they came from `steps` observations."""
-        for normaliser, moments in self._parts.values():
+        """Go on from the statistics in the policy, as if they came from `steps` observations.
+
+        An imported policy may scale each frame of a stack in its own way. One frame's moments cannot stand
+        for that, so such a normaliser stays as it is.
+        """
+        for part, (normaliser, moments) in list(self._parts.items()):
             scales = normaliser.mean, normaliser.deviation
-            mean, deviation = (t.cpu().double().numpy()[: len(moments.mean)] for t in scales)
-            moments.adopt(mean, deviation, steps and max(steps, LEAST_INHERITED))
+            mean, deviation = (t.cpu().double().numpy().reshape(-1, *moments.mean.shape) for t in scales)
+            if (mean == mean[0]).all() and (deviation == deviation[0]).all():
+                moments.adopt(mean[0], deviation[0], steps and max(steps, LEAST_INHERITED))
+            else:
+                del self._parts[part]
 
     def state(self) -> dict[str, Array]:
         arrays = {
@@ -99,5 +106,7 @@ class ObservationStatistics:
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self._ages = state.get("ages", self._ages)
+        running = {name.partition("/")[0] for name in state}  # `adopt` has frozen the others
+        self._parts = {part: own for part, own in self._parts.items() if str(part) in running}
         for part, (_, moments) in self._parts.items():
             moments.restore({name: state[f"{part}/{name}"] for name in moments.state()})

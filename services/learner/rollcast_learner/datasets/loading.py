@@ -13,6 +13,7 @@ from rollcast_learner.data.replay import INFO, STATES, ReplayBuffer
 from rollcast_learner.datasets.steps import Misfit, Steps
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
+from rollcast_proto.packing import padding_frame
 from rollcast_proto.spaces import Array, EnvSpec
 
 
@@ -42,6 +43,12 @@ def load_data(config: Config, spec: EnvSpec, state_size: int, device: torch.devi
     steps.ends[-1] = True
     sha256, count = steps.sha256(), len(steps.ends)
     columns = _frame_numbers(steps, config.env.frame_stack)
+    frames = steps.frames
+    if padding := padding_frame(spec.observation, config.env):
+        frames = [np.concatenate([own, pad[None]]) for own, pad in zip(frames, padding, strict=True)]
+        steps_back = np.arange(config.env.frame_stack)[::-1]
+        for side, lead in (("seen", 0), ("reached", 1)):
+            columns[side][steps_back > columns["age"][:, None] + lead] = len(frames[0]) - 1
     columns |= {"actions": steps.actions, "terminated": steps.terminated}
     columns["rewards"] = np.zeros(count, np.float32) if steps.rewards is None else steps.rewards
     columns |= {INFO + key: column for key, column in steps.infos.items()}
@@ -52,7 +59,7 @@ def load_data(config: Config, spec: EnvSpec, state_size: int, device: torch.devi
         columns |= {"masks": masks[:count], "next_masks": masks[columns["reached"][:, -1]]}
     if state_size:
         columns[STATES] = np.zeros((count, state_size), np.float16)
-    return Loaded(ReplayBuffer.holding(config, spec, steps.frames, columns, device), sha256)
+    return Loaded(ReplayBuffer.holding(config, spec, frames, columns, device), sha256)
 
 
 @contextlib.contextmanager
