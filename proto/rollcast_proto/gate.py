@@ -43,12 +43,12 @@ class ActionGate:
         columns = [_rows(part, read(actions)) for part, read in zip(parts, self._readers, strict=True)]
         if not parts[0].path:
             return columns[0]
-        return [_nest(list(zip(parts, row, strict=True)), 0) for row in zip(*columns, strict=True)]
+        return [nest(list(zip(parts, row, strict=True))) for row in zip(*columns, strict=True)]
 
     def batch(self, actions: Any, masks: Any) -> Any:
         """One action for a vector env, whose leaves are [n, ...]."""
         self._require_allowed(actions, masks)
-        return _nest(list(zip(self._spec.action, self.leaves(actions), strict=True)), 0)
+        return nest(list(zip(self._spec.action, self.leaves(actions), strict=True)))
 
     def allows(self, actions: Any, masks: Any) -> Any:
         """[n]: which rows would pass."""
@@ -112,12 +112,13 @@ def _rows(part: Part, batch: Array) -> list[Any]:
     return list(batch) if part.shape or part.discrete else [np.asarray(value) for value in batch]
 
 
-def _nest(leaves: list[tuple[Part, Any]], depth: int) -> Any:
+def nest(leaves: list[tuple[Part, Any]], depth: int = 0) -> Any:
+    """Each part's value, inside the dicts and tuples of the env's space."""
     first, value = leaves[0]
     if depth == len(first.path):
         return value
     branches: dict[str | int, list[tuple[Part, Any]]] = {}
     for leaf in leaves:
         branches.setdefault(leaf[0].path[depth], []).append(leaf)
-    nested = {key: _nest(branch, depth + 1) for key, branch in branches.items()}
+    nested = {key: nest(branch, depth + 1) for key, branch in branches.items()}
     return nested if first.nesting[depth] == "dict" else tuple(nested.values())

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError
+from rollcast_proto.gate import nest
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -199,7 +200,7 @@ def padding_observation(parts: Sequence[Part], env: EnvConfig) -> Any:
     for part, array in zip(parts, frame, strict=True):
         values = array + part.starts if part.kind == "choice" else array
         leaves.append((part, values.reshape(part.shape).astype(part.dtype)))
-    return _nest(leaves, 0)
+    return nest(leaves)
 
 
 def pack_reward(reward: Any) -> float:
