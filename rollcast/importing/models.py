@@ -1,5 +1,6 @@
 """From a model's actor to a policy that takes the same greedy actions. Its critic is not taken."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,10 +22,12 @@ from rollcast.importing.spaces import (
     place,
     place_observation,
     require_same_actions,
+    require_same_boxes,
 )
 from rollcast.run_settings import first_look, gather_settings
 from rollcast_config.resolve import resolve
 from rollcast_config.settings import merge
+from rollcast_env_server.factory.build import build_env
 from rollcast_policy.build import build_policy
 from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_policy.policy import Policy
@@ -65,8 +68,12 @@ def import_model(
     resolved = resolve(settings, spec, cuda=False, inspected=report)
     scales = _scales(archive, statistics, spec, resolved.env.frame_stack) if statistics else {}
     placements = place_observation(archive, spaces, spec, resolved.env.frame_stack)
-    if resolved.env.frame_stack > 1:
-        padding = _padding(archive, settings["env"].get("frame_padding"), spec, placements, scales)
+    if normaliser is None:
+        with contextlib.closing(build_env(resolved.env, resolved.atari)) as made:
+            require_same_boxes(archive, spaces, made.observation_space)
+    if (frames := resolved.env.frame_stack) > 1:
+        padding = settings["env"].get("frame_padding") or _padding(archive, spaces, spec, placements, frames)
+        padding = _zeros_before_scaling(archive, spec, scales) if padding == "zeros" else padding
         resolved = resolve(
             merge(settings, {"env": {"frame_padding": padding}}), spec, cuda=False, inspected=report
         )
@@ -132,21 +139,26 @@ def _scales(archive: Archive, statistics: Statistics, spec: EnvSpec, frames: int
 
 
 def _padding(
-    archive: Archive, given: Any, spec: EnvSpec, placements: dict[str, Placement], scales: dict[str, Array]
-) -> Any:
+    archive: Archive, spaces: dict[str, Space], spec: EnvSpec, placements: dict[str, Placement], frames: int
+) -> str:
     """`env.frame_padding`. `VecFrameStack` pads with zeros, and Gymnasium's wrapper with the first frame."""
     # Stable-Baselines3's Atari frames have an axis for their one channel, and Rollcast's have none.
     own_axis = spec.family != "atari" and any(placement.new_axis for placement in placements.values())
-    if not given and own_axis and all(len(part.shape) == 2 and part.image_shape for part in spec.observation):
+    grey = own_axis and all(len(part.shape) == 2 and part.image_shape for part in spec.observation)
+    flattened = not own_axis and not all(space.repeats_bounds(frames) for space in spaces.values())
+    if grey or flattened:
         raise UsageError(
-            f"the model in {archive.path} does not show how its images were stacked. Set "
+            f"the model in {archive.path} does not show how its frames were stacked. Set "
             "env.frame_padding=zeros if by VecFrameStack, or first if by Gymnasium's FrameStackObservation."
         )
-    padding = given or ("first" if own_axis else "zeros")
+    return "first" if own_axis else "zeros"
+
+
+def _zeros_before_scaling(archive: Archive, spec: EnvSpec, scales: dict[str, Array]) -> str | list[float]:
+    """Where frames were normalised before they were stacked, the padding's zeros stand for the means."""
     boxes = [part for part in spec.observation if part.name in scales]
-    if padding != "zeros" or not any(scales[part.name].shape[1] == part.size for part in boxes):
-        return padding
-    # The frames were normalised before they were stacked, so the padding's zeros stand for the means.
+    if not any(scales[part.name].shape[1] == part.size for part in boxes):
+        return "zeros"
     if coarse := [part for part in boxes if part.dtype not in ("float32", "float64")]:
         raise archive.refusal(f"pads its stack with the means of ({coarse[0]}), which that dtype cannot hold")
     return [mean for part in boxes for mean in scales[part.name][0].tolist()]

@@ -4,9 +4,11 @@ import math
 import re
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from rollcast.importing.archive import Archive
+from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?)")
@@ -30,6 +32,13 @@ class Space(NamedTuple):
         """Whether Stable-Baselines3 takes it for one: it then moves the channels first and divides by 255."""
         pixels = set(_numbers(self.low)) == {0} and set(_numbers(self.high)) == {255}
         return pixels and self.dtype == "uint8" and len(self.shape) == 3
+
+    def repeats_bounds(self, frames: int) -> bool:
+        """Whether each of a flat Box's bounds comes `frames` times in a row, as `VecFrameStack` has them."""
+        runs = (np.array(_numbers(text)) for text in (self.low, self.high) if "..." not in text)
+        return len(self.shape) != 1 or all(
+            len(own) == 1 or np.array_equal(own, own[::frames].repeat(frames)) for own in runs
+        )
 
     def __str__(self) -> str:
         return f"{self.kind} {self.sizes or list(self.shape)} {self.dtype}".strip()
@@ -81,9 +90,11 @@ def _shape(printed: Any) -> tuple[int, ...]:
     return tuple(map(int, _numbers(str(printed))))
 
 
-def _agrees(printed: str, values: Any) -> bool:
-    its, ours = (np.clip(np.ravel(side), -_UNBOUNDED, _UNBOUNDED) for side in (_numbers(printed), values))
-    if "..." in printed:
+def _agrees(printed: str, values: Any, in_order: bool = True) -> bool:
+    its, ours = (
+        np.ravel(side).astype(float).clip(-_UNBOUNDED, _UNBOUNDED) for side in (_numbers(printed), values)
+    )
+    if "..." in printed or not in_order:
         return bool(np.isclose(its[:, None], np.unique(ours), 1e-5).any(1).all())
     return its.shape == ours.shape and np.allclose(its, ours, 1e-5)
 
@@ -103,6 +114,21 @@ def require_same_actions(archive: Archive, space: Space, spec: EnvSpec) -> None:
         for name, its, own in zip(("low", "high"), (space.low, space.high), part.bounds(), strict=True):
             if not _agrees(its, own):
                 raise archive.other_env(f"its actions' {name} is {its}, and the env's is {own}")
+
+
+def require_same_boxes(archive: Archive, spaces: dict[str, Space], given: gym.Space[Any]) -> None:
+    """Other bounds or another dtype are the only trace in a zip of a wrapper that scaled the observations."""
+    for key, space in spaces.items():
+        if not isinstance(box := given[key] if isinstance(given, gym.spaces.Dict) else given, gym.spaces.Box):
+            continue
+        bounds = (space.low, box.low), (space.high, box.high)
+        if space.dtype != str(box.dtype) or not all(_agrees(*pair, in_order=False) for pair in bounds):
+            raise UsageError(
+                f"the model in {archive.path} observes {space} from {space.low} to {space.high}, and the env "
+                f"gives {box}. If a wrapper scaled its observations, name that in env.wrappers. Gymnasium's "
+                "NormalizeObservation cannot be restored, since the zip lacks its statistics. If nothing "
+                "scaled them, add --no-normaliser, or normaliser=False in Python."
+            )
 
 
 def place_observation(
@@ -143,7 +169,7 @@ def place(part: Part, frames: int, shape: tuple[int, ...], is_image: bool = Fals
     stack = np.arange(frames * part.size).reshape(frames, *part.shape or (1,))
     axes = (0, -1) if np.argmin(stack.shape[1:]) == 0 else (-1, 0)
     for sources in [*(np.concatenate(list(stack), axis) for axis in axes), stack]:
-        new_axis = sources is stack
+        new_axis = sources is stack or not part.shape
         if is_image and sources.ndim == 3 and np.argmin(sources.shape):
             sources = np.moveaxis(sources, -1, 0)
         if sources.shape == (shape or (1,)):

@@ -35,6 +35,7 @@ CAMERA = Box(0, 255, (44, 52, 3), np.uint8)
 SPACES = {
     "vector": Box(-3, 5, (4,)),
     "doubles": Box(-3, 5, (2, 3), np.float64),
+    "far": Box(5.4e6, 5.4e6 + 1, (2,), np.float64),
     "offset": Box(2, 5, (3,)),
     "counts": Box(0, 9, (3,), np.int64),
     "camera": CAMERA,
@@ -55,6 +56,7 @@ SPACES = {
     "bits": MultiBinary(3),
     "torques": Box(np.float32([-3, 0]), np.float32([1, 0.5])),
     "free": Box(-np.inf, np.inf, (2,)),
+    "free_doubles": Box(-np.inf, np.inf, (2,), np.float64),
 }
 
 
@@ -356,6 +358,20 @@ def test_a_stack_is_asked_for_where_the_zip_leaves_it_open(imported):
     assert_same_actions(model, imported(model, "grey", env={"frame_stack": 3, "frame_padding": "zeros"}))
 
 
+def test_a_flattened_stack_of_gymnasiums_is_not_taken_for_vec_frame_stack(imported):
+    flat = gym.wrappers.FlattenObservation(gym.wrappers.FrameStackObservation(Spaces("torques"), 3))
+    model = model_of(PPO, flat)
+    with pytest.raises(UsageError, match=r"how its frames were stacked"):
+        imported(model, "torques", env={"frame_stack": 3})
+    assert_same_actions(model, imported(model, "torques", env={"frame_stack": 3, "frame_padding": "first"}))
+
+
+def test_the_export_of_a_stack_names_its_padding(imported, tmp_path):
+    model = model_of(PPO, VecFrameStack(vector_of("torques"), 2))
+    printed = export_onnx(imported(model, "torques", env={"frame_stack": 2}), tmp_path / "p.onnx")
+    assert "first observation with zeros" in printed
+
+
 @pytest.mark.parametrize("stacks_first", [True, False])
 def test_a_normalised_stack_is_the_same_in_evaluation_and_in_further_training(
     imported, tmp_path, stacks_first
@@ -435,6 +451,25 @@ def test_a_normaliser_that_is_not_reproduced_is_refused(imported, sees, wrap, ca
     model = model_of(PPO, wrap(vector_of(sees)), "MultiInputPolicy" if sees == "boxes" else "MlpPolicy")
     with pytest.raises(UsageError, match=cause):
         imported(model, sees, env={"frame_stack": 2 if sees == "counts" else 1})
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_wrapper_that_scaled_the_observations_must_be_named(imported):
+    for sees in ("vector", "free_doubles"):
+        with pytest.raises(UsageError, match="NormalizeObservation"):
+            imported(model_of(PPO, gym.wrappers.NormalizeObservation(Spaces(sees))), sees)
+    model = model_of(PPO, gym.wrappers.RescaleObservation(Spaces(), -1.0, 1.0))
+    with pytest.raises(UsageError, match=r"env\.wrappers"):
+        imported(model)
+    wrapper = {"name": "gymnasium.wrappers:RescaleObservation", "min_obs": -1.0, "max_obs": 1.0}
+    assert_same_actions(model, imported(model, env={"wrappers": [wrapper]}))
+    assert imported(model, normaliser=False).exists()
+
+
+def test_a_normaliser_of_large_doubles_keeps_their_digits(imported):
+    model = model_of(PPO, VecFrameStack(made := normalised(vector_of("far")), 2))
+    made.obs_rms.mean, made.obs_rms.var = np.full(2, 5.4e6 + 0.3), np.full(2, 0.1)
+    assert_same_actions(model, imported(model, "far", env={"frame_stack": 2}))
 
 
 def test_a_model_that_was_trained_under_vec_normalize_needs_its_file(imported):
