@@ -85,12 +85,14 @@ def describe_run(config: Config) -> Report:
     """Its env's report, with no step taken, or without an env its data set's spaces."""
     from rollcast_env_server.inspection.report import inspect_env
     from rollcast_learner.datasets.loading import spec_of
+    from rollcast_policy.saved import read_source
 
     if config.env.id:
         return inspect_env(config.env, config.atari, probe=False, may_step=False)
     if not config.data:
         raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
-    return Report(spec=spec_of(config.data), versions={})
+    earlier = read_source(config.init_from).spec.views[0] if config.init_from else None
+    return Report(spec=spec_of(config.data, config.columns, earlier), versions={})
 
 
 def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:

@@ -1,5 +1,6 @@
 """`--init-from`: the settings that a new run takes from the policy that it starts from."""
 
+from pathlib import Path
 from typing import Any
 
 from rollcast_config.algorithms import algorithm_class, is_offline, tables_of
@@ -8,6 +9,8 @@ from rollcast_policy.multi_agent import members_of
 from rollcast_policy.networks.layers import Dense
 from rollcast_policy.saved import SavedPolicy, read_source
 from rollcast_proto.config import Settings
+from rollcast_runtime.trust import remember
+from rollcast_runtime.usercode import SCRIPT, find_file, load_module
 
 _SHAPING: Any = {
     "policy": True,
@@ -32,7 +35,27 @@ def with_inherited_network(settings: Settings) -> Settings:
         inherited["policy"] = _for_another_algorithm(inherited["policy"], saved)
     keys = {key: value_of(source, key) for key in algorithm_class(source.algo).network_keys} | saved.handover
     own = [nested(key, value) for key, value in keys.items() if key.partition(".")[0] in ours]
-    return merge({"algo": algo}, inherited, *own, settings)
+    if factory := inherited["policy"].get("factory"):
+        inherited["policy"]["factory"] = _as_found_from_here(factory, saved)
+    named = settings.get("algo") or _as_found_from_here(algo, saved)
+    return merge({"algo": named}, inherited, *own, settings)
+
+
+def _as_found_from_here(reference: str, saved: SavedPolicy) -> str:
+    """A name for the source's code by which every process of the new run finds it, from any folder."""
+    source, _, name = reference.rpartition(":")
+    if source in ("", SCRIPT) or Path(saved.origin) == Path.cwd():
+        return reference
+    file = Path(load_module(source).__file__ or "").resolve()
+    relative = source if source.endswith(".py") else f"{source.replace('.', '/')}.py"
+    places = [relative, f"{relative.removesuffix('.py')}/__init__.py"]
+    if any(find_file(place, [Path.cwd()]) == file for place in places):
+        return reference
+    if all(find_file(place, [Path(saved.origin)]) != file for place in places):  # it is installed
+        return reference
+    absolute = f"{file.as_posix()}:{name}"
+    remember({"algo": absolute})  # reading the source has shown that the same code is trusted
+    return absolute
 
 
 def _for_another_algorithm(policy: Settings, saved: SavedPolicy) -> Settings:

@@ -3,12 +3,15 @@
 import contextlib
 import inspect
 import json
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from pydantic import TypeAdapter
 
 from rollcast_config.algorithms import algorithm_class, tables_of
@@ -23,9 +26,19 @@ from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import HIDDEN, find_secrets, has_secrets, with_secrets, without_secrets
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
 from rollcast_runtime.trust import ENV_KEYS, POLICY_KEYS, require_trust
+
+_LEARNED = "learned/"
+
+
+@dataclass
+class Learned:
+    """What an algorithm has learned beside its policy, such as IQL's critics. Only `--init-from` reads it."""
+
+    algorithm: str = ""  # the name of its class, if the file tells
+    arrays: dict[str, Array] = field(default_factory=dict)  # named as in a checkpoint
 
 
 @dataclass(frozen=True)
@@ -37,9 +50,13 @@ class SavedPolicy:
     policy: Policy
     path: Path = Path()  # that it was read from
     handover: dict[str, float] = field(default_factory=dict)  # see `Algorithm.handover`
+    learned: Learned = field(default_factory=Learned)
 
     def to_bytes(self) -> bytes:
         tensors = {name: t.cpu().contiguous().clone() for name, t in own_tensors(self.policy).items()}
+        tensors |= {
+            _LEARNED + name: torch.tensor(array).contiguous() for name, array in self.learned.arrays.items()
+        }
         metadata = {
             "format": str(FORMAT),
             "config": json.dumps(without_secrets(json.loads(_portable(self.config).model_dump_json()))),
@@ -47,6 +64,7 @@ class SavedPolicy:
             "steps": str(self.steps),
             "origin": self.origin,
             "handover": json.dumps(self.handover),
+            "learned_by": self.learned.algorithm,
         }
         return safetensors.torch.save(tensors, metadata)
 
@@ -75,6 +93,9 @@ class SavedPolicy:
                 f"{path} is not a whole Rollcast policy ({error}). Running the run's training command "
                 "again rewrites its last policy from a checkpoint."
             ) from None
+        beside = [name for name in tensors if name.startswith(_LEARNED)]
+        arrays = {name.removeprefix(_LEARNED): tensors.pop(name).numpy() for name in beside}
+        learned = Learned(metadata.get("learned_by", ""), arrays)
         policy = build_policy(config, spec)
         policy.config = with_values(config, Timeline(config).values_at(steps // config.horizon_steps))
         try:
@@ -83,7 +104,7 @@ class SavedPolicy:
             raise UsageError(
                 f"{path} no longer fits the module from {config.policy.factory or config.algo}: {error}"
             ) from None
-        return cls(config, spec, steps, metadata["origin"], policy, path, handover)
+        return cls(config, spec, steps, metadata["origin"], policy, path, handover, learned)
 
     def require_env(self, config: Config) -> None:
         """Call this before making the env of `config`, which may be this file's with some keys replaced."""
@@ -120,7 +141,34 @@ def _portable(config: Config) -> Config:
     return config
 
 
+@dataclass
+class SourcePolicies:
+    """By name, the policies that a run which is being opened starts from, or learns from."""
+
+    places: dict[str, Path] = field(default_factory=dict)  # where to look in place of the name
+    read: dict[str, SavedPolicy] = field(default_factory=dict)  # each as it was last read
+
+
+_sources: ContextVar[SourcePolicies | None] = ContextVar("sources", default=None)
+
+
+@contextlib.contextmanager
+def reading_sources(sources: SourcePolicies) -> Iterator[None]:
+    token = _sources.set(sources)
+    try:
+        yield
+    finally:
+        _sources.reset(token)
+
+
+def find_source(name: str | Path) -> Path:
+    """The file that `--init-from` or `--teacher` names: a policy file, or a run's last."""
+    return Path(name) if Path(name).is_file() else RunFolder(Path(name)).find_policy()
+
+
 def read_source(name: str) -> SavedPolicy:
-    """The policy that `--init-from` or `--teacher` names: a policy file, or a run's last."""
-    path = Path(name)
-    return SavedPolicy.read(path if path.is_file() else RunFolder(path).find_policy())
+    sources = _sources.get()
+    saved = SavedPolicy.read(find_source(sources.places.get(name, name) if sources else name))
+    if sources:
+        sources.read[name] = saved
+    return saved

@@ -297,6 +297,52 @@ class SelfPlayConfig(Table):
     latest_share: Fraction = _key(0.5, "The share of games in which the latest version plays both sides.")
 
 
+def _by_dotted_name(value: Any) -> Any:
+    """TOML and `--set` read the name `actions.arm` as a table in a table."""
+    if not isinstance(value, dict):
+        return value
+    flat: dict[str, Any] = {}
+    for name, entry in value.items():
+        inner = _by_dotted_name(entry).items() if isinstance(entry, dict) else None
+        flat |= {name: entry} if inner is None else {f"{name}.{key}": own for key, own in inner}
+    return flat
+
+
+class ColumnsConfig(Table):
+    bounds: Annotated[dict[str, list[Any]], BeforeValidator(_by_dotted_name)] = _key(
+        {},
+        "For data with no env, the range of a Box action by its array's name, as in "
+        "`{ actions = [25, 60] }`. Either side may be a list, with a bound for each element.",
+    )
+    choices: Annotated[dict[str, list[Any]], BeforeValidator(_by_dotted_name)] = _key(
+        {},
+        "For data with no env, every option of a discrete action or observation, as in "
+        "`{ actions = [0, 1, 2] }`, or such a list for each element.",
+    )
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.bounds, *self.choices]
+
+    @field_validator("bounds")
+    @classmethod
+    def _ranges(cls, bounds: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for name, sides in bounds.items():
+            if name.partition(".")[0] != "actions" or len(sides) != 2:
+                raise ValueError("it must give [low, high] for actions, or for actions.KEY")
+        return bounds
+
+    @field_validator("choices")
+    @classmethod
+    def _consecutive(cls, choices: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for entry in choices.values():
+            for options in entry if entry and isinstance(entry[0], list) else [entry]:
+                whole = isinstance(options, list) and options and all(type(own) is int for own in options)
+                if not whole or options != list(range(options[0], options[0] + len(options))):
+                    raise ValueError("it must list every option, as whole numbers that count up by 1")
+        return choices
+
+
 class EvalConfig(Table):
     every_steps: Whole = _key(0, "Save and play a policy at each multiple of this; 0 is never.")
     episodes: Count = _key(10, "Episodes per evaluation.")
@@ -382,6 +428,7 @@ class Config(Table):
     policy: PolicyConfig = PolicyConfig()
     agents: AgentsConfig = AgentsConfig()
     selfplay: SelfPlayConfig = SelfPlayConfig()
+    columns: ColumnsConfig = ColumnsConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     learner: LearnerConfig = LearnerConfig()

@@ -24,6 +24,7 @@ from rollcast_env_server.factory.build import Env, time_limit
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.games.game import Game
 from rollcast_env_server.inspection.report import inspect_env
+from rollcast_policy.fitting import fitted, misfit
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.secrets import scrubbed
@@ -326,12 +327,6 @@ def _own_spaces(spec: EnvSpec, points: bool = False) -> Any:
     return spec.agents, seen, [None if points else view.action for view in spec.views]
 
 
-def _shapes(spec: EnvSpec) -> Any:
-    return [
-        (part.path, part.wire_shape, part.sizes, part.starts) for part in (*spec.observation, *spec.action)
-    ]
-
-
 def _fitted(match: Match) -> Match:
     """Its agent, for the env as it is evaluated, which may show more items than in training."""
     agent, config = match.agent, match.config
@@ -339,10 +334,12 @@ def _fitted(match: Match) -> Match:
         return match
     env = config.env.model_copy(update={"item_bounds": {}})
     spec = inspect_env(env, config.atari, probe=False, may_step=bool(agent.spec.item_bounds)).spec
+    if not agent.config.env.id:
+        if why := misfit(agent.spec, spec):
+            raise UsageError(f"the policy was trained with no env, and does not fit {config.env.id}: {why}")
+        return replace(match, agent=agent.for_spec(fitted(agent.spec, spec)))
     points = agent.config.policy.points_at is not None
-    # A data set does not know the env's bounds.
-    compared = partial(_own_spaces, points=points) if agent.config.env.id else _shapes
-    if compared(spec) != compared(agent.spec):
+    if _own_spaces(spec, points) != _own_spaces(agent.spec, points):
         raise UsageError(
             f"{config.env.id}, as it is evaluated, has {spec}, but the policy was trained on {agent.spec}. "
             "Choose an env and wrappers with the same spaces."

@@ -1,5 +1,6 @@
 """`rollcast record`: a policy's episodes as a Minari data set."""
 
+import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -14,25 +15,35 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollcast.agent import load
 from rollcast.results.evaluation import Match, Played, Scores, play_episodes, settings_for
+from rollcast_env_server.envs.infos import StepInfos
 from rollcast_env_server.factory.batches import row_of
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.factory.masks import mask_reader
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_proto.games import MASK
-from rollcast_proto.packing import flat_mask, pack_reward
+from rollcast_proto.packing import BadValue, flat_mask, pack_reward
 from rollcast_proto.secrets import has_secrets
+from rollcast_proto.spaces import Array
 from rollcast_runtime.files import move
 from rollcast_runtime.trust import trusting
 
-try:
-    import minari
-    from minari.data_collector import EpisodeBuffer
-    from minari.dataset.minari_dataset import DATASET_ID_RE
-    from minari.dataset.minari_storage import MinariStorage
-    from minari.storage.datasets_root_dir import get_dataset_path
-except ImportError:
-    raise missing_extra("rollcast record", "minari") from None
+
+def _minari() -> Any:
+    """It is an extra, and `rollcast.record` must be importable without it."""
+    try:
+        import h5py  # type: ignore[import-untyped]  # noqa: F401  (Minari imports it late)
+        import minari.data_collector
+        import minari.dataset.minari_dataset
+        import minari.dataset.minari_storage
+        import minari.storage.datasets_root_dir
+    except ImportError:
+        raise missing_extra("rollcast record", "minari") from None
+    return minari
+
+
+def _storage() -> Any:
+    return _minari().dataset.minari_storage.MinariStorage
 
 
 class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
@@ -47,13 +58,15 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
         self._read_mask = mask_reader(env)
         self._observations: list[Any] = []
         self._steps: list[tuple[Any, float, bool]] = []
-        self._infos: dict[str, list[Any]] = {
-            key: [] for key in [*config.env.step_keys, *[MASK] * bool(options)]
-        }
+        self._step_infos = StepInfos(config.env.step_keys, 1)
+        self._numbers: list[Array] = []  # of `env.step_keys`, as training reads them
+        self._masks: list[Array] = []
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._seed = seed
         observation, info = self.env.reset(seed=seed, options=options)
+        with contextlib.suppress(UsageError, BadValue):  # training does not read those of a reset
+            self._step_infos.read(0, info)
         self._keep(observation, info)
         return observation, info
 
@@ -61,29 +74,29 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
         taken = deepcopy(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._steps.append((taken, pack_reward(reward), bool(terminated)))
+        self._step_infos.read(0, info)
         self._keep(observation, info)
         return observation, reward, terminated, truncated, info
 
     def episode(self) -> Any:
         actions, rewards, terminations = map(list, zip(*self._steps, strict=True))
-        return EpisodeBuffer(
+        infos = dict(zip(self._step_infos.keys, np.array(self._numbers).T, strict=True))
+        return _minari().data_collector.EpisodeBuffer(
             seed=self._seed,
             observations=_joined(self.frame_space, self._observations),
             actions=_joined(self.action_space, actions),
             rewards=rewards,
             terminations=terminations,
             truncations=[False] * (len(rewards) - 1) + [not terminations[-1]],
-            infos={key: np.array(values) for key, values in self._infos.items()},
+            infos=infos | ({MASK: np.array(self._masks)} if self._options else {}),
         )
 
     def _keep(self, observation: Any, info: dict[Any, Any]) -> None:
         self._observations.append(deepcopy(row_of(observation, -1) if self._stacked else observation))
-        for key, values in self._infos.items():
-            if key != MASK:
-                values.append(float(info.get(key, 0)))
-            else:  # an env may give none after its last step
-                mask = self._read_mask(info)
-                values.append(np.ones(self._options, bool) if mask is None else flat_mask(mask))
+        self._numbers.append(self._step_infos.values[0].copy())
+        if self._options:  # an env may give no mask after its last step
+            mask = self._read_mask(info)
+            self._masks.append(np.ones(self._options, bool) if mask is None else flat_mask(mask))
 
 
 def _joined(space: gym.Space[Any], values: list[Any]) -> Any:
@@ -101,8 +114,8 @@ class _Recording(Match):
         played = super().play(recorder, episode, before_step)
         if not self.folder.exists():
             spaces = recorder.frame_space, recorder.action_space
-            MinariStorage.new(self.folder, *spaces, self._registered(), jpeg_encoding=False)
-        MinariStorage.read(self.folder).update_episodes([recorder.episode()])
+            _storage().new(self.folder, *spaces, self._registered(), jpeg_encoding=False)
+        _storage().read(self.folder).update_episodes([recorder.episode()])
         return played
 
     def _registered(self) -> Any:
@@ -158,7 +171,7 @@ def record(
             match = _Recording(agent, seed, sample, settings_for(env, config), folder=draft)
             scores = play_episodes(match, episodes)
             about = {"dataset_id": dataset_id, "algorithm_name": agent.config.algo}
-            MinariStorage.read(draft).update_metadata(about | {"minari_version": minari.__version__})
+            _storage().read(draft).update_metadata(about | {"minari_version": _minari().__version__})
             move(draft.parent, folder)
     return Recorded(folder, scores)
 
@@ -167,9 +180,10 @@ def _place(out: str | Path) -> tuple[Path, str]:
     """Its folder and its id. Text that could be either is a folder if its first part is one here."""
     if str(out).lower().endswith(".npz"):
         raise UsageError(f"a Minari data set is a folder, so {out} is no name for it. Leave out the .npz.")
-    match = DATASET_ID_RE.fullmatch(out) if isinstance(out, str) else None
+    minari = _minari()
+    match = minari.dataset.minari_dataset.DATASET_ID_RE.fullmatch(out) if isinstance(out, str) else None
     if match and match["version"] and not Path(Path(out).parts[0]).exists():
-        folder, dataset_id = get_dataset_path(out), str(out)
+        folder, dataset_id = minari.storage.datasets_root_dir.get_dataset_path(out), str(out)
     else:
         folder = Path(out)
         name = re.sub(r"[^-\w]+", "-", folder.absolute().name)

@@ -1,6 +1,7 @@
 """`rollcast verify`: training again between a run's checkpoints, to see if it ends in the same weights."""
 
 import contextlib
+import shutil
 import tempfile
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -21,6 +22,7 @@ from rollcast_learner.loop import train
 from rollcast_learner.run import open_run
 from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoint, Checkpoints, RunState
 from rollcast_learner.storage.migrations import name_tensors
+from rollcast_learner.storage.sources import copies_in
 from rollcast_learner.train_state import TrainState
 from rollcast_policy.devices import choose_device
 from rollcast_proto.config import Settings
@@ -92,7 +94,8 @@ def _repeat(
     with contextlib.closing(LocalSource(scratch, device)) as envs:
         source = source_for(settings, scratch, envs, describe_run)
         state, writer = open_run(settings, scratch, source, device)
-        end.state.provenance.require_data(state.data_sha256, state.config.data)
+        if start is None:  # otherwise the checkpoint has held the run to its data
+            end.state.provenance.require_data(state.data_sha256, state.config.data)
         source.start(state)
         for _ in train(state, source, writer):
             if state.version in recorded:
@@ -116,6 +119,8 @@ def _prepare(folder: RunFolder, start: Checkpoint | None, end: Checkpoint, scrat
     write_changes(scratch / LOG_NAME, changes)
     own = {"changes": str(scratch / LOG_NAME), "env": {"accept_new_code": True}}
     settings = merge(end.state.config.model_dump(exclude_none=True), _SCRATCH_SETTINGS, own)
+    if copies_in(folder).is_dir():
+        shutil.copytree(copies_in(folder), copies_in(scratch))
     if start is not None:
         start.state.config = validate(settings)
         start.state.changes = changes

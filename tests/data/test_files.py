@@ -60,7 +60,7 @@ def test_a_file_as_people_save_it_is_the_clean_one(log):
         "rewards": log["rewards"][:, None],
         "terminals": log["terminations"].astype(float),
         "timeouts": log["truncations"].astype(int),
-        "operator": np.array([{"name": "unread"}]),
+        "infos.operator": np.array([{"name": "unread"}]),
     }
     clean = loaded("Pendulum-v1", saved(log)).sha256
     assert loaded("Pendulum-v1", saved(untidy, np.savez_compressed)).sha256 == clean
@@ -107,7 +107,8 @@ def test_data_that_would_not_fit_in_memory_is_refused_unread(log, monkeypatch):
 
 def test_stacks_and_targets_stop_at_the_ends_of_episodes():
     steps = np.arange(5.0)
-    arrays = {"observations": steps, "actions": [0] * 5, "rewards": steps, "next_observations": steps + 0.5}
+    arrays = {"observations": steps, "actions": [0] * 5, "rewards": steps}
+    arrays["next_observations"] = [1, 1.5, 3, 4, 4.5]
     ends = {"terminations": [0, 1, 0, 0, 0], "truncations": [0] * 5}
     buffer = loaded(env("Base"), saved(arrays | ends), "env.frame_stack=2").buffer
     batch = buffer.batch(np.arange(5), gamma=0.5, n_step=2)

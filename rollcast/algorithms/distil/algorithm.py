@@ -14,8 +14,9 @@ from rollcast_learner.algorithms.base import Algorithm, Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.horizon import Horizon
+from rollcast_policy.fitting import misfit
 from rollcast_policy.policy import Policy
-from rollcast_policy.saved import read_source
+from rollcast_policy.saved import SavedPolicy, read_source
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
@@ -59,14 +60,8 @@ class Distil(Algorithm):
         super().setup()
         name = self.config.distil.teacher
         saved = read_source(name)
-        ours, theirs = (
-            {(p.path, p.form.wire_shape, p.sizes) for p in s.observation} for s in (self.spec, saved.spec)
-        )
-        if saved.spec.agents or saved.spec.action != self.spec.action or not ours >= theirs:
-            raise UsageError(
-                f"--teacher {name} has {saved.spec}, but this env has {self.spec}. Give the env all that the "
-                "teacher sees, and name the keys that the student must do without in policy.critic_only."
-            )
+        if why := self._misfit(saved):
+            raise UsageError(f"--teacher {name} {why}")
         if (frames := saved.config.env.frame_stack) > self.config.env.frame_stack:
             raise UsageError(f"--teacher {name} sees {frames} frames. Set env.frame_stack={frames}.")
         if frames > 1 and (padding := saved.config.env.frame_padding) != self.config.env.frame_padding:
@@ -75,6 +70,25 @@ class Distil(Algorithm):
         """It is checkpointed, so its own run may train on."""
         self.teacher_state = torch.zeros(self.config.env.count, self.teacher.state_size)
         self.optimiser = Optimiser(*self.policy.actors_own())
+
+    def _misfit(self, teacher: SavedPolicy) -> str | None:
+        parts = {part.name: part for part in self.spec.observation}
+        seen = tuple(parts[part.name] for part in teacher.spec.observation if part.name in parts)
+        if not teacher.config.env.id and len(seen) == len(teacher.spec.observation):
+            env = EnvSpec(family="other", observation=seen, action=self.spec.action)
+            if why := misfit(teacher.spec, env):
+                return f"was trained with no env, and does not fit this one: {why}"
+        elif teacher.spec.agents or teacher.spec.action != self.spec.action:
+            seen = ()
+        ours, theirs = (
+            [(p.form.wire_shape, p.sizes) for p in side] for side in (seen, teacher.spec.observation)
+        )
+        if ours != theirs:
+            return (
+                f"has {teacher.spec}, but this env has {self.spec}. Give the env all that the teacher sees, "
+                "and name the keys that the student must do without in policy.critic_only."
+            )
+        return None
 
     def update(self, horizon: Horizon) -> None:
         distil = self.config.distil
@@ -88,18 +102,19 @@ class Distil(Algorithm):
     def teachers_actions(self, horizon: Horizon) -> Array:
         """[T, N, width]: its greedy ones, within their bounds."""
         teacher = self.teacher
-        places = {part.path: place for place, part in enumerate(self.spec.observation)}
+        places = {part.name: place for place, part in enumerate(self.spec.observation)}
         frames = teacher.config.env.frame_stack
         newest = {
-            part.path: 0 if part.padded else -part.stacked_shape(frames)[0]
+            part.name: 0 if part.padded else -part.stacked_shape(frames)[0]
             for part in teacher.spec.observation
         }
-        parts = [horizon.observations[places[path]][:, :, first:] for path, first in newest.items()]
+        parts = [horizon.observations[places[name]][:, :, first:] for name, first in newest.items()]
+        typed = [(part, own.wire_dtype) for part, own in zip(parts, teacher.spec.observation, strict=True)]
         state = self.teacher_state * self.tensors(~horizon.fresh)[:, None] if teacher.state_size else None
         chosen = []
         for step, goes_on in enumerate(self.tensors(~horizon.cleared)):
             masks = None if horizon.masks is None else self.tensors(horizon.masks[step])
-            seen = self.tensors([np.ascontiguousarray(part[step]) for part in parts])
+            seen = self.tensors([np.ascontiguousarray(part[step], dtype) for part, dtype in typed])
             actions, _, _, state = teacher.greedy(seen, masks, state)
             chosen.append(actions.float())
             if state is not None:

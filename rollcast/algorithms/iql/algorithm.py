@@ -5,6 +5,7 @@ It never values an action that is not in the data. The policy is PPO's, whose cr
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -83,10 +84,23 @@ class IQL(Offline):
         self.optimiser = Optimiser(self.policy, self.critics, adopts=True)
         self.advantage_size = torch.ones(())
         rewards = self.dataset.column("rewards", np.arange(len(self.dataset)))
-        self.reward_unit = REWARDS_PER_UNIT * math.sqrt(np.square(rewards, dtype=np.float64).mean()) or 1.0
+        self._count_in(REWARDS_PER_UNIT * math.sqrt(np.square(rewards, dtype=np.float64).mean()) or 1.0)
+
+    def take_over(self, numbers: Mapping[str, float]) -> None:
+        """The values stay in the unit that they were learned in, whatever the new data's rewards."""
+        if not numbers:
+            raise UsageError(
+                f"--init-from {self.config.init_from} lacks the critics that its policy was trained with, "
+                "and new ones would undo what it has learned. Give its run's folder, with the checkpoints."
+            )
+        self._count_in(numbers["reward_unit"])
+        self.advantage_size.fill_(numbers["advantage_size"])
+
+    def _count_in(self, unit: float) -> None:
+        self.reward_unit = unit
         if isinstance(self.policy.critic, ValueHead):
             self.policy.critic.mean.zero_()
-            self.policy.critic.deviation.fill_(self.reward_unit)
+            self.policy.critic.deviation.fill_(unit)
 
     def train(self) -> None:
         iql = self.config.iql

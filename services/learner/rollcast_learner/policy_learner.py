@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import structlog
 import torch
 from torch import Tensor
 
@@ -11,9 +12,11 @@ from rollcast_config.algorithms import algorithm_class
 from rollcast_config.roles import Role
 from rollcast_learner.algorithms.algorithm_state import AlgorithmState
 from rollcast_learner.algorithms.base import Algorithm
+from rollcast_learner.algorithms.carrying import Carrier
 from rollcast_learner.algorithms.compiling import Compiling
 from rollcast_learner.algorithms.losses import Losses
 from rollcast_learner.algorithms.ranks import Ranks
+from rollcast_learner.algorithms.saving import Snapshot
 from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.observations import ObservationStatistics
@@ -29,6 +32,8 @@ from rollcast_proto.spaces import Array
 from rollcast_runtime.source_files import ROLLCAST
 from rollcast_runtime.usercode import users_code
 from rollcast_runtime.variables import is_library
+
+log = structlog.get_logger()
 
 
 class PolicyLearner:
@@ -65,11 +70,27 @@ class PolicyLearner:
                 self.algorithm.dataset = data
             self._set_up()
             self.algorithm_state = AlgorithmState(self.algorithm)
+            self._carrier = Carrier(self.algorithm, self.algorithm_state.snapshot().values["self"]["keys"])
 
     @property
     def buffer(self) -> ReplayBuffer | None:
         buffer = getattr(self.algorithm, "buffer", None)
         return buffer if isinstance(buffer, ReplayBuffer) else None
+
+    def carried(self) -> dict[str, Array]:
+        """What the algorithm has learned beside the policy."""
+        return {} if self._carrier.is_empty else self._carrier.select(self.algorithm_state.snapshot())
+
+    def carry_on(self, earlier: Snapshot, shared: type) -> dict[str, Array]:
+        """Take that from an `earlier` run of the class `shared`, and give it."""
+        carried = self._carrier.select(earlier)
+        with users_code(f"{self._name}.take_over"):
+            if lacking := self._carrier.load(carried, shared):
+                log.warning(
+                    "--init-from does not hold these networks, so they start again",
+                    networks=", ".join(lacking),
+                )
+        return carried
 
     def update(self, horizon: Horizon, values: Mapping[str, float]) -> dict[str, float]:
         """Train on a horizon, with `values` for the settings that move. Gives the logged means."""

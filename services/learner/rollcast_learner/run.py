@@ -21,8 +21,9 @@ from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.ranks.broadcaster import Broadcaster
 from rollcast_learner.ranks.group import RankLost
 from rollcast_learner.ranks.leader import LeaderState
-from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoints, RunState
+from rollcast_learner.storage.checkpoints import ARITHMETIC, Checkpoint, Checkpoints, RunState
 from rollcast_learner.storage.provenance import Provenance
+from rollcast_learner.storage.sources import Sources
 from rollcast_learner.train_state import TrainState
 from rollcast_learner.writer import RunWriter
 from rollcast_policy.devices import describe_device, unrepeatable_kernels, work_on
@@ -84,8 +85,32 @@ def open_run(
     broadcaster: Broadcaster | None = None,
 ) -> tuple[TrainState, RunWriter]:
     """`changes` are the `--change` flags, and `broadcaster` leads to the other learners, if there are any."""
+    checkpoint = Checkpoints(folder).newest(validate(settings).checkpoint.accept_damage)
+    if checkpoint is None:
+        sources = Sources(folder, settings, None)
+    else:
+        sources = Sources(folder, checkpoint.state.config.model_dump(), Path(checkpoint.state.origin))
+        settings = sources.under_saved_names(settings)
+    with sources.in_use():
+        state, writer = _open(
+            settings, folder, checkpoint, source, device, changes, make_callbacks, broadcaster
+        )
+    if not state.done:
+        sources.keep()
+    return state, writer
+
+
+def _open(
+    settings: Settings,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    source: EnvSource,
+    device: torch.device,
+    changes: Mapping[str, Any] | None,
+    make_callbacks: CallbacksMaker,
+    broadcaster: Broadcaster | None,
+) -> tuple[TrainState, RunWriter]:
     checkpoints = Checkpoints(folder)
-    checkpoint = checkpoints.newest(validate(settings).checkpoint.accept_damage)
     if checkpoint is None:
         run = _new_run(settings, source, device)
         _log_changes(run, changes or {})

@@ -25,11 +25,12 @@ from rollcast_learner.policy_learner import PolicyLearner
 from rollcast_learner.storage.arrays import Arrays, Points, points_from_arrays, prefixed, within
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_learner.storage.migrations import name_tensors
-from rollcast_learner.warm_start import start_from
+from rollcast_learner.warm_start import carry_over, start_from
 from rollcast_policy.build import build_policy
 from rollcast_policy.contract import check_policy
 from rollcast_policy.devices import allowing_tf32
 from rollcast_policy.multi_agent import MultiAgentPolicy, members_of, own_tensors
+from rollcast_policy.saved import Learned
 from rollcast_policy.weights import FlatWeights, mismatch
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Weights
@@ -78,17 +79,17 @@ class TrainState:
         for member in members_of(self.policy):
             check_policy(member)
         self.weights = FlatWeights(self.policy)
-        seen_before = start_from(config.init_from, self.policy) if new and config.init_from else None
+        source = start_from(config.init_from, self.policy) if new and config.init_from else None
         self.compiling = Compiling(config)
-        data, self.data_sha256 = (
-            load_data(config, spec, self.policy.state_size, device) if config.data else (None, "")
-        )
+        data, self.data_sha256 = self._load_data(device, new) if config.data else (None, "")
         self.learners = self._make_learners(device, data)
         self.columns = [own.prefix + name for own in self.learners for name in own.algorithm.columns]
-        if seen_before is not None:
+        if source is not None:
             for learner in self.learners:
-                learner.statistics.adopt(seen_before)
-        if new and data is not None and not seen_before:
+                learner.statistics.adopt(source.steps)
+            heirs = {learner.prefix: learner.carry_on for learner in self.learners}
+            carry_over(source, type(self.learners[0].algorithm), heirs)
+        if new and data is not None and not (source and source.steps):
             self.learners[0].statistics.add_data(data)
 
         self._returns = RunningReturns(config.env.count, len(spec.agents)) if spec.agents else None
@@ -165,6 +166,13 @@ class TrainState:
     def handover(self) -> dict[str, float]:
         """With several policies, the settings that they have learned may differ, so there are none."""
         return self.learners[0].algorithm.handover() if len(self.learners) == 1 else {}
+
+    def learned(self) -> Learned:
+        """What the algorithms have learned beside the policy, for its file."""
+        arrays: Arrays = {}
+        for learner in self.learners:
+            arrays |= prefixed(f"{learner.prefix}algorithm", learner.carried())
+        return Learned(type(self.learners[0].algorithm).__name__, arrays)
 
     def save(self) -> Snapshot:
         """The arrays are named as in a checkpoint."""
@@ -293,6 +301,16 @@ class TrainState:
         if self._kept is not None:
             self._restore(self._kept)
             self.whole = True
+
+    def _load_data(self, device: torch.device, new: bool) -> tuple[ReplayBuffer, str]:
+        provenance = self.run.provenance
+        loaded = load_data(
+            self.config, self.spec, self.policy.state_size, device, None if new else provenance.data
+        )
+        if loaded.reread:
+            provenance.note("the release that began the run took other steps from the same data set")
+            provenance.data = loaded.sha256
+        return loaded.buffer, loaded.sha256
 
     def _make_learners(self, device: torch.device, data: ReplayBuffer | None) -> list[PolicyLearner]:
         listed = roles(self.config, self.spec)

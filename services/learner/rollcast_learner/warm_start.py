@@ -1,13 +1,20 @@
 """`--init-from`: another run's weights, matched to this run's policies and spaces by name."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import torch
 
+from rollcast_config.algorithms import algorithm_class
 from rollcast_config.roles import roles
+from rollcast_learner.algorithms.saving import Snapshot
+from rollcast_learner.storage.arrays import Arrays, prefixed, within
+from rollcast_learner.storage.sources import state_beside
 from rollcast_policy.contract import greedy_actions
+from rollcast_policy.fitting import misfit
 from rollcast_policy.multi_agent import members_of
 from rollcast_policy.policy import Actor, Policy
-from rollcast_policy.saved import read_source
+from rollcast_policy.saved import SavedPolicy, read_source
 from rollcast_policy.weights import mismatch
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Part
@@ -16,9 +23,11 @@ _DEVIATIONS = 0.15, 0.5
 """Another algorithm's noise is kept within these, where the actions' bounds are ±1."""
 
 
-def start_from(run: str, policy: Policy) -> int:
-    """Load them into `policy`, and give the steps that their statistics stand for."""
+def start_from(run: str, policy: Policy) -> SavedPolicy:
+    """Load them into `policy`, and give their source."""
     source = read_source(run)
+    if not source.config.env.id and (why := misfit(source.spec, policy.spec)):
+        raise UsageError(f"--init-from {run} was trained with no env, and does not fit this run: {why}")
     ours, theirs = _by_name(policy), _by_name(source.policy)
     if len(ours) == len(theirs) == 1:
         theirs = dict(zip(ours, theirs.values(), strict=True))
@@ -39,7 +48,26 @@ def start_from(run: str, policy: Policy) -> int:
                 "Use the same spaces and policy settings. An actor that another algorithm cannot take, such "
                 "as one with memory, can be the --teacher of --algo distil."
             )
-    return source.steps
+    return source
+
+
+def carry_over(
+    source: SavedPolicy, algorithm: type, heirs: Mapping[str, Callable[[Snapshot, type], Arrays]]
+) -> None:
+    """Give an algorithm that goes on from itself what it had learned beside its policy.
+
+    `heirs` has each policy's `PolicyLearner.carry_on`, by the prefix of its names.
+    """
+    learned = source.learned
+    state = Snapshot(dict(learned.arrays))
+    if not learned.algorithm:
+        learned.algorithm, state = state_beside(source) or ("", state)
+    saved_as = algorithm_class(source.config.algo)  # a built-in one, for a subclass that keeps its policy
+    shared = [own for own in algorithm.__mro__ if own is saved_as or own.__name__ == learned.algorithm]
+    for prefix, carry_on in heirs.items() if shared else ():
+        name = f"{prefix}algorithm"
+        carried = carry_on(Snapshot(within(name, state.arrays), within(name, state.values)), shared[0])
+        learned.arrays |= prefixed(name, carried)  # so that the run's copy of its source has them
 
 
 def _by_name(policy: Policy) -> dict[str, Policy]:
@@ -67,7 +95,10 @@ def _load(ours: Policy, theirs: Policy) -> str | None:
     actor, place = theirs.actor_parts(), ours.parts_to_fill()
     if actor is None or place is None:
         return difference or _other_bounds(ours, theirs)
-    if rescaled and (actor.squashed or ours.config.algo == theirs.config.algo):
+    same_critic = (
+        ours.config.algo == theirs.config.algo and theirs.config.env.id
+    )  # a data set's bounds are a guess
+    if rescaled and (actor.squashed or same_critic):
         return _other_bounds(ours, theirs)
     if difference := mismatch(ours.inputs.state_dict(), theirs.inputs.state_dict()):
         return difference
@@ -104,9 +135,17 @@ def _other_bounds(ours: Policy, theirs: Policy) -> str:
 def _other_parts(role: str, ours: tuple[Part, ...], theirs: tuple[Part, ...]) -> str | None:
     """Parts are in the order of their names. One that is alone needs no name."""
     own, its = (
-        [(part.name if len(parts) > 1 else "", part.form.size, part.sizes, part.starts) for part in parts]
+        [
+            (part.name if len(parts) > 1 else "", part.form.size, part.sizes, part.starts, _scale(part))
+            for part in parts
+        ]
         for parts in (ours, theirs)
     )
     if own == its:
         return None
     return f"its {role} is ({', '.join(map(str, theirs))}), and this env's is ({', '.join(map(str, ours))})"
+
+
+def _scale(part: Part) -> float | None:
+    """What an image is divided by."""
+    return part.high[0] if part.kind == "image" else 1.0

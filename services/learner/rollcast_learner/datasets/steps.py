@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rollcast_proto.packing import pack_part
 from rollcast_proto.spaces import Array, EnvSpec, Part
@@ -21,15 +22,21 @@ class Misfit(ValueError):
 
 @dataclass
 class Steps:
-    """N steps, episode after episode. E rows may follow in `frames` and `masks`: each episode's last."""
+    """N steps, in stretches of rows that each lead to the next.
+
+    E rows may follow in `frames` and `masks`: what each stretch's last step led to.
+    """
 
     frames: list[Array]  # per part [N + E, ...]
     masks: Array | None  # [N + E, options]
     actions: Array  # [N, width]
     rewards: Array | None  # [N]
     terminated: Array  # [N]
-    ends: Array  # [N]: the last step of each episode
+    ends: Array  # [N]: the last step of each stretch
     infos: dict[str, Array]  # each [N]
+    unclear_ends: str | None = None  # why the file does not tell how its episodes end
+    following: Array | None = None  # [N]: the row of the next step or -1, where rows may be out of order
+    unjoined: int = 0  # the steps in mid-episode for which that is -1
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -37,6 +44,26 @@ class Steps:
         for array in [*arrays, *self.infos.values()]:
             digest.update(b"none" if array is None else array.data)
         return digest.hexdigest()
+
+    def reached(self) -> Array:
+        """[N]: the frame that each step led to. Where that is unknown, the one before it stands in."""
+        count = len(self.ends)
+        frames, lasts = np.arange(1, count + 1, dtype=np.int32), np.flatnonzero(self.ends)
+        frames[lasts] = count + np.arange(len(lasts)) if len(self.frames[0]) > count else lasts
+        return frames
+
+    def arranged(self, order: Array, ends: Array) -> "Steps":
+        """A copy with the rows in this `order`, in stretches with these `ends`."""
+        frames = np.concatenate([order, self.reached()[order[ends]]])
+        return Steps(
+            frames=[part[frames] for part in self.frames],
+            masks=None if self.masks is None else self.masks[frames],
+            actions=self.actions[order],
+            rewards=None if self.rewards is None else self.rewards[order],
+            terminated=self.terminated[order],
+            ends=ends,
+            infos={key: column[order] for key, column in self.infos.items()},
+        )
 
 
 def require_room(size: int) -> None:
@@ -50,8 +77,10 @@ def label(role: str, part: Part) -> str:
     return f"{role}.{part.name}" if part.path else role
 
 
-def rows_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> Array:
-    """`count` rows of finite numbers of this shape. Axes of length 1 may come and go."""
+def rows_of(
+    name: str, value: Any, count: int, shape: tuple[int, ...] = (), dtype: DTypeLike | None = np.float32
+) -> Array:
+    """`count` rows of finite numbers of this shape, in `dtype` or their own. Axes of length 1 come and go."""
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise Misfit(f"{name} holds {array.dtype} values, not numbers. Convert them.")
@@ -62,11 +91,11 @@ def rows_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> A
         )
     if [size for size in array.shape[1:] if size != 1] != [size for size in shape if size != 1]:
         raise Misfit(
-            f"{name} has rows of the shape {list(array.shape[1:])}, but the env's space has {list(shape)}. "
+            f"{name} has rows of the shape {list(array.shape[1:])}, but the run's space has {list(shape)}. "
             "Use data of an env with the same spaces."
         )
     with np.errstate(over="ignore"):
-        array = np.ascontiguousarray(array, np.float32 if array.dtype.kind == "f" else None)
+        array = np.ascontiguousarray(array, dtype)
     if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
         _refuse(
             name, ~np.isfinite(array), array, "which is NaN or infinite", "Fill it in, or drop its episode."
@@ -75,20 +104,27 @@ def rows_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> A
 
 
 def flags_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> Array:
-    array = rows_of(name, value, count, shape)
+    array = rows_of(name, value, count, shape, None)
     _refuse(name, (array != 0) & (array != 1), array, "which is neither 0 nor 1", "Give true or false.")
     return array.astype(bool)
+
+
+def infos_of(key: str, value: Any, count: int) -> Array:
+    return rows_of(f"infos.{key}", value, count)
 
 
 def frames_of(name: str, part: Part, value: Any, count: int) -> Array:
     """One part of `count` observations. It may reuse the memory of `value`."""
     if part.padded:
         return _texts(name, part, value, count)
-    array = rows_of(name, value, count, part.shape)
+    array = rows_of(name, value, count, part.shape, part.wire_dtype if part.wire_dtype.kind == "f" else None)
     if part.discrete:
         array = _indices(name, part, array)
-    elif part.wire_dtype == np.uint8 and array.dtype != np.uint8:
-        _refuse(name, array != array.clip(0, 255).round(), array, "which is no pixel", "Scale it to 0..255.")
+    elif array.dtype != part.wire_dtype:
+        with np.errstate(invalid="ignore"):
+            lost = array != array.astype(part.wire_dtype)
+        fix = "Give whole numbers as the env does, and pixels from 0 to 255."
+        _refuse(name, lost, array, f"which is no {part.wire_dtype}", fix)
     array = array.astype(part.wire_dtype, copy=not array.flags.writeable)
     frames = array.reshape(count, *part.wire_shape)
     if part.channels_last:
@@ -102,15 +138,20 @@ def actions_of(names: Sequence[str], spec: EnvSpec, values: Sequence[Any], count
     """`names` and `values` are those of the action's parts."""
     boxes, choices = [], []
     for name, part, value in zip(names, spec.action, values, strict=True):
-        array = rows_of(name, value, count, part.shape).reshape(count, -1)
+        array = rows_of(name, value, count, part.shape, None if part.discrete else np.float32)
+        array = array.reshape(count, -1)
         if part.discrete:
             choices.append(_indices(name, part, array).astype(np.float32))
             continue
         low, high = (bound.astype(np.float32) for bound in part.bounds())
         outside = (array < low - _ROUNDING * abs(low)) | (array > high + _ROUNDING * abs(high))
-        bounds = f"which is out of the env's bounds, {low.min():g} to {high.max():g}"
-        _refuse(name, outside, array, bounds, "Give actions in the env's own units, clipped as it got them.")
-        boxes.append(array.astype(np.float32, copy=False))
+        bounds = f"which is out of the run's bounds, {low.min():g} to {high.max():g}"
+        fix = (
+            "Give actions in the env's own units, clipped as it got them. Without an env, widen the bounds "
+            f"with columns.bounds.{name}=[LOW,HIGH]."
+        )
+        _refuse(name, outside, array, bounds, fix)
+        boxes.append(array)
     columns = boxes + choices
     return columns[0] if len(columns) == 1 else np.concatenate(columns, 1)
 
@@ -145,9 +186,9 @@ def _texts(name: str, part: Part, value: Any, count: int) -> Array:
 
 
 def _indices(name: str, part: Part, array: Array) -> Array:
-    indices: Array = array.reshape(len(array), -1) - np.array(part.starts, np.int32)
+    indices: Array = array.reshape(len(array), -1) - np.array(part.starts, np.int64)
     wrong = (indices < 0) | (indices >= part.sizes) | (indices % 1 != 0)
-    why = f"which is out of the bounds of the env's space ({part})"
+    why = f"which is out of the bounds of the run's space ({part})"
     _refuse(name, wrong, array, why, "Use data of an env with the same spaces.")
     return indices
 
@@ -155,4 +196,4 @@ def _indices(name: str, part: Part, array: Array) -> Array:
 def _refuse(name: str, wrong: Array, array: Array, why: str, fix: str) -> None:
     if wrong.any():
         place = int(wrong.argmax())
-        raise Misfit(f"{name} has {array.flat[place]:g} in row {place // array[0].size}, {why}. {fix}")
+        raise Misfit(f"{name} has {array.flat[place]:.10g} in row {place // array[0].size}, {why}. {fix}")

@@ -1,0 +1,65 @@
+"""Whether a policy that was trained on a data set alone can act in an env, whose spaces it never saw."""
+
+import numpy as np
+
+from rollcast_proto.spaces import EnvSpec, Part
+
+_ROUNDING = 1e-6
+_FIX = "Train it again with the env named, so that it takes the env's spaces."
+
+
+def misfit(trained: EnvSpec, env: EnvSpec) -> str | None:
+    """Why it cannot, and the fix. Its actions may span less than the env's bounds, but not more."""
+    if env.agents:
+        return "it acts for one agent, and the env has several."
+    sides = {"observation": (trained.observation, env.observation), "action": (trained.action, env.action)}
+    for role, (its, ours) in sides.items():
+        same_names = len(its) == len(ours) == 1 or [part.name for part in its] == [part.name for part in ours]
+        if not (same_names and all(map(_alike, its, ours))):
+            return f"its {role} is ({_listed(its)}), and the env's is ({_listed(ours)}). {_FIX}"
+    if trained.continuous:
+        (low, high), (least, most) = trained.action_bounds(), env.action_bounds()
+        slack = _ROUNDING * np.abs([least, most])
+        beyond = (np.isfinite(low) & (low < least - slack[0])) | (
+            np.isfinite(high) & (high > most + slack[1])
+        )
+        if beyond.any():
+            place = int(beyond.argmax())
+            return (
+                f"element {place} of its action spans {low[place]:g} to {high[place]:g}, and the env takes "
+                f"only {least[place]:g} to {most[place]:g}. "
+                "Give the data's actions in the env's own units, and train it again."
+            )
+    return None
+
+
+def fitted(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
+    """The spaces of a policy with no `misfit`, in the env's nesting and shapes, and with its masks.
+
+    The bounds that the weights were trained for stay.
+    """
+    observation = [
+        Part(**its.model_dump() | ours.model_dump(include={"path", "nesting", *["shape"] * (its.size == 1)}))
+        for its, ours in zip(trained.observation, env.observation, strict=True)
+    ]
+    action = [
+        Part(**ours.model_dump() | its.model_dump(include={"low", "high"}))
+        for its, ours in zip(trained.action, env.action, strict=True)
+    ]
+    return EnvSpec(
+        family=trained.family, observation=tuple(observation), action=tuple(action), masked=env.masked
+    )
+
+
+def _alike(its: Part, ours: Part) -> bool:
+    same_shape = its.shape == ours.shape or its.size == ours.size == 1
+    same_scale = its.kind != "image" or its.high == ours.high
+    return (
+        same_shape
+        and same_scale
+        and (its.sizes, its.starts, its.padded) == (ours.sizes, ours.starts, ours.padded)
+    )
+
+
+def _listed(parts: tuple[Part, ...]) -> str:
+    return ", ".join(f"{part}{f' from {min(part.starts)}' if any(part.starts) else ''}" for part in parts)

@@ -1,0 +1,111 @@
+"""The spaces of arrays that come with no env: those that `columns` declares, or that their values show."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast_learner.datasets.steps import Misfit, label
+from rollcast_proto.config import ColumnsConfig
+from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.spaces import Array, EnvSpec, Part
+
+_FEW_VALUES = 16
+"""So few whole numbers may be discrete actions, even if they are saved as floats."""
+_MOST_OPTIONS = 32
+"""More whole numbers than this may be set points, even if they count up from 0."""
+
+
+def part_of(name: str, array: Array, columns: ColumnsConfig, mask_width: int | None) -> Part:
+    """Of the array [N, ...] with this dotted name. `mask_width` is that of masks for it alone."""
+    role, *path = name.split(".")
+    space = _declared(name, array.shape[1:], columns)
+    if space is None:
+        space = (
+            _action_space(name, array, mask_width) if role == "actions" else _observation_space(name, array)
+        )
+    for key in reversed(path):
+        space = spaces.Dict({key: space})
+    return parts_of(space, role.removesuffix("s"))[0]
+
+
+def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
+    """What `columns` says must hold of the run's spaces, whichever source those have."""
+    parts = {label("observations", part): part for part in spec.observation}
+    parts |= {label("actions", part): part for part in spec.action}
+    for name in columns.names:
+        if name in columns.bounds and name in columns.choices:
+            raise Misfit(f"{name} has both columns.bounds and columns.choices. Keep one.")
+        if name not in parts:
+            raise Misfit(
+                f"the table columns has {name}, but the run has {', '.join(parts)}. Name one of those."
+            )
+        own, said = parts[name], part_of(name, np.empty((0, *parts[name].shape)), columns, None)
+        bounds = [np.array(part.bounds(), np.float32).tolist() for part in (own, said)]
+        if (own.sizes, own.starts, bounds[0]) != (said.sizes, said.starts, bounds[1]):
+            raise Misfit(
+                f"the table columns gives {name} another space than the env or the data set does, which is "
+                f"{own}{'' if own.discrete else f' within {bounds[0]}'}. Unset it."
+            )
+
+
+def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> spaces.Space[Any] | None:
+    try:
+        if name in columns.bounds:
+            low, high = (np.broadcast_to(np.float32(side), shape or 1) for side in columns.bounds[name])
+            return spaces.Box(low.reshape(shape), high.reshape(shape), shape)
+        if name in columns.choices:
+            lists = (
+                columns.choices[name]
+                if isinstance(columns.choices[name][0], list)
+                else [columns.choices[name]]
+            )
+            starts, sizes = np.array([(min(options), len(options)) for options in lists]).T
+            starts, sizes = (np.broadcast_to(side, int(np.prod(shape))) for side in (starts, sizes))
+            return _discrete(starts, sizes, shape)
+    except (ValueError, TypeError) as error:
+        raise Misfit(
+            f"the table columns does not fit {name}, whose rows have the shape {list(shape)} ({error}). "
+            "Give one entry for all of a row's elements, or one for each."
+        ) from None
+    return None
+
+
+def _discrete(starts: Array, sizes: Array, shape: tuple[int, ...]) -> spaces.Space[Any]:
+    if len(sizes) == 1:
+        return spaces.Discrete(int(sizes[0]), start=int(starts[0]))
+    return spaces.MultiDiscrete(sizes.reshape(shape), start=starts.reshape(shape))
+
+
+def _observation_space(name: str, array: Array) -> spaces.Space[Any]:
+    shape = array.shape[1:]
+    if array.dtype == np.uint8 and array[0].size > 1:
+        return spaces.Box(0, 255, shape, np.uint8)
+    if array.dtype.kind in "iu":
+        raise _ambiguous(name, array, "save the array as floats")
+    needs_doubles = array.itemsize > 4 and not np.array_equal(array, array.astype(np.float32))
+    return spaces.Box(-np.inf, np.inf, shape, np.float64 if needs_doubles else np.float32)
+
+
+def _action_space(name: str, array: Array, mask_width: int | None) -> spaces.Space[Any]:
+    shape, table = array.shape[1:], array.reshape(len(array), -1)
+    floats = array.dtype.kind == "f"
+    if not (floats and (table % 1).any()):
+        if mask_width and table.shape[1] == 1:
+            return spaces.Discrete(mask_width)
+        values = [np.unique(column).astype(float) for column in table.T]
+        sizes = np.array([len(own) for own in values])
+        counts_up = all(np.array_equal(own, np.arange(len(own))) for own in values)
+        if not floats and counts_up and sizes.min() > 1 and sizes.max() <= _MOST_OPTIONS:
+            return _discrete(0 * sizes, sizes, shape)
+        if not floats or sizes.max() <= _FEW_VALUES or all(abs(own[0]) <= 1 for own in values):
+            raise _ambiguous(name, array, f"set columns.bounds.{name}=[LOW,HIGH]")
+    return spaces.Box(np.asarray(array.min(0), np.float32), np.asarray(array.max(0), np.float32), shape)
+
+
+def _ambiguous(name: str, array: Array, fix_for_box: str) -> Misfit:
+    return Misfit(
+        f"{name} holds whole numbers from {array.min():.0f} to {array.max():.0f}, which leave its "
+        "space open. Name the env. Without one, list every option of a discrete space, as in "
+        f"columns.choices.{name}=[0,1,2], or for a Box {fix_for_box}."
+    )
