@@ -39,12 +39,11 @@ def fitted(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
     The bounds that the weights were trained for stay.
     """
     observation = [
-        Part(**its.model_dump() | ours.model_dump(include={"path", "nesting", *["shape"] * (its.size == 1)}))
+        its.changed(**ours.model_dump(include={"path", "nesting", *["shape"] * (its.size == 1)}))
         for its, ours in zip(trained.observation, env.observation, strict=True)
     ]
     action = [
-        Part(**ours.model_dump() | its.model_dump(include={"low", "high"}))
-        for its, ours in zip(trained.action, env.action, strict=True)
+        ours.changed(low=its.low, high=its.high) for its, ours in zip(trained.action, env.action, strict=True)
     ]
     return EnvSpec(
         family=trained.family, observation=tuple(observation), action=tuple(action), masked=env.masked
@@ -62,4 +61,4 @@ def _alike(its: Part, ours: Part) -> bool:
 
 
 def _listed(parts: tuple[Part, ...]) -> str:
-    return ", ".join(f"{part}{f' from {min(part.starts)}' if any(part.starts) else ''}" for part in parts)
+    return ", ".join(map(str, parts))

@@ -29,6 +29,7 @@ from rollcast_proto.secrets import HIDDEN, find_secrets, has_secrets, with_secre
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
 from rollcast_runtime.trust import ENV_KEYS, POLICY_KEYS, require_trust
+from rollcast_runtime.usercode import find_file, search_folders
 
 _LEARNED = "learned/"
 
@@ -82,6 +83,7 @@ class SavedPolicy:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             settings = migrate(json.loads(metadata["config"]), max(1, int(metadata["format"])))
             require_trust(settings, path, Path(metadata["origin"]), POLICY_KEYS)
+            _require_code(settings, path, metadata["origin"])
             config = validate(_with_runs_secrets(settings, path))
             steps = int(metadata["steps"])
             spec = EnvSpec.model_validate_json(metadata["spec"])
@@ -118,6 +120,16 @@ class SavedPolicy:
                     f"{key} is a secret, so {self.path} does not hold it. Give the run's folder instead, "
                     f"or the value, as in --set {key}=VALUE."
                 )
+
+
+def _require_code(settings: Settings, path: Path, origin: str) -> None:
+    for reference in (settings.get("algo"), settings.get("policy", {}).get("factory")):
+        file = str(reference).rpartition(":")[0]
+        if file.endswith(".py") and not find_file(file, search_folders()):
+            raise UsageError(
+                f"there is no file {file} in {Path.cwd()}, or in {origin}, where {path} was trained. "
+                "That policy's network is built by this file, so copy the file to either folder."
+            )
 
 
 def _with_runs_secrets(settings: Settings, path: Path) -> Any:

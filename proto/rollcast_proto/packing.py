@@ -45,10 +45,18 @@ def pack_batch(part: Part, observations: Any, count: int) -> Array:
 
 def widened(spec: EnvSpec, observation: Any) -> EnvSpec:
     """Many a Box is float32 only by default, and its env gives doubles. Large ones then keep their digits."""
+    return widened_for(spec, lambda part: _leaf(part, observation))
+
+
+def widened_for(spec: EnvSpec, values_of: Callable[[Part], Array]) -> EnvSpec:
+    """As `widened`, for any number of each part's values."""
 
     def loses_digits(part: Part) -> bool:
-        values: Array = _leaf(part, observation) if part.kind == "vector" and not part.wide else np.zeros(0)
-        return values.dtype.kind in "if" and bool(np.any(np.abs(values.astype(np.float32) - values) > 1e-4))
+        values: Array = values_of(part) if part.kind == "vector" and not part.wide else np.zeros(0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return values.dtype.kind in "if" and bool(
+                np.any(np.abs(values.astype(np.float32) - values) > 1e-4)
+            )
 
     parts = tuple(part.changed(wide=True) if loses_digits(part) else part for part in spec.observation)
     return spec if parts == spec.observation else spec.changed(observation=parts)

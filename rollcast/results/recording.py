@@ -24,7 +24,7 @@ from rollcast_proto.errors import UsageError, missing_extra
 from rollcast_proto.games import MASK
 from rollcast_proto.packing import BadValue, flat_mask, pack_reward
 from rollcast_proto.secrets import has_secrets
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.files import move
 from rollcast_runtime.trust import trusting
 
@@ -49,12 +49,12 @@ def _storage() -> Any:
 class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
     """Keeps one episode. Of a stack of frames it keeps the newest, so the data is as the env gave it."""
 
-    def __init__(self, env: Env, config: Config, options: int) -> None:
-        """`options` is the length of a mask, or 0 for none."""
+    def __init__(self, env: Env, config: Config, spec: EnvSpec) -> None:
         super().__init__(env)
         self._stacked = config.env.frame_stack > 1
         self.frame_space = env.env.observation_space if self._stacked else env.observation_space  # type: ignore[attr-defined]
-        self._options = options
+        self._options = sum(spec.choices) * spec.masked
+        self._gives_doubles = any(part.wide and part.dtype == "float32" for part in spec.observation)
         self._read_mask = mask_reader(env)
         self._observations: list[Any] = []
         self._steps: list[tuple[Any, float, bool]] = []
@@ -83,7 +83,7 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
         infos = dict(zip(self._step_infos.keys, np.array(self._numbers).T, strict=True))
         return _minari().data_collector.EpisodeBuffer(
             seed=self._seed,
-            observations=_joined(self.frame_space, self._observations),
+            observations=_joined(self.frame_space, self._observations, self._gives_doubles),
             actions=_joined(self.action_space, actions),
             rewards=rewards,
             terminations=terminations,
@@ -99,8 +99,13 @@ class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
             self._masks.append(np.ones(self._options, bool) if mask is None else flat_mask(mask))
 
 
-def _joined(space: gym.Space[Any], values: list[Any]) -> Any:
-    blank: Any = create_empty_array(space, len(values))
+def _joined(space: gym.Space[Any], values: list[Any], doubles: bool = False) -> Any:
+    """With `doubles`, a Box that is float32 only in name keeps the digits that the env gave it."""
+
+    def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.zeros(shape, np.float64 if doubles and dtype == np.float32 else dtype)
+
+    blank: Any = create_empty_array(space, len(values), zeros)
     return concatenate(space, values, blank)
 
 
@@ -109,8 +114,7 @@ class _Recording(Match):
     folder: Path = Path()
 
     def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
-        spec = self.agent.spec
-        recorder = _Recorder(env, self.config, sum(spec.choices) * spec.masked)
+        recorder = _Recorder(env, self.config, self.agent.spec)
         played = super().play(recorder, episode, before_step)
         if not self.folder.exists():
             spaces = recorder.frame_space, recorder.action_space

@@ -121,7 +121,7 @@ def test_stacks_and_targets_stop_at_the_ends_of_episodes():
 def test_a_million_steps_take_under_twice_their_size():
     count, random = 1_000_000, np.random.default_rng(0)
     arrays = {
-        "observations": random.random((count, 11), np.float32),
+        "observations": random.random((count, 11)),
         "actions": random.random((count, 3), np.float32),
         "rewards": random.random(count, np.float32),
         "terminations": random.random(count) < 0.002,

@@ -161,12 +161,22 @@ def test_short_episodes_that_are_cut_off_need_their_next_observations():
     read(saved(arrays, truncations=[0, 1] * 200, next_observations=np.arange(400.0) + 1))
 
 
+def test_envs_that_alternate_with_no_next_observations_are_refused():
+    arrays = {name: array.ravel() for name, array in sites_by_time(50).items()}
+    arrays |= {"truncations": np.arange(400) >= 392, "next_observations": None}
+    for needs in ({}, {"algo": "bc", "frame_stack": 2}):
+        with pytest.raises(UsageError, match="rows of several envs alternate"):
+            read(saved(arrays), **needs)
+    assert len(read(saved(arrays), algo="bc").buffer) == 400
+    assert len(read(saved(arrays, truncations=np.isin(np.arange(400), [99, 100, 199, 399]))).buffer) == 400
+
+
 def test_unused_infos_are_named(monkeypatch):
     monkeypatch.setattr("rollcast_learner.datasets.loading.log", log := structlog.testing.CapturingLogger())
     read(
-        saved(FOUR, terminals=[0, 1, 0, 0], **{"infos.site": ["a"] * 4, "infos.x": [0] * 4}), step_keys=["x"]
+        saved(FOUR, terminals=[0, 1, 0, 0], **{"infos/qpos": ["a"] * 4, "infos.x": [0] * 4}), step_keys=["x"]
     )
-    assert [call.kwargs for call in log.calls] == [{"unused": "infos.site"}]
+    assert [call.kwargs for call in log.calls] == [{"unused": "infos/qpos"}]
 
 
 def test_a_row_before_a_gap_has_the_mask_of_what_it_led_to():

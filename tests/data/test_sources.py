@@ -17,6 +17,7 @@ from rollcast.steering.forks import prepare_fork
 from rollcast_policy.saved import Learned, read_source
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import RunFolder
+from rollcast_runtime.trust import trusting
 from tests.data.test_files import minari_home, saved  # noqa: F401
 from tests.support.inprocess import LocalRun
 
@@ -171,6 +172,18 @@ def test_an_inherited_network_is_named_so_that_any_folder_finds_it(tmp_path, els
     elsewhere(factory)
     heir = LocalRun("heir", "CartPole-v1", *SHORT, "init_from=../project/first")
     assert heir.config.policy.factory == f"{(tmp_path / 'project').resolve().as_posix()}/far_net.py:make"
+
+
+def test_a_teacher_whose_code_has_moved_says_where_to_put_it(tmp_path, elsewhere):
+    elsewhere("far_net.py:make")
+    task = "CartPole-v1", *SHORT, "algo=distil", "distil.teacher=../project/first"
+    LocalRun("student", *task).finish(1)
+    (tmp_path / "project").rename(tmp_path / "archive")
+    with pytest.raises(UsageError, match=r"no file far_net.py in .*other, or in .*project.*copy the file"):
+        LocalRun("student", *task)
+    shutil.copy(tmp_path / "archive/far_net.py", ".")
+    with trusting(True):
+        assert LocalRun("student", *task).finish()["exact"]
 
 
 @pytest.mark.long

@@ -68,10 +68,6 @@ def test_spaces_that_are_plain_or_declared():
     assert (arm.high, grip.sizes, grip.starts) == ((1, 2), (2, 3), (0, -1))
     with pytest.raises(UsageError, match=r"columns.choices.observations=.*save the array as floats"):
         spec_for(COUNT % 2, observations=COUNT % 16)
-    dtypes = [
-        spec_for(COUNT % 2, observations=start + COUNT / 4).observation[0].dtype for start in (0, 5.4e6)
-    ]
-    assert dtypes == ["float32", "float64"]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from rollcast_learner.algorithms.base import Algorithm, Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.horizon import Horizon
+from rollcast_policy.cuda import on_device
 from rollcast_policy.fitting import misfit
 from rollcast_policy.policy import Policy
 from rollcast_policy.saved import SavedPolicy, read_source
@@ -114,7 +115,7 @@ class Distil(Algorithm):
         chosen = []
         for step, goes_on in enumerate(self.tensors(~horizon.cleared)):
             masks = None if horizon.masks is None else self.tensors(horizon.masks[step])
-            seen = self.tensors([np.ascontiguousarray(part[step], dtype) for part, dtype in typed])
+            seen = on_device([np.ascontiguousarray(part[step], dtype) for part, dtype in typed], self.device)
             actions, _, _, state = teacher.greedy(seen, masks, state)
             chosen.append(actions.float())
             if state is not None:

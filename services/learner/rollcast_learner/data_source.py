@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rollcast_config.offline import trains_offline
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.datasets.loading import widened_by_data
 from rollcast_learner.run import EnvSource
 from rollcast_learner.storage.provenance import Provenance
 from rollcast_learner.train_state import TrainState
@@ -31,6 +32,8 @@ class DataSource(EnvSource):
         self._host.stand_by(config, provenance)
         if provenance.spec is None:
             report = self._describe(config).model_copy(update={"files": {}, "unrepeatable": None})
+            if config.data and not report.spec.agents:
+                report.spec = widened_by_data(config.data, report.spec)
             provenance.admit(report, accept_new_code=False)
 
     def acts_on_gpu(self) -> bool:

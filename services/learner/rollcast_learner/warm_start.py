@@ -95,9 +95,8 @@ def _load(ours: Policy, theirs: Policy) -> str | None:
     actor, place = theirs.actor_parts(), ours.parts_to_fill()
     if actor is None or place is None:
         return difference or _other_bounds(ours, theirs)
-    same_critic = (
-        ours.config.algo == theirs.config.algo and theirs.config.env.id
-    )  # a data set's bounds are a guess
+    # Without an env, the bounds were only those of a data set.
+    same_critic = ours.config.algo == theirs.config.algo and theirs.config.env.id
     if rescaled and (actor.squashed or same_critic):
         return _other_bounds(ours, theirs)
     if difference := mismatch(ours.inputs.state_dict(), theirs.inputs.state_dict()):

@@ -17,8 +17,8 @@ from rollcast_learner.datasets.spaces import require_declared
 from rollcast_learner.datasets.steps import Misfit, Steps
 from rollcast_proto.config import ColumnsConfig, Config
 from rollcast_proto.errors import UsageError
-from rollcast_proto.packing import padding_frame
-from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_proto.packing import padding_frame, widened_for
+from rollcast_proto.spaces import Array, EnvSpec, Part
 
 log = structlog.get_logger()
 
@@ -31,6 +31,9 @@ class Reader(Protocol):
     """After `steps`, the names of the arrays that the run has no use for."""
 
     def spec(self, columns: ColumnsConfig, earlier: EnvSpec | None) -> EnvSpec: ...
+
+    def examples(self, part: Part) -> Array:
+        """Observations of this part, as they were saved."""
 
     def steps(self, spec: EnvSpec, info_keys: list[str]) -> Steps: ...
 
@@ -51,6 +54,12 @@ def spec_of(name: str, columns: ColumnsConfig | None = None, earlier: EnvSpec | 
     """The spaces of a run that has no env. `earlier` are those of the run that it starts from."""
     with _reading(name) as reader:
         return reader.spec(columns or ColumnsConfig(), earlier)
+
+
+def widened_by_data(name: str, spec: EnvSpec) -> EnvSpec:
+    """`spec`, with 64 bits for each float32 Box in which the data set has more digits than that holds."""
+    with _reading(name) as reader:
+        return widened_for(spec, reader.examples)
 
 
 def load_data(
@@ -117,6 +126,8 @@ def _require_what_is_needed(config: Config, steps: Steps, needs_history: bool) -
     needs_rewards = algorithm_class(config.algo).needs_rewards
     if needs_rewards and steps.rewards is None:
         raise Misfit(f"it has no array rewards, which {config.algo} needs. Save one, or use --algo bc.")
+    if (needs_rewards or needs_history) and steps.unclear_order:
+        raise Misfit(steps.unclear_order)
     if needs_rewards and steps.unclear_ends:
         raise Misfit(steps.unclear_ends)
     count = len(steps.ends)

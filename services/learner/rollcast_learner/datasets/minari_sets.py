@@ -11,6 +11,7 @@ from rollcast_learner.datasets.steps import (
     Misfit,
     Steps,
     actions_of,
+    blown_up,
     flags_of,
     frames_of,
     infos_of,
@@ -61,9 +62,13 @@ class MinariSet:
     def spec(self, columns: ColumnsConfig | None = None, earlier: EnvSpec | None = None) -> EnvSpec:
         """It states its own spaces."""
         action = parts_of(self._set.action_space, "action")
-        masked = any(part.discrete for part in action) and MASK in (self._episode_infos() or {})
+        masked = any(part.discrete for part in action) and MASK in (self._first_episode().infos or {})
         observation = parts_of(self._set.observation_space, "observation")
         return EnvSpec(family="other", observation=observation, action=action, masked=masked)
+
+    def examples(self, part: Part) -> Array:
+        _require_same("observations", self.spec().observation, (part,))
+        return np.asarray(leaf_of(label("observations", part), part, self._first_episode().observations))
 
     def steps(self, spec: EnvSpec, info_keys: list[str]) -> Steps:
         own = self.spec()
@@ -71,7 +76,7 @@ class MinariSet:
         _require_same("actions", own.action, spec.action)
         read = {part.path for part in spec.observation}
         self.unread = {label("observations", part): None for part in own.observation if part.path not in read}
-        infos = dict(flatten(self._episode_infos() or {})).keys() - {
+        infos = dict(flatten(self._first_episode().infos or {})).keys() - {
             *map(_dotted, info_keys),
             *[MASK] * spec.masked,
         }
@@ -115,9 +120,9 @@ class MinariSet:
         read = steps.arranged(np.arange(len(steps.ends)), self._episode_ends)
         return replace(read, terminated=read.terminated & read.ends)
 
-    def _episode_infos(self) -> Any:
+    def _first_episode(self) -> Any:
         try:
-            return self._set[0].infos
+            return self._set[0]
         except _DAMAGE as error:
             raise Misfit(f"Minari cannot read episode 0 ({error!r}). Copy the data set again.") from None
 
@@ -132,14 +137,16 @@ def _copy(episode: Any, spec: EnvSpec, steps: Steps, marked: Array, first: int, 
     names = [label("actions", part) for part in spec.action]
     values = [leaf_of(name, part, episode.actions) for name, part in zip(names, spec.action, strict=True)]
     steps.actions[rows] = actions_of(names, spec, values, length)
+    steps.terminated[rows] = flags_of("terminations", episode.terminations, length)
     for part, frames in zip(spec.observation, steps.frames, strict=True):
         name = label("observations", part)
-        values = leaf_of(name, part, episode.observations)
-        own = frames_of(name, part, _with_last(name, values, length), length + 1)
+        seen = _with_last(name, leaf_of(name, part, episode.observations), length)
+        if not part.padded and len(blown_up(np.asarray(seen[-1:]), steps.terminated[rows][-1:])):
+            seen = np.concatenate([seen[:-1], seen[-2:-1]])
+        own = frames_of(name, part, seen, length + 1)
         frames[rows], frames[final] = own[:-1], own[-1]
     assert steps.rewards is not None
     steps.rewards[rows] = rows_of("rewards", episode.rewards, length)
-    steps.terminated[rows] = flags_of("terminations", episode.terminations, length)
     marked[rows] = steps.terminated[rows] | flags_of("truncations", episode.truncations, length)
     steps.ends[rows.stop - 1] = True
     infos = dict(flatten(episode.infos or {}))

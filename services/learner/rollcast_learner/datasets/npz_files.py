@@ -14,6 +14,7 @@ from rollcast_learner.datasets.steps import (
     Misfit,
     Steps,
     actions_of,
+    blown_up,
     flags_of,
     frames_of,
     infos_of,
@@ -39,6 +40,10 @@ _NO_ENDS = (
     "no episode ends in it: terminations and truncations are missing or all false. Mark the last step of "
     "each episode in one of them, or of one long log in truncations."
 )
+_INTERLEAVED = (
+    "its time limits come in adjacent rows, as they do where the rows of several envs alternate, so the next "
+    "row may not be the next step. Save next_observations, or sort the rows by episode and then by time."
+)
 _DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
@@ -49,6 +54,7 @@ class NpzFile:
         self._file = np.load(path, allow_pickle=False)
         require_room(sum(member.file_size for member in self._file.zip.infolist()))
         self.unread = dict.fromkeys(self._file.files)
+        self._singles: set[str] = set()  # the arrays that have been read, and were saved as float32
 
     def spec(self, columns: ColumnsConfig, earlier: EnvSpec | None) -> EnvSpec:
         """A part's space is what `columns` declares, or else the `earlier` run's, or else its array's."""
@@ -68,6 +74,9 @@ class NpzFile:
         masked = bool(mask_names or (earlier and earlier.masked)) and any(part.discrete for part in parts[1])
         return EnvSpec(family="other", observation=parts[0], action=parts[1], masked=masked)
 
+    def examples(self, part: Part) -> Array:
+        return self._read(label("observations", part))
+
     def steps(self, spec: EnvSpec, info_keys: list[str]) -> Steps:
         names = [label("actions", part) for part in spec.action]
         values = [self._read(name) for name in names]
@@ -81,17 +90,23 @@ class NpzFile:
             require_allowed(MASKS, spec, masks, actions)
         rewards = rows_of("rewards", self._read("rewards"), count) if "rewards" in self._file else None
         infos = {key: infos_of(key, self._read(f"infos.{key}"), count) for key in info_keys}
-        frames = [self._frames("observations", part, count) for part in spec.observation]
+        require_room(count * sum(part.size * part.wire_dtype.itemsize for part in spec.observation))
+        frames = [
+            frames_of(name := label("observations", part), part, self._read(name), count)
+            for part in spec.observation
+        ]
         steps = Steps(frames, masks, actions, rewards, terminated, ends, infos, unclear)
         if any(self._present([label(role, part) for role in _NEXT]) for part in spec.observation):
             self._join(steps, spec)
         elif not ends.any():
             steps.unclear_ends = _NO_ENDS
+        elif _looks_interleaved(ends & ~terminated):
+            steps.unclear_order = _INTERLEAVED
         steps.ends[-1] = True
         return steps
 
     def require_understood(self) -> None:
-        harmless = "infos.", MASKS, NEXT_MASKS
+        harmless = "infos.", "infos/", "metadata/", MASKS, NEXT_MASKS
         if unknown := [name for name in self.unread if not name.startswith(harmless)]:
             raise Misfit(
                 f"the run has no use for {', '.join(unknown[:20])}, which may change what its other arrays "
@@ -139,12 +154,12 @@ class NpzFile:
     def _join(self, steps: Steps, spec: EnvSpec) -> None:
         """End a stretch wherever the next row is not the next step, and add what its last row led to."""
         count, parts = len(steps.ends), len(steps.frames)
-        reached = [self._next_frames(part, count) for part in spec.observation]
+        reached = [self._next_frames(part, steps.terminated) for part in spec.observation]
         masks = steps.masks
         next_masks = None if masks is None else self._flags(NEXT_MASKS, count, masks.shape[1:])
-        sides = [steps.frames, reached]
+        sides = [list(map(self._comparable, spec.observation, side)) for side in (steps.frames, reached)]
         if masks is not None and next_masks is not None:
-            sides = [[*steps.frames, masks], [*reached, next_masks]]
+            sides = [[*sides[0], masks], [*sides[1], next_masks]]
         following, alike = successors(fingerprints(sides[0]), fingerprints(sides[1]), steps.ends)
         del sides
         steps.following = following
@@ -157,14 +172,22 @@ class NpzFile:
             finals = (masks[alike] | (alike < 0)[:, None] if next_masks is None else next_masks)[steps.ends]
             steps.masks = np.concatenate([masks, finals | ~finals.any(1, keepdims=True)])
 
-    def _frames(self, role: str, part: Part, count: int) -> Array:
-        return frames_of(label(role, part), part, self._read(label(role, part)), count)
+    def _comparable(self, part: Part, frames: Array) -> Array:
+        """A double that was saved as float32 in one array equals itself in another only once rounded."""
+        rounded = any(label(role, part) in self._singles for role in ("observations", *_NEXT))
+        return frames.astype(np.float32) if rounded and frames.dtype == np.float64 else frames
 
-    def _next_frames(self, part: Part, count: int) -> Array:
-        roles = [role for role in _NEXT if label(role, part) in self._file]
-        if not roles:
+    def _next_frames(self, part: Part, terminated: Array) -> Array:
+        arrays = {}
+        for name in self._present([label(role, part) for role in _NEXT]):
+            reached = self._read(name)
+            if len(rows := blown_up(reached, terminated)) and reached[0].size == part.size:
+                before = self._read(label("observations", part))
+                reached[rows] = before[rows].reshape(reached[rows].shape)
+            arrays[name] = frames_of(name, part, reached, len(terminated))
+        if not arrays:
             raise Misfit("next_observations has only some of the observation's keys. Give all or none.")
-        return _agreed({label(role, part): self._frames(role, part, count) for role in roles})
+        return _agreed(arrays)
 
     def _flags(self, kind: str, count: int, shape: tuple[int, ...] = ()) -> Array | None:
         arrays = {
@@ -194,7 +217,7 @@ class NpzFile:
             raise Misfit(f"it has no array {name}, only {held}. Save one under that name.")
         self.unread.pop(name, None)
         try:
-            return np.asarray(self._file[name])
+            array = np.asarray(self._file[name])
         except _DAMAGE as error:
             if "allow_pickle" in str(error):
                 raise Misfit(
@@ -202,6 +225,15 @@ class NpzFile:
                     f"with rows of one shape, and a Dict's as {name}.KEY."
                 ) from None
             raise Misfit(f"{name} cannot be read ({error}). Save the file again.") from None
+        if array.dtype.kind == "f" and array.itemsize == 4:
+            self._singles.add(name)
+        return array
+
+
+def _looks_interleaved(limits: Array) -> bool:
+    """Envs that run side by side reach their time limits together, which reads as episodes of one step."""
+    adjacent, count = np.count_nonzero(limits[1:] & limits[:-1]), np.count_nonzero(limits)
+    return bool(adjacent >= max(2, count / 2) and count <= len(limits) / 4)
 
 
 def _agreed(arrays: dict[str, Array]) -> Array:

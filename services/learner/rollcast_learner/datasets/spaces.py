@@ -8,12 +8,14 @@ from gymnasium import spaces
 from rollcast_learner.datasets.steps import Misfit, label
 from rollcast_proto.config import ColumnsConfig
 from rollcast_proto.gym_spaces import parts_of
-from rollcast_proto.spaces import Array, EnvSpec, Part
+from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, EnvSpec, Part
 
 _FEW_VALUES = 16
 """So few whole numbers may be discrete actions, even if they are saved as floats."""
 _MOST_OPTIONS = 32
 """More whole numbers than this may be set points, even if they count up from 0."""
+_LEAST_LEVELS, _LARGE = 256, 1024
+"""An action whose values are this large must have so many float32 values within its range."""
 
 
 def part_of(name: str, array: Array, columns: ColumnsConfig, mask_width: int | None) -> Part:
@@ -45,15 +47,15 @@ def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
         if (own.sizes, own.starts, bounds[0]) != (said.sizes, said.starts, bounds[1]):
             raise Misfit(
                 f"the table columns gives {name} another space than the env or the data set does, which is "
-                f"{own}{'' if own.discrete else f' within {bounds[0]}'}. Unset it."
+                f"{own}. Unset it."
             )
 
 
 def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> spaces.Space[Any] | None:
     try:
         if name in columns.bounds:
-            low, high = (np.broadcast_to(np.float32(side), shape or 1) for side in columns.bounds[name])
-            return spaces.Box(low.reshape(shape), high.reshape(shape), shape)
+            low, high = (np.broadcast_to(np.float64(side), shape or 1) for side in columns.bounds[name])
+            return _action_box(name, low.reshape(shape), high.reshape(shape))
         if name in columns.choices:
             lists = (
                 columns.choices[name]
@@ -63,6 +65,8 @@ def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> spac
             starts, sizes = np.array([(min(options), len(options)) for options in lists]).T
             starts, sizes = (np.broadcast_to(side, int(np.prod(shape))) for side in (starts, sizes))
             return _discrete(starts, sizes, shape)
+    except Misfit:
+        raise
     except (ValueError, TypeError) as error:
         raise Misfit(
             f"the table columns does not fit {name}, whose rows have the shape {list(shape)} ({error}). "
@@ -81,10 +85,11 @@ def _observation_space(name: str, array: Array) -> spaces.Space[Any]:
     shape = array.shape[1:]
     if array.dtype == np.uint8 and array[0].size > 1:
         return spaces.Box(0, 255, shape, np.uint8)
-    if array.dtype.kind in "iu":
+    if array.dtype.kind not in "iu":
+        return spaces.Box(-np.inf, np.inf, shape, np.float64 if array.itemsize > 4 else np.float32)
+    if max(-int(array.min()), int(array.max())) <= FLOAT32_INTEGERS:
         raise _ambiguous(name, array, "save the array as floats")
-    needs_doubles = array.itemsize > 4 and not np.array_equal(array, array.astype(np.float32))
-    return spaces.Box(-np.inf, np.inf, shape, np.float64 if needs_doubles else np.float32)
+    return spaces.Box(np.iinfo(np.int64).min, np.iinfo(np.int64).max, shape, np.int64)  # ids or time stamps
 
 
 def _action_space(name: str, array: Array, mask_width: int | None) -> spaces.Space[Any]:
@@ -100,7 +105,17 @@ def _action_space(name: str, array: Array, mask_width: int | None) -> spaces.Spa
             return _discrete(0 * sizes, sizes, shape)
         if not floats or sizes.max() <= _FEW_VALUES or all(abs(own[0]) <= 1 for own in values):
             raise _ambiguous(name, array, f"set columns.bounds.{name}=[LOW,HIGH]")
-    return spaces.Box(np.asarray(array.min(0), np.float32), np.asarray(array.max(0), np.float32), shape)
+    return _action_box(name, np.asarray(array.min(0), float), np.asarray(array.max(0), float))
+
+
+def _action_box(name: str, low: Array, high: Array) -> spaces.Box:
+    coarse = (abs(low) > _LARGE) & (low < high) & (high - low < _LEAST_LEVELS * abs(low) / FLOAT32_INTEGERS)
+    if coarse.any():
+        raise Misfit(
+            f"{name} lies between {low[coarse][0]} and {high[coarse][0]}, which a policy's float32 can "
+            "hardly tell apart. Save each action as an offset from there."
+        )
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32), low.shape)
 
 
 def _ambiguous(name: str, array: Array, fix_for_box: str) -> Misfit:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rollcast_proto.packing import pack_part
+from rollcast_proto.packing import LARGEST_REWARD, pack_part
 from rollcast_proto.spaces import Array, EnvSpec, Part
 from rollcast_runtime.machine import size_text, usable_memory
 
@@ -35,13 +35,16 @@ class Steps:
     ends: Array  # [N]: the last step of each stretch
     infos: dict[str, Array]  # each [N]
     unclear_ends: str | None = None  # why the file does not tell how its episodes end
+    unclear_order: str | None = None  # why the next row may not be the next step
     following: Array | None = None  # [N]: the row of the next step or -1, where rows may be out of order
     unjoined: int = 0  # the steps in mid-episode for which that is -1
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
         arrays = [*self.frames, self.masks, self.actions, self.rewards, self.terminated, self.ends]
-        for array in [*arrays, *self.infos.values()]:
+        for column in self.infos.values():
+            arrays.append(single if np.array_equal(single := column.astype(np.float32), column) else column)
+        for array in arrays:
             digest.update(b"none" if array is None else array.data)
         return digest.hexdigest()
 
@@ -96,11 +99,27 @@ def rows_of(
         )
     with np.errstate(over="ignore"):
         array = np.ascontiguousarray(array, dtype)
-    if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
-        _refuse(
-            name, ~np.isfinite(array), array, "which is NaN or infinite", "Fill it in, or drop its episode."
-        )
+    if array.dtype.kind == "f" and not _is_finite(np.array([array.min(), array.max()])).all():
+        why = "which is NaN, infinite or too large for float32"
+        _refuse(name, ~_is_finite(array), array, why, "Fill it in, or drop its episode.")
     return array.reshape(count, *shape)
+
+
+def blown_up(reached: Array, terminated: Array) -> Array:
+    """The rows whose episode terminates in an observation that is not finite.
+
+    No target reads that observation, so the one before it can stand in, as it does in an env.
+    """
+    if reached.dtype.kind != "f" or reached.shape[:1] != terminated.shape:
+        return np.zeros(0, int)
+    rows = np.flatnonzero(terminated)
+    broken: Array = rows[~_is_finite(reached[rows]).all(tuple(range(1, reached.ndim)))]
+    return broken
+
+
+def _is_finite(array: Array) -> Array:
+    fits: Array = abs(array) <= np.float32(LARGEST_REWARD)
+    return fits
 
 
 def flags_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> Array:
@@ -110,7 +129,13 @@ def flags_of(name: str, value: Any, count: int, shape: tuple[int, ...] = ()) -> 
 
 
 def infos_of(key: str, value: Any, count: int) -> Array:
-    return rows_of(f"infos.{key}", value, count)
+    """As doubles, so that ids keep their digits."""
+    name, given = f"infos.{key}", np.asarray(value)
+    column = rows_of(name, given, count, dtype=np.float64)
+    if given.dtype.kind in "iu":
+        why = "which has more digits than a double"
+        _refuse(name, abs(column) >= 2**53, column, why, "Split it into two keys.")
+    return column
 
 
 def frames_of(name: str, part: Part, value: Any, count: int) -> Array:
