@@ -1,5 +1,6 @@
 """The base of the algorithms that train on a replay buffer."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from rollcast.algorithms.off_policy.goals import load_rules, require_goals
+from rollcast.algorithms.off_policy.goals import CheckedRules, require_goals
 from rollcast.algorithms.off_policy.scaling import RewardSize
 from rollcast_config.algorithms import replay_table
 from rollcast_config.resolve import MANY_ENVS
@@ -19,6 +20,7 @@ from rollcast_learner.data.hindsight import Hindsight
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.data.samplers import PrioritySampler, Sampler
+from rollcast_policy.randomness import borrowed_globals
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
@@ -78,7 +80,8 @@ class OffPolicy(Algorithm):
         self.buffer.sampler = PrioritySampler()
         self.buffer.sequence = settings.sequence if policy.memories else 0
         if parts := self.spec.goal_parts:
-            load = partial(load_rules, config, self.spec, f"{table}.hindsight")
+            shown = self.dataset if settings.demonstrations else None
+            load = partial(CheckedRules, config, self.spec, f"{table}.hindsight", shown)
             self.buffer.hindsight = Hindsight(parts, load)
             if settings.hindsight:
                 self.buffer.hindsight.rules  # noqa: B018  (an env that does not fit is refused at once)
@@ -136,7 +139,8 @@ class OffPolicy(Algorithm):
             buffer.sampler.correction = float(settings.priority_correction)
         if buffer.hindsight:
             buffer.hindsight.share = float(settings.hindsight)
-            buffer.hindsight.watch(horizon)
+            if buffer.hindsight.share:
+                self._check_goal_rules(horizon, buffer.hindsight)
         if self._reward_size is not None:
             self._reward_size.add(horizon, self.policy, buffer.written)
         columns = self.batch_columns(horizon)
@@ -146,6 +150,29 @@ class OffPolicy(Algorithm):
                 f"{replay_table(type(self))}.demonstrations=0, and draw from self.dataset yourself."
             )
         buffer.add(horizon, self._memory_states(horizon) if buffer.sequence else None, **columns)
+
+    def _check_goal_rules(self, horizon: Horizon, hindsight: Hindsight) -> None:
+        rules, name = hindsight.rules, type(self).__name__
+        assert isinstance(rules, CheckedRules)
+        rules.check(horizon, hindsight.best_rewards)
+        if type(self).rewards is Algorithm.rewards:
+            if (horizon.rewards != horizon.env_rewards)[horizon.valid].any():
+                raise UsageError(
+                    f"{name}.update changes horizon.rewards, which hindsight cannot follow. Change them in "
+                    f"`rewards` instead, or set {replay_table(type(self))}.hindsight to 0."
+                )
+        elif horizon.valid.any() and horizon.number.bit_count() <= 1:  # ever more rarely, as it copies state
+            rules.require_additive(horizon, self._rewards_without_effects, f"{name}.rewards")
+
+    def _rewards_without_effects(self, horizon: Horizon) -> Array:
+        random, undo = self.random, self._backend.undoing()
+        self.random = copy.deepcopy(random)
+        horizon.rewards = horizon.env_rewards.copy()
+        with borrowed_globals(self.random):
+            rewards = torch.as_tensor(self.rewards(horizon)).double().numpy(force=True).copy()
+        self.random = random
+        undo()
+        return rewards
 
     @torch.no_grad()
     def _memory_states(self, horizon: Horizon) -> Array:

@@ -1,22 +1,20 @@
-"""A goal env's own rules, for hindsight. The learner makes one env for them, and never steps it."""
+"""A goal env's rules, held to what the env really does. What hindsight would relabel wrongly is refused."""
 
-import traceback
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from rollcast_env_server.factory.build import Env, build_env, layers
-from rollcast_env_server.factory.describe import goal_layer
-from rollcast_learner.data.hindsight import GoalRules
-from rollcast_policy.randomness import borrowed_globals
+from rollcast.algorithms.off_policy.goal_env import GoalEnv, Trial
+from rollcast.algorithms.off_policy.goal_rule import Rule
+from rollcast_learner.data.hindsight import GoalSteps, ends_episode
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
-from rollcast_proto.packing import pack_part
-from rollcast_proto.seeding import Purpose, stream
-from rollcast_proto.spaces import Array, EnvSpec, Part
+from rollcast_proto.spaces import Array, EnvSpec
 
 _CHANGES_REWARDS = (
     gym.RewardWrapper,
@@ -24,7 +22,24 @@ _CHANGES_REWARDS = (
     gym.vector.VectorRewardWrapper,
     gym.wrappers.vector.NormalizeReward,
 )
-_TRIED_PAIRS = np.array([[0, 0], [0, 1], [2, 2], [3, 1], [1, 1], [2, 0], [3, 2]])
+SHORT_TRIAL = 200, 20
+LONG_TRIAL = 600, 100
+"""Steps in all, and in an episode. The long one is played only for a reward that is still unexplained."""
+TRIAL_SPACING = 1.25
+"""Changed attributes get a new trial once the run is this many times as long as at the last one."""
+TOLERANCE = 1e-3
+"""Of what reaching the goal usually gains."""
+EXTRA_MARGIN = 3
+"""A trained policy may pay so many times the largest cost in a trial, as for actions at their bounds."""
+COMPARED_ROWS = 32
+MOST_DATA_ROWS = 100_000
+
+_REWARD_FIX = (
+    "Let compute_reward give the whole reward from the goals as they are observed: a wrapper that changes "
+    "goals or rewards needs a compute_reward of its own. Any other number that it needs, such as a radius "
+    "or a cost, goes into the info and env.step_keys, provided that it does not depend on the goal"
+)
+_END_FIX = "Give the env a compute_terminated(achieved, desired, info) that says when a goal ends an episode"
 
 
 def require_goals(config: Config, spec: EnvSpec, key: str) -> None:
@@ -39,103 +54,232 @@ def require_goals(config: Config, spec: EnvSpec, key: str) -> None:
     raise UsageError(f"{key} cannot work here, since {why}. Set it to 0.")
 
 
-def load_rules(config: Config, spec: EnvSpec, key: str) -> GoalRules:
-    require_goals(config, spec, key)
-    assert spec.goal_parts
-    with borrowed_globals(stream(config.seed, Purpose.PROBE)):
-        env = _build(config, key)
-        owner = _owner(env, key)
-        part, space = spec.observation[spec.goal_parts[0]], env.observation_space
-        space.seed(0)
-        goals = np.stack([pack_part(part, space.sample()) for _ in range(4)]).astype(part.wire_dtype)
-        achieved, desired = goals[_TRIED_PAIRS.T]
-        trial = achieved, desired, {name: np.zeros(len(achieved)) for name in config.env.step_keys}
-        reward = Rule(owner.compute_reward, part, key, trial)
-        weakref.finalize(reward, env.close)
-        ends = next(
-            (own.compute_terminated for own in layers(env) if hasattr(own, "compute_terminated")), None
-        )
-        return GoalRules(reward, ends and Rule(ends, part, key, trial))
+class CheckedRules:
+    """A step's *extra* is what it paid beyond `compute_reward`. Relabelling keeps that, so it must be known
+    not to depend on the goal. No state here is checkpointed, since only refusals depend on the run's past.
+    """
 
-
-def _build(config: Config, key: str) -> Env:
-    try:
-        env = build_env(config.env, config.atari)
-        env.reset(seed=0)
-    except Exception:
-        raise UsageError(
-            f"{key} needs the env's compute_reward, so the learner makes one env too, but that failed:\n"
-            f"{traceback.format_exc()}Install the env on the learner's host, or set {key} to 0."
-        ) from None
-    return env
-
-
-def _owner(env: Env, key: str) -> Any:
-    if (owner := goal_layer(env)) is None:
-        raise UsageError(
-            f"{key} needs the env's compute_reward(achieved, desired, info). Add it, or set it to 0."
-        )
-    for layer in layers(env):
-        if layer is owner:
-            break
-        if isinstance(layer, _CHANGES_REWARDS):
-            raise UsageError(
-                f"{type(layer).__name__} changes the rewards after compute_reward has given them, so "
-                "hindsight would get them wrong. Remove it, give it a compute_reward of its own, or set "
-                f"{key} to 0."
-            )
-    return owner
-
-
-class Rule:
-    """A method of the env, for arrays as on the wire. It gets batches if one gave what its rows gave."""
-
-    def __init__(
-        self,
-        method: Callable[..., Any],
-        part: Part,
-        key: str,
-        trial: tuple[Array, Array, Mapping[str, Array]],
-    ) -> None:
-        self._method = method
-        self._part = part
+    def __init__(self, config: Config, spec: EnvSpec, key: str, data: ReplayBuffer | None) -> None:
+        """`key` is the setting that has asked for hindsight, and `data` are demonstrations."""
+        require_goals(config, spec, key)
+        assert spec.goal_parts
         self._key = key
-        self._takes_batches = False
-        by_row = self(*trial)
-        try:
-            together = np.asarray(method(*self._arguments(*trial)), np.float64)
-            self._takes_batches = together.shape == by_row.shape and np.allclose(together, by_row)
-        except Exception:
-            pass
+        self._parts = spec.goal_parts
+        self._env = env = GoalEnv(config, spec, key)
+        for layer in env.layers[: env.layers.index(env.owner)]:
+            if isinstance(layer, _CHANGES_REWARDS):
+                raise self._refusal(f"{type(layer).__name__} changes the rewards that compute_reward gives")
 
-    def __call__(self, achieved: Array, desired: Array, infos: Mapping[str, Array]) -> Array:
-        arguments = self._arguments(achieved, desired, infos)
-        try:
-            answers = self._method(*arguments) if self._takes_batches else list(map(self._method, *arguments))
-            return np.asarray(answers, np.float64).reshape(len(achieved))
-        except Exception as error:
-            fix = (
-                f"If it reads {error} from its info, add that to env.step_keys, which takes single numbers"
-                if isinstance(error, KeyError)
-                else "It must take an achieved goal, a desired goal and an info, and give one number"
+        self._first_trial = trial = env.trial(*SHORT_TRIAL)
+        self._questions = _with_other_goals(trial.played)
+        env.reset(0)
+        part = spec.observation[self._parts[0]]
+        self.reward = Rule(env.owner.compute_reward, part, key, self._questions)
+        self.terminated = self._find_end_rule(lambda method: Rule(method, part, key, self._questions))
+        self._answers = self._ask()
+        if not (gains := self._answers[0]).any():
+            raise self._refusal("compute_reward gives the same whichever goal it is given")
+        self._usual_gain = float(np.abs(gains[gains != 0]).mean())
+        self._tolerance = TOLERANCE * self._usual_gain
+        self._attributes: dict[str, Any] = {}
+        for seed in (1, 2, 3):
+            self._reset(seed)
+
+        self._extras = np.zeros((2, 2))
+        """The least and the most that trials have shown not to depend on the goal, by `terminated`."""
+        self._trial_rewards = np.full(2, -np.inf)  # as `Hindsight.best_rewards`
+        self._note(trial, self._trial_rewards)
+        self._learn_from(trial, self._trial_rewards)
+        self._tried = {SHORT_TRIAL: self._attributes}
+        self._next_trial = 0.0
+        if data is not None:
+            rows = np.arange(0, len(data), -(-len(data) // MOST_DATA_ROWS))
+            # Where a file lacks an episode's last observation, the one before stands in for it.
+            rows = rows[data.column("seen", rows)[:, -1] != data.column("reached", rows)[:, -1]]
+            if len(rows):
+                steps = GoalSteps.of_rows(data, self._parts, rows)
+                fix = "Save the data with the goals and the rewards that this env gives"
+                self._require_explained(steps, self._trial_rewards, "a step of --data has the reward", fix)
+
+    def check(self, horizon: Horizon, best_rewards: Array) -> None:
+        if horizon.env_attributes != self._attributes:
+            self._attributes = horizon.env_attributes
+            self._reset(0)
+        np.maximum(best_rewards, self._trial_rewards, out=best_rewards)
+        if not horizon.valid.any():
+            return
+        steps = GoalSteps.of_horizon(horizon, self._parts)
+        self._require_same_in_batches(steps, horizon.number)
+        self._note_steps(steps, best_rewards)
+        self._require_explained(steps, best_rewards, "a step paid")
+        if horizon.number >= self._next_trial:
+            self._next_trial = TRIAL_SPACING * horizon.number
+            self._try(SHORT_TRIAL, best_rewards)
+            self._require_ends(self._first_trial, best_rewards)
+
+    def require_additive(self, horizon: Horizon, rewards: Callable[[Horizon], Array], name: str) -> None:
+        """An algorithm's `rewards` may add to the env's. It is asked what it would make of reached goals."""
+        steps, reached = GoalSteps.of_horizon(horizon, self._parts), copy(horizon)
+        gains = self.reward(steps.achieved, steps.achieved, steps.infos) - steps.goal_rewards(self.reward)
+        reached.env_rewards = reached.raw_rewards = horizon.env_rewards.copy()
+        reached.env_rewards[horizon.valid] += gains
+        differences = (rewards(reached) - rewards(copy(horizon)))[horizon.valid]
+        if not np.allclose(differences, gains, rtol=TOLERANCE, atol=self._tolerance):
+            raise self._refusal(
+                f"{name} scales, clips or replaces the env's rewards",
+                "Let it only add to them, and do the rest in the env's compute_reward",
             )
-            raise UsageError(
-                f"for hindsight, the env's {getattr(self._method, '__name__', 'rule')} failed:\n"
-                f"{traceback.format_exc()}{fix}. Or set {self._key} to 0."
-            ) from None
 
-    def _arguments(self, achieved: Array, desired: Array, infos: Mapping[str, Array]) -> tuple[Array, ...]:
-        """A batch's infos are an array of dicts, as Stable-Baselines3 gives them."""
-        rows = np.empty(len(achieved), object)
-        rows[:] = [{key: column[row] for key, column in infos.items()} for row in range(len(rows))]
-        return self._as_the_env_has_it(achieved), self._as_the_env_has_it(desired), rows
+    def _find_end_rule(self, make: Callable[[Any], Rule]) -> Rule | None:
+        for layer in self._env.layers:
+            try:
+                if hasattr(layer, "compute_terminated"):
+                    return make(layer.compute_terminated)
+            except UsageError as error:  # gymnasium-robotics' GoalEnv has one that only raises
+                if not isinstance(error.__cause__, NotImplementedError):
+                    raise
+        return None
 
-    def _as_the_env_has_it(self, goals: Array) -> Array:
-        part = self._part
-        if part.kind == "choice":
-            goals = goals + part.starts
-        elif part.channels_last:
-            goals = np.moveaxis(
-                goals.reshape(-1, *part.shape[:-3], part.shape[-1], *part.shape[-3:-1]), -3, -1
+    def _ask(self) -> Array:
+        """For each question: what reaching the goal would gain, and whether the goal ends the episode."""
+        achieved, desired, _, infos, *_ = self._questions
+        gains = self.reward(achieved, achieved, infos) - self.reward(achieved, desired, infos)
+        if not np.isfinite(gains).all():
+            raise self._refusal("compute_reward gives a NaN or an infinity for a goal that was reached")
+        return np.array([gains, self.terminated(achieved, desired, infos) if self.terminated else 0 * gains])
+
+    def _reset(self, seed: int) -> None:
+        """The buffer's rows are of many episodes, so one pair of goals must always get one answer."""
+        self._env.reset(seed, self._attributes)
+        gains, ends = self._ask() - self._answers
+        if (differs := np.abs(gains).max() > self._tolerance) or ends.any():
+            name = "compute_reward" if differs else "compute_terminated"
+            since = f"the change to {', '.join(self._attributes)}" if self._attributes else "a reset"
+            raise self._refusal(
+                f"{name} reads the env's state: after {since}, it gives other answers for the same goals"
             )
-        return goals.reshape(-1, *part.shape).astype(part.dtype)
+
+    def _require_same_in_batches(self, steps: GoalSteps, number: int) -> None:
+        rows = np.random.default_rng(number).permutation(len(steps.rewards))[:COMPARED_ROWS]
+        sample = _with_other_goals(steps).take(rows)
+        for rule in (self.reward, self.terminated):
+            if rule is not None and rule.takes_batches and not rule.agrees_on(sample):
+                raise self._refusal(
+                    f"{rule.name} gives other numbers for a batch of goals than for each alone",
+                    "Mend its indexing, or let it raise an error for a batch",
+                )
+
+    def _note(self, trial: Trial, best_rewards: Array) -> None:
+        for steps in (trial.played, trial.moved):
+            if len(steps.rewards):
+                self._note_steps(steps, best_rewards)
+
+    def _note_steps(self, steps: GoalSteps, best_rewards: Array) -> None:
+        """Add what they show of the goal's ends to `best_rewards`."""
+        if self.terminated is not None and (going_on := steps.take(~steps.terminated)).rewards.size:
+            said = self.terminated(going_on.achieved, going_on.desired, going_on.infos) > 0
+            if going_on.take(said).bounds(self.terminated)[0].any():
+                raise self._refusal(
+                    "compute_terminated is true for a step after which the env went on", _END_FIX
+                )
+        given = steps.goal_rewards(self.reward)
+        best_rewards[0] = given[~steps.terminated].max(initial=best_rewards[0])
+        unexplained = steps.terminated & ~steps.ended_by(self.terminated)
+        unexplained &= ~self._crashes(steps, given, best_rewards)
+        best_rewards[1] = given[unexplained].max(initial=best_rewards[1])
+
+    def _crashes(self, steps: GoalSteps, given: Array, best_rewards: Array) -> Array:
+        """Terminations with a penalty, which pay less than going on has."""
+        most = np.minimum(given, best_rewards[0]) - self._tolerance
+        crashes: Array = steps.terminated & (steps.rewards < most)
+        return crashes
+
+    def _require_explained(
+        self, steps: GoalSteps, best_rewards: Array, what: str, fix: str = _REWARD_FIX
+    ) -> None:
+        given = steps.goal_rewards(self.reward)
+        if self._is_known(steps, given).all():
+            return
+        # Random play may never meet a penalty, so one is believed unless a long trial speaks against it.
+        believed = self._crashes(steps, given, best_rewards) | self._rare_penalties(steps, given)
+        if LONG_TRIAL not in self._tried or not (believed | self._is_known(steps, given)).all():
+            self._try(LONG_TRIAL, self._trial_rewards)
+        for row in np.flatnonzero(~(believed | self._is_known(steps, given)))[:1]:
+            raise self._refusal(
+                f"{what} {steps.rewards[row]:.6g}, but compute_reward gives {given[row]:.6g} for its goals, "
+                "and the difference may depend on the goal",
+                fix,
+            )
+
+    def _is_known(self, steps: GoalSteps, given: Array) -> Array:
+        """Whether each step's extra is like those of the trials, if `given` are the goal's rewards."""
+        least, most = EXTRA_MARGIN * self._extras[:, steps.terminated.astype(int)]
+        nearest = steps.rewards.clip(given + least, given + most)
+        known: Array = np.isclose(steps.rewards, nearest, rtol=1e-6, atol=self._tolerance)
+        return known
+
+    def _rare_penalties(self, steps: GoalSteps, given: Array) -> Array:
+        """Costs of a few steps, in an env whose trial has shown that its usual steps are relabelled rightly.
+
+        A step at the goal that was paid as a miss is not among them.
+        """
+        penalties: Array = (steps.rewards < given) & ~self._is_known(steps, given)
+        at_goal = given >= self.reward(steps.achieved, steps.achieved, steps.infos) - self._tolerance
+        penalties &= ~(at_goal & self._is_known(steps, given - self._usual_gain))
+        penalties &= penalties.mean() < 0.5 and len(self._first_trial.moved.rewards) > 0
+        return penalties
+
+    def _try(self, size: tuple[int, int], best_rewards: Array) -> None:
+        """Play a trial, unless the present attributes have had one."""
+        if self._tried.get(size) != self._attributes:
+            self._tried[size] = self._attributes
+            trial, noted = self._env.trial(*size), best_rewards.copy()
+            self._reset(0)
+            self._note(trial, noted)
+            self._learn_from(trial, noted)
+
+    def _learn_from(self, trial: Trial, best_rewards: Array) -> None:
+        """Relabelling must give what the env gave with the moved goals. The extras are then trusted."""
+        _, real, moved = trial
+        if not len(real.rewards):
+            return
+        extras = real.rewards - real.goal_rewards(self.reward)
+        owed = moved._replace(rewards=moved.rewards - extras).goal_rewards(self.reward) + extras
+        for row in np.flatnonzero(~np.isclose(moved.rewards, owed, rtol=1e-6, atol=self._tolerance))[:1]:
+            raise self._refusal(
+                f"with its goal moved, the env paid {moved.rewards[row]:.6g} for a step to which "
+                f"compute_reward would have given {owed[row]:.6g} in hindsight"
+            )
+        self._require_ends(trial, best_rewards)
+        np.minimum.at(self._extras[0], real.terminated.astype(int), extras)
+        np.maximum.at(self._extras[1], real.terminated.astype(int), extras)
+
+    def _require_ends(self, trial: Trial, best_rewards: Array) -> None:
+        _, real, moved = trial
+        (_, may_have_ended), (must_end, may_end) = (self._ends(s, best_rewards) for s in (real, moved))
+        must_end |= real.terminated & ~may_have_ended
+        if np.where(moved.terminated, ~(may_end | real.terminated), must_end).any():
+            raise self._refusal(
+                "the env's episodes end by their goal, in a way that its rules do not tell", _END_FIX
+            )
+
+    def _ends(self, steps: GoalSteps, best_rewards: Array) -> list[Array]:
+        """Whether the goal surely ends each step's episode, and whether it may."""
+        ends = [ends_episode(bound, best_rewards) for bound in steps.bounds(self.reward)]
+        if self.terminated is None:
+            return ends
+        return [own | (said > 0) for own, said in zip(ends, steps.bounds(self.terminated), strict=True)]
+
+    def _refusal(self, cause: str, fix: str = _REWARD_FIX) -> UsageError:
+        return UsageError(
+            f"hindsight would relabel this env's steps wrongly, since {cause}. {fix}. Or set {self._key} to "
+            f"0, which a run that has begun takes as --change {self._key}=0."
+        )
+
+
+def _with_other_goals(steps: GoalSteps) -> GoalSteps:
+    """Two steps in three get a goal that was reached nearby, which may be a hit or a near miss."""
+    rows = np.arange(count := len(steps.rewards))
+    desired = steps.achieved[(rows + rows % 11) % count]
+    desired[::3] = steps.desired[::3]
+    return steps._replace(desired=desired, next_desired=desired)

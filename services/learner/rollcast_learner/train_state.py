@@ -264,6 +264,8 @@ class TrainState:
     def _train(self, horizon: Horizon) -> tuple[dict[str, float], Array]:
         """Gives the metrics and the new weights."""
         values = self.timeline.values_at(self.version)
+        change = self.timeline.env_at(self.version)
+        horizon.env_attributes = change.values if change else {}
         metrics: dict[str, float] = {}
         self.compiling.begin_update(horizon.number, horizon.acting_difference)
         with allowing_tf32(self.config.learner.tf32):

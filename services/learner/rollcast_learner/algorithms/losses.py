@@ -83,6 +83,9 @@ class Losses:
         self._recordings.clear()
         self._taken.clear()
 
+    def undoing(self) -> Callable[[], bool]:
+        return self._undoing()
+
     def log(self, name: str, value: Any) -> None:
         require_free(name)
         self.metrics.add(name, value)

@@ -1,8 +1,8 @@
-"""Hindsight replay (Andrychowicz et al. 2017): a step is told as if its goal had been one that came later."""
+"""Hindsight replay (Andrychowicz et al. 2017): a step is relabelled with a goal that was reached later."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,37 +17,116 @@ Rule = Callable[[Array, Array, Mapping[str, Array]], Array]
 """From achieved and desired goals [B, ...] as on the wire, and the steps' infos, to [B]."""
 
 
-class GoalRules(NamedTuple):
-    reward: Rule
-    terminated: Rule | None
+class GoalSteps(NamedTuple):
+    """Steps [B, ...] of a goal env. Goals are as on the wire."""
+
+    achieved: Array  # after the step
+    desired: Array  # before it
+    next_desired: Array
+    infos: Mapping[str, Array]
+    rewards: Array
+    terminated: Array
+
+    @classmethod
+    def of_horizon(cls, horizon: Horizon, parts: tuple[int, int]) -> "GoalSteps":
+        """Its valid steps, with the env's own rewards."""
+        valid = horizon.valid
+        achieved, desired = (horizon.frames[part] for part in parts)
+        seen, reached = horizon.seen[valid][:, -1], horizon.reached[valid][:, -1]
+        infos = {key: column[valid] for key, column in horizon.infos.items()}
+        paid = horizon.env_rewards[valid], horizon.terminated[valid]
+        return cls(achieved[reached], desired[seen], desired[reached], infos, *paid)
+
+    @classmethod
+    def of_rows(cls, buffer: "ReplayBuffer", parts: tuple[int, int], rows: Array) -> "GoalSteps":
+        achieved, desired = parts
+        return cls(
+            buffer.frames_of("reached", achieved, rows),
+            buffer.frames_of("seen", desired, rows),
+            buffer.frames_of("reached", desired, rows),
+            buffer.infos(rows),
+            buffer.column("rewards", rows),
+            buffer.column("terminated", rows),
+        )
+
+    def take(self, rows: Array) -> "GoalSteps":
+        infos = {key: column[rows] for key, column in self.infos.items()}
+        goals = self.achieved[rows], self.desired[rows], self.next_desired[rows]
+        return GoalSteps(*goals, infos, self.rewards[rows], self.terminated[rows])
+
+    def bounds(self, rule: Rule) -> tuple[Array, Array]:
+        """The least and the most [B] that a rule can have given inside the env.
+
+        The env may have used either goal of a step in which that changed, and may keep more digits than
+        it shows, which can tip a threshold.
+        """
+        if not len(self.rewards):
+            return np.zeros(0), np.zeros(0)
+        achieved, answers = self.achieved, []
+        for desired in (self.desired, self.next_desired)[: 1 + (self.desired != self.next_desired).any()]:
+            answers.append(rule(achieved, desired, self.infos))
+            if achieved.dtype.kind == "f":
+                rounding = _rounding(achieved) + _rounding(desired)
+                away = np.where(achieved < desired, -rounding, rounding)
+                answers += [
+                    rule(nudged, desired, self.infos) for nudged in (achieved + away, achieved - away)
+                ]
+        return np.fmin.reduce(answers), np.fmax.reduce(answers)
+
+    def goal_rewards(self, rule: Rule) -> Array:
+        """[B]: the part of each reward that the rule accounts for."""
+        given = rule(self.achieved, self.desired, self.infos)
+        if (differs := np.abs(given - self.rewards) > 1e-6 * (1 + np.abs(given))).any():
+            given[differs] = self.rewards[differs].clip(*self.take(differs).bounds(rule))
+        return given
+
+    def ended_by(self, rule: Rule | None) -> Array:
+        """[B]: the terminations that the rule accounts for."""
+        ended = np.zeros(len(self.terminated), bool)
+        if rule is not None:
+            ended[self.terminated] = self.take(self.terminated).bounds(rule)[1] > 0
+        return ended
+
+
+def _rounding(goals: Array) -> Array:
+    """How far each may lie from the env's own number. Small round numbers, as on a grid, are exact."""
+    error = 2 * np.finfo(goals.dtype).eps * np.abs(goals)
+    return np.where((goals % 0.25 == 0) & (error < 1e-3), 0, error)
+
+
+class GoalRules(Protocol):
+    @property
+    def reward(self) -> Rule: ...
+
+    @property
+    def terminated(self) -> Rule | None: ...
+
+    def check(self, horizon: Horizon, best_rewards: Array) -> None:
+        """Raise unless the rules explain the horizon, and note its steps in `best_rewards`."""
+
+
+def ends_episode(goal_rewards: Array, best_rewards: Array) -> Array:
+    """Whether each is higher than in any step that went on, provided that some episode has ended so."""
+    going_on, ending = best_rewards
+    ends: Array = (goal_rewards > going_on) & (ending > going_on > -np.inf)
+    return ends
 
 
 class Hindsight:
-    """Only what follows from the goal is changed. The rest of a reward stays, and so does a crash's end.
-
-    Where the env has no rule for its ends, they are taken to come with the goal's reward if that is higher
-    than in any step that did not end, and if some episode has ended so.
-    """
+    """Only what follows from the goal is changed. The rest of a reward stays, and so does a crash's end."""
 
     def __init__(self, parts: tuple[int, int], load_rules: Callable[[], GoalRules]) -> None:
         """`parts` are the places of the achieved and the desired goal in the observation."""
         self.share = 0.0
-        self.best_rewards = np.full(2, -np.inf)  # in a step that did not terminate, and in one that did
+        self.best_rewards = np.full(2, -np.inf)
+        """The highest goal rewards: in a step that went on, and in a termination that no rule explains."""
+        self._parts = parts
         self._achieved, self._desired = parts
         self._load_rules = load_rules
 
     @cached_property
     def rules(self) -> GoalRules:
         return self._load_rules()
-
-    def watch(self, horizon: Horizon) -> None:
-        valid = horizon.valid
-        if self.share and self.rules.terminated is None and valid.any():
-            achieved = horizon.frames[self._achieved][horizon.reached[valid][:, -1]]
-            desired = horizon.frames[self._desired][horizon.seen[valid][:, -1]]
-            infos = {key: column[valid] for key, column in horizon.infos.items()}
-            rewards = self.rules.reward(achieved, desired, infos)
-            np.maximum.at(self.best_rewards, horizon.terminated[valid].astype(int), rewards)
 
     def choose(self, buffer: "ReplayBuffer", random: np.random.Generator, rows: Array) -> "Goals":
         chosen = np.flatnonzero(random.random(len(rows)) < self.share)
@@ -62,18 +141,16 @@ class Hindsight:
         among, step = np.nonzero(steps[goals.chosen] >= 0)
         if not len(among):
             return
-        place = goals.chosen[among], step
-        rows = steps[place]
-        achieved, infos = buffer.frames_of("reached", self._achieved, rows), buffer.infos(rows)
-        both = buffer.frames_of("seen", self._desired, rows), goals.frames[among]
-        paid, owed = (self.rules.reward(achieved, desired, infos) for desired in both)
+        rules, place = self.rules, (goals.chosen[among], step)
+        real = GoalSteps.of_rows(buffer, self._parts, steps[place])
+        relabelled = real.achieved, goals.frames[among], real.infos
+        paid, owed = real.goal_rewards(rules.reward), rules.reward(*relabelled)
         rewards[place] += owed - paid
-        if self.rules.terminated is not None:
-            ended, ends = (self.rules.terminated(achieved, desired, infos) > 0 for desired in both)
-        else:
-            going_on, ending = self.best_rewards
-            ended, ends = ((reward > going_on) & (ending > going_on > -np.inf) for reward in (paid, owed))
-        terminated[place] = (terminated[place] & ~ended) | ends
+        ended = real.ended_by(rules.terminated) | ends_episode(paid, self.best_rewards)
+        ends = ends_episode(owed, self.best_rewards)
+        if rules.terminated is not None:
+            ends |= rules.terminated(*relabelled) > 0
+        terminated[place] = (real.terminated & ~ended) | ends
 
     def show(self, goals: "Goals", observations: list[Any]) -> None:
         """Put the goals into the observations' parts, in every frame of a stack."""

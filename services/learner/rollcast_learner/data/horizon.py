@@ -30,6 +30,8 @@ class Horizon:
 
     padded = False
     """Whether many of its steps may be invalid, as in a game."""
+    env_attributes: dict[str, Any]
+    """Those that have been set by this horizon, for the episodes that begin in it. `TrainState` adds them."""
 
     def __init__(self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment]) -> None:
         self.number = fragments[0].horizon

@@ -1,0 +1,225 @@
+"""The learner's own copy of a goal env, which shows what the env pays when only its goal is different."""
+
+import contextlib
+import copy
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
+from itertools import takewhile
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast_env_server.envs.infos import StepInfos
+from rollcast_env_server.factory.build import build_env, layers, set_attribute
+from rollcast_env_server.factory.describe import goal_layer
+from rollcast_env_server.factory.masks import mask_reader
+from rollcast_learner.data.hindsight import GoalSteps
+from rollcast_policy.randomness import borrowed_globals
+from rollcast_proto.arguments import untagged
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
+from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part, pack_reward, uniform_actions
+from rollcast_proto.seeding import Purpose, stream
+from rollcast_proto.spaces import Array, EnvSpec
+
+_Place = tuple[int, tuple[str, ...]]
+"""An attribute: the number of a layer of the env, and the names that lead from there."""
+
+
+class Trial(NamedTuple):
+    played: GoalSteps  # random steps, with the env's own goals
+    real: GoalSteps  # those of them that could be repeated with another goal
+    moved: GoalSteps  # the same as hindsight would show them, with what the env then paid, and its ends
+
+
+class _Step(NamedTuple):
+    achieved: Array
+    desired: Array
+    next_desired: Array
+    infos: Array
+    reward: float
+    terminated: bool
+    action: Array
+    inner: Mapping[str, Array]  # the goals under any wrappers, as the owner of `compute_reward` gave them
+
+
+class GoalEnv:
+    def __init__(self, config: Config, spec: EnvSpec, key: str) -> None:
+        """`key` is the setting that has asked for hindsight."""
+        self._config = config
+        self._spec = spec
+        self._key = key
+        with self._guarded():
+            self._env = build_env(config.env, config.atari)
+        weakref.finalize(self, self._env.close)
+        self.layers = layers(self._env)
+        self.owner = goal_layer(self._env)
+        if self.owner is None:
+            raise UsageError(
+                f"{key} needs the env's compute_reward(achieved, desired, info). Add it, or set it to 0."
+            )
+        self._inner: dict[str, Array] = {}
+        self._last_fault = ""
+        self.owner.step = partial(_step_and_note, self.owner.step, self._inner)
+
+    def reset(self, seed: int, attributes: Mapping[str, Any] | None = None) -> None:
+        with self._guarded():
+            for name, value in (attributes or {}).items():
+                set_attribute(self._env, name, untagged(value))
+            self._env.reset(seed=seed)
+
+    def trial(self, budget: int, length: int) -> Trial:
+        """Play about `budget` steps twice, in episodes of up to `length`: the second time with a goal
+        that was reached. Gymnasium has no call for that, so the attribute that holds the goal is set.
+        """
+        episodes: dict[int, list[_Step]] = {}
+        holders: list[set[_Place]] = []
+        for seed in range(budget // 10):
+            if sum(map(len, episodes.values())) >= budget:
+                break
+            numbers: dict[_Place, Any] = {}
+            if steps := self._play(seed, length, numbers):
+                episodes[seed] = steps
+                if steps[0].inner and np.array_equal(steps[0].desired, steps[0].next_desired):
+                    goal = steps[0].inner["desired_goal"]
+                    holders.append({place for place, value in numbers.items() if _same(value, goal)})
+        if not episodes:
+            raise self._failure(self._last_fault)
+        places = sorted(set.intersection(*holders)) if holders else []
+        if len(places) > 1 and len({steps[0].desired.tobytes() for steps in episodes.values()}) == 1:
+            places = []  # a goal that never varies may equal other numbers by chance
+        played = [step for steps in episodes.values() for step in steps]
+        pairs: list[tuple[_Step, _Step]] = []
+        for seed, steps in episodes.items() if places else ():
+            among = played if seed % 3 == 2 else steps  # a goal that is missed shows other ends
+            pairs += self._repeat(seed, steps, among[self._random(seed, 1).integers(len(among))], places)
+        if all(real.reward == moved.reward for real, moved in pairs):
+            none = self._joined(played).take(np.arange(0))  # the goal that the rewards follow was not found
+            return Trial(self._joined(played), none, none)
+        return Trial(self._joined(played), *map(self._joined, zip(*pairs, strict=True)))
+
+    def _repeat(
+        self, seed: int, first: list[_Step], target: _Step, places: list[_Place]
+    ) -> Iterator[tuple[_Step, _Step]]:
+        """Pairs of steps, for as long as nothing but the goal differs."""
+        goal = target.inner["achieved_goal"]
+        second = self._play(seed, len(first), {}, dict.fromkeys(places, goal))
+        for real, moved in takewhile(lambda pair: _alike(*pair), zip(first, second, strict=False)):
+            kept = _same(moved.inner["desired_goal"], goal)
+            following = target.achieved if kept else moved.next_desired
+            yield real, moved._replace(desired=target.achieved, next_desired=following, infos=real.infos)
+            if not kept:
+                return
+
+    def _play(
+        self, seed: int, length: int, numbers: dict[_Place, Any], goals: Mapping[_Place, Array] | None = None
+    ) -> list[_Step]:
+        """It fills `numbers` with the attributes after the reset. A fault only ends it, as in training."""
+        steps: list[_Step] = []
+        with borrowed_globals(self._random(seed, 2)), contextlib.ExitStack() as undo:
+            try:
+                observation, info = self._env.reset(seed=seed)
+                numbers |= {} if goals else self._numbers()
+                for place, goal in (goals or {}).items():
+                    number, (*path, name) = place
+                    attributes = vars(reduce(getattr, path, self.layers[number]))
+                    undo.callback(attributes.__setitem__, name, attributes[name])
+                    attributes[name] = _in_form_of(attributes[name], goal)
+                steps.extend(self._steps(observation, info, self._random(seed, 0), length))
+            except Exception:
+                self._last_fault = traceback.format_exc()
+        return steps
+
+    def _steps(self, observation: Any, info: Any, random: np.random.Generator, count: int) -> Iterator[_Step]:
+        spec, read_mask, unpack = self._spec, mask_reader(self._env), ActionUnpacker(self._spec)
+        infos, desired = StepInfos(self._config.env.step_keys, 1), self._goals(observation)[1]
+        action = None
+        for _ in range(count):
+            mask = read_mask(info) if spec.masked else None
+            if action is None or spec.masked or random.random() < 0.5:  # a held action gets further
+                action = uniform_actions(spec, random, 1, None if mask is None else pack_mask(spec, mask))
+            observation, reward, terminated, truncated, info = self._env.step(unpack(action)[0])
+            infos.read(0, info)
+            achieved, following = self._goals(observation)
+            outcome = infos.values[0].copy(), pack_reward(reward), bool(terminated)
+            yield _Step(achieved, desired, following, *outcome, action, dict(self._inner))
+            if terminated or truncated:
+                return
+            desired = following
+
+    def _goals(self, observation: Any) -> list[Array]:
+        parts = [self._spec.observation[place] for place in self._spec.goal_parts or ()]
+        goals = [pack_part(part, observation).astype(part.wire_dtype) for part in parts]
+        if not np.isfinite(goals).all():
+            raise ValueError("a goal holds a NaN or an infinity")
+        return goals
+
+    def _joined(self, steps: Sequence[_Step]) -> GoalSteps:
+        achieved, desired, following, infos, *paid = (np.array([s[n] for s in steps]) for n in range(6))
+        by_key = dict(zip(self._config.env.step_keys, infos.T, strict=True))
+        return GoalSteps(achieved, desired, following, by_key, *paid)
+
+    def _numbers(self) -> dict[_Place, Any]:
+        """Copies of the numeric attributes of each layer, and of the objects that it holds, as of a task."""
+        found: dict[_Place, Any] = {}
+        for number, layer in enumerate(self.layers):
+            holders: dict[tuple[str, ...], Any] = {(): layer}
+            for name, value in vars(layer).items():
+                if not isinstance(value, gym.Env | gym.vector.VectorEnv | gym.Space | type | ModuleType):
+                    holders[name,] = value
+            for path, holder in holders.items():
+                for name, value in getattr(holder, "__dict__", {}).items():
+                    if _is_numeric(value):
+                        found[number, (*path, name)] = copy.copy(value)
+        return found
+
+    def _random(self, seed: int, use: int) -> np.random.Generator:
+        return stream(self._config.seed, Purpose.PROBE, use, seed)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with borrowed_globals(self._random(0, 2)):
+                yield
+        except Exception:
+            raise self._failure(traceback.format_exc()) from None
+
+    def _failure(self, trace: str) -> UsageError:
+        return UsageError(
+            f"{self._key} needs the env's compute_reward, so the learner makes one env too, but that failed:"
+            f"\n{trace}Install the env on the learner's host, or set {self._key} to 0."
+        )
+
+
+def _step_and_note(step: Callable[[Any], Any], goals: dict[str, Array], action: Any) -> Any:
+    observation, *_ = result = step(action)
+    names = ("achieved_goal", "desired_goal")
+    if isinstance(observation, Mapping) and all(name in observation for name in names):
+        goals |= {name: np.array(observation[name]) for name in names}
+    return result
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    items = value if type(value) in (list, tuple) else [value]
+    return all(isinstance(item, int | float | np.number) for item in items)
+
+
+def _same(value: Any, goal: Array) -> bool:
+    return np.size(value) == goal.size and np.allclose(np.ravel(value), goal.ravel(), rtol=1e-6, atol=0)
+
+
+def _alike(one: _Step, other: _Step) -> bool:
+    return np.array_equal(one.action, other.action) and _same(
+        one.inner["achieved_goal"], other.inner["achieved_goal"]
+    )
+
+
+def _in_form_of(old: Any, goal: Array) -> Any:
+    new = goal.reshape(np.shape(old)).astype(np.asarray(old).dtype)
+    return new if isinstance(old, np.ndarray) else type(old)(new.tolist())
