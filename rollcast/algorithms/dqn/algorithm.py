@@ -165,10 +165,13 @@ class DQN(rollcast.OffPolicy):
         relevance = self.policy.inputs.relevance(seen)
         batch.weights = getattr(batch, "weights", 1) * relevance * relevance
         self.hand_back("errors", relevance * (batch.values - batch.targets))
+        batch.mark_derived("values", "observations", "actions", "features", "q_values")
+        batch.mark_derived("targets", "next_observations", "next_masks", "rewards", "discounts")
 
     @rollcast.compiled
     def loss(self, batch: rollcast.Batch) -> Tensor:
         """Huber's loss would make too little of a rare large cost, so it serves only unscaled rewards."""
+        batch.require_current("values", "targets")
         bound = 1e30 if self.config.policy.robust_scaling else 1.0
         terms = functional.huber_loss(batch.values, batch.targets, reduction="none", delta=bound)
         loss: Tensor = (batch.weights * terms).mean()

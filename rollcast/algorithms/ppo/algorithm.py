@@ -250,9 +250,12 @@ class PPO(Algorithm):
                 0
             ]
         evaluate(self.policy, batch)
+        batch.mark_derived("log_probs", "observations", "masks", "actions", "features", "heads")
+        batch.mark_derived("values", "observations")
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
+        batch.require_current("log_probs", "values")
         ppo = self.config.ppo
         log_ratio = batch.log_probs - batch.old_log_probs
         policy_loss = -(batch.weights * clipped_objective(log_ratio.exp(), batch.advantages, ppo.clip)).mean()

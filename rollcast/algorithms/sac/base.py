@@ -170,10 +170,13 @@ class SoftActorCritic(OffPolicy):
         relevance = policy.inputs.relevance(seen) / self._sizes(batch.values)
         batch.weights = getattr(batch, "weights", 1) * relevance * relevance
         self.hand_back("errors", relevance * (batch.values - batch.targets))
+        batch.mark_derived("q_values", "observations", "actions", "features", "values")
+        batch.mark_derived("targets", "next_observations", "next_noise", "rewards", "discounts")
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
         """The critics' loss."""
+        batch.require_current("q_values", "targets")
         first, second = (q - batch.targets for q in batch.q_values)
         loss: Tensor = (batch.weights * first * first + batch.weights * second * second).mean() / 2
         self.log("critic_loss", loss)

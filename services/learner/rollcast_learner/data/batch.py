@@ -18,6 +18,8 @@ _FIELDS = {
     "advantages", "heads", "relevance", "unrolling", "noise", "next_noise", "first_heads",
 }  # fmt: skip
 """What the built-in algorithms put in their batches."""
+_SOURCES = "rollcast_sources"
+"""An attribute of a derived tensor, and not of its batch, so that a copy of the batch keeps it."""
 
 
 class Batch(SimpleNamespace):
@@ -46,6 +48,24 @@ class Batch(SimpleNamespace):
             self.with_leaves([x[first:end] if getattr(x, "ndim", 0) else x for x in leaves])
             for first, end in pairwise(edges)
         ]
+
+    def mark_derived(self, name: str, *sources: str) -> None:
+        """Note that the tensors under `name` stand in a loss for these columns, as they are now."""
+        marks = {source: _marks(getattr(self, source, None)) for source in sources}
+        for tensor in _tensors(getattr(self, name)):
+            vars(tensor)[_SOURCES] = marks
+
+    def require_current(self, *names: str) -> None:
+        """Raise if one of these columns is still as it was derived, while one that it stands for is not."""
+        for name in names:
+            for tensor in _tensors(getattr(self, name, None)):
+                for source, marks in vars(tensor).get(_SOURCES, {}).items():
+                    if hasattr(self, source) and not _are_same(marks, _marks(getattr(self, source))):
+                        raise UsageError(
+                            f"batch.{source} was changed after `evaluate` had computed batch.{name}, which "
+                            f"the loss reads in its place. Change batch.{name} itself, or override "
+                            "`evaluate(self, batch)`, and make the change before super().evaluate(batch)."
+                        )
 
     def leaves(self) -> list[Any]:
         """Every value, with lists and dicts opened."""
@@ -82,6 +102,20 @@ class Batch(SimpleNamespace):
 def _holds_large_ids(value: Any) -> bool:
     is_doubles = isinstance(value, np.ndarray) and value.dtype == np.float64
     return is_doubles and abs(value).max(initial=0) > FLOAT32_INTEGERS and not (value % 1).any()
+
+
+def _tensors(column: Any) -> list[torch.Tensor]:
+    parts = column if isinstance(column, list | tuple) else [column]
+    return [part for part in parts if isinstance(part, torch.Tensor)]
+
+
+def _marks(column: Any) -> list[tuple[torch.Tensor, int]]:
+    """A tensor's version counts the changes that were made to it in place."""
+    return [(tensor, 0 if tensor.is_inference() else tensor._version) for tensor in _tensors(column)]
+
+
+def _are_same(then: list[tuple[torch.Tensor, int]], now: list[tuple[torch.Tensor, int]]) -> bool:
+    return [(id(tensor), version) for tensor, version in then] == [(id(t), version) for t, version in now]
 
 
 class Sliceable(Protocol):
