@@ -59,6 +59,11 @@ def widened_for(spec: EnvSpec, values_of: Callable[[Part], Array]) -> EnvSpec:
             )
 
     parts = tuple(part.changed(wide=True) if loses_digits(part) else part for part in spec.observation)
+    goals = [
+        part for part in parts if part.name in ("achieved_goal", "desired_goal") and part.kind == "vector"
+    ]
+    if len({part.wire_dtype for part in goals}) > 1:  # in hindsight, either stands for the other
+        parts = tuple(part.changed(wide=True, dtype="float64") if part in goals else part for part in parts)
     return spec if parts == spec.observation else spec.changed(observation=parts)
 
 

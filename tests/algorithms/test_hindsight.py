@@ -53,6 +53,23 @@ def test_a_relabelled_step_has_the_envs_reward_and_end(local, name, more, extra)
     assert np.array_equal(batch.discounts == 0, gaps == 0) and (gaps == 0).mean() > 0.2
 
 
+@pytest.mark.parametrize(
+    ("name", "achieved", "desired"),
+    [
+        ("Surveyed", "float64", "float64"),
+        ("Surveyed", "float32", "float32"),
+        ("RoundGoal", "float32", "float32"),
+        ("RoundGoal", "float64", "float32"),
+    ],
+)
+def test_goals_that_are_doubles_keep_their_digits_whatever_their_boxes_say(local, name, achieved, desired):
+    run = local(*task(name, f"env.kwargs.achieved={achieved}", f"env.kwargs.desired={desired}"))
+    run.finish(2)
+    batch, gaps = drawn(run)
+    assert np.array_equal(batch.rewards, (gaps == 0) - 1) and 0.125 in gaps
+    assert np.array_equal(batch.discounts == 0, gaps == 0) and (gaps == 0).mean() > 0.2
+
+
 @pytest.mark.parametrize("name", ["NextGoal", "OnTheEdge"])
 def test_a_new_goal_or_a_rounded_one_invents_no_reward(local, name):
     run = local(*task(name))
@@ -73,6 +90,7 @@ def test_a_cost_that_no_trial_has_met_is_kept(local):
     ("name", "more", "cause"),
     [
         *((name, (FAR,), "with its goal moved") for name in ("tenfold", "scaled", "Bonus", "Shaped")),
+        ("SurveyedBonus", (), "with its goal moved"),
         ("clipped", (FAR,), "with its goal moved"),
         ("relative", (), "whichever goal|with its goal moved"),
         ("BonusFromInfo", (FAR, "env.step_keys=near"), "with its goal moved"),

@@ -110,6 +110,38 @@ class OnTheEdge(Walk):
         return False
 
 
+class Surveyed(Walk):
+    """Its track lies at map coordinates, where float32 cannot tell neighbouring places apart."""
+
+    radius, stride = 0.0625, 0.125
+
+    def __init__(self, achieved="float64", desired="float64"):
+        super().__init__()
+        one, other = (Box(-1e7, 1e7, (1,), dtype) for dtype in (achieved, desired))
+        self.observation_space = Dict(achieved_goal=one, desired_goal=other)
+
+    def aim_at(self, goal):
+        self.x, self.goal = self.x + 5_400_000.01, goal + 5_400_000.01
+
+    def observe(self):
+        return {"achieved_goal": np.array([self.x]), "desired_goal": np.array([self.goal])}
+
+
+class SurveyedBonus(Surveyed):
+    def aim_at(self, goal):
+        super().aim_at(goal + 3)
+
+    def pay(self, action, info):
+        return super().pay(action, info) + 10 * (self.gap() < self.radius)
+
+
+class RoundGoal(Surveyed):
+    """Float32 holds its goals, but not the places on the way."""
+
+    def aim_at(self, goal):
+        self.x, self.goal = 5_400_000.125, 5_400_000.0 + self.np_random.integers(2)
+
+
 class RadiusInInfo(Walk):
     def compute_reward(self, achieved, desired, info):
         return float(abs(achieved - desired)[0] < info["radius"]) - 1

@@ -22,7 +22,8 @@ from rollcast_policy.randomness import borrowed_globals
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
-from rollcast_proto.packing import ActionUnpacker, pack_mask, pack_part, pack_reward, uniform_actions
+from rollcast_proto.gate import ActionGate
+from rollcast_proto.packing import pack_mask, pack_part, pack_reward, uniform_actions
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array, EnvSpec
 
@@ -135,14 +136,14 @@ class GoalEnv:
         return steps
 
     def _steps(self, observation: Any, info: Any, random: np.random.Generator, count: int) -> Iterator[_Step]:
-        spec, read_mask, unpack = self._spec, mask_reader(self._env), ActionUnpacker(self._spec)
+        spec, read_mask, gate = self._spec, mask_reader(self._env), ActionGate(self._spec)
         infos, desired = StepInfos(self._config.env.step_keys, 1), self._goals(observation)[1]
         action = None
         for _ in range(count):
-            mask = read_mask(info) if spec.masked else None
+            masks = pack_mask(spec, read_mask(info))[None] if spec.masked else None
             if action is None or spec.masked or random.random() < 0.5:  # a held action gets further
-                action = uniform_actions(spec, random, 1, None if mask is None else pack_mask(spec, mask))
-            observation, reward, terminated, truncated, info = self._env.step(unpack(action)[0])
+                action = uniform_actions(spec, random, 1, masks)
+            observation, reward, terminated, truncated, info = self._env.step(gate(action, masks)[0])
             infos.read(0, info)
             achieved, following = self._goals(observation)
             outcome = infos.values[0].copy(), pack_reward(reward), bool(terminated)
@@ -211,7 +212,10 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _same(value: Any, goal: Array) -> bool:
-    return np.size(value) == goal.size and np.allclose(np.ravel(value), goal.ravel(), rtol=1e-6, atol=0)
+    """Whether the two are equal, or one is the other in float32. A tolerance would blur large coordinates."""
+    one, other = np.ravel(value), goal.ravel()
+    pairs = (one, other), (one.astype(np.float32), other), (one, other.astype(np.float32))
+    return any(np.array_equal(*pair) for pair in pairs)
 
 
 def _alike(one: _Step, other: _Step) -> bool:

@@ -66,4 +66,4 @@ class Rule:
             goals = np.moveaxis(
                 goals.reshape(-1, *part.shape[:-3], part.shape[-1], *part.shape[-3:-1]), -3, -1
             )
-        return goals.reshape(-1, *part.shape).astype(part.dtype)
+        return goals.reshape(-1, *part.shape).astype(float if part.wire_dtype == float else part.dtype)

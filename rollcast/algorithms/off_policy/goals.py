@@ -46,7 +46,7 @@ def require_goals(config: Config, spec: EnvSpec, key: str) -> None:
     if not spec.goal_parts:
         why = "the observation has no achieved_goal and desired_goal that are arrays of one shape"
     elif config.policy.recurrent != "none":
-        why = "a memory would still hold the old goal"
+        why = "a hidden state would still hold the old goal"
     elif config.env.exclusive:
         why = "the learner would have to make the exclusive env a second time"
     else:

@@ -89,9 +89,13 @@ class GoalSteps(NamedTuple):
 
 
 def _rounding(goals: Array) -> Array:
-    """How far each may lie from the env's own number. Small round numbers, as on a grid, are exact."""
-    error = 2 * np.finfo(goals.dtype).eps * np.abs(goals)
-    return np.where((goals % 0.25 == 0) & (error < 1e-3), 0, error)
+    """How far each may lie from the env's own number. Round numbers, as on a grid, are exact.
+
+    A double that float32 can hold is taken to have been computed in float32.
+    """
+    own, single = (2 * np.finfo(dtype).eps * np.abs(goals) for dtype in (goals.dtype, np.float32))
+    error = np.where(goals.astype(np.float32) == goals, single, own)
+    return np.where((goals % 0.25 == 0) & (own < 1e-3), 0, error)
 
 
 class GoalRules(Protocol):
