@@ -20,6 +20,8 @@ from rollcast_proto.spaces import Array, EnvSpec
 POLICY, SAMPLED, RANDOM = "the policy", "the policy with its noise", "random play"
 MOST_CONSTANTS = 4
 MOST_ELEMENTS = 24
+MOST_FAULTS = 10
+"""Play stops at this many, since each costs a new process, and a hang costs its timeout too."""
 ELEMENT_STARTS = 5
 """From so many starts, random play is repeated with each one of an action's elements changed."""
 
@@ -49,8 +51,17 @@ class Plays:
     elements: dict[str, dict[int, Outcome]]  # by the element that was changed
     faults: list[str]
 
+    @property
+    def cut_short(self) -> bool:
+        return len(self.faults) >= MOST_FAULTS
+
     def scores(self, player: str) -> Array:
         return np.array([outcome.score for outcome in self.outcomes[player].values()])
+
+    def gains(self, player: str, other: str) -> Array:
+        """The differences of their returns, start by start, in which the luck of a start cancels."""
+        own, others = self.outcomes[player], self.outcomes[other]
+        return np.array([own[start].score - others[start].score for start in own if start in others])
 
     def by_start(self) -> list[dict[str, Outcome]]:
         starts = sorted({start for own in self.outcomes.values() for start in own})
@@ -60,7 +71,7 @@ class Plays:
 def play_all(agent: Agent, starts: int) -> Plays:
     contest = _Contest(agent, agent.config.seed)
     constants, elements = list(_constants(agent.spec)), list(_changed_elements(agent.spec))
-    scores = play_guarded(contest, contest.episodes_for(starts))
+    scores = play_guarded(contest, contest.episodes_for(starts), MOST_FAULTS)
     outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in contest.players}
     for info in scores.infos:
         outcomes[info["player"]][info["start"]] = info["outcome"]

@@ -11,7 +11,7 @@ import numpy as np
 from rollcast.agent import load
 from rollcast.results.baselines import POLICY, RANDOM, SAMPLED, Outcome, Plays, play_all
 from rollcast_config.changes import LOG_NAME
-from rollcast_learner.health_warnings import NO_BETTER, is_better
+from rollcast_learner.health_warnings import LEAST_ERRORS, NO_BETTER, is_better
 from rollcast_proto.errors import printable
 from rollcast_runtime.csv_files import number_in, read_rows
 from rollcast_runtime.files import read_json
@@ -62,7 +62,7 @@ def diagnose(run: str | Path, *, at: str | int = "last", trust: bool = False) ->
         plays = play_all(agent, starts)
 
     found = {"env_fails": _env_fails(plays)}
-    if min(map(len, plays.outcomes.values())) >= LEAST_EVIDENCE:
+    if not plays.cut_short and min(map(len, plays.outcomes.values())) >= LEAST_EVIDENCE:
         found |= {check.__name__.lstrip("_"): check(plays) for check in _CHECKS}
         logged.pop(NO_BETTER, None)  # play is the better judge
     findings = {kind: text for kind, text in found.items() if text}
@@ -105,10 +105,19 @@ def _from_logs(folder: Path, rows: list[dict[str, str]]) -> dict[str, str]:
 def _env_fails(plays: Plays) -> str | None:
     if not plays.faults:
         return None
+    stopped = " Play was stopped there, so mend this, and then diagnose again." if plays.cut_short else ""
     return (
         f"The env failed in {len(plays.faults)} episodes, first with: "
-        f"{plays.faults[0].strip().splitlines()[-1]}. It should take every action of its action space."
+        f"{plays.faults[0].strip().splitlines()[-1]}. It should take every action of its action space.{stopped}"
     )
+
+
+def _beats(plays: Plays, player: str, other: str) -> bool:
+    """Whether chance cannot explain the player's lead, by a paired test or an unpaired one."""
+    gains = plays.gains(player, other)
+    if len(gains) >= LEAST_EVIDENCE and gains.mean() > LEAST_ERRORS * gains.std(ddof=1) / len(gains) ** 0.5:
+        return True
+    return is_better(plays.scores(player), plays.scores(other))
 
 
 def _all_outcomes(plays: Plays) -> list[Outcome]:
@@ -229,7 +238,7 @@ def _success_does_not_pay(plays: Plays) -> str | None:
 
 def _no_better_than_random(plays: Plays) -> str | None:
     policy, random = plays.scores(POLICY), plays.scores(RANDOM)
-    if is_better(policy, random) or is_better(plays.scores(SAMPLED), random):
+    if _beats(plays, POLICY, RANDOM) or _beats(plays, SAMPLED, RANDOM):
         return None
     return (
         f"Over {len(policy)} episodes the policy's return is {policy.mean():.4g} ± {policy.std():.2g}, and "
@@ -239,9 +248,9 @@ def _no_better_than_random(plays: Plays) -> str | None:
 
 
 def _needs_its_noise(plays: Plays) -> str | None:
-    greedy, sampled, random = map(plays.scores, (POLICY, SAMPLED, RANDOM))
-    if is_better(greedy, random) or not (is_better(sampled, random) and is_better(sampled, greedy)):
+    if _beats(plays, POLICY, RANDOM) or not all(_beats(plays, SAMPLED, other) for other in (RANDOM, POLICY)):
         return None
+    greedy, sampled = map(plays.scores, (POLICY, SAMPLED))
     return (
         f"The policy gets {sampled.mean():.4g} with its noise, but {greedy.mean():.4g} without, as it is "
         "evaluated and exported. It may be stuck in states that look alike: add to the observation, or set "
@@ -250,11 +259,10 @@ def _needs_its_noise(plays: Plays) -> str | None:
 
 
 def _constant_does_as_well(plays: Plays) -> str | None:
-    policy, random = plays.scores(POLICY), plays.scores(RANDOM)
-    best = max(plays.constants, key=lambda name: plays.scores(name).mean())
-    constant = plays.scores(best)
-    if constant.mean() < policy.mean() or not is_better(constant, random):
+    best = max(plays.constants, key=lambda name: plays.gains(name, POLICY).sum())
+    if plays.gains(best, POLICY).sum() < 0 or not _beats(plays, best, RANDOM):
         return None
+    constant, policy = map(plays.scores, (best, POLICY))
     return (
         f"Taking {best} gets {constant.mean():.4g}, and the policy gets {policy.mean():.4g}. Either the "
         "reward pays for doing one thing throughout, or the policy has not learnt to use its observations."

@@ -174,15 +174,15 @@ def _loaded_match(kind: type[Match], path: Path, *rest: Any) -> Match:
     return kind(load(path), *rest)
 
 
-def play_guarded(match: Match, episodes: int) -> Scores:
+def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> Scores:
     """Play in a child process.
 
-    An episode in which the env raises, hangs or crashes is dropped and counted.
+    An episode in which the env raises, hangs or crashes is dropped and counted, up to `most_faults`.
     """
     match.opponent  # noqa: B018  (a mistake in it is the user's, and no fault of the env's)
     scores = Scores()
     given = given_names(match.config.model_dump())
-    while (first := len(scores.returns) + len(scores.faults)) < episodes:
+    while (first := len(scores.returns) + len(scores.faults)) < episodes and len(scores.faults) < most_faults:
         work = partial(_play, match, range(first, episodes))
         with contextlib.closing(Child("player", work, "fork", given=given)) as player:
             for result in _results(player, match.config.env.step_timeout):

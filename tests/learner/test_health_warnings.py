@@ -1,10 +1,13 @@
 """Each health warning, on an env that is made to cause it."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from benchmarks import runs
+from rollcast_learner.health_warnings import judged_by_scores
 from rollcast_runtime.files import read_json
 from tests.support.cluster import metric, rollcast
 from tests.support.envs import Base
@@ -71,6 +74,82 @@ class Lottery(Base):
         return self.np_random.uniform(-1, 1, 1).astype(np.float32)
 
 
+class Lucky(Base):
+    """Each episode has a luck of its own, which swamps what answering the cue earns."""
+
+    observation_space = gym.spaces.Box(-9, 9, (2,), np.float32)
+    length, shown, stake = 20, 1, 1
+
+    def begin(self):
+        self.luck = self.np_random.normal()
+
+    def observe(self):
+        self.cue = self.np_random.integers(2)
+        return np.float32([self.cue, self.shown * self.luck])
+
+    def advance(self, action):
+        return self.stake * (1 - abs(float(np.sum(action)) - self.cue)) + 3 * self.luck
+
+
+class HiddenLuck(Lucky):
+    action_space = gym.spaces.Box(0, 1, (1,), np.float32)
+    shown = 0
+
+
+class LuckAlone(Lucky):
+    """The states pay differently, and the actions do not."""
+
+    stake = 0
+
+    def advance(self, action):
+        return super().advance(action) + 3 * self.cue * np.sin(2 * self.luck + 1)
+
+
+class Battery(Base):
+    """Power is sold for under a third of its price. Holding and selling do the same while it is empty."""
+
+    observation_space = gym.spaces.Box(0, 9, (2,), np.float32)
+    action_space = gym.spaces.Discrete(3)
+    length, load = 24, 0
+
+    def begin(self):
+        self.charge = 0.0
+
+    def observe(self):
+        self.price = 2 + np.sin(self.t / 4)
+        return np.float32([self.charge, self.price])
+
+    def advance(self, action):
+        moved = np.clip(self.charge + np.sum(action) - 1, 0, 8) - self.charge
+        self.charge += moved
+        return -self.price * (self.load + moved * (1 if moved > 0 else 0.3))
+
+
+class SmoothBattery(Battery):
+    action_space = gym.spaces.Box(0, 2, (1,), np.float32)
+
+
+class HomeBattery(Battery):
+    """The house's load keeps every reward below 0, and each trade has a fee."""
+
+    load = 1
+
+    def advance(self, action):
+        return super().advance(action) - 5 * abs(action - 1)
+
+
+class RareRepair(Timed):
+    """One action is right in all but the last step of 50."""
+
+    length = 50
+
+    def observe(self):
+        return np.float32([self.t == 49])
+
+    def advance(self, action):
+        return -20.0 * (action == 0) if self.t == 49 else -float(action)
+
+
 def here(name):
     return f"{__file__}:{name}"
 
@@ -81,19 +160,40 @@ def here(name):
         ("Barren", {"no_reward"}),
         pytest.param("Toll", {"no_reward"}, marks=pytest.mark.long),
         ("Push", {"actions_at_bound"}),
-        ("OneGoodAction", set()),
+        ("OneGoodAction", {"idle_policy"}),
         pytest.param("Lottery", {"critic_explains_nothing", "no_better_than_random"}, marks=pytest.mark.long),
         pytest.param("Swing", set(), marks=pytest.mark.long),
         ("Timed", {"no_better_than_random"}),
+        ("Lucky", set()),
+        pytest.param("HiddenLuck", set(), marks=pytest.mark.long),
+        ("LuckAlone", {"no_better_than_random"}),
+        ("Battery", {"idle_policy"}),
+        pytest.param("SmoothBattery", {"idle_policy"}, marks=pytest.mark.long),
+        pytest.param("HomeBattery", {"idle_policy"}, marks=pytest.mark.long),
+        pytest.param("RareRepair", set(), marks=pytest.mark.long),
     ],
 )
 def test_an_env_gets_its_own_warning_and_no_other(local, name, kinds):
     assert local(here(name), *QUICK, "steps=16k").finish()["health"].keys() == kinds
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "kinds"), [("Lucky", set()), ("HomeBattery", {"idle_policy"})])
+def test_an_off_policy_run_is_judged_alike(local, name, kinds):
+    settings = "algo=dqn", "env.count=16", "steps=12k", "policy.hidden=[32]", "dqn.batch=32"
+    assert local(here(name), *settings).finish()["health"].keys() == kinds
+
+
+def test_a_gain_in_single_steps_counts_only_if_the_scores_allow_it():
+    tally = SimpleNamespace(count=1000, means=lambda: (0.0, 20.0))
+    for spread, kinds in ((100, set()), (1, {"no_better_than_random"})):
+        tally.first_scores = tally.latest_scores = np.linspace(-spread, spread, 30)
+        assert judged_by_scores({}, tally, step_gain=0.5, late=True).keys() == kinds
+
+
 def test_a_collapsed_entropy_is_a_warning_only_until_the_scores_rise(local):
     run = local(here("OneGoodAction"), *QUICK, "steps=16k", "ppo.saturation_coef=0")
-    assert not run.finish()["health"] and "entropy_collapsed" in run.state.warnings()
+    assert "entropy_collapsed" not in run.finish()["health"] and "entropy_collapsed" in run.state.warnings()
 
 
 def test_a_warning_passes_with_its_cause(local):

@@ -74,6 +74,18 @@ def test_a_run_that_learns_nothing_says_so_and_the_command_says_why(tmp_path):
     assert {"actions_do_not_matter", "no_better_than_random"} <= json.loads(done.stdout)["findings"].keys()
 
 
+def test_play_stops_after_a_few_failed_episodes(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollcast.results.diagnosis.USUAL_STARTS", 2000)
+    rollcast.Agent.new(cart("Brittle")).save(file := tmp_path / "new.safetensors")
+    [(kind, text)] = rollcast.diagnose(file).findings.items()
+    assert kind == "env_fails" and "failed in 10 episodes" in text and "Play was stopped" in text
+
+
+def test_the_luck_of_a_start_does_not_hide_a_gain(tmp_path):
+    rollcast.Agent.new(cart("Windfall")).save(file := tmp_path / "new.safetensors")
+    assert rollcast.diagnose(file).findings.keys() == {"constant_does_as_well"}
+
+
 def test_a_return_that_fell_is_read_from_the_logs(tmp_path):
     trained(tmp_path, "Cart", "1k")
     curve = [*range(50), *range(50, 0, -1)]

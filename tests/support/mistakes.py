@@ -98,6 +98,16 @@ class PaysToPush(Cart):
         return self.speed
 
 
+class Windfall(Cart):
+    """It is paid to stand still, and each start has a luck that swamps that."""
+
+    def pay(self, parked):
+        return 100 * self.first - abs(self.speed)
+
+    def is_parked(self):
+        return False
+
+
 class Brittle(Cart):
     def push(self, action):
         if action[0] == 2:

@@ -100,10 +100,12 @@ class QPolicy(rollcast.Policy):
         self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> rollcast.Decision:
         """The first column of `noise` decides whether the others take the place of the Q-values."""
-        explores = noise[:, :1] < self.config.dqn.epsilon
-        inputs, state = self.look(observations, state)
-        scores = torch.where(explores, noise[:, 1:], self.preferring(self.q(inputs), inputs, masks))
-        return rollcast.Decision(best_allowed(scores, masks), state=state)
+        epsilon = self.config.dqn.epsilon
+        best, _, _, state = self.greedy(observations, masks, state)
+        actions = torch.where(noise[:, :1] < epsilon, best_allowed(noise[:, 1:], masks), best)
+        options = noise.shape[1] - 1 if masks is None else masks.float().sum(1, keepdim=True)
+        chances = epsilon / options + (1 - epsilon) * (actions == best).float()
+        return rollcast.Decision(actions, chances.log().squeeze(1), state=state)
 
     def draw_noise(self, random: np.random.Generator, noise: np.ndarray[Any, Any]) -> None:
         noise[:] = random.random(noise.shape, np.float32)

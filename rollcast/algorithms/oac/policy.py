@@ -37,8 +37,8 @@ class OptimisticActor(SoftActor):
         oac = self.config.oac
         inputs, state = self.look(observations, state)
         mean, log_std = self.gaussian(inputs)
-        deviation = log_std.exp()
         shifted = optimistic_mean(
-            mean, deviation, lambda raw: self.critics(inputs, self.bounded(raw)), oac.beta_ub, oac.delta
+            mean, log_std.exp(), lambda raw: self.critics(inputs, self.bounded(raw)), oac.beta_ub, oac.delta
         )
-        return Decision(self.from_unit(self.bounded(shifted + deviation * noise)), state=state)
+        actions, log_probs = self.draw(shifted, log_std, noise)
+        return Decision(self.from_unit(actions), log_probs, state=state)

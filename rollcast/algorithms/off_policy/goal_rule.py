@@ -66,4 +66,6 @@ class Rule:
             goals = np.moveaxis(
                 goals.reshape(-1, *part.shape[:-3], part.shape[-1], *part.shape[-3:-1]), -3, -1
             )
-        return goals.reshape(-1, *part.shape).astype(float if part.wire_dtype == float else part.dtype)
+        return goals.reshape(-1, *part.shape).astype(
+            np.float64 if part.wire_dtype == np.float64 else part.dtype
+        )

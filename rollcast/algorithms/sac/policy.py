@@ -95,8 +95,8 @@ class SoftActor(Policy):
         self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> Decision:
         inputs, state = self.look(observations, state)
-        mean, log_std = self.gaussian(inputs)
-        return Decision(self.from_unit(self.bounded(mean + log_std.exp() * noise)), state=state)
+        actions, log_probs = self.draw(*self.gaussian(inputs), noise)
+        return Decision(self.from_unit(actions), log_probs, state=state)
 
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
         """The lower critic's value of the greedy action."""

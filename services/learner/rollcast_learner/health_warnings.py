@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rollcast_learner.data.action_effects import Idleness, StepGain, allowed_counts
 from rollcast_learner.data.episodes import EpisodeTally
 from rollcast_learner.data.horizon import Horizon
 from rollcast_proto.config import Config
@@ -30,12 +31,20 @@ WARNINGS = {
         "reward depends on: add that, or try policy.recurrent=lstm. Otherwise lower ppo.gamma, or check "
         "that policy.normalize_obs and ppo.normalize_reward are on"
     ),
+    "idle_policy": (
+        "the policy has settled on doing nothing, or on one action whatever it observes, for {steps:,} steps. "
+        "That is a common trap where acting costs at once and pays later. Unless one action is best, raise "
+        "the discount (gamma), explore more (ppo.entropy_coef, policy.noise_hold), or start some episodes "
+        "where acting already pays"
+    ),
 }
 
 NO_BETTER = "no_better_than_random"
 _EXPLANATIONS = ("entropy_collapsed", "critic_explains_nothing")
 """A solved task and a noisy one show these signs too, so they are dropped once the scores have risen."""
 LEAST_COMPARED = 8
+LEAST_ERRORS = 2.5
+"""Chance can explain a lead of fewer standard errors."""
 
 LEAST_PATIENCE = 5_000
 MOST_PATIENCE = 50_000
@@ -55,20 +64,32 @@ SMOOTHING = 0.1
 
 def is_better(scores: Array, others: Array) -> bool:
     """Whether chance cannot explain it, by the means or by the ranks. A blow-up would blind the first."""
-    error = math.sqrt(scores.var() / len(scores) + others.var() / len(others))
+    error = _standard_error(scores, others)
     ordered = np.sort(others)
     beaten = (np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")) / 2
     chance = math.sqrt((len(scores) + len(others) + 1) / (12 * len(scores) * len(others)))  # Mann and Whitney
     gain = scores.mean() - others.mean()
-    return bool(gain > 2.5 * error or (gain > -error and beaten.mean() / len(others) - 0.5 > 3 * chance))
+    return bool(
+        gain > LEAST_ERRORS * error or (gain > -error and beaten.mean() / len(others) - 0.5 > 3 * chance)
+    )
 
 
-def judged_by_scores(warnings: dict[str, str], tally: EpisodeTally, late: bool) -> dict[str, str]:
-    """The `warnings` of a run that began at random, given its scores. It is `late` past its middle."""
+def _standard_error(scores: Array, others: Array) -> float:
+    return math.sqrt(scores.var() / len(scores) + others.var() / len(others))
+
+
+def judged_by_scores(
+    warnings: dict[str, str], tally: EpisodeTally, step_gain: float, late: bool
+) -> dict[str, str]:
+    """The `warnings` of a run that began at random, given its scores. It is `late` past its middle.
+
+    A `StepGain` counts as a rise if the scores are too noisy to rule it out.
+    """
     first, latest = tally.first_scores, tally.latest_scores
     if len(first) < LEAST_COMPARED or tally.count < len(first) + len(latest):
         return warnings
-    if is_better(latest, first):
+    most_gain = latest.mean() - first.mean() + LEAST_ERRORS * _standard_error(latest, first)
+    if is_better(latest, first) or 0 < step_gain * (tally.means()[1] or 0) < most_gain:
         return {kind: text for kind, text in warnings.items() if kind not in _EXPLANATIONS}
     if not late or "no_reward" in warnings:
         return warnings
@@ -83,6 +104,8 @@ class HealthWarnings:
     """Watches one policy's horizons, and what its algorithm logs as `entropy` and `explained_variance`."""
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
+        self.step_gain = StepGain(spec)
+        self._idleness = Idleness(spec)
         self._spec = spec
         self._horizon_steps = config.horizon_steps
         patience = min(max(config.steps // 4, LEAST_PATIENCE), MOST_PATIENCE)
@@ -96,30 +119,38 @@ class HealthWarnings:
     def add(self, horizon: Horizon, metrics: Mapping[str, float]) -> None:
         if not horizon.valid.any():
             return
+        if not horizon.padded:  # in a game, a rival decides what an action earns
+            self.step_gain.add(horizon)
+            self._idleness.add(horizon)
         no_reward = self._no_reward(horizon)
         signs = {
             "no_reward": no_reward,
             "actions_at_bound": self._at_bound(horizon),
             "entropy_collapsed": "entropy" in metrics and metrics["entropy"] < self._least_entropy(horizon),
             "critic_explains_nothing": self._explains_nothing(metrics) and not no_reward,
+            "idle_policy": self._idleness.is_idle() and not no_reward,
         }
         self._streaks = {kind: self._streaks[kind] + 1 if shown else 0 for kind, shown in signs.items()}
 
     def current(self) -> dict[str, str]:
         """The text of each warning that holds now."""
+        held = {kind: updates for kind, updates in self._streaks.items() if updates >= self._patience}
+        if "actions_at_bound" in held:  # the same sign, with a closer cause
+            held.pop("idle_policy", None)
         return {
-            kind: WARNINGS[kind].format(steps=updates * self._horizon_steps)
-            for kind, updates in self._streaks.items()
-            if updates >= self._patience
+            kind: WARNINGS[kind].format(steps=count * self._horizon_steps) for kind, count in held.items()
         }
 
     def state(self) -> dict[str, Array]:
         seen = [self._least_reward, self._most_reward, self._terminated, self._explained]
-        return {"streaks": np.array([*self._streaks.values()]), "seen": np.array(seen, np.float64)}
+        own = {"streaks": np.array([*self._streaks.values()]), "seen": np.array(seen, np.float64)}
+        return own | self._idleness.state() | self.step_gain.state()
 
     def restore(self, state: Mapping[str, Array]) -> None:
         if state:  # a checkpoint of format 1 has none
-            self._streaks = dict(zip(WARNINGS, state["streaks"].tolist(), strict=True))
+            self._streaks |= zip(WARNINGS, state["streaks"].tolist(), strict=False)
+            self._idleness.restore(state)
+            self.step_gain.restore(state)
             self._least_reward, self._most_reward, self._terminated, self._explained = state["seen"].tolist()
 
     def _no_reward(self, horizon: Horizon) -> bool:
@@ -146,8 +177,7 @@ class HealthWarnings:
     def _least_entropy(self, horizon: Horizon) -> float:
         options: Array = np.array([self._spec.choices])
         if horizon.masks is not None:
-            firsts = options.cumsum() - options[0]
-            options = np.add.reduceat(horizon.masks[horizon.valid], firsts, axis=1, dtype=np.int64)
+            options = allowed_counts(self._spec, horizon.masks[horizon.valid])
         uniform = float(np.log(np.maximum(options, 1)).sum(1).mean())
         narrow = math.log(LEAST_DEVIATION * math.sqrt(2 * math.pi * math.e))
         return LEAST_ENTROPY_SHARE * uniform + self._spec.continuous * narrow

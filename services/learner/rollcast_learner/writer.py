@@ -131,7 +131,8 @@ class RunWriter(Writer):
         if config.init_from or state.spec.agents or state.timeline.env_at(state.version):
             return state.warnings()
         late = self._run.steps >= LEAST_PATIENCE and (state.done or 2 * state.version >= config.horizons)
-        return judged_by_scores(state.warnings(), self.tally, late)
+        step_gain = state.learners[0].health.step_gain.estimate()
+        return judged_by_scores(state.warnings(), self.tally, step_gain, late)
 
     @property
     def wants_rehearsal(self) -> bool:
