@@ -18,11 +18,13 @@ from rollcast_config.settings import validate
 from rollcast_env_server.envs.arrays import finite
 from rollcast_env_server.factory.batches import row_of
 from rollcast_env_server.factory.build import Env, build_env
+from rollcast_env_server.factory.describe import describe
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.games.game import Game
 from rollcast_policy.build import build_policy
 from rollcast_policy.contract import draws_for_itself
 from rollcast_policy.cuda import to_tensor
+from rollcast_policy.fitting import spec_for_env
 from rollcast_policy.multi_agent import MultiAgentPolicy
 from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_policy.randomness import borrowed_globals
@@ -88,10 +90,16 @@ class Agent:
 
     def for_spec(self, spec: EnvSpec) -> "Agent":
         """`spec` may differ from its own in what no weight depends on."""
+        if spec == self.spec:
+            return self
         policy = build_policy(self.config, spec)
         policy.config = self.module.config
         policy.load_state_dict(self.module.state_dict())
         return Agent(replace(self.saved, spec=spec, policy=policy))
+
+    def for_env(self, env: Env, config: Config) -> "Agent":
+        """The agent for an env that `env_for(config)` has made, if that has the spaces that it needs."""
+        return self.for_spec(_spec_in(env, config, self.saved))
 
     def seed(self, seed: int | None) -> None:
         """Seed the noise of `act(sample=True)`."""
@@ -335,8 +343,20 @@ def make_env(
         remember({"env": {"id": named}})
         config = _with_env(saved.config, named, kwargs)
         saved.require_env(config)
-    made = env_for(config)
+    with contextlib.ExitStack() as unfit:
+        made = unfit.enter_context(env_for(config))
+        _spec_in(made, config, saved)
+        unfit.pop_all()
     return made.game if isinstance(made, Game) else made
+
+
+def _spec_in(env: Env, config: Config, saved: SavedPolicy) -> EnvSpec:
+    """The live env's spaces count, since its code or its settings may have changed since the training."""
+    if config.env.frame_stack > 1:
+        env = env.env  # type: ignore[attr-defined]
+    lacks_masks = not saved.config.env.id and saved.spec.choices
+    live = describe(env, env.reset(seed=0)[1] if lacks_masks else {}, config.env)
+    return spec_for_env(saved.config, saved.spec, live, config.env.id)
 
 
 def env_for(

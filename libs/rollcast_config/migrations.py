@@ -1,6 +1,6 @@
 """Stored configs, brought up to date as they are read. So a key's default can be today's best."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollcast_config.settings import merge
@@ -25,7 +25,7 @@ def _to_format_3(settings: Settings) -> Settings:
     )
 
 
-MIGRATIONS = {2: _to_format_2, 3: _to_format_3}
+MIGRATIONS: dict[int, Callable[[Settings], Settings]] = {2: _to_format_2, 3: _to_format_3, 4: dict}
 """Each gives the keys that its format added the values which mean what a run did before."""
 
 

@@ -1,15 +1,45 @@
-"""Whether a policy that was trained on a data set alone can act in an env, whose spaces it never saw."""
+"""Whether a trained policy can act in an env."""
 
 import numpy as np
 
+from rollcast_proto.bounds import sized_like
+from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec, Part
 
 _ROUNDING = 1e-6
 _FIX = "Train it again with the env named, so that it takes the env's spaces."
 
 
+def spec_for_env(config: Config, trained: EnvSpec, env: EnvSpec, name: str) -> EnvSpec:
+    """The spaces with which the policy of `config` acts in the env `name`. A misfit is refused."""
+    if not config.env.id:
+        if why := misfit(trained, env):
+            raise UsageError(f"the policy was trained with no env, and does not fit {name}: {why}")
+        return fitted(trained, env)
+    if not same_spaces(trained, env, points=config.policy.points_at is not None):
+        raise UsageError(
+            f"{name}, as it is made here, has {env}, but the policy was trained on {trained}. "
+            "Choose an env and wrappers with the same spaces."
+        )
+    return sized_like(trained, env)
+
+
+def same_spaces(one: EnvSpec, other: EnvSpec, points: bool) -> bool:
+    """Whether a policy for one can act in the other. If it `points`, it takes any number of options."""
+
+    def form(spec: EnvSpec) -> object:
+        seen = [[part.form for part in view.observation if not part.central] for view in spec.views]
+        return spec.agents, seen, [None if points else view.action for view in spec.views]
+
+    return form(one) == form(other)
+
+
 def misfit(trained: EnvSpec, env: EnvSpec) -> str | None:
-    """Why it cannot, and the fix. Its actions may span less than the env's bounds, but not more."""
+    """Why a policy that was trained on a data set alone cannot act in an env, and the fix.
+
+    Its actions may span less than the env's bounds, but not more.
+    """
     if env.agents:
         return "it acts for one agent, and the env has several."
     sides = {"observation": (trained.observation, env.observation), "action": (trained.action, env.action)}

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.files import read_json, replace_file
 
-FORMAT = 3
+FORMAT = 4
 """The version of configs, checkpoints and policy files. Every later release must open every earlier one."""
 
 DIGESTS = "digests.csv"

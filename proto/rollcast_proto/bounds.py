@@ -22,6 +22,15 @@ def with_bounds(spec: EnvSpec, bounds: Mapping[str, int]) -> EnvSpec:
     return spec.changed(observation=parts)
 
 
+def sized_like(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
+    """`spec` with the bounds of `other`, and with as many options to point at."""
+    if spec.kinds:
+        pairs = zip(spec.kinds, other.kinds, strict=True)
+        kinds = [Kind(agents=own.agents, spec=sized_like(own.spec, like.spec)) for own, like in pairs]
+        return game_spec(spec.family, spec.agents, kinds, spec.turns)
+    return with_bounds(spec, other.item_bounds).changed(action=other.action)
+
+
 def grown(spec: EnvSpec, config: EnvConfig, overflow: TooManyItems) -> EnvSpec:
     """`spec` with twice the room in the parts that overflowed. A bound that the user has set stays."""
     bounds = {name: 2 * spec.item_bounds[name] for name in overflow.names}

@@ -108,7 +108,8 @@ def _env_fails(plays: Plays) -> str | None:
     stopped = " Play was stopped there, so mend this, and then diagnose again." if plays.cut_short else ""
     return (
         f"The env failed in {len(plays.faults)} episodes, first with: "
-        f"{plays.faults[0].strip().splitlines()[-1]}. It should take every action of its action space.{stopped}"
+        f"{plays.faults[0].strip().splitlines()[-1]}. "
+        f"It should take every action of its action space.{stopped}"
     )
 
 

@@ -23,13 +23,12 @@ from rollcast_env_server.envs.infos import InfoTracker, success_of
 from rollcast_env_server.factory.build import Env, time_limit
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.games.game import Game
-from rollcast_env_server.inspection.report import inspect_env
-from rollcast_policy.fitting import fitted, misfit
+from rollcast_policy.fitting import same_spaces
+from rollcast_proto.bounds import grown, padding_to, sized_like
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
-from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.crashes import BUILD_SECONDS
 from rollcast_runtime.processes import Child, to_parent
 from rollcast_runtime.trust import remember, trusting
@@ -130,7 +129,7 @@ class Match:
         wrappers = {} if form.wrappers is None else {"wrappers": form.wrappers}
         config = validate(merge(saved, {"env": {"kwargs": form.kwargs, **wrappers}}, self.settings))
         self.agent.saved.require_env(config)
-        return config
+        return config.model_copy(update={"env": padding_to(self.agent.spec, config.env)})
 
     @cached_property
     def opponent(self) -> Agent | str | None:
@@ -140,11 +139,12 @@ class Match:
             raise UsageError("--against is for games of several agents, and this run's env has one.")
         if against == RANDOM:
             return against
-        if _own_spaces((other := load(against)).spec) != _own_spaces(self.agent.spec):
+        other = load(against)
+        if not same_spaces(other.spec, self.agent.spec, points=other.config.policy.points_at is not None):
             raise UsageError(
                 f"{against} was trained on {other.spec}, which is another game. Choose a run of this one."
             )
-        return other
+        return other.for_spec(sized_like(other.spec, self.agent.spec))
 
     def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
         """Each episode has its own seed, and is played to its end."""
@@ -194,17 +194,41 @@ def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> 
 
 def play_here(match: Match, episodes: int) -> Scores:
     """Play in this process, where a debugger can follow."""
-    scores, match = Scores(), _fitted(match)
+    scores = Scores()
     while (first := len(scores.returns) + len(scores.faults)) < episodes:
-        with _made_env(match, records=False) as (env, _):
-            try:
-                for episode in range(first, episodes):
-                    scores.add(match.play(env, episode))
-            except (TooManyItems, ForbiddenAction):
-                raise
-            except Exception:
-                scores.add(traceback.format_exc())
+        for result in _episodes(replace(match, video=None), range(first, episodes)):
+            scores.add(result)
     return scores
+
+
+def _episodes(
+    match: Match, episodes: range, beat: Callable[[], None] = lambda: None
+) -> Iterator[Played | str]:
+    """Each episode's result, up to the first fault. One that outgrows a guessed bound is played again."""
+
+    def before_step() -> None:
+        beat()
+        if episode == 0:
+            record()
+
+    with _made_env(match, records=episodes[0] == 0) as (env, record):
+        match = replace(match, agent=match.agent.for_env(env, match.config))
+        for episode in episodes:
+            beat()
+            try:
+                result: Played | str = match.play(env, episode, before_step)
+            except TooManyItems as overflow:
+                spec = grown(match.agent.spec, match.config.env, overflow)
+                break
+            except ForbiddenAction:
+                raise
+            except (Exception, SystemExit):
+                result = traceback.format_exc()
+            yield result
+            if isinstance(result, str) or episode == episodes[-1]:
+                return
+    larger = replace(match, agent=match.agent.for_spec(spec))
+    yield from _episodes(larger, range(episode, episodes.stop), beat)
 
 
 def _results(player: Child, timeout: float) -> Iterator[Played | str]:
@@ -236,26 +260,15 @@ def _play(match: Match, episodes: range) -> None:
     parent = to_parent()
     last_sent = -math.inf
 
-    def before_step(records: bool) -> None:
+    def beat() -> None:
         nonlocal last_sent
         if time.monotonic() - last_sent > _TICK_SECONDS:
             last_sent = time.monotonic()
             parent.send(_ALIVE)
-        if records:
-            record()
 
     try:
-        match = _fitted(match)
-        with _made_env(match, records=episodes[0] == 0) as (env, record):
-            for episode in episodes:
-                before_step(records=False)
-                try:
-                    parent.send(match.play(env, episode, partial(before_step, episode == 0)))
-                except (TooManyItems, ForbiddenAction):
-                    raise
-                except (Exception, SystemExit):
-                    parent.send(traceback.format_exc())
-                    break
+        for result in _episodes(match, episodes, beat):
+            parent.send(result)
     except RollcastError:
         raise
     except (Exception, SystemExit):
@@ -319,32 +332,3 @@ def play_episodes(match: Match, episodes: int) -> Scores:
             "the env failed, so episodes were dropped", dropped=len(scores.faults), traceback=scores.faults[0]
         )
     return scores
-
-
-def _own_spaces(spec: EnvSpec, points: bool = False) -> Any:
-    """What must agree for a policy to act. One that `points` takes any number of options."""
-    seen = [[part.form for part in view.observation if not part.central] for view in spec.views]
-    return spec.agents, seen, [None if points else view.action for view in spec.views]
-
-
-def _fitted(match: Match) -> Match:
-    """Its agent, for the env as it is evaluated, which may show more items than in training."""
-    agent, config = match.agent, match.config
-    if (config.env, config.atari) == (agent.config.env, agent.config.atari) or config.env.exclusive:
-        return match
-    env = config.env.model_copy(update={"item_bounds": {}})
-    spec = inspect_env(env, config.atari, probe=False, may_step=bool(agent.spec.item_bounds)).spec
-    if not agent.config.env.id:
-        if why := misfit(agent.spec, spec):
-            raise UsageError(f"the policy was trained with no env, and does not fit {config.env.id}: {why}")
-        return replace(match, agent=agent.for_spec(fitted(agent.spec, spec)))
-    points = agent.config.policy.points_at is not None
-    if _own_spaces(spec, points) != _own_spaces(agent.spec, points):
-        raise UsageError(
-            f"{config.env.id}, as it is evaluated, has {spec}, but the policy was trained on {agent.spec}. "
-            "Choose an env and wrappers with the same spaces."
-        )
-    if not agent.spec.item_bounds:
-        return match
-    settings = merge(match.settings, {"env": {"item_bounds": spec.item_bounds}})
-    return replace(match, agent=agent.for_spec(spec), settings=settings)

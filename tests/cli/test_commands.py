@@ -139,6 +139,7 @@ def test_onnx_acts_as_the_agent_does(local, tmp_path, task):
             zip((port.name for port in session.get_outputs()), session.run(None, inputs), strict=True)
         )
         feed["state"] = outputs.pop("next_state", None)
+        assert outputs.pop("valid").all()
         action, state = agent.act(observation, state, mask)
         for name, value in outputs.items():
             assert value.dtype == leaf(action, name).dtype and value == pytest.approx(

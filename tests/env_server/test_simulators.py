@@ -34,6 +34,24 @@ def test_a_time_out_is_bootstrapped_from_the_last_observation_that_there_is(loca
     assert (row["/height"], row["info.steps"], row["reward_per_step"]) == (2, 7, 1) and "word" not in row
 
 
+def test_a_privileged_group_is_the_critics_and_one_time_out_may_stand_for_all(local):
+    run = local(simulator("Privileged"), *SMALL)
+    horizon = run.next()
+    assert run.config.policy.critic_only == ["privileged"]
+    assert horizon.truncated.any() and not horizon.terminated.any()
+    with pytest.raises(rollcast.UsageError, match="one flag for each env"):
+        local(simulator("Privileged"), *SMALL, "env.kwargs.flags=[2,2]")
+
+
+def test_a_dm_env_is_told_of_its_own_wrapper(local):
+    with pytest.raises(rollcast.UsageError, match="DmControlCompatibilityV0"):
+        local(f"{__file__}:DmEnv")
+
+
+class DmEnv:
+    observation_spec = action_spec = reset = step = dict
+
+
 def test_a_torch_simulator_has_the_same_weights_through_a_resume(local, tmp_path):
     task = ("benchmarks.peers.rsl_rl:RslRlRobot", *SMALL, "env.generators=torch")
     whole = local(*task)
@@ -65,6 +83,12 @@ def test_a_jax_env_trains_to_the_same_weights_and_is_evaluated(tmp_path, name):
         assert runs.train(tmp_path / "two", *line, "--env-servers", 2)["exact"]
         assert runs.outcome(tmp_path / "two") == runs.outcome(tmp_path / "whole")
         assert rollcast.evaluate(tmp_path / "two", episodes=2).lengths == [6, 6]
+
+
+@pytest.mark.long
+def test_a_jax_env_may_terminate_in_a_nan(tmp_path):
+    summary = runs.train(tmp_path, "tests.support.jax_envs:Blows", *runs.sets(*SMALL))
+    assert summary["exact"] and summary["episodes"] > 4
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """No way out of a policy gives an action that the env forbids."""
 
 import json
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rollcast
+from rollcast.results.evaluation import Match, play_here
 from rollcast.results.export import export_onnx
 from rollcast.results.portable import Portable
 from rollcast_policy.compiler.graph import open_session
@@ -135,6 +137,56 @@ def test_an_onnx_file_stays_legal_says_when_it_cannot_act_and_names_what_the_cal
     about = json.loads(session.get_modelmeta().custom_metadata_map["rollcast"])
     assert about["wrappers"] == [wrapper] and all(duty in printed for duty in about["caller_must"])
     assert "ClipReward" in printed and "number of steps" in printed
+
+
+class Arm(Machine):
+    def __init__(self, reach):
+        super().__init__(spaces.Box(-reach, reach, (1,)))
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_an_env_with_other_bounds_than_in_training_gets_no_action(tmp_path, exclusive):
+    agent = rollcast.Agent.new(f"{__file__}:Arm", {"env": {"kwargs": {"reach": 50}}})
+    agent.save(file := tmp_path / "policy.safetensors")
+    narrow = {"env": {"kwargs": {"reach": 1}, "exclusive": exclusive}}
+    for play in (
+        partial(rollcast.evaluate, file, config=narrow),
+        partial(rollcast.record, file, tmp_path / "set", config=narrow),
+        partial(rollcast.make_env, file, reach=1),
+    ):
+        with pytest.raises(rollcast.UsageError, match=r"from -1 to 1.* trained on .*from -50 to 50"):
+            play()
+
+
+def test_an_env_whose_code_has_changed_its_spaces_gets_no_action(tmp_path, monkeypatch):
+    rollcast.Agent.new(f"{__name__}:Machine").save(file := tmp_path / "policy.safetensors")
+    monkeypatch.setattr(Machine.__init__, "__defaults__", (spaces.Box(0, 0.1, (1,)),))
+    with pytest.raises(rollcast.UsageError, match="the same spaces"):
+        play_here(Match(rollcast.load(file), 0), 1)
+
+
+class MasksLate(Machine):
+    def __init__(self, after):
+        super().__init__(spaces.Discrete(2))
+        self.left = after
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(2, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.ones(2, np.float32), 0.0, False, False, {} if self.left > 0 else {"action_mask": [1, 0]}
+
+
+def late_masks(num_envs, after):
+    return gym.vector.SyncVectorEnv([partial(MasksLate, after)] * num_envs)
+
+
+@pytest.mark.parametrize("env", [["MasksLate"], ["late_masks", "env.vector=true"]])
+def test_masks_that_begin_in_mid_run_end_it(local, env):
+    run = local(f"{__file__}:{env[0]}", *env[1:], "env.kwargs.after=20", "env.count=2", "rollout.horizon=32")
+    with pytest.raises(rollcast.UsageError, match="gave none at its first `reset`"):
+        run.update()
 
 
 class Heedless(rollcast.Policy):

@@ -43,6 +43,21 @@ class Counts:
         return observations, torch.full((self.num_envs,), self.pay), dones.long(), extras | more
 
 
+class Privileged(Counts):
+    """The critic's group has the name that rsl_rl's manual gives it, and all envs share one time-out."""
+
+    def __init__(self, num_envs, flags=()):
+        super().__init__(num_envs)
+        self.flags = flags
+
+    def get_observations(self):
+        return {"policy": self.t.clone(), "privileged": -self.t}
+
+    def step(self, actions):
+        *rest, extras = super().step(actions)
+        return *rest, extras | {"time_outs": torch.ones(self.flags, dtype=bool) if self.flags else True}
+
+
 class OnlyOne(Counts):
     made = False
 

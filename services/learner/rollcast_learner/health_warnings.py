@@ -32,9 +32,9 @@ WARNINGS = {
         "that policy.normalize_obs and ppo.normalize_reward are on"
     ),
     "idle_policy": (
-        "the policy has settled on doing nothing, or on one action whatever it observes, for {steps:,} steps. "
-        "That is a common trap where acting costs at once and pays later. Unless one action is best, raise "
-        "the discount (gamma), explore more (ppo.entropy_coef, policy.noise_hold), or start some episodes "
+        "the policy has settled on doing nothing, or on one action whatever it observes, for {steps:,} "
+        "steps. That is a common trap where acting costs at once and pays later. Unless one action is best, "
+        "raise the discount (gamma), explore more (ppo.entropy_coef, policy.noise_hold), or start episodes "
         "where acting already pays"
     ),
 }
