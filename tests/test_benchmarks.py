@@ -29,6 +29,7 @@ def test_the_load_generator_speaks_the_protocol():
     assert "10,240 steps trained on, none lost" in done.stdout
 
 
+@pytest.mark.exact
 def test_a_spare_takes_over_and_checkpoints_are_timed(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(recovery, "KILLS", 1)
     recovery.failover(tmp_path / "run")

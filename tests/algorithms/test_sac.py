@@ -98,6 +98,7 @@ def test_the_buffers_memory_is_stated(local, capsys):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_evaluation_feeds_nothing_back(local, tmp_path):
     summary = runs.train(tmp_path, *arguments("sac", "steps=1024", "eval.every_steps=300", "eval.episodes=2"))
     assert summary["weights_sha256"] == local(*TASKS["sac"], "steps=1024").finish()["weights_sha256"]

@@ -116,6 +116,7 @@ def test_code_that_failed_before_any_update_may_be_mended_in_the_same_folder(tmp
         ("Pendulum-v1", "algo=td3.py:TD3", "policy.hidden=[16]", "td3.batch=16", "td3.warmup_steps=100"),
     ],
 )
+@pytest.mark.exact
 def test_the_examples_repeat_on_two_servers_and_through_a_killed_learner(cluster, tmp_path, task):
     """They run from a folder of their own. The first run is endless, and the second goes as far."""
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", mostly_long(["standard_image", "recurrent", "oac"], "recurrent"))
+@pytest.mark.exact
 def test_company_order_and_lanes_change_no_bit(local, name):
     require_rows_alone(local, name, "cuda")
 

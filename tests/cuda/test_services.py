@@ -13,6 +13,7 @@ from tests.support.tasks import arguments
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["image", "sac"])
+@pytest.mark.exact
 def test_same_weights_on_more_servers_and_gpus_and_through_kills(cluster, tmp_path, gpus_for_processes, name):
     variables, gpus = gpus_for_processes
     learners = min(gpus, 2)

@@ -31,6 +31,7 @@ def test_no_observation_or_action_leaves_the_gpu_in_a_step(stand_in, local, task
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_it_trains_as_it_would_through_the_host_and_resumes(stand_in, local, tmp_path):
     through_host = local(*ROBOT, *SHORT, "env.wrappers=gymnasium.vector:VectorWrapper", device="cuda")
     through_host.finish()

@@ -45,6 +45,7 @@ def weights(run):
 
 
 @pytest.mark.parametrize("name", mostly_long(CASES, "dqn"))
+@pytest.mark.exact
 def test_it_learns_what_a_cpu_does_and_repeats_through_a_resume(local, tmp_path, name):
     on_cpu, whole = local(*CASES[name]), local(*CASES[name], device="cuda")
     first = {key: tensor.cpu().clone() for key, tensor in whole.policy.named_parameters()}
@@ -108,6 +109,7 @@ def test_a_gradient_step_has_few_uploads_and_launches_and_never_waits(
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_buffer_that_does_not_fit_stays_on_the_host_and_changes_no_bit(local, stand_in):
     outcomes, sent = [], []
     for stand_in.free_bytes in (1 << 30, 1000):
@@ -142,6 +144,7 @@ def test_the_buffer_on_the_gpu_follows_the_hosts_as_it_wraps_and_grows(local):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_loss_that_cannot_be_captured_runs_plainly_to_the_same_bits(local):
     with capture_logs() as logged:
         peeking = local(*TASKS["discrete"], *SHORT, algorithm("Peeks"), device="cuda")

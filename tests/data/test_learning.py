@@ -92,6 +92,7 @@ class Prompted(envs.Recall):
 @pytest.mark.parametrize(
     "case", mostly_long(["bc", "iql", "ppo", "sac", "crossq", "dqn", "recurrent_dqn", "recurrent_ppo"], "ppo")
 )
+@pytest.mark.exact
 def test_a_run_with_data_resumes_to_the_same_weights(tmp_path, files, case):
     algo = case.rpartition("_")[2]
     recalls = algo == "dqn" or "_" in case
@@ -129,6 +130,7 @@ def test_a_run_is_held_to_its_data_wherever_that_lies(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_offline_training_has_no_env_server_and_survives_a_kill(local, cluster, files):
     settings = (
         "algo=iql",
@@ -155,6 +157,7 @@ def test_offline_training_has_no_env_server_and_survives_a_kill(local, cluster, 
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_offline_runs_are_verified_forked_swept_and_shared_by_learners(tmp_path, files):
     task = [
         "Pendulum-v1",

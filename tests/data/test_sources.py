@@ -190,6 +190,7 @@ def test_a_teacher_whose_code_has_moved_says_where_to_put_it(tmp_path, elsewhere
 @pytest.mark.parametrize(
     "flags", [["--init-from"], ["--algo", "distil", "--teacher"]], ids=lambda own: own[-1]
 )
+@pytest.mark.exact
 def test_commands_go_on_from_a_source_in_another_folder(tmp_path, elsewhere, flags):
     def command(*arguments, folder="."):
         done = subprocess.run([sys.executable, "-m", "rollcast", *arguments], cwd=folder, capture_output=True)

@@ -38,6 +38,7 @@ def test_an_env_that_draws_from_a_global_generator_is_exact(local, tmp_path, tas
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_global_generators_on_any_number_of_servers_and_only_where_they_are_used(tmp_path):
     flags = [awkward("Globals"), *runs.sets(*SMALL, "steps=512", "env.kwargs.source=numpy")]
     assert all(runs.train(tmp_path / str(n), *flags, "--env-servers", n)["exact"] for n in (1, 2))
@@ -65,6 +66,7 @@ def test_check_reports_state_that_is_shared_or_outlives_a_seed(name, words):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_an_env_that_differs_between_processes_is_not_exact(tmp_path):
     summary = runs.train(tmp_path, awkward("PerProcess"), *runs.sets(*SMALL, "steps=128"), "--env-servers", 2)
     assert "from one process to another" in summary["inexact_reasons"][0]
@@ -113,6 +115,7 @@ def test_edited_code_is_refused_by_name_and_nothing_changes(project, file, old, 
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_live_server_answers_for_the_code_that_it_loaded(project, cluster):
     flags = ["game/envs/short.py:make", *runs.sets(*SMALL, "steps=1e9")]
     server = cluster.worker("env-server", "--own-inference", cwd=project)
@@ -147,6 +150,7 @@ def test_verify_agrees_with_an_exact_run_and_touches_nothing(tmp_path, name, kee
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_verify_finds_a_curriculum_and_a_resume_is_not_exact(cluster):
     flags = [awkward("Curriculum"), *runs.sets(*SMALL, "steps=2560")]
     assert runs.train(cluster.out, *flags)["exact"]

@@ -41,6 +41,7 @@ def flags(name, *assignments):
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", ["hang", "crash"])
+@pytest.mark.exact
 def test_one_hang_or_crash_is_replayed(local, cluster, tmp_path, fault):
     launcher = cluster.train(*flags(*faulty(fault, tmp_path / "marker", "env.step_timeout=1")))
     assert launcher.wait(120) == 0
@@ -52,6 +53,7 @@ def test_one_hang_or_crash_is_replayed(local, cluster, tmp_path, fault):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_pause_is_not_a_hang(cluster, tmp_path):
     marker = tmp_path / "marker"
     launcher = cluster.train(
@@ -232,6 +234,7 @@ def test_a_server_with_its_own_replica_answers_and_drains(local, cluster, tmp_pa
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_killed_fork_server_is_replaced(local, cluster):
     launcher = cluster.train(*flags("CartPole-v1", *SMALL, "steps=20k"))
     cluster.wait_for_updates(2)

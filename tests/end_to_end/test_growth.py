@@ -69,6 +69,7 @@ def test_the_replay_buffer_keeps_its_rows(local):
         pytest.param("game", ["--env-servers", 2], marks=pytest.mark.long),
     ],
 )
+@pytest.mark.exact
 def test_the_services_end_in_the_same_weights(local, tmp_path, name, layout):
     alone = local(*CASES[name], change=CURRICULUM)
     alone.finish()

@@ -159,6 +159,7 @@ def test_an_algorithm_in_an_edited_script_is_refused(tmp_path):
         ((stateful("Harder"),), "env-server", signal.SIGKILL, "Harder.scores"),
     ],
 )
+@pytest.mark.exact
 def test_real_processes_say_so_after_a_stop_or_a_kill(cluster, task, victim, number, words):
     flags = [task[0], *runs.sets(*task[1:], *SMALL, "steps=1e9", "checkpoint.every_seconds=0")]
     launcher = cluster.train(*flags, "--env-servers", 1)

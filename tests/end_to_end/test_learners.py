@@ -50,6 +50,7 @@ def learning(out):
         *(pytest.param(name, 2, marks=pytest.mark.long) for name in ("ppo", "recurrent", "sac", "subclass")),
     ],
 )
+@pytest.mark.exact
 def test_any_number_of_ranks_gives_the_same_weights_and_logs(local, tmp_path, name, learners):
     alone = local(*CASES[name])
     alone.finish()
@@ -58,6 +59,7 @@ def test_any_number_of_ranks_gives_the_same_weights_and_logs(local, tmp_path, na
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_run_resumes_on_another_number_with_its_buffer(local, tmp_path):
     whole = local(*CASES["sac"])
     whole.finish()
@@ -95,6 +97,7 @@ def learners_after(cluster, before):
         pytest.param([(0, signal.SIGKILL), (1, "hang"), (0, signal.SIGSTOP)], marks=pytest.mark.long),
     ],
 )
+@pytest.mark.exact
 def test_a_dead_or_hung_rank_restarts_all_to_the_same_weights(cluster, local, tmp_path, faults):
     case = (*ENDLESS, algorithm("Trapped"), "checkpoint.every_seconds=0.5")
     launcher = cluster.train(*line(case), "--learners", 2, "--peer-timeout", 3, cwd=tmp_path)
@@ -132,6 +135,7 @@ def test_an_exception_on_one_rank_ends_the_run_with_its_traceback(cluster, tmp_p
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_state_that_differs_among_ranks_is_named_and_not_exact(tmp_path):
     done = rollcast(
         "train",

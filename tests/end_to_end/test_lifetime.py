@@ -35,6 +35,7 @@ def test_workers_that_stay_serve_an_extension_and_leave_at_a_file(cluster, tmp_p
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_supervised_learner_is_restarted_after_a_crash_and_saves_at_a_signal(cluster, tmp_path):
     cluster.worker("env-server", "--own-inference")
     learner = ["learner", *task("1e9"), "--out", cluster.out, "--bind", cluster.address]

@@ -15,6 +15,7 @@ from tests.support.tasks import TASKS
 
 
 @pytest.mark.parametrize("learners", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.exact
 def test_a_learner_whose_ports_are_taken_as_it_restarts_is_found(local, tmp_path, monkeypatch, learners):
     task = (*TASKS["discrete"], "steps=512", "learner.shards=2")
     ports, killed, answers, start = [], [], [], Child.start

@@ -49,6 +49,7 @@ def test_a_script_needs_no_guard_and_its_children_end_in_good_order(tmp_path, me
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_spawned_services_give_the_same_weights(local, tmp_path):
     more = ("steps=1024", "learner.shards=2", "eval.every_steps=512")
     variables = os.environ | {"ROLLCAST_START_METHOD": "spawn"}

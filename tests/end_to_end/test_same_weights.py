@@ -48,6 +48,7 @@ OWN = None
         ),
     ],
 )
+@pytest.mark.exact
 def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layouts):
     settings = ("steps=1024", f"inference.slots={slots}")
     expected = reference(local, name, *settings)
@@ -64,6 +65,7 @@ def test_any_number_of_servers_and_replicas(local, tmp_path, name, slots, layout
 
 
 @pytest.mark.parametrize("name", ["vector", pytest.param("image", marks=pytest.mark.long)])
+@pytest.mark.exact
 def test_any_number_of_cores(local, cluster, name):
     one_core = {min(os.sched_getaffinity(0))}
     launcher = cluster.train(
@@ -75,6 +77,7 @@ def test_any_number_of_cores(local, cluster, name):
 
 
 @pytest.mark.parametrize("lag", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.exact
 def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
     """The run is endless, so that each kill is seen. The reference then goes as far."""
     settings = ("steps=1e9", "ppo.anneal_lr=false", f"rollout.lag={lag}", "checkpoint.every_seconds=0.1")
@@ -125,6 +128,7 @@ def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
         ),
     ],
 )
+@pytest.mark.exact
 def test_chaos(local, tmp_path, name, faults, own):
     out, steps = tmp_path / "run", "steps=12800"
     hits = train_in_chaos(
@@ -144,6 +148,7 @@ def test_chaos(local, tmp_path, name, faults, own):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_scaling_up_and_down_in_any_order(local, cluster):
     """The run is endless, so that each change is seen. The reference then goes as far."""
     settings = ("steps=1e9", "ppo.anneal_lr=false", "env.count=16", "env.group_size=4", "rollout.horizon=64")
@@ -171,6 +176,7 @@ def test_scaling_up_and_down_in_any_order(local, cluster):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_all_exit_0_and_workers_are_restarted(local, cluster):
     workers = [
         cluster.worker("inference"),

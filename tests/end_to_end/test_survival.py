@@ -61,6 +61,7 @@ def test_a_run_outlives_an_evaluator_that_cannot_start(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_an_env_that_exits_with_0_has_crashed(tmp_path):
     flags = unlucky("quit", env_seed(0, 8, 3, 0), "steps=512", "env.kwargs.at=20")
     summary = runs.train(tmp_path, *flags, "--env-servers", 1)
@@ -92,6 +93,7 @@ def test_an_update_that_is_not_finite_is_undone_and_the_one_before_is_saved(loca
 
 @pytest.mark.long
 @pytest.mark.parametrize("layout", [[], ["--inference-servers", 1]])
+@pytest.mark.exact
 def test_a_stuck_replica_is_restarted(tmp_path, layout):
     flags = arguments("discrete", "steps=1024", f"policy.factory={network('Sticks')}")
     environment = os.environ | {"STICK_ONCE": str(tmp_path / "marker")}

@@ -102,6 +102,7 @@ def test_no_reset_tick_is_trained_on_and_stacks_start_afresh(local, frequent_see
         ),
     ],
 )
+@pytest.mark.exact
 def test_a_resume_replays_to_the_same_weights(local, tmp_path, frequent_seeding, task):
     settings = (*task, *TINY, "steps=1500")
     whole = local(*settings)
@@ -113,6 +114,7 @@ def test_a_resume_replays_to_the_same_weights(local, tmp_path, frequent_seeding,
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_ale_envs_are_seeded_alone_and_replayed(local, tmp_path, monkeypatch):
     monkeypatch.setitem(base.RESEED_STEPS, "atari", 50)
     settings = (

@@ -74,6 +74,7 @@ JAX = {
 @pytest.mark.parametrize(
     "name", [name if name == "gymnax" else pytest.param(name, marks=pytest.mark.long) for name in JAX]
 )
+@pytest.mark.exact
 def test_a_jax_env_trains_to_the_same_weights_and_is_evaluated(tmp_path, name):
     env, *settings = JAX[name]
     line = [env, *runs.sets(*SMALL, *settings, "env.group_size=2")]

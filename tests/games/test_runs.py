@@ -33,6 +33,7 @@ def outcome(out):
 
 
 @pytest.mark.parametrize("name", mostly_long(GAMES, "tag_pool"))
+@pytest.mark.exact
 def test_a_resume_and_a_fork_are_exact(local, tmp_path, name):
     whole = local(*GAMES[name], "checkpoint.every_seconds=0")
     whole.finish()
@@ -47,6 +48,7 @@ def test_a_resume_and_a_fork_are_exact(local, tmp_path, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "own"), [("tag", False), ("tictactoe", True)])
+@pytest.mark.exact
 def test_the_same_on_one_and_three_servers_and_through_kills(local, tmp_path, name, own):
     env, *settings = GAMES[name]
     steps = f"steps={int(settings[-1].removeprefix('steps=')) * 8}"

@@ -40,6 +40,7 @@ ATARI = (
         pytest.param(ATARI, marks=pytest.mark.long),
     ],
 )
+@pytest.mark.exact
 def test_resume_is_exact(local, tmp_path, task):
     """Schedules, optimisers, normalisers, memory and a buffer that has wrapped all go on where they were."""
     whole = local(*task, "steps=2560")

@@ -54,6 +54,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", mostly_long(list(CASES), "sac"))
+@pytest.mark.exact
 def test_a_resume_keeps_the_weights(tmp_path, case):
     own = env("Everything"), *SMALL, *CASES[case], "policy.item_width=8", "policy.item_layers=1", "steps=512"
     whole = LocalRun(tmp_path / "whole", *own).finish()

@@ -42,6 +42,7 @@ def test_the_first_ratio_is_1_though_batch_norm_and_dropout_train(local):
 
 
 @pytest.mark.parametrize("algo", mostly_long(["ppo", "dqn", "sac"], "ppo"))
+@pytest.mark.exact
 def test_they_resume_to_the_same_weights_and_act_without_chance(tmp_path, algo):
     task = "Pendulum-v1" if algo == "sac" else "CartPole-v1", *SMALL, factory("regularised"), "steps=640"
     task += () if algo == "ppo" else like_sac(algo)
@@ -81,6 +82,7 @@ def test_frozen_weights_stay_travel_once_and_are_written_once(tmp_path, algo):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_pretrained_resnet_on_two_servers(tmp_path):
     from tests.support.resnet import ResNet
 

@@ -101,6 +101,7 @@ class Algo(rollcast.PPO):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_breakpoints_wait_past_every_timeout_and_change_no_weight(tmp_path):
     (tmp_path / "stops.py").write_text(STOPS)
     settings = runs.sets(*SMALL, "steps=1024", "env.step_timeout=1", "algo=stops.py:Algo")

@@ -67,6 +67,7 @@ def test_a_change_reaches_each_env_at_its_first_reset_in_its_horizon(local, lag)
         pytest.param((vector_env("dials"), *DIAL[1:], "env.vector=true"), marks=pytest.mark.long),
     ],
 )
+@pytest.mark.exact
 def test_a_steered_run_repeats_through_crashes_and_from_its_config(local, tmp_path, task):
     whole = local(*task, callback=steer)
     summary = whole.finish()
@@ -134,6 +135,7 @@ def test_a_mistake_is_refused_by_name(local, mistake, words):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_change_on_resume_is_logged_once_and_repeats(local, tmp_path):
     LocalRun(tmp_path, *TASKS["discrete"], "steps=768", "ppo.anneal_lr=false").finish(2)
     done = command(
@@ -148,6 +150,7 @@ def test_change_on_resume_is_logged_once_and_repeats(local, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_closures_run_in_the_caller_through_a_killed_learner_and_an_exception(tmp_path):
     calls, evaluated = [], {}
 
@@ -208,6 +211,7 @@ def test_the_curriculum_opens_a_lock_that_plain_training_does_not(local, curricu
 
 @pytest.mark.long
 @pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.exact
 def test_the_curriculum_repeats_on_any_servers_through_kills_and_without_its_callback(
     tmp_path, curriculum, lag
 ):

@@ -22,6 +22,7 @@ from tests.support.tasks import SMALL, TASKS, arguments, mostly_long
 
 
 @pytest.mark.long
+@pytest.mark.exact
 def test_a_grid_trains_each_run_as_train_would_and_outlives_one_that_fails(local, tmp_path):
     line = ("sweep", *arguments("discrete", "steps=512"), "--seeds", 2, "--jobs", 2, "--out", tmp_path)
     done = command(*line, "--vary", "ppo.minibatch=[32,64,4096]")
@@ -38,6 +39,7 @@ def test_a_grid_trains_each_run_as_train_would_and_outlives_one_that_fails(local
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
+@pytest.mark.exact
 def test_a_search_prunes_and_survives_a_kill_and_its_best_trial_repeats(cluster, tmp_path):
     line = ["sweep", env("Cue"), *runs.sets(*SMALL, "steps=2048"), "--trials", 12, "--out", cluster.out]
     line += [
@@ -81,6 +83,7 @@ def test_what_cannot_be_varied(text, words):
 @pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.exact
 def test_a_population_survives_a_kill_and_its_winner_repeats_in_one_run(cluster, tmp_path, lag):
     line = ["sweep", env("Cue"), *runs.sets(*SMALL, "steps=2048", f"rollout.lag={lag}"), "--env-servers", 1]
     line += ["--population", 3, "--generations", 4, "--jobs", 2, "--vary", "ppo.gamma=[0.9,0.99]"]

@@ -101,6 +101,7 @@ def kill(cluster, role):
     runs.wait_for(lambda: pid not in [s["pid"] for s in runs.services(cluster.out)], f"a new {role}")
 
 
+@pytest.mark.exact
 def test_a_run_ends_in_the_same_weights_through_kills_and_ctrl_c_and_leaves_nothing(cluster, local, env):
     settings = (*SMALL, "steps=15360", "checkpoint.every_seconds=0.2")
     line = (env, *runs.sets(*settings, "env.kwargs.helper=true"))
@@ -125,6 +126,7 @@ def test_a_run_ends_in_the_same_weights_through_kills_and_ctrl_c_and_leaves_noth
     assert runs.outcome(cluster.out) == undisturbed(local, env, *settings)
 
 
+@pytest.mark.exact
 def test_nothing_outlives_a_killed_launcher(cluster, env):
     launcher = cluster.train(
         env, *runs.sets(*SMALL, "steps=1e9", "env.kwargs.helper=true"), "--env-servers", 1
