@@ -117,7 +117,7 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
                     "write `def reset(self, *, seed=None, options=None)`."
                 )
         _judge_repeatability(report, findings)
-    if config.policy.factory or config.algo not in BUILT_IN:
+    if config.policy.own_code or config.algo not in BUILT_IN:
         _check_network(config, spec, findings)
     return findings
 
@@ -231,6 +231,6 @@ def _check_network(config: Config, spec: EnvSpec, findings: Findings) -> None:
         run = RunState(config=config, provenance=Provenance(spec=spec))
         policy = TrainState(run, torch.device("cpu"), new=False).policy
         size = sum(tensor.numel() for tensor in policy.parameters())
-        findings.facts["policy"] = f"{config.policy.factory or config.algo}, {size:,} parameters in all"
+        findings.facts["policy"] = f"{config.network_code}, {size:,} parameters in all"
     except RollcastError as error:
         findings.problems.append(str(error))

@@ -16,7 +16,7 @@ from rollcast_config.migrations import migrate_file
 from rollcast_config.reading import parse_assignment, read_settings, split_assignment
 from rollcast_config.resolve import resolve, with_exclusive_size
 from rollcast_config.settings import check_settings, merge, validate
-from rollcast_proto.config import Config, Settings, Whole
+from rollcast_proto.config import NETWORK_CODE, Config, Settings, Whole
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Report
 from rollcast_proto.secrets import HIDDEN, find_secrets
@@ -149,15 +149,16 @@ def parse_duration(text: str) -> float:
 
 
 def with_names(settings: Mapping[str, Any]) -> Settings:
-    """`settings` with a name for each object in `algo`, `env.id`, `policy.factory` and the wrappers."""
+    """`settings` with a name for each object in `algo`, `env.id`, the network's parts and the wrappers."""
     named: Settings = {}
     if isinstance(algorithm := settings.get("algo"), type):
         built_in = [name for name in BUILT_IN if algorithm_class(name) is algorithm]
         named["algo"] = built_in[0] if built_in else name_object(algorithm, "algo")
     if (env := _entry(settings, "env", "id")) is not None:
         named["env"] = {"id": name_env(env)}
-    if callable(factory := _entry(settings, "policy", "factory")):
-        named["policy"] = {"factory": name_object(factory, "factory")}
+    for key in NETWORK_CODE:
+        if callable(part := _entry(settings, "policy", key)):
+            named = merge(named, {"policy": {key: name_object(part, key)}})
     for table in ("env", "eval"):
         wrappers = _entry(settings, table, "wrappers")
         if isinstance(wrappers := [wrappers] if callable(wrappers) else wrappers, list | tuple):
@@ -187,7 +188,8 @@ def name_env(env: Any) -> Any:
 def given_names(settings: Settings) -> list[str]:
     """The objects that the processes of a run with these settings must be handed."""
     wrappers = [entry for table in ("env", "eval") for entry in _entry(settings, table, "wrappers") or ()]
-    references = [settings.get("algo"), settings["env"]["id"], _entry(settings, "policy", "factory")]
+    references = [settings.get("algo"), settings["env"]["id"]]
+    references += [_entry(settings, "policy", key) for key in NETWORK_CODE]
     references += [*(entry["name"] for entry in wrappers), *settings.get("callbacks", ())]
     own = [text.partition(":")[2] for text in map(str, references) if text.startswith(f"{SCRIPT}:")]
     return [*own, registered(settings["env"]["id"])]

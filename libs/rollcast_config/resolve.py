@@ -86,7 +86,7 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspect
     check_agents(config, spec)
     if spec.agents and not algorithm.trains_games:
         raise UsageError(
-            f"{config.algo} cannot train several agents, which {config.env.id} has. Use --algo ppo."
+            f"{config.algo} cannot train several agents, which {config.env.id} has. Choose another --algo."
         )
     if spec.agents and config.data:
         raise UsageError(f"--data holds one agent's steps, but {config.env.id} has several. Leave it out.")

@@ -35,8 +35,9 @@ def with_inherited_network(settings: Settings) -> Settings:
         inherited["policy"] = _for_another_algorithm(inherited["policy"], saved)
     keys = {key: value_of(source, key) for key in algorithm_class(source.algo).network_keys} | saved.handover
     own = [nested(key, value) for key, value in keys.items() if key.partition(".")[0] in ours]
-    if factory := inherited["policy"].get("factory"):
-        inherited["policy"]["factory"] = _as_found_from_here(factory, saved)
+    inherited["policy"] |= {
+        key: _as_found_from_here(name, saved) for key, name in source.policy.own_code.items()
+    }
     named = settings.get("algo") or _as_found_from_here(algo, saved)
     return merge({"algo": named}, inherited, *own, settings)
 

@@ -23,7 +23,7 @@ from rollcast_config.timeline import Timeline, with_values
 from rollcast_policy.build import build_policy
 from rollcast_policy.multi_agent import own_tensors
 from rollcast_policy.policy import Policy
-from rollcast_proto.config import Config, Settings
+from rollcast_proto.config import NETWORK_CODE, Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import HIDDEN, find_secrets, has_secrets, with_secrets, without_secrets
 from rollcast_proto.spaces import Array, EnvSpec
@@ -104,7 +104,7 @@ class SavedPolicy:
             policy.load_state_dict(tensors)
         except RuntimeError as error:
             raise UsageError(
-                f"{path} no longer fits the module from {config.policy.factory or config.algo}: {error}"
+                f"{path} no longer fits the network from {config.network_code}: {error}"
             ) from None
         return cls(config, spec, steps, metadata["origin"], policy, path, handover, learned)
 
@@ -123,7 +123,7 @@ class SavedPolicy:
 
 
 def _require_code(settings: Settings, path: Path, origin: str) -> None:
-    for reference in (settings.get("algo"), settings.get("policy", {}).get("factory")):
+    for reference in (settings.get("algo"), *map(settings.get("policy", {}).get, NETWORK_CODE)):
         file = str(reference).rpartition(":")[0]
         if file.endswith(".py") and not find_file(file, search_folders()):
             raise UsageError(

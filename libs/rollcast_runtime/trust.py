@@ -15,11 +15,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollcast_proto.config import NETWORK_CODE
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.source_files import is_installed
 from rollcast_runtime.usercode import SCRIPT, also_look_in, find_file, search_folders
 
-POLICY_KEYS = ("algo", "policy.factory")
+POLICY_KEYS = ("algo", *(f"policy.{key}" for key in NETWORK_CODE))
 ENV_KEYS = ("env.id", "env.wrappers")
 ALL_KEYS = (*POLICY_KEYS, *ENV_KEYS, "eval.wrappers", "callbacks")
 

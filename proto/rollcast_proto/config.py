@@ -174,7 +174,16 @@ MOST_ONE_HOT = 1024
 LEAST_EMBEDDED_OPTIONS = 32
 EMBEDDING_WIDTH = 32
 
+NETWORK_CODE = ("factory", "recurrent", "head")
+"""The keys of `policy` that may name a user's code."""
+
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu", "gelu"]
+
+
+def _core(name: str) -> str:
+    if name not in ("none", "lstm", "gru") and ":" not in name:
+        raise ValueError("it must be none, lstm, gru, or your own RecurrentCore as file.py:Class")
+    return name
 
 
 class PolicyConfig(Table):
@@ -194,8 +203,11 @@ class PolicyConfig(Table):
         "Keys of the observation that only the critic sees. Acting and the export do not need them. "
         "Unset, a vector env's `critic` and the keys that begin with `privileged`.",
     )
-    recurrent: Literal["none", "lstm", "gru"] = _key("none", "The memory: `none`, `lstm` or `gru`.")
-    recurrent_size: Count = _key(64, "The width of the memory.")
+    recurrent: Annotated[str, AfterValidator(_core)] = _key(
+        "none", "The recurrent core: `none`, `lstm`, `gru`, or your own `RecurrentCore` as `file.py:Class`."
+    )
+    recurrent_size: Count = _key(64, "The width of the recurrent core.")
+    head: str | None = _key(None, "Your own `ActionHead`, as `file.py:Class` or `module:Class`.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
     squash: bool | None = _key(
         None, "Box actions pass through tanh, and are not clipped. Unset, true for SAC and false for PPO."
@@ -250,6 +262,11 @@ class PolicyConfig(Table):
         False, "Keys that reach `policy.factory` as the env gave them, with integers as int64; true is all."
     )
     compile: bool = _key(True, "Replay recorded steps. If false, plain torch acts and trains, more slowly.")
+
+    @property
+    def own_code(self) -> dict[str, str]:
+        """By key, the parts of the network that are the user's."""
+        return {key: name for key in NETWORK_CODE if ":" in (name := getattr(self, key) or "")}
 
     @property
     def standard_pixels(self) -> bool:
@@ -450,6 +467,11 @@ class Config(Table):
     @cached_property
     def groups(self) -> int:
         return math.ceil(self.env.count / self.env.group_size)
+
+    @property
+    def network_code(self) -> str:
+        """For messages, what builds the network."""
+        return " and ".join(self.policy.own_code.values()) or self.algo
 
     def convolves(self, spec: EnvSpec) -> bool:
         parts = [part for view in spec.views for part in view.observation]

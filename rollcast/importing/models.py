@@ -114,6 +114,7 @@ def _settings(network: Network, spaces: dict[str, Space], statistics: Statistics
         "recurrent": "none",
         "critic_only": [],
         "factory": None,
+        "head": None,
         "points_at": None,
     }
     if network.algo == "sac":

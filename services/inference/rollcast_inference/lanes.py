@@ -53,7 +53,8 @@ def _act_or_report(policy: Policy, inputs: Sequence[Tensor | None], output: Tens
         raise  # another replica may have room
     except Exception:
         pass
-    with users_code(f"as it acted, {policy.config.policy.factory or type(policy).__name__}"):
+    own = policy.config.policy.own_code
+    with users_code(f"as it acted, {policy.config.network_code if own else type(policy).__name__}"):
         run_in_torch(partial(_act, policy), inputs, [output])
 
 

@@ -364,9 +364,8 @@ class TrainState:
     def _joined(self, arrays: Arrays) -> Array:
         named = {name: torch.tensor(array) for name, array in arrays.items()}
         if difference := mismatch(self.weights.tensors, named):
-            maker = self.config.policy.factory or self.config.algo
             raise UsageError(
-                f"{maker} now builds another network than the checkpoint's: {difference}. "
+                f"{self.config.network_code} now builds another network than the checkpoint's: {difference}. "
                 "Undo that change, or use another --out."
             )
         return self.weights.join({name: named[name].to(t.dtype) for name, t in self.weights.tensors.items()})
