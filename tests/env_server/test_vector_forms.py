@@ -103,7 +103,7 @@ class MasksLate(gym.Env):
 @pytest.mark.parametrize(
     ("task", "words"),
     [
-        ([here("MasksLate")], "not after `reset`"),
+        ([here("MasksLate")], "gave none at its first `reset`"),
         (["CartPole-v1", "env.wrappers=gymnasium.wrappers:NormalizeObservation"], "policy.normalize_obs"),
         (
             ["CartPole-v1", *SMALL, "env.wrappers=gymnasium.wrappers.vector:NormalizeObservation"],

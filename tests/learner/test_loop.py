@@ -13,6 +13,9 @@ class Recorded(Source):
         super().__init__()
         self.horizons, self.published = iter(horizons), []
 
+    def start(self, state):
+        raise NotImplementedError
+
     def next(self):
         return next(self.horizons, None)
 

@@ -186,7 +186,8 @@ def test_a_planted_fault_is_noticed_and_the_run_ends_in_torchs_weights(
     monkeypatch.undo()  # torch stays, even where the fault is gone
     summary = LocalRun(tmp_path, *TASKS[task], "steps=768").finish()
     assert "Plain torch has taken over" in summary["health"]["compiled_step"]
-    assert summary["exact"] and runs.outcome(tmp_path) == runs.outcome(plain.out)
+    assert summary["exact"], summary
+    assert runs.outcome(tmp_path) == runs.outcome(plain.out)
 
 
 def test_a_step_that_is_not_finite_only_when_compiled_is_taken_by_torch(local, monkeypatch):
@@ -221,7 +222,7 @@ def test_slices_change_only_the_rounding(local, name):
     whole, sliced = (local(*TASKS[name], "steps=384", f"learner.threads={n}") for n in (1, 3))
     whole.finish()
     sliced.finish()
-    assert sliced.state.versions[3].view("f") == pytest.approx(whole.state.versions[3].view("f"), abs=2e-4)
+    torch.testing.assert_close(sliced.policy.state_dict(), whole.policy.state_dict(), atol=2e-4, rtol=0)
 
 
 def test_helpers_change_no_bit(local, monkeypatch):

@@ -142,6 +142,7 @@ class Lane:
             if request.step < self._warmup:
                 random = self._streams.at(request.group, request.step)
                 own[:, :width] = uniform_actions(self._spec, random, len(own), request.masks)
+                own[:, self._log_probs] = 0  # they were those of other actions
             reply = Reply(
                 incarnation=request.incarnation,
                 group=request.group,

@@ -47,6 +47,7 @@ class Compiling:
         self._wanted = config.policy.compile
         self._first = first_trained_horizon(config)
         self._horizon = 0
+        self._all_in_torch = False  # in this update so far, every result that stands is torch's
         self.record = _Record()
 
     @property
@@ -59,6 +60,7 @@ class Compiling:
     def begin_update(self, horizon: int, acting_difference: int) -> None:
         """`acting_difference` is the most that the replies to one group added up to."""
         self._horizon = horizon
+        self._all_in_torch = horizon == self._first or horizon in self.record.plain_versions
         if is_compared(horizon - self._first):
             self.record.agreed.clear()
         if acting_difference >= TRIES:
@@ -67,7 +69,9 @@ class Compiling:
     def is_due(self, loss: str, rows: int) -> bool:
         """Each size of batch is a program of its own. While one loss is in doubt, all are compared."""
         needed = TRIES if self._horizon == self._first else 1
-        return self.on and (self.record.agreed.get(f"{loss} {rows}", 0) < needed or bool(self.record.doubts))
+        due = self.on and (self.record.agreed.get(f"{loss} {rows}", 0) < needed or bool(self.record.doubts))
+        self._all_in_torch &= due
+        return due
 
     def note(self, loss: str, rows: int, difference: Difference) -> None:
         record, step = self.record, f"{loss} {rows}"
@@ -83,6 +87,8 @@ class Compiling:
         record = self.record
         if record.fault or record.doubts:
             record.plain_versions = [*record.plain_versions[-1:], self._horizon + 1]
+            if self._all_in_torch and max(record.good_updates, self._first) == self._horizon:
+                record.good_updates = self._horizon + 1
         elif is_compared(self._horizon - self._first):
             record.good_updates = self._horizon + 1
 
