@@ -74,14 +74,12 @@ class Pretender:
             self.latencies.append(time.perf_counter() - self.asked)
         self.replies.append(reply)
         if len(self.replies) == HORIZON:
-            columns = {
-                k: np.stack([getattr(r, k) for r in self.replies]) for k in ("actions", "log_probs", "values")
-            }
+            columns = {name: np.stack([r.columns[name] for r in self.replies]) for name in reply.columns}
+            columns["rewards"], columns["active"] = np.ones((HORIZON, ENVS)), np.ones((HORIZON, ENVS), bool)
+            columns["ends"] = np.zeros((HORIZON, ENVS), np.uint8)
             self.replies = []
             fragment = m.Fragment(
-                horizon=reply.step // HORIZON, frames=[FRAMES], finals=[FRAMES[0, :0]], masks=None, next_masks=None, **columns,
-                rewards=np.ones((HORIZON, ENVS)), ends=np.zeros((HORIZON, ENVS), np.uint8), **self.lease,
-                active=np.ones((HORIZON, ENVS), bool),
+                horizon=reply.step // HORIZON, frames=[FRAMES], finals=[FRAMES[0, :0]], columns=columns, **self.lease,
                 first_state=None, last_state=None, final_states=None,
                 seeds=np.zeros(ENVS, np.int64), ages=np.full(ENVS, reply.step + 1),
             )  # fmt: skip

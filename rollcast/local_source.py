@@ -48,9 +48,8 @@ class LocalSource(EnvSource):
         self.points = state.points
         if state.done:
             return
-        size = state.policy.state_size
-        self._checks = Checks(state.config, state.spec, size)
-        self.engine = Engine(start_message(state.config, state.spec, size, replica=True), self._device)
+        self._checks = Checks(state.schema)
+        self.engine = Engine(start_message(state.schema, replica=True), self._device)
         self.publish(state.live_weights())
         self.rebuild_groups()
 
@@ -87,7 +86,7 @@ class LocalSource(EnvSource):
                 grant.note = "a group started fresh episodes, since it had no log to replay"
             watch = Watch(on_fault=partial(self._note_fault, number))
             gpu = self._device if self.acts_on_gpu() and state.run.provenance.on_gpu else None
-            self.groups.append(Group(state.config, state.spec, state.policy.state_size, grant, watch, gpu))
+            self.groups.append(Group(state.schema, grant, watch, gpu))
             try:
                 list(self.groups[-1].prepare())
             except TooManyItems as error:

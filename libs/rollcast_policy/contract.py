@@ -13,11 +13,14 @@ from rollcast_policy.policy import Decision, Policy
 from rollcast_policy.randomness import watching_globals
 from rollcast_proto.errors import UsageError
 from rollcast_proto.games import Seat
+from rollcast_proto.schema import Column, PolicyOutputs
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array
 from rollcast_runtime.usercode import users_code
 
 _ROWS = 3
+_EXTRA_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_EXTRA_DTYPES |= {torch.float16, torch.float32, torch.float64}
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
@@ -49,6 +52,15 @@ def check_policy(policy: Policy) -> None:
                 raise UsageError(f"{name}'s action for one row depends on the other rows. Treat each alone.")
 
 
+def outputs_of(policy: Policy) -> PolicyOutputs:
+    """What it gives as it collects training data."""
+    columns = {
+        name: Column(dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape[1:])
+        for name, tensor in _try(policy, "explore")[0].columns().items()
+    }
+    return PolicyOutputs(columns=columns, state_size=policy.state_size)
+
+
 def draws_for_itself(policy: Policy, method: str) -> bool:
     """Whether the method takes random numbers from a global generator, and not only from its `noise`."""
     return _try(policy, method)[1]
@@ -77,9 +89,8 @@ def require_same_acting(policy: Policy, built: Mapping[tuple[nn.Module, str], An
     theirs = _try(policy, "explore")[0]
     for (module, name), value in moved.items():
         vars(module)[name] = value
-    if not all(
-        a is b or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(ours, theirs, strict=True)
-    ):
+    pairs = zip(*([*side.columns().values(), side.state] for side in (ours, theirs)), strict=True)
+    if not all(a is b or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs):
         names = ", ".join(f"{type(module).__name__}.{name}" for module, name in moved)
         raise UsageError(
             f"the algorithm changes how its policy acts through {names}, but only tensors reach the "
@@ -125,4 +136,13 @@ def _check_shapes(policy: Policy, name: str, decision: Any) -> None:
             given = f"the shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise UsageError(
                 f"for {_ROWS} rows, {name} must give {field} of the shape {shape}, but it gave {given}."
+            )
+    if not isinstance(extras := decision.extras or {}, Mapping):
+        raise UsageError(f"{name} gave a {type(extras).__name__} as its extras. Give a dict of tensors.")
+    for key, value in extras.items():
+        is_tensor = isinstance(value, Tensor) and value.shape[:1] == (_ROWS,) and value.numel()
+        if not (isinstance(key, str) and is_tensor and value.dtype in _EXTRA_DTYPES):
+            raise UsageError(
+                f"for {_ROWS} rows, {name} gave the extra {key!r} as {str(value)[:200]}. Each extra needs a "
+                "text as its name, and a tensor with a row for each env, of bools, integers or floats."
             )

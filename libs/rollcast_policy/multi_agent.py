@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rollcast_config.roles import Role
 from rollcast_policy.policy import Decision, Observations, Policy
 from rollcast_proto.config import Config
-from rollcast_proto.games import ACTS, FIRST, NOBODY, two_sides
+from rollcast_proto.games import ACTS, FIRST, NOBODY, SIDE, SLOT, two_sides
 from rollcast_proto.spaces import Array, EnvSpec
 
 MATCH_WIDTH = 2
@@ -82,27 +82,31 @@ class MultiAgentPolicy(Policy):
     def explore(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> Decision:
+        """Log-probabilities and values are [B, agents], and each role's extras are [B, its agents, ...]."""
         games = len(noise)
         side, slot = self._match(state, noise[:, -1:])
-        actions, log_probs, values = (dict[int, Tensor]() for _ in range(3))
+        by_agent: dict[str, dict[int, Tensor]] = {"actions": {}, "log_probs": {}, "values": {}}
+        extras = {SIDE: side.squeeze(1), SLOT: slot.squeeze(1)}
         hidden_states = []
         for number, role in enumerate(self.roles):
             hidden = _piece(state, self.hidden_widths, number) if self.hidden_widths[number] else None
             own = self._act(
                 number, observations, hidden, _piece(noise, self._noise_widths, number), side, slot
             )
-            for found, answer in zip((actions, log_probs, values), own[:3], strict=True):
-                by_seat = answer.reshape(games, len(role.seats), -1)
+            columns = own.columns()
+            for name, found in by_agent.items():
+                by_seat = columns[name].reshape(games, len(role.seats), -1)
                 found.update({seat.number: by_seat[:, place] for place, seat in enumerate(role.seats)})
-            hidden_states += [] if own[3] is None else [own[3].reshape(games, -1)]
+            for name, extra in (own.extras or {}).items():
+                extras[f"{role.name}/{name}"] = extra.reshape(games, len(role.seats), *extra.shape[1:])
+            hidden_states += [] if own.state is None else [own.state.reshape(games, -1)]
         if self.past is not None:
             hidden_states += [torch.where(side < 0, 3.0, side + 1), slot]
-        order = range(len(self.spec.agents))
+        actions, log_probs, values = (
+            torch.cat([found[agent] for agent in sorted(found)], 1) for found in by_agent.values()
+        )
         return Decision(
-            torch.cat([*(actions[agent] for agent in order), side, slot], 1),
-            torch.cat([log_probs[agent] for agent in order], 1),
-            torch.cat([values[agent] for agent in order], 1),
-            torch.cat(hidden_states, 1) if hidden_states else None,
+            actions, log_probs, values, torch.cat(hidden_states, 1) if hidden_states else None, extras
         )
 
     def _match(self, state: Tensor | None, chance: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,33 +127,34 @@ class MultiAgentPolicy(Policy):
         noise: Tensor,
         side: Tensor,
         slot: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """One role's actions, log-probabilities, values and hidden state, in rows [B × its agents]."""
+    ) -> Decision:
+        """One role's, in rows [B × its agents]."""
         role, policy = self.roles[number], self.members[number]
         first, rows = role.seats[0], len(noise) * len(role.seats)
         places = [seat.row for seat in role.seats]
         observations = [_rows_of(joint[array], places) for array in first.arrays]
         observations += [_for_each(joint[array], len(places)) for array in first.state_arrays]
         masks = None if first.mask_array is None else _rows_of(joint[first.mask_array], places)
-        status = _rows_of(joint[-1], [seat.number for seat in role.seats])
+        turns = _rows_of(joint[-1], [seat.number for seat in role.seats])
         if hidden is not None:
-            hidden = torch.where(status[:, FIRST, None] > 0, 0.0, hidden.reshape(rows, -1))
+            hidden = torch.where(turns[:, FIRST, None] > 0, 0.0, hidden.reshape(rows, -1))
         inputs = observations, masks, hidden, noise.reshape(rows, -1)
 
         vars(policy)["config"] = self.config
-        actions, log_probs, values, after = policy.explore(*inputs)
-        actions = actions.float()
+        decision = policy.explore(*inputs)
+        actions, after = decision.actions.float(), decision.state
         for place, version in enumerate(self.past.slots if self.past is not None else ()):
-            theirs = version[number].sample(*inputs)  # type: ignore[index]
+            opponent = version[number]  # type: ignore[index]
+            vars(opponent)["config"] = self.config  # or DQN's would keep its first ε
+            theirs = opponent.sample(*inputs)
             plays = torch.cat(
                 [(side == self._sides[seat.number]) & (slot == place) for seat in role.seats], 1
             )
             actions = torch.where(plays.reshape(rows, 1), theirs.actions.float(), actions)
             after = None if after is None else torch.where(plays.reshape(rows, 1), theirs.state, after)
         if hidden is not None and after is not None:
-            after = torch.where(status[:, ACTS, None] > 0, after, hidden)
-        zeros = actions.new_zeros(rows)
-        return actions, zeros if log_probs is None else log_probs, zeros if values is None else values, after
+            after = torch.where(turns[:, ACTS, None] > 0, after, hidden)
+        return decision._replace(actions=actions, state=after)
 
 
 def members_of(policy: Policy) -> list[Policy]:

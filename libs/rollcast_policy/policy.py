@@ -1,7 +1,7 @@
 """The base of every policy: the torch module that acts, and whose weights the learner publishes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from rollcast_policy.networks.layers import Dense, hidden_layers
 from rollcast_policy.networks.recurrent import RecurrentEncoder
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
+from rollcast_proto.schema import EXTRAS, ungrouped
 from rollcast_proto.spaces import Array, EnvSpec
 
 Observations = Sequence[Tensor]
@@ -23,12 +24,22 @@ Observations = Sequence[Tensor]
 
 
 class Decision(NamedTuple):
-    """What a policy answers for B observations. Training finds the first three in the horizon."""
+    """What a policy answers for B observations. Training finds all but the state in the horizon."""
 
     actions: Tensor  # [B, action_width]: every Box element in the env's scale, then each discrete one's index
     log_probs: Tensor | None = None  # [B]
     values: Tensor | None = None  # [B]
-    state: Tensor | None = None  # [B, state_size], for a policy with memory
+    state: Tensor | None = None  # [B, state_size], for a recurrent policy
+    extras: Mapping[str, Tensor] | None = None  # [B, ...] each, in any dtype
+
+    def columns(self) -> dict[str, Tensor]:
+        """By their names in a step's schema. A missing log-probability or value is 0."""
+        actions = self.actions.float()
+        log_probs, values = (
+            actions.new_zeros(len(actions)) if own is None else own.float()
+            for own in (self.log_probs, self.values)
+        )
+        return ungrouped({"actions": actions, "log_probs": log_probs, "values": values, EXTRAS: self.extras})
 
 
 class Actor(NamedTuple):

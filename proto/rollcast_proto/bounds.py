@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from rollcast_proto.config import MOST_ITEMS, EnvConfig
 from rollcast_proto.errors import TooManyItems
-from rollcast_proto.games import game_spec
 from rollcast_proto.spaces import EnvSpec, Kind
 
 
@@ -12,7 +11,7 @@ def with_bounds(spec: EnvSpec, bounds: Mapping[str, int]) -> EnvSpec:
     """`spec`, in which the padded parts that `bounds` names have those bounds."""
     if spec.kinds:
         kinds = [Kind(agents=kind.agents, spec=with_bounds(kind.spec, bounds)) for kind in spec.kinds]
-        return game_spec(spec.family, spec.agents, kinds, spec.turns)
+        return spec.changed(kinds=kinds)
     parts = [
         part.changed(shape=(bounds[part.name], *part.shape[1:]))
         if part.padded and part.name in bounds
@@ -27,7 +26,7 @@ def sized_like(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
     if spec.kinds:
         pairs = zip(spec.kinds, other.kinds, strict=True)
         kinds = [Kind(agents=own.agents, spec=sized_like(own.spec, like.spec)) for own, like in pairs]
-        return game_spec(spec.family, spec.agents, kinds, spec.turns)
+        return spec.changed(kinds=kinds)
     return with_bounds(spec, other.item_bounds).changed(action=other.action)
 
 

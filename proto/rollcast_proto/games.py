@@ -2,57 +2,31 @@
 
 Its observation is a tuple of arrays. For each kind of agent it has [agents, ...] for each of their parts,
 and then their masks if they have any. The game's state follows if a critic is to see it, and last comes
-the status [agents, 4]. Its action is each agent's wire action in turn, and then two columns for self-play:
-the side that a past version plays, or -1, and that version's slot. Its reward is the mean over agents.
+whose turn it is, as [agents, 2]. Its action is each agent's wire action in turn. Each agent's reward and
+end are columns of the step's schema.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from rollcast_proto.spaces import Array, EnvSpec, Family, Kind, Part
+from rollcast_proto.spaces import Array, EnvSpec
 
-ACTS, FIRST, REWARD, END = range(4)
-"""An agent's status: whether it acts now, whether for the first time since it joined, its reward in the
-step that led here, and the `End` that it met in that step. One that has just ended shows its last
-observation, and the other observations of agents who do not act mean nothing."""
+ACTS, FIRST = range(2)
+"""An agent's turn: whether it acts now, and whether for the first time since it joined. An agent that has
+just ended shows its last observation, and the observations of other agents who do not act mean nothing."""
 
 MASK = "action_mask"
 """The key of an agent's mask, in its observation or its info."""
 STATE = "env_state"
 """The key of the game's state among an agent's parts."""
 
-SIDE, SLOT = -2, -1
+SIDE, SLOT = "opponent_side", "opponent_slot"
+"""The extras of self-play: the side that a past version plays, or NOBODY, and that version's slot."""
 NOBODY = -1
-
-
-def game_spec(family: Family, agents: Sequence[str], kinds: Sequence[Kind], turns: bool) -> EnvSpec:
-    arrays: list[tuple[tuple[int, ...], Any]] = []
-    for kind in kinds:
-        count, spec = len(kind.agents), kind.spec
-        arrays += [
-            ((count, *part.wire_shape), part.wire_dtype) for part in spec.observation if not part.central
-        ]
-        arrays += [((count, sum(spec.choices)), "bool")] if spec.masked else []
-    arrays += [(part.wire_shape, part.wire_dtype) for part in kinds[0].spec.observation if part.central]
-    arrays.append(((len(agents), 4), "float32"))
-    width = sum(len(kind.agents) * kind.spec.action_width for kind in kinds) + 2
-    return EnvSpec(
-        family=family,
-        observation=tuple(
-            Part(path=(place,), nesting=("tuple",), kind="raw", shape=shape, dtype=str(dtype))
-            for place, (shape, dtype) in enumerate(arrays)
-        ),
-        action=(
-            Part(kind="vector", shape=(width,), dtype="float32", low=(None,) * width, high=(None,) * width),
-        ),
-        agents=tuple(agents),
-        kinds=tuple(kinds),
-        turns=turns,
-    )
 
 
 class Seat:

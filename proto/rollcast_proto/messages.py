@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rollcast_proto.config import AtariConfig, Config, EnvConfig, Settings
 from rollcast_proto.errors import ProtocolError, UsageError
+from rollcast_proto.schema import PolicyOutputs, Schema
 from rollcast_proto.secrets import learn_secrets
 from rollcast_proto.spaces import EnvSpec
 
@@ -143,12 +144,15 @@ class Report(Message):
 class Start(Message):
     settings: Settings
     spec: EnvSpec
-    state_size: Index
+    outputs: PolicyOutputs
     tables: Settings = {}  # for a replica: the algorithm's, which its policy may read
 
     def read_config(self) -> Config:
         """The run's config as far as this worker needs it. The other keys have their defaults."""
         return _read_config(self.settings)
+
+    def read_schema(self) -> Schema:
+        return Schema(self.read_config(), self.spec, self.outputs)
 
 
 class Replicas(Message):
@@ -248,21 +252,13 @@ class Fragment(Message):
     horizon: Index
     frames: list[Array]  # per part [K + T, n, ...]: observation t is frames t to t + K - 1
     finals: list[Array]  # per part [E, ...]: the true last frame at each TERMINATED or TRUNCATED
-    masks: Array | None  # [T, n, options] bool
-    next_masks: Array | None  # [T, n, options]: of the observation that each step led to, the true last too
-    actions: Array  # [T, n, width] float32
-    log_probs: Array  # [T, n] float32, or for a game [T, n, agents]
-    values: Array  # the same
-    rewards: Array  # [T, n] float64, raw
-    ends: Array  # [T, n] uint8
-    active: Array  # [T, n] bool: false where the env took no action, as in a vector env's reset tick
+    columns: dict[str, Array]  # [T, n, ...], as the `Schema` lists them
     first_state: Array | None  # [n, state size], before step 0
     last_state: Array | None  # [n, state size], after step T - 1
     final_states: Array | None  # [E, state size], before each reset
     seeds: Array  # [n] int64, the latest
     ages: Array  # [n] int64, steps since then
     infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
-    step_infos: Array | None = None  # [T, n, keys] float64, for `env.step_keys`
     logged: dict[Name, float] = {}  # the means of what the simulator logged about all its envs
     fresh: bool = False  # the episodes that were running before this horizon were abandoned
     acting_difference: Index = 0  # the sum of its replies' `difference`
@@ -329,9 +325,7 @@ class Reply(Message):
     group: Index
     lease: Index
     step: Index
-    actions: Array
-    log_probs: Array
-    values: Array
+    columns: dict[str, Array]  # [n, ...], as the `PolicyOutputs` list them
     state: Array | None = None
     change: EnvChange | None = None  # that of the version, in the reply for a horizon's first step
     difference: Annotated[Index, Field(le=255)] = 0  # how far the compiled pass was from torch's, if compared

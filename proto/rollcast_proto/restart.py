@@ -22,12 +22,12 @@ def checksum(frames: Iterable[Array]) -> int:
 def advance(point: RestartPoint | None, fragment: Fragment) -> RestartPoint | None:
     """The point at the end of `fragment`, from the one at its start; None if the log falls short."""
     length = int(fragment.ages.max())
-    earlier = length - len(fragment.ends)
+    earlier = length - len(fragment.columns["ends"])
     if length > MAX_REPLAY_STEPS or earlier > (len(point.ends) if point else 0):
         return None
 
     def log(name: str) -> Array:
-        new: Array = getattr(fragment, name)
+        new = fragment.columns[name]
         if earlier <= 0:
             return new[-earlier:].copy()
         return np.concatenate([getattr(point, name)[-earlier:], new])

@@ -13,6 +13,8 @@ Array = NDArray[Any]
 Family = Literal["classic", "mujoco", "atari", "board", "robot", "other"]
 Size = Annotated[int, Field(ge=1)]
 
+DTYPE_NAMES = r"^(bool|u?int(8|16|32|64)|float(16|32|64))$"
+
 FLOAT32_INTEGERS = 2**24
 """Float32 holds every integer up to this one."""
 
@@ -47,7 +49,7 @@ class Part(BaseModel):
     nesting: tuple[Literal["dict", "tuple", "graph"], ...] = ()
     kind: Literal["vector", "image", "choice", "bits", "raw", "items", "text"]
     shape: tuple[Size, ...]
-    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")
+    dtype: str = Field(pattern=DTYPE_NAMES)
     # Per element for an action's Box, with None for no bound; one value for a whole image, or for an
     # observation's Box of integers.
     low: tuple[float | None, ...] = ()
@@ -189,14 +191,36 @@ class EnvSpec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     family: Family
-    observation: tuple[Part, ...] = Field(min_length=1)
-    action: tuple[Part, ...] = Field(min_length=1)
+    observation: tuple[Part, ...] = Field(default=(), min_length=1, validate_default=True)
+    action: tuple[Part, ...] = Field(default=(), min_length=1, validate_default=True)
     masked: bool = False
     sticky_actions: float = 0.0
     # For a game of several agents, which travels as one env: see `rollcast_proto.games`.
     agents: tuple[str, ...] = ()
     kinds: tuple["Kind", ...] = ()
     turns: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_kinds(cls, fields: Any) -> Any:
+        """A game's own observation and action follow from those of its agents."""
+        if not (isinstance(fields, dict) and fields.get("kinds")):
+            return fields
+        kinds = [Kind.model_validate(kind) for kind in fields["kinds"]]
+        arrays: list[tuple[tuple[int, ...], Any]] = []
+        for kind in kinds:
+            count, spec = len(kind.agents), kind.spec
+            arrays += [((count, *p.wire_shape), p.wire_dtype) for p in spec.observation if not p.central]
+            arrays += [((count, sum(spec.choices)), "bool")] if spec.masked else []
+        arrays += [(part.wire_shape, part.wire_dtype) for part in kinds[0].spec.observation if part.central]
+        arrays.append(((sum(len(kind.agents) for kind in kinds), 2), "float32"))
+        observation = [
+            Part(path=(place,), nesting=("tuple",), kind="raw", shape=shape, dtype=str(dtype))
+            for place, (shape, dtype) in enumerate(arrays)
+        ]
+        unbounded = (None,) * sum(len(kind.agents) * kind.spec.action_width for kind in kinds)
+        action = Part(kind="vector", shape=(len(unbounded),), dtype="float32", low=unbounded, high=unbounded)
+        return fields | {"kinds": kinds, "observation": observation, "action": [action]}
 
     @cached_property
     def views(self) -> tuple["EnvSpec", ...]:
@@ -217,11 +241,6 @@ class EnvSpec(BaseModel):
         """By name, the most that each padded part holds."""
         parts = [part for view in self.views for part in view.observation if part.padded]
         return {part.name: part.shape[0] for part in parts}
-
-    @cached_property
-    def value_shape(self) -> tuple[int, ...]:
-        """Of one env's log-probabilities, and of its values."""
-        return (len(self.agents),) if self.agents else ()
 
     @cached_property
     def continuous(self) -> int:

@@ -114,8 +114,8 @@ def test_lag_1_weighs_each_step_by_the_present_policy_over_the_one_that_acted(lo
     for likelier, weights in [((2, 0.5), (2, 0.5)), ((1e6, 1), (np.exp(4.6), 1))]:
         run = local(env("Endless"), *settings, "policy.robust_scaling=false")
         [fragment] = run.collect()
-        fragment.rewards = np.array([[1.0], [0.0]])
-        fragment.log_probs = fragment.log_probs - np.log(np.float32(likelier))[:, None]
+        fragment.columns["rewards"] = np.array([[1.0], [0.0]])
+        fragment.columns["log_probs"] = fragment.columns["log_probs"] - np.log(np.float32(likelier))[:, None]
         figures = run.state.update(Horizon(run.config, run.spec, [fragment]), run.writer.check)
         assert figures["policy_loss"] == pytest.approx(-(weights[0] - weights[1]) / 2 / 2**0.5, rel=1e-4)
 

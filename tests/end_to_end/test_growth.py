@@ -54,10 +54,10 @@ def test_the_replay_buffer_keeps_its_rows(local):
     run = local(*CASES["dqn"], change=CURRICULUM)
     for _ in range(3):
         run.update()
-    rows = np.arange(200, run.state.buffer.written)
-    before = run.state.buffer.batch(rows, 0.9).observations[1]
+    rows = np.arange(200, run.algorithm.buffer.written)
+    before = run.algorithm.buffer.batch(rows, 0.9).observations[1]
     run.update()
-    after = run.state.buffer.batch(rows, 0.9).observations[1]
+    after = run.algorithm.buffer.batch(rows, 0.9).observations[1]
     assert after.shape[1] > 32 and np.array_equal(after[:, :32], before) and not after[:, 32:].any()
 
 

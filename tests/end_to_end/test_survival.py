@@ -18,6 +18,7 @@ from rollcast_learner.workers.coordinator import STALL_SECONDS, Coordinator
 from rollcast_proto import codec
 from rollcast_proto import messages as m
 from rollcast_proto.errors import RollcastError
+from rollcast_proto.schema import PolicyOutputs, Schema
 from rollcast_proto.seeding import Purpose, env_seed, stream
 from rollcast_runtime.csv_files import Evaluation, read_evaluations, write_evaluations
 from rollcast_runtime.files import read_json
@@ -82,7 +83,7 @@ def test_an_update_that_is_not_finite_is_undone_and_the_one_before_is_saved(loca
         run.update()
     fragments = run.collect()
     for fragment in fragments:
-        fragment.rewards = fragment.rewards * float("nan")
+        fragment.columns["rewards"] = fragment.columns["rewards"] * float("nan")
     with pytest.raises(RollcastError, match="not finite in update 14"):
         run.update(fragments)
     run.writer.conclude("failed", "not finite")
@@ -164,7 +165,7 @@ def test_the_stall_deadline_uses_the_resolved_group_size():
     settings = settings_for("CartPole-v1", "env.count=512")
     config, spec = resolved(settings)
     learner = Coordinator(1, validate(settings), Provenance(spec=spec), (1, 1), 0)
-    learner.begin(config, spec, 0, {0: None}, [None] * config.groups, 0)
+    learner.begin(Schema(config, spec, PolicyOutputs(columns={})), {0: None}, [None] * config.groups, 0)
     learner.receive(b"x", m.ServerHello(name="x", own_inference=True), 0)
     learner.rollouts.leases.join(b"x", 0)
     learner.tick(60)
@@ -241,7 +242,7 @@ def test_a_damaged_old_chunk_can_be_left_out(tmp_path):
     with pytest.raises(RollcastError, match=r"checkpoint\.accept_damage=true"):
         LocalRun(tmp_path, *settings)
     run = LocalRun(tmp_path, *settings, "checkpoint.accept_damage=true")
-    assert len(run.state.buffer) == 7 * 128
+    assert len(run.algorithm.buffer) == 7 * 128
     assert "128 transitions" in run.finish(1)["inexact_reasons"][0]
     assert LocalRun(tmp_path, *settings).finish()["status"] == "finished"
 

@@ -135,7 +135,7 @@ def test_only_the_env_that_ended_forgets(local):
         env("Trace"), *TINY, "env.count=16", "env.group_size=16", "rollout.horizon=6", "policy.recurrent=lstm"
     )
     [fragment] = run.collect()
-    ended = fragment.ends[-1] != End.NONE
+    ended = fragment.columns["ends"][-1] != End.NONE
     assert 0 < ended.sum() < 16
     assert np.array_equal(~fragment.last_state.any(1), ended) and fragment.final_states.any(1).all()
 

@@ -11,6 +11,8 @@ from benchmarks import runs
 from benchmarks.chaos import ROLES, train_in_chaos
 from rollcast.results.export import export_onnx
 from rollcast.results.verification import verify_run
+from rollcast_learner.data.horizon import Horizon
+from rollcast_proto.games import SIDE, SLOT
 from rollcast_runtime.files import read_json
 from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
@@ -77,10 +79,10 @@ def test_an_opponent_stays_for_a_whole_game_and_is_not_trained_on(local, lag):
     for number in range(40):
         fragments = run.collect()
         weights = model.weights.named(model.versions[run.config.acting_version(number)])
-        actions = np.concatenate([fragment.actions for fragment in fragments], 1)
-        for (t, env), side in np.ndenumerate(actions[..., -2]):
+        extras = Horizon(run.config, run.spec, fragments).extras
+        for (t, env), side in np.ndenumerate(extras[SIDE]):
             opponent = (
-                weights[f"past.slots.{actions[t, env, -1]:.0f}.0.critic.bias"].item() if side >= 0 else None
+                weights[f"past.slots.{extras[SLOT][t, env]:.0f}.0.critic.bias"].item() if side >= 0 else None
             )
             assert matches.setdefault((env, (number * 6 + t) // 20), (side, opponent)) == (side, opponent)
         run.update(fragments)

@@ -13,7 +13,7 @@ from tests.support.tasks import TASKS
 
 
 def answers(run, requests, device, lanes):
-    start = start_message(run.config, run.spec, run.policy.state_size, replica=True)
+    start = start_message(run.state.schema, replica=True)
     engine, batcher = Engine(start, torch.device(device), lanes), Batcher(run.config.inference.slots)
     engine.load(run.state.live_weights()[run.state.version])
     for request in requests:

@@ -124,7 +124,7 @@ def test_released_formats_open_whole(tmp_path, kept):
     env_id = read_settings(out / "config.toml")["env"]["id"]
     reopened = LocalRun(out, env_id)
     if "replay" in expected:  # the sum of each column
-        sums = {name: x.sum(dtype=float) for name, x in reopened.state.buffer.export(0, 96).items()}
+        sums = {name: x.sum(dtype=float) for name, x in reopened.algorithm.buffer.export(0, 96).items()}
         assert {name: sums[name] for name in expected["replay"]} == pytest.approx(expected["replay"])
     assert reopened.finish(0)["weights_sha256"] == before["weights_sha256"]
     assert LocalRun(out, env_id).finish(2)["updates"] == before["updates"] + 2

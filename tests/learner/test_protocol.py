@@ -12,6 +12,7 @@ from rollcast_learner.storage.provenance import Provenance
 from rollcast_learner.workers.coordinator import Coordinator
 from rollcast_proto import messages as m
 from rollcast_proto.errors import ProtocolError
+from rollcast_proto.schema import Column, PolicyOutputs, Schema
 from rollcast_runtime.leases import SPEED_SECONDS, LeaseTable
 from tests.support.inprocess import resolved, settings_for
 
@@ -25,16 +26,17 @@ BASE, SPEC = resolved(
         f"steps={LENGTH * HORIZONS * GROUPS}",
     )
 )
+OUTPUTS = PolicyOutputs(columns={"actions": Column(dtype="float32", shape=(1,))})
 
 
 def fragment(grant, rewards, horizon):
-    zeros = np.zeros((LENGTH, 1), np.float32)
+    schema = Schema(BASE, SPEC, OUTPUTS)
+    columns = {name: np.zeros((LENGTH, 1, *own.shape), own.dtype) for name, own in schema.columns.items()}
     return m.Fragment(
         incarnation=grant.incarnation, group=grant.group, lease=grant.lease, horizon=horizon,
         frames=[np.zeros((LENGTH + 1, 1, 4), np.float32)], finals=[np.zeros((0, 4), np.float32)],
-        masks=None, next_masks=None,
-        actions=zeros[..., None], log_probs=zeros, values=zeros, rewards=np.array(rewards, float)[:, None],
-        ends=zeros.astype(np.uint8), active=zeros == 0, first_state=None, last_state=None, final_states=None,
+        columns=columns | {"rewards": np.array(rewards, float)[:, None], "active": ~columns["active"]},
+        first_state=None, last_state=None, final_states=None,
         seeds=np.zeros(1, np.int64), ages=np.array([(horizon + 1) * LENGTH]),
     )  # fmt: skip
 
@@ -60,7 +62,7 @@ class World:
         del self.trained[version:]
         self.incarnation += 1
         self.learner = Coordinator(self.incarnation, self.config, Provenance(spec=SPEC), (1, 1), self.now)
-        self.learner.begin(self.config, SPEC, 0, self.versions(version), points, self.now)
+        self.learner.begin(Schema(self.config, SPEC, OUTPUTS), self.versions(version), points, self.now)
         for peer in list(self.workers):
             self.drop(peer)
 
@@ -283,7 +285,9 @@ def test_a_server_with_another_env_is_turned_away(change, words):
 
 def test_a_mixed_fleet_is_allowed_but_not_exact():
     learner = Coordinator(1, BASE, Provenance(spec=SPEC), (1, 1), 0)
-    learner.begin(BASE, SPEC, 0, {0: m.Weights(version=0, values=np.zeros(1))}, [None] * GROUPS, 0)
+    learner.begin(
+        Schema(BASE, SPEC, OUTPUTS), {0: m.Weights(version=0, values=np.zeros(1))}, [None] * GROUPS, 0
+    )
     for peer in (b"avx2", b"avx512"):
         learner.receive(peer, m.ReplicaHello(name="", address="", cuda=False), 0)
         learner.receive(peer, m.Ready(incarnation=1, probe=peer.decode()), 0)

@@ -85,7 +85,7 @@ def test_any_fields_decode_or_are_refused(kind, data):
 
 def test_every_array_of_a_fragment_is_checked(local):
     run = local(env("Recall"), "policy.recurrent=gru", "env.count=4")
-    good, checks = run.collect()[0], Checks(run.config, run.spec, run.policy.state_size)
+    good, checks = run.collect()[0], Checks(run.state.schema)
     wrong = [
         (name, bad)
         for name, a in vars(good).items()
@@ -95,10 +95,11 @@ def test_every_array_of_a_fragment_is_checked(local):
     wrong += [
         ("group", 9),
         ("frames", good.frames[:1]),
-        ("masks", None),
-        ("ends", good.ends + 9),
-        ("actions", good.actions + 9),
     ]
+    for name, a in good.columns.items():
+        changes = [a[1:], a.astype("i2"), *[a + 9] * (name in ("ends", "actions"))]
+        wrong += [("columns", good.columns | {name: bad}) for bad in changes]
+        wrong += [("columns", {other: own for other, own in good.columns.items() if other != name})]
     for name, bad in wrong:
         with pytest.raises(ProtocolError):
             checks.fragment(good.model_copy(update={name: bad}))

@@ -116,9 +116,9 @@ class Distil(Algorithm):
         for step, goes_on in enumerate(self.tensors(~horizon.cleared)):
             masks = None if horizon.masks is None else self.tensors(horizon.masks[step])
             seen = on_device([np.ascontiguousarray(part[step], dtype) for part, dtype in typed], self.device)
-            actions, _, _, state = teacher.greedy(seen, masks, state)
-            chosen.append(actions.float())
-            if state is not None:
+            decision = teacher.greedy(seen, masks, state)
+            chosen.append(decision.actions.float())
+            if (state := decision.state) is not None:
                 state = state * goes_on[:, None]
                 self.teacher_state.copy_(state)
         taught = torch.stack(chosen).cpu().numpy()

@@ -101,11 +101,12 @@ class QPolicy(rollcast.Policy):
     ) -> rollcast.Decision:
         """The first column of `noise` decides whether the others take the place of the Q-values."""
         epsilon = self.config.dqn.epsilon
-        best, _, _, state = self.greedy(observations, masks, state)
+        greedy = self.greedy(observations, masks, state)
+        best = greedy.actions
         actions = torch.where(noise[:, :1] < epsilon, best_allowed(noise[:, 1:], masks), best)
         options = noise.shape[1] - 1 if masks is None else masks.float().sum(1, keepdim=True)
         chances = epsilon / options + (1 - epsilon) * (actions == best).float()
-        return rollcast.Decision(actions, chances.log().squeeze(1), state=state)
+        return greedy._replace(actions=actions, log_probs=chances.log().squeeze(1))
 
     def draw_noise(self, random: np.random.Generator, noise: np.ndarray[Any, Any]) -> None:
         noise[:] = random.random(noise.shape, np.float32)

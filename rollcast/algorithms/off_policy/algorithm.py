@@ -29,6 +29,7 @@ from rollcast_proto.spaces import Array, EnvSpec
 class OffPolicy(Algorithm):
     """Define `make_policy`, `train`, and `Settings` as a subclass of `OffPolicySettings`."""
 
+    trains_games = True
     presets: ClassVar[Presets] = {
         "any": {
             "env": {"count": 4},

@@ -85,4 +85,5 @@ def _observed(data: ReplayBuffer, rows: Array) -> Batch:
         actions=whole.actions,
         rows=rows,
         infos=whole.infos,
+        extras=whole.extras,
     )

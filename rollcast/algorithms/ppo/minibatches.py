@@ -15,6 +15,7 @@ from rollcast_learner.data.horizon import Horizon, stack_frames
 from rollcast_policy.cuda import on_device, to_tensor
 from rollcast_policy.networks.recurrent import Pieces, cut_sequences
 from rollcast_proto.config import Config
+from rollcast_proto.schema import grouped
 from rollcast_proto.spaces import Array
 
 ForEachSlice = Callable[[Callable[[Batch], None], Sliceable], None]
@@ -77,16 +78,14 @@ class Minibatches:
             frames if device.type == "cpu" else to_tensor(frames, device) for frames in horizon.frames
         ]
         self._seen = _flat(horizon.seen)
-        self._actions = _flat(horizon.actions)
-        self._masks = None if horizon.masks is None else _flat(horizon.masks)
-        self._columns: dict[str, Array] = {"rows": np.arange(horizon.valid.size)}
-        self._infos = {key: column.reshape(-1) for key, column in horizon.infos.items()}
+        self._columns = {name: _flat(own) for name, own in horizon.columns("actions", "masks").items()}
+        self._columns["rows"] = np.arange(horizon.valid.size)
         self._standardises = not config.policy.robust_scaling
 
     def set_columns(self, **columns: Array) -> None:
         """Give every later minibatch its rows of these arrays [T, N, ...]."""
         for name, column in columns.items():
-            flat = column.reshape(-1, *column.shape[2:])
+            flat = _flat(column)
             self._columns[name] = flat.astype(np.float32) if flat.dtype.kind == "f" else flat
 
     def epoch(self, random: np.random.Generator | None) -> Iterator["Batch | Sequences"]:
@@ -206,14 +205,8 @@ class Minibatches:
     def _batch(
         self, rows: Array, observed: Array, columns: dict[str, Array], unrolling: Unrolling | None
     ) -> Batch:
-        return Batch(
-            actions=self._actions.take(rows, 0),
-            masks=None if self._masks is None else self._masks.take(rows, 0),
-            observations=self._observations(self._seen.take(observed, 0)),
-            unrolling=unrolling,
-            infos={key: column.take(rows) for key, column in self._infos.items()},
-            **columns,
-        )
+        observations = self._observations(self._seen.take(observed, 0))
+        return Batch(**{"masks": None} | grouped(columns), observations=observations, unrolling=unrolling)
 
     def _observations(self, index: Array) -> list[Any]:
         chosen = index if self._device.type == "cpu" else to_tensor(index, self._device)
@@ -232,4 +225,4 @@ class Sequences:
 
 
 def _flat(array: Array) -> Array:
-    return array.reshape(-1, array.shape[2])
+    return array.reshape(-1, *array.shape[2:])

@@ -12,6 +12,7 @@ from rollcast_env_server.envs.vector import VectorEnvs
 from rollcast_env_server.factory.generators import GENERATORS, shared_digests
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment, Grant, Reply, Request
+from rollcast_proto.schema import Schema
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.source_files import source_files
 
@@ -27,17 +28,15 @@ def make_envs(config: Config, spec: EnvSpec, group: int, watch: Watch, gpu: Any 
 
 
 class Group:
-    def __init__(
-        self, config: Config, spec: EnvSpec, state_size: int, grant: Grant, watch: Watch, gpu: Any = None
-    ) -> None:
+    def __init__(self, schema: Schema, grant: Grant, watch: Watch, gpu: Any = None) -> None:
         """`gpu` is the device, if the simulator and the policy share one."""
-        self._config = config
-        self._spec = spec
+        self._config = config = schema.config
+        self._schema = schema
         self._grant = grant
         self.number = grant.group
         self.lease = grant.lease
         self.horizon = grant.horizon
-        self.envs = make_envs(config, spec, grant.group, watch, gpu)
+        self.envs = make_envs(config, schema.spec, grant.group, watch, gpu)
         self.envs.changes = grant.changes
         envs, count = self.envs, self.envs.count
         self._length = length = config.rollout.horizon
@@ -45,7 +44,7 @@ class Group:
         self.step = self.horizon * length
         self.built = False
         self._fresh = False
-        self._state = np.zeros((count, state_size), np.float32) if state_size else None
+        self._state = np.zeros((count, schema.state_size), np.float32) if schema.state_size else None
         self._stacked = [stack.reshape(count, -1, *stack.shape[3:]) for stack in envs.stacks]
         self._make_request = (
             Request.model_construct if envs.arrays.on_gpu else Request
@@ -104,26 +103,26 @@ class Group:
             self._begin()
             if reply.change is not None:
                 envs.note_change(reply.change)
-        if self._masks is not None:
-            self._masks[t] = envs.masks
-        self._actions[t], self._log_probs[t], self._values[t] = reply.actions, reply.log_probs, reply.values
+        columns, actions = self._columns, reply.columns["actions"]
+        if envs.masks is not None:
+            columns["masks"][t] = envs.masks
         self._acting_difference += reply.difference
-        envs.action_log.add(self.step, reply.actions)
-        outcome = envs.step(reply.actions, self.step)
-        self._rewards[t] = outcome.rewards
-        if envs.step_infos and self._step_infos is not None:
-            self._step_infos[t] = envs.step_infos.values
+        envs.action_log.add(self.step, actions)
+        for name, column in reply.columns.items():
+            columns[name][t] = column
+        outcome = envs.step(actions, self.step)
+        columns["rewards"][t] = outcome.rewards
+        for name, column in envs.columns.items():
+            columns[name][t] = column
         for frames, frame in zip(self._frames, envs.frames, strict=True):
             frames[self._depth + t] = frame
-        if self._next_masks is not None:
-            self._next_masks[t] = envs.masks
         self._state = reply.state
         if outcome.ends is not None:
             self._note_ends(t, outcome, outcome.ends)
         for name, value in outcome.logged.items() if outcome.logged else ():
             self._logged.setdefault(name, []).append(value)
         if outcome.active is not None:
-            self._active[t] = outcome.active
+            columns["active"][t] = outcome.active
             self._forget(~outcome.active)
         self.step += 1
         self._seconds += time.perf_counter() - began
@@ -141,23 +140,18 @@ class Group:
         self._fresh = True
 
     def _begin(self) -> None:
-        envs, spec, steps = self.envs, self._spec, (self._length, self.envs.count)
+        envs, spec, steps = self.envs, self._schema.spec, (self._length, self.envs.count)
         self._frames = [
             envs.arrays.zeros((self._depth + self._length, envs.count, *part.wire_shape), part.wire_dtype)
             for part in spec.observation
         ]
         for frames, stack in zip(self._frames, envs.stacks, strict=True):
             frames[: self._depth] = stack.swapaxes(0, 1)
-        self._masks = None if envs.masks is None else np.zeros((self._length, *envs.masks.shape), bool)
-        self._next_masks = None if self._masks is None else self._masks.copy()
-        self._actions = envs.arrays.zeros((*steps, spec.action_width), np.float32)
-        self._log_probs = np.zeros((*steps, *spec.value_shape), np.float32)
-        self._values = np.zeros_like(self._log_probs)
-        self._rewards = np.zeros(steps)
-        self._ends = np.zeros(steps, np.uint8)
-        keys = len(self._config.env.step_keys)
-        self._step_infos = np.zeros((*steps, keys)) if keys else None
-        self._active = np.ones(steps, bool)
+        self._columns = {
+            name: (envs.arrays if name == "actions" else np).zeros((*steps, *column.shape), column.dtype)
+            for name, column in self._schema.columns.items()
+        }
+        self._columns["active"].fill(True)
         self._shared = shared_digests()
         self._first_state = self._state
         self._finals = [[final[:0]] for final in self.envs.finals]
@@ -168,13 +162,13 @@ class Group:
         self._acting_difference = 0
 
     def _note_ends(self, t: int, outcome: Outcome, ends: Array) -> None:
-        self._ends[t] = ends
+        self._columns["ends"][t] = ends
         has_final = _HAS_FINAL.take(ends)
         for kept, final in zip(self._finals, self.envs.finals, strict=True):
             kept.append(final[has_final])
-        if self._next_masks is not None and self.envs.final_masks is not None:
+        if self.envs.final_masks is not None:
             truncated = ends == End.TRUNCATED
-            self._next_masks[t, truncated] = self.envs.final_masks[truncated]
+            self._columns["next_masks"][t, truncated] = self.envs.final_masks[truncated]
         self._infos |= {(t, row): info for row, info in outcome.infos.items() if info}
         if self._state is not None:
             self._final_states.append(self._state[has_final])
@@ -193,7 +187,7 @@ class Group:
                 f'To give each env its own stream, add "{name}" to env.generators in a new run'
             )
         envs.warnings += envs.step_infos.complaints() if envs.step_infos else []
-        over = np.argwhere(self._ends >= End.TERMINATED)
+        over = np.argwhere(self._columns["ends"] >= End.TERMINATED)
         to_host = envs.arrays.to_host
         fragment = Fragment(
             incarnation=self._grant.incarnation,
@@ -202,21 +196,13 @@ class Group:
             horizon=self.horizon,
             frames=[to_host(frames) for frames in self._frames],
             finals=[to_host(envs.arrays.joined(kept)) for kept in self._finals],
-            masks=self._masks,
-            next_masks=self._next_masks,
-            actions=to_host(self._actions),
-            log_probs=self._log_probs,
-            values=self._values,
-            rewards=self._rewards,
-            ends=self._ends,
-            active=self._active,
+            columns=self._columns | {"actions": to_host(self._columns["actions"])},
             first_state=self._first_state,
             last_state=state,
             final_states=None if state is None else np.concatenate(self._final_states),
             seeds=envs.seeds.copy(),
             ages=self.step - envs.seeded_at,
             infos=[self._infos.get((t, row), {}) for t, row in over.tolist()] if self._infos else [],
-            step_infos=self._step_infos,
             logged={name[:255]: sum(values) / len(values) for name, values in self._logged.items()},
             fresh=self._fresh,
             acting_difference=self._acting_difference,
@@ -225,7 +211,7 @@ class Group:
             files=source_files.hashes() if source_files.read_new() else {},
             step_seconds=self._seconds,
         )
-        del self._frames, self._finals, self._actions  # the bulk, which goes once it has been sent
+        del self._frames, self._finals, self._columns  # the bulk, which goes once it has been sent
         self.horizon += 1
         self._fresh = False
         envs.notes = []

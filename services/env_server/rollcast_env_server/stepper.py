@@ -37,12 +37,13 @@ class Stepper:
         """`gpu` is the device, if the simulator and the policy share one."""
         self._gpu = gpu
         self._start = start
-        self._config = start.read_config()
+        self._schema = start.read_schema()
+        self._config = self._schema.config
         self._learner = learner
         self._inference = inference
         self._record = record
         self._metrics = metrics
-        self.checks = Checks(self._config, start.spec, start.state_size)
+        self.checks = Checks(self._schema)
         self._timeout = self._config.env.step_timeout
         self._pass_timeout = learner.network.timeout * PASS_TIMEOUTS
         self._build_timeout = max(BUILD_SECONDS, self._timeout)
@@ -66,7 +67,7 @@ class Stepper:
         watch = Watch(
             self._record.fields, self._record.action_log_path(grant.group), partial(self._tell_fault, grant)
         )
-        group = Group(self._config, self._start.spec, self._start.state_size, grant, watch, self._gpu)
+        group = Group(self._schema, grant, watch, self._gpu)
         self.groups[grant.group] = group
         self._preparing[grant.group] = group.prepare()
         log.debug("holding a group", group=grant.group, horizon=grant.horizon)

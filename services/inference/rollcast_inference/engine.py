@@ -103,7 +103,7 @@ class Engine:
         self._changes: list[EnvChange | None] = [None] * len(self._policies)
         cuda = device.type == "cuda"
         kind = CudaLane if cuda else Lane
-        self._lanes = [kind(self._policies, self._draws) for _ in range(lanes or 1 + cuda)]
+        self._lanes = [kind(self._policies, start.outputs, self._draws) for _ in range(lanes or 1 + cuda)]
 
     def load(self, weights: Weights) -> None:
         """Keep this version, and as many before it as the lag needs."""
@@ -169,6 +169,4 @@ class Engine:
         batcher.add(Waiting(b"", request, 0.0))
         [[(_, reply)]] = self.drain(batcher)
         self.versions = {}
-        return hashlib.sha256(
-            b"".join(a.tobytes() for a in (reply.actions, reply.log_probs, reply.values))
-        ).hexdigest()
+        return hashlib.sha256(b"".join(column.tobytes() for column in reply.columns.values())).hexdigest()

@@ -68,7 +68,7 @@ class Replica:
         """All that can be answered, a batch at a time."""
         for answers in self._engine.drain(self._batcher):
             yield answers
-            rows = sum([len(reply.values) for _, reply in answers])
+            rows = sum([len(reply.columns["values"]) for _, reply in answers])
             self._steps.inc(rows)
             if answers[0][1].step % TIMED_EVERY == 1:
                 self._batch_size.observe(rows)

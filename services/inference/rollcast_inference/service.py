@@ -137,7 +137,7 @@ class ReplicaSession:
             with telling_if_unfit(self._learner, self._incarnation):
                 probe = self._replica.begin(message)
             self._record.leave()
-            self._checks = Checks(message.read_config(), message.spec, message.state_size)
+            self._checks = Checks(message.read_schema())
             self._learner.send(
                 m.Ready(incarnation=self._incarnation, probe=probe, files=source_files.hashes())
             )

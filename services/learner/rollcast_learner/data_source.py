@@ -47,7 +47,7 @@ class DataSource(EnvSource):
         return None if self._host.is_stopping() else self.one_more()
 
     def one_more(self) -> Horizon:
-        return Horizon.idle(self._state.config, self._state.spec, self._state.version)
+        return Horizon.empty(self._state.schema, self._state.version)
 
     def publish(self, weights: dict[int, Weights]) -> None:
         """Nobody acts with them."""

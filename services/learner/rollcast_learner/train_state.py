@@ -24,16 +24,17 @@ from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.policy_learner import PolicyLearner
 from rollcast_learner.storage.arrays import Arrays, Points, points_from_arrays, prefixed, within
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
-from rollcast_learner.storage.migrations import name_tensors
+from rollcast_learner.storage.migrations import name_tensors, to_format_4
 from rollcast_learner.warm_start import carry_over, start_from
 from rollcast_policy.build import build_policy
-from rollcast_policy.contract import check_policy
+from rollcast_policy.contract import check_policy, outputs_of
 from rollcast_policy.devices import allowing_tf32
 from rollcast_policy.multi_agent import MultiAgentPolicy, members_of, own_tensors
 from rollcast_policy.saved import Learned
 from rollcast_policy.weights import FlatWeights, mismatch
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Weights
+from rollcast_proto.schema import Schema
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.variables import Marks
 
@@ -78,6 +79,7 @@ class TrainState:
         self.policy = build_policy(config, spec, initialise=new, opponents=True).to(device)
         for member in members_of(self.policy):
             check_policy(member)
+        self.schema = Schema(config, spec, outputs_of(self.policy))
         self.weights = FlatWeights(self.policy)
         source = start_from(config.init_from, self.policy) if new and config.init_from else None
         self.compiling = Compiling(config)
@@ -117,8 +119,9 @@ class TrainState:
         return self.version >= self.timeline.last_version
 
     @property
-    def buffer(self) -> ReplayBuffer | None:
-        return self.learners[0].buffer
+    def buffers(self) -> dict[str, ReplayBuffer]:
+        """By the prefix of their policies."""
+        return {own.prefix: own.buffer for own in self.learners if own.buffer is not None}
 
     def update(self, horizon: Horizon, check: Callable[[Horizon, Array], None]) -> dict[str, float]:
         """Train on one horizon, add the next version, and give the metrics.
@@ -194,11 +197,13 @@ class TrainState:
         saved = Snapshot(arrays, self.run.algorithm)
         if self.run.format == 1:
             saved = name_tensors(arrays, self.save(), self.policy)
+        if self.run.format < 4:
+            saved = to_format_4(saved, self.spec)
         self.restore(saved)
-        if self.buffer is not None:
-            self._checkpoints.fill(self.buffer, self.run)
+        if self.buffers:
+            self._checkpoints.fill(self.buffers, self.run)
             self._kept = self._snapshot()
-        self.points = points_from_arrays(arrays, self.config.groups)
+        self.points = points_from_arrays(arrays | saved.arrays, self.config.groups)
         return saved
 
     def restore(self, saved: Snapshot) -> None:
@@ -214,16 +219,16 @@ class TrainState:
 
         The overflow that asks for this comes at the same update in every repeat, so no checkpoint is needed.
         """
-        saved, rows, before = self.save(), self.buffer, dict(vars(self))
+        saved, buffers, before = self.save(), self.buffers, dict(vars(self))
         try:
             require_memory(self.config, spec, self.run.provenance.time_limit)
             self._build(spec, new=False)
             self.restore(saved)
-            if rows is not None and self.buffer is not None:
-                self.buffer.empty(rows.oldest, keeps_last_frames=True)
+            for rows, buffer in zip(buffers.values(), self.buffers.values(), strict=True):
+                buffer.empty(rows.oldest, keeps_last_frames=True)
                 for _, stretch in rows.stretches(rows.oldest):
-                    self.buffer.load(stretch)
-                self._kept = self._snapshot()
+                    buffer.load(stretch)
+            self._kept = self._snapshot()
         except BaseException as error:
             vars(self).update(before)
             if not isinstance(error, UsageError):

@@ -281,7 +281,7 @@ class RunWriter(Writer):
         run.algorithm = learned.values
         arrays = learned.arrays | prefixed("episodes", self.tally.state()) | points_as_arrays(state.points)
         self._drafted = None  # a new draft replaces any that waits
-        self._checkpoints.draft(run, arrays, state.buffer, state.frozen_names())
+        self._checkpoints.draft(run, arrays, state.buffers, state.frozen_names())
         self._drafted = run.version
         self._policy_lags = True
         with contextlib.suppress(PermissionError):  # its reader on Windows must not hold up the run

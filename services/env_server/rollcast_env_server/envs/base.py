@@ -21,6 +21,7 @@ from rollcast_proto.errors import ForbiddenAction, LateMask, NoSuchAttribute, Ro
 from rollcast_proto.messages import ActionHistory, EnvChange, RestartPoint
 from rollcast_proto.packing import BadValue, pack_mask, padding_frame
 from rollcast_proto.restart import checksum
+from rollcast_proto.schema import INFOS, env_columns, ungrouped
 from rollcast_proto.secrets import learn_secrets, scrubbed
 from rollcast_proto.seeding import env_seed
 from rollcast_proto.spaces import Array, EnvSpec
@@ -62,7 +63,8 @@ class Watch:
 
 
 class Envs(ABC):
-    """`frames`, `stacks` and `masks` always show what the policy must see next. They are reused.
+    """`frames`, `stacks` and `masks` always show what the policy must see next. They are reused,
+    and so are the `columns` [n, ...], which hold the latest step's `env_columns`.
 
     After a step that ends an env's episode, its row of `finals` holds the true last frame, and after a
     truncation its row of `final_masks` holds that frame's mask.
@@ -82,7 +84,11 @@ class Envs(ABC):
         self._padding = padding_frame(parts, config.env)
         self.frames = [stack[:, -1] for stack in self.stacks]
         self.finals = [arrays.zeros((count, *p.wire_shape), p.wire_dtype) for p in parts]
-        self.masks = np.ones((count, sum(spec.choices)), bool) if spec.masked else None
+        self.columns = {
+            name: np.ones((count, *column.shape), column.dtype)
+            for name, column in env_columns(config, spec).items()
+        }
+        self.masks = self.columns.get("next_masks")
         self.final_masks = None if self.masks is None else self.masks.copy()
         keeps_actions = not (config.env.exclusive or arrays.on_gpu)
         self.action_log = ActionLog(count, spec.action_width, watch.action_log_path, keeps_actions)
@@ -97,6 +103,9 @@ class Envs(ABC):
         ]
         self._trackers = [InfoTracker(config.env.info_keys) for _ in range(count)]
         self.step_infos = StepInfos(config.env.step_keys, count) if config.env.step_keys else None
+        if self.step_infos:
+            by_key = dict(zip(self.step_infos.keys, self.step_infos.values.T, strict=True))
+            self.columns |= ungrouped({INFOS: by_key})
         self._faults = np.zeros(count, np.int64)
         self._reseed_steps = RESEED_STEPS.get(spec.family, DEFAULT_RESEED_STEPS)
 

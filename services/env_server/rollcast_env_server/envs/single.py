@@ -39,7 +39,7 @@ class SingleEnvs(Envs):
         self._mask_readers: dict[int, MaskReader] = {}
         self._write = observation_writer(spec.observation)
         self._lives = spec.family == "atari"
-        self._reads_info = bool(spec.masked or config.env.info_keys or self.step_infos or self._lives)
+        self._reads_info = bool(self.columns or config.env.info_keys or self._lives)
 
     def build(self) -> Iterator[None]:
         for row in range(self.count):
@@ -144,6 +144,9 @@ class SingleEnvs(Envs):
         self._trackers[row].add(info)
         if self.step_infos:
             self.step_infos.read(row, info)
+        if self._spec.agents:
+            game = self._envs[row].unwrapped
+            self.columns["agent_rewards"][row], self.columns["agent_ends"][row] = game.rewards, game.ends
 
     def _mark(self, row: int, end: End, outcome: Outcome) -> None:
         if outcome.ends is None:

@@ -1,5 +1,6 @@
 """A PettingZoo env as one Gymnasium env, in the form that `rollcast_proto.games` describes."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from gymnasium import spaces
 from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import LateMask, UsageError
-from rollcast_proto.games import ACTS, END, FIRST, MASK, REWARD, STATE, Seat, flat_state, game_spec
+from rollcast_proto.games import ACTS, FIRST, MASK, STATE, Seat, flat_state
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.messages import SUCCESS, End
@@ -48,6 +49,9 @@ class Game(gym.Env[Any, Any]):
         self.seats = {agent: Seat(spec, str(agent)) for agent in game.possible_agents}
         self._gates = {agent: ActionGate(seat.spec) for agent, seat in self.seats.items()}
         self._arrays = tuple(np.zeros(part.shape, part.dtype) for part in spec.observation)
+        self.rewards = np.zeros(len(spec.agents), np.float32)
+        self.ends = np.zeros(len(spec.agents), np.uint8)
+        """Each agent's reward and `End` in the last step."""
         self.observation_space = spaces.Tuple(
             spaces.Box(-np.inf, np.inf, part.shape) for part in spec.observation
         )
@@ -96,11 +100,6 @@ class Game(gym.Env[Any, Any]):
             self._info(),
         )
 
-    @property
-    def rewards(self) -> Array:
-        """[agents], in the last step."""
-        return self._arrays[-1][:, REWARD]
-
     def mask(self, agent: Any) -> Array | None:
         seat = self.seats[agent]
         return None if seat.mask_array is None else self._arrays[seat.mask_array][seat.row]
@@ -116,21 +115,27 @@ class Game(gym.Env[Any, Any]):
 
     def _show(self, moment: Moment) -> None:
         self.moment = moment
-        status = self._arrays[-1]
-        status.fill(0)
+        turns = self._arrays[-1]
+        for array in (turns, self.rewards, self.ends):
+            array.fill(0)
         for agent in {*moment.rewards, *moment.acting, *moment.ended} - self.seats.keys():
             raise broken(agent, "it is in the game, so it must be in `possible_agents`")
         try:
             for agent, reward in moment.rewards.items():
-                status[self.seats[agent].number, REWARD] = pack_reward(reward)
+                self.rewards[self.seats[agent].number] = pack_reward(reward)
             for agent, (end, observation) in moment.ended.items():
-                status[self.seats[agent].number, END] = end
+                seat = self.seats[agent]
+                self.ends[seat.number] = end
                 if observation is not None:
-                    self._write(self.seats[agent], observation, terminal=end is End.TERMINATED)
+                    self._write(seat, observation, terminal=end is End.TERMINATED)
+                if end is End.TRUNCATED and (mask := self.mask(agent)) is not None:
+                    mask[:] = True  # no action follows, so the game may give no usable mask
+                    with contextlib.suppress(BadValue):
+                        mask[:] = self._mask(seat, observation, moment.infos.get(agent))
             for agent, observation in moment.acting.items():
                 seat = self.seats[agent]
-                status[seat.number, ACTS] = 1
-                status[seat.number, FIRST] = agent not in self._playing
+                turns[seat.number, ACTS] = 1
+                turns[seat.number, FIRST] = agent not in self._playing
                 self._write(seat, observation)
                 if seat.mask_array is not None:
                     self._arrays[seat.mask_array][seat.row] = self._mask(
@@ -244,8 +249,8 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, co
         masked = (infos_have_masks or own != seen or points) and any(part.discrete for part in action)
         spec = EnvSpec(family=family, observation=(own or seen) + central, action=action, masked=masked)
         kinds.setdefault(spec, []).append(str(agent))
-    listed = [Kind(agents=tuple(agents), spec=spec) for spec, agents in kinds.items()]
-    return game_spec(family, list(map(str, game.possible_agents)), listed, turns)
+    listed = tuple(Kind(agents=tuple(agents), spec=spec) for spec, agents in kinds.items())
+    return EnvSpec(family=family, agents=tuple(map(str, game.possible_agents)), kinds=listed, turns=turns)
 
 
 def _state_parts(game: Any, state: Array) -> tuple[Part, ...]:

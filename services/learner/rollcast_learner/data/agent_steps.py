@@ -14,11 +14,13 @@ from rollcast_config.roles import Role
 from rollcast_learner.data.horizon import Horizon
 from rollcast_policy.cuda import on_device
 from rollcast_policy.policy import Policy
-from rollcast_proto.games import ACTS, END, FIRST, REWARD, SIDE, two_sides
+from rollcast_proto.games import ACTS, FIRST, SIDE, two_sides
 from rollcast_proto.messages import End
+from rollcast_proto.schema import EXTRAS, ungrouped
 from rollcast_proto.spaces import Array, EnvSpec
 
 _NONE = -1
+_TURNS = "turns"
 
 
 class _Spans(NamedTuple):
@@ -32,14 +34,7 @@ class _Spans(NamedTuple):
 
 
 class AgentHorizon(Horizon):
-    """`AgentSteps.split` fills it."""
-
     padded = True
-
-    def __init__(self) -> None:
-        self.episode_infos = []
-        self._step_keys = []
-        self._step_infos = None
 
 
 class AgentSteps:
@@ -54,31 +49,27 @@ class AgentSteps:
         self._carried: dict[str, Array] = {}  # [C, ...]: the open steps
 
     def split(self, games: Horizon) -> Horizon:
-        agents = len(self._numbers)
-        now = self._fields(games.observations)
-        now |= {
-            "actions": self._by_column(
-                np.stack([games.actions[..., s.columns] for s in self._role.seats], 2)
-            ),
-            "log_probs": self._by_column(games.log_probs[..., self._numbers]),
-            "values": self._by_column(games.values[..., self._numbers]),
-        }
-        after = self._fields(games.next_observations)
-        valid = games.valid.repeat(agents, 1)
-        ours = self._by_column(games.actions[..., SIDE, None] != self._sides)
-        fresh = games.fresh.repeat(agents)
-        over = (games.ends >= End.TERMINATED).repeat(agents, 1)
-        deaths = self._hold_deaths(after["status"], over, fresh)
-        spans = self._spans((now["status"][..., ACTS] > 0) & ours & valid, after["status"], valid, fresh)
+        agents, now, after = (
+            len(self._numbers),
+            self._seen(games.observations),
+            self._seen(games.next_observations),
+        )
+        valid, fresh = games.valid.repeat(agents, 1), games.fresh.repeat(agents)
+        ours = self._by_column(games.extras[SIDE][..., None] != self._sides)
+        rewards, after["ends"] = (self._own(own) * valid for own in (games.agent_rewards, games.agent_ends))
+        acts_next = after[_TURNS][..., ACTS] > 0
+        returns = acts_next | (games.ends >= End.TERMINATED).repeat(agents, 1)
+        deaths = self._hold_deaths(rewards, after["ends"], returns, fresh)
+        opens, closes = (now[_TURNS][..., ACTS] > 0) & ours, acts_next | (after["ends"] > 0)
+        spans = self._spans(opens & valid, closes & valid, rewards, valid, fresh)
 
         columns = np.arange(len(fresh))
         steps = {
             name: np.concatenate([field, self._carried.get(name, field[0])[None]])[spans.opened, columns]
-            for name, field in now.items()
+            for name, field in (now | self._decided(games)).items()
         }
         reached = {name: field[spans.closed, columns] for name, field in after.items()}
-        horizon = self._horizon(spans, steps, reached)
-        horizon.number = games.number
+        horizon = self._horizon(games.number, spans, steps, reached)
         horizon.fresh = fresh
         if games.first_state is not None and self._policy.state_size:
             began = games.first_state[:, self._hidden_columns].reshape(len(fresh), -1)
@@ -101,8 +92,20 @@ class AgentSteps:
                 self._carried[name] = np.zeros((len(held), *part.wire_shape), held.dtype)
                 self._carried[name][:, : held.shape[1]] = held
 
-    def _fields(self, joint: list[Array]) -> dict[str, Array]:
-        """[T, C, ...], of the role's agents."""
+    def _decided(self, games: Horizon) -> dict[str, Array]:
+        """[T, C, ...]: the columns of the role's own decisions."""
+        actions = np.stack([games.actions[..., seat.columns] for seat in self._role.seats], 2)
+        prefix = f"{self._role.name}/"
+        extras = {
+            name.removeprefix(prefix): self._by_column(column)
+            for name, column in games.extras.items()
+            if name.startswith(prefix)
+        }
+        own = {"log_probs": self._own(games.log_probs), "values": self._own(games.values)}
+        return ungrouped({"actions": self._by_column(actions), **own, EXTRAS: extras})
+
+    def _seen(self, joint: list[Array]) -> dict[str, Array]:
+        """[T, C, ...]: what the role's agents observe."""
         seats = self._role.seats
         rows = [seat.row for seat in seats]
         parts = [self._by_column(joint[array][:, :, rows]) for array in seats[0].arrays]
@@ -110,38 +113,40 @@ class AgentSteps:
         fields = {f"part{place}": part for place, part in enumerate(parts)}
         if seats[0].mask_array is not None:
             fields["masks"] = self._by_column(joint[seats[0].mask_array][:, :, rows])
-        return fields | {"status": self._by_column(joint[-1][:, :, self._numbers])}
+        return fields | {_TURNS: self._own(joint[-1])}
+
+    def _own(self, by_agent: Array) -> Array:
+        return self._by_column(by_agent[:, :, self._numbers])
 
     def _by_column(self, array: Array) -> Array:
         return array.reshape(len(array), -1, *array.shape[3:])
 
-    def _hold_deaths(self, status: Array, over: Array, fresh: Array) -> dict[str, Array]:
+    def _hold_deaths(self, rewards: Array, ends: Array, returns: Array, fresh: Array) -> dict[str, Array]:
         """Once a game has paid an agent who had terminated, each one's last step stays open for such rewards.
 
-        Its end in `status` [T, C, 4] then moves to its game's end, or to its respawn. Gives what is carried.
+        Its end in `ends` [T, C] then moves to where it `returns`, which is its game's end or its respawn.
+        Gives what is carried.
         """
-        returns = over | (status[..., ACTS] > 0)
-        dies = (status[..., END] == End.TERMINATED) & ~returns
-        dead = np.empty((len(status) + 1, len(fresh)), bool)  # before each step
+        dies = (ends == End.TERMINATED) & ~returns
+        dead = np.empty((len(ends) + 1, len(fresh)), bool)  # before each step
         dead[0] = self._carried.get("dead", False) & ~fresh
-        for t in range(len(status)):
+        for t in range(len(ends)):
             dead[t + 1] = (dead[t] & ~returns[t]) | dies[t]
-        pays_late = self._carried.get("pays_late", False) | (dead[:-1] & (status[..., REWARD] != 0)).any()
+        pays_late = self._carried.get("pays_late", False) | (dead[:-1] & (rewards != 0)).any()
         if pays_late:
-            status[dies, END] = End.NONE
-            status[dead[:-1] & returns, END] = End.TERMINATED
+            ends[dies] = End.NONE
+            ends[dead[:-1] & returns] = End.TERMINATED
         return {"dead": dead[-1], "pays_late": np.array(pays_late)}
 
-    def _spans(self, opens: Array, status_after: Array, valid: Array, fresh: Array) -> _Spans:
+    def _spans(self, opens: Array, closes: Array, rewards: Array, valid: Array, fresh: Array) -> _Spans:
         """A fault, or a fresh start, drops the steps that were open."""
         length, count = opens.shape
-        closes = ((status_after[..., ACTS] > 0) | (status_after[..., END] > 0)) & valid
         since = np.where(self._carried.get("open", False) & ~fresh, length, _NONE)
         earned = np.zeros(count) + self._carried.get("rewards", 0)
         opened_at, totals = np.empty((length, count), np.int64), np.empty((length, count))
         for t in range(length):
             since = np.where(opens[t], t, since)
-            earned = np.where(opens[t], 0, earned) + status_after[t, :, REWARD]
+            earned = np.where(opens[t], 0, earned) + rewards[t]
             opened_at[t] = np.where(closes[t], since, _NONE)
             totals[t] = earned
             since[closes[t] | ~valid[t]] = _NONE
@@ -161,31 +166,23 @@ class AgentSteps:
         spans.rewards[counts, np.arange(count)] = earned
         return spans
 
-    def _horizon(self, spans: _Spans, steps: dict[str, Array], reached: dict[str, Array]) -> Horizon:
-        horizon = AgentHorizon()
-        horizon.valid = horizon.active = valid = spans.closed != _NONE
-        horizon.ends = np.where(valid, reached["status"][..., END], End.NONE).astype(np.uint8)
-        horizon.terminated = horizon.ends == End.TERMINATED
-        # Wherever the next row is not the same agent's next step, the value is bootstrapped.
-        followed = (
-            np.roll(valid, -1, 0)
-            & (np.roll(spans.opened, -1, 0) == spans.closed + 1)
-            & (horizon.ends == End.NONE)
-        )
-        horizon.truncated = horizon.bootstrapped = valid & ~horizon.terminated & ~followed
-        horizon.cleared = (horizon.ends != End.NONE) | (np.roll(valid, -1, 0) & valid & ~followed)
-        horizon.raw_rewards = horizon.env_rewards = spans.rewards * valid
-        horizon.rewards = horizon.env_rewards.copy()
-        horizon.actions = steps["actions"]
-        horizon.log_probs = steps["log_probs"]
-        horizon.values = steps["values"]
-        horizon.masks = steps.get("masks")
-        horizon.next_masks = reached.get("masks")
+    def _horizon(
+        self, number: int, spans: _Spans, steps: dict[str, Array], reached: dict[str, Array]
+    ) -> Horizon:
+        valid = spans.closed != _NONE
         parts = [f"part{place}" for place in range(len(self._role.spec.observation))]
-        horizon.frames = [np.concatenate([*steps[part], *reached[part]]) for part in parts]
+        columns = {name: column for name, column in steps.items() if name not in (*parts, _TURNS)}
+        columns |= {"rewards": spans.rewards * valid, "ends": reached["ends"] * valid, "active": valid}
+        columns |= {"next_masks": reached["masks"]} if "masks" in reached else {}
+        frames = [np.concatenate([*steps[part], *reached[part]]) for part in parts]
+        horizon = AgentHorizon.of_columns(number, columns, frames)
+        # Wherever the next row is not the same agent's next step, the value is bootstrapped.
+        goes_on, has_next = horizon.ends == End.NONE, np.roll(valid, -1, 0)
+        followed = has_next & (np.roll(spans.opened, -1, 0) == spans.closed + 1) & goes_on
+        horizon.truncated = horizon.bootstrapped = valid & ~horizon.terminated & ~followed
+        horizon.cleared = ~goes_on | (has_next & valid & ~followed)
         horizon.seen = np.arange(valid.size).reshape(*valid.shape, 1)
-        horizon.reached = horizon.seen + valid.size
-        horizon.first_state = horizon.bootstrap_states = None
+        horizon.reached = horizon.seen + np.where(followed & valid, valid.shape[1], valid.size)[..., None]
         return horizon
 
     @torch.no_grad()
@@ -196,8 +193,8 @@ class AgentSteps:
         """
         device = self._policy.action_centre.device
         before, after = [], []
-        for row, status in enumerate(steps["status"]):
-            before.append(np.where(status[:, FIRST, None] > 0, 0, hidden).astype(np.float32))
+        for row, turns in enumerate(steps[_TURNS]):
+            before.append(np.where(turns[:, FIRST, None] > 0, 0, hidden).astype(np.float32))
             observations = on_device([part[row] for part in horizon.observations], device)
             masks = None if horizon.masks is None else on_device(horizon.masks[row], device)
             state = self._policy.greedy(observations, masks, on_device(before[-1], device)).state

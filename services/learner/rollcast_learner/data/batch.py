@@ -14,8 +14,8 @@ from rollcast_proto.spaces import FLOAT32_INTEGERS, Array
 
 _FIELDS = {
     "observations", "masks", "actions", "rewards", "discounts", "next_observations", "next_masks", "rows",
-    "weights", "infos", "features", "values", "targets", "q_values", "log_probs", "old_log_probs", "entropy",
-    "advantages", "heads", "relevance", "unrolling", "noise", "next_noise", "first_heads",
+    "weights", "infos", "extras", "features", "values", "targets", "q_values", "log_probs", "old_log_probs",
+    "entropy", "advantages", "heads", "relevance", "noise", "next_noise", "first_heads",
 }  # fmt: skip
 """What the built-in algorithms put in their batches."""
 _SOURCES = "rollcast_sources"

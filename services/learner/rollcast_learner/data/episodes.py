@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast_learner.data.horizon import Horizon
-from rollcast_proto.games import NOBODY, REWARD, SIDE, SLOT
+from rollcast_proto.games import NOBODY, SIDE, SLOT
 from rollcast_proto.messages import End
 from rollcast_proto.spaces import Array
 
@@ -111,14 +111,14 @@ class RunningReturns:
 
     def add(self, games: Horizon) -> Results:
         over = games.ends >= End.TERMINATED
-        totals = games.next_observations[-1][..., REWARD].astype(float) * games.valid[..., None]
+        totals = games.agent_rewards.astype(float) * games.valid[..., None]
         running = self._returns * ~games.fresh[:, None]
         for t, ended in enumerate(over):
             totals[t] += running
             running = totals[t] * ~ended[:, None]
         self._returns = running
-        sides = np.where(games.valid, games.actions[..., SIDE], NOBODY)
-        return Results(totals[over], sides[over].astype(int), games.actions[over][:, SLOT].astype(int))
+        sides = np.where(games.valid, games.extras[SIDE], NOBODY)
+        return Results(totals[over], sides[over].astype(int), games.extras[SLOT][over].astype(int))
 
     def state(self) -> dict[str, Array]:
         return {"returns": self._returns}

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.rows import Rows
 from rollcast_policy.cuda import to_tensor
 from rollcast_proto.spaces import Array
-
-if TYPE_CHECKING:
-    from rollcast_learner.data.replay import ReplayBuffer
 
 Rule = Callable[[Array, Array, Mapping[str, Array]], Array]
 """From achieved and desired goals [B, ...] as on the wire, and the steps' infos, to [B]."""
@@ -38,7 +36,7 @@ class GoalSteps(NamedTuple):
         return cls(achieved[reached], desired[seen], desired[reached], infos, *paid)
 
     @classmethod
-    def of_rows(cls, buffer: "ReplayBuffer", parts: tuple[int, int], rows: Array) -> "GoalSteps":
+    def of_rows(cls, buffer: Rows, parts: tuple[int, int], rows: Array) -> "GoalSteps":
         achieved, desired = parts
         return cls(
             buffer.frames_of("reached", achieved, rows),
@@ -132,15 +130,13 @@ class Hindsight:
     def rules(self) -> GoalRules:
         return self._load_rules()
 
-    def choose(self, buffer: "ReplayBuffer", random: np.random.Generator, rows: Array) -> "Goals":
+    def choose(self, buffer: Rows, random: np.random.Generator, rows: Array) -> "Goals":
         chosen = np.flatnonzero(random.random(len(rows)) < self.share)
         told = rows[chosen]
         later = buffer.along(told, random.integers(buffer.steps_left(told) + 1))
         return Goals(chosen, buffer.frames_of("reached", self._achieved, np.maximum(later, told)))
 
-    def relabel(
-        self, buffer: "ReplayBuffer", goals: "Goals", steps: Array, rewards: Array, terminated: Array
-    ) -> None:
+    def relabel(self, buffer: Rows, goals: "Goals", steps: Array, rewards: Array, terminated: Array) -> None:
         """Change `rewards` and `terminated` [B, n], of the rows `steps`, in which -1 is none."""
         among, step = np.nonzero(steps[goals.chosen] >= 0)
         if not len(among):

@@ -4,13 +4,14 @@ import itertools
 import statistics
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment
 from rollcast_proto.packing import padding_frame
+from rollcast_proto.schema import EXTRAS, INFOS, Schema, grouped, ungrouped
 from rollcast_proto.spaces import Array, EnvSpec
 
 
@@ -33,45 +34,39 @@ class Horizon:
     env_attributes: dict[str, Any]
     """Those that have been set by this horizon, for the episodes that begin in it. `TrainState` adds them."""
 
+    # The columns of the step's schema:
+    actions: Array
+    log_probs: Array
+    values: Array
+    ends: Array
+    active: Array
+    infos: dict[str, Array]
+    extras: dict[str, Array]
+    masks: Array | None = None
+    next_masks: Array | None = None
+    agent_rewards: Array  # in a horizon of games
+    agent_ends: Array
+
+    first_state: Array | None = None
+    last_state: Array | None = None
+    bootstrap_states: Array | None = None
+    next_seen: Array | None = None
+    """[N, K]: the frames of the observation that the next horizon starts with, if it shares them."""
+    acting_difference = 0
+
     def __init__(self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment]) -> None:
-        self.number = fragments[0].horizon
+        names = fragments[0].columns
+        columns = {name: np.concatenate([own.columns[name] for own in fragments], 1) for name in names}
+        self._take(fragments[0].horizon, columns, spec.family == "atari" and config.atari.clip_rewards)
         self.acting_difference = max(fragment.acting_difference for fragment in fragments)
-        self.masks: Array | None = _joined(fragments, "masks", 1)
-        self.next_masks: Array | None = _joined(fragments, "next_masks", 1)
-        self.actions: Array = _joined(fragments, "actions", 1)
-        self.log_probs: Array = _joined(fragments, "log_probs", 1)
-        self.values: Array = _joined(fragments, "values", 1)
-        self.ends: Array = _joined(fragments, "ends", 1)
-        self.active: Array = _joined(fragments, "active", 1)
-        self.first_state: Array | None = _joined(fragments, "first_state", 0)
-        self.last_state: Array | None = _joined(fragments, "last_state", 0)
-
-        self._step_keys = config.env.step_keys
-        self._step_infos: Array | None = _joined(fragments, "step_infos", 1)
-
-        self.raw_rewards: Array = _joined(fragments, "rewards", 1)
-        """The env's own, which make the scores."""
-        clips = spec.family == "atari" and config.atari.clip_rewards
-        self.env_rewards: Array = np.sign(self.raw_rewards) if clips else self.raw_rewards
-        self.rewards = self.env_rewards.copy()
-        """Those to train on. The learner puts what `Algorithm.rewards` gives here."""
-
-        self.terminated = (self.ends == End.TERMINATED) | (self.ends == End.LIFE_LOST)
-        self.truncated = self.ends == End.TRUNCATED
-        self.valid = self.active & (self.ends != End.FAULT)
-        """The steps that may be trained on."""
-        self.cleared = ~self.active | (self.ends != End.NONE)
-        """Where the memory is zero after the step."""
-        sizes = [fragment.ends.shape[1] for fragment in fragments]
+        sizes = [len(fragment.seeds) for fragment in fragments]
         self.fresh = np.repeat([fragment.fresh for fragment in fragments], sizes)
-        """[N]: the envs whose episodes were abandoned before this horizon."""
 
         over = self.ends >= End.TERMINATED
-        self.episode_infos: list[dict[str, Any]] = []
-        """One for each episode that ended, in (step, env) order, or none if all would be empty."""
         if any(fragment.infos for fragment in fragments):
+            counts = [np.count_nonzero(own.columns["ends"] >= End.TERMINATED) for own in fragments]
             infos = [
-                i for f in fragments for i in f.infos or [{}] * np.count_nonzero(f.ends >= End.TERMINATED)
+                i for own, count in zip(fragments, counts, strict=True) for i in own.infos or [{}] * count
             ]
             self.episode_infos = [infos[place] for place in _places_by_group(over, sizes)]
 
@@ -80,7 +75,6 @@ class Horizon:
             name: statistics.fmean(own[name] for own in logged if name in own)
             for name in dict.fromkeys(itertools.chain(*logged))
         }
-        """What the simulator logged about all its envs, as means over the horizon."""
 
         depth, (steps, count) = config.env.frame_stack, self.ends.shape
         has_final = (self.ends == End.TERMINATED) | self.truncated
@@ -97,72 +91,87 @@ class Horizon:
             [self.seen[has_final][:, 1:], regular_frames + final_places]
         )
         self.next_seen = stacks[-1]
-        """[N, K]: the frames of the observation that the next horizon starts with."""
 
         self.bootstrapped = self.truncated.copy()
         """Where the next value is not that of the next step: truncations, and the horizon's end."""
         self.bootstrapped[-1] |= ~self.cleared[-1]
-        self.bootstrap_states: Array | None = None
-        if self.first_state is not None:
+        if fragments[0].first_state is not None:
+            self.first_state, self.last_state, final_states = (
+                np.concatenate([getattr(fragment, name) for fragment in fragments])
+                for name in ("first_state", "last_state", "final_states")
+            )
             places = np.broadcast_to(np.arange(count), self.ends.shape).copy()
             places[has_final] = count + final_places
-            states = np.concatenate([_joined(fragments, name, 0) for name in ("last_state", "final_states")])
-            self.bootstrap_states = states[places[self.bootstrapped]]
+            self.bootstrap_states = np.concatenate([self.last_state, final_states])[places[self.bootstrapped]]
 
     @classmethod
-    def idle(cls, config: Config, spec: EnvSpec, number: int) -> "Horizon":
-        """One in which no env has acted, as when a run trains on a data set alone."""
-        count, depth = config.env.count, config.env.frame_stack
-        zeros = np.zeros((1, count), np.float32)
-        fragment = Fragment(
-            group=0,
-            lease=0,
-            horizon=number,
-            frames=[np.zeros((depth + 1, count, *p.wire_shape), p.wire_dtype) for p in spec.observation],
-            finals=[np.zeros((0, *part.wire_shape), part.wire_dtype) for part in spec.observation],
-            actions=np.zeros((1, count, spec.action_width), np.float32),
-            log_probs=zeros,
-            values=zeros,
-            rewards=zeros.astype(np.float64),
-            ends=zeros.astype(np.uint8),
-            active=zeros.astype(bool),
-            seeds=np.zeros(count, np.int64),
-            ages=np.zeros(count, np.int64),
-            masks=None,
-            next_masks=None,
-            first_state=None,
-            last_state=None,
-            final_states=None,
-        )
-        return cls(config, spec, [fragment])
+    def of_columns(cls, number: int, columns: dict[str, Array], frames: list[Array]) -> Self:
+        """Steps that come from no fragments. Their caller then says which frames they have seen."""
+        horizon = cls.__new__(cls)
+        horizon._take(number, columns, clips=False)
+        horizon.frames = frames
+        return horizon
 
-    @property
-    def infos(self) -> dict[str, Array]:
-        """For each of `env.step_keys`, what the env's info had at each step."""
-        columns = () if self._step_infos is None else np.moveaxis(self._step_infos, 2, 0)
-        return dict(zip(self._step_keys, columns, strict=True))
+    @classmethod
+    def empty(cls, schema: Schema, number: int) -> Self:
+        """One of no steps, for a run that trains on a data set alone."""
+        steps = 0, schema.config.env.count
+        columns = {name: np.zeros((*steps, *own.shape), own.dtype) for name, own in schema.columns.items()}
+        frames = [np.zeros((0, *part.wire_shape), part.wire_dtype) for part in schema.spec.observation]
+        horizon = cls.of_columns(number, columns, frames)
+        horizon.seen = horizon.reached = np.zeros((*steps, schema.config.env.frame_stack), np.int64)
+        return horizon
 
-    def ages(self, before: Array) -> Array:
-        """[T + 1, N]: the steps that came before each one in its episode, given the last horizon's last."""
+    def _take(self, number: int, columns: dict[str, Array], clips: bool) -> None:
+        """Make each column an attribute, and add what follows from the columns alone."""
+        vars(self).update(grouped(columns))
+        self.number = number
+        self.raw_rewards = columns["rewards"]
+        """The env's own, which make the scores."""
+        self.env_rewards: Array = np.sign(self.raw_rewards) if clips else self.raw_rewards
+        self.rewards = self.env_rewards.copy()
+        """Those to train on. The learner puts what `Algorithm.rewards` gives here."""
+        self.terminated = (self.ends == End.TERMINATED) | (self.ends == End.LIFE_LOST)
+        self.truncated = self.ends == End.TRUNCATED
+        self.valid = self.active & (self.ends != End.FAULT)
+        """The steps that may be trained on."""
+        self.cleared = ~self.active | (self.ends != End.NONE)
+        """Where the hidden state is zero after the step."""
+        self.fresh = np.zeros(self.ends.shape[1], bool)
+        """[N]: the envs whose episodes were abandoned before this horizon."""
+        self.episode_infos: list[dict[str, Any]] = []
+        """One for each episode that ended, in (step, env) order, or none if all would be empty."""
+        self.logged: dict[str, float] = {}
+        """What the simulator logged about all its envs, as means over the horizon."""
+
+    def columns(self, *names: str) -> dict[str, Array]:
+        """Those of these columns that it has, and all infos and extras, by their names in the schema."""
+        fields = {name: getattr(self, name) for name in (*names, INFOS, EXTRAS)}
+        return {name: column for name, column in ungrouped(fields).items() if column is not None}
+
+    def ages(self, before: Array, ends: Array | None = None) -> Array:
+        """[T + 1, N]: the steps that came before each one in its episode, given the last horizon's last.
+
+        The count starts again after the `ends` [T, N], which are by default where the state is `cleared`.
+        """
         steps = np.arange(len(self.ends) + 1)[:, None]
         first = -before * ~self.fresh
-        ages: Array = steps - np.maximum.accumulate(
-            np.vstack([first, np.where(self.cleared, steps[1:], first)])
-        )
+        restarts = np.where(self.cleared if ends is None else ends, steps[1:], first)
+        ages: Array = steps - np.maximum.accumulate(np.vstack([first, restarts]))
         return ages
 
     def parts(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """Its arrays by name, and the rest as JSON."""
-        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        others = {name: value for name, value in vars(self).items() if name not in arrays}
-        arrays |= {f"frames{place}": frames for place, frames in enumerate(self.frames)}
+        fields = ungrouped(vars(self) | {f"frames{place}": own for place, own in enumerate(self.frames)})
+        arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+        others = {name: value for name, value in fields.items() if name not in arrays}
         return arrays, others | {"frames": len(self.frames)}
 
     @classmethod
-    def from_parts(cls, arrays: dict[str, Array], others: dict[str, Any]) -> "Horizon":
+    def from_parts(cls, arrays: dict[str, Array], others: dict[str, Any]) -> Self:
         horizon = cls.__new__(cls)
         frames = [arrays.pop(f"frames{place}") for place in range(others["frames"])]
-        vars(horizon).update(arrays | others, frames=frames)
+        vars(horizon).update(grouped(arrays | others), frames=frames)
         return horizon
 
     @cached_property
@@ -178,11 +187,6 @@ class Horizon:
     def _by_step(self, index: Array) -> list[Array]:
         parts = (stack_frames(frames, index.reshape(-1, index.shape[2])) for frames in self.frames)
         return [part.reshape(*self.ends.shape, *part.shape[1:]) for part in parts]
-
-
-def _joined(fragments: Sequence[Fragment], name: str, env_axis: int) -> Any:
-    pieces = [getattr(fragment, name) for fragment in fragments]
-    return None if pieces[0] is None else np.concatenate(pieces, env_axis)
 
 
 def _places_by_group(flags: Array, group_sizes: Sequence[int]) -> Array:

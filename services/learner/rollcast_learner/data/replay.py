@@ -1,4 +1,4 @@
-"""The replay buffer. Its rows are transitions, which lie in a ring, and are numbered from the run's start."""
+"""The replay buffer: adding horizons to it, drawing batches from it, and saving it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,10 +11,12 @@ from rollcast_learner.data.batch import Batch, require_columns
 from rollcast_learner.data.frames import Frames
 from rollcast_learner.data.hindsight import Goals, Hindsight
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.rows import Rows
 from rollcast_learner.data.samplers import Sampler
 from rollcast_policy.networks.recurrent import History
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
+from rollcast_proto.schema import grouped
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.machine import size_text, usable_memory
 
@@ -26,16 +28,13 @@ _MEMORY_SHARE = 0.8
 _USUAL_EPISODE = 64
 """Each episode has one more frame than steps. With shorter episodes than this, the ring of frames grows."""
 _UNKNOWN = -1
-INFO = "infos."
 STATES = "memory.states"
+_BOOKKEEPING = {"seen", "reached", "place", "age", "terminated", STATES}
+"""The columns that no batch shows."""
 
 
-class ReplayBuffer:
-    """Keep it as an algorithm's `self.buffer`, and each checkpoint writes the rows that are new.
-
-    It holds each frame once, and a row has the numbers of its frames. A row's `place` is its step's number
-    times the number of envs, plus its env's, so the steps of an episode lie that far apart.
-    """
+class ReplayBuffer(Rows):
+    """Keep it as an algorithm's `self.buffer`, and each checkpoint writes the rows that are new."""
 
     def __init__(
         self,
@@ -46,39 +45,29 @@ class ReplayBuffer:
         device: torch.device | None = None,
     ) -> None:
         """`key` is the setting that holds `capacity`. If `device` is a GPU, observations are drawn there."""
-        self.capacity = capacity
-        self.written = 0
+        envs, depth = config.env.count, config.env.frame_stack
+        # With a horizon to spare, an update that fails has overwritten nothing that the buffer held.
+        super().__init__(capacity, config.horizon_steps, envs)
         self.sampler = Sampler()
         self.hindsight: Hindsight | None = None
         self.sequence = 0
-        """For a policy with memory, the steps that are drawn together."""
+        """For a recurrent policy, the steps that are drawn together."""
         self._key = key
-        self._envs = envs = config.env.count
         self._horizon_steps = config.horizon_steps
-        # With a horizon to spare, an update that fails has overwritten nothing that the buffer held.
-        self._size = capacity + config.horizon_steps
-        self._first_row = 0
         self._time = 0
-        self._ages = np.zeros(envs, np.int64)
-        self._longest = 0  # no row's age is more
-
-        depth = config.env.frame_stack
-        layout: dict[str, Array] = {
-            "seen": np.zeros(depth, np.int64),
-            "reached": np.zeros(depth, np.int64),
-            "actions": np.zeros(spec.action_width, np.float32),
-            "rewards": np.zeros((), np.float32),
-            "terminated": np.zeros((), bool),
-        }
-        if spec.masked:
-            layout["masks"] = layout["next_masks"] = np.zeros(sum(spec.choices), bool)
-        self._from_horizon = list(layout)
-        layout |= {"place": np.zeros((), np.int64), "age": np.zeros((), np.int32)}
-        self._built_in = {*layout, STATES}
-        self._columns: dict[str, Array] = {}
+        self._ages = np.zeros(1, np.int64)  # [N], from the first horizon on
+        # A user's core may count steps in its state, for which half precision is too coarse.
+        self._state_dtype = np.dtype(np.float32 if "recurrent" in config.policy.own_code else np.float16)
         frame_bytes = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
         self.row_bytes = frame_bytes + frame_bytes // _USUAL_EPISODE
-        self._add_columns(layout)
+        stack = np.zeros(depth, np.int64)
+        own = {
+            "seen": stack,
+            "reached": stack,
+            "place": np.zeros((), np.int64),
+            "age": np.zeros((), np.int32),
+        }
+        self._add_columns(own | {"rewards": np.zeros((), np.float32), "terminated": np.zeros((), bool)})
         if capacity:
             log.info("replay buffer", transitions=capacity, memory=size_text(capacity * self.row_bytes))
         room = self._size + self._size // _USUAL_EPISODE + 2 * (depth * envs + config.horizon_steps)
@@ -103,78 +92,34 @@ class ReplayBuffer:
         buffer._frames.hold(frames, device)
         return buffer
 
-    def __len__(self) -> int:
-        return min(self.written - self._first_row, self.capacity)
-
-    @property
-    def oldest(self) -> int:
-        """The rows from this one up to `written` are here."""
-        return self.written - len(self)
-
-    def row_at(self, slots: Array) -> Array:
-        """For numbers below the buffer's length, the rows that leave them when divided by that."""
-        rows: Array = self.oldest + (slots - self.oldest) % len(self)
-        return rows
-
-    def column(self, name: str, rows: Array) -> Array:
-        """`actions`, `rewards`, `terminated`, `age`, which counts an episode's steps, or one of your own."""
-        return self._columns[name].take(rows % self._size, 0)
-
-    def infos(self, rows: Array) -> dict[str, Array]:
-        names = [name for name in self._columns if name.startswith(INFO)]
-        return {name.removeprefix(INFO): self.column(name, rows) for name in sorted(names)}
-
-    def frames_of(self, side: str, part: int, rows: Array) -> Array:
-        """One part's newest frames, in what the rows had `seen` or `reached`."""
-        return self._frames.of_part(part, self.column(side, rows)[..., -1])
-
-    def along(self, rows: Array, steps: Array | int) -> Array:
-        """The rows that lie so many `steps` later in the same episodes, or earlier. -1 is none."""
-        wanted, oldest = self.column("place", rows) + np.multiply(steps, self._envs), self.oldest
-        places, first = self._columns["place"], oldest % self._size
-        if places[(self.written - 1) % self._size] - places[first] == len(self) - 1:  # no step was left out
-            found = oldest + wanted - places[first]
-        else:
-            older = places[first : first + len(self)]
-            found = (
-                oldest + older.searchsorted(wanted) + places[: len(self) - len(older)].searchsorted(wanted)
-            )
-        here = (oldest <= found) & (found < self.written) & (self.column("place", found) == wanted)
-        return np.where(here & (self.column("age", found) == self.column("age", rows) + steps), found, -1)
-
-    def steps_left(self, rows: Array) -> Array:
-        """How many rows of its episode follow each of these."""
-        steps = np.zeros(rows.shape, np.int64)
-        for bit in reversed(range(self._longest.bit_length())):
-            steps += (self.along(rows, steps + (1 << bit)) >= 0) << bit
-        return steps
-
     def add(self, horizon: Horizon, states: Array | None = None, /, **columns: Array) -> None:
         """Keep the horizon's valid steps, with `horizon.rewards`, and their values in `columns` [T, N, ...].
 
-        `states` are a memory's, before each step.
+        `states` are a recurrent policy's, before each step.
         """
         valid = horizon.valid
         seen, reached = horizon.seen[valid], horizon.reached[valid]
-        # A horizon's first frames are the last of the one before, and are here already.
         numbers = np.full(len(horizon.frames[0]), _UNKNOWN)
-        numbers[: self._next_seen.size] = np.where(horizon.fresh, _UNKNOWN, self._next_seen.T).ravel()
+        if horizon.next_seen is not None:  # its first frames are the last of the one before, and are here
+            numbers[: self._next_seen.size] = np.where(horizon.fresh, _UNKNOWN, self._next_seen.T).ravel()
         used = np.zeros(len(numbers), bool)
         used[seen] = used[reached] = True
         new = np.flatnonzero(used & (numbers == _UNKNOWN))
         numbers[new] = self._frames.written + np.arange(len(new))
-        self._next_seen = numbers[horizon.next_seen]
+        if horizon.next_seen is not None:
+            self._next_seen = numbers[horizon.next_seen]
 
-        ages = horizon.ages(self._ages)
-        arrays = require_columns(columns, valid.shape, {*self._built_in, *self._frames.names})
-        arrays |= {name: getattr(horizon, name) for name in self._from_horizon}
-        arrays |= {INFO + key: column for key, column in horizon.infos.items()}
+        self._envs = valid.shape[1]  # in a game, one for each of the policy's agents in each env
+        ages = horizon.ages(self._ages, horizon.cleared | ~valid)
+        arrays = require_columns(columns, valid.shape, {*_BOOKKEEPING, *self._frames.names})
+        arrays |= horizon.columns("actions", "masks", "next_masks", "rewards", "terminated")
         arrays |= {
             "age": ages[:-1],
             "place": self._time * self._envs + np.arange(valid.size).reshape(valid.shape),
         }
         if states is not None:
-            arrays[STATES] = states.clip(-6e4, 6e4).astype(np.float16)
+            largest = np.finfo(self._state_dtype).max
+            arrays[STATES] = states.clip(-largest, largest).astype(self._state_dtype)
         self._ages = ages[-1]
         self._time += len(valid)
         rows = {name: array[valid] for name, array in arrays.items()}
@@ -248,6 +193,7 @@ class ReplayBuffer:
         self._next_seen = state["next_seen"]
         self._time = state["time"]
         self._ages = state["ages"]
+        self._envs = max(self._envs, len(self._ages))
         self.sampler = state["sampler"]
         if self.hindsight:
             self.hindsight.best_rewards = state["goal_rewards"]
@@ -275,22 +221,18 @@ class ReplayBuffer:
         if self.hindsight and goals:
             self.hindsight.show(goals, seen)
             self.hindsight.show(goals, reached)
-        masked = "masks" in self._columns
+        shown = {name: self.column(name, rows) for name in self._columns.keys() - _BOOKKEEPING - {"rewards"}}
+        if "next_masks" in shown:
+            shown["next_masks"] = self.column("next_masks", last)
         batch = Batch(
             observations=seen,
-            masks=self.column("masks", rows) if masked else None,
-            actions=self.column("actions", rows),
             rewards=total,
             discounts=powers[counts] * ~ended,
             next_observations=reached,
-            next_masks=self.column("next_masks", last) if masked else None,
             rows=rows,
             weights=weights,
-            infos=self.infos(rows),
+            **{"masks": None, "next_masks": None} | grouped(shown),
         )
-        for name in sorted(self._columns.keys() - self._built_in):
-            if not name.startswith(INFO):
-                setattr(batch, name, self.column(name, rows))
         return batch, counts
 
     def _sequences(self, drawn: Array, weights: Array, gamma: float, n_step: int) -> Batch:

@@ -1,14 +1,12 @@
 """Which rows of a replay buffer are trained on."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rollcast_learner.data.rows import Rows
 from rollcast_proto.spaces import Array
-
-if TYPE_CHECKING:
-    from rollcast_learner.data.replay import ReplayBuffer
 
 _FAN = 16
 _LEAST_SHARE = 0.01
@@ -18,11 +16,11 @@ _LEAST_SHARE = 0.01
 class Sampler:
     """Draws each row as often as any other. Whatever a subclass keeps on `self` is checkpointed."""
 
-    def draw(self, buffer: "ReplayBuffer", random: np.random.Generator, count: int) -> tuple[Array, Array]:
+    def draw(self, buffer: Rows, random: np.random.Generator, count: int) -> tuple[Array, Array]:
         """The numbers of `count` rows, and the weight of each in a loss."""
         return buffer.row_at(random.integers(len(buffer), size=count)), np.ones(count, np.float32)
 
-    def set_errors(self, buffer: "ReplayBuffer", rows: Array, errors: Array) -> None:
+    def set_errors(self, buffer: Rows, rows: Array, errors: Array) -> None:
         """Hear the errors that a loss has handed back for these rows."""
 
 
@@ -42,7 +40,7 @@ class PrioritySampler(Sampler):
         self._known = 0  # the rows before this one have priorities
         self._highest = 0.0
 
-    def draw(self, buffer: "ReplayBuffer", random: np.random.Generator, count: int) -> tuple[Array, Array]:
+    def draw(self, buffer: Rows, random: np.random.Generator, count: int) -> tuple[Array, Array]:
         if self.recency and not self.exponent:
             ages = np.log1p(random.random(count) * np.expm1(-self.recency)) / -self.recency
             newest_first = np.minimum(ages * len(buffer), len(buffer) - 1).astype(np.int64)
@@ -54,7 +52,7 @@ class PrioritySampler(Sampler):
         weights = tree.leaves[slots] ** -self.correction
         return buffer.row_at(slots), (weights / weights.mean()).astype(np.float32)
 
-    def set_errors(self, buffer: "ReplayBuffer", rows: Array, errors: Array) -> None:
+    def set_errors(self, buffer: Rows, rows: Array, errors: Array) -> None:
         sizes = np.abs(errors, dtype=np.float64)
         if self.exponent and 0 < sizes.mean() < np.inf:
             priorities = ((sizes + _LEAST_SHARE * sizes.mean()) ** self.exponent).astype(np.float32)
@@ -70,7 +68,7 @@ class PrioritySampler(Sampler):
         self._known, self._highest = state["known"], state["highest"]
         self._tree = SumTree(state["priorities"]) if self._known else None
 
-    def _caught_up(self, buffer: "ReplayBuffer") -> "SumTree":
+    def _caught_up(self, buffer: Rows) -> "SumTree":
         if self._tree is None or self._known > buffer.written:  # as when damaged chunks have been left out
             self._tree, self._known = SumTree(np.zeros(1)), 0
         if len(self._tree.leaves) < len(buffer):

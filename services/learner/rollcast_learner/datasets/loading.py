@@ -11,7 +11,7 @@ import structlog
 import torch
 
 from rollcast_config.algorithms import algorithm_class
-from rollcast_learner.data.replay import INFO, STATES, ReplayBuffer
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets.joins import episode_order, gaps_in
 from rollcast_learner.datasets.spaces import require_declared
 from rollcast_learner.datasets.steps import Misfit, Steps
@@ -94,14 +94,12 @@ def load_data(
             columns[side][steps_back > columns["age"][:, None] + lead] = len(frames[0]) - 1
     columns |= {"actions": steps.actions, "terminated": steps.terminated}
     columns["rewards"] = np.zeros(count, np.float32) if steps.rewards is None else steps.rewards
-    columns |= {INFO + key: column for key, column in steps.infos.items()}
+    columns |= {f"infos.{key}": column for key, column in steps.infos.items()}
     if spec.masked:
         masks = (
             np.ones((len(steps.frames[0]), sum(spec.choices)), bool) if steps.masks is None else steps.masks
         )
         columns |= {"masks": masks[:count], "next_masks": masks[columns["reached"][:, -1]]}
-    if state_size:
-        columns[STATES] = np.zeros((count, state_size), np.float16)
     return Loaded(ReplayBuffer.holding(config, spec, frames, columns, device), sha256, reread)
 
 

@@ -125,8 +125,9 @@ class _RankZero(Source):
             self._state.restore(Snapshot(arrays, details))
         elif kind == "grow":
             self._state.grow(EnvSpec(**details))
-        elif kind == "transitions" and (buffer := self._state.buffer) is not None:
-            if details is not None:
-                buffer.empty(details, keeps_last_frames=True)
+        elif kind == "transitions":
+            buffer, first = self._state.buffers[details[0]], details[1]
+            if first is not None:
+                buffer.empty(first, keeps_last_frames=True)
             buffer.load(arrays)
         return None

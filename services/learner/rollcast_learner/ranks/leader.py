@@ -62,9 +62,9 @@ class LeaderState(TrainState):
                     f"the learners compute on different machines: {self.run.device}, and {device}"
                 )
         self._send_state()
-        if (buffer := self.buffer) is not None:
+        for policy, buffer in self.buffers.items():
             for first, stretch in buffer.stretches(buffer.oldest):
-                self._send("transitions", first if first == buffer.oldest else None, pack(stretch))
+                self._send("transitions", [policy, first if first == buffer.oldest else None], pack(stretch))
                 self._group.gather(None)
 
     def grow(self, spec: EnvSpec) -> None:

@@ -53,6 +53,7 @@ class Chunk(BaseModel):
     first: int
     end: int
     sha256: str
+    policy: str = ""  # in a game of several policies, the prefix of the one whose rows it holds
 
     @property
     def name(self) -> str:
@@ -206,6 +207,8 @@ class Checkpoints:
         config = validate(migrate(saved["config"], formats[0]))
         state = RunState.model_validate(saved | {"config": config, "format": formats[0]})
         checkpoint = Checkpoint(state, safetensors.numpy.load(data))
+        if state.format < 4:  # observations were packed otherwise
+            state.provenance.fingerprints = []
         if state.frozen:
             if not self._is_sound(state.frozen):
                 raise ValueError(f"its frozen weights in {state.frozen.name} do not match their digest")
@@ -219,17 +222,16 @@ class Checkpoints:
         self,
         state: RunState,
         arrays: Mapping[str, Array],
-        buffer: ReplayBuffer | None,
+        buffers: Mapping[str, ReplayBuffer],
         frozen: Collection[str] = (),
     ) -> None:
         """Write one, which counts once it is committed.
 
-        Also brings `state.chunks` up to date, writing only the buffer's new rows. The `frozen` arrays, and
+        Also brings `state.chunks` up to date, writing only the buffers' new rows. The `frozen` arrays, and
         their copies as in a target network, are written once for all checkpoints.
         """
         self._folder.mkdir(exist_ok=True)
-        if buffer is not None:
-            state.chunks = self._append_chunks(state.chunks, buffer)
+        state.chunks = [own for pair in buffers.items() for own in self._chunks_of(*pair, state.chunks)]
         self._shelve_frozen(state, arrays, frozen)
         self._draft(state, arrays, FORMAT)
 
@@ -291,20 +293,20 @@ class Checkpoints:
     def fetch(self, chunk: Chunk) -> bytes:
         return (self._replay / chunk.name).read_bytes()
 
-    def fill(self, buffer: ReplayBuffer, state: RunState) -> None:
-        assert state.provenance.spec is not None
+    def fill(self, buffers: Mapping[str, ReplayBuffer], state: RunState) -> None:
+        spec, depth = state.provenance.spec, state.config.env.frame_stack
+        assert spec is not None
         as_saved = state.format > 1 and not state.has_gaps
-        buffer.empty(state.chunks[0].first if state.chunks and as_saved else 0, keeps_last_frames=as_saved)
-        depth = state.config.env.frame_stack
         episodes = EpisodeFinder(state.config.env.count)
-        for chunk in state.chunks:
-            stretch = safetensors.numpy.load_file(self._replay / chunk.name)
-            if state.format == 1:
-                stretch = split_stacks(stretch, state.provenance.spec, depth, buffer.written * (depth + 1))
-            buffer.load(episodes.add_places(stretch) if state.format < 3 else stretch)
-        if (
-            state.format < 3 or not as_saved
-        ):  # the rows have changed, so the next checkpoint writes them all again
+        for policy, buffer in buffers.items():
+            chunks = [chunk for chunk in state.chunks if chunk.policy == policy]
+            buffer.empty(chunks[0].first if chunks and as_saved else 0, keeps_last_frames=as_saved)
+            for chunk in chunks:
+                stretch = safetensors.numpy.load_file(self._replay / chunk.name)
+                if state.format == 1:
+                    stretch = split_stacks(stretch, spec, depth, buffer.written * (depth + 1))
+                buffer.load(episodes.add_places(stretch) if state.format < 3 else stretch)
+        if state.format < 3 or not as_saved:  # the rows have changed, so the next checkpoint has them all
             state.chunks = []
             state.has_gaps = False
 
@@ -320,12 +322,15 @@ class Checkpoints:
             names = (path.with_name("damaged-" * times + path.name) for times in itertools.count(1))
             move(path, next(name for name in names if not name.exists()))
 
-    def _append_chunks(self, chunks: list[Chunk], buffer: ReplayBuffer) -> list[Chunk]:
+    def _chunks_of(self, policy: str, buffer: ReplayBuffer, chunks: list[Chunk]) -> list[Chunk]:
+        """Those of the `chunks` that this buffer still needs, and new ones for its other rows."""
         self._replay.mkdir(exist_ok=True)
-        kept = [chunk for chunk in chunks if chunk.end > buffer.oldest]
+        kept = [chunk for chunk in chunks if chunk.policy == policy and chunk.end > buffer.oldest]
         for first, stretch in buffer.stretches(kept[-1].end if kept else buffer.oldest):
             data = pack(stretch)
-            kept.append(Chunk(first=first, end=first + len(stretch["seen"]), sha256=_sha256(data)))
+            kept.append(
+                Chunk(first=first, end=first + len(stretch["seen"]), sha256=_sha256(data), policy=policy)
+            )
             replace_file(self._replay / kept[-1].name, data)
         return kept
 

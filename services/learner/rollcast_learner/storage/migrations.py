@@ -1,7 +1,8 @@
 """Reading older checkpoints.
 
 In format 1, tensors were known by their places, and a transition held whole stacks. In format 2, a
-transition did not know where in its episode it lay.
+transition did not know where in its episode it lay. In format 3, a game's rewards and ends lay in its
+observation, and the opponent of self-play in its action.
 """
 
 from collections.abc import Iterator, Mapping
@@ -61,6 +62,18 @@ def _places(names: list[str], saved: Arrays, policy: nn.Module) -> Iterator[tupl
     for old, own in listed.items():
         if f"{old}/0" in saved:
             yield from ((f"{old}/{place}", name) for place, name in enumerate(own))
+
+
+def to_format_4(saved: Snapshot, spec: EnvSpec) -> Snapshot:
+    arrays = dict(saved.arrays)
+    for name, array in saved.arrays.items() if spec.agents else ():
+        if name.endswith("open_steps/status"):
+            arrays[name.removesuffix("status") + "turns"] = arrays.pop(name)[:, :2]
+        elif name.startswith("points/") and name.endswith("/actions"):
+            arrays[name] = array[..., : spec.action_width]
+        elif name.startswith("points/") and name.endswith("/checksum"):
+            arrays[name] = np.zeros_like(array)
+    return Snapshot(arrays, saved.values)
 
 
 def split_stacks(chunk: Mapping[str, Array], spec: EnvSpec, depth: int, first_frame: int) -> Arrays:

@@ -12,7 +12,7 @@ from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
 from rollcast_proto.config import Config
 from rollcast_proto.errors import NoSuchAttribute, ProtocolError, RollcastError, UsageError
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.schema import Schema
 
 log = structlog.get_logger()
 
@@ -44,11 +44,9 @@ class JoinedReplica:
     loaded: int = -1
 
 
-def start_message(config: Config, spec: EnvSpec, state_size: int, replica: bool) -> m.Start:
-    tables = own_tables(config) if replica else {}
-    return m.Start(
-        settings=m.worker_settings(config, replica), spec=spec, state_size=state_size, tables=tables
-    )
+def start_message(schema: Schema, replica: bool) -> m.Start:
+    settings, tables = m.worker_settings(schema.config, replica), own_tables(schema.config) if replica else {}
+    return m.Start(settings=settings, spec=schema.spec, outputs=schema.outputs, tables=tables)
 
 
 class Coordinator:
@@ -76,20 +74,18 @@ class Coordinator:
 
     def begin(
         self,
-        config: Config,
-        spec: EnvSpec,
-        state_size: int,
+        schema: Schema,
         versions: dict[int, m.Weights],
         points: list[m.RestartPoint | None],
         now: float,
         timeline: Timeline | None = None,
     ) -> None:
         """The config is resolved and the weights exist: set the workers going."""
-        self._config = config
+        self._config = config = schema.config
         self._versions = versions
         for replica in (False, True):
-            self._starts[replica] = start_message(config, spec, state_size, replica)
-        self._checks = Checks(config, spec, state_size)
+            self._starts[replica] = start_message(schema, replica)
+        self._checks = Checks(schema)
         self.rollouts = Rollouts(
             config, max(versions), points, self.provenance, now, timeline or Timeline(config)
         )

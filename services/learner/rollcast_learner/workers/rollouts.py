@@ -118,7 +118,7 @@ class Rollouts:
         group.delivered = now
         movable = group.horizon < config.horizons and not self._is_pinned(group)
         return self._carry(
-            self.leases.finished(number, fragment.ends.size, fragment.step_seconds, now, movable)
+            self.leases.finished(number, fragment.columns["ends"].size, fragment.step_seconds, now, movable)
         )
 
     def note_overflow(self, server: bytes, overflow: Overflow) -> None:

@@ -105,10 +105,8 @@ class RemoteSource(EnvSource):
                 self._open(state.config, state.run.provenance)
             self._state = state
             self._keeps_status |= not state.done
-            size, weights, now = state.policy.state_size, state.live_weights(), time.monotonic()
-            self._coordinator.begin(
-                state.config, state.spec, size, weights, state.points, now, state.timeline
-            )
+            weights, now = state.live_weights(), time.monotonic()
+            self._coordinator.begin(state.schema, weights, state.points, now, state.timeline)
             self.report("running")  # the launcher waits to hear how many groups there are
             return True
 
