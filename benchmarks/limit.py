@@ -63,17 +63,20 @@ def main() -> None:
 
     @torch.no_grad()
     def heads(x: torch.Tensor) -> list[torch.Tensor]:
-        return [(policy.unroll([x], None, None) if work.algo == "ppo" else policy.gaussian([x]))[0]]
+        return [policy.heads([x], None, None) if work.algo == "ppo" else choose(x).boxes]
+
+    def choose(x: torch.Tensor):
+        return policy.for_critics(policy.heads_for([x], None)().mean)
 
     def ppo(x: torch.Tensor) -> list[torch.Tensor]:
-        return gradient(policy.unroll([x], None, None), policy)
+        return gradient(policy.evaluate([x], None, None), policy)
 
     def sac(x: torch.Tensor) -> list[torch.Tensor]:
         with torch.no_grad():
-            chosen = policy.gaussian([x + 1])[0]
+            chosen = choose(x + 1)
             targets = policy.critics([x + 1], chosen)
         critics = gradient(policy.critics([x], chosen), policy.critics)
-        return [*targets, *critics, *gradient(policy.critics([x], policy.gaussian([x])[0]), policy.actor)]
+        return [*targets, *critics, *gradient(policy.critics([x], choose(x)), policy.actor)]
 
     trained = work.horizon_steps * (work.epochs if work.algo == "ppo" else work.minibatch)
     phases = {

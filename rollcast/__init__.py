@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rollcast.agent import Agent as Agent
     from rollcast.agent import load as load
     from rollcast.agent import make_env as make_env
+    from rollcast.algorithms.anchor import Anchor as Anchor
     from rollcast.algorithms.bc.algorithm import BC as BC
     from rollcast.algorithms.crossq.algorithm import CrossQ as CrossQ
     from rollcast.algorithms.distil.algorithm import Distil as Distil
@@ -52,6 +53,8 @@ if TYPE_CHECKING:
     from rollcast_learner.data.replay import ReplayBuffer as ReplayBuffer
     from rollcast_learner.data.returns import gae as gae
     from rollcast_learner.data.samplers import Sampler as Sampler
+    from rollcast_policy.networks.cores import RecurrentCore as RecurrentCore
+    from rollcast_policy.networks.heads import ActionHead as ActionHead
     from rollcast_policy.networks.normaliser import RunningMoments as RunningMoments
     from rollcast_policy.policy import Actor as Actor
     from rollcast_policy.policy import Decision as Decision
@@ -63,6 +66,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "rollcast.agent": ("Agent", "load", "make_env"),
+    "rollcast.algorithms.anchor": ("Anchor",),
     "rollcast.algorithms.bc.algorithm": ("BC",),
     "rollcast.algorithms.crossq.algorithm": ("CrossQ",),
     "rollcast.algorithms.distil.algorithm": ("Distil",),
@@ -93,6 +97,8 @@ _EXPORTS = {
     "rollcast_learner.data.replay": ("ReplayBuffer",),
     "rollcast_learner.data.returns": ("gae",),
     "rollcast_learner.data.samplers": ("Sampler",),
+    "rollcast_policy.networks.cores": ("RecurrentCore",),
+    "rollcast_policy.networks.heads": ("ActionHead",),
     "rollcast_policy.networks.normaliser": ("RunningMoments",),
     "rollcast_policy.policy": ("Actor", "Decision", "Policy"),
     "rollcast_proto.config": ("Config",),

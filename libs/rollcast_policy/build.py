@@ -8,6 +8,7 @@ from torch import Tensor
 from rollcast_config.algorithms import algorithm_class
 from rollcast_config.roles import roles
 from rollcast_policy.multi_agent import MultiAgentPolicy
+from rollcast_policy.networks.heads import ActionHead
 from rollcast_policy.policy import Policy
 from rollcast_policy.randomness import borrowed_globals, seed_globals
 from rollcast_proto.config import Config
@@ -58,5 +59,10 @@ def _make(config: Config, spec: EnvSpec) -> Policy:
     if not isinstance(policy, Policy):
         raise UsageError(
             f"{config.algo}'s make_policy gave a {type(policy).__name__}. It must give a rollcast.Policy."
+        )
+    if config.policy.head and not any(isinstance(module, ActionHead) for module in policy.modules()):
+        raise UsageError(
+            f"policy.head is set, but the policy of {config.algo} chooses its actions in its own way. "
+            "Unset it, or use an algorithm with an actor, such as ppo or sac."
         )
     return policy

@@ -1,5 +1,6 @@
 """Arrays as tensors on a device. They reach a GPU with no waiting."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,16 +29,19 @@ def on_device(value: Any, device: torch.device) -> Any:
     """Arrays become tensors there, and so do those in a list. The rest stays."""
     if isinstance(value, np.ndarray):
         return to_tensor(value, device)
-    if type(value) is not list:
+    if not isinstance(value, list):
         return value
+    moved = copy.copy(value)  # with the attributes of a subclass
     if device.type == "cpu":
-        return [on_device(item, device) for item in value]
+        moved[:] = [on_device(item, device) for item in value]
+        return moved
     arrays = [item for item in value if isinstance(item, np.ndarray)]
-    tensors = iter(Parcel(arrays, device).send(arrays))
-    return [next(tensors) if isinstance(item, np.ndarray) else on_device(item, device) for item in value]
+    tensors = iter(PinnedUpload(arrays, device).send(arrays))
+    moved[:] = [next(tensors) if isinstance(item, np.ndarray) else on_device(item, device) for item in value]
+    return moved
 
 
-class Parcel:
+class PinnedUpload:
     """Room on a GPU for arrays like the `examples`, which travel there in one copy."""
 
     def __init__(self, examples: Sequence[Array], device: torch.device) -> None:

@@ -65,4 +65,6 @@ def _for_another_algorithm(policy: Settings, saved: SavedPolicy) -> Settings:
     if (actor := members_of(saved.policy)[0].actor_parts()) is None:
         return policy
     layers = [layer for layer in actor.modules["hidden"].children() if isinstance(layer, Dense)]
+    if saved.policy.state_size:
+        policy["recurrent_place"] = "after" if "memory" in actor.modules else "before"
     return policy | {"squash": actor.squashed, "activation": layers[0].activation if layers else None}

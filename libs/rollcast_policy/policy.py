@@ -1,8 +1,8 @@
 """The base of every policy: the torch module that acts, and whose weights the learner publishes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from rollcast_policy.networks.encoders import Encoder
 from rollcast_policy.networks.factory import UserEncoder
+from rollcast_policy.networks.heads import ActionHead, make_head
 from rollcast_policy.networks.inputs import Inputs
 from rollcast_policy.networks.items import Pointer
 from rollcast_policy.networks.layers import Dense, hidden_layers
-from rollcast_policy.networks.recurrent import RecurrentEncoder
+from rollcast_policy.networks.sequences import Observed, Past
+from rollcast_policy.networks.trunks import Recurrent, RecurrentEncoder, Trunk
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.schema import EXTRAS, ungrouped
@@ -21,6 +23,8 @@ from rollcast_proto.spaces import Array, EnvSpec
 
 Observations = Sequence[Tensor]
 """One tensor [B, ...] for each part of the observation, as the env gave it. Images are [B, C, H, W]."""
+
+Remembering = TypeVar("Remembering", bound=Recurrent)
 
 
 class Decision(NamedTuple):
@@ -45,17 +49,18 @@ class Decision(NamedTuple):
 class Actor(NamedTuple):
     """What chooses a policy's actions, in a form that every built-in algorithm can take."""
 
-    modules: dict[str, nn.Module]  # the `encoder`, the `hidden` layers, and any `memory` after them
-    weight: Tensor  # of the last layer: a row for each Box element's mean, and then for each option
-    bias: Tensor
+    modules: dict[str, nn.Module]  # the `encoder`, the `hidden` layers, and any `memory`, `pointer` or `head`
+    weight: Tensor | None = None  # of the last layer: a row for each Box element's mean, then for each option
+    bias: Tensor | None = None  # a user's head has neither
     squashed: bool = False
     span: tuple[Tensor, Tensor] | None = None  # the centre and the reach that the means are in units of
     log_std: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         """They share the policy's memory."""
-        last = {"weight": self.weight.detach(), "bias": self.bias.detach()}
-        return nn.ModuleDict(self.modules).state_dict() | last
+        last = {"weight": self.weight, "bias": self.bias}
+        own = {name: tensor.detach() for name, tensor in last.items() if tensor is not None}
+        return nn.ModuleDict(self.modules).state_dict() | own
 
 
 class Policy(nn.Module, ABC):
@@ -73,7 +78,7 @@ class Policy(nn.Module, ABC):
         self.config = config
         self.spec = spec
         self.inputs = Inputs(config, spec)
-        self.memories: list[RecurrentEncoder] = []
+        self.memories: list[Recurrent] = []
         self.noise_width = spec.continuous + sum(spec.choices)
         centre, reach = spec.action_span()
         self.register_buffer("action_centre", torch.tensor(centre), persistent=False)
@@ -129,7 +134,7 @@ class Policy(nn.Module, ABC):
         """A new module from `self.inputs(observations)` to features [B, its `width`].
 
         It convolves images, or is the user's `policy.factory`. Only a `critic`'s sees `policy.critic_only`.
-        One that `remembers` has the memory of `policy.recurrent`, and in acting takes the inputs of `look`.
+        One that `remembers` has the core of `policy.recurrent`, and in acting takes the inputs of `look`.
         """
         parts = self.spec.observation
         seen = [place for place, part in enumerate(parts) if critic or not self.config.policy.hides(part)]
@@ -137,12 +142,24 @@ class Policy(nn.Module, ABC):
         encoder, settings = kind(self.config, parts, self.inputs, seen), self.config.policy
         if not remembers or settings.recurrent == "none":
             return encoder
-        size = settings.recurrent_size
-        self.memories.append(
-            RecurrentEncoder(encoder, encoder.width, settings.recurrent, size, self.state_size)
-        )
-        self.state_size += self.memories[-1].memory.state_size
-        return self.memories[-1]
+        return self._with_state(RecurrentEncoder(encoder, encoder.width, settings))
+
+    def make_trunk(
+        self,
+        critic: bool = False,
+        place: str = "before",
+        hidden: Callable[[int], nn.Sequential] | None = None,
+    ) -> Trunk:
+        """A new encoder with hidden layers, and with any core `before` or `after` those.
+
+        `policy.recurrent_place` overrides the `place`. `hidden` makes other layers for so many inputs.
+        """
+        settings = self.config.policy
+        follows = settings.recurrent != "none" and (settings.recurrent_place or place) == "after"
+        encoder = self.make_encoder(critic, remembers=not follows)
+        layers = hidden(encoder.width) if hidden else self._hidden_layers(encoder.width, critic)
+        trunk = Trunk(encoder, layers, _width(layers, encoder.width), settings if follows else None)
+        return self._with_state(trunk) if follows else trunk
 
     def make_pointer(self, features: int) -> Pointer | None:
         """With `policy.points_at`, a new module that scores the items, given so many other features."""
@@ -150,24 +167,43 @@ class Policy(nn.Module, ABC):
             return None
         return Pointer(self.config.policy, self.spec.observation, features, self.spec.choices[0])
 
-    def look(self, observations: Observations, state: Tensor | None) -> tuple[list[Tensor], Tensor | None]:
-        """The inputs for its encoders, and the state of their memories after these observations."""
-        inputs = self.inputs(observations)
-        if state is None:
-            return inputs, None
-        state = torch.cat([memory.step(inputs, state) for memory in self.memories], 1)
-        return [*inputs, state], state
+    def make_head(self, features: int) -> ActionHead | None:
+        """With `policy.head`, a new one of the user's heads, for so many features."""
+        return make_head(self.config.policy, features, self.spec)
 
     def make_layers(self, inputs: int, outputs: int, critic: bool = False) -> nn.Sequential:
         """New layers from [B, inputs] to [B, outputs], by `policy.hidden`, `activation` and `layer_norm`.
 
         Those of a `critic` follow `policy.critic_hidden`, if that is set.
         """
+        layers = self._hidden_layers(inputs, critic)
+        return layers.append(self.make_output(_width(layers, inputs), outputs))
+
+    def make_output(self, inputs: int, outputs: int) -> Dense:
+        """A new last layer, which keeps its precision under `learner.precision`."""
+        return Dense(inputs, outputs)
+
+    def look(self, observations: Observations, state: Tensor | None) -> tuple[Observed, Tensor | None]:
+        """The inputs for its encoders, and the state of their cores after these observations."""
+        if state is None:
+            return self.inputs(observations), None
+        inputs = self.inputs(Observed(observations, Past(state)))
+        for memory in self.memories:
+            memory.recall(inputs)
+        return inputs, inputs.past.next_state()
+
+    def _hidden_layers(self, inputs: int, critic: bool) -> nn.Sequential:
         settings = self.config.policy
         if critic and settings.critic_hidden:
             settings = settings.model_copy(update={"hidden": settings.critic_hidden, "activation": "relu"})
-        last = [inputs, *settings.hidden][-1]
-        return hidden_layers(settings, inputs, "relu").append(Dense(last, outputs))
+        return hidden_layers(settings, inputs, "relu")
+
+    def _with_state(self, module: Remembering) -> Remembering:
+        assert module.memory is not None
+        module.offset = self.state_size
+        self.state_size += module.memory.state_size
+        self.memories.append(module)
+        return module
 
     def from_unit(self, actions: Tensor) -> Tensor:
         """Box actions between -1 and 1, stretched to the env's bounds."""
@@ -175,3 +211,7 @@ class Policy(nn.Module, ABC):
 
     def to_unit(self, actions: Tensor) -> Tensor:
         return (actions - self.action_centre) / self.action_reach.clamp(min=1e-30)
+
+
+def _width(layers: nn.Sequential, inputs: int) -> int:
+    return len(cast(Dense, layers[-1]).weight) if len(layers) else inputs

@@ -207,6 +207,11 @@ class PolicyConfig(Table):
         "none", "The recurrent core: `none`, `lstm`, `gru`, or your own `RecurrentCore` as `file.py:Class`."
     )
     recurrent_size: Count = _key(64, "The width of the recurrent core.")
+    recurrent_place: Literal["before", "after"] | None = _key(
+        None,
+        "The core comes `before` the hidden layers, beside the observation, or `after` them. Unset, after "
+        "for PPO's policy and before for the off-policy ones.",
+    )
     head: str | None = _key(None, "Your own `ActionHead`, as `file.py:Class` or `module:Class`.")
     initial_std: Positive = _key(1.0, "The deviation that PPO's Gaussian actions start with.")
     squash: bool | None = _key(

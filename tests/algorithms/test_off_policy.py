@@ -87,7 +87,7 @@ def test_a_target_blends_the_twins_and_weights_follow_the_values(local, pessimis
     assert batch.values.min() < 0 < batch.values.max()
 
     reached = policy.inputs(batch.next_observations)
-    actions, log_probs = policy.draw(*policy.gaussian(reached), batch.next_noise)
+    actions, [log_probs], _, _ = policy.draw(policy.heads_for(reached, None)(), None, batch.next_noise)
     twins = torch.stack(algorithm.targets(reached, actions))
     later = (
         pessimism * twins.amin(0) + (1 - pessimism) * twins.mean(0) - bonus * algorithm.alpha() * log_probs

@@ -100,7 +100,7 @@ def test_a_users_algorithm_goes_on_with_what_it_trained(local):
     heir, before = local(*task, f"algo={__name__}:Extended").algorithm, first.algorithm
     assert same(heir.heads["cost"], before.heads["cost"]) and same(heir.by_torch, before.by_torch)
     assert same(heir.target, before.target) and heir.price == before.price != 0 and heir.updates == 3
-    assert same(heir.anchor, heir.policy) and same(heir.first_policy, heir.policy)
+    assert same(heir.anchor, heir.policy) and same(heir._anchors[0].start, heir.policy)
     assert local(*task, f"algo={__name__}:Namesake").algorithm.price == 0
 
 

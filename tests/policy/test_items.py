@@ -79,7 +79,7 @@ def outputs(own, observation):
     """Each option's probability, and the value. They are the same in training, which trims padding."""
     found = []
     for training in (True, False):
-        heads, values, _ = own.module.train(training).unroll(own.tensors([observation]), None, None)
+        heads, values, _ = own.module.train(training).evaluate(own.tensors([observation]), None, None)
         found.append(torch.cat([heads[0].softmax(0), values]).detach())
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
     return found[0]

@@ -8,9 +8,10 @@ from torch.distributions import Categorical, Normal
 import rollcast
 from rollcast.results.export import export_onnx
 from rollcast_learner.data.horizon import Horizon
+from rollcast_policy.networks.cores import TorchCore
 from rollcast_policy.networks.distributions import ActionDistribution
 from rollcast_policy.networks.normaliser import RunningMoments
-from rollcast_policy.networks.recurrent import Recurrent, cut_sequences
+from rollcast_policy.networks.sequences import Past, cut_sequences
 from tests.support.envs import env
 from tests.support.inprocess import resolved, settings_for
 
@@ -68,7 +69,7 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
 @pytest.mark.parametrize("chance", [0.0, 0.05, 0.7])
 def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
     torch.manual_seed(0)
-    memory, x = Recurrent(kind, 3, 4), torch.randn(40, 5, 3)
+    memory, x = TorchCore(kind, 3, 4), torch.randn(40, 5, 3)
     cleared = np.random.default_rng(0).random((40, 5)) < [0, chance, chance, chance, chance]
     first = state = torch.randn(5, memory.state_size)
     outputs = []
@@ -78,7 +79,10 @@ def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
         outputs.append(output)
     pieces = cut_sequences(cleared, torch.device("cpu"))
     torch.testing.assert_close(
-        memory.unroll(x.flatten(0, 1), first, pieces), torch.cat(outputs), atol=1e-5, rtol=1e-4
+        Past(first, pieces).recall(memory, 0, lambda x: x, x.flatten(0, 1)),
+        torch.cat(outputs),
+        atol=1e-5,
+        rtol=1e-4,
     )
     assert sum(rows.numel() for rows in pieces.rows) <= 4 * cleared.size
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollcast_policy.networks.normaliser import LOST, Normaliser
-from rollcast_policy.networks.recurrent import History
+from rollcast_policy.networks.sequences import History, Observed
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
@@ -147,10 +147,11 @@ class Inputs(nn.Module):
             self.shapes.append(shape)
         self.can_run_away = any(getattr(part, "runs_away", None) is not None for part in self.parts)
 
-    def forward(self, observations: Sequence[Any]) -> list[Any]:
-        if isinstance(observations[-1], History):
-            return [*self(observations[:-1]), observations[-1].as_inputs(self, observations[0].device)]
-        return [convert(x) for convert, x in zip(self.parts, observations, strict=True)]
+    def forward(self, observations: Sequence[Any]) -> Observed:
+        if isinstance(past := getattr(observations, "past", None), History):
+            past = past.as_past(self, observations[0].device)
+        scaled = [convert(x) for convert, x in zip(self.parts, observations, strict=True)]
+        return Observed(scaled, past, raw=observations)
 
     def relevance(self, inputs: Sequence[Tensor]) -> Tensor:
         """[B], from what `forward` gave: 1, or less by about the square of how far a state has run away.
@@ -159,7 +160,7 @@ class Inputs(nn.Module):
         the state alone leaves the best action in each state as it is.
         """
         beyond = inputs[0].new_zeros(len(inputs[0]), dtype=torch.float32)
-        for part, x in zip(self.parts, inputs, strict=False):
+        for part, x in zip(self.parts, inputs, strict=True):
             if isinstance(part, Normaliser) and part.runs_away is not None:
                 beyond = torch.maximum(beyond, (x.detach().abs() * part.runs_away).flatten(1).amax(1) - LOST)
         return (-2 * beyond).exp()

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rollcast.algorithms.bc.settings import BcSettings
 from rollcast.algorithms.offline import Offline
-from rollcast.algorithms.ppo.cloning import Lessons, cloning_errors
+from rollcast.algorithms.ppo.cloning import DemonstrationSampler, cloning_errors
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
@@ -30,7 +30,7 @@ class BC(Offline):
     def setup(self) -> None:
         super().setup()
         self.optimiser = Optimiser(*self.policy.actors_own(), adopts=True)
-        self.lessons = Lessons()
+        self.lessons = DemonstrationSampler()
 
     def train(self) -> None:
         batch = self.lessons.draw(self.dataset, self.policy, self.random, self.config.bc.batch)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rollcast.algorithms.crossq.policy import CrossActor, centre
 from rollcast.algorithms.crossq.settings import CrossqSettings
 from rollcast.algorithms.sac.base import SoftActorCritic
+from rollcast.algorithms.sac.critics import Actions
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
@@ -99,10 +100,14 @@ class CrossQ(SoftActorCritic):
 
     def setup(self) -> None:
         super().setup()
+        self.predictors = nn.ModuleList()
         if self.config.crossq.prediction:
             critics: Any = self.policy.critics
-            widths = critics.twins[0].head.weight.shape[1], critics.encoder.width + 1
-            self.predictors = nn.ModuleList(Dense(*widths) for _ in critics.twins).to(self.device)
+            # A twin's hidden layers do not see the last discrete element, so its predictor does.
+            inputs = critics.twins[0].head.weight.shape[1] + sum(self.spec.choices[-1:])
+            self.predictors.extend(Dense(inputs, critics.encoder.width + 1) for _ in critics.twins).to(
+                self.device
+            )
             self.critic_optimiser = Optimiser(critics, self.predictors, adopts=True)
             self.recent_losses = torch.zeros(2)  # of the values, and of the predictions
 
@@ -120,21 +125,26 @@ class CrossQ(SoftActorCritic):
             self.train_actor(batch)
         self.move_targets()
 
-    def both_values(self, batch: Batch, reached: list[Tensor], next_actions: Tensor) -> list[Tensor]:
+    def both_values(
+        self, batch: Batch, seen: list[Tensor], reached: list[Tensor], next_actions: Actions
+    ) -> list[Tensor]:
         """It also hands back the moments that the critics have measured, and sets `prediction_errors`."""
-        inputs, critics = self.policy.inputs, self.policy.critics
-        seen, actions = inputs(batch.observations), self.policy.to_unit(batch.actions)
+        inputs, critics, targets = self.policy.inputs, self.policy.critics, self.targets
+        actions = self.policy.for_critics(self.policy.to_unit(batch.actions))
         relevance = inputs.relevance(seen)
         shares = [_shares(group) for group in _paired(relevance, inputs.relevance(reached))]
         with torch.no_grad():
-            rows = [self.targets.encoder(seen), actions], [self.targets.encoder(reached), next_actions]
-            next_values = _values(self.targets, _measured_together(self.targets, *rows, shares, 1)[0])
+            taken, features = actions.beside(targets.encoder(seen)), targets.encoder(reached)
+            hidden, _ = _measured_together(targets, taken, next_actions.beside(features), shares, 1)
+            next_values = targets.of_outputs(reached, features, next_actions, _outputs(targets, hidden))
             later = critics.encoder(reached)
-        rows = [batch.features, actions], [later, next_actions]
+        rows = actions.beside(batch.features), next_actions.beside(later)
         hidden, moments = _measured_together(critics, *rows, shares, 0)
-        batch.q_values = _values(critics, hidden)
+        batch.q_values = critics.of_outputs(seen, batch.features, actions, _outputs(critics, hidden))
         self.hand_back("moments", moments.unsqueeze(0))
-        if hasattr(self, "predictors"):
+        if self.predictors:
+            if actions.shares is not None:
+                hidden = [torch.cat([x, actions.shares], 1) for x in hidden]
             rewards = batch.rewards.unsqueeze(1) / self.policy.reward_unit
             effects = torch.cat([later - batch.features.detach(), rewards], 1)
             wanted = torch.cat([*map(_standardised, _groups(effects), _groups(relevance))])
@@ -147,7 +157,7 @@ class CrossQ(SoftActorCritic):
     def loss(self, batch: Batch) -> Tensor:
         """The critics' loss, with that of their predictions."""
         loss: Tensor = super().loss(batch)
-        if hasattr(batch, "prediction_errors"):
+        if self.predictors:
             missed = (batch.weights * batch.prediction_errors).mean()
             self.log("prediction_loss", missed)
             self.hand_back("losses", torch.stack([loss, missed]).unsqueeze(0))
@@ -175,15 +185,15 @@ def _standardised(rows: Tensor, relevance: Tensor) -> Tensor:
     return centred * (variance + 1e-6).rsqrt()
 
 
-def _values(critics: Any, hidden: list[Tensor]) -> list[Tensor]:
-    return [twin.output(x).squeeze(1) for twin, x in zip(critics.twins, hidden, strict=True)]
+def _outputs(critics: Any, hidden: list[Tensor]) -> list[Tensor]:
+    return [twin.output(x) for twin, x in zip(critics.twins, hidden, strict=True)]
 
 
 def _measured_together(
-    critics: Any, taken: list[Tensor], following: list[Tensor], shares: list[Tensor], side: int
+    critics: Any, taken: Tensor, following: Tensor, shares: list[Tensor], side: int
 ) -> tuple[list[Tensor], Tensor]:
-    """Each twin's last hidden layer for side 0 or 1, which are features and actions, and the moments."""
-    groups = _paired(torch.cat(taken, 1), torch.cat(following, 1))
+    """Each twin's last hidden layer for `taken` (side 0) or `following` (side 1), and the moments."""
+    groups = _paired(taken, following)
     hidden, moments = [], []
     for twin in critics.twins:
         measured = [twin.measure(*pair, side) for pair in zip(groups, shares, strict=True)]

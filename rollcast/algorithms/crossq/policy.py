@@ -29,7 +29,7 @@ class BatchNormCritic(nn.Module):
     moments: Tensor
     """[2, every hidden unit]: the running means and variances, by which the actor's loss sees it."""
 
-    def __init__(self, policy: Policy, inputs: int) -> None:
+    def __init__(self, policy: Policy, inputs: int, outputs: int) -> None:
         super().__init__()
         settings = policy.config.policy
         self._widths = widths = settings.critic_hidden or settings.hidden
@@ -37,7 +37,7 @@ class BatchNormCritic(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairwise([inputs, *widths]))
         self.gains = nn.ParameterList(torch.ones(width) for width in widths)
         self.shifts = nn.ParameterList(torch.zeros(width) for width in widths)
-        self.head = Dense(widths[-1], 1)
+        self.head = Dense(widths[-1], outputs)
         self.level = nn.Parameter(torch.zeros(1))
         first = torch.stack([torch.zeros(sum(widths)), torch.ones(sum(widths))])
         self.register_buffer("moments", first)
@@ -51,7 +51,7 @@ class BatchNormCritic(nn.Module):
                 weight.div_(weight.norm(dim=1, keepdim=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        """[B, 1], by the running moments."""
+        """[B, outputs], by the running moments."""
         first = 0
         for place, width in enumerate(self._widths):
             mean, variance = (self.moments[row, first : first + width] for row in range(2))
@@ -82,5 +82,5 @@ class BatchNormCritic(nn.Module):
 
 class CrossActor(SoftActor):
     @staticmethod
-    def make_twin(policy: Policy, inputs: int) -> nn.Module:
-        return BatchNormCritic(policy, inputs)
+    def make_twin(policy: Policy, inputs: int, outputs: int) -> nn.Module:
+        return BatchNormCritic(policy, inputs, outputs)

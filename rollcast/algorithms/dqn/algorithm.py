@@ -78,12 +78,12 @@ class DQN(rollcast.OffPolicy):
         if spec.continuous or len(spec.choices) > 1:
             raise rollcast.UsageError(
                 f"{config.algo} needs one Discrete action, but this env has "
-                f"{', '.join(map(str, spec.action))}. Use --algo ppo."
+                f"{', '.join(map(str, spec.action))}. Use --algo sac or ppo."
             )
-        if config.policy.critic_only:
+        if config.policy.critic_only or config.policy.central_critic:
             raise rollcast.UsageError(
-                f"{config.algo} acts with its critic, so it cannot hide policy.critic_only from the actor. "
-                "Set that to [], or use --algo ppo."
+                f"{config.algo} acts with its critic, so that can see no more than the actor. "
+                "Set policy.critic_only=[] and policy.central_critic=false, or use --algo sac or ppo."
             )
         if config.dqn.prior and not config.init_from:
             raise rollcast.UsageError("dqn.prior keeps the actor from --init-from. Give one, or unset it.")
@@ -93,8 +93,7 @@ class DQN(rollcast.OffPolicy):
         super().setup()
         self.target = copy.deepcopy(self.policy.q).requires_grad_(False)
         self.optimiser = rollcast.Optimiser(self.policy, adopts=True)
-        if self.config.dqn.prior:
-            self.error_size = torch.zeros(())
+        self._anchors = [rollcast.Anchor()] if self.config.dqn.prior else []
         if self.dataset is not None:
             self.imitation_optimiser = rollcast.Optimiser(self.policy.q)
 
@@ -127,10 +126,10 @@ class DQN(rollcast.OffPolicy):
         self.gradient_step(self.optimiser, self.loss, batch, dqn.lr, dqn.max_grad_norm, self.evaluate)
         if self.batches_trained % dqn.target_every == 0:
             self.move_towards(self.target, self.policy.q, 1.0)
-        if dqn.prior and (errors := self.handed_back("errors")) is not None:
-            self.error_size.lerp_(errors.abs().mean(), 0.01)
+        for anchor in self._anchors:
+            anchor.note_errors(self.handed_back("errors"))
             if self.buffer.written >= dqn.critic_warmup:
-                self.policy.preference.copy_(dqn.anchor * self.error_size)
+                self.policy.preference.copy_(dqn.anchor * anchor.error_size)
 
     def imitate(self, batch: rollcast.Batch) -> None:
         self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, self.config.dqn.lr)

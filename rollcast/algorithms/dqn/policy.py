@@ -1,7 +1,7 @@
 """DQN's policy: a value for each action, and ε-greedy choices among those that the mask allows."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,12 +23,11 @@ class QNetwork(nn.Module):
         super().__init__()
         self._dueling = dueling
         self._options = policy.spec.choices[0]
-        self.encoder = policy.make_encoder(remembers=True)
+        vars(self)["_trunk"] = trunk = policy.make_trunk(critic)  # whose modules are registered below
+        self.encoder, self.hidden = trunk.halves()
         points = policy.config.policy.points_at is not None
-        layers = policy.make_layers(self.encoder.width, 1 if points else self._options + dueling, critic)
-        self.hidden = layers[:-1]
-        self.head = cast(nn.Linear, layers[-1])
-        self.pointer = policy.make_pointer(self.head.weight.shape[1])
+        self.head = policy.make_output(trunk.width, 1 if points else self._options + dueling)
+        self.pointer = policy.make_pointer(trunk.width)
         self.score = nn.Linear(policy.config.policy.item_width, 1) if points else None
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -52,9 +51,9 @@ class QNetwork(nn.Module):
 
     def as_actor(self) -> rollcast.Actor:
         """The last rows of a dueling head, the advantages, rank the actions alone."""
-        modules = {"encoder": self.encoder, "hidden": self.hidden}
-        if self.pointer is not None and self.score is not None:
-            return rollcast.Actor(modules | {"pointer": self.pointer}, self.score.weight, self.score.bias)
+        modules = vars(self)["_trunk"].parts(pointer=self.pointer)
+        if self.score is not None:
+            return rollcast.Actor(modules, self.score.weight, self.score.bias)
         weight, bias = (tensor.detach()[-self._options :] for tensor in (self.head.weight, self.head.bias))
         return rollcast.Actor(modules, weight, bias)
 

@@ -25,5 +25,5 @@ class DqnSettings(rollcast.OffPolicySettings):
     )
     critic_warmup: int = Field(0, ge=0, description="With `prior`, the first steps, in which it acts alone.")
     anchor: float = Field(
-        0.0, ge=0, description="By how many mean errors another action's value must then beat its action's."
+        0.0, ge=0, description="The margin, in mean TD errors, that overrides the starting policy's action."
     )

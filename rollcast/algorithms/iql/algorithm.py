@@ -19,6 +19,7 @@ from rollcast.algorithms.ppo.scaling import ValueHead
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
+from rollcast_policy.networks.trunks import RecurrentEncoder
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
@@ -40,6 +41,8 @@ class ActionValues(nn.Module):
         super().__init__()
         spec = policy.spec
         self.encoder = policy.make_encoder(critic=True)
+        if policy.memories:  # a data set has no states, so this core needs no place in the policy's
+            self.encoder = RecurrentEncoder(self.encoder, self.encoder.width, policy.config.policy)
         inputs, outputs = self.encoder.width + spec.continuous, 1 + sum(spec.choices)
         self.twins = nn.ModuleList(policy.make_layers(inputs, outputs, critic=True) for _ in range(2))
         self.register_buffer("centre", torch.tensor(spec.action_span()[0]))
@@ -68,17 +71,9 @@ class IQL(Offline):
     def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
         return ActorCritic(config, spec)
 
-    @classmethod
-    def check(cls, config: Config, spec: EnvSpec) -> None:
-        if config.policy.recurrent != "none":
-            raise UsageError(
-                f"{config.algo} cannot train a memory. Unset policy.recurrent and raise env.frame_stack, "
-                "or use --algo bc."
-            )
-        super().check(config, spec)
-
     def setup(self) -> None:
         super().setup()
+        self.dataset.sequence = self.config.iql.sequence if self.policy.memories else 0
         self.critics = ActionValues(self.policy)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.optimiser = Optimiser(self.policy, self.critics, adopts=True)
@@ -114,21 +109,22 @@ class IQL(Offline):
     def loss(self, batch: Batch) -> Tensor:
         iql, policy = self.config.iql, self.policy
         inputs = policy.inputs(batch.observations)
-        heads, values, _ = policy.unroll(batch.observations, None, None)
+        heads, values, _ = policy.evaluate(batch.observations, batch.masks, batch.actions)
         with torch.no_grad():
-            next_values = policy.critic_output(batch.next_observations, None)
+            next_values = policy.critic_output(batch.next_observations)
             targets = batch.rewards / self.reward_unit + batch.discounts * next_values
             taken = torch.minimum(*self.targets(inputs, batch.actions))
         first, second = (q - targets for q in self.critics(inputs, batch.actions))
-        critic_loss = (first * first + second * second).mean() / 2
+        critic_loss = (batch.weights * (first * first + second * second)).mean() / 2
 
         advantages = taken - values
         above, below = advantages.relu(), (-advantages).relu()
-        value_loss = (iql.expectile * above * above + (1 - iql.expectile) * below * below).mean()
+        misses = iql.expectile * above * above + (1 - iql.expectile) * below * below
+        value_loss = (batch.weights * misses).mean()
 
         log_weights = iql.sharpness * advantages.detach() / self.advantage_size
         errors = policy.distribution.imitation_errors(heads, batch.masks, batch.actions)
-        imitation_loss = (log_weights.clamp(max=MOST_LOG_WEIGHT).exp() * errors).mean()
+        imitation_loss = (batch.weights * log_weights.clamp(max=MOST_LOG_WEIGHT).exp() * errors).mean()
 
         self.hand_back("advantages", advantages.detach())
         self.log("critic_loss", critic_loss)

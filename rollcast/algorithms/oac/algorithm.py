@@ -5,6 +5,7 @@ from rollcast.algorithms.oac.settings import OacSettings
 from rollcast.algorithms.sac.algorithm import SAC
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
+from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
 
 
@@ -14,3 +15,12 @@ class OAC(SAC):
     @classmethod
     def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
         return OptimisticActor(config, spec)
+
+    @classmethod
+    def check(cls, config: Config, spec: EnvSpec) -> None:
+        if not spec.continuous or config.policy.head:
+            raise UsageError(
+                f"{config.algo} explores by shifting the mean of a Box action, before anything is chosen. "
+                "With no Box, or with policy.head, use --algo sac."
+            )
+        super().check(config, spec)

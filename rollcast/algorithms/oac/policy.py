@@ -36,9 +36,12 @@ class OptimisticActor(SoftActor):
     ) -> Decision:
         oac = self.config.oac
         inputs, state = self.look(observations, state)
-        mean, log_std = self.gaussian(inputs)
-        shifted = optimistic_mean(
-            mean, log_std.exp(), lambda raw: self.critics(inputs, self.bounded(raw)), oac.beta_ub, oac.delta
-        )
-        actions, log_probs = self.draw(shifted, log_std, noise)
-        return Decision(self.from_unit(actions), log_probs, state=state)
+        heads = self.heads_for(inputs, masks)()
+        actions = self.draw(heads, masks, noise).actions
+
+        def critics(raw: Tensor) -> Sequence[Tensor]:
+            values: Sequence[Tensor] = self.critics(inputs, actions._replace(boxes=self.bounded(raw)))
+            return values
+
+        shifted = optimistic_mean(heads.mean, heads.log_std.exp(), critics, oac.beta_ub, oac.delta)
+        return self.decide(self.draw(heads._replace(mean=shifted), masks, noise), state)

@@ -65,8 +65,8 @@ class OffPolicy(Algorithm):
 
     @classmethod
     def warmup_steps(cls, config: Config) -> int:
-        """A policy that has been trained fills the buffer itself."""
-        return 0 if config.init_from else int(cls._replay_settings(config).warmup_steps)
+        """A trained policy fills the buffer itself, and so does one whose head may forbid some actions."""
+        return 0 if config.init_from or config.policy.head else int(cls._replay_settings(config).warmup_steps)
 
     def setup(self) -> None:
         super().setup()
@@ -74,8 +74,8 @@ class OffPolicy(Algorithm):
         settings, table = self._replay_settings(config), replay_table(type(self))
         if config.policy.recurrent != "none" and not policy.memories:
             raise UsageError(
-                f"policy.recurrent is set, but the policy of {config.algo} has no memory. Unset it, or build "
-                "its encoders with make_encoder(remembers=True), and act on what `look` gives."
+                f"policy.recurrent is set, but the policy of {config.algo} has no recurrent core. Unset it, "
+                "or build its encoders with make_encoder(remembers=True), and act on what `look` gives."
             )
         self.buffer = ReplayBuffer(config, self.spec, settings.buffer, f"{table}.buffer", self.device)
         self.buffer.sampler = PrioritySampler()
@@ -177,7 +177,7 @@ class OffPolicy(Algorithm):
 
     @torch.no_grad()
     def _memory_states(self, horizon: Horizon) -> Array:
-        """[T, N, size]: the memory before each step."""
+        """[T, N, size]: the hidden state before each step."""
         state, parts = self.tensors(horizon.first_state), self.tensors(horizon.observations)
         states = []
         for step, goes_on in enumerate(self.tensors(~horizon.cleared)):

@@ -45,8 +45,6 @@ _END_FIX = "Give the env a compute_terminated(achieved, desired, info) that says
 def require_goals(config: Config, spec: EnvSpec, key: str) -> None:
     if not spec.goal_parts:
         why = "the observation has no achieved_goal and desired_goal that are arrays of one shape"
-    elif config.policy.recurrent != "none":
-        why = "a hidden state would still hold the old goal"
     elif config.env.exclusive:
         why = "the learner would have to make the exclusive env a second time"
     else:

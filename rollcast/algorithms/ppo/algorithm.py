@@ -6,21 +6,22 @@ action than the one that acted.
 """
 
 import copy
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.ppo.cloning import Lessons, cloning_errors
-from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate, heads_for
+from rollcast.algorithms.anchor import Anchor
+from rollcast.algorithms.ppo.cloning import DemonstrationSampler, cloning_errors
+from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast.algorithms.ppo.scaling import (
-    LEAST_RELEVANCE,
+    Critic,
     ReturnScaler,
     RewardScaler,
     ValueHead,
-    weighed_and_standardised,
 )
 from rollcast.algorithms.ppo.settings import PpoSettings
 from rollcast_config.algorithms import Linear
@@ -135,7 +136,7 @@ class PPO(Algorithm):
             )
         if config.policy.recurrent != "none" and minibatch < horizon:
             raise UsageError(
-                f"ppo.minibatch is {minibatch}, but with memory a minibatch holds whole sequences of "
+                f"ppo.minibatch is {minibatch}, but a recurrent policy's holds whole sequences of "
                 f"{horizon} steps. Raise it, or lower rollout.horizon."
             )
 
@@ -148,76 +149,41 @@ class PPO(Algorithm):
         self.optimiser = Optimiser(self.policy, epsilon=1e-5, adopts=True)
         if self.config.ppo.critic_warmup:
             self.warmup_optimiser = Optimiser(*self.policy.critics_own(), epsilon=1e-5)
+        self.acting_policy = None
         if any(getattr(module, "has_modes", False) for module in self.policy.modules()):
             frozen = {id(tensor): tensor for tensor in self.policy.parameters() if not tensor.requires_grad}
             self.acting_policy = copy.deepcopy(self.policy, frozen).requires_grad_(False)
-        if self.config.ppo.anchor:
-            self.first_policy = copy.deepcopy(self.policy).requires_grad_(False)
+        self._anchors = [Anchor(self.policy)] if self.config.ppo.anchor else []
         if self.dataset is not None:
             self.imitation_optimiser = Optimiser(*self.policy.actors_own())
-            self.lessons = Lessons()
-        if isinstance(self.policy.critic, ValueHead):
-            self.return_scaler = ReturnScaler()
-        else:
-            self.reward_scaler = RewardScaler()
+            self.lessons = DemonstrationSampler()
+        self.reward_scaler = ReturnScaler() if isinstance(self.policy.critic, ValueHead) else RewardScaler()
         self._anneals = self.config.ppo.anneal_lr and not isinstance(self.config.ppo.lr, Linear)
 
     def update(self, horizon: Horizon) -> None:
-        ppo = self.config.ppo
-        data = Minibatches(self.config, horizon, self.policy, self.device)
-        if hasattr(self, "acting_policy"):
-            self.acting_policy.load_state_dict(self.policy.state_dict())
-        proximal, values = horizon.log_probs, horizon.values
-        if self.config.rollout.lag:
-            proximal, values = data.reevaluate(self.for_each_slice)
+        ppo, valid = self.config.ppo, horizon.valid
         lr = ppo.lr * (self.config.remaining_share(horizon.number) if self._anneals else 1.0)
         self.log("lr", lr)
-        rewards, valid, head = horizon.rewards, horizon.valid, self.policy.critic
-        if ppo.normalize_reward and not isinstance(head, ValueHead):
-            rewards = self.reward_scaler.scale(horizon, ppo.gamma)
+        rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
         if not valid.any():
             return
-        weights = np.exp(np.minimum(proximal - horizon.log_probs, MOST_LOG_WEIGHT))
-        data.set_columns(**require_columns(self.batch_columns(horizon), valid.shape))
-        if hasattr(self, "first_policy"):
-            data.set_columns(first_heads=data.heads_of(self.first_policy))
-        relevance = data.relevance() if isinstance(head, ValueHead) else None
+        data, values = self._minibatches(horizon)
+        returns = self._estimate(horizon, data, rewards, values, first=True)
 
-        def estimate(values: Array, first: bool = False) -> Array:
-            next_values = data.next_values(values)
-            if isinstance(head, ValueHead) and relevance is not None:
-                scaler = self.return_scaler
-                if first:
-                    scaler.add_rewards(rewards[valid], values[valid], ppo.gamma)
-                corrected = scaler.corrected(horizon, values, next_values, ppo.gamma)
-                advantages, returns = self.advantages_and_targets(horizon, rewards, *corrected)
-                if first:
-                    near = valid & (relevance > LEAST_RELEVANCE)
-                    scaler.fit(head, returns[near], values[near])
-                targets = (returns - head.mean.item()) / head.deviation.item()
-                advantages = weighed_and_standardised(advantages, relevance, valid)
-                data.set_columns(relevance=relevance)
-            else:
-                advantages, targets = self.advantages_and_targets(horizon, rewards, values, next_values)
-                returns = targets
-            data.set_columns(old_log_probs=proximal, advantages=advantages, targets=targets, weights=weights)
-            return returns
-
-        targets = estimate(values, first=True)
         warming = horizon.number * self.config.horizon_steps < ppo.critic_warmup
         for epoch in range(ppo.epochs):
             if epoch and ppo.recompute_every and epoch % ppo.recompute_every == 0:
-                estimate(data.values(self.for_each_slice))
+                self._estimate(horizon, data, rewards, data.values(self.for_each_slice), first=False)
             if not self._train_epoch(data, lr, warming):
                 break
-        if warming and not horizon.number and not self.spec.continuous:
-            self._temper(data)
         if not warming:
             self._imitate()
+        elif not horizon.number:
+            self._rescale_logits(data)
+
         if ppo.target_kl is not None:
             self.log("epochs", epoch + 1)
-        spread = float(targets[horizon.valid].var())
-        unexplained = float((targets - values)[horizon.valid].var())
+        spread, unexplained = float(returns[valid].var()), float((returns - values)[valid].var())
         self.log("explained_variance", 1 - unexplained / spread if spread else 0.0)
 
     def advantages_and_targets(
@@ -243,12 +209,10 @@ class PPO(Algorithm):
         With BatchNorm or dropout, a ratio to the probabilities of acting would mostly measure those. So the
         weights that acted are run again, on the same rows and with the same dropout.
         """
-        if hasattr(self, "acting_policy"):
+        if (acting := self.acting_policy) is not None:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                heads = heads_for(self.acting_policy, batch).detach()
-            batch.old_log_probs = self.acting_policy.distribution.evaluate(heads, batch.masks, batch.actions)[
-                0
-            ]
+                heads = acting.heads(batch.observations, batch.masks, batch.actions).detach()
+            batch.old_log_probs, _ = acting.distribution.evaluate(heads, batch.masks, batch.actions)
         evaluate(self.policy, batch)
         batch.mark_derived("log_probs", "observations", "masks", "actions", "features", "heads")
         batch.mark_derived("values", "observations")
@@ -260,7 +224,7 @@ class PPO(Algorithm):
         log_ratio = batch.log_probs - batch.old_log_probs
         policy_loss = -(batch.weights * clipped_objective(log_ratio.exp(), batch.advantages, ppo.clip)).mean()
         errors = batch.values - batch.targets
-        if hasattr(batch, "relevance"):
+        if self.config.policy.robust_scaling:
             errors = errors * batch.relevance
         value_loss = (errors * errors).mean()
         entropy = batch.entropy.mean()
@@ -268,11 +232,9 @@ class PPO(Algorithm):
         if torch.is_tensor(ppo.entropy_coef) or ppo.entropy_coef:  # a setting that moves is a tensor here
             loss = loss - ppo.entropy_coef * entropy
         if torch.is_tensor(ppo.saturation_coef) or ppo.saturation_coef:
-            loss = (
-                loss
-                + ppo.saturation_coef * self.policy.distribution.saturation(batch.heads, batch.masks).mean()
-            )
-        if hasattr(batch, "first_heads"):
+            saturation = self.policy.distribution.saturation(batch.heads, batch.masks)
+            loss = loss + ppo.saturation_coef * saturation.mean()
+        if self._anchors:
             drift = self.policy.distribution.divergence(batch.heads, batch.first_heads, batch.masks)
             loss = loss + ppo.anchor * drift.mean()
 
@@ -301,19 +263,47 @@ class PPO(Algorithm):
             batch = self.lessons.draw(self.dataset, self.policy, self.random, ppo.minibatch)
             self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, ppo.imitation_lr)
 
+    def _minibatches(self, horizon: Horizon) -> tuple[Minibatches, Array]:
+        """The horizon with all columns but advantages and targets, and its present values [T, N]."""
+        data = Minibatches(self.config, horizon, self.policy, self.device)
+        if self.acting_policy is not None:
+            self.acting_policy.load_state_dict(self.policy.state_dict())
+        proximal, values = horizon.log_probs, horizon.values
+        if self.config.rollout.lag:
+            proximal, values = data.reevaluate(self.for_each_slice)
+        weights = np.exp(np.minimum(proximal - horizon.log_probs, MOST_LOG_WEIGHT))
+        data.set_columns(**require_columns(self.batch_columns(horizon), horizon.valid.shape))
+        for anchor in self._anchors:
+            data.set_columns(first_heads=data.heads_of(anchor.start))
+        data.set_columns(old_log_probs=proximal, weights=weights)
+        return data, values
+
+    def _estimate(
+        self, horizon: Horizon, data: Minibatches, rewards: Array, values: Array, first: bool
+    ) -> Array:
+        """Give the minibatches their advantages and targets. Gives the returns [T, N]."""
+        estimator = partial(self.advantages_and_targets, horizon, rewards)
+        critic = Critic(self.policy.critic, values, data.next_values(values), self.config.ppo.gamma)
+        columns, returns = self.reward_scaler.estimate(
+            horizon, critic, estimator, lambda: data.relevance, first
+        )
+        data.set_columns(**columns)
+        return returns
+
     @torch.no_grad()
-    def _temper(self, data: Minibatches) -> None:
-        """Scale the logits, which changes no greedy action.
+    def _rescale_logits(self, data: Minibatches) -> None:
+        """Scale the logits of the built-in head, which changes no greedy action.
 
         A clone is so sure that it would never explore, and Q-values as logits would play at random.
         """
+        if self.spec.continuous or self.config.policy.head:
+            return
         batch = next(data.epoch(self.random)).slices(1)[0].to(self.device)
         evaluate(self.policy, batch)
 
         def entropy(factor: float) -> Tensor:
-            return self.policy.distribution.evaluate(factor * batch.heads, batch.masks, batch.actions)[
-                1
-            ].mean()
+            _, entropies = self.policy.distribution.evaluate(factor * batch.heads, batch.masks, batch.actions)
+            return entropies.mean()
 
         least, most = (
             share * entropy(1e-6) for share in (LEAST_START_ENTROPY, self.config.ppo.start_entropy)
@@ -322,7 +312,7 @@ class PPO(Algorithm):
         for _ in range(MOST_DOUBLINGS):
             now = entropy(factor)
             factor *= 0.5 if now < least else 2 if now > most * 1.001 else 1
-        for policy in (self.policy, *([self.first_policy] if hasattr(self, "first_policy") else [])):
+        for policy in (self.policy, *(anchor.start for anchor in self._anchors)):
             for parameter in policy.actor.parameters():
                 parameter.mul_(factor)
 

@@ -6,25 +6,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.algorithms.ppo.minibatches import Unrolling, heads_for
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.cuda import on_device, to_tensor
-from rollcast_policy.networks.recurrent import cut_sequences
+from rollcast_policy.networks.sequences import Observed, Past, cut_sequences
 from rollcast_proto.spaces import Array
 
 SEQUENCE = 32
-"""With memory, gradients reach back over so many steps of a data set."""
+"""With a recurrent policy, gradients reach back over so many steps of a data set."""
 
 
 def cloning_errors(policy: ActorCritic, batch: Batch, actions: Tensor) -> Tensor:
     """[B]: how unlikely the policy finds `actions` in the batch's rows."""
-    return policy.distribution.imitation_errors(heads_for(policy, batch), batch.masks, actions)
+    heads = policy.heads(batch.observations, batch.masks, actions)
+    return policy.distribution.imitation_errors(heads, batch.masks, actions)
 
 
-class Lessons:
-    """Batches of a data set. For a memory, several readers go through its episodes, each with its state."""
+class DemonstrationSampler:
+    """Batches of a data set. For a recurrent policy, several readers go through its episodes in order."""
 
     def __init__(self) -> None:
         self.rows = np.zeros(0, np.int64)  # [N]: where each reader goes on
@@ -58,11 +58,12 @@ class _Sequences:
         slices = []
         for readers in np.array_split(np.arange(len(self.states)), min(count, len(self.states))):
             batch = _observed(self.data, self.rows[:, readers].ravel())
-            batch.unrolling = Unrolling(
-                state=to_tensor(self.states[readers], self.device),
-                pieces=cut_sequences(self.cleared[:, readers], self.device),
-                valid=torch.arange(len(batch), device=self.device),
+            state, pieces = (
+                to_tensor(self.states[readers], self.device),
+                cut_sequences(self.cleared[:, readers], self.device),
             )
+            every_row = torch.arange(len(batch), device=self.device)
+            batch.observations = Observed(batch.observations, Past(state, pieces, trained=every_row))
             slices.append(batch)
         return slices
 
@@ -72,7 +73,7 @@ class _Sequences:
         by_step = zip(*(part.chunk(len(self.rows)) for part in parts), strict=True)
         state, goes_on = on_device([self.states, ~self.cleared], self.device)
         for step, observations in enumerate(by_step):
-            state = policy.greedy(observations, None, state).state * goes_on[step, :, None]
+            state = policy.look(observations, state)[1] * goes_on[step, :, None]
         last: Array = state.cpu().numpy()
         return last
 

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rollcast.algorithms.ppo.policy import ActorCritic
+from rollcast.algorithms.ppo.policy import ActorCritic, trained_rows
 from rollcast_learner.data.batch import Batch, Sliceable
 from rollcast_learner.data.horizon import Horizon, stack_frames
 from rollcast_policy.cuda import on_device, to_tensor
-from rollcast_policy.networks.recurrent import Pieces, cut_sequences
+from rollcast_policy.networks.sequences import Observed, Past, cut_sequences
 from rollcast_proto.config import Config
 from rollcast_proto.schema import grouped
 from rollcast_proto.spaces import Array
@@ -21,33 +21,13 @@ from rollcast_proto.spaces import Array
 ForEachSlice = Callable[[Callable[[Batch], None], Sliceable], None]
 
 
-class Unrolling(NamedTuple):
-    """What a slice of whole sequences needs besides its rows."""
-
-    state: Tensor  # [envs, state size], before the first step
-    pieces: Pieces
-    valid: Tensor  # the rows that are trained on
-
-
 def evaluate(policy: ActorCritic, batch: Batch) -> None:
-    """Add what the policy now makes of the batch: `log_probs`, `entropy`, `values` and `features`."""
-    if (unrolling := batch.unrolling) is None:
-        heads, batch.values, batch.features = policy.unroll(batch.observations, None, None)
-    else:
-        outputs = policy.unroll(batch.observations, unrolling.state, unrolling.pieces)
-        heads, batch.values, batch.features = (x.index_select(0, unrolling.valid) for x in outputs)
-        if len(heads) < len(batch.observations[0]):
-            batch.observations = [part.index_select(0, unrolling.valid) for part in batch.observations]
-    batch.heads = heads
-    batch.log_probs, batch.entropy = policy.distribution.evaluate(heads, batch.masks, batch.actions)
-
-
-def heads_for(policy: ActorCritic, batch: Batch) -> Tensor:
-    """What the actor alone makes of the batch."""
-    if (unrolling := getattr(batch, "unrolling", None)) is None:
-        return policy.unroll_actor(batch.observations, None, None)
-    heads = policy.unroll_actor(batch.observations, unrolling.state, unrolling.pieces)
-    return heads.index_select(0, unrolling.valid)
+    """Add what the policy now makes of a batch: `heads`, `log_probs`, `entropy`, `values` and `features`."""
+    observations = batch.observations
+    batch.heads, batch.values, batch.features = policy.evaluate(observations, batch.masks, batch.actions)
+    if len(batch.heads) < len(observations[0]):
+        batch.observations = [trained_rows(observations, part) for part in observations]
+    batch.log_probs, batch.entropy = policy.distribution.evaluate(batch.heads, batch.masks, batch.actions)
 
 
 def standardise(advantages: Array) -> Array:
@@ -111,10 +91,13 @@ class Minibatches:
     @torch.no_grad()
     def heads_of(self, other: ActorCritic) -> Array:
         """[T, N, width]: those of another policy with the same network."""
-        heads = np.zeros((self._horizon.valid.size, other.distribution.width), np.float32)
+        rows, found = [], []
         for minibatch in self.epoch(None):
-            [whole] = minibatch.slices(1)
-            heads[whole.rows] = heads_for(other, whole.to(self._device)).cpu().numpy()
+            rows.append((whole := minibatch.slices(1)[0]).rows)
+            whole = whole.to(self._device)
+            found.append(other.heads(whole.observations, whole.masks, whole.actions).cpu().numpy())
+        heads = np.zeros((self._horizon.valid.size, found[0].shape[1]), np.float32)
+        heads[np.concatenate(rows)] = np.concatenate(found)
         return heads.reshape(*self._horizon.valid.shape, -1)
 
     def values(self, for_each_slice: ForEachSlice) -> Array:
@@ -131,6 +114,7 @@ class Minibatches:
             following[horizon.bootstrapped] = self._values_of(index, horizon.bootstrap_states)
         return following
 
+    @cached_property
     @torch.no_grad()
     def relevance(self) -> Array:
         """[T, N]: the weight of each step's state, as a share of the largest. See `Inputs.relevance`."""
@@ -165,7 +149,7 @@ class Minibatches:
             order = np.resize(random.permutation(order), size)
         for first in range(0, len(order), self._size):
             rows = order[first : first + self._size]
-            yield self._batch(rows, rows, self._columns_of(rows), None)
+            yield self._batch(rows, self._columns_of(rows))
 
     def _of_sequences(self, random: np.random.Generator | None) -> Iterator["Sequences"]:
         steps, count = self._horizon.ends.shape
@@ -186,13 +170,10 @@ class Minibatches:
         columns = self._columns_of(np.concatenate(rows))
         slices, first = [], 0
         for place, share in enumerate(shares):
-            unrolling = Unrolling(
-                state=to_tensor(horizon.first_state[share], self._device),
-                pieces=cut_sequences(horizon.cleared[:, share], self._device),
-                valid=to_tensor(valid[place], self._device),
-            )
+            state, trained = on_device([horizon.first_state[share], valid[place]], self._device)
+            past = Past(state, cut_sequences(horizon.cleared[:, share], self._device), trained=trained)
             own = {name: column[first : first + len(rows[place])] for name, column in columns.items()}
-            slices.append(self._batch(rows[place], unrolled[place], own, unrolling))
+            slices.append(self._batch(unrolled[place], own, past))
             first += len(rows[place])
         return slices
 
@@ -202,11 +183,11 @@ class Minibatches:
             columns["advantages"] = standardise(columns["advantages"])
         return columns
 
-    def _batch(
-        self, rows: Array, observed: Array, columns: dict[str, Array], unrolling: Unrolling | None
-    ) -> Batch:
+    def _batch(self, observed: Array, columns: dict[str, Array], past: Past | None = None) -> Batch:
+        """A batch is as long as its first array, so the `observed` rows, which may be more, come last."""
         observations = self._observations(self._seen.take(observed, 0))
-        return Batch(**{"masks": None} | grouped(columns), observations=observations, unrolling=unrolling)
+        fields = {"masks": None} | grouped(columns)
+        return Batch(**fields, observations=observations if past is None else Observed(observations, past))
 
     def _observations(self, index: Array) -> list[Any]:
         chosen = index if self._device.type == "cpu" else to_tensor(index, self._device)
@@ -215,7 +196,7 @@ class Minibatches:
 
 @dataclass(frozen=True)
 class Sequences:
-    """A minibatch for a policy with memory, which is cut by env and not by row."""
+    """A minibatch for a recurrent policy, which is cut by env and not by row."""
 
     source: Minibatches
     envs: Array

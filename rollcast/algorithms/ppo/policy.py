@@ -1,75 +1,60 @@
 """PPO's policy: an actor and a critic, which share their trunk only when it holds convolutions."""
 
 import math
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from rollcast.algorithms.ppo.scaling import ValueHead
+from rollcast_policy.networks.cores import RecurrentCore, TorchCore
 from rollcast_policy.networks.distributions import ActionDistribution
 from rollcast_policy.networks.factory import UserEncoder
+from rollcast_policy.networks.heads import ActionHead, Chooser
 from rollcast_policy.networks.layers import Dense, hidden_layers
-from rollcast_policy.networks.recurrent import Pieces, Recurrent
+from rollcast_policy.networks.sequences import Observed, Past
 from rollcast_policy.policy import Actor, Decision, Observations, Policy
 from rollcast_proto.config import Activation, Config
 from rollcast_proto.spaces import EnvSpec
 
 
-class Trunk(nn.Module):
-    """The encoder, the hidden layers, and then the memory if there is one."""
-
-    def __init__(self, policy: Policy, critic: bool) -> None:
-        super().__init__()
-        config = policy.config
-        if critic and config.policy.critic_hidden:
-            own = config.policy.model_copy(update={"hidden": config.policy.critic_hidden})
-            config = config.model_copy(update={"policy": own})
-        self.encoder = policy.make_encoder(critic)
-        widths = [self.encoder.width, *config.policy.hidden]
-        # tanh would saturate. ReLU fits values best, but can leave an actor's options without a gradient.
-        usual: Activation = ("relu" if critic else "elu") if config.policy.robust_scaling else "tanh"
-        self.hidden = hidden_layers(
-            config.policy, widths[0], "relu" if config.convolves(policy.spec) else usual
-        )
-        if config.policy.hidden and 0 < config.policy.full_gain_inputs < widths[0]:
-            cast(Dense, self.hidden[0]).gain *= math.sqrt(config.policy.full_gain_inputs / widths[0])
-        kind, size = config.policy.recurrent, config.policy.recurrent_size
-        self.memory = None if kind == "none" else Recurrent(kind, widths[-1], size)
-        self.width = widths[-1] if kind == "none" else size
-
-    def forward(self, inputs: list[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        features = self.hidden(self.encoder(inputs))
-        return (features, None) if self.memory is None else self.memory(features, state)
-
-    def unroll(self, inputs: list[Tensor], state: Tensor | None, pieces: Pieces | None) -> Tensor:
-        features: Tensor = self.hidden(self.encoder(inputs))
-        if self.memory is None or state is None or pieces is None:
-            return features
-        return self.memory.unroll(features, state, pieces)
-
-
 class ActorCritic(Policy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        shared = config.convolves(spec) and not (config.policy.critic_only or config.policy.central_critic)
-        self._trunks = [Trunk(self, critic) for critic in ([False] if shared else [False, True])]
+        settings = config.policy
+        shared = config.convolves(spec) and not (settings.critic_only or settings.central_critic)
+        self._trunks = [
+            self.make_trunk(critic, "after", partial(self._layers, critic))
+            for critic in ([False] if shared else [False, True])
+        ]
         self.trunks = nn.ModuleList(self._trunks)
-        self.distribution = ActionDistribution(spec, config.policy.initial_std, config.policy.scale_actions)
-        self.pointer = self.make_pointer(self._trunks[0].width)
-        shape = (
-            (config.policy.item_width, 1)
-            if self.pointer
-            else (self._trunks[0].width, self.distribution.width)
+        initial_std = None if settings.head else settings.initial_std
+        self.distribution = ActionDistribution(spec, initial_std, settings.scale_actions)
+        features, critics_features = self._trunks[0].width, self._trunks[-1].width
+        self.pointer = self.make_pointer(features)
+        shape = (settings.item_width, 1) if self.pointer else (features, self.distribution.width)
+        self.actor = self.make_head(features) or Dense(*shape, gain=0.01)
+        self.critic = (
+            ValueHead(critics_features) if settings.robust_scaling else Dense(critics_features, 1, gain=1.0)
         )
-        self.actor = Dense(*shape, gain=0.01)
-        width = self._trunks[-1].width
-        self.critic = ValueHead(width) if config.policy.robust_scaling else Dense(width, 1, gain=1.0)
-        self.state_size = sum(trunk.memory.state_size for trunk in self._trunks if trunk.memory)
+
+    def _layers(self, critic: bool, inputs: int) -> nn.Sequential:
+        settings = self.config.policy
+        if critic and settings.critic_hidden:
+            settings = settings.model_copy(update={"hidden": settings.critic_hidden})
+        # tanh would saturate. ReLU fits values best, but can leave an actor's options without a gradient.
+        usual: Activation = ("relu" if critic else "elu") if settings.robust_scaling else "tanh"
+        layers = hidden_layers(settings, inputs, "relu" if self.config.convolves(self.spec) else usual)
+        if settings.hidden and 0 < settings.full_gain_inputs < inputs:
+            cast(Dense, layers[0]).gain *= math.sqrt(settings.full_gain_inputs / inputs)
+        return layers
 
     @torch.no_grad()
     def initialise(self) -> None:
-        users = {inner for m in self.modules() if isinstance(m, UserEncoder) for inner in m.modules()}
+        """Orthogonal weights, except in the user's own modules."""
+        own = [m for m in self.modules() if isinstance(m, UserEncoder | ActionHead | RecurrentCore)]
+        users = {inner for m in own if not isinstance(m, TorchCore) for inner in m.modules()}
         for module in self.modules():
             if isinstance(module, Dense | nn.Conv2d | nn.RNNBase) and module not in users:
                 gain = math.sqrt(2) if isinstance(module, nn.Conv2d) else getattr(module, "gain", 1.0)
@@ -78,29 +63,30 @@ class ActorCritic(Policy):
                     tensor.copy_(nn.init.orthogonal_(empty, gain) if tensor.ndim > 1 else empty)
 
     def greedy(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Decision:
-        heads, _, state = self._step(observations, state)
+        inputs, state = self.look(observations, state)
+        heads = self._heads(inputs, self._trunks[0](inputs), masks)
         return Decision(self.distribution.mode(heads, masks), state=state)
 
     def sample(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> Decision:
-        heads, values, state = self._step(observations, state)
+        inputs, state = self.look(observations, state)
+        features = [trunk(inputs) for trunk in self._trunks]
+        heads, values = self._heads(inputs, features[0], masks, noise), self.critic(features[-1]).squeeze(1)
         actions = self.distribution.sample(heads, masks, noise)
         log_probs, _ = self.distribution.evaluate(heads, masks, actions)
-        return Decision(actions, log_probs, self.values_of(values.squeeze(1)), state)
+        return Decision(actions, log_probs, self.values_of(values), state)
 
     def log_prob(self, observations: Observations, actions: Tensor, masks: Tensor | None = None) -> Tensor:
-        """[B], with gradients, for cloning a teacher's `actions`. A memory is taken to be empty."""
-        state = actions.new_zeros(len(actions), self.state_size) if self.state_size else None
-        heads, _, _ = self._step(observations, state)
+        """[B], with gradients, for cloning a teacher's `actions`. A hidden state is taken to be zeros."""
+        heads = self.heads(Observed(observations, Past(None)), masks, actions)
         return self.distribution.evaluate(heads, masks, actions)[0]
 
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
-        return self.values_of(self.critic_output(observations, state))
+        return self.values_of(self.critic_output(Observed(observations, Past(state))))
 
-    def critic_output(self, observations: Observations, state: Tensor | None) -> Tensor:
-        features, _ = self._trunks[-1](self.inputs(observations), self._split(state)[-1])
-        output: Tensor = self.critic(features).squeeze(1)
+    def critic_output(self, observations: Observations) -> Tensor:
+        output: Tensor = self.critic(self._trunks[-1](self.inputs(observations))).squeeze(1)
         return output
 
     def values_of(self, outputs: Tensor) -> Tensor:
@@ -108,22 +94,23 @@ class ActorCritic(Policy):
         head = self.critic
         return head.mean + head.deviation * outputs if isinstance(head, ValueHead) else outputs
 
-    def unroll(
-        self, observations: Observations, state: Tensor | None, pieces: Pieces | None
+    def evaluate(
+        self, observations: Observations, masks: Tensor | None, actions: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A minibatch's heads, the critic's outputs and the actor's features.
-
-        With memory, its rows are [T × N] and `state` is [N, size].
-        """
+        """A batch's heads, the critic's outputs and the actor's features, in the rows that are trained on."""
         inputs = self.inputs(observations)
-        states = zip(self._trunks, self._split(state), strict=True)
-        features = [trunk.unroll(inputs, own, pieces) for trunk, own in states]
-        return self._heads(inputs, features[0]), self.critic(features[-1]).squeeze(1), features[0]
+        features = [trunk(inputs) for trunk in self._trunks]
+        heads = self._heads(inputs, features[0], masks, actions=actions)
+        return (
+            heads,
+            trained_rows(inputs, self.critic(features[-1]).squeeze(1)),
+            trained_rows(inputs, features[0]),
+        )
 
-    def unroll_actor(self, observations: Observations, state: Tensor | None, pieces: Pieces | None) -> Tensor:
-        """The heads of `unroll` alone."""
+    def heads(self, observations: Observations, masks: Tensor | None, actions: Tensor) -> Tensor:
+        """The heads of `evaluate` alone."""
         inputs = self.inputs(observations)
-        return self._heads(inputs, self._trunks[0].unroll(inputs, self._split(state)[0], pieces))
+        return self._heads(inputs, self._trunks[0](inputs), masks, actions=actions)
 
     def actors_own(self) -> list[nn.Module]:
         return [self._trunks[0], self.actor, self.distribution, *([self.pointer] if self.pointer else [])]
@@ -133,25 +120,46 @@ class ActorCritic(Policy):
         return [*self._trunks[1:], self.critic]
 
     def actor_parts(self) -> Actor:
-        trunk, distribution = self._trunks[0], self.distribution
-        modules: dict[str, nn.Module] = {"encoder": trunk.encoder, "hidden": trunk.hidden}
-        modules |= {"memory": trunk.memory} if trunk.memory else {}
-        modules |= {"pointer": self.pointer} if self.pointer else {}
+        trunk, last, distribution = self._trunks[0], self.actor, self.distribution
         span = (distribution.centre, distribution.reach) if self.spec.continuous else None
         squashed = bool(self.config.policy.squash)
-        return Actor(modules, self.actor.weight, self.actor.bias, squashed, span, distribution.log_std)
+        if isinstance(last, ActionHead):
+            return Actor(trunk.parts(head=last), squashed=squashed, span=span)
+        return Actor(
+            trunk.parts(pointer=self.pointer), last.weight, last.bias, squashed, span, distribution.log_std
+        )
 
-    def _heads(self, inputs: list[Tensor], features: Tensor) -> Tensor:
-        heads: Tensor = self.pointer(inputs, features, self.actor) if self.pointer else self.actor(features)
+    def _heads(
+        self,
+        inputs: Observed,
+        features: Tensor,
+        masks: Tensor | None,
+        noise: Tensor | None = None,
+        actions: Tensor | None = None,
+    ) -> Tensor:
+        """A user's head follows the `actions` that were taken, or else those that the `noise` gives."""
+        boxes = self.spec.continuous
+        if isinstance(self.actor, ActionHead):
+            if actions is not None and boxes:
+                taken = self.distribution.clipped(self.distribution.to_unit(actions), slice(None))
+                actions = torch.cat([taken, actions[:, boxes:]], 1)
+            features, *raw = (trained_rows(inputs, x) for x in (features, *inputs.raw))
+            chooser = Chooser(self.spec, masks, self._box_values, noise, actions)
+            found = chooser.run(self.actor, self.config.policy, features, raw)
+            heads = torch.cat([own for own in found if own is not None], 1)
+        else:
+            heads = self.pointer(inputs, features, self.actor) if self.pointer else self.actor(features)
+            heads = trained_rows(inputs, heads)
         if not self.config.policy.squash:
             return heads
-        return torch.cat([heads[:, : self.spec.continuous].tanh(), heads[:, self.spec.continuous :]], 1)
+        return torch.cat([heads[:, :boxes].tanh(), heads[:, boxes:]], 1)
 
-    def _step(self, observations: Observations, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        inputs = self.inputs(observations)
-        outputs = [trunk(inputs, s) for trunk, s in zip(self._trunks, self._split(state), strict=True)]
-        after = None if state is None else torch.cat([next_state for _, next_state in outputs], 1)
-        return self._heads(inputs, outputs[0][0]), self.critic(outputs[-1][0]), after
+    def _box_values(self, mean: Tensor, log_std: Tensor, noise: Tensor, columns: slice) -> Tensor:
+        mean = mean.tanh() if self.config.policy.squash else mean
+        return self.distribution.clipped(mean + noise * log_std.exp(), columns)
 
-    def _split(self, state: Tensor | None) -> list[Tensor | None]:
-        return [None] * len(self._trunks) if state is None else [*state.chunk(len(self._trunks), 1)]
+
+def trained_rows(observations: Observations, x: Tensor) -> Tensor:
+    """Sequences are unrolled whole, but a loss takes only their valid steps."""
+    rows = getattr(getattr(observations, "past", None), "trained", None)
+    return x if rows is None else x.index_select(0, rows)

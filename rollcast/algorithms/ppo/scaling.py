@@ -1,6 +1,8 @@
 """How PPO keeps its numbers near 1: by scaling the rewards, or with `policy.robust_scaling` the returns."""
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +24,19 @@ MOST_NORM = 5.0
 _LEAST_DEVIATION = 1e-4  # of the mean, since values are float32
 
 
+class Critic(NamedTuple):
+    """What the critic makes of a horizon."""
+
+    head: Any
+    values: Array  # [T, N]
+    next_values: Array
+    gamma: float
+
+
+Estimator = Callable[[Array, Array], tuple[Array, Array]]
+"""From values and next values to advantages and returns, all [T, N]."""
+
+
 class RewardScaler:
     """Divides rewards by the running deviation of the discounted return."""
 
@@ -39,6 +54,18 @@ class RewardScaler:
         self.moments.add(returns[horizon.active])
         scaled: Array = np.clip(horizon.rewards / self.moments.deviation, -CLIP, CLIP)
         return scaled
+
+    def estimate(
+        self,
+        horizon: Horizon,
+        critic: Critic,
+        estimator: Estimator,
+        relevance: Callable[[], Array],
+        first: bool,
+    ) -> tuple[dict[str, Array], Array]:
+        """The columns for the minibatches, and the returns. An update's `first` may fit the scale."""
+        advantages, returns = estimator(critic.values, critic.next_values)
+        return {"advantages": advantages, "targets": returns}, returns
 
 
 class ValueHead(Dense):
@@ -79,6 +106,28 @@ class ReturnScaler:
         # A row for each recent update:
         self.recent_limits = np.zeros((0, 2))
         self.target_moments = np.zeros((0, 2))  # the mean and the deviation
+
+    def scale(self, horizon: Horizon, gamma: float) -> Array:
+        return horizon.rewards
+
+    def estimate(
+        self,
+        horizon: Horizon,
+        critic: Critic,
+        estimator: Estimator,
+        relevance: Callable[[], Array],
+        first: bool,
+    ) -> tuple[dict[str, Array], Array]:
+        (head, values, next_values, gamma), valid, weights = critic, horizon.valid, relevance()
+        if first:
+            self.add_rewards(horizon.rewards[valid], values[valid], gamma)
+        advantages, returns = estimator(*self.corrected(horizon, values, next_values, gamma))
+        if first:
+            near = valid & (weights > LEAST_RELEVANCE)
+            self.fit(head, returns[near], values[near])
+        targets = (returns - head.mean.item()) / head.deviation.item()
+        advantages = weighed_and_standardised(advantages, weights, valid)
+        return {"advantages": advantages, "targets": targets, "relevance": weights}, returns
 
     def add_rewards(self, rewards: Array, values: Array, gamma: float) -> None:
         """No value lies past that of the worst or the best reward, paid for ever. Both arrays are [B]."""

@@ -2,18 +2,23 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.algorithms.anchor import Anchor
 from rollcast.algorithms.off_policy.algorithm import OffPolicy
-from rollcast.algorithms.sac.policy import SoftActor
+from rollcast.algorithms.sac.critics import Actions
+from rollcast.algorithms.sac.policy import Draw, SoftActor
 from rollcast_config.algorithms import replay_table
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
+from rollcast_policy.networks.distributions import chosen, total
+from rollcast_policy.networks.items import NOWHERE
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
@@ -23,6 +28,8 @@ WARMUP_TAU = 0.05
 """While the actor rests, nothing exploits the critics' errors, so they may learn so much faster."""
 SMALL_VALUE = 0.5
 """In units of reward. Under `relative_values`, smaller values count as if they were this large."""
+SCORED_DRAWS = 4
+"""Discrete elements that are sampled learn by their score function, with the other draws as its baseline."""
 WARMED_ACTOR_SHARE = 0.1
 """Of the learning rate. No anchor holds an actor in rare states, where larger steps let it drift."""
 
@@ -59,11 +66,7 @@ class SoftActorCritic(OffPolicy):
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
-        if spec.choices:
-            raise UsageError(
-                f"{config.algo} needs Box actions, but this env has discrete ones. Use --algo ppo."
-            )
-        if not np.isfinite(spec.action_bounds()).all():
+        if spec.continuous and not np.isfinite(spec.action_bounds()).all():
             raise UsageError(
                 f"{config.algo} squashes actions into their bounds, but this env's are infinite. "
                 "Give its Box finite bounds, in the env or with a wrapper, or use --algo ppo."
@@ -76,11 +79,12 @@ class SoftActorCritic(OffPolicy):
         learned = isinstance(settings.alpha, str)
         self.targets = copy.deepcopy(self.policy.critics).requires_grad_(False)
         self.log_alpha = torch.full((), math.log(settings.initial_alpha), requires_grad=learned)
+        self._log_alphas = [self.log_alpha]
+        if self.spec.continuous and self.spec.choices:  # or one kind's entropy would make up for the other's
+            self._log_alphas.append(self.log_alpha.detach().clone().requires_grad_(learned))
         self.critic_optimiser = Optimiser(self.policy.critics, adopts=True)
-        self.actor_optimiser = Optimiser(self.policy.actor, self.log_alpha, adopts=True)
-        if settings.anchor:
-            self.first_actor = copy.deepcopy(self.policy.actor).requires_grad_(False)
-            self.error_size = torch.zeros(())
+        self.actor_optimiser = Optimiser(self.policy.actor, *self._log_alphas, adopts=True)
+        self._anchors = [Anchor(self.policy.actor)] if settings.anchor else []
         if self.dataset is not None:
             self.imitation_optimiser = Optimiser(self.policy.actor)
 
@@ -91,12 +95,19 @@ class SoftActorCritic(OffPolicy):
     def warming(self) -> bool:
         return bool(self.buffer.written < self._replay_settings(self.config).critic_warmup)
 
+    @property
+    def _draws(self) -> int:
+        """The actor's samples for each row of its loss."""
+        return SCORED_DRAWS if self.policy.sampled else 1
+
     def train_critics(self, batch: Batch) -> None:
-        batch.next_noise, batch.noise = self.random.standard_normal((2, *batch.actions.shape), np.float32)
+        noise = np.empty((1 + self._draws, len(batch.actions), self.policy.noise_width), np.float32)
+        self.policy.draw_noise(self.random, noise.reshape(-1, noise.shape[2]))
+        batch.next_noise, batch.noise = noise[0], np.hstack(noise[1:])
         lr = self._replay_settings(self.config).lr * (WARMUP_LR_FACTOR if self.warming else 1)
         self.gradient_step(self.critic_optimiser, self.loss, batch, lr, forward=self.evaluate)
-        if hasattr(self, "error_size") and (errors := self.handed_back("errors")) is not None:
-            self.error_size.lerp_(errors.abs().mean(), 0.01)
+        for anchor in self._anchors:
+            anchor.note_errors(self.handed_back("errors"))
 
     def train_actor(self, batch: Batch) -> None:
         """It starts gently after a warm-up. It gives way to demonstrations, or it would undo them at once."""
@@ -120,15 +131,16 @@ class SoftActorCritic(OffPolicy):
     def imitation_loss(self, batch: Batch) -> Tensor:
         """For a batch of demonstrations."""
         policy = self.policy
-        mean, _ = policy.gaussian(policy.inputs(batch.observations))
-        loss = policy.misses(mean, policy.to_unit(batch.actions)).mean()
+        shown = policy.to_unit(batch.actions)
+        heads = policy.heads_for(policy.inputs(batch.observations), batch.masks)(given=shown)
+        loss = policy.misses(heads, batch.masks, shown).mean()
         self.log("imitation_loss", loss)
         return loss
 
-    def alpha(self) -> Tensor:
-        """The temperature, with no gradient."""
+    def alpha(self, kind: int = 0) -> Tensor:
+        """The temperature, with no gradient. A mixed action's discrete elements have the second `kind`."""
         if self.log_alpha.requires_grad:
-            return self.log_alpha.detach().exp()
+            return self._log_alphas[kind].detach().exp()
         fixed: Tensor = torch.zeros_like(self.log_alpha) + self._replay_settings(self.config).alpha
         return fixed
 
@@ -142,9 +154,12 @@ class SoftActorCritic(OffPolicy):
             return 1.0
         return ((values.detach().clamp(max=0) / SMALL_VALUE).square() + 1).sqrt()
 
-    def both_values(self, batch: Batch, reached: list[Tensor], next_actions: Tensor) -> list[Tensor]:
+    def both_values(
+        self, batch: Batch, seen: list[Tensor], reached: list[Tensor], next_actions: Actions
+    ) -> list[Tensor]:
         """Set the batch's `q_values`, from its `features`. Gives the targets' values of what comes next."""
-        batch.q_values = self.policy.critics.of_features(batch.features, self.policy.to_unit(batch.actions))
+        taken = self.policy.for_critics(self.policy.to_unit(batch.actions))
+        batch.q_values = self.policy.critics.of_features(seen, batch.features, taken)
         with torch.no_grad():
             next_values: list[Tensor] = self.targets(reached, next_actions)
         return next_values
@@ -157,13 +172,14 @@ class SoftActorCritic(OffPolicy):
         batch.features = policy.critics.encoder(seen)
         with torch.no_grad():
             reached = policy.inputs(batch.next_observations)
-            next_actions, next_log_probs = policy.draw(*policy.gaussian(reached), batch.next_noise)
-        next_values = self.both_values(batch, reached, next_actions)
+            heads = policy.heads_for(reached, batch.next_masks)(batch.next_noise)
+            following = policy.draw(heads, batch.next_masks, batch.next_noise)
+        next_values = self.both_values(batch, seen, reached, following.actions)
         with torch.no_grad():
             half_gap = (next_values[0] - next_values[1]).abs() / 2
             later = torch.minimum(*next_values) + (1 - settings.pessimism) * half_gap
             if settings.entropy_bonus:
-                later = later - self.alpha() * next_log_probs
+                later = later - self._by_temperature(following.log_probs)
             scale = settings.reward_scale / policy.reward_unit
             batch.targets = scale * batch.rewards + batch.discounts * later
         batch.values = (batch.q_values[0] + batch.q_values[1]) / 2
@@ -171,7 +187,7 @@ class SoftActorCritic(OffPolicy):
         batch.weights = getattr(batch, "weights", 1) * relevance * relevance
         self.hand_back("errors", relevance * (batch.values - batch.targets))
         batch.mark_derived("q_values", "observations", "actions", "features", "values")
-        batch.mark_derived("targets", "next_observations", "next_noise", "rewards", "discounts")
+        batch.mark_derived("targets", "next_observations", "next_masks", "next_noise", "rewards", "discounts")
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
@@ -188,27 +204,65 @@ class SoftActorCritic(OffPolicy):
         policy, settings = self.policy, self._replay_settings(self.config)
         seen = policy.inputs(batch.observations)
         weights = getattr(batch, "weights", 1) * policy.inputs.relevance(seen)
-        mean, log_std = policy.gaussian(seen)
-        actions, log_probs = policy.draw(mean, log_std, batch.noise)
-        alpha = self.alpha()
-        entropy = -(weights * log_probs).mean()
-        values = torch.minimum(*policy.critics(seen, actions))
-        loss: Tensor = -alpha * entropy - (weights * values / self._sizes(values)).mean()
-        if not policy.squashes:  # clipped actions have no gradient, so nothing else would bring them back
-            beyond = (mean.abs() - 1).relu()
-            loss = loss + alpha * (weights * (beyond * beyond).sum(1)).mean()
-        if hasattr(self, "first_actor"):
+        heads_for = policy.heads_for(seen, batch.masks)
+        noises = batch.noise.chunk(self._draws, 1) if policy.sampled else [batch.noise]
+        heads = [heads_for(noise) for noise in noises]
+        draws = [policy.draw(own, batch.masks, noise) for own, noise in zip(heads, noises, strict=True)]
+        entropies = [
+            -(weights * _mean(kind)).mean() for kind in zip(*(d.log_probs for d in draws), strict=True)
+        ]
+        features = policy.critics.encoder(seen)
+        by_draw = [torch.minimum(*policy.critics.of_features(seen, features, draw.actions)) for draw in draws]
+        values = _mean(by_draw)
+        sizes = self._sizes(values)
+        loss: Tensor = -self._by_temperature(entropies) - (weights * values / sizes).mean()
+        if policy.sampled:
+            loss = loss - (weights * self._scored(draws, [own / sizes for own in by_draw])).mean()
+        if (
+            self.spec.continuous and not policy.squashes
+        ):  # clipped actions have no gradient to bring them back
+            beyond = (heads[0].mean.abs() - 1).relu()
+            loss = loss + self.alpha() * (weights * (beyond * beyond).sum(1)).mean()
+        for anchor in self._anchors:
             with torch.no_grad():
-                first = policy.bounded(self.first_actor(seen).chunk(2, 1)[0])
-            cost = settings.anchor * self.error_size
-            loss = loss + cost * (weights * policy.misses(mean, first)).mean()
+                first = policy.best(policy.heads_for(seen, batch.masks, anchor.start)(), batch.masks)
+            misses = policy.misses(heads_for(given=first), batch.masks, first)
+            loss = loss + settings.anchor * anchor.error_size * (weights * misses).mean()
         self.log("actor_loss", loss)
-        self.log("alpha", alpha)
-        self.log("entropy", entropy)
+        self.log("alpha", self.alpha())
+        self.log("entropy", total(entropies))
         self.log("mean_q", (weights * values).mean() * policy.reward_unit)
-        if not self.log_alpha.requires_grad:
-            return loss
-        target = settings.target_entropy
-        target = settings.entropy_per_element * self.spec.continuous if isinstance(target, str) else target
-        with_temperature: Tensor = loss + self.log_alpha * (entropy.detach() - target * weights.mean())
-        return with_temperature
+        if self.log_alpha.requires_grad:
+            targets = self._target_entropies(draws[0], weights)
+            for log_alpha, entropy, target in zip(self._log_alphas, entropies, targets, strict=True):
+                loss = loss + log_alpha * (entropy.detach() - target)
+        return loss
+
+    def _by_temperature(self, kinds: Sequence[Tensor]) -> Tensor:
+        return total([self.alpha(kind) * own for kind, own in enumerate(kinds)])
+
+    def _scored(self, draws: Sequence[Draw], values: Sequence[Tensor]) -> Tensor:
+        """[B]: its gradient estimates the soft value's, through the discrete elements that were sampled."""
+        soft = [own - self._by_temperature(draw.log_probs) for own, draw in zip(values, draws, strict=True)]
+        baseline, sampled = _mean(soft), self.policy.sampled
+        terms = [
+            (own - baseline).detach() * chosen(draw.log_p, draw.choices)[0, :sampled].sum(0)
+            for own, draw in zip(soft, draws, strict=True)
+        ]
+        return total(terms) / (len(draws) - 1)  # as if each baseline left its own draw out
+
+    def _target_entropies(self, draw: Draw, weights: Tensor) -> list[Tensor]:
+        """For each kind of element, as a weighted mean over rows. A number in the settings is the first's."""
+        settings, targets = self._replay_settings(self.config), []
+        if self.spec.continuous:
+            targets.append(settings.entropy_per_element * self.spec.continuous * weights.mean())
+        if self.spec.choices:
+            uniform = (draw.log_p > NOWHERE / 2).float().sum(0).log().sum(0)
+            targets.append(settings.entropy_share * (weights * uniform).mean())
+        if not isinstance(settings.target_entropy, str):
+            targets[0] = settings.target_entropy * weights.mean()
+        return targets
+
+
+def _mean(draws: Sequence[Tensor]) -> Tensor:
+    return draws[0] if len(draws) == 1 else total(draws) / len(draws)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from rollcast_config.algorithms import OffPolicySettings
+from rollcast_config.algorithms import Linear, OffPolicySettings
 from rollcast_proto.config import NonNegative
 
 
@@ -20,9 +20,16 @@ class SacSettings(OffPolicySettings):
     )
     initial_alpha: float = Field(1.0, gt=0, description="What a learned temperature starts at.")
     target_entropy: float | Literal["auto"] = Field(
-        "auto", description="`auto` is `entropy_per_element` times the number of action elements."
+        "auto",
+        description="`auto` follows the next two keys. If the action has a Box, a number is the Box's.",
     )
-    entropy_per_element: float = Field(-1.0, description="Of an action, for a `target_entropy` of `auto`.")
+    entropy_per_element: float = Field(-1.0, description="The target entropy for each Box element.")
+    entropy_share: float = Field(
+        Linear(0.5, 0.1),
+        ge=0,
+        lt=1,
+        description="The target entropy of the discrete elements, as a share of a uniform choice's.",
+    )
     entropy_bonus: bool = Field(True, description="Whether the critics' targets count later steps' entropy.")
     pessimism: float = Field(
         1.0, ge=0, le=1, description="A target takes the lower twin's value at 1, and the twins' mean at 0."
@@ -37,5 +44,5 @@ class SacSettings(OffPolicySettings):
     anchor: float = Field(
         0.0,
         ge=0,
-        description="The actor's cost for leaving its first actions by 1, in the critics' mean errors.",
+        description="The weight of the distance from the starting policy's actions, in mean TD errors.",
     )

@@ -198,7 +198,7 @@ class TrainState:
         if self.run.format == 1:
             saved = name_tensors(arrays, self.save(), self.policy)
         if self.run.format < 4:
-            saved = to_format_4(saved, self.spec)
+            saved = to_format_4(saved, self.spec, type(self.learners[0].algorithm))
         self.restore(saved)
         if self.buffers:
             self._checkpoints.fill(self.buffers, self.run)

@@ -45,8 +45,8 @@ def start_from(run: str, policy: Policy) -> SavedPolicy:
         if difference := _load(own, theirs[name]):
             raise UsageError(
                 f"--init-from {run} has another network: {difference}. "
-                "Use the same spaces and policy settings. An actor that another algorithm cannot take, such "
-                "as one with memory, can be the --teacher of --algo distil."
+                "Use the same spaces and policy settings. An actor that another algorithm cannot take "
+                "can be the --teacher of --algo distil."
             )
     return source
 
@@ -97,7 +97,7 @@ def _load(ours: Policy, theirs: Policy) -> str | None:
         return difference or _other_bounds(ours, theirs)
     # Without an env, the bounds were only those of a data set.
     same_critic = ours.config.algo == theirs.config.algo and theirs.config.env.id
-    if rescaled and (actor.squashed or same_critic):
+    if rescaled and (actor.squashed or same_critic or actor.weight is None):
         return _other_bounds(ours, theirs)
     if difference := mismatch(ours.inputs.state_dict(), theirs.inputs.state_dict()):
         return difference
@@ -116,6 +116,7 @@ def copy_actor(actor: Actor, place: Actor) -> str | None:
     for name, tensor in own.items():
         tensor.copy_(its[name])
     if actor.span and place.span and place.log_std is not None:
+        assert place.weight is not None and place.bias is not None
         (centre, reach), (own_centre, own_reach) = [side.to(place.bias) for side in actor.span], place.span
         means = slice(len(place.log_std))
         ratio, shift = (side / own_reach.clamp(min=1e-30) for side in (reach, centre - own_centre))

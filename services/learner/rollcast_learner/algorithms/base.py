@@ -182,7 +182,7 @@ class Algorithm(Configurable, ABC):
 
     def tensors(self, arrays: Any) -> Any:
         """An array, or a list of arrays, on the device. Doubles become float32, except in observations."""
-        if type(arrays) is not list:
+        if not isinstance(arrays, list):
             return on_device(narrowed(arrays), self.device)
         shapes = [part.stacked_shape(self.config.env.frame_stack) for part in self.spec.observation]
         is_observation = len(arrays) == len(shapes) and all(

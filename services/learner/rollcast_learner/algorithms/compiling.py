@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rollcast_policy.compiler.comparison import TRIES, Difference, first_trained_horizon, is_compared
 from rollcast_policy.compiler.program import Program, run_in_torch
-from rollcast_policy.cuda import Parcel, on_device
+from rollcast_policy.cuda import PinnedUpload, on_device
 from rollcast_policy.cuda_graphs import captured
 from rollcast_proto.config import Config
 
@@ -167,15 +167,15 @@ class Recordings:
         def arrays(share: float, leaves: Sequence[Any]) -> list[Any]:
             return [np.array(share, np.float32), *(leaf for leaf in leaves if isinstance(leaf, np.ndarray))]
 
-        parcel = Parcel(arrays(share, example), self._device)
-        sent = iter(parcel.send(arrays(share, example)))
+        upload = PinnedUpload(arrays(share, example), self._device)
+        sent = iter(upload.send(arrays(share, example)))
         staged: list[Any] = [next(sent)]
         for leaf in example:
             staged.append(leaf if leaf is None else _own_copy(leaf) if type(leaf) is Tensor else next(sent))
         call = captured(partial(run_in_torch, function, staged, outputs))
 
         def replay(share: float, leaves: Sequence[Any]) -> None:
-            parcel.send(arrays(share, leaves))
+            upload.send(arrays(share, leaves))
             for target, leaf in zip(staged[1:], leaves, strict=True):
                 if type(leaf) is Tensor:
                     target.copy_(leaf.detach())  # or each step would add to one autograd graph

@@ -4,6 +4,7 @@ A minibatch is cut into `learner.shards` shards, and each of those into `learner
 computes a slice's gradient, and one learner adds up a shard's. The shards are then added in their order.
 """
 
+import copy
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -291,8 +292,10 @@ def with_input_gradients(batch: Batch) -> Batch:
     """A copy, whose loss may penalise its gradient with respect to the observations."""
 
     def marked(part: Any) -> Any:
-        if type(part) is list:
-            return list(map(marked, part))
+        if isinstance(part, list):
+            parts = copy.copy(part)
+            parts[:] = map(marked, part)
+            return parts
         is_input = isinstance(part, Tensor) and part.is_floating_point() and part.is_leaf
         return part.detach().requires_grad_() if is_input else part
 

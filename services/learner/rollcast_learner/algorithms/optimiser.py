@@ -1,6 +1,7 @@
 """The optimiser that `gradient_step` takes."""
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,12 +18,22 @@ class Optimiser:
     as a subclass's. It calls torch's fused kernel, as `torch.optim` costs a second to load and more per step.
     """
 
-    def __init__(self, *trained: nn.Module | Tensor, epsilon: float = 1e-8, adopts: bool = False) -> None:
+    def __init__(
+        self,
+        *trained: nn.Module | Tensor,
+        epsilon: float = 1e-8,
+        adopts: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
+        """Each step shrinks a parameter by `weight_decay` times the learning rate, as in AdamW."""
         if not all(isinstance(item, nn.Module | Tensor) for item in trained):
             raise UsageError(
                 "rollcast.Optimiser takes modules and tensors, as in Optimiser(self.policy.actor)."
             )
+        if not 0 <= weight_decay < math.inf:
+            raise UsageError(f"weight_decay is {weight_decay}, but it must be 0 or more.")
         self.adopts = adopts
+        self._weight_decay = weight_decay
         self.parameters = [
             tensor
             for item in trained
@@ -56,7 +67,12 @@ class Optimiser:
             self._counts,
             [name in chosen for name in self._named],
             self._epsilon,
+            self._weight_decay,
         )
+
+    def reset(self) -> None:
+        """Forget the moments and the count of steps, as after the parameters have been drawn anew."""
+        torch._foreach_zero_([*self._means.values(), *self._squares.values(), self._counts])
 
     def state_dict(self) -> dict[str, Any]:
         """`behind` has the steps that each parameter has missed while it was frozen."""
@@ -96,6 +112,7 @@ class AdamStep:
         counts: Tensor,
         counted: list[bool],
         epsilon: float,
+        weight_decay: float,
     ) -> None:
         """`counted` marks the elements of `counts` that are these parameters'."""
         self.parameters = parameters
@@ -106,6 +123,7 @@ class AdamStep:
         self._increments = torch.tensor(counted, dtype=counts.dtype, device=counts.device)
         self._steps = list(itertools.compress(counts, counted))
         self._epsilon = epsilon
+        self._weight_decay = weight_decay
         # CUDA's kernel takes one dtype in a call.
         dtypes = dict.fromkeys(tensor.dtype for tensor in parameters)
         self._by_dtype = {dtype: [tensor.dtype == dtype for tensor in parameters] for dtype in dtypes}
@@ -121,10 +139,10 @@ class AdamStep:
                 for tensors in (self._data, gradients, self._means, self._squares, self._steps)
             )
             own = own if dtype == torch.float32 else [gradient.to(dtype) for gradient in own]
-            torch._fused_adam_(
+            (torch._fused_adamw_ if self._weight_decay else torch._fused_adam_)(
                 data, own, means, squares, [], steps,
                 lr=lr, beta1=0.9, beta2=0.999, eps=self._epsilon, grad_scale=divisor,
-                weight_decay=0.0, amsgrad=False, maximize=False,
+                weight_decay=self._weight_decay, amsgrad=False, maximize=False,
             )  # fmt: skip
         torch.set_flush_denormal(False)
 

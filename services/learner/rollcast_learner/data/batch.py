@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rollcast_policy.cuda import narrowed, on_device
+from rollcast_policy.networks.sequences import Observed
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import FLOAT32_INTEGERS, Array
 
@@ -69,10 +70,7 @@ class Batch(SimpleNamespace):
 
     def leaves(self) -> list[Any]:
         """Every value, with lists and dicts opened."""
-        leaves: list[Any] = []
-        for value in vars(self).values():
-            leaves += value if type(value) is list else value.values() if type(value) is dict else (value,)
-        return leaves
+        return [leaf for value in vars(self).values() for leaf in _opened(value)]
 
     def inputs(self) -> list[Any]:
         """Its `leaves` as a loss gets them, where doubles are float32.
@@ -85,7 +83,7 @@ class Batch(SimpleNamespace):
             if type(value) is dict:
                 leaves += [x if _holds_large_ids(x) else narrowed(x) for x in value.values()]
             else:
-                leaves += value if type(value) is list else (narrowed(value),)
+                leaves += _opened(value) if isinstance(value, list) else (narrowed(value),)
         return leaves
 
     def with_leaves(self, leaves: Iterable[Any]) -> "Batch":
@@ -94,9 +92,17 @@ class Batch(SimpleNamespace):
         for name, value in fields.items():
             if type(value) is dict:
                 fields[name] = {key: next(rest) for key in value}
+            elif type(value) is Observed:
+                fields[name] = Observed([next(rest) for _ in value], past=next(rest))
             else:
                 fields[name] = [next(rest) for _ in value] if type(value) is list else next(rest)
         return Batch(**fields)
+
+
+def _opened(value: Any) -> Iterable[Any]:
+    if type(value) is Observed:
+        return [*value, value.past]
+    return value if type(value) is list else value.values() if type(value) is dict else (value,)
 
 
 def _holds_large_ids(value: Any) -> bool:

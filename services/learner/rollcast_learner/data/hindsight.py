@@ -165,3 +165,8 @@ class Hindsight:
 class Goals(NamedTuple):
     chosen: Array  # [M]: the places in a batch that get other goals
     frames: Array  # [M, ...]: those goals
+
+    def spread(self, owners: Array) -> "Goals":
+        """Those of rows that each take the goal of the place in `owners`."""
+        chosen = np.flatnonzero(np.isin(owners, self.chosen))
+        return Goals(chosen, self.frames[self.chosen.searchsorted(owners[chosen])])

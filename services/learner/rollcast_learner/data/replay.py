@@ -13,7 +13,7 @@ from rollcast_learner.data.hindsight import Goals, Hindsight
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.rows import Rows
 from rollcast_learner.data.samplers import Sampler
-from rollcast_policy.networks.recurrent import History
+from rollcast_policy.networks.sequences import History, Observed
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.schema import grouped
@@ -128,11 +128,11 @@ class ReplayBuffer(Rows):
         self.load(rows | dict(zip(self._frames.names, frames, strict=True)))
 
     def sample(self, random: np.random.Generator, count: int, gamma: float, n_step: int = 1) -> Batch:
-        """`count` rows from the `sampler`, or with memory about so many, in sequences."""
+        """`count` rows from the `sampler`, or for a recurrent policy about so many, in sequences."""
         rows, weights = self.sampler.draw(self, random, -(-count // (self.sequence or 1)))
-        if self.sequence:
-            return self._sequences(rows, weights, gamma, n_step)
         goals = self.hindsight.choose(self, random, rows) if self.hindsight and self.hindsight.share else None
+        if self.sequence:
+            return self._sequences(rows, weights, gamma, n_step, goals)
         return self._batch(rows, weights, gamma, n_step, goals)[0]
 
     def batch(self, rows: Array, gamma: float, n_step: int = 1) -> Batch:
@@ -235,10 +235,13 @@ class ReplayBuffer(Rows):
         )
         return batch, counts
 
-    def _sequences(self, drawn: Array, weights: Array, gamma: float, n_step: int) -> Batch:
+    def _sequences(
+        self, drawn: Array, weights: Array, gamma: float, n_step: int, goals: Goals | None
+    ) -> Batch:
         """An episode is cut into blocks, and each row that was drawn brings its whole block.
 
-        The memory runs up to it through the block before, from the state that it had there when it acted.
+        A core runs up to it through the block before, from the state that it had there when it acted. In
+        hindsight both blocks have the new goal, and the state starts at zeros, as it would hold the old one.
         """
         length = self.sequence
         offsets = np.arange(-length, length + n_step - 1) - self.column("age", drawn)[:, None] % length
@@ -246,7 +249,8 @@ class ReplayBuffer(Rows):
         sequences, within = np.nonzero(grid[:, length : 2 * length] >= 0)
         weights = (weights / np.bincount(sequences))[sequences]  # a short block is drawn less often
         rows = grid[sequences, length + within]
-        batch, counts = self._batch(rows, (weights / weights.mean()).astype(np.float32), gamma, n_step, None)
+        weights = (weights / weights.mean()).astype(np.float32)
+        batch, counts = self._batch(rows, weights, gamma, n_step, goals and goals.spread(sequences))
 
         lead = (grid >= 0).argmax(1)
         steps = length + within - lead[sequences]
@@ -255,10 +259,14 @@ class ReplayBuffer(Rows):
         grid = np.where(grid >= 0, grid, drawn[:, None])  # what comes after the end is never read
         stacks = np.concatenate([self.column("seen", grid[:, :1]), self.column("reached", grid)], 1)
         [flat] = self._frames.observations(stacks.reshape(-1, stacks.shape[2]))
+        states = self.column(STATES, grid[:, 0]).astype(np.float32) if STATES in self._columns else None
+        if self.hindsight and goals and states is not None:
+            self.hindsight.show(goals.spread(np.arange(len(stacks)).repeat(stacks.shape[1])), flat)
+            states[goals.chosen] = 0
         parts = [part.reshape(*stacks.shape[:2], *part.shape[1:]) for part in flat]
-        states = self.column(STATES, grid[:, 0]).astype(np.float32)
-        batch.observations.append(History(parts, states, sequences, steps))
-        batch.next_observations.append(History(parts, states, sequences, steps + counts))
+        batch.observations = Observed(batch.observations, History(parts, states, sequences, steps))
+        later = History(parts, states, sequences, steps + counts)
+        batch.next_observations = Observed(batch.next_observations, later)
         return batch
 
     def _add_columns(self, rows: Mapping[str, Array]) -> None:

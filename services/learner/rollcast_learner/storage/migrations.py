@@ -5,6 +5,8 @@ transition did not know where in its episode it lay. In format 3, a game's rewar
 observation, and the opponent of self-play in its action.
 """
 
+import copy
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -21,6 +23,11 @@ _RENAMED = {
     "rewards/mean": "reward_scaler.moments.mean",
     "rewards/variance": "reward_scaler.moments.variance",
     "rewards/count": "reward_scaler.moments.count",
+}
+_MOVED = {
+    "PPO": {"first_policy": "_anchors[0].start", "return_scaler": "reward_scaler"},
+    "SoftActorCritic": {"first_actor": "_anchors[0].start", "error_size": "_anchors[0].error_size"},
+    "DQN": {"error_size": "_anchors[0].error_size"},
 }
 
 
@@ -64,7 +71,7 @@ def _places(names: list[str], saved: Arrays, policy: nn.Module) -> Iterator[tupl
             yield from ((f"{old}/{place}", name) for place, name in enumerate(own))
 
 
-def to_format_4(saved: Snapshot, spec: EnvSpec) -> Snapshot:
+def to_format_4(saved: Snapshot, spec: EnvSpec, algorithm: type) -> Snapshot:
     arrays = dict(saved.arrays)
     for name, array in saved.arrays.items() if spec.agents else ():
         if name.endswith("open_steps/status"):
@@ -73,7 +80,31 @@ def to_format_4(saved: Snapshot, spec: EnvSpec) -> Snapshot:
             arrays[name] = array[..., : spec.action_width]
         elif name.startswith("points/") and name.endswith("/checksum"):
             arrays[name] = np.zeros_like(array)
-    return Snapshot(arrays, saved.values)
+    saved = Snapshot(arrays, copy.deepcopy(saved.values))
+    for name in [name for name in saved.values if name.endswith("algorithm/self")]:
+        _regroup(saved, name.removesuffix("self"), algorithm)
+    return saved
+
+
+def _regroup(saved: Snapshot, prefix: str, algorithm: type) -> None:
+    """The built-in algorithms' anchors were loose attributes, and PPO had two names for its scaler."""
+    values, keys = saved.values, saved.values[f"{prefix}self"]["keys"]
+    built_in = [kind.__name__ for kind in algorithm.__mro__ if kind.__module__.startswith("rollcast.")]
+    moves = {old: new for kind in built_in for old, new in _MOVED.get(kind, {}).items() if old in keys}
+    for old, new in moves.items():
+        for held in (saved.arrays, values):
+            for name in [name for name in held if f"{name}.".startswith(f"{prefix}{old}.")]:
+                held[name.replace(prefix + old, prefix + new, 1)] = held.pop(name)
+        keys[keys.index(old)] = re.split(r"[.\[]", new)[0]
+    if any(new.startswith("_anchors") for new in moves.values()):
+        values[f"{prefix}_anchors"] = {"kind": "list", "length": 1}
+        kind = ["rollcast.algorithms.anchor", "Anchor"]
+        values[f"{prefix}_anchors[0]"] = {"kind": "object", "of": kind, "keys": ["'start'", "'error_size'"]}
+    keys[:] = dict.fromkeys(keys)
+    if isinstance(note := values.get(f"{prefix}lessons"), dict) and note.get("of", [""])[0].startswith(
+        "rollcast."
+    ):
+        note["of"][1] = "DemonstrationSampler"
 
 
 def split_stacks(chunk: Mapping[str, Array], spec: EnvSpec, depth: int, first_frame: int) -> Arrays:

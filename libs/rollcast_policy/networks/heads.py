@@ -1,0 +1,150 @@
+"""`policy.head`: a user's module, which chooses an action one element after another."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rollcast_policy.networks.distributions import MASKED
+from rollcast_proto.config import PolicyConfig
+from rollcast_proto.errors import UsageError
+from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.usercode import load_object, users_code
+
+
+class ActionHead(nn.Module):
+    """Define `forward`. Samples, greedy actions, log-probabilities and the export all come from that."""
+
+    def __init__(self, inputs: int, spec: EnvSpec) -> None:
+        """`inputs` is the width of the features."""
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, features: Tensor, observations: Any, choose: Callable[..., Tensor]) -> None:
+        """Call `choose(logits, mask=None)` for each discrete element in turn, which gives its index [B].
+
+        `choose(mean, log_std)` gives the next elements of a Box [B, n], in units in which its bounds are ±1.
+        `observations` are as the env gave them, by place or by key.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method forward(features, observations, choose)."
+        )
+
+
+class Heads(NamedTuple):
+    """The parameters of an action's distribution. A user's head makes them follow its earlier choices."""
+
+    mean: Any  # [B, Box elements], or None if there are none
+    logits: Any  # [B, options], or None
+    log_std: Any  # as the mean
+
+
+BoxRule = Callable[[Tensor, Tensor, Tensor, slice], Tensor]
+"""From the mean, the log standard deviation and the noise of these Box columns to their bounded values."""
+
+
+def make_head(settings: PolicyConfig, inputs: int, spec: EnvSpec) -> ActionHead | None:
+    if settings.head is None:
+        return None
+    kind = load_object(settings.head, "policy.head")
+    if not (isinstance(kind, type) and issubclass(kind, ActionHead)):
+        raise UsageError(f"policy.head {settings.head} must be a subclass of rollcast.ActionHead.")
+    with users_code(f"policy.head {settings.head}"):
+        return kind(inputs, spec)
+
+
+class _ByKey(list[Any]):
+    """A part that only the critic sees is None, since no deployed policy has it."""
+
+    def __init__(self, settings: PolicyConfig, spec: EnvSpec, parts: Sequence[Tensor]) -> None:
+        super().__init__(
+            None if settings.hides(p) else x for p, x in zip(spec.observation, parts, strict=True)
+        )
+        self._places = {part.name: place for place, part in enumerate(spec.observation)}
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._places[key] if isinstance(key, str) else key)
+
+
+class Chooser:
+    """One call of a head. Its `choose` answers with the `given` actions, or by the `noise`, or greedily."""
+
+    def __init__(
+        self, spec: EnvSpec, masks: Tensor | None, box: BoxRule, noise: Tensor | None, given: Tensor | None
+    ) -> None:
+        """`given` [B, width] has its Box elements in units of their bounds."""
+        self._spec = spec
+        self._masks = masks
+        self._box = box
+        self._noise = noise
+        self._given = given
+        self._firsts = list(accumulate(spec.choices, initial=0))
+        self._found = Heads([], [], [])
+        self._boxes = 0  # the Box elements so far
+
+    def run(self, head: ActionHead, settings: PolicyConfig, features: Tensor, raw: Sequence[Tensor]) -> Heads:
+        spec, self._name = self._spec, f"policy.head {settings.head}"
+        with torch.autocast(features.device.type, enabled=False):  # logits need all their bits
+            head(features.float(), _ByKey(settings, spec, raw), self.choose)
+        if (self._boxes, len(self._found.logits)) != (spec.continuous, len(spec.choices)):
+            raise self._misfit(f"chose {self._boxes} Box and {len(self._found.logits)} discrete elements")
+        return Heads(*(torch.cat(own, 1) if own else None for own in self._found))
+
+    def choose(
+        self, logits: Any = None, log_std: Any = None, *, mask: Any = None, mean: Any = None
+    ) -> Tensor:
+        """A second argument is a mask if it holds no floats, or if no Box element is left."""
+        if isinstance(log_std, Tensor) and not (
+            log_std.is_floating_point() and self._boxes < self._spec.continuous
+        ):
+            mask, log_std = log_std, None
+        first = logits if mean is None else mean
+        if not (isinstance(first, Tensor) and first.ndim == 2 and first.is_floating_point()):
+            raise self._misfit("gave `choose` no floats of the shape [B, n]")
+        return self._discrete(first, mask) if log_std is None else self._continuous(first, log_std)
+
+    def _continuous(self, mean: Tensor, log_std: Tensor | float) -> Tensor:
+        columns = slice(self._boxes, self._boxes + int(mean.shape[1]))
+        if columns.stop > self._spec.continuous:
+            raise self._misfit(f"chose {columns.stop} Box elements")
+        self._boxes = columns.stop
+        self._found.mean.append(mean)
+        self._found.log_std.append(log_std := torch.zeros_like(mean) + log_std)
+        if self._given is not None:
+            return self._given[:, columns]
+        return self._box(
+            mean, log_std, torch.zeros_like(mean) if self._noise is None else self._noise[:, columns], columns
+        )
+
+    def _discrete(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        spec, element = self._spec, len(self._found.logits)
+        if spec.choices[element : element + 1] != (int(logits.shape[1]),):
+            raise self._misfit(f"gave {logits.shape[1]} logits for the discrete element {element}")
+        first, end = self._firsts[element : element + 2]
+        allowed = None if self._masks is None else self._masks[:, first:end]
+        if mask is not None:
+            if mask.shape[1:] != logits.shape[1:]:
+                raise self._misfit(f"gave a mask {list(mask.shape)} for logits {list(logits.shape)}")
+            both = (mask != 0).float() if allowed is None else (mask != 0).float() * allowed.float()
+            # Where the head allows nothing that the env does, the env's mask alone holds.
+            both = both + (both.amax(1, keepdim=True) == 0).float() * (
+                1 if allowed is None else allowed.float()
+            )
+            allowed = both > 0
+        self._found.logits.append(
+            logits := logits if allowed is None else torch.where(allowed, logits, MASKED)
+        )
+        if self._given is not None:
+            return self._given[:, spec.continuous + element].long()
+        if self._noise is not None:
+            logits = logits + self._noise[:, spec.continuous + first : spec.continuous + end]
+        return logits.argmax(1)
+
+    def _misfit(self, what: str) -> UsageError:
+        return UsageError(
+            f"{self._name} {what}, but the action has {self._spec.continuous} Box elements, and discrete "
+            f"ones with {list(self._spec.choices)} options. Call choose(logits) for each discrete element "
+            "in that order, and choose(mean, log_std) for a Box."
+        )
