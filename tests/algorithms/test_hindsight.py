@@ -169,3 +169,25 @@ def test_demonstrations_must_have_the_envs_rewards(local, tmp_path, scale):
     else:
         with pytest.raises(UsageError, match="a step of --data has the reward -10"):
             local(*task("Walk"), data=str(data))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("TightensLate", "after many episodes"), ("ShowsOffset", "changes with the goal")]
+)
+def test_what_no_real_step_would_show_is_refused_at_the_start(local, name, words):
+    with pytest.raises(UsageError, match=words):
+        local(*task(name, FAR))
+
+
+def test_a_recurrent_policy_sees_the_new_goal_all_along_its_sequence(local):
+    run = local(*task("Walk", FAR, "policy.recurrent=gru", "dqn.sequence=3"))
+    run.finish(3)
+    batch, gaps = drawn(run)
+    assert np.array_equal(batch.rewards, (gaps == 0) - 1) and (gaps == 0).mean() > 0.1
+    for side in (batch.observations, batch.next_observations):
+        past = side.past
+        for part, sequences in zip(side, past.parts, strict=True):
+            assert np.array_equal(sequences[past.sequences, past.steps], part)
+    goals = past.parts[1][..., 0]
+    assert (goals == goals[:, :1]).all()
+    assert not past.states[goals[:, 0] < 50].any() and past.states[goals[:, 0] >= 50].any()

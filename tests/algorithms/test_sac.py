@@ -11,6 +11,7 @@ from rollcast.algorithms.oac.policy import optimistic_mean, upper_bound_gradient
 from rollcast_proto.errors import UsageError
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
+from tests.support.parts import part
 from tests.support.tasks import TASKS, arguments
 
 QUICK = ("algo=sac", "policy.hidden=[32,32]", "sac.batch=64", "sac.warmup_steps=128", "sac.lr=3e-3")
@@ -111,3 +112,42 @@ def test_evaluation_feeds_nothing_back(local, tmp_path):
     )
     events = EventAccumulator(str(tmp_path / "tensorboard/eval")).Reload()
     assert [event.step for event in events.Scalars("eval/mean_return")] == [384, 640, 1024]
+
+
+@pytest.mark.parametrize(
+    ("algo", "task", "least"),
+    [
+        ("sac", [part("Parity")], 8),
+        ("crossq", [part("Gear")], 7.5),
+        pytest.param("sac", [part("Gear")], 7, marks=pytest.mark.long),
+        pytest.param("crossq", [part("Gear"), f"policy.head={part('InTurn')}"], 7.5, marks=pytest.mark.long),
+        pytest.param(
+            "sac",
+            ["tests.support.items:Largest", "policy.points_at=observation"],
+            0.8,
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_discrete_and_mixed_actions_are_learned(local, algo, task, least):
+    own = dict(warmup_steps=200, updates_per_step=0.3, batch=64, lr=3e-3, gamma=0.5)
+    run = local(*task, f"algo={algo}", "policy.hidden=[32,32]", "steps=2000", **{algo: own})
+    run.finish()
+    assert run.score() >= least
+
+
+def test_a_discrete_target_is_the_sum_over_the_allowed_options(local):
+    run = local(env("Recall"), *QUICK, "sac.entropy_bonus=true", "sac.pessimism=0", "steps=256")
+    run.finish()
+    algorithm, policy = run.algorithm, run.policy
+    batch = algorithm.buffer.sample(np.random.default_rng(0), 64, gamma=0.9)
+    batch.next_noise = np.zeros((64, 4), np.float32)
+    algorithm.hand_back = lambda name, value: None
+    algorithm.evaluate(batch := batch.to(run.device))
+    reached = policy.inputs(batch.next_observations)
+    logits = policy.heads_for(reached, None)().logits.masked_fill(~batch.next_masks, -torch.inf)
+    chances, features = torch.distributions.Categorical(logits=logits), algorithm.targets.encoder(reached)
+    q_values = sum(twin(features) for twin in algorithm.targets.twins) / 2
+    later = (chances.probs * q_values).sum(1) + algorithm.alpha() * chances.entropy()
+    assert not batch.next_masks.all() and chances.entropy().max() > 0.1
+    torch.testing.assert_close(batch.targets, batch.rewards / policy.reward_unit + batch.discounts * later)

@@ -50,6 +50,23 @@ def test_iql_finds_the_best_actions_in_random_play(local, files, action):
     assert [program.compiled for program in prepared.step._recordings._programs.values()] == [True]
 
 
+def test_iql_with_a_recurrent_core_recalls_what_random_play_was_paid_for(local, tmp_path):
+    random = np.random.default_rng(0)
+    cues, answers = random.integers(3, size=(2, 300, 1))
+    np.savez(
+        tmp_path / "guesses",
+        **{"observations.cue": np.hstack([cues, np.full((300, 4), 3)]).ravel()},
+        **{"observations.clock": np.tile(np.arange(5) / 5, 300)},
+        actions=np.hstack([np.full((300, 4), 3), answers]).ravel(),
+        rewards=np.hstack([np.zeros((300, 4)), cues == answers]).ravel(),
+        terminations=np.tile([0, 0, 0, 0, 1], 300),
+    )
+    own = "algo=iql", "iql.lr=0.01", "iql.batch=128", "iql.sequence=5", "iql.tau=0.1"
+    run = local(env("Recall"), f"data={tmp_path}/guesses.npz", *TINY, *MEMORY, *own, "steps=300")
+    run.finish()
+    assert run.score(20) == 1
+
+
 @pytest.mark.long
 def test_a_clone_with_memory_recalls(local, files):
     run = local(
@@ -238,7 +255,6 @@ def test_what_cannot_be_done_is_refused(local, files):
     for settings, words in [
         (["algo=bc"], "Give one with --data"),
         (["algo=distil"], "Give one with --teacher"),
-        (["algo=iql", files("pendulum"), *MEMORY], "cannot train a memory"),
         (["algo=sac", f"init_from={remembers.out}"], "--teacher of --algo distil"),
     ]:
         with pytest.raises(UsageError, match=words):

@@ -18,7 +18,7 @@ from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
 from tests.support.games import game
 from tests.support.inprocess import LocalRun
-from tests.support.tasks import mostly_long
+from tests.support.tasks import MEMORY, like_sac, mostly_long
 
 SMALL = ("env.count=6", "env.group_size=2", "rollout.horizon=9", "ppo.epochs=2", "policy.hidden=[16]")
 POOL = ("selfplay.pool=3", "selfplay.every_steps=100", "selfplay.latest_share=0.2")
@@ -26,6 +26,15 @@ GAMES = {
     "tag": ("mpe2.simple_tag_v4:parallel_env", *SMALL, "policy.central_critic=true", "steps=2160"),
     "tag_pool": ("mpe2.simple_tag_v4:parallel_env", *SMALL, *POOL, "rollout.lag=1", "steps=2160"),
     "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", *SMALL, *POOL, "policy.recurrent=gru", "steps=540"),
+    "tag_sac": (
+        "mpe2.simple_tag_v4:parallel_env",
+        *SMALL,
+        *like_sac("sac"),
+        "sac.buffer=700",
+        "sac.n_step=3",
+        "steps=2160",
+    ),
+    "nim_dqn": (game("Nim"), *SMALL, *POOL, *like_sac("dqn"), *MEMORY, "dqn.sequence=2", "steps=540"),
 }
 
 
@@ -49,7 +58,7 @@ def test_a_resume_and_a_fork_are_exact(local, tmp_path, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "own"), [("tag", False), ("tictactoe", True)])
+@pytest.mark.parametrize(("name", "own"), [("tag_sac", False), ("tictactoe", True)])
 @pytest.mark.exact
 def test_the_same_on_one_and_three_servers_and_through_kills(local, tmp_path, name, own):
     env, *settings = GAMES[name]
@@ -147,3 +156,25 @@ def test_check_describes_a_game():
     assert (
         done.returncode == 0 and "4, who act together" in done.stdout and "no problems found" in done.stdout
     )
+
+
+@pytest.mark.parametrize("algo", mostly_long(["dqn", "sac"], "dqn"))
+def test_an_off_policy_algorithm_solves_nim(local, algo):
+    own = dict(warmup_steps=300, updates_per_step=0.2, batch=64, lr=5e-3, n_step=1)
+    run = local(game("Nim"), f"algo={algo}", "env.count=8", "policy.hidden=[32]", "steps=4k", **{algo: own})
+    run.finish()
+    agent = rollcast.load(run.out)
+    seen = [{"observation": stones, "action_mask": [1, 1]} for stones in (2, 4, 5, 7)]
+    assert agent.act_batch(seen, agent="second")[0].tolist() == [1, 0, 1, 0]
+
+
+def test_a_replayed_return_stays_within_one_agents_own_steps(local):
+    """In Shifts, each agent sees its own number, and is paid that plus 1 for each step."""
+    run = local(game("Shifts"), *SMALL, "algo=dqn", "dqn.warmup_steps=1e5", "rollout.horizon=5")
+    run.finish(6)
+    buffer = run.algorithm.buffer
+    batch = buffer.batch(np.arange(len(buffer)), gamma=0.5, n_step=3)
+    numbers, later = (side[0][:, 0] for side in (batch.observations, batch.next_observations))
+    assert np.array_equal(numbers, later) and set(batch.rewards / (numbers + 1)) == {1, 1.5, 1.75}
+    going_on = batch.discounts > 0
+    assert np.array_equal((batch.rewards / (numbers + 1))[going_on], 2 - 2 * batch.discounts[going_on])

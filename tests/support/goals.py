@@ -200,6 +200,25 @@ class Tightens(Walk):
         return super().step(action)
 
 
+class TightensLate(Walk):
+    """Its own curriculum, which counts episodes, and which no step shows while the goal is far."""
+
+    radius, episodes = 1.5, 0
+
+    def reset(self, **options):
+        self.episodes += 1
+        if self.episodes % 500 == 0:
+            self.radius = 0.5
+        return super().reset(**options)
+
+
+class ShowsOffset(Walk):
+    observation_space = Dict(achieved_goal=Walk.place, desired_goal=Walk.place, offset=Walk.place)
+
+    def observe(self):
+        return super().observe() | {"offset": np.float32([self.goal - self.x])}
+
+
 class Strays(Walk):
     def is_over(self):
         return super().is_over() or (self.gap() > 3 and self.t > 2)

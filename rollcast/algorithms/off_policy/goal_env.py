@@ -29,6 +29,7 @@ from rollcast_proto.spaces import Array, EnvSpec
 
 _Place = tuple[int, tuple[str, ...]]
 """An attribute: the number of a layer of the env, and the names that lead from there."""
+_AGEING = 1_000_000
 
 
 class Trial(NamedTuple):
@@ -46,6 +47,7 @@ class _Step(NamedTuple):
     terminated: bool
     action: Array
     inner: Mapping[str, Array]  # the goals under any wrappers, as the owner of `compute_reward` gave them
+    rest: list[bytes]  # the other parts of the observation
 
 
 class GoalEnv:
@@ -65,6 +67,8 @@ class GoalEnv:
             )
         self._inner: dict[str, Array] = {}
         self._last_fault = ""
+        self.shows_goal_elsewhere = False
+        """Whether a trial has seen another part of the observation follow the goal."""
         self.owner.step = partial(_step_and_note, self.owner.step, self._inner)
 
     def reset(self, seed: int, attributes: Mapping[str, Any] | None = None) -> None:
@@ -97,11 +101,39 @@ class GoalEnv:
         pairs: list[tuple[_Step, _Step]] = []
         for seed, steps in episodes.items() if places else ():
             among = played if seed % 3 == 2 else steps  # a goal that is missed shows other ends
-            pairs += self._repeat(seed, steps, among[self._random(seed, 1).integers(len(among))], places)
+            repeated = [*self._repeat(seed, steps, among[self._random(seed, 1).integers(len(among))], places)]
+            if any(real.rest != moved.rest for real, moved in repeated):
+                again = self._play(seed, len(steps), {})
+                self.shows_goal_elsewhere |= [own.rest for own in again] == [own.rest for own in steps]
+            pairs += repeated
         if all(real.reward == moved.reward for real, moved in pairs):
             none = self._joined(played).take(np.arange(0))  # the goal that the rewards follow was not found
             return Trial(self._joined(played), none, none)
         return Trial(self._joined(played), *map(self._joined, zip(*pairs, strict=True)))
+
+    @contextlib.contextmanager
+    def much_later(self) -> Iterator[None]:
+        """The env as a curriculum of its own would have it: each counter that outlives a reset is far ahead."""
+        first: dict[_Place, Any] = {}
+        numbers: dict[_Place, Any] = {}
+        for found in (first, numbers):
+            self._play(0, 2, found)
+        for place, value in numbers.items():
+            if np.isscalar(value) and np.isscalar(before := first.get(place)) and value > before:
+                attributes, name = self._holder(place)
+                attributes[name] = type(value)(value * _AGEING - 1)  # so that its next value is a round one
+        try:
+            self._play(0, 2, {})
+            yield
+        finally:
+            for place, value in numbers.items():
+                attributes, name = self._holder(place)
+                if np.isscalar(value):
+                    attributes[name] = value
+
+    def _holder(self, place: _Place) -> tuple[dict[str, Any], str]:
+        number, (*path, name) = place
+        return vars(reduce(getattr, path, self.layers[number])), name
 
     def _repeat(
         self, seed: int, first: list[_Step], target: _Step, places: list[_Place]
@@ -126,8 +158,7 @@ class GoalEnv:
                 observation, info = self._env.reset(seed=seed)
                 numbers |= {} if goals else self._numbers()
                 for place, goal in (goals or {}).items():
-                    number, (*path, name) = place
-                    attributes = vars(reduce(getattr, path, self.layers[number]))
+                    attributes, name = self._holder(place)
                     undo.callback(attributes.__setitem__, name, attributes[name])
                     attributes[name] = _in_form_of(attributes[name], goal)
                 steps.extend(self._steps(observation, info, self._random(seed, 0), length))
@@ -138,6 +169,7 @@ class GoalEnv:
     def _steps(self, observation: Any, info: Any, random: np.random.Generator, count: int) -> Iterator[_Step]:
         spec, read_mask, gate = self._spec, mask_reader(self._env), ActionGate(self._spec)
         infos, desired = StepInfos(self._config.env.step_keys, 1), self._goals(observation)[1]
+        others = [part for place, part in enumerate(spec.observation) if place not in (spec.goal_parts or ())]
         action = None
         for _ in range(count):
             masks = pack_mask(spec, read_mask(info))[None] if spec.masked else None
@@ -147,7 +179,8 @@ class GoalEnv:
             infos.read(0, info)
             achieved, following = self._goals(observation)
             outcome = infos.values[0].copy(), pack_reward(reward), bool(terminated)
-            yield _Step(achieved, desired, following, *outcome, action, dict(self._inner))
+            rest = [pack_part(part, observation).tobytes() for part in others]
+            yield _Step(achieved, desired, following, *outcome, action, dict(self._inner), rest)
             if terminated or truncated:
                 return
             desired = following

@@ -82,6 +82,14 @@ class CheckedRules:
         self._attributes: dict[str, Any] = {}
         for seed in (1, 2, 3):
             self._reset(seed)
+        with env.much_later():
+            self._require_same_answers("many episodes")
+        env.reset(0)
+        if env.shows_goal_elsewhere:
+            raise self._refusal(
+                "another part of the observation than desired_goal changes with the goal",
+                "Take what follows from the goal, such as the offset to it, out of the observation",
+            )
 
         self._extras = np.zeros((2, 2))
         """The least and the most that trials have shown not to depend on the goal, by `terminated`."""
@@ -147,12 +155,16 @@ class CheckedRules:
         return np.array([gains, self.terminated(achieved, desired, infos) if self.terminated else 0 * gains])
 
     def _reset(self, seed: int) -> None:
-        """The buffer's rows are of many episodes, so one pair of goals must always get one answer."""
         self._env.reset(seed, self._attributes)
+        self._require_same_answers(
+            f"the change to {', '.join(self._attributes)}" if self._attributes else "a reset"
+        )
+
+    def _require_same_answers(self, since: str) -> None:
+        """The buffer's rows are of many episodes, so one pair of goals must always get one answer."""
         gains, ends = self._ask() - self._answers
         if (differs := np.abs(gains).max() > self._tolerance) or ends.any():
             name = "compute_reward" if differs else "compute_terminated"
-            since = f"the change to {', '.join(self._attributes)}" if self._attributes else "a reset"
             raise self._refusal(
                 f"{name} reads the env's state: after {since}, it gives other answers for the same goals"
             )
