@@ -61,8 +61,10 @@ def test_iql_with_a_recurrent_core_recalls_what_random_play_was_paid_for(local, 
         rewards=np.hstack([np.zeros((300, 4)), cues == answers]).ravel(),
         terminations=np.tile([0, 0, 0, 0, 1], 300),
     )
-    own = "algo=iql", "iql.lr=0.01", "iql.batch=128", "iql.sequence=5", "iql.tau=0.1"
-    run = local(env("Recall"), f"data={tmp_path}/guesses.npz", *TINY, *MEMORY, *own, "steps=300")
+    own = "algo=iql", "iql.lr=3e-3", "iql.batch=128", "iql.sequence=5", "iql.tau=0.1"
+    run = local(
+        env("Recall"), f"data={tmp_path}/guesses.npz", *TINY, "policy.recurrent=gru", *own, "steps=300"
+    )
     run.finish()
     assert run.score(20) == 1
 

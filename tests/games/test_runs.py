@@ -160,7 +160,7 @@ def test_check_describes_a_game():
 
 @pytest.mark.parametrize("algo", mostly_long(["dqn", "sac"], "dqn"))
 def test_an_off_policy_algorithm_solves_nim(local, algo):
-    own = dict(warmup_steps=300, updates_per_step=0.2, batch=64, lr=5e-3, n_step=1)
+    own = {"warmup_steps": 300, "updates_per_step": 0.2, "batch": 64, "lr": 5e-3, "n_step": 1}
     run = local(game("Nim"), f"algo={algo}", "env.count=8", "policy.hidden=[32]", "steps=4k", **{algo: own})
     run.finish()
     agent = rollcast.load(run.out)
@@ -174,7 +174,7 @@ def test_a_replayed_return_stays_within_one_agents_own_steps(local):
     run.finish(6)
     buffer = run.algorithm.buffer
     batch = buffer.batch(np.arange(len(buffer)), gamma=0.5, n_step=3)
-    numbers, later = (side[0][:, 0] for side in (batch.observations, batch.next_observations))
-    assert np.array_equal(numbers, later) and set(batch.rewards / (numbers + 1)) == {1, 1.5, 1.75}
-    going_on = batch.discounts > 0
-    assert np.array_equal((batch.rewards / (numbers + 1))[going_on], 2 - 2 * batch.discounts[going_on])
+    numbers, later = (side[0][:, :3].argmax(1) for side in (batch.observations, batch.next_observations))
+    returns, going_on = batch.rewards / (numbers + 1), batch.discounts > 0
+    assert np.array_equal(numbers, later) and set(returns) == {1, 1.5, 1.75}
+    assert np.array_equal(returns[going_on], 2 - 2 * batch.discounts[going_on])

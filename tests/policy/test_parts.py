@@ -30,7 +30,7 @@ def test_training_finds_the_log_probabilities_that_acting_gave(local, task):
 
 
 def test_a_heads_samples_are_legal_and_follow_its_log_probabilities():
-    agent = rollcast.Agent.new(SKIRMISH, dict(policy=dict(head=UNIT_THEN_TARGET.partition("=")[2])))
+    agent = rollcast.Agent.new(SKIRMISH, {"policy": {"head": UNIT_THEN_TARGET.partition("=")[2]}})
     legal = np.int8([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 1, 1]])
     seen = {"legal": legal, "worth": np.ones(4, np.float32)}
     every = torch.tensor(list(itertools.product(range(3), range(4)))).float()
@@ -169,7 +169,13 @@ def test_extras_reach_the_horizon_with_a_row_for_each_step_and_env(local):
 )
 def test_a_recurrent_actor_goes_on_under_another_algorithm(local, first, then):
     source = local(
-        env("Recall"), *SMALL, f"algo={first}", "policy.recurrent=lstm", "policy.hidden=[8]", "steps=128"
+        env("Recall"),
+        *SMALL,
+        f"algo={first}",
+        "policy.recurrent=lstm",
+        "policy.hidden=[8]",
+        "ppo.lr=0",
+        "steps=128",
     )
     source.finish()
     heir = local(env("Recall"), *SMALL, f"algo={then}", f"init_from={source.out}")

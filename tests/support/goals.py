@@ -1,5 +1,7 @@
 """A goal env in the forms that hindsight must relabel rightly, and in those that it must refuse."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
@@ -190,13 +192,14 @@ class DrawsItsRadius(Walk):
 
 
 class Tightens(Walk):
-    """A curriculum of its own, which begins late."""
+    """A curriculum of its own, which begins late, and which no counter foretells."""
 
-    lifetime = 0
+    def __init__(self):
+        super().__init__()
+        self.steps = itertools.count(1)
 
     def step(self, action):
-        self.lifetime += 1
-        self.radius = 0.5 if self.lifetime > 2048 else 1.5
+        self.radius = 0.5 if next(self.steps) > 2048 else 1.5
         return super().step(action)
 
 

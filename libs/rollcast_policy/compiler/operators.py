@@ -375,6 +375,23 @@ def _index_add(emit: Emitter, x: Tensor, dim: int, index: Tensor, source: Tensor
     return emit("ScatterElements", x, places, source, axis=dim, reduction="add")
 
 
+@translates("embedding")
+def _embedding(emit: Emitter, table: Tensor, index: Tensor, *for_backward: Any) -> str:
+    return emit("Gather", table, emit.indices(index), axis=0)
+
+
+@translates("embedding_dense_backward")
+def _embedding_backward(
+    emit: Emitter, gradient: Tensor, index: Tensor, rows: int, padding: int, scaled: bool
+) -> str:
+    if padding >= 0 or scaled:
+        raise Unsupported("an embedding with a padding row, or with scaled gradients")
+    flat = index.numel(), gradient.shape[-1]
+    places = emit("Expand", emit.reshaped(emit.indices(index), [-1, 1]), emit.graph.integers(flat))
+    zeros = emit("Expand", 0.0, emit.graph.integers(emit.result.shape))
+    return emit("ScatterElements", zeros, places, emit.reshaped(gradient, flat), axis=0, reduction="add")
+
+
 @translates("gather")
 def _gather(emit: Emitter, x: Tensor, dim: int, index: Tensor) -> str:
     return emit("GatherElements", x, emit.indices(index), axis=dim)

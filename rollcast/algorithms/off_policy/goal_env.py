@@ -113,7 +113,7 @@ class GoalEnv:
 
     @contextlib.contextmanager
     def much_later(self) -> Iterator[None]:
-        """The env as a curriculum of its own would have it: each counter that outlives a reset is far ahead."""
+        """The env late in a curriculum of its own: each counter that outlives a reset is far ahead."""
         first: dict[_Place, Any] = {}
         numbers: dict[_Place, Any] = {}
         for found in (first, numbers):
