@@ -79,7 +79,6 @@ STEPS = {
     "select": lambda x, y: x[:, -1:] * x[:, -1].unsqueeze(1) + y,
     "index_select": lambda x, y: x.index_select(1, PLACES[0]),
     "one index": lambda x, y: x.index_select(1, torch.tensor(2)) + y,
-    "embedding": lambda x, y: torch.nn.functional.embedding(PLACES % SHAPE[0], x).sum(1),
     "gather": lambda x, y: x.gather(1, PLACES),
 }
 

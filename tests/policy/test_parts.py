@@ -75,6 +75,13 @@ def test_own_parts_keep_the_weights_through_kills_of_every_role(local, tmp_path)
     assert {role for role, _ in hits} == set(ROLES) and runs.outcome(rough) == runs.outcome(whole.out)
 
 
+def test_a_head_with_embeddings_is_compiled_and_agrees_with_torch(local):
+    run = local(SKIRMISH, *SMALL, UNIT_THEN_TARGET, "steps=384")
+    assert not run.finish()["health"]
+    [prepared] = run.algorithm._backend._prepared.values()
+    assert [program.compiled for program in prepared.step._recordings._programs.values()] == [True]
+
+
 def test_the_transformer_recalls(local):
     small = "policy.hidden=[16]", "policy.recurrent_size=16", "ppo.lr=5e-3", "ppo.epochs=4"
     run = local(env("Recall"), TRANSFORMER, *small, "steps=6k")

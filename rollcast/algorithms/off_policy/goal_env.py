@@ -119,16 +119,16 @@ class GoalEnv:
         for found in (first, numbers):
             self._play(0, 2, found)
         for place, value in numbers.items():
-            if np.isscalar(value) and np.isscalar(before := first.get(place)) and value > before:
+            if np.ndim(value) == np.ndim(before := first.get(place, value)) == 0 and value > before:
                 attributes, name = self._holder(place)
-                attributes[name] = type(value)(value * _AGEING - 1)  # so that its next value is a round one
+                attributes[name] = value * _AGEING - 1  # so that its next value is a round one
         try:
             self._play(0, 2, {})
             yield
         finally:
             for place, value in numbers.items():
                 attributes, name = self._holder(place)
-                if np.isscalar(value):
+                if not np.ndim(value):
                     attributes[name] = value
 
     def _holder(self, place: _Place) -> tuple[dict[str, Any], str]:

@@ -103,7 +103,7 @@ class SoftActorCritic(OffPolicy):
     def train_critics(self, batch: Batch) -> None:
         noise = np.empty((1 + self._draws, len(batch.actions), self.policy.noise_width), np.float32)
         self.policy.draw_noise(self.random, noise.reshape(-1, noise.shape[2]))
-        batch.next_noise, batch.noise = noise[0], np.hstack(noise[1:])
+        batch.next_noise, batch.noise = noise[0], np.hstack([*noise[1:]])
         lr = self._replay_settings(self.config).lr * (WARMUP_LR_FACTOR if self.warming else 1)
         self.gradient_step(self.critic_optimiser, self.loss, batch, lr, forward=self.evaluate)
         for anchor in self._anchors:

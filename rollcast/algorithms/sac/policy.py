@@ -45,13 +45,13 @@ class SoftActor(Policy):
         super().__init__(config, spec)
         vars(self)["_trunk"] = trunk = self.make_trunk()  # whose modules are registered in `actor`
         encoder, hidden = trunk.halves()
-        self.actor: Any = nn.Sequential(encoder, nn.Sequential(*hidden))
+        self.actor: Any = nn.Sequential(encoder, layers := nn.Sequential(*hidden))
         if (head := self.make_head(trunk.width)) is not None:
             self.actor.append(head)
         elif (pointer := self.make_pointer(trunk.width)) is not None:
             self.actor.extend([pointer, self.make_output(config.policy.item_width, 1)])
         else:  # its outputs are the means, the logits and then the log standard deviations
-            self.actor[1].append(self.make_output(trunk.width, 2 * spec.continuous + sum(spec.choices)))
+            layers.append(self.make_output(trunk.width, 2 * spec.continuous + sum(spec.choices)))
         self.critics = TwinCritics(self, self.make_twin)
         self.categoricals = Categoricals(spec)
         self.squashes = config.policy.squash is not False

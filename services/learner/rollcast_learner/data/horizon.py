@@ -47,6 +47,8 @@ class Horizon:
     agent_rewards: Array  # in a horizon of games
     agent_ends: Array
 
+    episode_infos: list[dict[str, Any]]
+    logged: dict[str, float]
     first_state: Array | None = None
     last_state: Array | None = None
     bootstrap_states: Array | None = None
@@ -139,9 +141,9 @@ class Horizon:
         """Where the hidden state is zero after the step."""
         self.fresh = np.zeros(self.ends.shape[1], bool)
         """[N]: the envs whose episodes were abandoned before this horizon."""
-        self.episode_infos: list[dict[str, Any]] = []
+        self.episode_infos = []
         """One for each episode that ended, in (step, env) order, or none if all would be empty."""
-        self.logged: dict[str, float] = {}
+        self.logged = {}
         """What the simulator logged about all its envs, as means over the horizon."""
 
     def columns(self, *names: str) -> dict[str, Array]:

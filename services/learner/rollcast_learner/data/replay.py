@@ -57,11 +57,11 @@ class ReplayBuffer(Rows):
         self._time = 0
         self._ages = np.zeros(1, np.int64)  # [N], from the first horizon on
         # A user's core may count steps in its state, for which half precision is too coarse.
-        self._state_dtype = np.dtype(np.float32 if "recurrent" in config.policy.own_code else np.float16)
+        self._state_dtype: Any = np.float32 if "recurrent" in config.policy.own_code else np.float16
         frame_bytes = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
         self.row_bytes = frame_bytes + frame_bytes // _USUAL_EPISODE
         stack = np.zeros(depth, np.int64)
-        own = {
+        own: dict[str, Array] = {
             "seen": stack,
             "reached": stack,
             "place": np.zeros((), np.int64),
