@@ -1,4 +1,4 @@
-"""The values of `env.kwargs` and of wrappers' arguments, in a form that TOML, JSON and the wire all hold.
+"""Python values, such as those of `env.kwargs`, in a form that TOML, JSON and the wire all hold.
 
 Text, numbers, booleans, lists and tables with text keys stand for themselves. Any other value is a table
 with one key, `"$python" = [kind, ...]`.
@@ -12,7 +12,10 @@ import numpy as np
 
 TAG = "$python"
 
-_KINDS: dict[str, Callable[..., Any]] = {
+Kinds = Mapping[str, Callable[..., Any]]
+"""By kind, what makes the value from its items."""
+
+KINDS: Kinds = {
     "none": lambda: None,
     "tuple": lambda *items: items,
     "set": lambda *items: set(items),
@@ -46,16 +49,18 @@ def is_tagged(value: Any) -> bool:
     return isinstance(value, Mapping) and TAG in value
 
 
-def untagged(value: Any) -> Any:
+def untagged(value: Any, kinds: Kinds = KINDS) -> Any:
     """The value that the user meant. Raises ValueError for a tagged form that stands for none."""
     if type(value) is list:
-        return [untagged(item) for item in value]
+        return [untagged(item, kinds) for item in value]
+    if type(value) is np.ndarray and not value.flags.writeable:  # as it comes off the wire
+        return value.copy()
     if type(value) is not dict:
         return value
     if TAG not in value:
-        return {key: untagged(item) for key, item in value.items()}
+        return {key: untagged(item, kinds) for key, item in value.items()}
     try:
         kind, *items = value[TAG]
-        return _KINDS[kind](*map(untagged, items))
+        return kinds[kind](*[untagged(item, kinds) for item in items])
     except (KeyError, TypeError, ValueError):
-        raise ValueError(f'"{TAG}" must be a list of a kind ({", ".join(_KINDS)}) and its items') from None
+        raise ValueError(f'"{TAG}" must be a list of a kind ({", ".join(kinds)}) and its items') from None

@@ -1,7 +1,8 @@
 """A Gymnasium vector env whose envs live on env servers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rollcast_env_server.factory.build import Env
 from rollcast_env_server.hosted.values import Columns, join_columns, to_wire
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Host
+from rollcast_proto.nesting import map_leaves
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
 from rollcast_runtime.machine import usable_cores
@@ -127,8 +129,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
-        space = self.single_action_space
-        self._fleet.send("step", [(_cut(space, actions, share, self.num_envs),) for share in self._shares])
+        cuts = (partial(_cut, share, self.num_envs) for share in self._shares)
+        self._fleet.send("step", [(map_leaves(cut, self.single_action_space, actions),) for cut in cuts])
 
     def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observations, *columns, infos = zip(*self._fleet.receive(), strict=True)
@@ -204,23 +206,16 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
 
 def _join(space: spaces.Space[Any], batches: Sequence[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _join(inner, [batch[key] for batch in batches]) for key, inner in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_join(inner, [batch[place] for batch in batches]) for place, inner in enumerate(space))
-    if isinstance(space, _ARRAY_SPACES):
-        return np.concatenate(batches)
-    return tuple(item for batch in batches for item in batch)
+    def join(leaf: spaces.Space[Any], *shares: Any) -> Any:
+        return np.concatenate(shares) if isinstance(leaf, _ARRAY_SPACES) else tuple(chain(*shares))
+
+    return map_leaves(join, space, *batches)
 
 
-def _cut(space: spaces.Space[Any], batch: Any, share: slice, count: int) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _cut(inner, batch[key], share, count) for key, inner in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_cut(inner, batch[place], share, count) for place, inner in enumerate(space))
-    if len(batch) != count:
-        raise ValueError(f"there are {len(batch)} actions for {count} envs.")
-    return np.asarray(batch)[share] if isinstance(space, _ARRAY_SPACES) else batch[share]
+def _cut(share: slice, count: int, leaf: spaces.Space[Any], actions: Any) -> Any:
+    if len(actions) != count:
+        raise ValueError(f"there are {len(actions)} actions for {count} envs.")
+    return np.asarray(actions)[share] if isinstance(leaf, _ARRAY_SPACES) else actions[share]
 
 
 class SeparateInfoVectorEnv(VectorEnv):

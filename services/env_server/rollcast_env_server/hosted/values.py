@@ -1,7 +1,7 @@
 """Python values, such as infos and spaces, in forms that the codec can carry. There is no pickle.
 
-None, booleans, numbers, text, bytes and arrays stand for themselves. Anything else is a list that
-starts with a tag. An object with no form here arrives as its `repr`.
+They take the tagged form of `rollcast_proto.arguments`, with a few more kinds. None, bytes and arrays of
+numbers stand for themselves. An object with no form here arrives as its `repr`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +11,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rollcast_proto.arguments import KINDS, TAG, Kinds, tagged, untagged
 from rollcast_proto.codec import can_carry
 from rollcast_proto.spaces import Array
-
-_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 _SPACES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Box": lambda s: {"low": s.low, "high": s.high, "shape": s.shape, "dtype": s.dtype.name},
@@ -38,54 +37,57 @@ turn. There are no masks, since each would be all true."""
 _NUMBERS = frozenset({bool, int, float, np.int32, np.int64, np.float32, np.float64})
 
 
+def _object_array(dtype: str, shape: list[int], *items: Any) -> Array:
+    return np.fromiter(items, dtype, len(items)).reshape(shape)
+
+
+_KINDS: Kinds = {
+    **KINDS,
+    "objects": _object_array,
+    "scalar": lambda array: array[()],
+    "int": int,
+    "frozenset": lambda *items: frozenset(items),
+    "graph": spaces.GraphInstance,
+    "space": lambda name, arguments: {own: getattr(spaces, own) for own in _SPACES}[name](**arguments),
+}
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+
+
 def to_wire(value: Any) -> Any:
     kind = type(value)
-    if value is None or kind in (bool, float, str, bytes) or (kind is int and abs(value) < 2**63):
+    if kind in _PLAIN or (kind is int and abs(value) < 2**63):
         return value
-    if isinstance(value, np.ndarray):
-        if can_carry(value.dtype):
-            return value
-        return ["objects", value.dtype.str, list(value.shape), *map(to_wire, value.ravel().tolist())]
+    if isinstance(value, np.ndarray) and can_carry(value.dtype):
+        return value
+    if kind is tuple:  # every call and every step's result is one
+        return {TAG: ["tuple", *map(to_wire, value)]}
     if isinstance(value, np.generic):
-        return ["scalar", np.asarray(value)] if can_carry(value.dtype) else to_wire(value.item())
+        return {TAG: ["scalar", np.asarray(value)]} if can_carry(value.dtype) else to_wire(value.item())
+    if isinstance(value, list):
+        return list(map(to_wire, value))
+    if isinstance(value, dict) and all(type(key) is str and key != TAG for key in value):
+        return {key: to_wire(item) for key, item in value.items()}
+    return {TAG: list(map(to_wire, form))} if (form := _form(value)) else repr(value)
+
+
+def _form(value: Any) -> list[Any] | None:
+    """The value's kind, followed by its items as they are."""
+    if isinstance(value, np.ndarray):
+        return ["objects", value.dtype.str, list(value.shape), *value.ravel().tolist()]
     if isinstance(value, dict):
-        return ["dict", *(to_wire(item) for pair in value.items() for item in pair)]
-    if isinstance(value, spaces.GraphInstance):
-        return ["graph", *map(to_wire, value)]
+        return ["dict", *map(list, value.items())]
+    if isinstance(value, spaces.GraphInstance | frozenset):
+        return ["frozenset" if isinstance(value, frozenset) else "graph", *value]
     if isinstance(value, int):
         return ["int", str(int(value))]
-    for tag, container in _CONTAINERS.items():
-        if isinstance(value, container):
-            return [tag, *map(to_wire, value)]
-    for name, arguments in _SPACES.items():
+    for name, arguments in _SPACES.items() if isinstance(value, spaces.Space) else ():
         if isinstance(value, getattr(spaces, name)):
-            return ["space", name, to_wire(arguments(value))]
-    return repr(value)
+            return ["space", name, arguments(value)]
+    return form[TAG] if (form := tagged(value)) else None
 
 
 def from_wire(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if not isinstance(value, list):
-        return value
-    tag, *rest = value
-    if tag == "objects":
-        array = np.empty(len(rest) - 2, rest[0])
-        for index, item in enumerate(rest[2:]):
-            array[index] = from_wire(item)
-        return array.reshape(rest[1])
-    items = [from_wire(item) for item in rest]
-    if tag == "dict":
-        return dict(zip(items[::2], items[1::2], strict=True))
-    if tag == "scalar":
-        return items[0][()]
-    if tag == "int":
-        return int(items[0])
-    if tag == "graph":
-        return spaces.GraphInstance(*items)
-    if tag == "space" and items[0] in _SPACES:
-        return getattr(spaces, items[0])(**items[1])
-    return _CONTAINERS[tag](items)
+    return untagged(value, _KINDS)
 
 
 class ColumnEnvs(gym.vector.SyncVectorEnv):
