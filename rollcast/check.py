@@ -9,9 +9,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
@@ -21,7 +19,9 @@ from rollcast_config.roles import roles
 from rollcast_config.settings import validate
 from rollcast_env_server.envs.base import HEALTHY_STEPS
 from rollcast_env_server.envs.infos import InfoTracker
-from rollcast_env_server.factory.build import Env, build_env, simulator, takes_options, time_limit
+from rollcast_env_server.factory.build import Env, build_env, time_limit, traits_of
+from rollcast_env_server.factory.lookup import takes
+from rollcast_env_server.factory.traits import configured_traits
 from rollcast_env_server.inspection.probing import play_randomly
 from rollcast_env_server.inspection.report import inspect_env
 from rollcast_learner.memory_needs import require_memory
@@ -104,14 +104,16 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
         "preset": f"{family}{', with pictures' if config.convolves(spec) else ''}: {config.algo}, "
         f"{config.env.count} envs × {config.rollout.horizon} steps a horizon",
     }
-    if config.env.exclusive:
+    if not configured_traits(config.env).can_be_probed:
         findings.facts["played"] = "no, since env.exclusive is set"
         before_playing(findings)
     else:
         with contextlib.closing(build_env(config.env, config.atari)) as env:
             before_playing(findings)
             _play(env, config, spec, findings)
-            if not (spec.agents or config.env.vector or takes_options(type(simulator(env)).reset)):
+            if not (
+                spec.agents or config.env.vector or takes(type(traits_of(env).simulator).reset, "options")
+            ):
                 findings.warnings.append(
                     "the env's `reset` takes no `options`. Rollcast passes none, but other tools do: "
                     "write `def reset(self, *, seed=None, options=None)`."
@@ -133,17 +135,21 @@ def _spaces(config: Config, spec: EnvSpec) -> dict[str, str]:
 
 
 def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
-    timed, steps, episodes = _Timed(env, config.env.info_keys), 0, 0
+    steps, episodes, seconds = 0, 0, 0.0
+    tracker, complaint = InfoTracker(config.env.info_keys), None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with contextlib.suppress(AssertionError):  # Gymnasium's checker refuses some envs that train well
                 list(itertools.islice(play_randomly(env if spec.agents else PassiveEnvChecker(env), spec), 3))
             deadline = time.monotonic() + _PLAY_SECONDS
-            for arrays in itertools.islice(play_randomly(timed, spec), _PLAY_STEPS):
-                if not (arrays[-1][1] or all(np.isfinite(array).all() for array in arrays)):
+            for step in itertools.islice(play_randomly(env, spec), _PLAY_STEPS):
+                if not (step.terminated or all(np.isfinite(array).all() for array in step.observation)):
                     raise BadValue("an observation or a reward holds a NaN or an infinity")
-                steps, episodes = steps + 1, episodes + bool(arrays[-1][1:].any())
+                if steps and not episodes:  # the first episode's infos, without that of its reset
+                    tracker.add(step.info)
+                    complaint = tracker.complaint() if step.is_last else None
+                steps, episodes, seconds = steps + 1, episodes + step.is_last, seconds + step.seconds
                 if time.monotonic() > deadline:
                     break
         except RollcastError:
@@ -159,9 +165,9 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
                 findings.problems.append(text)
     texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)) for warning in caught)
     findings.warnings += [f"Gymnasium says: {text}" for text in dict.fromkeys(texts)]
-    if timed.seconds:
-        findings.facts["speed"] = f"{timed.steps / timed.seconds:,.0f} steps/s, one env on one core"
-    findings.warnings += timed.complaints
+    if seconds:
+        findings.facts["speed"] = f"{(steps - 1) / seconds:,.0f} steps/s, one env on one core"
+    findings.warnings += filter(None, [complaint])
     if episodes or time_limit(env) or findings.problems or spec.family == "atari":
         return
     if steps < _LONG_EPISODE:
@@ -171,29 +177,6 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
             f"no episode ended in {steps} random steps, and there is no time limit. Scores and recovery "
             "need episodes that end: set env.max_episode_steps."
         )
-
-
-class _Timed(gym.Wrapper[Any, Any, Any, Any]):
-    """It also follows the first episode's infos."""
-
-    def __init__(self, env: Env, info_keys: list[str]) -> None:
-        super().__init__(env)
-        self.steps = 0
-        self.seconds = 0.0
-        self.complaints: list[str] = []
-        self._tracker: InfoTracker | None = InfoTracker(info_keys)
-
-    def step(self, action: Any) -> Any:
-        began = time.perf_counter()
-        result = self.env.step(action)
-        self.steps = self.steps + 1
-        self.seconds = self.seconds + time.perf_counter() - began
-        if self._tracker is not None:
-            self._tracker.add(result[4])
-            if result[2] or result[3]:
-                self.complaints += filter(None, [self._tracker.complaint()])
-                self._tracker = None
-        return result
 
 
 def _judge_repeatability(report: Report, findings: Findings) -> None:

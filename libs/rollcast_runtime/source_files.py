@@ -71,6 +71,10 @@ class SourceFiles:
         files = {_file_name(name, source.path): source.digest for name, source in self.by_module.items()}
         return files | self.scripted
 
+    def python_texts(self) -> list[bytes]:
+        self.read_new()
+        return [source.text for source in self.by_module.values() if source.path.suffix == ".py"]
+
     def edited(self) -> list[str]:
         """The files that are no longer what was loaded."""
         sources = self._by_path.values()

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import UsageError
+from rollcast_proto.nesting import KeyPath, leaves, value_at
 from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, Part, image_layout
 
 TRIAL_BOUND = 1 << 12
@@ -20,13 +21,13 @@ _MINIGRID_CODES = (11, 6, 4)  # objects, colours and states
 
 def parts_of(space: spaces.Space[Any], role: str, config: EnvConfig | None = None) -> tuple[Part, ...]:
     """`role` is `observation` or `action`. `config` has the bounds of the padded parts."""
-    parts = [_bounded(part, config or EnvConfig()) for part in _parts(space, role, (), ())]
+    parts = [_bounded(part, config or EnvConfig()) for part in _parts(space, role)]
     if isinstance(space, spaces.Dict) and type(space.spaces.get("mission")).__name__.endswith("MissionSpace"):
         parts = [_as_codes(part) for part in parts]
-    if config and any(part.padded for part in parts) and (config.vector or config.frame_stack > 1):
-        fix = "Unset env.vector." if config.vector else "Use policy.recurrent in place of env.frame_stack."
+    if config and config.frame_stack > 1 and any(part.padded for part in parts):
         raise UsageError(
-            f"a Sequence, a Graph or a Text can be neither batched by the env nor stacked. {fix}"
+            "a Sequence, a Graph or a Text cannot be stacked. "
+            "Use policy.recurrent in place of env.frame_stack."
         )
     return tuple(parts)
 
@@ -52,9 +53,7 @@ def _as_codes(part: Part) -> Part:
 
 def _items(space: spaces.Space[Any] | None, where: dict[str, Any], stacked: bool, lead: int = 1) -> Part:
     """`space` is that of one item, and `lead` counts the columns before its fields."""
-    fields = (
-        [] if space is None else sorted(_parts(space, "item", (), ()), key=lambda part: part.kind == "choice")
-    )
+    fields = [] if space is None else sorted(_parts(space, "item"), key=lambda part: part.kind == "choice")
     shape = TRIAL_BOUND, lead + sum(field.size for field in fields)
     table = Part(**where, kind="items", shape=shape, dtype="float32", fields=tuple(fields), stacked=stacked)
     return table.changed(wide=any(field.wide for field in fields))
@@ -67,17 +66,16 @@ def _text_bytes(space: spaces.Space[Any]) -> int:
     return max(1, most) if most <= MOST_TEXT_BYTES else TRIAL_BOUND
 
 
-def _parts(
-    space: spaces.Space[Any], role: str, path: tuple[Any, ...], nesting: tuple[Any, ...]
-) -> Iterator[Part]:
+def _parts(space: spaces.Space[Any], role: str) -> Iterator[Part]:
+    for path, leaf in leaves(space, is_leaf=lambda inner: not getattr(inner, "spaces", None)):
+        holders = (value_at(space, path[:depth]) for depth in range(len(path)))
+        nesting = tuple("dict" if isinstance(holder, spaces.Dict) else "tuple" for holder in holders)
+        yield from _leaf_parts(leaf, role, path, nesting)
+
+
+def _leaf_parts(space: spaces.Space[Any], role: str, path: KeyPath, nesting: KeyPath) -> Iterator[Part]:
     where: dict[str, Any] = {"path": path, "nesting": nesting}
-    if isinstance(space, spaces.Dict) and space.spaces:
-        for key in sorted(space.spaces, key=str):  # so that the order of a user's keys changes nothing
-            yield from _parts(space[key], role, (*path, key), (*nesting, "dict"))
-    elif isinstance(space, spaces.Tuple) and space.spaces:
-        for index, inner in enumerate(space.spaces):
-            yield from _parts(inner, role, (*path, index), (*nesting, "tuple"))
-    elif isinstance(space, spaces.Box) and space.low.size:
+    if isinstance(space, spaces.Box) and space.low.size:
         yield Part(**where, shape=space.shape, dtype=space.dtype.name, **_box(space, role))
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()

@@ -1,6 +1,6 @@
 """Between an env's own observations, actions and masks and the arrays on the wire."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.gate import nest
+from rollcast_proto.nesting import leaves, value_at
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -30,7 +31,7 @@ class SeveralRewards(BadValue):
 def pack_part(part: Part, observation: Any, frames: int = 1) -> Array:
     """Take `part` out of an observation, in its wire shape. With `frames`, its leaves are stacks."""
     if part.padded:
-        return (_pack_text if part.kind == "text" else _pack_items)(part, _entry(part, observation))
+        return _pack_padded(part, _entry(part, observation))
     array = _leaf(part, observation)
     expected = part.shape if frames == 1 else (frames, *part.shape)
     if array.shape != expected and not array.size == frames * part.size == 1:
@@ -39,7 +40,9 @@ def pack_part(part: Part, observation: Any, frames: int = 1) -> Array:
 
 
 def pack_batch(part: Part, observations: Any, count: int) -> Array:
-    """`pack_part` for a vector env's observations, whose leaves are known to be [count, ...]."""
+    """`pack_part` for a vector env's observations, whose leaves are known to have a row for each env."""
+    if part.padded:
+        return np.stack([_pack_padded(part, entry) for entry in _entry(part, observations)])
     return _to_wire(part, _leaf(part, observations), count).reshape(count, *part.wire_shape)
 
 
@@ -74,11 +77,13 @@ def _leaf(part: Part, observation: Any) -> Array:
 def _entry(part: Part, observation: Any) -> Any:
     """For a graph's nodes or edges, the graph."""
     try:
-        for key in part.path[:-1] if part.nesting[-1:] == ("graph",) else part.path:
-            observation = observation[key]
+        return value_at(observation, part.path[:-1] if part.nesting[-1:] == ("graph",) else part.path)
     except (KeyError, IndexError, TypeError):
         raise BadValue(f"the observation has no entry {part.name!r}, which its space has") from None
-    return observation
+
+
+def _pack_padded(part: Part, entry: Any) -> Array:
+    return _pack_text(part, entry) if part.kind == "text" else _pack_items(part, entry)
 
 
 def _pack_text(part: Part, text: Any) -> Array:
@@ -121,9 +126,7 @@ def _items_of(part: Part, entry: Any) -> tuple[Any, int]:
 
 
 def _rows_in(stacked: Any) -> int:
-    while isinstance(stacked, Mapping | tuple) and len(stacked):
-        stacked = next(iter(stacked.values() if isinstance(stacked, Mapping) else stacked))
-    return len(stacked)
+    return next((len(field) for _, field in leaves(stacked)), 0)
 
 
 def _require_room(part: Part, count: int, unit: str) -> None:
@@ -209,11 +212,11 @@ def padding_observation(parts: Sequence[Part], env: EnvConfig) -> Any:
     """`padding_frame` in the form of the env's own observations."""
     if (frame := padding_frame(parts, env)) is None:
         return None
-    leaves = []
+    values_by_part = []
     for part, array in zip(parts, frame, strict=True):
         values = array + part.starts if part.kind == "choice" else array
-        leaves.append((part, values.reshape(part.shape).astype(part.dtype)))
-    return nest(leaves)
+        values_by_part.append((part, values.reshape(part.shape).astype(part.dtype)))
+    return nest(values_by_part)
 
 
 def pack_reward(reward: Any) -> float:
@@ -239,8 +242,8 @@ def flat_mask(mask: Any) -> Array:
 
 def pack_masks(spec: EnvSpec, masks: Any, rows: Array) -> Array:
     """`pack_mask` for the `rows` [n] of a vector env's masks that are true."""
-    leaves = [masks] if isinstance(masks, list) else _mask_leaves(masks)
-    joined = np.concatenate([np.reshape(leaf, (len(rows), -1)) for leaf in leaves], 1)
+    arrays = [masks] if isinstance(masks, list) else _mask_leaves(masks)
+    joined = np.concatenate([np.reshape(leaf, (len(rows), -1)) for leaf in arrays], 1)
     return _checked_masks(spec, joined[rows] != 0)
 
 
@@ -258,11 +261,13 @@ def _checked_masks(spec: EnvSpec, masks: Array) -> Array:
 
 
 def _mask_leaves(mask: Any) -> list[Any]:
-    if isinstance(mask, Mapping):
-        mask = [mask[key] for key in sorted(mask, key=str)]
-    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        return [leaf for item in mask if item is not None for leaf in _mask_leaves(item)]
-    return [mask]
+    if type(mask) is np.ndarray:  # the usual form, at every step
+        return [mask]
+    return [leaf for _, leaf in leaves(mask, _holds_scalars) if leaf is not None]
+
+
+def _holds_scalars(value: Any) -> bool:
+    return isinstance(value, tuple | list) and all(map(np.isscalar, value))
 
 
 def uniform_actions(spec: EnvSpec, random: np.random.Generator, rows: int, masks: Array | None) -> Array:

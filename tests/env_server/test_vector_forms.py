@@ -1,5 +1,7 @@
 """Envs and vector envs in the forms that people write them."""
 
+import contextlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -103,7 +105,7 @@ class MasksLate(gym.Env):
 @pytest.mark.parametrize(
     ("task", "words"),
     [
-        ([here("MasksLate")], "not after `reset`"),
+        ([here("MasksLate")], "gave none at its first `reset`"),
         (["CartPole-v1", "env.wrappers=gymnasium.wrappers:NormalizeObservation"], "policy.normalize_obs"),
         (
             ["CartPole-v1", *SMALL, "env.wrappers=gymnasium.wrappers.vector:NormalizeObservation"],
@@ -116,3 +118,16 @@ def test_an_env_that_would_train_to_no_use_is_refused_for_a_new_run_alone(task, 
     assert inspect_env(config.env, config.atari, probe=False).spec
     with pytest.raises(rollcast.UsageError, match=words):
         inspect_env(config.env, config.atari, probe=True)
+
+
+def test_the_config_and_the_adapters_declare_what_an_env_can_do():
+    def traits(*task):
+        config = validate(settings_for(*task, "env.vector=true"))
+        with contextlib.closing(build_batch(config.env, config.atari, 1)) as batch:
+            return batch.traits
+
+    games, machine = traits("ALE/Pong-v5"), traits("CartPole-v1", "env.exclusive=true")
+    assert games.can_be_seeded_alone and games.can_be_copied and games.can_be_probed
+    assert (games.family, games.sticky_actions) == ("atari", 0.25)
+    assert not (machine.can_be_seeded_alone or machine.can_be_copied or machine.can_be_probed)
+    assert isinstance(traits(here("of_ordinary"), "env.kwargs.kind=SyncVectorEnv").simulator, gym.Env)

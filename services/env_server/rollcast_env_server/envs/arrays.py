@@ -10,6 +10,7 @@ import numpy as np
 
 from rollcast_proto.config import Config
 from rollcast_proto.gate import ActionGate
+from rollcast_proto.nesting import value_at
 from rollcast_proto.packing import LARGEST_REWARD, pack_batch
 from rollcast_proto.spaces import Array, EnvSpec, Part
 from rollcast_runtime.machine import LARGE_BYTES
@@ -72,14 +73,13 @@ class GpuArrays(HostArrays):
 
 
 def _pack_tensor(part: Part, observations: Any, count: int) -> Any:
-    for key in part.path:
-        observations = observations[key]
+    observations = value_at(observations, part.path)
     channels_first = observations.movedim(-1, -3) if part.channels_last else observations
     return channels_first.reshape(count, *part.wire_shape)
 
 
 def arrays_for(config: Config, spec: EnvSpec, gpu: Any) -> HostArrays:
     """`gpu` is the device, if the simulator and the policy share one. What needs NumPy stays on the host."""
-    plain_observations = config.env.frame_stack == 1 and not any(part.discrete for part in spec.observation)
-    stays = gpu is not None and plain_observations and not config.env.wrappers
+    plain_observations = not any(part.discrete or part.padded for part in spec.observation)
+    stays = gpu is not None and plain_observations and config.env.frame_stack == 1 and not config.env.wrappers
     return GpuArrays(gpu) if stays else HostArrays()

@@ -11,21 +11,13 @@ from gymnasium.vector import AutoresetMode
 from rollcast_env_server.envs.arrays import arrays_for
 from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, Watch
 from rollcast_env_server.factory.atari import LIFE_LOST
-from rollcast_env_server.factory.batches import (
-    LOGGED,
-    EnvBatch,
-    FromTorch,
-    info_of,
-    map_leaves,
-    row_of,
-    to_array,
-)
+from rollcast_env_server.factory.batches import LOGGED, EnvBatch, FromTorch, info_of, is_per_env, to_arrays
 from rollcast_env_server.factory.build import build_batch, find_wrapper, set_attribute
 from rollcast_proto.config import Config
 from rollcast_proto.errors import LateMask, NoSuchAttribute, RollcastError
 from rollcast_proto.games import MASK
 from rollcast_proto.messages import SUCCESS, End
-from rollcast_proto.packing import LARGEST_REWARD, BadValue, pack_masks, pack_part
+from rollcast_proto.packing import LARGEST_REWARD, BadValue, pack_part
 from rollcast_proto.restart import MAX_REPLAY_STEPS
 from rollcast_proto.spaces import Array, EnvSpec
 
@@ -78,10 +70,11 @@ class VectorEnvs(Envs):
             return Outcome(np.zeros(self.count), np.full(self.count, End.FAULT, np.uint8), None, infos)
 
     def due_for_seeding(self, step: int) -> bool:
-        if self._config.env.exclusive:  # it is never replayed, so a change need not wait for a seed
+        traits = self._made().traits
+        if not traits.can_be_probed:  # it is never replayed, so a change need not wait for a seed
             self._set_attributes(step, partial(set_attribute, self._made().env))
             return False
-        if self._batch is not None and self._batch.seeds_alone:
+        if traits.can_be_seeded_alone:
             if self.changes:
                 text = "attributes cannot be set on Atari's vector env. Unset env.vector."
                 raise NoSuchAttribute(text, list(self.changes[-1].values))
@@ -116,9 +109,9 @@ class VectorEnvs(Envs):
         masks = None if self.masks is None else self.arrays.put(self.masks)
         observations, rewards, terminated, truncated, info = batch.step(self._gate.batch(actions, masks))
         outcome, over = Outcome(rewards, logged=info.get(LOGGED)), terminated | truncated
-        if batch.mode is AutoresetMode.SAME_STEP and np.count_nonzero(over):
+        if batch.resets_at_once and np.count_nonzero(over):
             self._keep_finals(over, truncated & ~terminated, info)
-        self._show(observations, terminal=None if batch.mode is AutoresetMode.SAME_STEP else terminated)
+        self._show(observations, terminal=None if batch.resets_at_once else terminated)
         if self._resetting is not None:
             outcome.active = ~self._resetting
             outcome.rewards = rewards = np.where(outcome.active, rewards, 0.0)
@@ -133,21 +126,19 @@ class VectorEnvs(Envs):
             self.step_infos.read_batch(info)
             for row in np.flatnonzero(over).tolist() if "final_info" in info else ():
                 self.step_infos.read(row, info_of(info["final_info"], row))
-        self._read_masks(info, None if batch.mode is AutoresetMode.SAME_STEP else over)
+        self._read_masks(observations, info, last=None if batch.resets_at_once else over)
         if self._lives and info[LIFE_LOST].any():
             outcome.ends = info[LIFE_LOST] * np.uint8(End.LIFE_LOST)
         if np.count_nonzero(over):
             ends = _ENDS.take(over.view(np.uint8) + (over & terminated).view(np.uint8))
             outcome.ends = ends if outcome.ends is None else np.maximum(ends, outcome.ends)
             for row in np.flatnonzero(over & ~terminated).tolist() if self.masks is not None else ():
-                self._keep_final_mask(row, partial(self._last_mask, info, row))
-            self._end(over, info, step)
+                self._keep_final_mask(row, partial(self._last_mask, observations, info, row))
+            self._end(over, step)
         return outcome
 
-    def _last_mask(self, info: dict[Any, Any], row: int) -> Any:
-        if self._made().mode is AutoresetMode.SAME_STEP:
-            return info_of(info["final_info"], row).get("action_mask") if "final_info" in info else None
-        return row_of(self._made().masks(info), row)
+    def _last_mask(self, observations: Any, info: dict[Any, Any], row: int) -> Any:
+        return self._made().last_of(observations, info, row)[1].get(MASK)
 
     def _keep_finals(self, over: Array, truncated: Array, info: dict[Any, Any]) -> None:
         """Of episodes that were reset in the same step. The frame before stands in for a lacking one."""
@@ -157,9 +148,10 @@ class VectorEnvs(Envs):
                 final[...] = frame
                 continue
             # Gymnasium has an object for each env, and in a batch the other rows need not be in the space.
-            if isinstance(given, list) or str(getattr(given, "dtype", "")) == "object" or part.discrete:
+            if is_per_env(given) or part.discrete or part.padded:
                 for row in np.flatnonzero(over).tolist():
-                    final[row] = self.arrays.put(pack_part(part, map_leaves(to_array, row_of(given, row))))
+                    last = to_arrays(self._made().observation_of(given, row))
+                    final[row] = self.arrays.put(pack_part(part, last))
             else:
                 final[...] = self.arrays.pack(part, given, self.count)
             if not self.arrays.finite(final[over]):
@@ -172,12 +164,12 @@ class VectorEnvs(Envs):
                 "the env gives no final_obs, so a time limit is bootstrapped from the observation before it"
             )
 
-    def _end(self, over: Array, info: dict[Any, Any], step: int) -> None:
+    def _end(self, over: Array, step: int) -> None:
         """Keep the last frames of the episodes that are `over`, and see to it that new ones start."""
         batch = self._made()
         self._episodes += over
         self._faults[over] = 0
-        if batch.mode is AutoresetMode.SAME_STEP:
+        if batch.resets_at_once:
             return self._fill_stacks(over)
         for final, frame in zip(self.finals, self.frames, strict=True):
             final[...] = frame
@@ -185,7 +177,7 @@ class VectorEnvs(Envs):
             self._resetting = over
             return
         seeds = {}
-        if batch.seeds_alone:
+        if batch.traits.can_be_seeded_alone:
             due = np.flatnonzero(over & (step + 1 - self.seeded_at >= self._reseed_steps)).tolist()
             seeds = {row: self._seed_for(row, step + 1) for row in due}
         self._reset(over, seeds, step + 1)
@@ -207,7 +199,7 @@ class VectorEnvs(Envs):
         observations, info = self._made().reset(chosen, seeds)
         self._show(observations, chosen)
         self._fill_stacks(chosen)
-        self._read_masks(info, None, chosen)
+        self._read_masks(observations, info, rows=chosen)
 
     def _show(self, observations: Any, rows: Array | None = None, terminal: Array | None = None) -> None:
         """`terminal` marks the observations that are the last of terminated episodes."""
@@ -230,7 +222,9 @@ class VectorEnvs(Envs):
             if not self.arrays.finite(last[row]):
                 last[row] = before[row]
 
-    def _read_masks(self, info: dict[Any, Any], last: Array | None, rows: Array | None = None) -> None:
+    def _read_masks(
+        self, observations: Any, info: Any, last: Array | None = None, rows: Array | None = None
+    ) -> None:
         """No action follows an episode's `last` observation, so its mask may well be all false."""
         if self.masks is None:
             if self._spec.choices and MASK in info:
@@ -238,9 +232,8 @@ class VectorEnvs(Envs):
             return
         rows = np.ones(self.count, bool) if rows is None else rows
         self.masks[rows] = True
-        if (given := self._made().masks(info)) is not None:
-            wanted = rows & info.get("_action_mask", True) & (True if last is None else ~last)
-            self.masks[wanted] = pack_masks(self._spec, given, wanted)
+        wanted = rows if last is None else rows & ~last
+        self._made().read_masks(self.masks, self._spec, observations, info, wanted)
 
     def _track(self, info: dict[Any, Any], over: Array, outcome: Outcome) -> None:
         last_info = info.get("final_info", info)

@@ -1,10 +1,12 @@
 """DeepMind's Atari preprocessing (Mnih et al. 2015), driving the emulator directly for speed."""
 
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from rollcast_env_server.factory.traits import Adapter, Traits
 from rollcast_proto.config import AtariConfig
 from rollcast_proto.errors import missing_extra
 from rollcast_proto.spaces import Array
@@ -27,7 +29,7 @@ def is_raw_atari(env: gym.Env[Any, Any]) -> bool:
     )
 
 
-class AtariGame(gym.Wrapper[Array, Any, Any, Any]):
+class AtariGame(Adapter, gym.Wrapper[Array, Any, Any, Any]):
     """No-op starts, fire to serve, frame skip with a maximum over two frames, and small grey frames."""
 
     def __init__(self, env: gym.Env[Any, Any], config: AtariConfig) -> None:
@@ -52,6 +54,9 @@ class AtariGame(gym.Wrapper[Array, Any, Any, Any]):
         self._lives = 0
         self._unreported = 0.0
         self.observation_space = gym.spaces.Box(0, 255, (config.size, config.size), np.uint8)
+
+    def declare(self, traits: Traits) -> Traits:
+        return replace(traits, family="atari", sticky_actions=self.sticky_actions)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)
@@ -87,7 +92,7 @@ class AtariGame(gym.Wrapper[Array, Any, Any, Any]):
         return self._cv2.resize(screen, (size, size), interpolation=self._cv2.INTER_AREA)
 
 
-class AtariGames(gym.vector.VectorWrapper):
+class AtariGames(Adapter, gym.vector.VectorWrapper):
     """ale-py's vector env, set up to give what `AtariGame` gives: single frames, raw scores and lost lives.
 
     Its envs can be reset and seeded alone, so it is left to the caller to reset them.
@@ -119,6 +124,9 @@ class AtariGames(gym.vector.VectorWrapper):
         buttons = [] if games.continuous else [action.name for action in games.ale.get_action_set()]
         self._serves = settings["use_fire_reset"] and buttons[1:2] == ["FIRE"] and len(buttons) > 2
         self._must_serve = np.zeros(count, bool)
+
+    def declare(self, traits: Traits) -> Traits:
+        return replace(traits, family="atari", sticky_actions=self.sticky_actions, can_be_seeded_alone=True)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         seeds = np.array([-1 if own is None else own for own in seed])

@@ -1,31 +1,30 @@
 """A `VectorEnv` held to its contract, whichever library it comes from and whichever arrays it uses."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from copy import deepcopy
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
 
+from rollcast_env_server.factory.masks import pointer_for
+from rollcast_env_server.factory.traits import Adapter, Traits
 from rollcast_proto.errors import UsageError
-from rollcast_proto.packing import flat_mask
-from rollcast_proto.spaces import Array
+from rollcast_proto.games import MASK
+from rollcast_proto.nesting import KeyPath, leaves, map_leaves, value_at
+from rollcast_proto.packing import flat_mask, pack_mask, pack_masks
+from rollcast_proto.spaces import Array, EnvSpec
 
 GymVectorEnv = gym.vector.VectorEnv[Any, Any, Any]
 
 LOGGED = "logged_means"
 """The info key of a simulator's own numbers about all its envs, which go to progress.csv."""
-
-
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: map_leaves(change, inner) for key, inner in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map_leaves(change, inner) for inner in value)
-    return change(value)
 
 
 def row_of(batch: Any, row: int) -> Any:
@@ -48,15 +47,46 @@ def info_of(infos: Any, row: int) -> dict[Any, Any]:
     return info
 
 
-def to_array(value: Any) -> Any:
-    """A tensor as NumPy's array. Whatever else stays."""
-    if isinstance(value, list):
-        return [map_leaves(to_array, item) for item in value]
-    return value.numpy(force=True) if _is_tensor(value) else value
+def to_arrays(value: Any) -> Any:
+    """With NumPy's arrays in place of its tensors. Whatever else stays."""
+    return map_leaves(_to_array, value, is_leaf=_is_tensor)
+
+
+def _to_array(leaf: Any) -> Any:
+    return leaf.numpy(force=True) if _is_tensor(leaf) else leaf
 
 
 def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_per_env(observations: Any) -> bool:
+    """Whether this has an object for each env, as Gymnasium's `final_obs` does, and no arrays of rows."""
+    return isinstance(observations, list) or str(getattr(observations, "dtype", "")) == "object"
+
+
+class SameStepEnvs(Adapter, GymVectorEnv):
+    """The base of adapters for simulators that have no observation space, and reset in the same step."""
+
+    def __init__(self, count: int, observations: Any, action_space: spaces.Space[Any]) -> None:
+        self.num_envs = count
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = _space_of(observations)
+        self.single_action_space = action_space
+        self.observation_space = batch_space(self.single_observation_space, count)
+        self.action_space = batch_space(action_space, count)
+
+
+def _space_of(observations: Any) -> spaces.Space[Any]:
+    """That of one row of these arrays or tensors. Bytes are taken for pixels."""
+    if isinstance(observations, Mapping):
+        return spaces.Dict({key: _space_of(inner) for key, inner in observations.items()})
+    shape = tuple(observations.shape[1:])
+    dtype = str(observations.dtype).removeprefix("torch.")
+    if dtype == "uint8":
+        return spaces.Box(0, 255, shape, np.uint8)
+    is_wide = dtype.endswith("64") or dtype.endswith("int32")
+    return spaces.Box(-np.inf, np.inf, shape, np.float64 if is_wide else np.float32)
 
 
 class FromTorch(gym.vector.VectorWrapper):
@@ -70,7 +100,8 @@ class FromTorch(gym.vector.VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         observations, info = self.env.reset(seed=seed, options=options)
-        map_leaves(self._note_device, observations)
+        for _, leaf in leaves(observations, _is_tensor):
+            self.device = leaf.device if _is_tensor(leaf) else self.device
         return self._converted(observations, info)
 
     def step(self, actions: Any) -> Any:
@@ -79,17 +110,13 @@ class FromTorch(gym.vector.VectorWrapper):
         tensors = map_leaves(partial(sys.modules["torch"].as_tensor, device=self.device), actions)
         observations, *outcome, info = self.env.step(tensors)
         observations, info = self._converted(observations, info)
-        return observations, *map(to_array, outcome), info
-
-    def _note_device(self, leaf: Any) -> None:
-        if _is_tensor(leaf):
-            self.device = leaf.device
+        return observations, *map(_to_array, outcome), info
 
     def _converted(self, observations: Any, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
         if not self.keeps_observations:
-            return map_leaves(to_array, observations), map_leaves(to_array, info)
+            return to_arrays(observations), to_arrays(info)
         others = {key: value for key, value in info.items() if key != "final_obs"}
-        return map_leaves(lambda leaf: leaf.detach(), observations), info | map_leaves(to_array, others)
+        return map_leaves(lambda leaf: leaf.detach(), observations), info | to_arrays(others)
 
 
 class SeededPool(gym.vector.VectorWrapper):
@@ -97,6 +124,7 @@ class SeededPool(gym.vector.VectorWrapper):
 
     def __init__(self, pool: Any) -> None:
         super().__init__(pool)
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, **pool.metadata}
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if seed is not None:
@@ -129,26 +157,30 @@ def _masks_of_each(env: Any) -> Array:
 class EnvBatch:
     """`count` envs that step together. Whatever has the wrong number of rows is refused with its fix."""
 
-    def __init__(self, env: GymVectorEnv, name: str, count: int, seeds_alone: bool) -> None:
-        """With `seeds_alone`, `reset` takes a list with a seed or None for each env."""
+    def __init__(
+        self, env: GymVectorEnv, name: str, count: int, traits: Traits, points_at: str | None
+    ) -> None:
         self.env = env
         self.count = count
-        self.seeds_alone = seeds_alone
+        self.traits = traits
         self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self.declares_mode = "autoreset_mode" in env.metadata or any(map(is_pool, (env, env.unwrapped)))
+        self.declares_mode = "autoreset_mode" in env.metadata
+        self.resets_at_once = self.mode is AutoresetMode.SAME_STEP
         self._ended = np.zeros(count, bool)  # in the last step, if the mode is not declared
         self._name = name
-        self._shapes = list(_leaf_shapes(env.single_observation_space, ()))
+        self._shapes = [(path, leaf.shape) for path, leaf in leaves(env.single_observation_space)]
+        self._pointer = pointer_for(env.single_observation_space, env.single_action_space, points_at)
         self._mask_method = getattr(env, "action_masks", None) or getattr(env.unwrapped, "action_masks", None)
         if self._mask_method is None and each_has(env.unwrapped, "action_masks"):
             self._mask_method = partial(_masks_of_each, env.unwrapped)
 
     def reset(self, chosen: Array, seeds: Mapping[int, int]) -> tuple[Any, dict[Any, Any]]:
         """Reset the `chosen` envs. Unless they are seeded alone, `seeds` has every env's or none."""
-        seed: Any = [seeds.get(row) for row in range(self.count)] if self.seeds_alone else seeds.get(0)
+        alone = self.traits.can_be_seeded_alone
+        seed: Any = [seeds.get(row) for row in range(self.count)] if alone else seeds.get(0)
         masked = not seeds or not chosen.all()
         self._ended[:] = False
-        some = masked and (self.seeds_alone or self.mode is AutoresetMode.DISABLED)
+        some = masked and (alone or self.mode is AutoresetMode.DISABLED)
         observations, info = self.env.reset(
             seed=seed, options={"reset_mask": chosen.copy()} if some else None
         )
@@ -163,8 +195,8 @@ class EnvBatch:
         truncated = np.asarray(truncated, bool)
         if not rewards.shape == terminated.shape == truncated.shape == (self.count,):
             for what, array in {"rewards": rewards, "terminated": terminated, "truncated": truncated}.items():
-                self._check_shape(what, array, ())
-        if "final_obs" in info and self.mode is not AutoresetMode.SAME_STEP:
+                self._check_shape((what,), array, ())
+        if "final_obs" in info and not self.resets_at_once:
             raise UsageError(
                 f"{self._name} gives info['final_obs'], so it resets in the same step, but does not say so. "
                 "Set its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP."
@@ -182,42 +214,82 @@ class EnvBatch:
             "or to NEXT_STEP if that step is its reset."
         )
 
-    def masks(self, info: Mapping[Any, Any]) -> Any:
-        """The action masks for the observations that came with `info`, or None."""
-        if "action_mask" in info:
-            return info["action_mask"]
-        if not callable(self._mask_method):
-            return None
-        return map_leaves(lambda mask: mask.cpu() if hasattr(mask, "cpu") else mask, self._mask_method())
+    def read_masks(self, masks: Array, spec: EnvSpec, observations: Any, info: Any, rows: Array) -> None:
+        """Write into the `rows` of `masks`, which must be all true, what these observations allow."""
+        if (own := self._own_masks(info)) is not None:
+            given = rows & info.get(f"_{MASK}", True)
+            masks[given] = pack_masks(spec, own, given)
+        if self._pointer:
+            for row in np.flatnonzero(rows).tolist():
+                observation = self.observation_of(observations, row)
+                masks[row] = pack_mask(spec, self._pointer(observation, masks[row]))
+
+    def observation_of(self, observations: Any, row: int) -> Any:
+        """The space leads the way, since a tuple may be a Tuple's entries, or each env's set or text."""
+        if is_per_env(observations):
+            return observations[row]
+        return map_leaves(lambda _, leaf: leaf[row], self.env.single_observation_space, observations)
+
+    def current_of(self, observations: Any, info: Any, row: int) -> tuple[Any, dict[Any, Any]]:
+        """One env's observation and its info, with its mask, as an ordinary env would give them."""
+        masks = self._own_masks(info)
+        own = info_of(info, row) | ({} if masks is None else {MASK: row_of(masks, row)})
+        return self._pointed(self.observation_of(observations, row), own)
+
+    def last_of(self, observations: Any, info: Any, row: int) -> tuple[Any, dict[Any, Any]]:
+        """The same for an env whose episode this step has ended, in any autoreset mode."""
+        if not self.resets_at_once:
+            return self.current_of(observations, info, row)
+        own = info_of(info.get("final_info", info), row)
+        if "final_info" not in info:
+            own.pop(MASK, None)  # it is the next episode's
+        if "final_obs" not in info:
+            return self.observation_of(observations, row), own
+        return self._pointed(self.observation_of(info["final_obs"], row), own)
 
     def close(self) -> None:
         self.env.close()
 
+    def _pointed(self, observation: Any, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+        if self._pointer:
+            info[MASK] = self._pointer(observation, info.get(MASK))
+        return observation, info
+
+    def _own_masks(self, info: Mapping[Any, Any]) -> Any:
+        """The env's action masks for the observations that came with `info`, or None."""
+        if MASK in info:
+            return info[MASK]
+        if not callable(self._mask_method):
+            return None
+        return map_leaves(lambda mask: mask.cpu() if hasattr(mask, "cpu") else mask, self._mask_method())
+
     def _check_observations(self, observations: Any) -> None:
         for path, shape in self._shapes:
-            value = observations
-            for key in path:
-                value = value[key]
-            self._check_shape(".".join(map(str, ["observations", *path])), value, shape)
+            self._check_shape(("observations", *path), value_at(observations, path), shape)
 
-    def _check_shape(self, what: str, value: Any, shape: tuple[int, ...]) -> None:
-        if np.shape(value) != (self.count, *shape):
-            raise UsageError(
-                f"{self._name} was made with num_envs={self.count}, so its {what} must have the shape "
-                f"{(self.count, *shape)}, but they have {np.shape(value)}. Give every array one row for each "
-                "env, and let single_observation_space describe one row."
+    def _check_shape(self, path: KeyPath, value: Any, shape: tuple[int, ...] | None) -> None:
+        """A Sequence, a Graph and a Text have no `shape`."""
+        if shape is None:
+            if (type(value) in (list, tuple) or getattr(value, "shape", None)) and len(value) == self.count:
+                return
+            problem = (
+                f"be a tuple or a list of {self.count} sets, graphs or texts, but they are a "
+                f"{type(value).__name__} of {length_hint(value)}. Give one whole entry for each env"
             )
+        elif np.shape(value) != (self.count, *shape):
+            problem = (
+                f"have the shape {(self.count, *shape)}, but they have {np.shape(value)}. "
+                "Give every array one row for each env"
+            )
+        else:
+            return
+        raise UsageError(
+            f"{self._name} was made with num_envs={self.count}, so its {'.'.join(map(str, path))} must "
+            f"{problem}, and let single_observation_space describe one row."
+        )
 
 
-def _leaf_shapes(space: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            yield from _leaf_shapes(inner, (*path, key))
-    elif space.shape is not None:
-        yield path, space.shape
-
-
-class OneEnv(gym.Env[Any, Any]):
+class OneEnv(Adapter, gym.Env[Any, Any]):
     """A batch's first env as an ordinary one, for whatever plays episodes one by one."""
 
     def __init__(self, batch: EnvBatch) -> None:
@@ -227,21 +299,23 @@ class OneEnv(gym.Env[Any, Any]):
         self.metadata = batch.env.metadata
         self.render_mode = batch.env.render_mode
 
+    @property
+    def inner(self) -> Any:
+        return self.batch.env
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
         super().reset(seed=seed)
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         observations, infos = self.batch.reset(np.ones(self.batch.count, bool), {0: seed})
-        return self._first(observations), self._info(infos)
+        observation, info = self.batch.current_of(observations, infos, 0)
+        return self._copied(observation), info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         actions = map_leaves(lambda leaf: np.repeat(np.asarray(leaf)[None], self.batch.count, 0), action)
         observations, rewards, terminated, truncated, infos = self.batch.step(actions)
-        if terminated[0] or truncated[0]:
-            observations, infos = infos.get("final_obs", observations), infos.get("final_info", infos)
-            info = info_of(infos, 0)
-        else:
-            info = self._info(infos)
-        return self._first(observations), float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+        read = self.batch.last_of if terminated[0] or truncated[0] else self.batch.current_of
+        observation, info = read(observations, infos, 0)
+        return self._copied(observation), float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:
         frames = self.batch.env.render()
@@ -250,9 +324,12 @@ class OneEnv(gym.Env[Any, Any]):
     def close(self) -> None:
         self.batch.close()
 
-    def _first(self, observations: Any) -> Any:
-        return map_leaves(np.array, row_of(observations, 0))  # a copy, as simulators reuse their arrays
+    def _copied(self, observation: Any) -> Any:
+        def copy(space: spaces.Space[Any], leaf: Any) -> Any:  # simulators reuse their arrays
+            return (
+                deepcopy(leaf)
+                if space.shape is None or isinstance(space, spaces.Discrete)
+                else np.array(leaf)
+            )
 
-    def _info(self, infos: Any) -> dict[Any, Any]:
-        masks = self.batch.masks(infos)
-        return info_of(infos, 0) | ({} if masks is None else {"action_mask": row_of(masks, 0)})
+        return map_leaves(copy, self.observation_space, observation)

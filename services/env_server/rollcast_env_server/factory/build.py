@@ -3,14 +3,15 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from rollcast_env_server.factory.atari import AtariGame, AtariGames, is_raw_atari
+from rollcast_env_server.factory.atari import AtariGame, is_raw_atari
 from rollcast_env_server.factory.batches import (
     EnvBatch,
     FromTorch,
@@ -23,14 +24,15 @@ from rollcast_env_server.factory.batches import (
 from rollcast_env_server.factory.event_loops import require_synchronous, with_own_loop
 from rollcast_env_server.factory.exclusive import made_once
 from rollcast_env_server.factory.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
-from rollcast_env_server.factory.jax_envs import JaxEnvs, task_of
 from rollcast_env_server.factory.lookup import checked_call, find_env, make_one, make_vector, takes
-from rollcast_env_server.factory.masks import with_pointed_masks
+from rollcast_env_server.factory.masks import PointedMasks, pointer_for
 from rollcast_env_server.factory.rsl_rl_envs import RslRlEnvs, is_rsl_rl
+from rollcast_env_server.factory.traits import Adapter, Traits, configured_traits
 from rollcast_env_server.games.game import Game, is_game
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import UsageError
+from rollcast_proto.nesting import leaves
 from rollcast_runtime.usercode import load_object
 
 Env = gym.Env[Any, Any]
@@ -50,16 +52,22 @@ def build_env(
 ) -> Env:
     """The env with all its preprocessing but the frame stack, which is kept per group."""
     if config.vector:
-        count = config.group_size if config.exclusive else 1
+        count = 1 if configured_traits(config).can_be_copied else config.group_size
         return OneEnv(build_batch(config, atari or AtariConfig(), count, streams))
-    make: Callable[[], Env] = partial(
-        made_once, config, partial(with_own_loop, _build_env, config, atari, factory)
-    )
+    env: Env = _isolated(config, streams, partial(_build_env, config, atari, factory))
+    return env
+
+
+def _isolated(config: EnvConfig, streams: OwnStreams | None, build: Callable[[], Any]) -> Any:
+    """What `build` gives, with an event loop and random streams of its own where it needs them."""
+    make = partial(made_once, config, partial(with_own_loop, build))
     if streams is None or not streams.names:
         return make()
     find_env(config.id)  # importing is no part of any one env's stream
     with streams:
-        return WithOwnStreams(make(), streams)
+        env = VectorWithOwnStreams(make()) if config.vector else WithOwnStreams(make())
+    env.own_streams = streams
+    return env
 
 
 def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
@@ -67,7 +75,7 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
     require_synchronous(layers(env))
     if is_game(env):
         return Game(_wrap(env, config), config)
-    if isinstance(env, gym.vector.VectorEnv) or is_rsl_rl(env) or task_of(env, None):
+    if isinstance(env, gym.vector.VectorEnv) or is_rsl_rl(env) or _jax_task(env, None):
         raise UsageError(
             f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
         )
@@ -88,18 +96,15 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
     env = _wrap(env, config)
     if config.max_episode_steps is not None:
         env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
-    return with_pointed_masks(_with_timestep(env) if config.add_timestep else env, config.points_at)
-
-
-def takes_options(reset: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(reset).parameters.values()
-    return any(p.name == "options" or p.kind is p.VAR_KEYWORD for p in parameters)
+    env = _with_timestep(env) if config.add_timestep else env
+    pointer = config.points_at and pointer_for(env.observation_space, env.action_space, config.points_at)
+    return PointedMasks(env, pointer) if pointer else env
 
 
 def _allow_options(env: Any) -> None:
     """Gymnasium's wrappers pass `options` to `reset` even when there are none."""
     reset = env.reset
-    if inspect.ismethod(reset) and not takes_options(reset):
+    if inspect.ismethod(reset) and not takes(reset, "options"):
         env.reset = lambda options=None, **seed: reset(**seed)
 
 
@@ -113,14 +118,8 @@ def build_batch(
     config: EnvConfig, atari: AtariConfig, count: int, streams: OwnStreams | None = None
 ) -> EnvBatch:
     """`count` envs as one vector env, from an id's vector entry point or from a factory."""
-    make = partial(made_once, config, partial(with_own_loop, _build_vector, config, atari, count))
-    if streams is None or not streams.names:
-        env = make()
-    else:
-        find_env(config.id)
-        with streams:
-            env = VectorWithOwnStreams(make(), streams)
-    return EnvBatch(env, config.id, count, seeds_alone=find_wrapper(env, AtariGames) is not None)
+    env = _isolated(config, streams, partial(_build_vector, config, atari, count))
+    return EnvBatch(env, config.id, count, traits_of(env, config), config.points_at)
 
 
 def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
@@ -143,12 +142,16 @@ def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
         )
     env = FromTorch(made)
     _make_pools_seedable(env)
-    return _wrap(env, config)
+    env = _wrap(env, config)
+    _require_fresh_texts(env, config.id)
+    return env
 
 
 def _as_vector_env(make: Callable[[], Any], config: EnvConfig, count: int) -> GymVectorEnv:
     made = make()
-    if task := task_of(made, config.max_episode_steps):
+    if task := _jax_task(made, config.max_episode_steps):
+        from rollcast_env_server.factory.jax_envs import JaxEnvs
+
         return JaxEnvs(task, count, gives_infos=bool(config.info_keys or config.step_keys))
     if config.max_episode_steps is not None and not takes(find_env(config.id)[0], "max_episode_steps"):
         raise UsageError(
@@ -158,11 +161,31 @@ def _as_vector_env(make: Callable[[], Any], config: EnvConfig, count: int) -> Gy
     if isinstance(made, gym.vector.VectorEnv):
         return made
     if is_rsl_rl(made):
-        return RslRlEnvs(made, None if config.exclusive else make)
+        return RslRlEnvs(made, make if configured_traits(config).can_be_copied else None)
     raise UsageError(
         f"env.vector is set, but {config.id} gave a {type(made).__name__}, not a gymnasium.vector.VectorEnv, "
         "nor an env of rsl_rl, gymnax, Brax or MuJoCo Playground. Unset env.vector, or return one."
     )
+
+
+def _jax_task(made: Any, time_limit: int | None) -> Any:
+    if "jax" not in sys.modules:
+        return None
+    from rollcast_env_server.factory.jax_envs import task_of
+
+    return task_of(made, time_limit)
+
+
+def _require_fresh_texts(env: GymVectorEnv, name: str) -> None:
+    """Gymnasium reads a Text out of shared memory only once, so every step would show the same."""
+    processes = find_wrapper(env, gym.vector.AsyncVectorEnv)
+    has_text = any(isinstance(leaf, gym.spaces.Text) for _, leaf in leaves(env.single_observation_space))
+    if has_text and processes is not None and processes.shared_memory:
+        env.close()
+        raise UsageError(
+            f"{name} gave an AsyncVectorEnv with shared memory, whose Text observations never change. "
+            "Make it with shared_memory=False."
+        )
 
 
 def _make_pools_seedable(env: GymVectorEnv) -> None:
@@ -189,26 +212,28 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
     return env
 
 
-def simulator(env: Env) -> Any:
-    """The object that does the simulating, under every wrapper and adapter."""
-    inner: Any = env.unwrapped
-    if isinstance(inner, Game):
-        return inner.game.unwrapped
-    if isinstance(inner, OneEnv):
-        inner = inner.batch.env.unwrapped
-    if isinstance(inner, gym.vector.SyncVectorEnv):
-        return inner.envs[0].unwrapped
-    if isinstance(inner, RslRlEnvs):
-        return layers(inner)[-1]
-    return inner.task.simulator if isinstance(inner, JaxEnvs) else inner
+def traits_of(env: Any, config: EnvConfig | None = None) -> Traits:
+    """What the config and the env's adapters declare."""
+    innermost, limit = layers(env)[-1], find_wrapper(env, gym.wrappers.TimeLimit)
+    traits = replace(
+        configured_traits(config) if config else Traits(),
+        simulator=getattr(innermost, "unwrapped", innermost),
+        time_limit=limit._max_episode_steps if limit else None,
+    )
+    for layer in _own_layers(env):
+        traits = layer.declare(traits) if isinstance(layer, Adapter) else traits
+    return traits
 
 
 def find_wrapper(env: Any, kind: type | tuple[type, ...]) -> Any:
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper | OneEnv):
-        if isinstance(env, kind):
-            return env
-        env = env.batch.env if isinstance(env, OneEnv) else env.env
-    return None
+    return next((layer for layer in _own_layers(env) if isinstance(layer, kind)), None)
+
+
+def _own_layers(env: Any) -> Iterator[Any]:
+    """Without the ordinary envs inside a vector env, since the first does not speak for the others."""
+    while env is not None and not isinstance(env, gym.vector.SyncVectorEnv):
+        yield env
+        env = _inside(env)
 
 
 def layers(env: Any) -> list[Any]:
@@ -224,12 +249,10 @@ def _inside(layer: Any) -> Any:
         return layer.env
     if isinstance(layer, Game):
         return layer.game
-    if isinstance(layer, OneEnv):
-        return layer.batch.env
+    if isinstance(layer, Adapter):
+        return layer.inner
     if isinstance(layer, gym.vector.SyncVectorEnv):
         return layer.envs[0]
-    if isinstance(layer, RslRlEnvs):
-        return layer.simulator
     if is_rsl_rl(layer) and (inner := getattr(layer, "unwrapped", layer)) is not layer:
         return inner
     if is_game(layer):  # PettingZoo's wrappers have no common base
@@ -268,10 +291,7 @@ def _owns(layer: Any, name: str) -> bool:
 
 
 def time_limit(env: Env) -> int | None:
-    if isinstance(innermost := layers(env)[-1], JaxEnvs):
-        return innermost.task.time_limit
-    wrapper = find_wrapper(env, gym.wrappers.TimeLimit)
-    return wrapper._max_episode_steps if wrapper else None
+    return traits_of(env).time_limit
 
 
 def can_add_timestep(env: Env) -> bool:

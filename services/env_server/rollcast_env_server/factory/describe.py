@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from rollcast_env_server.factory.atari import AtariGame, AtariGames
-from rollcast_env_server.factory.build import Env, find_wrapper, layers, simulator
-from rollcast_env_server.factory.jax_envs import JaxEnvs
-from rollcast_env_server.factory.rsl_rl_envs import RslRlEnvs
+from rollcast_env_server.factory.build import Env, layers, traits_of
 from rollcast_env_server.games.game import Game
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.gym_spaces import parts_of
@@ -16,15 +13,14 @@ def describe(env: Env, first_info: dict[Any, Any], config: EnvConfig) -> EnvSpec
     """`first_info` is from a `reset`, and tells whether the env gives masks."""
     if isinstance(env.unwrapped, Game):
         return env.unwrapped.wire_spec
-    action = parts_of(env.action_space, "action")
-    game = find_wrapper(env, (AtariGame, AtariGames))
+    action, traits = parts_of(env.action_space, "action"), traits_of(env)
     has_masks = "action_mask" in first_info or env.has_wrapper_attr("action_masks")
     return EnvSpec(
-        family="atari" if game else _family(env),
+        family=traits.family or _family(traits.simulator),
         observation=parts_of(env.observation_space, "observation", config),
         action=action,
         masked=has_masks and any(part.discrete for part in action),
-        sticky_actions=game.sticky_actions if game else 0.0,
+        sticky_actions=traits.sticky_actions,
     )
 
 
@@ -33,11 +29,8 @@ def goal_layer(env: Env) -> Any:
     return next((layer for layer in layers(env) if callable(getattr(layer, "compute_reward", None))), None)
 
 
-def _family(env: Env) -> Family:
-    for layer in layers(env):
-        if isinstance(layer, JaxEnvs | RslRlEnvs):
-            return layer.task.family if isinstance(layer, JaxEnvs) else "robot"
-    modules = " ".join(kind.__module__ for kind in type(simulator(env)).__mro__)
+def _family(simulator: Any) -> Family:
+    modules = " ".join(kind.__module__ for kind in type(simulator).__mro__)
     if "gymnasium.envs.mujoco" in modules or "envpool.mujoco" in modules:
         return "mujoco"
     classic = "gymnasium.envs.classic_control" in modules or "envpool.classic_control" in modules

@@ -39,10 +39,10 @@ class VectorWithOwnLoop(_InOwnLoop, gym.vector.VectorWrapper):
     pass
 
 
-def with_own_loop(build: Callable[..., Any], *arguments: Any) -> Any:
+def with_own_loop(build: Callable[[], Any]) -> Any:
     """The env that `build` gives. One that has started Playwright, or may do so later, is wrapped."""
     own = OwnLoop()
-    env = own.call(build, *arguments)
+    env = own.call(build)
     if own.loop or _may_start_playwright():
         env = WithOwnLoop(env) if isinstance(env, gym.Env) else VectorWithOwnLoop(env)
         env.own_loop = own
@@ -50,9 +50,9 @@ def with_own_loop(build: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _may_start_playwright() -> bool:
-    source_files.read_new()
-    sources = (source.text for source in source_files.by_module.values() if source.path.suffix == ".py")
-    return _PLAYWRIGHT in sys.modules or any(_PLAYWRIGHT.encode() in text for text in sources)
+    return _PLAYWRIGHT in sys.modules or any(
+        _PLAYWRIGHT.encode() in text for text in source_files.python_texts()
+    )
 
 
 def require_synchronous(layers: list[Any]) -> None:

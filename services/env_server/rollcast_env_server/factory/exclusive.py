@@ -1,9 +1,10 @@
-"""`env.exclusive`: an env of which a process may make only one."""
+"""An env that cannot be copied, as with `env.exclusive`: a process makes it only once."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.config import EnvConfig
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def keeping_exclusive_envs() -> Iterator[None]:
 
 
 def made_once(config: EnvConfig, make: Callable[[], T]) -> T:
-    if not (config.exclusive and _kept):
+    if configured_traits(config).can_be_copied or not _kept:
         return make()
     key = config.model_dump_json(include={"id", "kwargs", "wrappers", "max_episode_steps", "group_size"})
     if key not in _kept[-1]:

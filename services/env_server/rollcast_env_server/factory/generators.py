@@ -98,8 +98,7 @@ def _loaded(names: Collection[str]) -> dict[str, _Generator]:
 
 def mentioned() -> set[str]:
     """The generators that the user's source names. It may draw too rarely for a probe to see."""
-    source_files.read_new()
-    texts = [source.text for source in source_files.by_module.values() if source.path.suffix == ".py"]
+    texts = source_files.python_texts()
     return {name for name, generator in GENERATORS.items() if any(map(generator.mention.search, texts))}
 
 
@@ -144,33 +143,24 @@ class OwnStreams:
             _seed_future_gpus()
 
 
-class WithOwnStreams(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gym.Env[Any, Any], streams: OwnStreams) -> None:
-        super().__init__(env)
-        self._streams = streams
+class _InOwnStreams:
+    env: Any
+    own_streams: OwnStreams
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        if seed is not None:
-            self._streams.seed(seed)
-        with self._streams:
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if seed is not None and not isinstance(seed, list):  # a list seeds only some of a vector env
+            self.own_streams.seed(seed)
+        with self.own_streams:
             return self.env.reset(seed=seed, **({} if options is None else {"options": options}))
 
     def step(self, action: Any) -> Any:
-        with self._streams:
+        with self.own_streams:
             return self.env.step(action)
 
 
-class VectorWithOwnStreams(gym.vector.VectorWrapper):
-    def __init__(self, env: gym.vector.VectorEnv[Any, Any, Any], streams: OwnStreams) -> None:
-        super().__init__(env)
-        self._streams = streams
+class WithOwnStreams(_InOwnStreams, gym.Wrapper[Any, Any, Any, Any]):
+    pass
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if isinstance(seed, int):
-            self._streams.seed(seed)
-        with self._streams:
-            return self.env.reset(seed=seed, options=options)
 
-    def step(self, actions: Any) -> Any:
-        with self._streams:
-            return self.env.step(actions)
+class VectorWithOwnStreams(_InOwnStreams, gym.vector.VectorWrapper):
+    pass

@@ -1,24 +1,22 @@
-"""gymnax, Brax and MuJoCo Playground envs, which are pure functions, as a Gymnasium vector env."""
+"""gymnax, Brax and MuJoCo Playground envs, which are pure functions, as a Gymnasium vector env.
 
-import os
-import sys
+This module imports JAX, so it is loaded only once the user's env has done so.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import gymnasium as gym
+import jax
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
-from rollcast_env_server.factory.rsl_rl_envs import space_of
+from rollcast_env_server.factory.batches import SameStepEnvs
+from rollcast_env_server.factory.lookup import JAX_LIBRARIES
+from rollcast_env_server.factory.traits import Traits
 from rollcast_proto.messages import SUCCESS
 from rollcast_proto.spaces import Family
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX would leave torch no room on a GPU
-
-JAX_LIBRARIES = ("gymnax", "brax", "mujoco_playground")
 BRAX_EPISODE_STEPS = 1000
 _TRAINERS_WRAPPERS = ("EpisodeWrapper", "VmapWrapper", "AutoResetWrapper", "BraxAutoResetWrapper")
 """Their work is done here, since they would hide an episode's last observation."""
@@ -38,8 +36,6 @@ class Task:
 
 def task_of(made: Any, time_limit: int | None) -> Task | None:
     """None if this is no JAX env."""
-    if "jax" not in sys.modules:
-        return None
     env, params = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if hasattr(env, "step_env") and hasattr(env, "default_params"):
         return _gymnax_task(env, env.default_params if params is None else params, time_limit)
@@ -49,8 +45,6 @@ def task_of(made: Any, time_limit: int | None) -> Task | None:
 
 
 def _gymnax_task(env: Any, params: Any, time_limit: int | None) -> Task:
-    import jax
-
     limit = time_limit or int(params.max_steps_in_episode)
     # gymnax has one flag for both kinds of end, so a termination is what would end it under a later limit.
     later = params.replace(max_steps_in_episode=limit + 1)
@@ -87,8 +81,6 @@ def _gymnasium_space(space: Any) -> spaces.Space[Any]:
 
 
 def _brax_task(env: Any, time_limit: int | None) -> Task:
-    import jax
-
     layers = [env]
     while "env" in vars(layers[-1]):
         layers.append(layers[-1].env)
@@ -125,62 +117,46 @@ class _Carry(NamedTuple):
     spent: Any  # whether an env has used its spare
 
 
-class JaxEnvs(gym.vector.VectorEnv[Any, Any, Any]):
+class JaxEnvs(SameStepEnvs):
     """A reset is of all envs at once, and costs a step. So it is made ahead, and only when it is needed."""
 
     def __init__(self, task: Task, count: int, gives_infos: bool) -> None:
-        import jax
-
         self.task = task
         self.num_envs = count
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self._gives_infos = gives_infos
         self._start = _compiled(self._started, np.uint32(0))
         carry, observations = self._start(np.uint32(0))
-        self.single_observation_space = space_of(observations)
-        self.single_action_space = task.action_space
-        self.observation_space = batch_space(self.single_observation_space, count)
-        self.action_space = batch_space(task.action_space, count)
+        super().__init__(count, observations, task.action_space)
         self._advance = _compiled(self._advanced, carry, self.action_space.sample())
         self._carry = carry
-        self._to_host = jax.device_get
 
-    @property
-    def unrepeatable(self) -> str | None:
-        """What a probe of one env could miss."""
-        import jax
-
-        backend = getattr(getattr(self.task.simulator, "mjx_model", None), "impl", "")
+    def declare(self, traits: Traits) -> Traits:
+        task, backend = self.task, getattr(getattr(self.task.simulator, "mjx_model", None), "impl", "")
         if "warp" in str(backend).lower() and jax.default_backend() != "cpu":
-            return "MuJoCo Warp adds in any order on a GPU"
-        return None
+            traits = replace(traits, unrepeatable="MuJoCo Warp adds in any order on a GPU")
+        traits = replace(traits, family=task.family, time_limit=task.time_limit, simulator=task.simulator)
+        return replace(traits, is_pure=True, libraries=("jax",))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         self._carry, observations = self._start(np.uint32(self.np_random.integers(2**32)))
-        return self._to_host(observations), {}
+        return jax.device_get(observations), {}
 
     def step(self, actions: Any) -> Any:
         self._carry, outputs = self._advance(self._carry, actions)
-        return self._to_host(outputs)
+        return jax.device_get(outputs)
 
     def _fresh(self, key: Any) -> Any:
-        import jax
-
         first = self.task.reset(jax.random.split(key, self.num_envs))
         return jax.tree.map(lambda leaf: _typed(leaf, jax.numpy.asarray(leaf)), first)
 
     def _started(self, seed: Any) -> tuple[_Carry, Any]:
-        import jax
-
         key, for_reset = jax.random.split(jax.random.PRNGKey(seed))
         state, observations = first = self._fresh(for_reset)
         ages = jax.numpy.zeros(self.num_envs, np.int32)
         return _Carry(key, state, ages, first, ages == 0), observations
 
     def _advanced(self, carry: _Carry, actions: Any) -> tuple[_Carry, tuple[Any, ...]]:
-        import jax
-
         key, for_step, for_reset = jax.random.split(carry.key, 3)
         keys = jax.random.split(for_step, self.num_envs)
         state, last, rewards, terminated, info = self.task.step(keys, carry.state, actions)
@@ -204,15 +180,11 @@ class JaxEnvs(gym.vector.VectorEnv[Any, Any, Any]):
 
 def _compiled(function: Callable[..., Any], *examples: Any) -> Any:
     """On a GPU, XLA would otherwise round products to ten bits, and choose kernels that do not repeat."""
-    import jax
-
     with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "highest"):
         return jax.jit(function).lower(*examples).compile({"xla_gpu_exclude_nondeterministic_ops": True})
 
 
 def _typed(value: Any, like: Any) -> Any:
     """With a type that is the same from step to step, as a compiled function needs."""
-    import jax
-
     is_key = jax.numpy.issubdtype(like.dtype, jax.dtypes.prng_key)
     return value if is_key else jax.numpy.asarray(value).astype(like.dtype)

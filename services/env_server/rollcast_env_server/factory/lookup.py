@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import gymnasium as gym
 
 from rollcast_env_server.factory.atari import AtariGames
-from rollcast_env_server.factory.jax_envs import JAX_LIBRARIES
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import UsageError, advice_in_image, missing_extra
@@ -23,6 +23,10 @@ from rollcast_runtime.usercode import (
     note_scripted,
     registered,
 )
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX would leave torch no room on a GPU
+
+JAX_LIBRARIES = ("gymnax", "brax", "mujoco_playground")
 
 
 def make_one(config: EnvConfig) -> Any:
@@ -58,7 +62,7 @@ def make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
 
 
 def takes(factory: Callable[..., Any] | None, name: str) -> bool:
-    """Whether to give a factory this argument. A JAX library's own would pass it on, and fail."""
+    """Whether to give a function this argument. A JAX library's own factory would pass it on, and fail."""
     if factory is None or str(getattr(factory, "__module__", "")).partition(".")[0] in JAX_LIBRARIES:
         return factory is None
     try:
@@ -76,12 +80,10 @@ def find_env(reference: str) -> tuple[Callable[..., Any] | None, str]:
     if source == SCRIPT or name.endswith(".py"):  # which `load_object` refuses
         return load_object(reference, "the env"), name
     if source:
-        if source.startswith(("pettingzoo.", "mpe2.")) and not importlib.util.find_spec(
-            source.partition(".")[0]
-        ):
-            raise missing_extra(reference, "pettingzoo")
-        if (library := source.partition(".")[0]) in JAX_LIBRARIES and not importlib.util.find_spec(library):
-            raise missing_extra(reference, "jax")
+        library = source.partition(".")[0]
+        is_known = library in JAX_LIBRARIES or source.startswith(("pettingzoo.", "mpe2."))
+        if is_known and not importlib.util.find_spec(library):
+            raise missing_extra(reference, "jax" if library in JAX_LIBRARIES else "pettingzoo")
         module = load_module(source)
         if callable(factory := getattr(module, name, None)):
             return factory, name

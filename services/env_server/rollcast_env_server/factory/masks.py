@@ -10,6 +10,8 @@ from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.packing import flat_mask, pointed_mask
 
 MaskReader = Callable[[dict[Any, Any]], Any]
+Pointer = Callable[[Any, Any], Any]
+"""From one env's observation and its own mask, or None, to the mask of the options that also have an item."""
 
 
 def mask_reader(env: gym.Env[Any, Any]) -> MaskReader:
@@ -24,19 +26,23 @@ def mask_reader(env: gym.Env[Any, Any]) -> MaskReader:
     return read
 
 
-def with_pointed_masks(env: gym.Env[Any, Any], key: str | None) -> gym.Env[Any, Any]:
-    """An env that `key` does not fit is left as it is, and the run's config is then refused."""
-    if key is None or not isinstance(env.action_space, gym.spaces.Discrete):
-        return env
-    parts = [part for part in parts_of(env.observation_space, "observation") if part.is_pointed_at(key)]
-    return _PointedMasks(env, parts[0], int(env.action_space.n)) if parts else env
+def pointer_for(observations: gym.Space[Any], actions: gym.Space[Any], key: str | None) -> Pointer | None:
+    """None for spaces that `key` does not fit, and the run's config is then refused."""
+    if key is None or not isinstance(actions, gym.spaces.Discrete):
+        return None
+    parts = [part for part in parts_of(observations, "observation") if part.is_pointed_at(key)]
+
+    def narrow(observation: Any, own: Any) -> Any:
+        mask = pointed_mask(parts[0], observation, int(actions.n))
+        return mask if own is None else mask & flat_mask(own)
+
+    return narrow if parts else None
 
 
-class _PointedMasks(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gym.Env[Any, Any], part: Any, options: int) -> None:
+class PointedMasks(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], pointer: Pointer) -> None:
         super().__init__(env)
-        self._part = part
-        self._options = options
+        self._pointer = pointer
         self._read_own = mask_reader(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -48,5 +54,4 @@ class _PointedMasks(gym.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, self._masked(observation, info)
 
     def _masked(self, observation: Any, info: dict[Any, Any]) -> dict[Any, Any]:
-        mask, own = pointed_mask(self._part, observation, self._options), self._read_own(info)
-        return info | {MASK: mask if own is None else mask & flat_mask(own)}
+        return info | {MASK: self._pointer(observation, self._read_own(info))}

@@ -3,45 +3,36 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
-from rollcast_env_server.factory.batches import LOGGED, map_leaves
+from rollcast_env_server.factory.batches import LOGGED, SameStepEnvs
+from rollcast_env_server.factory.traits import Traits
 from rollcast_proto.errors import UsageError
+from rollcast_proto.nesting import map_leaves
 
 
 def is_rsl_rl(env: Any) -> bool:
     return all(hasattr(env, name) for name in ("num_envs", "num_actions", "get_observations", "step"))
 
 
-def space_of(observations: Any) -> spaces.Space[Any]:
-    """That of one row of these arrays or tensors. Bytes are taken for pixels."""
-    if isinstance(observations, Mapping):
-        return spaces.Dict({key: space_of(inner) for key, inner in observations.items()})
-    shape = tuple(observations.shape[1:])
-    dtype = str(observations.dtype).removeprefix("torch.")
-    if dtype == "uint8":
-        return spaces.Box(0, 255, shape, np.uint8)
-    is_wide = dtype.endswith("64") or dtype.endswith("int32")
-    return spaces.Box(-np.inf, np.inf, shape, np.float64 if is_wide else np.float32)
-
-
-class RslRlEnvs(gym.vector.VectorEnv[Any, Any, Any]):
+class RslRlEnvs(SameStepEnvs):
     def __init__(self, simulator: Any, make_again: Callable[[], Any] | None) -> None:
         """`make_again` stands in for the `reset` that such an env need not have."""
         self.simulator = simulator
-        self.num_envs = simulator.num_envs
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = space_of(self._observations())
-        self.single_action_space = spaces.Box(-np.inf, np.inf, (simulator.num_actions,))
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._make_again = make_again
+        actions = spaces.Box(-np.inf, np.inf, (simulator.num_actions,))
+        super().__init__(simulator.num_envs, self._observations(), actions)
+
+    @property
+    def inner(self) -> Any:
+        return self.simulator
+
+    def declare(self, traits: Traits) -> Traits:
+        return replace(traits, family="robot")
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if not hasattr(self.simulator, "reset") and self._make_again is not None:

@@ -5,17 +5,19 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast_env_server.factory.batches import EnvBatch, row_of
+from rollcast_env_server.factory.batches import EnvBatch
 from rollcast_env_server.factory.build import OLD_API, Env, layers
 from rollcast_env_server.factory.masks import mask_reader
 from rollcast_env_server.games.game import Game
-from rollcast_proto.errors import UsageError
+from rollcast_proto.errors import LateMask, UsageError
+from rollcast_proto.games import MASK
 from rollcast_proto.gate import ActionGate
-from rollcast_proto.packing import pack_mask, pack_part, pack_reward
+from rollcast_proto.packing import pack_mask, pack_part, pack_reward, uniform_actions
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.variables import Marks, Reach, is_library, mark_of
@@ -43,46 +45,55 @@ def first_reset(env: Env, seed: int = PROBE_SEED) -> tuple[Any, dict[Any, Any]]:
     return result
 
 
-def random_action(spec: EnvSpec, random: np.random.Generator, allowed: Any) -> Array:
-    scores = (random.random(sum(spec.choices)) + 1) * allowed
-    options = np.split(scores, np.cumsum(spec.choices)[:-1]) if spec.choices else []
-    return np.array([*random.standard_normal(spec.continuous), *map(np.argmax, options)], np.float32)
+class RandomStep(NamedTuple):
+    observation: list[Array]  # by part, as on the wire
+    info: dict[Any, Any]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    seconds: float = 0.0  # that the env took
 
-
-def random_move(game: Game, agent: Any, random: np.random.Generator) -> Array:
-    mask = game.mask(agent)
-    return random_action(game.seats[agent].spec, random, 1 if mask is None else mask)
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
 
 
 def play_randomly(
     env: Env, spec: EnvSpec, begun: tuple[Any, dict[Any, Any]] | None = None
-) -> Iterator[list[Array]]:
-    """Take fixed pseudo-random actions, giving all that the env shows after each.
+) -> Iterator[RandomStep]:
+    """Take fixed pseudo-random actions, giving all that the env shows at the start and after each.
 
     `begun` is the result of a `reset` to go on from. Without it, the env is seeded first.
     """
     random, gate, read_mask = stream(0, Purpose.PROBE), ActionGate(spec), mask_reader(env)
     observation, info = begun or first_reset(env)
-    outcome = np.zeros(3)
+    outcome: tuple[Any, ...] = ()
     while True:
-        yield [*(pack_part(part, observation) for part in spec.observation), outcome]
-        if outcome[1:].any():
+        yield (
+            played := RandomStep([pack_part(part, observation) for part in spec.observation], info, *outcome)
+        )
+        if played.is_last:
             observation, info = env.reset()
+        actions = np.zeros((1, spec.action_width), np.float32)
         if isinstance(game := env.unwrapped, Game):
-            action = np.zeros(spec.action_width, np.float32)
             for agent in game.moment.acting:
-                action[game.seats[agent].columns] = random_move(game, agent, random)
+                seat = game.seats[agent]
+                actions[:, seat.columns] = uniform_actions(seat.spec, random, 1, game.mask(agent))
         else:
-            action = random_action(spec, random, pack_mask(spec, read_mask(info)) if spec.masked else 1)
+            actions[:] = uniform_actions(
+                spec, random, 1, pack_mask(spec, read_mask(info)) if spec.masked else None
+            )
+        action, began = gate(actions, None)[0], time.perf_counter()
         try:
-            observation, reward, terminated, truncated, info = env.step(gate(action[None], None)[0])
+            observation, reward, terminated, truncated, info = env.step(action)
         except ValueError as error:
             if "expected 5, got 4" in str(error):
                 raise UsageError(
                     f"the env's `step` gives four values, as in the old Gym API. {OLD_API}"
                 ) from None
             raise
-        outcome = np.array([pack_reward(reward), bool(terminated), bool(truncated)])
+        seconds = time.perf_counter() - began
+        outcome = pack_reward(reward), bool(terminated), bool(truncated), seconds
 
 
 class Probe:
@@ -94,8 +105,10 @@ class Probe:
         self.first: list[Fingerprint] = []
 
     def play_first(self, env: Env, begun: tuple[Any, dict[Any, Any]], steps: int) -> None:
-        deadline = time.monotonic() + PROBE_SECONDS
-        for fingerprint in self._fingerprints(env, begun):
+        """A whole probe, which only a new run gets, also refuses masks that begin after the reset."""
+        views, deadline = self._spec.views, time.monotonic() + PROBE_SECONDS
+        lacks_masks = any(view.choices for view in views) and not any(view.masked for view in views)
+        for fingerprint in self._fingerprints(env, begun, refuses_masks=lacks_masks and steps == PROBE_STEPS):
             self.first.append(fingerprint)
             if len(self.first) > steps or (len(self.first) > 2 and time.monotonic() > deadline):
                 break
@@ -118,10 +131,15 @@ class Probe:
         difference = self._difference(interleaved())
         return difference and f"its instances share state: beside another, one gave {difference}"
 
-    def _fingerprints(self, env: Env, begun: tuple[Any, dict[Any, Any]] | None) -> Iterator[Fingerprint]:
-        for arrays in play_randomly(env, self._spec, begun):
+    def _fingerprints(
+        self, env: Env, begun: tuple[Any, dict[Any, Any]] | None, refuses_masks: bool = False
+    ) -> Iterator[Fingerprint]:
+        for step in play_randomly(env, self._spec, begun):
             self._beat()
-            yield [zlib.crc32(array.tobytes()) for array in arrays]
+            if refuses_masks and isinstance(step.info, dict) and MASK in step.info:
+                raise LateMask
+            outcome = np.array([step.reward, step.terminated, step.truncated])
+            yield [zlib.crc32(array.tobytes()) for array in (*step.observation, outcome)]
 
     def _difference(self, fingerprints: Iterator[Fingerprint]) -> str | None:
         for step, before, again in zip(itertools.count(), self.first, fingerprints):
@@ -135,31 +153,30 @@ def require_reset_step(batch: EnvBatch, spec: EnvSpec, beat: Callable[[], None])
     """An env that declares no mode must spend the step after an end on its reset, whatever the action."""
     gate, deadline = ActionGate(spec), time.monotonic() + PROBE_SECONDS
     everyone = np.ones(batch.count, bool)
-
-    def drawn(random: np.random.Generator) -> Array:
-        return np.stack([random_action(spec, random, 1) for _ in range(batch.count)])
+    draw = partial(uniform_actions, spec, stream(0, Purpose.PROBE), batch.count, None)
 
     def step(actions: Array) -> tuple[list[int], Array]:
         """A checksum of each env's observation, and whose episode has ended."""
         beat()
         observations, _, terminated, truncated, _ = batch.step(gate.batch(actions, None))
-        return [mark_of(row_of(observations, row)) for row in range(batch.count)], terminated | truncated
+        marks = [mark_of(batch.observation_of(observations, row)) for row in range(batch.count)]
+        return marks, terminated | truncated
 
-    random, played = stream(0, Purpose.PROBE), []
+    played = []
     batch.reset(everyone, {0: PROBE_SEED})
     ended = ~everyone
     while not ended.any():
         if time.monotonic() > deadline:
             return
-        played.append(drawn(random))
+        played.append(draw())
         last, ended = step(played[-1])
-    usual = drawn(random)
+    usual = draw()
     expected, _ = step(usual)
     for _ in range(_OTHER_ACTIONS):
         batch.reset(everyone, {0: PROBE_SEED})
         if [step(actions) for actions in played][-1][0] != last:
             return  # it does not repeat, so nothing can be told
-        if step(np.where(ended[:, None], drawn(random), usual))[0] != expected:
+        if step(np.where(ended[:, None], draw(), usual))[0] != expected:
             raise batch.undeclared_mode("heeds the action")
 
 

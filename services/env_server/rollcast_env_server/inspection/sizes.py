@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rollcast_env_server.factory.build import Env
-from rollcast_env_server.inspection.probing import PROBE_SEED, first_reset, play_randomly
+from rollcast_env_server.inspection.probing import PROBE_SEED, RandomStep, first_reset, play_randomly
 from rollcast_proto.errors import TooManyItems
 from rollcast_proto.games import Seat
-from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_proto.spaces import EnvSpec
 
 RESETS = 16
 STEPS = 1000
@@ -25,17 +25,17 @@ def find_bounds(env: Env, spec: EnvSpec, may_step: bool, beat: Callable[[], None
     places = [pair for seat in seats for pair in zip(seat.arrays, seat.spec.observation, strict=False)]
     padded = [(place, part) for place, part in places or enumerate(spec.observation) if part.padded]
     most, deadline = dict.fromkeys(spec.item_bounds, 0), time.monotonic() + MOST_SECONDS
-    for arrays in _seen(env, spec, may_step):
+    for step in _seen(env, spec, may_step):
         beat()
         for place, part in padded:
-            present = arrays[place] if part.kind == "text" else arrays[place][..., 0]
+            present = step.observation[place] if part.kind == "text" else step.observation[place][..., 0]
             most[part.name] = max(most[part.name], int(np.count_nonzero(present, -1).max()))
         if time.monotonic() > deadline:
             break
     return {name: max(LEAST_BOUND, -(-MARGIN * count // 8) * 8) for name, count in most.items()}
 
 
-def _seen(env: Env, spec: EnvSpec, may_step: bool) -> Iterator[list[Array]]:
+def _seen(env: Env, spec: EnvSpec, may_step: bool) -> Iterator[RandomStep]:
     try:
         for number in range(RESETS):
             yield next(play_randomly(env, spec, first_reset(env, PROBE_SEED - number)))

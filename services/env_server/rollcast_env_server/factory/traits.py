@@ -1,0 +1,40 @@
+"""What an env can do, and what is known about it. The config and each adapter declare their share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rollcast_proto.config import EnvConfig
+from rollcast_proto.spaces import Family
+
+
+@dataclass(frozen=True)
+class Traits:
+    can_be_copied: bool = True  # a process may make several instances
+    can_be_probed: bool = True  # it may get actions that no policy has just chosen, as in a probe or a replay
+    can_be_seeded_alone: bool = False  # a vector env whose `reset` takes a seed or None for each env
+    is_pure: bool = False  # it is made of pure functions, so it hides no state and uses no global generator
+    unrepeatable: str | None = None  # why it does not repeat, if a probe could miss that
+    family: Family | None = None  # None leaves it to the simulator's module
+    sticky_actions: float = 0.0
+    time_limit: int | None = None
+    simulator: Any = None  # the object that does the simulating, under every wrapper and adapter
+    libraries: tuple[str, ...] = ()  # that it computes with, besides the simulator's own package
+
+
+def configured_traits(config: EnvConfig) -> Traits:
+    """Those that are known before the env is made."""
+    if config.exclusive:
+        return Traits(can_be_copied=False, can_be_probed=False, unrepeatable="env.exclusive is set")
+    return Traits()
+
+
+class Adapter:
+    """A layer of Rollcast's own, which gives some simulator Gymnasium's API."""
+
+    @property
+    def inner(self) -> Any:
+        """The next layer, if there is one whose attributes may be read and set."""
+        return getattr(self, "env", None)
+
+    def declare(self, traits: Traits) -> Traits:
+        return traits
