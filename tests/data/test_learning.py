@@ -63,7 +63,7 @@ def test_iql_with_a_recurrent_core_recalls_what_random_play_was_paid_for(local, 
     )
     own = "algo=iql", "iql.lr=3e-3", "iql.batch=128", "iql.sequence=5", "iql.tau=0.1"
     run = local(
-        env("Recall"), f"data={tmp_path}/guesses.npz", *TINY, "policy.recurrent=gru", *own, "steps=300"
+        env("Recall"), f"data={tmp_path}/guesses.npz", *TINY, "policy.recurrent=gru", *own, "steps=400"
     )
     run.finish()
     assert run.score(20) == 1

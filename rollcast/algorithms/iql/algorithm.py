@@ -63,7 +63,11 @@ class ActionValues(nn.Module):
 class IQL(Offline):
     Settings = IqlSettings
     # A Gaussian's mean follows any weights, but a greedy choice changes only once it is outweighed.
-    presets: ClassVar[Presets] = {"continuous": {"iql": {"sharpness": 1.0}}}
+    # A core after the hidden layers saturates on plain cloning, before the critics know what to remember.
+    presets: ClassVar[Presets] = {
+        "continuous": {"iql": {"sharpness": 1.0}},
+        "memory": {"policy": {"recurrent_place": "before"}},
+    }
     columns = ("critic_loss", "value_loss", "imitation_loss", "mean_value")
     policy: ActorCritic
 
