@@ -32,6 +32,15 @@ def parts_of(space: spaces.Space[Any], role: str, config: EnvConfig | None = Non
     return tuple(parts)
 
 
+def has_unsorted_choices(action: spaces.Space[Any]) -> bool:
+    """Whether a flat mask could mean two things: Gymnasium keeps a Dict's own order, and the wire sorts it."""
+    inner = getattr(action, "spaces", ())
+    if not isinstance(inner, dict):
+        return any(map(has_unsorted_choices, inner))
+    keys = [key for key, own in inner.items() if any(part.discrete for part in _parts(own, "action"))]
+    return keys != sorted(keys, key=str) or any(map(has_unsorted_choices, inner.values()))
+
+
 def _bounded(part: Part, config: EnvConfig) -> Part:
     if not part.padded:
         return part

@@ -1,5 +1,6 @@
 """Between an env's own observations, actions and masks and the arrays on the wire."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.gate import nest
-from rollcast_proto.nesting import leaves, value_at
+from rollcast_proto.nesting import leaves, map_leaves, value_at
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -48,20 +49,33 @@ def pack_batch(part: Part, observations: Any, count: int) -> Array:
 
 def widened(spec: EnvSpec, observation: Any) -> EnvSpec:
     """Many a Box is float32 only by default, and its env gives doubles. Large ones then keep their digits."""
-    return widened_for(spec, lambda part: _leaf(part, observation))
+
+    def values_of(part: Part) -> Array:
+        if part.kind == "items":
+            return pack_part(part.changed(wide=True), observation)
+        return _leaf(part, observation)
+
+    with contextlib.suppress(TooManyItems):  # its bound is about to grow
+        spec = widened_for(spec, values_of)
+    return spec
 
 
 def widened_for(spec: EnvSpec, values_of: Callable[[Part], Array]) -> EnvSpec:
     """As `widened`, for any number of each part's values."""
 
     def loses_digits(part: Part) -> bool:
-        values: Array = values_of(part) if part.kind == "vector" and not part.wide else np.zeros(0)
+        values: Array = values_of(part) if part.kind in ("vector", "items") and not part.wide else np.zeros(0)
         with np.errstate(over="ignore", invalid="ignore"):
             return values.dtype.kind in "if" and bool(
                 np.any(np.abs(values.astype(np.float32) - values) > 1e-4)
             )
 
-    parts = tuple(part.changed(wide=True) if loses_digits(part) else part for part in spec.observation)
+    def wide(part: Part) -> Part:
+        return part.changed(
+            wide=True, fields=[wide(own) if own.kind == "vector" else own for own in part.fields]
+        )
+
+    parts = tuple(wide(part) if loses_digits(part) else part for part in spec.observation)
     goals = [
         part for part in parts if part.name in ("achieved_goal", "desired_goal") and part.kind == "vector"
     ]
@@ -232,7 +246,7 @@ def pack_reward(reward: Any) -> float:
 
 def pack_mask(spec: EnvSpec, mask: Any) -> Array:
     """Flatten a mask, flat already or nested like the action space, into one bool row."""
-    return _checked_masks(spec, flat_mask(mask))
+    return _checked_masks(spec, flat_mask(_unambiguous(spec, mask)))
 
 
 def flat_mask(mask: Any) -> Array:
@@ -242,9 +256,25 @@ def flat_mask(mask: Any) -> Array:
 
 def pack_masks(spec: EnvSpec, masks: Any, rows: Array) -> Array:
     """`pack_mask` for the `rows` [n] of a vector env's masks that are true."""
-    arrays = [masks] if isinstance(masks, list) else _mask_leaves(masks)
+    arrays = _mask_leaves(_unambiguous(spec, stacked_masks(masks) if isinstance(masks, list) else masks))
     joined = np.concatenate([np.reshape(leaf, (len(rows), -1)) for leaf in arrays], 1)
     return _checked_masks(spec, joined[rows] != 0)
+
+
+def stacked_masks(masks: Sequence[Any]) -> Any:
+    """Each env's mask as a vector env's, with the same nesting."""
+    return map_leaves(
+        lambda *rows: None if rows[0] is None else np.stack(rows), *masks, is_leaf=_holds_scalars
+    )
+
+
+def _unambiguous(spec: EnvSpec, mask: Any) -> Any:
+    if spec.unsorted_choices and len(_mask_leaves(mask)) < sum(part.discrete for part in spec.action):
+        raise BadValue(
+            "the action mask is flat, and could follow the Dict's own order of keys or the sorted one. "
+            "Give it as a dict, with the keys of the action space"
+        )
+    return mask
 
 
 def _checked_masks(spec: EnvSpec, masks: Array) -> Array:

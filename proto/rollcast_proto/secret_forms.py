@@ -25,12 +25,13 @@ _GUARDED = (
     "api|access|private|secret|auth|licen[cs]e|app|client|consumer|account|subscription|service|master|admin|"
     f"signing|encryption|session|ssh|db|user|{_SERVICES}"
 )
+_VARIANT = r"\d*(_(v?\d+|prod|production|dev|test|staging|live|old|new|backup|value|string))*"
 _CERTAIN = re.compile(
     rf"(^|_)(({_GUARDED})_?(keys?|token|pass|pw|pin)|(api|access|auth)_?tokens|token|credentials?|creds"
-    r"|authorization|auth|bearer|jwt|cookie|passcode)(_\d+|\d*)$"
+    rf"|authorization|auth|bearer|jwt|cookie|passcode){_VARIANT}$"
     r"|(^|_)secrets?(_|$)|(pass(word|wd|phrase)|pwd)s?\d*(_|$)|(api_?key|secret)$|^(pass|pw)$"
 )
-_POSSIBLE = re.compile(r"(^|_)(key|pass|pin|pat|sig|signature|cookies|session_?id|licen[cs]e)(_\d+|\d*)$")
+_POSSIBLE = re.compile(rf"(^|_)(key|pass|pin|pat|sig|signature|cookies|session_?id|licen[cs]e){_VARIANT}$")
 _HARMLESS = re.compile(
     r"(^|_)(sort|order|group|index|lookup|cache|public|primary|foreign|partition|obs|observation|state|goal|reward"
     r"|action|mask|info|image|camera|input|output|label|target|feature|metric|rng|prng|random|seed"
@@ -56,6 +57,7 @@ _FORMS = [
         r"\b[Bb]earer(\s|%20)+(?P<secret>(?![a-z]{1,12}(\s|$))[\w.~+/=-]{6,})",
         # scheme://user:password@host, where the password may hold an @ or a slash, but is no port
         r"://[^\s/:]{0,256}:(?!\d+[/?])(?P<secret>[^\s/\"]{1,256}|[^\s@\"]{1,256})@",
+        r"://[^\s/:]{0,256}:(?!\d+[/?])(?P<secret>[^\s?\"]{1,256})@",
         r"://(?P<secret>[\w-]{16,256})@",
         r"^(?!mailto:)[\w.-]{1,64}:(?P<secret>[^\s/]{1,256})@(?!sha256:)[A-Za-z\d]\S*$",
         r"\bjdbc:oracle:\w+:\w+/(?P<secret>[^\s@]+)@",

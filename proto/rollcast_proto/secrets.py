@@ -107,18 +107,32 @@ def _walk(value: Any, visit: Visit, path: str = "", suspicion: Suspicion = Suspi
         return {TAG: [*form[:1], *items]}
     if isinstance(value, Mapping):
         inherited = suspicion if suspicion is Suspicion.CERTAIN else Suspicion.NONE
+        named = {"value": _beside(value.get("name") or value.get("key"))}  # as in a container's variables
         return {
-            key: _walk(item, visit, f"{path}.{key}".lstrip("."), inherited or suspicion_of(str(key)))
+            key: _walk(
+                item,
+                visit,
+                f"{path}.{key}".lstrip("."),
+                inherited or named.get(key) or suspicion_of(str(key)),
+            )
             for key, item in value.items()
         }
     if type(value) in (list, tuple):
-        # In a command line, the flag before an argument is its key.
-        flags = [item if isinstance(item, str) and item[:2] == "--" else "" for item in ["", *value]]
-        return [
-            _walk(item, visit, path, max(suspicion, suspicion_of(flag)) if flag else suspicion)
-            for flag, item in zip(flags, value, strict=False)
+        # A flag is the key of the argument after it, and the first of a pair, as in headers, of the second.
+        said = [Suspicion.NONE] + [
+            suspicion_of(item)
+            if isinstance(item, str) and item[:2] == "--"
+            else _beside(len(value) == 2 and item)
+            for item in value
         ]
+        return [_walk(item, visit, path, max(suspicion, own)) for own, item in zip(said, value, strict=False)]
     return visit(value, path, suspicion)
+
+
+def _beside(name: Any) -> Suspicion:
+    """What a name says of the value beside it. That may be just another name, as in a list of keys."""
+    is_credential = isinstance(name, str) and suspicion_of(name) is Suspicion.CERTAIN
+    return Suspicion.UNLESS_A_NAME if is_credential else Suspicion.NONE
 
 
 def _hidden(text: str, known: Iterable[str]) -> str:

@@ -194,6 +194,7 @@ class EnvSpec(BaseModel):
     observation: tuple[Part, ...] = Field(default=(), min_length=1, validate_default=True)
     action: tuple[Part, ...] = Field(default=(), min_length=1, validate_default=True)
     masked: bool = False
+    unsorted_choices: bool = False  # a Dict lists its discrete actions in another order than the wire's
     sticky_actions: float = 0.0
     # For a game of several agents, which travels as one env: see `rollcast_proto.games`.
     agents: tuple[str, ...] = ()

@@ -24,6 +24,10 @@ FORMS = {
         spaces.Sequence(spaces.Box(0, 1e7, (1,), np.float64), stack=True),
         lambda side: np.full((2, 1), NORTHING + 0.1 * side),
     ),
+    "undeclared items": (
+        spaces.Sequence(spaces.Box(0, 1e7, (1,))),
+        lambda side: (np.array([NORTHING + 0.1 + 0.1 * side]),),
+    ),
 }
 
 
@@ -53,7 +57,7 @@ class Alone(ParallelEnv):
     metadata: ClassVar = {}
 
     def __init__(self):
-        self.side = Side()
+        self.side = Side("undeclared")
 
     def observation_space(self, agent):
         return self.side.observation_space

@@ -32,7 +32,10 @@ def nothing_known(monkeypatch):
 
 def test_some_keys_hide_any_text_and_others_whatever_is_no_name():
     certain = "api_key apiKey X-API-Key HF_TOKEN db_password client_secret openai_key pwd PGPASSWORD db_pass "
-    for key in (certain + "apikey api_keys api_key_2 aws_secret_access_key cookie bot_token").split():
+    for key in (
+        certain
+        + "apikey api_keys api_key_2 aws_secret_access_key cookie bot_token access_token_v2 token_prod"
+    ).split():
         assert without_secrets({key: "plain"}) == {key: HIDDEN}
     for key in ("key", "weather_key", "signature", "session_id"):
         for value in (SECRET, "hunter2hunter2", "0123456789abcdef", "correct-horse-battery", 12345678):
@@ -41,9 +44,20 @@ def test_some_keys_hide_any_text_and_others_whatever_is_no_name():
             assert without_secrets({key: name}) == {key: name}
 
 
+def test_a_secret_beside_its_name_or_with_any_sign_in_a_url_is_hidden():
+    given = {"headers": [("x-api-key", SECRET)], "variables": [{"name": "DB_PASSWORD", "value": SECRET}]}
+    hidden = without_secrets(storable("env.kwargs", given | {"url": f"postgres://u:p@s/{SECRET}@db/x"}))
+    assert SECRET not in str(hidden) and "DB_PASSWORD" in str(hidden) and hidden["url"].endswith("@db/x")
+
+
 def test_harmless_settings_stay():
     harmless = {
-        **{"sort_key": "name", "obs_key": "wrist-rgb-224x224", "rng_key": 123456789, "info_keys": ["token"]},
+        **{
+            "sort_key": "name",
+            "obs_key": "wrist-rgb-224x224",
+            "rng_key": 123456789,
+            "info_keys": ["token", "cost"],
+        },
         **{"task_key": "pick-place-v2", "level_key": "8x8-slippery"},
         **{"pad_token": 0, "eos_token": "</s>", "bos_token": 128000, "max_tokens": 10**6, "token": None},
         **{"secretary": "x", "keyboard": "us-intl", "render_pass": "depth", "has_key": True, "bypass": "a-b"},

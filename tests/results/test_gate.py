@@ -165,6 +165,37 @@ def test_an_env_whose_code_has_changed_its_spaces_gets_no_action(tmp_path, monke
         play_here(Match(rollcast.load(file), 0), 1)
 
 
+class Commands(gym.Env):
+    """Its Dict keeps an order of its own. Only verb 0 and target 2 are allowed."""
+
+    observation_space = SEEN
+    action_space = spaces.Dict(verb=spaces.Discrete(2), target=spaces.Discrete(3))
+
+    def __init__(self, flat):
+        self.flat = flat
+
+    def action_masks(self):
+        return np.array([1, 0, 0, 0, 1]) if self.flat else {"verb": [1, 0], "target": [0, 0, 1]}
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(2, np.float32), {}
+
+    def step(self, action):
+        return np.ones(2, np.float32), float(action == {"verb": 0, "target": 2}), True, False, {}
+
+
+def commands(num_envs, flat):
+    return gym.vector.SyncVectorEnv([partial(Commands, flat)] * num_envs)
+
+
+@pytest.mark.parametrize("env", [["Commands"], ["commands", "env.vector=true"]])
+def test_a_flat_mask_that_could_be_in_two_orders_is_refused(local, env):
+    task = f"{__file__}:{env[0]}", *env[1:], "env.count=2", "rollout.horizon=4"
+    assert local(*task, "env.kwargs.flat=false").update()["mean_return"] == 1
+    with pytest.raises(rollcast.UsageError, match="Give it as a dict"):
+        local(*task, "env.kwargs.flat=true")
+
+
 class MasksLate(Machine):
     def __init__(self, after):
         super().__init__(spaces.Discrete(2))

@@ -10,6 +10,7 @@ from rollcast_env_server.envs.base import Envs, Outcome, Watch
 from rollcast_env_server.envs.single import SingleEnvs
 from rollcast_env_server.envs.vector import VectorEnvs
 from rollcast_env_server.factory.generators import GENERATORS, shared_digests
+from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment, Grant, Reply, Request
 from rollcast_proto.schema import Schema
@@ -181,7 +182,7 @@ class Group:
     def _finish(self) -> Fragment:
         envs, state, shared = self.envs, self._state, shared_digests()
         drawn = [name for name, digest in self._shared.items() if digest != shared[name]]
-        for name in () if self._config.env.exclusive else drawn:
+        for name in drawn if configured_traits(self._config.env).can_be_probed else ():
             envs.notes.append(
                 f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
                 f'To give each env its own stream, add "{name}" to env.generators in a new run'

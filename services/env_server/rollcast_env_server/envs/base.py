@@ -15,6 +15,7 @@ import structlog
 from rollcast_env_server.envs.arrays import HostArrays
 from rollcast_env_server.envs.infos import InfoTracker, StepInfos, success_of
 from rollcast_env_server.factory.generators import OwnStreams
+from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ForbiddenAction, LateMask, NoSuchAttribute, RollcastError, TooManyItems
@@ -90,7 +91,7 @@ class Envs(ABC):
         }
         self.masks = self.columns.get("next_masks")
         self.final_masks = None if self.masks is None else self.masks.copy()
-        keeps_actions = not (config.env.exclusive or arrays.on_gpu)
+        keeps_actions = configured_traits(config.env).can_be_probed and not arrays.on_gpu
         self.action_log = ActionLog(count, spec.action_width, watch.action_log_path, keeps_actions)
         self.seeds = self.action_log.seeds
         self.seeded_at = self.action_log.seeded_at

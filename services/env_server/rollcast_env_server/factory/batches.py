@@ -18,7 +18,7 @@ from rollcast_env_server.factory.traits import Adapter, Traits
 from rollcast_proto.errors import UsageError
 from rollcast_proto.games import MASK
 from rollcast_proto.nesting import KeyPath, leaves, map_leaves, value_at
-from rollcast_proto.packing import flat_mask, pack_mask, pack_masks
+from rollcast_proto.packing import pack_mask, pack_masks, stacked_masks
 from rollcast_proto.spaces import Array, EnvSpec
 
 GymVectorEnv = gym.vector.VectorEnv[Any, Any, Any]
@@ -150,8 +150,8 @@ def each_has(env: Any, name: str) -> bool:
     return holds_envs and all(env.call("has_wrapper_attr", name))
 
 
-def _masks_of_each(env: Any) -> Array:
-    return np.stack([flat_mask(mask) for mask in env.call("action_masks")])
+def _masks_of_each(env: Any) -> Any:
+    return stacked_masks(env.call("action_masks"))
 
 
 class EnvBatch:

@@ -5,7 +5,7 @@ from typing import Any
 from rollcast_env_server.factory.build import Env, layers, traits_of
 from rollcast_env_server.games.game import Game
 from rollcast_proto.config import EnvConfig
-from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.gym_spaces import has_unsorted_choices, parts_of
 from rollcast_proto.spaces import EnvSpec, Family
 
 
@@ -20,6 +20,7 @@ def describe(env: Env, first_info: dict[Any, Any], config: EnvConfig) -> EnvSpec
         observation=parts_of(env.observation_space, "observation", config),
         action=action,
         masked=has_masks and any(part.discrete for part in action),
+        unsorted_choices=has_unsorted_choices(env.action_space),
         sticky_actions=traits.sticky_actions,
     )
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import gymnasium as gym
@@ -14,9 +15,9 @@ from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import LateMask, UsageError
 from rollcast_proto.games import ACTS, FIRST, MASK, STATE, Seat, flat_state
 from rollcast_proto.gate import ActionGate
-from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.gym_spaces import has_unsorted_choices, parts_of
 from rollcast_proto.messages import SUCCESS, End
-from rollcast_proto.packing import BadValue, pack_mask, pack_part, pack_reward, pointed_mask
+from rollcast_proto.packing import BadValue, pack_mask, pack_part, pack_reward, pointed_mask, widened
 from rollcast_proto.spaces import Array, EnvSpec, Family, Kind, Part
 
 
@@ -247,10 +248,19 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, co
         own = tuple(part for part in seen if not part.is_under(MASK))
         points = any(part.is_pointed_at(config.points_at) for part in own)
         masked = (infos_have_masks or own != seen or points) and any(part.discrete for part in action)
-        spec = EnvSpec(family=family, observation=(own or seen) + central, action=action, masked=masked)
+        spec = EnvSpec(family=family, observation=own or seen, action=action, masked=masked)
+        spec = spec.changed(unsorted_choices=has_unsorted_choices(game.action_space(agent)))
         kinds.setdefault(spec, []).append(str(agent))
-    listed = tuple(Kind(agents=tuple(agents), spec=spec) for spec, agents in kinds.items())
-    return EnvSpec(family=family, agents=tuple(map(str, game.possible_agents)), kinds=listed, turns=turns)
+    listed = []
+    for spec, agents in kinds.items():
+        with contextlib.suppress(BadValue):  # which the first step reports
+            spec = reduce(
+                widened, [shown for agent, shown in first.acting.items() if str(agent) in agents], spec
+            )
+        listed.append(Kind(agents=tuple(agents), spec=spec.changed(observation=spec.observation + central)))
+    return EnvSpec(
+        family=family, agents=tuple(map(str, game.possible_agents)), kinds=tuple(listed), turns=turns
+    )
 
 
 def _state_parts(game: Any, state: Array) -> tuple[Part, ...]:

@@ -206,11 +206,9 @@ class Checkpoints:
         require_trust(saved["config"], self._run.path, Path(saved["origin"]))
         config = validate(migrate(saved["config"], formats[0]))
         state = RunState.model_validate(saved | {"config": config, "format": formats[0]})
-        if state.format < 4:  # its probe drew other Box actions, and rounded observations of doubles
+        if state.format < 4:  # its probe drew other Box actions, and packed observations otherwise
             state.provenance.fingerprints = []
         checkpoint = Checkpoint(state, safetensors.numpy.load(data))
-        if state.format < 4:  # observations were packed otherwise
-            state.provenance.fingerprints = []
         if state.frozen:
             if not self._is_sound(state.frozen):
                 raise ValueError(f"its frozen weights in {state.frozen.name} do not match their digest")
