@@ -33,7 +33,7 @@ def parts_of(space: spaces.Space[Any], role: str, config: EnvConfig | None = Non
 
 
 def has_unsorted_choices(action: spaces.Space[Any]) -> bool:
-    """Whether a flat mask could mean two things: Gymnasium keeps a Dict's own order, and the wire sorts it."""
+    """Whether a flat mask is ambiguous: Gymnasium keeps a Dict's own order, and the wire sorts it."""
     inner = getattr(action, "spaces", ())
     if not isinstance(inner, dict):
         return any(map(has_unsorted_choices, inner))
