@@ -51,7 +51,7 @@ TINY = [
 
 
 def refused_pairs():
-    """Each row of the table has two cells, and every feature in one is refused with every one in the other."""
+    """In each row of the table, every feature in the first cell is refused with each in the second."""
     table = (runs.ROOT / "docs/built-in.md").read_text().partition("## What does not combine")[2]
     rows = re.findall(r"^\| (.*?) \| (.*?) \|", table.partition("\n## ")[0], re.MULTILINE)[1:]
     cells = [[cell.replace("`", "").split(", ") for cell in row] for row in rows]

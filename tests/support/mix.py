@@ -89,6 +89,9 @@ class Mixes(ParallelEnv):
         self.agents = [agent for agent, over in results[3].items() if not over]
         return results
 
+    def state(self):
+        return np.concatenate([env.x for env in self.envs.values()])
+
     def by_agent(self, results):
         return tuple(dict(zip(self.envs, column, strict=True)) for column in zip(*results, strict=True))
 
