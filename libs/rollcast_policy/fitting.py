@@ -1,5 +1,7 @@
 """Whether a trained policy can act in an env."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rollcast_proto.bounds import sized_like
@@ -13,11 +15,12 @@ _FIX = "Train it again with the env named, so that it takes the env's spaces."
 
 def spec_for_env(config: Config, trained: EnvSpec, env: EnvSpec, name: str) -> EnvSpec:
     """The spaces with which the policy of `config` acts in the env `name`. A misfit is refused."""
+    points = config.policy.points_at is not None
     if not config.env.id:
-        if why := misfit(trained, env):
+        if why := misfit(trained, env, points):
             raise UsageError(f"the policy was trained with no env, and does not fit {name}: {why}")
         return fitted(trained, env)
-    if not same_spaces(trained, env, points=config.policy.points_at is not None):
+    if not same_spaces(trained, env, points):
         raise UsageError(
             f"{name}, as it is made here, has {env}, but the policy was trained on {trained}. "
             "Choose an env and wrappers with the same spaces."
@@ -35,14 +38,20 @@ def same_spaces(one: EnvSpec, other: EnvSpec, points: bool) -> bool:
     return form(one) == form(other)
 
 
-def misfit(trained: EnvSpec, env: EnvSpec) -> str | None:
+def misfit(trained: EnvSpec, env: EnvSpec, points: bool = False) -> str | None:
     """Why a policy that was trained on a data set alone cannot act in an env, and the fix.
 
-    Its actions may span less than the env's bounds, but not more.
+    Its actions may span less than the env's bounds, but not more. If it `points`, it takes any number
+    of options.
     """
     if env.agents:
         return "it acts for one agent, and the env has several."
-    sides = {"observation": (trained.observation, env.observation), "action": (trained.action, env.action)}
+    action = (
+        [part.changed(sizes=env.choices) for part in trained.action]
+        if points and len(env.choices) == 1
+        else trained.action
+    )
+    sides = {"observation": (trained.observation, env.observation), "action": (action, env.action)}
     for role, (its, ours) in sides.items():
         same_names = len(its) == len(ours) == 1 or [part.name for part in its] == [part.name for part in ours]
         if not (same_names and all(map(_alike, its, ours))):
@@ -66,10 +75,12 @@ def misfit(trained: EnvSpec, env: EnvSpec) -> str | None:
 def fitted(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
     """The spaces of a policy with no `misfit`, in the env's nesting and shapes, and with its masks.
 
-    The bounds that the weights were trained for stay.
+    The actions' bounds, which the weights were trained for, stay.
     """
     observation = [
-        its.changed(**ours.model_dump(include={"path", "nesting", *["shape"] * (its.size == 1)}))
+        ours.changed(wide=its.wide)
+        if its.padded
+        else its.changed(**ours.model_dump(include={"path", "nesting", *["shape"] * (its.size == 1)}))
         for its, ours in zip(trained.observation, env.observation, strict=True)
     ]
     action = [
@@ -81,14 +92,16 @@ def fitted(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
 
 
 def _alike(its: Part, ours: Part) -> bool:
+    if its.padded or ours.padded:  # no weight depends on the bound
+        fields = [
+            [(field.name, field.size, field.sizes, field.starts) for field in part.fields]
+            for part in (its, ours)
+        ]
+        return (its.kind, its.is_edges, fields[0]) == (ours.kind, ours.is_edges, fields[1])
     same_shape = its.shape == ours.shape or its.size == ours.size == 1
     same_scale = its.kind != "image" or its.high == ours.high
-    return (
-        same_shape
-        and same_scale
-        and (its.sizes, its.starts, its.padded) == (ours.sizes, ours.starts, ours.padded)
-    )
+    return same_shape and same_scale and (its.sizes, its.starts) == (ours.sizes, ours.starts)
 
 
-def _listed(parts: tuple[Part, ...]) -> str:
+def _listed(parts: Sequence[Part]) -> str:
     return ", ".join(map(str, parts))

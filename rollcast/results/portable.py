@@ -1,8 +1,5 @@
 """A policy as one torch module that takes and gives the env's own values, which is what an export holds."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,60 +8,49 @@ from rollcast.agent import Agent
 from rollcast_policy.networks.normaliser import Normaliser
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.packing import LARGEST_REWARD
+from rollcast_proto.padding import ITEMS, array_parts, label, to_wire
 from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, Part
 
 _MOST_ROUNDING = 0.01
 """An input is float32 if that rounds it by no more than this share of its standard deviation."""
 
 
-def _name(role: str, part: Part) -> str:
-    return f"{role}.{part.name}" if part.path else role
-
-
 def _ports(part: Part) -> list[str]:
-    """Items come as their count, an edge's two nodes, and each of their fields, all padded to the bound."""
-    name = _name("observation", part)
-    if part.kind != "items":
-        return [name]
-    return [
-        f"{name}.length",
-        *[f"{name}.links"] * part.is_edges,
-        *(_name(name, field) for field in part.fields),
-    ]
+    """The names of a part's inputs. Those of an item's fields follow the part's own name directly."""
+    name = label("observation", part)
+    return [label("observation", own).replace(f"{name}.{ITEMS}", name, 1) for own in array_parts(part)]
 
 
-def _table(part: Part, lengths: Tensor, arrays: Sequence[Tensor]) -> Tensor:
-    """Whatever lies in the padding is dropped."""
-    present = (torch.arange(part.shape[0]) < lengths[:, None]).unsqueeze(2)
-    columns = [present, *arrays[: part.is_edges]]
-    for field, x in zip(part.fields, arrays[part.is_edges :], strict=True):
-        x = x.reshape(-1, part.shape[0], field.size)
-        columns.append(x - torch.tensor(field.starts) if field.kind == "choice" else x)
-    dtype = getattr(torch, part.wire_dtype.name)
-    return torch.where(present, torch.cat([column.to(dtype) for column in columns], 2), 0.0)
+def _random_values(
+    part: Part,
+    rows: tuple[int, ...],
+    wide: bool,
+    random: np.random.Generator,
+    module: nn.Module | None = None,
+) -> Array:
+    """[*rows, *part.shape] in the input's dtype. A Box is spread as its normaliser saw it in training."""
+    values: Array
+    if part.discrete:
+        values = random.integers(part.sizes, size=(*rows, part.size)) + part.starts
+    elif part.kind == "image":
+        values = random.random((*rows, part.size)) * (part.high[0] or 1)
+    else:
+        values = random.standard_normal((*rows, part.size)).reshape(rows[0], -1)
+        if isinstance(module, Normaliser):
+            values = module.mean.numpy().ravel() + module.deviation.numpy().ravel() * values
+        elif "int" in part.dtype:  # it may hold ids
+            values = values > 0
+    dtype = np.int8 if part.kind == "bits" else np.float32 if part.wide and not wide else part.wire_dtype
+    return values.reshape(*rows, *part.shape).astype(dtype)
 
 
-def _padded_example(part: Part, wide: bool, rows: int, random: np.random.Generator) -> list[Array]:
+def _random_padded(part: Part, rows: int, wide: bool, random: np.random.Generator) -> list[Array]:
     bound = part.shape[0]
-    lengths = random.integers(2, bound + 1, rows) if bound > 1 else np.ones(rows, np.int64)
+    lengths = random.integers(min(2, bound), bound + 1, rows)
     if part.kind == "text":
-        return [
-            (random.integers(97, 123, (rows, bound)) * (np.arange(bound) < lengths[:, None])).astype(np.uint8)
-        ]
-    arrays = [lengths, *[random.integers(min(2, bound), size=(rows, bound, 2))] * part.is_edges]
-    for field in part.fields:
-        size = rows, bound, field.size
-        values = (
-            random.integers(field.sizes, size=size) + field.starts if field.discrete else random.random(size)
-        )
-        arrays.append(values.reshape(rows, bound, *field.shape).astype(_input_dtype(field, wide)))
-    return arrays
-
-
-def _input_dtype(part: Part, wide: bool) -> Any:
-    if part.kind == "bits":
-        return np.int8
-    return np.float32 if part.wide and not wide else part.wire_dtype
+        return [random.integers(97, 123, (rows, bound), np.uint8) * (np.arange(bound) < lengths[:, None])]
+    links = [random.integers(min(2, bound), size=(rows, bound, 2))] * part.is_edges
+    return [lengths, *links, *(_random_values(field, (rows, bound), wide, random) for field in part.fields)]
 
 
 def _needs_digits(saved: Agent, part: Part, module: nn.Module) -> bool:
@@ -94,7 +80,7 @@ class Portable(nn.Module):
         self._seen = [part for part in saved.spec.observation if not saved.config.policy.hides(part)]
         self.input_names = [name for part in self._seen for name in _ports(part)]
         self.input_names += ["mask"] * saved.spec.masked + ["state"] * bool(saved.module.state_size)
-        self.output_names = [_name("action", part) for part in saved.spec.action]
+        self.output_names = [label("action", part) for part in saved.spec.action]
         self.output_names += ["next_state"] * bool(saved.module.state_size) + ["valid"]
         self._gate = ActionGate(saved.spec, torch)
         pairs = zip(saved.spec.observation, saved.module.inputs.parts, strict=True)
@@ -103,7 +89,7 @@ class Portable(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, named = self._spec, dict(zip(self.input_names, inputs, strict=True))
         observations = [
-            self._to_wire(part, *(named[name] for name in _ports(part)))
+            to_wire(part, [named[name] for name in _ports(part)], self._frames, torch)
             if part in self._seen
             else self._blank(part, inputs[0])
             for part in spec.observation
@@ -133,28 +119,14 @@ class Portable(nn.Module):
         return torch.cat(columns, 1)
 
     def example(self, rows: int, random: np.random.Generator) -> list[Array]:
-        """Random inputs, with Boxes spread as the normaliser saw them in training."""
+        """Random inputs that the policy can take."""
         arrays: list[Array] = []
-        stack = (self._frames,) if self._frames > 1 else ()
+        stacks = (rows, self._frames) if self._frames > 1 else (rows,)
         for part, module in zip(self._spec.observation, self.policy.inputs.parts, strict=True):
-            if part not in self._seen:
-                continue
-            if part.padded:
-                arrays += _padded_example(part, part in self._wide, rows, random)
-                continue
-            shape = (rows, *stack, *part.shape)
-            values: Array
-            if part.discrete:
-                values = random.integers(part.sizes, size=(rows * self._frames, part.size)) + part.starts
-            elif part.kind == "image":
-                values = random.random(shape) * (part.high[0] or 1)
-            else:
-                values = random.standard_normal((rows, *part.stacked_shape(self._frames)))
-                if isinstance(module, Normaliser):
-                    values = module.mean.numpy() + module.deviation.numpy() * values
-                elif "int" in part.dtype:  # it may hold ids
-                    values = values > 0
-            arrays.append(values.reshape(shape).astype(_input_dtype(part, part in self._wide)))
+            if part in self._seen and part.padded:
+                arrays += _random_padded(part, rows, part in self._wide, random)
+            elif part in self._seen:
+                arrays.append(_random_values(part, stacks, part in self._wide, random, module))
         if self._spec.masked:
             scores = [random.random((rows, size)) for size in self._spec.choices]
             arrays.append(np.hstack([own >= 0.3 * own.max(1, keepdims=True) for own in scores]))
@@ -166,11 +138,3 @@ class Portable(nn.Module):
         """In place of a part that only the critic sees."""
         shape = (other.shape[0], *part.stacked_shape(self._frames))
         return torch.zeros(shape, dtype=getattr(torch, part.wire_dtype.name))
-
-    def _to_wire(self, part: Part, x: Tensor, *rest: Tensor) -> Tensor:
-        if part.kind == "items":
-            return _table(part, x, rest)
-        if part.channels_last:
-            x = x.movedim(-1, -3)
-        x = x.reshape(-1, *part.stacked_shape(self._frames))
-        return x - torch.tensor(part.starts * self._frames) if part.kind == "choice" else x

@@ -242,7 +242,7 @@ def test_a_run_whose_data_was_misread_goes_on_and_says_so(tmp_path, monkeypatch)
         "rollout.horizon=1",
     )
     with monkeypatch.context() as before:
-        before.setattr("rollcast_learner.datasets.steps.Steps.sha256", lambda steps: MISREAD)
+        before.setattr("rollcast_learner.datasets.steps.Steps.sha256", lambda *_: MISREAD)
         LocalRun(*task, "policy.compile=false").finish(1)
     [reason] = LocalRun(*task).finish(1)["inexact_reasons"]
     assert "took other steps from the same data set" in reason

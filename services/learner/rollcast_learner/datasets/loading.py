@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import structlog
@@ -12,36 +11,25 @@ import torch
 
 from rollcast_config.algorithms import algorithm_class
 from rollcast_learner.data.replay import INFO, STATES, ReplayBuffer
+from rollcast_learner.datasets.arrays import EXTRA, Misfit
 from rollcast_learner.datasets.joins import episode_order, gaps_in
+from rollcast_learner.datasets.npz_files import NEXT, NpzFile
 from rollcast_learner.datasets.spaces import require_declared
-from rollcast_learner.datasets.steps import Misfit, Steps
-from rollcast_proto.config import ColumnsConfig, Config
-from rollcast_proto.errors import UsageError
+from rollcast_learner.datasets.steps import MASKS, Reader, Steps
+from rollcast_proto.bounds import grown, with_bounds
+from rollcast_proto.config import ColumnsConfig, Config, EnvConfig
+from rollcast_proto.errors import TooManyItems, UsageError
+from rollcast_proto.gym_spaces import MOST_TEXT_BYTES, TRIAL_BOUND
 from rollcast_proto.packing import padding_frame, widened_for
-from rollcast_proto.spaces import Array, EnvSpec, Part
+from rollcast_proto.padding import item_counts, label
+from rollcast_proto.spaces import Array, EnvSpec
 
 log = structlog.get_logger()
 
 _FEW_GAPS = 100
 """So few rows with an unknown next step are accepted in a data set of any size."""
-
-
-class Reader(Protocol):
-    unread: dict[str, None]
-    """After `steps`, the names of the arrays that the run has no use for."""
-
-    def spec(self, columns: ColumnsConfig, earlier: EnvSpec | None) -> EnvSpec: ...
-
-    def examples(self, part: Part) -> Array:
-        """Observations of this part, as they were saved."""
-
-    def steps(self, spec: EnvSpec, info_keys: list[str]) -> Steps: ...
-
-    def require_understood(self) -> None:
-        """After `steps`, refuse an unread array that may change what the others mean."""
-
-    def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
-        """The steps whose hash a run of that format has recorded for this data."""
+_FIRST_BOUNDS = {"items": 32, "text": MOST_TEXT_BYTES // 2}
+"""With no env to guess them from. They grow until they hold the data."""
 
 
 class Loaded(NamedTuple):
@@ -50,16 +38,45 @@ class Loaded(NamedTuple):
     reread: bool  # it is the data that the run began with, but an earlier release took other steps from it
 
 
-def spec_of(name: str, columns: ColumnsConfig | None = None, earlier: EnvSpec | None = None) -> EnvSpec:
+def spec_of(
+    name: str,
+    columns: ColumnsConfig | None = None,
+    earlier: EnvSpec | None = None,
+    env: EnvConfig | None = None,
+) -> EnvSpec:
     """The spaces of a run that has no env. `earlier` are those of the run that it starts from."""
     with _reading(name) as reader:
-        return reader.spec(columns or ColumnsConfig(), earlier)
+        spec = reader.spec(columns or ColumnsConfig(), env or EnvConfig(), earlier)
+    open_ended = [part for part in spec.observation if part.padded and part.shape[0] == TRIAL_BOUND]
+    bounds = {part.name: _FIRST_BOUNDS[part.kind] for part in open_ended}
+    return spec if env and env.max_items else with_bounds(spec, bounds)
 
 
 def widened_by_data(name: str, spec: EnvSpec) -> EnvSpec:
     """`spec`, with 64 bits for each float32 Box in which the data set has more digits than that holds."""
     with _reading(name) as reader:
-        return widened_for(spec, reader.examples)
+        first = next(reader.pieces(spec))
+        return widened_for(spec, lambda part: first.read(label("observations", part)))
+
+
+def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
+    """`spec`, whose guessed bounds have grown until they hold every observation of the run's data set."""
+    if not (config.data and (padded := [part for part in spec.observation if part.padded])):
+        return spec
+    needs = dict.fromkeys(spec.item_bounds, 0)
+    with _reading(config.data) as reader:
+        for piece in reader.pieces(spec):
+            for part in padded:
+                sizes = (piece.room_needed(role, part) for role in ("observations", *NEXT))
+                needs[part.name] = max(needs[part.name], *sizes)
+    while lacking := [name for name, need in needs.items() if need > spec.item_bounds[name]]:
+        name = lacking[0]
+        refusal = (
+            f"--data {config.data}: it needs room for {needs[name]} in {name or 'the observation'}, and the "
+            f"run has {spec.item_bounds[name]}. Nothing is cut, so raise env.max_items, or unset it."
+        )
+        spec = grown(spec, config.env, TooManyItems(refusal, lacking))
+    return spec
 
 
 def load_data(
@@ -74,7 +91,7 @@ def load_data(
     with _reading(config.data) as reader:
         require_declared(spec, config.columns)
         steps = reader.steps(spec, config.env.step_keys)
-        sha256, count = steps.sha256(), len(steps.ends)
+        sha256, count = steps.sha256(spec.observation), len(steps.ends)
         if began_with is None:
             reader.require_understood()
             _require_what_is_needed(config, steps, needs_history)
@@ -83,23 +100,21 @@ def load_data(
         reread = (
             bool(began_with) and began_with != sha256 and began_with == _hash_of_format_3(reader, steps, spec)
         )
+        if spec.masked or config.policy.points_at is not None:
+            steps.observed[MASKS] = _masks_of(steps, spec, config.policy.points_at)
     if needs_history and steps.following is not None:
         steps = _in_episode_order(steps, steps.following)
-    columns = _frame_numbers(steps, config.env.frame_stack)
+    columns = _frame_numbers(steps, config.env.frame_stack) | steps.columns
+    columns.setdefault("rewards", np.zeros(count, np.float32))
+    if spec.masked:
+        masks = steps.observed[MASKS]
+        columns |= {"masks": masks[:count], "next_masks": masks[columns["reached"][:, -1]]}
     frames = steps.frames
     if padding := padding_frame(spec.observation, config.env):
         frames = [np.concatenate([own, pad[None]]) for own, pad in zip(frames, padding, strict=True)]
         steps_back = np.arange(config.env.frame_stack)[::-1]
         for side, lead in (("seen", 0), ("reached", 1)):
             columns[side][steps_back > columns["age"][:, None] + lead] = len(frames[0]) - 1
-    columns |= {"actions": steps.actions, "terminated": steps.terminated}
-    columns["rewards"] = np.zeros(count, np.float32) if steps.rewards is None else steps.rewards
-    columns |= {INFO + key: column for key, column in steps.infos.items()}
-    if spec.masked:
-        masks = (
-            np.ones((len(steps.frames[0]), sum(spec.choices)), bool) if steps.masks is None else steps.masks
-        )
-        columns |= {"masks": masks[:count], "next_masks": masks[columns["reached"][:, -1]]}
     if state_size:
         columns[STATES] = np.zeros((count, state_size), np.float16)
     return Loaded(ReplayBuffer.holding(config, spec, frames, columns, device), sha256, reread)
@@ -109,8 +124,6 @@ def load_data(
 def _reading(name: str) -> Iterator[Reader]:
     try:
         if Path(name).is_file():
-            from rollcast_learner.datasets.npz_files import NpzFile
-
             yield NpzFile(Path(name))
         elif name.lower().endswith(".npz"):
             raise Misfit("there is no such file.")
@@ -124,14 +137,14 @@ def _reading(name: str) -> Iterator[Reader]:
 
 def _require_what_is_needed(config: Config, steps: Steps, needs_history: bool) -> None:
     needs_rewards = algorithm_class(config.algo).needs_rewards
-    if needs_rewards and steps.rewards is None:
+    if needs_rewards and "rewards" not in steps.columns:
         raise Misfit(f"it has no array rewards, which {config.algo} needs. Save one, or use --algo bc.")
     if (needs_rewards or needs_history) and steps.unclear_order:
         raise Misfit(steps.unclear_order)
     if needs_rewards and steps.unclear_ends:
         raise Misfit(steps.unclear_ends)
     count = len(steps.ends)
-    blind = np.count_nonzero(steps.ends & ~steps.terminated) if len(steps.frames[0]) == count else 0
+    blind = np.count_nonzero(steps.ends & ~steps.columns["terminated"]) * (len(steps.frames[0]) == count)
     if needs_rewards and blind > max(_FEW_GAPS, count // 4) and not steps.ends.all():
         raise Misfit(
             f"{blind:,} of its {count:,} rows are time limits, and it does not tell what they led to, so the "
@@ -148,6 +161,21 @@ def _require_what_is_needed(config: Config, steps: Steps, needs_history: bool) -
         )
 
 
+def _masks_of(steps: Steps, spec: EnvSpec, points_at: str | None) -> Array:
+    """The data's masks, or all actions. As in an env, a policy that points cannot choose a missing item."""
+    masks = steps.observed.get(MASKS, np.ones((len(steps.frames[0]), sum(spec.choices)), bool))
+    for part, tables in zip(spec.observation, steps.frames, strict=True):
+        if part.is_pointed_at(points_at):
+            has_item = np.arange(spec.choices[0]) < item_counts(part, tables).clip(1)[:, None]
+            if not has_item[np.arange(len(steps.ends)), steps.columns["actions"][:, 0].astype(int)].all():
+                raise Misfit(
+                    f"some of its actions point past the last item of {points_at}. "
+                    "Unset policy.points_at, or use data whose actions are the items' indices."
+                )
+            masks = masks & has_item
+    return masks
+
+
 def _in_episode_order(steps: Steps, following: Array) -> Steps:
     if not (steps.ends & (following >= 0)).any():
         return steps
@@ -156,16 +184,17 @@ def _in_episode_order(steps: Steps, following: Array) -> Steps:
 
 
 def _hash_of_format_3(reader: Reader, steps: Steps, spec: EnvSpec) -> str:
-    """That format held every Box but an image of bytes, and every info, as float32."""
+    """That format held every Box but an image of bytes, and every info, as float32, and read no extras."""
     read = reader.as_in_format_3(steps, spec)
-    frames = [
-        own
-        if part.discrete or part.padded or (part.kind, part.dtype) == ("image", "uint8")
-        else own.astype(np.float32)
-        for part, own in zip(spec.observation, read.frames, strict=True)
-    ]
-    infos = {key: column.astype(np.float32) for key, column in read.infos.items()}
-    return replace(read, frames=frames, infos=infos).sha256()
+    for place, part in enumerate(spec.observation):
+        if not (part.discrete or part.padded or (part.kind, part.dtype) == ("image", "uint8")):
+            read.observed[place] = read.observed[place].astype(np.float32)
+    read.columns = {
+        name: column.astype(np.float32) if name.startswith(INFO) else column
+        for name, column in read.columns.items()
+        if not name.startswith(EXTRA)
+    }
+    return read.sha256()
 
 
 def _frame_numbers(steps: Steps, depth: int) -> dict[str, Array]:

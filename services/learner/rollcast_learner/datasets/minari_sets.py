@@ -1,35 +1,31 @@
-"""A data set of Minari's, read through its own library, an episode at a time."""
+"""Minari's data sets, read and written through its own library, an episode at a time."""
 
-from dataclasses import replace
+import contextlib
+import re
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from rollcast_config.settings import flatten
-from rollcast_learner.datasets.steps import (
-    Misfit,
-    Steps,
-    actions_of,
-    blown_up,
-    flags_of,
-    frames_of,
-    infos_of,
-    label,
-    leaf_of,
-    require_allowed,
-    require_room,
-    rows_of,
-)
-from rollcast_proto.config import ColumnsConfig
-from rollcast_proto.errors import missing_extra
+from rollcast_learner.data.replay import INFO
+from rollcast_learner.datasets.arrays import EXTRA, Arrays, Misfit, blown_up, frames_of, require_allowed
+from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, leaf_of, original_space
+from rollcast_learner.datasets.steps import MASKS, Reader, Steps, frame_bytes, require_room
+from rollcast_proto.config import ColumnsConfig, EnvConfig
+from rollcast_proto.errors import TooManyItems, UsageError, missing_extra
 from rollcast_proto.games import MASK
 from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.padding import array_parts, label
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 try:
     import h5py  # type: ignore[import-untyped]  # noqa: F401  (Minari imports it late)
     import minari
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_dataset import DATASET_ID_RE
     from minari.dataset.minari_storage import MinariStorage
     from minari.storage.datasets_root_dir import get_dataset_path
 except ImportError:
@@ -38,7 +34,7 @@ except ImportError:
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError)
 
 
-class MinariSet:
+class MinariSet(Reader):
     def __init__(self, name: str) -> None:
         """`name` is its folder, or its id."""
         folder = Path(name) if Path(name).exists() else get_dataset_path(name)
@@ -56,61 +52,52 @@ class MinariSet:
             raise Misfit(f"Minari cannot open it: {error}. Give the folder of a whole data set.") from None
         if not self._set.total_steps:
             raise Misfit("it has no steps. Record some.")
-        self.unread: dict[str, None] = {}
-        self._episode_ends = np.zeros(0, bool)
+        self._episode_ends = np.zeros(self._set.total_steps, bool)
 
-    def spec(self, columns: ColumnsConfig | None = None, earlier: EnvSpec | None = None) -> EnvSpec:
+    def spec(self, columns: ColumnsConfig, env: EnvConfig, earlier: EnvSpec | None) -> EnvSpec:
         """It states its own spaces."""
         action = parts_of(self._set.action_space, "action")
-        masked = any(part.discrete for part in action) and MASK in (self._first_episode().infos or {})
-        observation = parts_of(self._set.observation_space, "observation")
+        with _in_episode(0):
+            masked = any(part.discrete for part in action) and MASK in (self._set[0].infos or {})
+        observation = parts_of(original_space(self._set.observation_space), "observation", env)
         return EnvSpec(family="other", observation=observation, action=action, masked=masked)
 
-    def examples(self, part: Part) -> Array:
-        _require_same("observations", self.spec().observation, (part,))
-        return np.asarray(leaf_of(label("observations", part), part, self._first_episode().observations))
-
-    def steps(self, spec: EnvSpec, info_keys: list[str]) -> Steps:
-        own = self.spec()
-        _require_same("observations", own.observation, spec.observation)
+    def pieces(self, spec: EnvSpec, info_keys: Sequence[str] = ()) -> Iterator[Arrays]:
+        own = self.spec(ColumnsConfig(), EnvConfig(), None)
+        parts = {"observations": _array_parts(own.observation), "actions": own.action}
+        _require_same("observations", parts["observations"], _array_parts(spec.observation))
         _require_same("actions", own.action, spec.action)
-        read = {part.path for part in spec.observation}
-        self.unread = {label("observations", part): None for part in own.observation if part.path not in read}
-        infos = dict(flatten(self._first_episode().infos or {})).keys() - {
-            *map(_dotted, info_keys),
-            *[MASK] * spec.masked,
-        }
-        self.unread |= {f"infos.{key}": None for key in sorted(infos)}
+        episodes = self._set.iterate_episodes()
+        for number in range(self._set.total_episodes):
+            with _in_episode(number):
+                yield _arrays_of(next(episodes), parts, info_keys)
+
+    def steps(self, spec: EnvSpec, info_keys: Sequence[str]) -> Steps:
         count, rows = self._set.total_steps, self._set.total_steps + self._set.total_episodes
-        require_room(rows * sum(part.size * part.wire_dtype.itemsize for part in spec.observation))
-        steps = Steps(
-            frames=[np.zeros((rows, *part.wire_shape), part.wire_dtype) for part in spec.observation],
-            masks=np.zeros((rows, sum(spec.choices)), bool) if spec.masked and own.masked else None,
-            actions=np.zeros((count, spec.action_width), np.float32),
-            rewards=np.zeros(count, np.float32),
-            terminated=np.zeros(count, bool),
-            ends=np.zeros(count, bool),
-            infos={key: infos_of(key, np.zeros(count), count) for key in info_keys},
-        )
-        marked = np.zeros(count, bool)
-        first = number = 0
-        try:
-            for episode in self._set.iterate_episodes():
-                first += _copy(episode, spec, steps, marked, first, count + number)
-                number += 1
-        except Misfit as error:
-            raise Misfit(f"in episode {number}, {error}") from None
-        except _DAMAGE as error:
-            raise Misfit(
-                f"Minari cannot read episode {number} ({error!r}). Copy the data set again."
-            ) from None
+        require_room(rows * frame_bytes(spec))
+        whole, first = Steps({}, {}, np.zeros(count, bool)), 0
+        for number, arrays in enumerate(self.pieces(spec, info_keys)):
+            with _in_episode(number):
+                own = _steps_of(arrays, spec, info_keys)
+                if not number:
+                    self.unread = arrays.unread
+                    whole.observed = {name: _zeros(rows, like) for name, like in own.observed.items()}
+                    whole.columns = {name: _zeros(count, like) for name, like in own.columns.items()}
+                self._keep_shared_extras(whole.columns, own.columns)
+                places, first = slice(first, first + len(own.ends)), first + len(own.ends)
+                for name, array in whole.observed.items():
+                    array[places], array[count + number] = own.observed[name][:-1], own.observed[name][-1]
+                for name, column in whole.columns.items():
+                    column[places] = own.columns[name]
+                whole.ends[places] = own.ends
+                self._episode_ends[first - 1] = True
         if first != count:
             raise Misfit(
                 f"its episodes have {first} steps, and its metadata {count}. Copy the data set again."
             )
-        self._episode_ends = steps.ends
         # A row that is marked as an end is one, even in the middle of what Minari calls an episode.
-        return steps.arranged(np.arange(count), steps.ends | marked) if (marked > steps.ends).any() else steps
+        marked, whole.ends = whole.ends, self._episode_ends
+        return whole.arranged(np.arange(count), whole.ends | marked) if (marked > whole.ends).any() else whole
 
     def require_understood(self) -> None:
         """Minari's format gives each array its meaning."""
@@ -118,62 +105,74 @@ class MinariSet:
     def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
         """Runs up to that format read only the flags of an episode's last step."""
         read = steps.arranged(np.arange(len(steps.ends)), self._episode_ends)
-        return replace(read, terminated=read.terminated & read.ends)
+        read.columns["terminated"] &= read.ends
+        return read
 
-    def _first_episode(self) -> Any:
-        try:
-            return self._set[0]
-        except _DAMAGE as error:
-            raise Misfit(f"Minari cannot read episode 0 ({error!r}). Copy the data set again.") from None
-
-
-def _copy(episode: Any, spec: EnvSpec, steps: Steps, marked: Array, first: int, final: int) -> int:
-    """Into the rows from `first` on, and its last observation into the row `final`. Gives its length.
-
-    `marked` gets its terminations and truncations.
-    """
-    length = len(episode.rewards)
-    rows = slice(first, first + length)
-    names = [label("actions", part) for part in spec.action]
-    values = [leaf_of(name, part, episode.actions) for name, part in zip(names, spec.action, strict=True)]
-    steps.actions[rows] = actions_of(names, spec, values, length)
-    steps.terminated[rows] = flags_of("terminations", episode.terminations, length)
-    for part, frames in zip(spec.observation, steps.frames, strict=True):
-        name = label("observations", part)
-        seen = _with_last(name, leaf_of(name, part, episode.observations), length)
-        if not part.padded and len(blown_up(np.asarray(seen[-1:]), steps.terminated[rows][-1:])):
-            seen = np.concatenate([seen[:-1], seen[-2:-1]])
-        own = frames_of(name, part, seen, length + 1)
-        frames[rows], frames[final] = own[:-1], own[-1]
-    assert steps.rewards is not None
-    steps.rewards[rows] = rows_of("rewards", episode.rewards, length)
-    marked[rows] = steps.terminated[rows] | flags_of("truncations", episode.truncations, length)
-    steps.ends[rows.stop - 1] = True
-    infos = dict(flatten(episode.infos or {}))
-    if steps.masks is not None:
-        name = f"infos.{MASK}"
-        masks = flags_of(name, _with_last(name, infos[MASK], length), length + 1, steps.masks.shape[1:])
-        require_allowed(name, spec, masks, steps.actions[rows])
-        steps.masks[rows], steps.masks[final] = masks[:-1], masks[-1] | ~masks[-1].any()
-    for key, column in steps.infos.items():
-        if (numbers := infos.get(_dotted(key))) is None:
-            raise Misfit(f"infos.{key} is missing, which env.step_keys names. Record the infos too.")
-        column[rows] = infos_of(key, numbers[1:] if len(numbers) == length + 1 else numbers, length)
-    return length
+    def _keep_shared_extras(self, whole: dict[str, Array], episode: dict[str, Array]) -> None:
+        """Recordings of several policies may have been combined. An extra counts if all have it alike."""
+        forms = [
+            {(name, own.dtype, own.shape[1:]) for name, own in side.items()} for side in (whole, episode)
+        ]
+        for name in sorted({name for name, _, _ in forms[0] ^ forms[1]}):
+            whole.pop(name, None)
+            self.unread[name] = None
 
 
-def _dotted(key: str) -> str:
-    """HDF5 takes a slash in a key for nesting."""
-    return key.replace("/", ".")
+@contextlib.contextmanager
+def _in_episode(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (Misfit, TooManyItems) as error:
+        raise Misfit(f"in episode {number}, {error}") from None
+    except _DAMAGE as error:
+        raise Misfit(f"Minari cannot read episode {number} ({error!r}). Copy the data set again.") from None
 
 
-def _with_last(name: str, values: Any, length: int) -> Any:
-    if len(values) != length + 1:
-        raise Misfit(
-            f"{name} has {len(values)} rows for {length} steps, but a Minari episode has one more than its "
-            "steps: the one from the reset, and then one after each step, the last included. Record them all."
-        )
-    return values
+def _arrays_of(episode: Any, parts: dict[str, tuple[Part, ...]], info_keys: Sequence[str]) -> Arrays:
+    """Under the names that an `.npz` file has. Observations and masks keep their one row more."""
+    held = {
+        label(role, part): leaf_of(part, getattr(episode, role)) for role in parts for part in parts[role]
+    }
+    held |= {name: getattr(episode, name) for name in ("rewards", "terminations", "truncations")}
+    keys = {key.replace("/", "."): key for key in info_keys}  # HDF5 takes a slash in a key for nesting
+    for key, values in flatten(episode.infos or {}):
+        table, _, extra = key.partition(".")
+        name = EXTRA + unquote(extra) if table == RECORDED_EXTRAS else INFO + keys.get(key, key)
+        has_reset = key != MASK and isinstance(values, Sized) and len(values) == len(episode.rewards) + 1
+        held[name] = values[1:] if has_reset else values
+    return Arrays(held)
+
+
+def _steps_of(episode: Arrays, spec: EnvSpec, info_keys: Sequence[str]) -> Steps:
+    """Its `ends` are its terminations and truncations, and `observed` has one more row."""
+    columns = episode.columns(spec, info_keys)
+    length = len(columns["actions"])
+    columns["terminated"] = terminated = episode.flags("terminations", length)
+
+    def read(name: str) -> Array:
+        if len(seen := episode.read(name)) != length + 1:
+            raise Misfit(
+                f"{name} has {len(seen)} rows for {length} steps, but a Minari episode has one more than its "
+                "steps: the one from the reset, and then one after each step, the last included. "
+                "Record them all."
+            )
+        return np.concatenate([seen[:-1], seen[-2:-1]]) if len(blown_up(seen[-1:], terminated[-1:])) else seen
+
+    frames = [frames_of(read, "observations", part, length + 1) for part in spec.observation]
+    steps = Steps(dict(enumerate(frames)), columns, terminated | episode.flags("truncations", length))
+    for name in episode.present([INFO + MASK] * spec.masked):
+        steps.observed[MASKS] = masks = episode.flags(name, len(read(name)), (sum(spec.choices),))
+        require_allowed(name, spec, masks, columns["actions"])
+        masks[-1] |= ~masks[-1].any()
+    return steps
+
+
+def _zeros(rows: int, like: Array) -> Array:
+    return np.zeros((rows, *like.shape[1:]), like.dtype)
+
+
+def _array_parts(parts: Sequence[Part]) -> tuple[Part, ...]:
+    return tuple(own for part in parts for own in array_parts(part))
 
 
 def _require_same(role: str, its: tuple[Part, ...], ours: tuple[Part, ...]) -> None:
@@ -201,3 +200,31 @@ def _require_same(role: str, its: tuple[Part, ...], ours: tuple[Part, ...]) -> N
                     f"{wanted.tolist()}, so their units may differ. Give the env the wrappers that the data "
                     "was recorded with."
                 )
+
+
+def place_for(out: str | Path) -> tuple[Path, str]:
+    """A new set's folder and id. Text that could be either is a folder if its first part is one here."""
+    if str(out).lower().endswith(".npz"):
+        raise UsageError(f"a Minari data set is a folder, so {out} is no name for it. Leave out the .npz.")
+    match = DATASET_ID_RE.fullmatch(out) if isinstance(out, str) else None
+    if match and match["version"] and not Path(Path(out).parts[0]).exists():
+        folder, dataset_id = get_dataset_path(out), str(out)
+    else:
+        folder = Path(out)
+        name = re.sub(r"[^-\w]+", "-", folder.absolute().name)
+        dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise UsageError(f"{folder} exists, and a recording replaces nothing. Choose another --out.")
+    return folder, dataset_id
+
+
+def append_episode(folder: Path, spaces: tuple[Any, Any], env_spec: Any, fields: dict[str, Any]) -> None:
+    """The first episode creates the set, with these observation and action `spaces`."""
+    if not folder.exists():
+        MinariStorage.new(folder, *spaces, env_spec, jpeg_encoding=False)
+    MinariStorage.read(folder).update_episodes([EpisodeBuffer(**fields)])
+
+
+def finish_set(folder: Path, dataset_id: str, algorithm: str) -> None:
+    about = {"dataset_id": dataset_id, "algorithm_name": algorithm, "minari_version": minari.__version__}
+    MinariStorage.read(folder).update_metadata(about)

@@ -1,15 +1,27 @@
-"""The spaces of arrays that come with no env: those that `columns` declares, or that their values show."""
+"""A data set's spaces, as `columns` declares them, as its values show them, or as Minari stores them."""
 
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rollcast_learner.datasets.steps import Misfit, label
-from rollcast_proto.config import ColumnsConfig
-from rollcast_proto.gym_spaces import parts_of
+from rollcast_learner.datasets.arrays import Misfit, rows_of
+from rollcast_proto.config import ColumnsConfig, EnvConfig
+from rollcast_proto.gym_spaces import TRIAL_BOUND, parts_of
+from rollcast_proto.padding import ITEMS, LENGTH, LINKS, label
 from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, EnvSpec, Part
 
+Space = spaces.Space[Any]
+
+RECORDED_EXTRAS = "policy_extras"
+"""The info of a Minari episode that holds the extras of the policy's decisions, by their quoted names."""
+_LENGTHS = {stack: spaces.Box(0, 2**31 - 1 - stack, (), np.int32) for stack in (False, True)}
+"""The space of a stored Sequence's length, by its `stack`.
+
+It tells such a Dict from an env's own, since `minari.combine_datasets` keeps no metadata but the spaces.
+"""
 _FEW_VALUES = 16
 """So few whole numbers may be discrete actions, even if they are saved as floats."""
 _MOST_OPTIONS = 32
@@ -18,17 +30,75 @@ _LEAST_LEVELS, _LARGE = 256, 1024
 """An action whose values are this large must have so many float32 values within its range."""
 
 
-def part_of(name: str, array: Array, columns: ColumnsConfig, mask_width: int | None) -> Part:
+def storable_space(space: Space, parts: Sequence[Part] = ()) -> Space:
+    """An observation space in a form that Minari can store, with the arrays of `rollcast_proto.padding`.
+
+    Each episode is padded to its own longest observation, so `items` has the space of one item.
+    `parts` are those of the whole space.
+    """
+
+    def padded(item: Space | None, stack: bool = True, **others: Space) -> Space:
+        return spaces.Dict({LENGTH: _LENGTHS[stack], **others} | ({} if item is None else {ITEMS: item}))
+
+    if isinstance(space, spaces.Sequence):
+        return padded(space.feature_space, bool(space.stack))
+    if isinstance(space, spaces.Graph):
+        links = {LINKS: spaces.Box(0, 2**31 - 1, (2,), np.int32)}
+        return spaces.Dict(nodes=padded(space.node_space), edges=padded(space.edge_space, True, **links))
+    if space.dtype is not None and space.dtype.kind == "U" and not isinstance(space, spaces.Text):
+        return spaces.Text(TRIAL_BOUND, min_length=0)
+    stored: Any = _with_branches(space, storable_space)
+    for part in parts:
+        if part.discrete and isinstance(leaf_of(part, stored), spaces.Box):  # MiniGrid's grid of codes
+            stored[part.name] = spaces.MultiDiscrete(np.reshape(part.sizes, part.shape), part.dtype)
+    return stored  # type: ignore[no-any-return]
+
+
+def original_space(space: Space) -> Space:
+    """The inverse of `storable_space`."""
+    branches: dict[str, Any] = space.spaces if isinstance(space, spaces.Dict) else {}
+    for stack, length in _LENGTHS.items():
+        if branches.get(LENGTH) == length and ITEMS in branches:
+            return spaces.Sequence(branches[ITEMS], stack=stack)
+    edges = branches.get("edges")
+    if isinstance(edges, spaces.Dict) and LINKS in edges.spaces and edges.get(LENGTH) == _LENGTHS[True]:
+        return spaces.Graph(branches["nodes"][ITEMS], edges.get(ITEMS))
+    return _with_branches(space, original_space)
+
+
+def _with_branches(space: Space, change: Callable[[Space], Space]) -> Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(OrderedDict((key, change(inner)) for key, inner in space.spaces.items()))
+    return spaces.Tuple(map(change, space.spaces)) if isinstance(space, spaces.Tuple) else space
+
+
+def leaf_of(part: Part, nested: Any) -> Any:
+    """What a nested value or space has at the part's path."""
+    for key in part.path:
+        nested = nested[key]
+    return nested
+
+
+def part_of(
+    name: str,
+    array: Array,
+    columns: ColumnsConfig,
+    mask_width: int | None = None,
+    env: EnvConfig | None = None,
+) -> Part:
     """Of the array [N, ...] with this dotted name. `mask_width` is that of masks for it alone."""
     role, *path = name.split(".")
     space = _declared(name, array.shape[1:], columns)
-    if space is None:
+    if space is None and role == "observations" and array.dtype.kind == "U":
+        space = spaces.Text(TRIAL_BOUND)
+    elif space is None:
+        array = rows_of(name, array, len(array), array.shape[1:], array.dtype.newbyteorder("="))
         space = (
             _action_space(name, array, mask_width) if role == "actions" else _observation_space(name, array)
         )
     for key in reversed(path):
         space = spaces.Dict({key: space})
-    return parts_of(space, role.removesuffix("s"))[0]
+    return parts_of(space, role.removesuffix("s"), env)[0]
 
 
 def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
@@ -42,7 +112,7 @@ def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
             raise Misfit(
                 f"the table columns has {name}, but the run has {', '.join(parts)}. Name one of those."
             )
-        own, said = parts[name], part_of(name, np.empty((0, *parts[name].shape)), columns, None)
+        own, said = parts[name], part_of(name, np.empty((0, *parts[name].shape)), columns)
         bounds = [np.array(part.bounds(), np.float32).tolist() for part in (own, said)]
         if (own.sizes, own.starts, bounds[0]) != (said.sizes, said.starts, bounds[1]):
             raise Misfit(
@@ -51,7 +121,7 @@ def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
             )
 
 
-def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> spaces.Space[Any] | None:
+def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> Space | None:
     try:
         if name in columns.bounds:
             low, high = (np.broadcast_to(np.float64(side), shape or 1) for side in columns.bounds[name])
@@ -75,13 +145,13 @@ def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> spac
     return None
 
 
-def _discrete(starts: Array, sizes: Array, shape: tuple[int, ...]) -> spaces.Space[Any]:
+def _discrete(starts: Array, sizes: Array, shape: tuple[int, ...]) -> Space:
     if len(sizes) == 1:
         return spaces.Discrete(int(sizes[0]), start=int(starts[0]))
     return spaces.MultiDiscrete(sizes.reshape(shape), start=starts.reshape(shape))
 
 
-def _observation_space(name: str, array: Array) -> spaces.Space[Any]:
+def _observation_space(name: str, array: Array) -> Space:
     shape = array.shape[1:]
     if array.dtype == np.uint8 and array[0].size > 1:
         return spaces.Box(0, 255, shape, np.uint8)
@@ -92,7 +162,7 @@ def _observation_space(name: str, array: Array) -> spaces.Space[Any]:
     return spaces.Box(np.iinfo(np.int64).min, np.iinfo(np.int64).max, shape, np.int64)  # ids or time stamps
 
 
-def _action_space(name: str, array: Array, mask_width: int | None) -> spaces.Space[Any]:
+def _action_space(name: str, array: Array, mask_width: int | None) -> Space:
     shape, table = array.shape[1:], array.reshape(len(array), -1)
     floats = array.dtype.kind == "f"
     if not (floats and (table % 1).any()):
