@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.outputs import require_replaceable
+from rollcast.outputs import writing
 from rollcast.run_settings import gather_settings, name_env, resolve_for_env
 from rollcast_config.settings import validate
 from rollcast_env_server.envs.arrays import finite
@@ -40,6 +40,14 @@ from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.files import replace_file
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.trust import remember, trusting
+
+
+class Choice(NamedTuple):
+    """A policy's `Decision` for B observations, before the gate."""
+
+    actions: Array  # [B, action_width]
+    state: Array | None  # [B, state_size]
+    extras: Mapping[str, Tensor]  # each [B, ...]
 
 
 class Agent:
@@ -72,12 +80,9 @@ class Agent:
     def save(self, file: str | Path) -> None:
         """Write a file for `load`, `eval`, `export` and `--init-from`."""
         saved = replace(self.saved, config=self.config, spec=self.spec, steps=self.steps, policy=self.module)
-        require_replaceable(Path(file), ".safetensors")
-        try:
-            Path(file).parent.mkdir(parents=True, exist_ok=True)
-            replace_file(Path(file), saved.to_bytes())
-        except OSError as error:
-            raise UsageError(f"cannot write {file}: {error.strerror}.") from None
+        data = saved.to_bytes()
+        with writing(Path(file), ".safetensors"):
+            replace_file(Path(file), data)
 
     def resized(self, max_items: int) -> "Agent":
         """The same agent for up to so many items, nodes and edges. One that points has as many options."""
@@ -139,9 +144,14 @@ class Agent:
         """
         if (own := self.of(agent)) is not self:
             return own.act(obs, state, _mask_in(obs) if mask is None else mask, sample=sample)
+        action, choice = self.choose(obs, state, mask, sample)
+        return action, None if choice.state is None else choice.state[0]
+
+    def choose(self, obs: Any, state: Array | None, mask: Any, sample: bool) -> tuple[Any, Choice]:
+        """`act` for one policy, with all that it decided."""
         masks = self._masks(None if mask is None else [mask], 1)
-        actions, after = self._decide(self._observations([obs], acting=True), state, masks, sample)
-        return self._gate(actions, masks)[0], None if after is None else after[0]
+        choice = self._decide(self._observations([obs], acting=True), state, masks, sample)
+        return self._gate(choice.actions, masks)[0], choice
 
     def act_batch(
         self,
@@ -161,8 +171,8 @@ class Agent:
             mask = [_mask_in(row) for row in self._rows(obs)] if mask is None else mask
             return own.act_batch(obs, state, mask, sample=sample)
         masks = self._masks(mask, len(rows := self._rows(obs)))
-        actions, after = self._decide(self._observations(rows, acting=True), state, masks, sample)
-        return self._gate.batch(actions, masks), after
+        choice = self._decide(self._observations(rows, acting=True), state, masks, sample)
+        return self._gate.batch(choice.actions, masks), choice.state
 
     def value(
         self, obs: Any, state: Array | None = None, *, agent: Any = None, env_state: Any = None
@@ -209,7 +219,7 @@ class Agent:
     @torch.no_grad()
     def _decide(
         self, observations: list[Tensor], state: Array | None, masks: Array | None, sample: bool
-    ) -> tuple[Array, Array | None]:
+    ) -> Choice:
         rows = len(observations[0])
         inputs = observations, None if masks is None else to_tensor(masks), self._state(state, rows)
         if sample:
@@ -219,7 +229,8 @@ class Agent:
                 decision = self.module.sample(*inputs, noise)
         else:
             decision = self.module.greedy(*inputs)
-        return decision.actions.float().numpy(), None if decision.state is None else decision.state.numpy()
+        after = None if decision.state is None else decision.state.numpy()
+        return Choice(decision.actions.float().numpy(), after, getattr(decision, "extras", None) or {})
 
     def _rows(self, obs: Any) -> Sequence[Any]:
         if self.spec.item_bounds and not isinstance(obs, list):

@@ -1,6 +1,8 @@
 """A file that a command writes for the user replaces only one of its own kind."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from rollcast_proto.errors import UsageError
@@ -32,3 +34,14 @@ def require_replaceable(path: Path, kind: str) -> None:
         raise UsageError(
             f"{path} exists, and is not a {kind} file that this would write. Choose another name."
         )
+
+
+@contextlib.contextmanager
+def writing(path: Path, kind: str) -> Iterator[None]:
+    """Write the file inside this. Its folder is made, and a failure becomes a UsageError."""
+    require_replaceable(path, kind)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -4,17 +4,16 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from rollcast.agent import Agent
+from rollcast.agent import Agent, Choice
 from rollcast.results.evaluation import Match, Played, play_guarded
+from rollcast.results.players import Observer, Step
 from rollcast_env_server.factory.build import Env
 from rollcast_proto.messages import SUCCESS
-from rollcast_proto.packing import pack_part, pack_reward, uniform_actions
+from rollcast_proto.packing import pack_part, uniform_actions
 from rollcast_proto.spaces import Array, EnvSpec
 
 POLICY, SAMPLED, RANDOM = "the policy", "the policy with its noise", "random play"
@@ -97,16 +96,37 @@ class _Contest(Match):
     def episodes_for(self, starts: int) -> int:
         return ELEMENT_STARTS * len(self.players) + (starts - ELEMENT_STARTS) * self._staying
 
-    def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
+    def play(self, env: Env, episode: int, *observers: Observer) -> Played:
         start, turn = divmod(episode, len(self.players))
         if start >= ELEMENT_STARTS:
             start, turn = divmod(
                 episode - ELEMENT_STARTS * (len(self.players) - self._staying), self._staying
             )
         name = list(self.players)[turn]
-        watched = _Watched(env, self.agent)
-        played = self.players[name].play(watched, start, before_step)
-        return played._replace(info={"player": name, "start": start, "outcome": watched.outcome(played)})
+        steps: list[tuple[int, float, bool]] = []
+
+        def observe(step: Step) -> None:
+            frames = self.agent.config.env.frame_stack
+            parts = (pack_part(part, step.observation, frames) for part in self.agent.spec.observation)
+            steps.append(
+                (zlib.crc32(b"".join(part.tobytes() for part in parts)), step.reward, step.terminated)
+            )
+
+        played = self.players[name].play(env, start, *observers, observe)
+        seen, (_, *rewards), terminated = zip(*steps, strict=True)
+        success = played.info.get(SUCCESS)
+        outcome = Outcome(
+            score=played.score,
+            length=played.length,
+            terminated=terminated[-1],
+            success=None if success is None else bool(success),
+            least_reward=min(rewards),
+            most_reward=max(rewards),
+            rewards=zlib.crc32(np.array(rewards).tobytes()),
+            observations=zlib.crc32(np.array(seen).tobytes()),
+            observation_changed=len(set(seen)) > 1,
+        )
+        return played._replace(info={"player": name, "start": start, "outcome": outcome})
 
 
 class _Scripted(Agent):
@@ -116,8 +136,8 @@ class _Scripted(Agent):
 
     def _decide(
         self, observations: list[Tensor], state: Array | None, masks: Array | None, sample: bool
-    ) -> tuple[Array, Array | None]:
-        return self._script(uniform_actions(self.spec, self._random, 1, masks), masks), None
+    ) -> Choice:
+        return Choice(self._script(uniform_actions(self.spec, self._random, 1, masks), masks), None, {})
 
 
 def _unchanged(actions: Array, masks: Array | None) -> Array:
@@ -173,45 +193,3 @@ def _changed_elements(spec: EnvSpec) -> dict[str, Script]:
     if not 1 < len(names) <= MOST_ELEMENTS:
         return {}
     return {name: changed(element) for element, name in enumerate(names) if free[element]}
-
-
-class _Watched(gym.Wrapper[Any, Any, Any, Any]):
-    """Follows one episode."""
-
-    def __init__(self, env: Env, agent: Agent) -> None:
-        super().__init__(env)
-        self._agent = agent
-        self._rewards: list[float] = []
-        self._seen: list[int] = []
-        self._terminated = False
-
-    def reset(self, **options: Any) -> Any:
-        observation, info = self.env.reset(**options)
-        self._see(observation)
-        return observation, info
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._see(observation)
-        self._rewards.append(pack_reward(reward))
-        self._terminated = bool(terminated)
-        return observation, reward, terminated, truncated, info
-
-    def outcome(self, played: Played) -> Outcome:
-        success = played.info.get(SUCCESS)
-        return Outcome(
-            score=played.score,
-            length=played.length,
-            terminated=self._terminated,
-            success=None if success is None else bool(success),
-            least_reward=min(self._rewards),
-            most_reward=max(self._rewards),
-            rewards=zlib.crc32(np.array(self._rewards).tobytes()),
-            observations=zlib.crc32(np.array(self._seen).tobytes()),
-            observation_changed=len(set(self._seen)) > 1,
-        )
-
-    def _see(self, observation: Any) -> None:
-        frames = self._agent.config.env.frame_stack
-        parts = (pack_part(part, observation, frames).tobytes() for part in self._agent.spec.observation)
-        self._seen.append(zlib.crc32(b"".join(parts)))

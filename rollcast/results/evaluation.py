@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import statistics
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -16,7 +15,8 @@ import structlog
 import torch
 
 from rollcast.agent import Agent, env_for, load
-from rollcast.results.players import OUTCOMES, RANDOM, GameEpisode, SoloEpisode
+from rollcast.results.players import OUTCOMES, RANDOM, GameEpisode, Observer, SoloEpisode, Step
+from rollcast.results.video import recording
 from rollcast.run_settings import given_names, with_names
 from rollcast_config.settings import check_settings, merge, validate
 from rollcast_env_server.envs.infos import InfoTracker, success_of
@@ -29,14 +29,10 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
-from rollcast_runtime.crashes import BUILD_SECONDS
-from rollcast_runtime.processes import Child, to_parent
+from rollcast_runtime.processes import EnvLost, Send, guarded
 from rollcast_runtime.trust import remember, trusting
 
 log = structlog.get_logger()
-
-_TICK_SECONDS = 0.1
-_ALIVE = ""
 
 
 class Played(NamedTuple):
@@ -58,6 +54,11 @@ class Scores:
         self.returns.append(result.score)
         self.lengths.append(result.length)
         self.infos.append(scrubbed(result.info))
+
+    @property
+    def count(self) -> int:
+        """The episodes that were played, the dropped ones included."""
+        return len(self.returns) + len(self.faults)
 
     @property
     def info(self) -> dict[str, float]:
@@ -146,27 +147,34 @@ class Match:
             )
         return other.for_spec(sized_like(other.spec, self.agent.spec))
 
-    def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
-        """Each episode has its own seed, and is played to its end."""
+    def seeds(self, episode: int) -> list[int]:
+        """The env's seed, and that of the policy's noise."""
+        seeds: list[int] = stream(self.seed, Purpose.EVALUATION, episode).integers(2**31, size=2).tolist()
+        return seeds
+
+    def play(self, env: Env, episode: int, *observers: Observer) -> Played:
+        """Play one episode to its end. The `observers` see its reset, and then each of its steps."""
         cap = time_limit(env) or self.config.eval.max_steps
         best_by = self.config.eval.best_by.removeprefix("-")
         tracker = InfoTracker(list({*self.config.env.info_keys, best_by}))
-        env_seed, noise_seed = stream(self.seed, Purpose.EVALUATION, episode).integers(2**31, size=2).tolist()
-        begun = env.reset(seed=env_seed)
+        env_seed, noise_seed = self.seeds(episode)
+        step, length = Step(*env.reset(seed=env_seed)), 0
         self.agent.seed(noise_seed)
         player: SoloEpisode | GameEpisode
         if isinstance(env.unwrapped, Game):
             player = GameEpisode(env, self.agent, self.opponent, episode, self.sample, noise_seed)
         else:
-            player = SoloEpisode(env, self.agent, begun, self.sample)
-        length, over = 0, False
-        while not over and length < cap:
-            before_step()
-            over, info = player.step()
-            tracker.add(info)
-            length += 1
+            player = SoloEpisode(env, self.agent, self.sample)
+        while True:
+            for observe in observers:
+                observe(step)
+            if step.over:
+                break
+            step, length = player.step(step), length + 1
+            step.over |= length >= cap
+            tracker.add(step.info)
         return Played(
-            player.score, length, success_of(info) | dict(sorted(tracker.finish().items())) | player.info
+            player.score, length, success_of(step.info) | dict(sorted(tracker.finish().items())) | player.info
         )
 
 
@@ -180,43 +188,39 @@ def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> 
     An episode in which the env raises, hangs or crashes is dropped and counted, up to `most_faults`.
     """
     match.opponent  # noqa: B018  (a mistake in it is the user's, and no fault of the env's)
-    scores = Scores()
-    given = given_names(match.config.model_dump())
-    while (first := len(scores.returns) + len(scores.faults)) < episodes and len(scores.faults) < most_faults:
-        work = partial(_play, match, range(first, episodes))
-        with contextlib.closing(Child("player", work, "fork", given=given)) as player:
-            for result in _results(player, match.config.env.step_timeout):
-                if len(scores.returns) + len(scores.faults) == episodes:
-                    break  # it hung or crashed as it closed
-                scores.add(result)
-    return scores
+    given, timeout = given_names(match.config.model_dump()), match.config.env.step_timeout
+    return _scores(
+        lambda left: guarded("player", partial(_play, match, left), timeout, given), episodes, most_faults
+    )
 
 
 def play_here(match: Match, episodes: int) -> Scores:
     """Play in this process, where a debugger can follow."""
+    return _scores(partial(_episodes, replace(match, video=None)), episodes, math.inf)
+
+
+def _scores(play: Callable[[range], Iterator[Played | str]], episodes: int, most_faults: float) -> Scores:
+    """`play` stops at a fault, and is then called again for the episodes that are left."""
     scores = Scores()
-    while (first := len(scores.returns) + len(scores.faults)) < episodes:
-        for result in _episodes(replace(match, video=None), range(first, episodes)):
-            scores.add(result)
+    while scores.count < episodes and len(scores.faults) < most_faults:
+        try:
+            for result in play(range(scores.count, episodes)):
+                scores.add(result)
+        except EnvLost as lost:
+            if scores.count < episodes:  # otherwise it hung or crashed as it closed
+                scores.add(str(lost))
     return scores
 
 
-def _episodes(
-    match: Match, episodes: range, beat: Callable[[], None] = lambda: None
-) -> Iterator[Played | str]:
+def _episodes(match: Match, episodes: range, beat: Send = lambda: None) -> Iterator[Played | str]:
     """Each episode's result, up to the first fault. One that outgrows a guessed bound is played again."""
-
-    def before_step() -> None:
-        beat()
-        if episode == 0:
-            record()
-
-    with _made_env(match, records=episodes[0] == 0) as (env, record):
+    with _made_env(match, records=episodes[0] == 0) as (env, filming):
         match = replace(match, agent=match.agent.for_env(env, match.config))
         for episode in episodes:
             beat()
+            observers = filming if episode == 0 else []
             try:
-                result: Played | str = match.play(env, episode, before_step)
+                result: Played | str = match.play(env, episode, lambda _: beat(), *observers)
             except TooManyItems as overflow:
                 spec = grown(match.agent.spec, match.config.env, overflow)
                 break
@@ -231,64 +235,31 @@ def _episodes(
     yield from _episodes(larger, range(episode, episodes.stop), beat)
 
 
-def _results(player: Child, timeout: float) -> Iterator[Played | str]:
-    """What the player sends, until it ends. Ticks are counted, not clock time, so that a pause is no hang."""
-    limit, silent = max(timeout, BUILD_SECONDS), 0.0
-    while silent <= limit + _TICK_SECONDS:
-        if not player.has_spoken(_TICK_SECONDS):
-            silent += _TICK_SECONDS
-            continue
-        try:
-            result = player.connection.recv()
-        except EOFError:
-            player.poll(timeout)
-            if error := player.error():
-                raise error from None
-            yield "the env ended its process"
-            return
-        if result is None:
-            return
-        limit, silent = timeout, 0.0
-        if result != _ALIVE:
-            yield result
-    yield f"the env hung for more than {timeout:g} s: see env.step_timeout"
-
-
-def _play(match: Match, episodes: range) -> None:
-    """In the child: send each episode's result, up to the first fault, and then None."""
+def _play(match: Match, episodes: range, send: Send) -> None:
+    """The work of the guarded child."""
     torch.set_num_threads(1)
-    parent = to_parent()
-    last_sent = -math.inf
-
-    def beat() -> None:
-        nonlocal last_sent
-        if time.monotonic() - last_sent > _TICK_SECONDS:
-            last_sent = time.monotonic()
-            parent.send(_ALIVE)
-
+    played = False
     try:
-        for result in _episodes(match, episodes, beat):
-            parent.send(result)
+        for result in _episodes(match, episodes, send):
+            played = True
+            send(result)
     except RollcastError:
         raise
     except (Exception, SystemExit):
-        if last_sent == -math.inf:  # once the episodes are in, a failure to close changes nothing
+        if not played:  # once the episodes are in, a failure to close changes nothing
             raise RollcastError(f"the env failed as it was made:\n{traceback.format_exc()}") from None
-    parent.send(None)
 
 
 @contextlib.contextmanager
-def _made_env(match: Match, records: bool) -> Iterator[tuple[Env, Callable[[], None]]]:
-    config = match.config
-    streams = OwnStreams(config.env.generators, match.seed)
+def _made_env(match: Match, records: bool) -> Iterator[tuple[Env, list[Observer]]]:
+    """The env, and the observer that records a video, if one is wanted."""
+    streams = OwnStreams(match.config.env.generators, match.seed)
     if match.video is None or not records:
-        with contextlib.closing(env_for(config, None, streams)) as env:
-            yield env, lambda: None
+        with contextlib.closing(env_for(match.config, None, streams)) as env:
+            yield env, []
     else:
-        from rollcast.results.video import recording
-
-        with recording(config, streams, match.video) as made:
-            yield made
+        with recording(match.config, streams, match.video) as (env, add_frame):
+            yield env, [lambda step: None if step.over else add_frame()]
 
 
 def evaluate(
@@ -308,10 +279,10 @@ def evaluate(
     settings = settings_for(env, config)
     if against is not None:
         settings = merge(settings, {"eval": {"against": os.fspath(against)}})
-    recording = None if video is None else Path(video).absolute()
+    file = None if video is None else Path(video).absolute()
     with trusting(trust):
         agent = load(run, at)
-        match = Match(agent, agent.config.seed if seed is None else seed, sample, settings, recording)
+        match = Match(agent, agent.config.seed if seed is None else seed, sample, settings, file)
         return play_episodes(match, episodes or match.config.eval.episodes)
 
 

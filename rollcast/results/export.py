@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from rollcast.agent import Agent, load
-from rollcast.outputs import require_replaceable
+from rollcast.outputs import require_replaceable, writing
 from rollcast.results.portable import Portable
 from rollcast_policy.compiler.graph import open_session
-from rollcast_proto.errors import RollcastError, UsageError, missing_extra
+from rollcast_proto.errors import RollcastError, missing_extra
 from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.files import replace_file
 
@@ -40,7 +40,7 @@ def export_onnx(run: Path, path: Path, at: str = "last", agent: str | None = Non
 
 
 def _export(saved: Agent, path: Path) -> str:
-    require_replaceable(path, ".onnx")
+    require_replaceable(path, ".onnx")  # before the conversion, which is slow
     module, random = Portable(saved).eval().requires_grad_(False), np.random.default_rng(0)
     model = _convert(module, [torch.from_numpy(array) for array in module.example(3, random)])
     about = _about(saved)
@@ -52,11 +52,8 @@ def _export(saved: Agent, path: Path) -> str:
             "this policy fixes its number of rows, as len(x) does in an export. Write x.shape[0] instead."
         )
     _require_agreement(module, session, random)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path, ".onnx"):
         replace_file(path, data)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}.") from None
     ports = [("input", session.get_inputs()), ("output", session.get_outputs())]
     lines = [f"  {way} {p.name}: {p.type} {p.shape}" for way, items in ports for p in items]
     return "\n".join(

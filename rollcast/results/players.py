@@ -1,10 +1,12 @@
 """One episode in progress: of an agent alone in its env, or of a game."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rollcast.agent import Agent
+from rollcast.agent import Agent, Choice
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.factory.masks import mask_reader
@@ -17,27 +19,44 @@ RANDOM = "random"
 OUTCOMES = ("wins", "draws", "losses")
 
 
+@dataclass(slots=True)
+class Step:
+    """What an env gave at its reset or for an action. A game's has no reward, termination or choice."""
+
+    observation: Any
+    info: dict[Any, Any]
+    over: bool = False
+    reward: float = 0.0
+    terminated: bool = False
+    choice: Choice | None = None  # what led to it
+
+
+Observer = Callable[[Step], None]
+"""Copies what it keeps, since an env may reuse its arrays."""
+
+
 class SoloEpisode:
-    def __init__(self, env: Env, agent: Agent, begun: tuple[Any, dict[Any, Any]], sample: bool) -> None:
+    def __init__(self, env: Env, agent: Agent, sample: bool) -> None:
         self._env = env
         self._agent = agent
         self._sample = sample
         self._read_mask = mask_reader(env)
-        self._observation, self._last_info = begun
         self._state: Array | None = None
         self.score = 0.0
         self.info: dict[str, Any] = {}
 
-    def step(self) -> tuple[bool, dict[Any, Any]]:
-        """Whether the episode is over, and the step's info."""
+    def step(self, last: Step) -> Step:
         agent = self._agent
-        mask = self._read_mask(self._last_info) if agent.spec.choices else None
-        action, self._state = agent.act(self._observation, self._state, mask, sample=self._sample)
-        self._observation, reward, terminated, truncated, self._last_info = self._env.step(action)
-        if agent.spec.family == "atari" and self._last_info.get(LIFE_LOST):
-            self._state = None  # as in training
-        self.score += pack_reward(reward)
-        return terminated or truncated, self._last_info
+        mask = self._read_mask(last.info) if agent.spec.choices else None
+        action, choice = agent.choose(last.observation, self._state, mask, self._sample)
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        life_lost = agent.spec.family == "atari" and info.get(LIFE_LOST)  # clears the state, as in training
+        self._state = None if life_lost else choice.state
+        step = Step(
+            observation, info, bool(terminated or truncated), pack_reward(reward), bool(terminated), choice
+        )
+        self.score += step.reward
+        return step
 
 
 class GameEpisode:
@@ -85,14 +104,14 @@ class GameEpisode:
             for name, own in policies.items()
         }
 
-    def step(self) -> tuple[bool, dict[Any, Any]]:
+    def step(self, last: Step) -> Step:
         game = self._game
         actions = {name: self._choose(name, observation) for name, observation in game.moment.acting.items()}
-        _, _, terminated, truncated, info = self._env.step(actions)
+        observation, _, terminated, truncated, info = self._env.step(actions)
         self._returns += game.rewards
         for name in game.moment.ended:
             self._states.pop(name, None)
-        return terminated or truncated, info
+        return Step(observation, info, bool(terminated or truncated))
 
     def _choose(self, name: Any, observation: Any) -> Any:
         seat, mask = self._game.seats[name], self._game.mask(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.outputs import require_replaceable
+from rollcast.outputs import writing
 from rollcast.results.comparison import EVALUATED, find_experiments
 from rollcast_proto.errors import UsageError, missing_extra, printable
 from rollcast_proto.messages import SUCCESS
@@ -73,12 +73,8 @@ def plot(
     axes[-1].set_xlabel("steps" if x == "steps" else "seconds")
     axes[-1].xaxis.set_major_formatter(EngFormatter(sep=""))
     if out is not None:
-        require_replaceable(Path(out), Path(out).suffix)
-        try:
-            Path(out).parent.mkdir(parents=True, exist_ok=True)
+        with writing(Path(out), Path(out).suffix):
             figure.savefig(out, dpi=_DPI)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot write {out}: {error}") from None
     return figure
 
 

@@ -1,125 +1,112 @@
 """`rollcast record`: a policy's episodes as a Minari data set."""
 
 import contextlib
-import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector.utils import concatenate, create_empty_array
+import torch
 
 from rollcast.agent import load
 from rollcast.results.evaluation import Match, Played, Scores, play_episodes, settings_for
+from rollcast.results.players import Observer, Step
 from rollcast_env_server.envs.infos import StepInfos
-from rollcast_env_server.factory.batches import row_of
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.factory.masks import mask_reader
-from rollcast_proto.config import Config
-from rollcast_proto.errors import UsageError, missing_extra
+from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, leaf_of, storable_space
+from rollcast_proto.errors import UsageError
 from rollcast_proto.games import MASK
-from rollcast_proto.packing import BadValue, flat_mask, pack_reward
+from rollcast_proto.gate import ActionGate, nest
+from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.packing import BadValue, flat_mask, pack_part
+from rollcast_proto.padding import array_parts, from_tables
 from rollcast_proto.secrets import has_secrets
-from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_proto.spaces import Part
 from rollcast_runtime.files import move
 from rollcast_runtime.trust import trusting
 
 
-def _minari() -> Any:
-    """It is an extra, and `rollcast.record` must be importable without it."""
-    try:
-        import h5py  # type: ignore[import-untyped]  # noqa: F401  (Minari imports it late)
-        import minari.data_collector
-        import minari.dataset.minari_dataset
-        import minari.dataset.minari_storage
-        import minari.storage.datasets_root_dir
-    except ImportError:
-        raise missing_extra("rollcast record", "minari") from None
-    return minari
+class _Recorder:
+    """Keeps one episode as named columns. Of a stack of frames it keeps the newest, as the env gave it."""
 
-
-def _storage() -> Any:
-    return _minari().dataset.minari_storage.MinariStorage
-
-
-class _Recorder(gym.Wrapper[Any, Any, Any, Any]):
-    """Keeps one episode. Of a stack of frames it keeps the newest, so the data is as the env gave it."""
-
-    def __init__(self, env: Env, config: Config, spec: EnvSpec) -> None:
-        super().__init__(env)
-        self._stacked = config.env.frame_stack > 1
-        self.frame_space = env.env.observation_space if self._stacked else env.observation_space  # type: ignore[attr-defined]
-        self._options = sum(spec.choices) * spec.masked
-        self._gives_doubles = any(part.wide and part.dtype == "float32" for part in spec.observation)
+    def __init__(self, env: Env, match: Match) -> None:
+        self._spec = match.agent.spec
+        self._frames = match.config.env.frame_stack
+        space = (env.env if self._frames > 1 else env).observation_space  # type: ignore[attr-defined]
+        self._parts = [  # the env's own, with the agent's bounds and precision
+            part.changed(wide=part.wide or trained.wide, shape=trained.shape if part.padded else part.shape)
+            for part, trained in zip(parts_of(space, "observation"), self._spec.observation, strict=True)
+        ]
+        self.space = storable_space(space, self._parts)
         self._read_mask = mask_reader(env)
-        self._observations: list[Any] = []
-        self._steps: list[tuple[Any, float, bool]] = []
-        self._step_infos = StepInfos(config.env.step_keys, 1)
-        self._numbers: list[Array] = []  # of `env.step_keys`, as training reads them
-        self._masks: list[Array] = []
+        self._step_infos = StepInfos(match.config.env.step_keys, 1)
+        self._observed: list[list[Any]] = [[] for _ in self._parts]
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+        self._infos: dict[str, list[Any]] = defaultdict(list)
+        self._extras: dict[str, list[Any]] = defaultdict(list)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._seed = seed
-        observation, info = self.env.reset(seed=seed, options=options)
-        with contextlib.suppress(UsageError, BadValue):  # training does not read those of a reset
-            self._step_infos.read(0, info)
-        self._keep(observation, info)
-        return observation, info
+    def add(self, step: Step) -> None:
+        for rows, part in zip(self._observed, self._parts, strict=True):
+            rows.append(self._copy_of(part, step.observation))
+        # Training does not read the infos of a reset.
+        with contextlib.suppress(*() if step.choice else (UsageError, BadValue)):
+            self._step_infos.read(0, step.info)
+        for key, number in zip(self._step_infos.keys, self._step_infos.values[0], strict=True):
+            self._infos[key].append(number)
+        if self._spec.masked:  # an env may give no mask after its last step
+            mask, options = self._read_mask(step.info), sum(self._spec.choices)
+            self._infos[MASK].append(np.ones(options, bool) if mask is None else flat_mask(mask))
+        if step.choice:
+            truncated = step.over and not step.terminated
+            row = step.choice.actions[0].copy(), step.reward, step.terminated, truncated
+            for name, value in zip(("actions", "rewards", "terminations", "truncations"), row, strict=True):
+                self._columns[name].append(value)
+            for name, extra in step.choice.extras.items():
+                own = extra.float() if extra.dtype == torch.bfloat16 else extra
+                self._extras[name].append(own.numpy()[0].copy())
 
-    def step(self, action: Any) -> Any:
-        taken = deepcopy(action)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps.append((taken, pack_reward(reward), bool(terminated)))
-        self._step_infos.read(0, info)
-        self._keep(observation, info)
-        return observation, reward, terminated, truncated, info
+    def episode(self) -> dict[str, Any]:
+        """The fields of a Minari episode. Each info has a row for the reset, which for an extra is zeros."""
+        columns = {name: np.array(rows) for name, rows in self._columns.items()}
+        infos: dict[str, Any] = {name: np.array(rows) for name, rows in self._infos.items()}
+        for name, rows in self._extras.items():
+            infos[f"{RECORDED_EXTRAS}/{quote(name, safe='')}"] = np.array([np.zeros_like(rows[0]), *rows])
+        leaves: list[tuple[Part, Any]] = []
+        for part, rows in zip(self._parts, self._observed, strict=True):
+            column: Any = rows if part.kind == "text" else np.array(rows)
+            arrays = from_tables(part, column) if part.kind == "items" else [column]
+            leaves += zip(array_parts(part), arrays, strict=True)
+        observations = nest(sorted(leaves, key=lambda leaf: leaf[0].path))  # an item's choices come last
+        actions = ActionGate(self._spec).batch(columns["actions"], None)
+        return columns | {"observations": observations, "actions": actions, "infos": infos}
 
-    def episode(self) -> Any:
-        actions, rewards, terminations = map(list, zip(*self._steps, strict=True))
-        infos = dict(zip(self._step_infos.keys, np.array(self._numbers).T, strict=True))
-        return _minari().data_collector.EpisodeBuffer(
-            seed=self._seed,
-            observations=_joined(self.frame_space, self._observations, self._gives_doubles),
-            actions=_joined(self.action_space, actions),
-            rewards=rewards,
-            terminations=terminations,
-            truncations=[False] * (len(rewards) - 1) + [not terminations[-1]],
-            infos=infos | ({MASK: np.array(self._masks)} if self._options else {}),
-        )
-
-    def _keep(self, observation: Any, info: dict[Any, Any]) -> None:
-        self._observations.append(deepcopy(row_of(observation, -1) if self._stacked else observation))
-        self._numbers.append(self._step_infos.values[0].copy())
-        if self._options:  # an env may give no mask after its last step
-            mask = self._read_mask(info)
-            self._masks.append(np.ones(self._options, bool) if mask is None else flat_mask(mask))
-
-
-def _joined(space: gym.Space[Any], values: list[Any], doubles: bool = False) -> Any:
-    """With `doubles`, a Box that is float32 only in name keeps the digits that the env gave it."""
-
-    def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-        return np.zeros(shape, np.float64 if doubles and dtype == np.float32 else dtype)
-
-    blank: Any = create_empty_array(space, len(values), zeros)
-    return concatenate(space, values, blank)
+    def _copy_of(self, part: Part, observation: Any) -> Any:
+        """A Box that is float32 only in name keeps the digits that the policy sees."""
+        if part.kind == "items":
+            return pack_part(part, observation)
+        if part.kind == "text":
+            return str(leaf_of(part, observation))
+        dtype = np.float64 if part.wide and part.dtype == "float32" else part.dtype
+        return np.reshape(leaf_of(part, observation), (self._frames, *part.shape))[-1].astype(dtype)
 
 
 @dataclass(frozen=True)
 class _Recording(Match):
     folder: Path = Path()
 
-    def play(self, env: Env, episode: int, before_step: Callable[[], None] = lambda: None) -> Played:
-        recorder = _Recorder(env, self.config, self.agent.spec)
-        played = super().play(recorder, episode, before_step)
-        if not self.folder.exists():
-            spaces = recorder.frame_space, recorder.action_space
-            _storage().new(self.folder, *spaces, self._registered(), jpeg_encoding=False)
-        _storage().read(self.folder).update_episodes([recorder.episode()])
+    def play(self, env: Env, episode: int, *observers: Observer) -> Played:
+        from rollcast_learner.datasets.minari_sets import append_episode
+
+        recorder = _Recorder(env, self)
+        played = super().play(env, episode, *observers, recorder.add)
+        fields = recorder.episode() | {"seed": self.seeds(episode)[0]}
+        append_episode(self.folder, (recorder.space, env.action_space), self._registered(), fields)
         return played
 
     def _registered(self) -> Any:
@@ -154,15 +141,15 @@ def record(
     trust: bool = False,
 ) -> Recorded:
     """Play as `evaluate` does, and keep the episodes. `out` is a new folder, or an id for Minari."""
+    from rollcast_learner.datasets.minari_sets import finish_set, place_for  # Minari is an extra
+
     if episodes < 1:
         raise UsageError(f"episodes is {episodes}, but it must be 1 or more.")
-    folder, dataset_id = _place(out)
+    folder, dataset_id = place_for(out)
     with trusting(trust):
         agent = load(run, at)
         if agent.spec.agents:
             raise UsageError("a Minari data set holds one agent's steps, and this run's env has several.")
-        if agent.spec.item_bounds:
-            raise UsageError("`rollcast record` keeps observations of a fixed size, and this run's vary.")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent)
@@ -174,24 +161,6 @@ def record(
             seed = agent.config.seed if seed is None else seed
             match = _Recording(agent, seed, sample, settings_for(env, config), folder=draft)
             scores = play_episodes(match, episodes)
-            about = {"dataset_id": dataset_id, "algorithm_name": agent.config.algo}
-            _storage().read(draft).update_metadata(about | {"minari_version": _minari().__version__})
+            finish_set(draft, dataset_id, agent.config.algo)
             move(draft.parent, folder)
     return Recorded(folder, scores)
-
-
-def _place(out: str | Path) -> tuple[Path, str]:
-    """Its folder and its id. Text that could be either is a folder if its first part is one here."""
-    if str(out).lower().endswith(".npz"):
-        raise UsageError(f"a Minari data set is a folder, so {out} is no name for it. Leave out the .npz.")
-    minari = _minari()
-    match = minari.dataset.minari_dataset.DATASET_ID_RE.fullmatch(out) if isinstance(out, str) else None
-    if match and match["version"] and not Path(Path(out).parts[0]).exists():
-        folder, dataset_id = minari.storage.datasets_root_dir.get_dataset_path(out), str(out)
-    else:
-        folder = Path(out)
-        name = re.sub(r"[^-\w]+", "-", folder.absolute().name)
-        dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        raise UsageError(f"{folder} exists, and a recording replaces nothing. Choose another --out.")
-    return folder, dataset_id

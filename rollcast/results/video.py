@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.agent import env_for
-from rollcast.outputs import require_replaceable
+from rollcast.outputs import writing
 from rollcast_env_server.factory.atari import AtariGame
 from rollcast_env_server.factory.build import Env, find_wrapper
 from rollcast_env_server.factory.generators import OwnStreams
@@ -34,7 +34,6 @@ def recording(config: Config, streams: OwnStreams, path: Path) -> Iterator[tuple
         raise missing_extra("a video", "plot") from None
     if (options := _FORMATS.get(path.suffix.lower())) is None:
         raise UsageError(f"--video must end in .mp4 or .gif, not {path.name!r}.")
-    require_replaceable(path, path.suffix)
     _render_off_screen()
     try:
         env = env_for(config, None, streams, render_mode="rgb_array")
@@ -56,11 +55,8 @@ def recording(config: Config, streams: OwnStreams, path: Path) -> Iterator[tuple
         )
         if path.suffix.lower() == ".gif":  # viewers slow down anything faster than 50 frames a second
             options = {**options, "output_params": ["-r", str(min(fps, 50))]}
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with writing(path, path.suffix):
             path.touch()
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}.") from None
         video = imageio_ffmpeg.write_frames(
             path, (width, height), fps=fps, ffmpeg_log_level="error", **options
         )

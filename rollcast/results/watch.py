@@ -12,6 +12,7 @@ import torch
 from rollcast.agent import load
 from rollcast.results.evaluation import Match, Scores, play_guarded
 from rollcast.results.status import is_live
+from rollcast.results.video import preview
 from rollcast_learner.run_logs import EventFile
 from rollcast_proto.errors import RollcastError
 from rollcast_runtime.csv_files import Evaluation, read_evaluations, write_evaluations
@@ -91,8 +92,6 @@ class Evaluator:
 
     def _record(self, match: Match, steps: int) -> None:
         """The first episode is played once more, so that no score depends on the drawing."""
-        from rollcast.results.video import preview
-
         video = self._folder.video_at(steps)
         draft = video.with_name(".draft.mp4")
         try:
