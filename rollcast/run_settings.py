@@ -92,7 +92,7 @@ def describe_run(config: Config) -> Report:
     if not config.data:
         raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
     earlier = read_source(config.init_from).spec.views[0] if config.init_from else None
-    return Report(spec=spec_of(config.data, config.columns, earlier), versions={})
+    return Report(spec=spec_of(config.data, config.columns, earlier, config.env), versions={})
 
 
 def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:

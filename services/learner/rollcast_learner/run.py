@@ -15,6 +15,7 @@ from rollcast_config.resolve import resolve, resume, with_exclusive_size
 from rollcast_config.settings import validate
 from rollcast_config.timeline import Timeline
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.datasets.loading import with_room_for_data
 from rollcast_learner.evidence import Evidence
 from rollcast_learner.loop import Source
 from rollcast_learner.memory_needs import require_memory
@@ -200,6 +201,7 @@ def _new_run(settings: Settings, source: EnvSource, device: torch.device) -> Run
     config = resolve(settings, provenance.spec, cuda=device.type == "cuda", inspected=provenance)
     if source.acts_on_gpu() != (device.type == "cuda"):
         config = resolve(settings, provenance.spec, cuda=source.acts_on_gpu(), inspected=provenance)
+    provenance.spec = with_room_for_data(config, provenance.spec)
     changes = read_changes(Path(config.changes)) if config.changes else []
     for change in changes:
         if change.key != STOP:

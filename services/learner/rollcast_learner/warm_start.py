@@ -26,7 +26,8 @@ _DEVIATIONS = 0.15, 0.5
 def start_from(run: str, policy: Policy) -> SavedPolicy:
     """Load them into `policy`, and give their source."""
     source = read_source(run)
-    if not source.config.env.id and (why := misfit(source.spec, policy.spec)):
+    points = policy.config.policy.points_at is not None
+    if not source.config.env.id and (why := misfit(source.spec, policy.spec, points)):
         raise UsageError(f"--init-from {run} was trained with no env, and does not fit this run: {why}")
     ours, theirs = _by_name(policy), _by_name(source.policy)
     if len(ours) == len(theirs) == 1:
