@@ -10,7 +10,7 @@ import structlog
 import torch
 
 from rollcast_config.algorithms import algorithm_class
-from rollcast_learner.data.replay import INFO, STATES, ReplayBuffer
+from rollcast_learner.data.replay import INFO, ReplayBuffer
 from rollcast_learner.datasets.arrays import EXTRA, Misfit
 from rollcast_learner.datasets.joins import episode_order, gaps_in
 from rollcast_learner.datasets.npz_files import NEXT, NpzFile
@@ -115,8 +115,6 @@ def load_data(
         steps_back = np.arange(config.env.frame_stack)[::-1]
         for side, lead in (("seen", 0), ("reached", 1)):
             columns[side][steps_back > columns["age"][:, None] + lead] = len(frames[0]) - 1
-    if state_size:
-        columns[STATES] = np.zeros((count, state_size), np.float16)
     return Loaded(ReplayBuffer.holding(config, spec, frames, columns, device), sha256, reread)
 
 
