@@ -30,8 +30,7 @@ from rollcast_proto.errors import RollcastError, printable
 from rollcast_proto.messages import Report
 from rollcast_proto.packing import BadValue
 from rollcast_proto.spaces import EnvSpec
-from rollcast_runtime.crashes import BUILD_SECONDS
-from rollcast_runtime.processes import Child, to_parent
+from rollcast_runtime.processes import EnvLost, guarded
 
 _PLAY_SECONDS = 1.5
 _PLAY_GRACE_SECONDS = 10.0
@@ -67,14 +66,8 @@ def check_guarded(settings: Settings) -> Findings:
     """`check_env` in a child process, since the env may hang, or end its process."""
     received: list[Findings] = []
     playing_seconds = validate(settings).env.step_timeout + _PLAY_GRACE_SECONDS
-    with contextlib.closing(Child("check", partial(_send_findings, settings), "fork")) as child:
-        with contextlib.suppress(EOFError):
-            while len(received) < 2 and child.has_spoken(playing_seconds if received else BUILD_SECONDS):
-                received.append(child.connection.recv())
-        if len(received) == 2 or child.has_spoken():  # so it has ended, or is about to
-            child.poll(_PLAY_GRACE_SECONDS)
-        if error := child.error():
-            raise error
+    with contextlib.suppress(EnvLost):
+        received.extend(guarded("check", partial(_send_findings, settings), playing_seconds))
     if not received:
         raise RollcastError("the env hung, or ended its process, as it started. Its output is above.")
     if len(received) == 1:
@@ -85,8 +78,8 @@ def check_guarded(settings: Settings) -> Findings:
     return received[-1]
 
 
-def _send_findings(settings: Settings) -> None:
-    to_parent().send(check_env(settings, before_playing=to_parent().send))
+def _send_findings(settings: Settings, send: Callable[[Findings], None]) -> None:
+    send(check_env(settings, before_playing=send))
 
 
 def check_env(settings: Settings, before_playing: Callable[[Findings], None] = lambda _: None) -> Findings:

@@ -16,6 +16,7 @@ from minari.data_collector import EpisodeBuffer
 
 import rollcast
 from rollcast_config.settings import validate
+from rollcast_learner.datasets.joins import successors
 from rollcast_learner.datasets.loading import load_data
 from rollcast_proto.errors import UsageError
 from rollcast_proto.gym_spaces import parts_of
@@ -242,7 +243,7 @@ def test_a_run_whose_data_was_misread_goes_on_and_says_so(tmp_path, monkeypatch)
         "rollout.horizon=1",
     )
     with monkeypatch.context() as before:
-        before.setattr("rollcast_learner.datasets.steps.Steps.sha256", lambda steps: MISREAD)
+        before.setattr("rollcast_learner.datasets.steps.Steps.sha256", lambda *_: MISREAD)
         LocalRun(*task, "policy.compile=false").finish(1)
     [reason] = LocalRun(*task).finish(1)["inexact_reasons"]
     assert "took other steps from the same data set" in reason
@@ -278,3 +279,9 @@ record("run", "out")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "True\n" and "pip install 'rollcast[minari]'" in done.stderr
+
+
+def test_envs_that_alternate_and_share_a_slow_observation_are_not_joined():
+    hours = np.arange(48).repeat(2)
+    following, _ = successors(hours // 12, (hours + 1) // 12, ends=hours == 47)
+    assert (following == -1).all()

@@ -86,7 +86,9 @@ class AlgorithmState:
         if "flags" not in saved.values["self"]:  # before format 3, the notes have another form
             return []
         lost_views = [name for name, view in saved.values["self"]["views"].items() if not view]
-        return saved.differences(self.snapshot()) + lost_views
+        now = self.snapshot()
+        now.values["self"]["keys"] = saved.values["self"]["keys"]  # `setup` may have gained attributes since
+        return saved.differences(now) + lost_views
 
     def marks(self) -> Marks:
         """Of the variables that the algorithm's and the network's code keep outside any checkpoint."""

@@ -32,7 +32,8 @@ def successors(seen: Array, reached: Array, ends: Array) -> tuple[Array, Array]:
     """
     count, goes_on = len(seen), ~ends
     following = np.where(goes_on & np.append(reached[:-1] == seen[1:], False), np.arange(1, count + 1), -1)
-    gaps = np.count_nonzero(goes_on[:-1] & (following[:-1] < 0))
+    breaks = goes_on[:-1] & (following[:-1] < 0)
+    gaps = np.count_nonzero(breaks)
     if not gaps and np.count_nonzero(seen == reached[-1]) != 1:
         return following, following
     values, first, starts = np.unique(seen, return_index=True, return_counts=True)
@@ -42,6 +43,8 @@ def successors(seen: Array, reached: Array, ends: Array) -> tuple[Array, Array]:
     arrivals = np.bincount(places[found], minlength=len(values))
     certain = np.where((starts[places] == 1) & (arrivals[places] == 1), alike, -1)
     in_order = not gaps or gaps <= _MOST_GAPS * (goes_on.sum() - starts[places[found]].sum() / count)
+    # Where envs that share a slow observation alternate, the row after a gap starts where the last one did.
+    in_order &= 2 * np.count_nonzero(breaks & (seen[:-1] == seen[1:])) <= gaps
     return np.where(in_order & (following >= 0), following, certain), alike
 
 
