@@ -19,11 +19,12 @@ from rollcast.results.players import Observer, Step
 from rollcast_env_server.envs.infos import StepInfos
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.factory.masks import mask_reader
-from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, leaf_of, storable_space
+from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, storable_space
 from rollcast_proto.errors import UsageError
 from rollcast_proto.games import MASK
 from rollcast_proto.gate import ActionGate, nest
 from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.nesting import value_at
 from rollcast_proto.packing import BadValue, flat_mask, pack_part
 from rollcast_proto.padding import array_parts, from_tables
 from rollcast_proto.secrets import has_secrets
@@ -91,9 +92,9 @@ class _Recorder:
         if part.kind == "items":
             return pack_part(part, observation)
         if part.kind == "text":
-            return str(leaf_of(part, observation))
+            return str(value_at(observation, part.path))
         dtype = np.float64 if part.wide and part.dtype == "float32" else part.dtype
-        return np.reshape(leaf_of(part, observation), (self._frames, *part.shape))[-1].astype(dtype)
+        return np.reshape(value_at(observation, part.path), (self._frames, *part.shape))[-1].astype(dtype)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import rollcast
 from benchmarks import runs
@@ -131,6 +132,24 @@ def test_released_formats_open_whole(tmp_path, kept):
     assert runs.outcome(out)[1][: len(episodes)] == episodes
     for name in ("changes.jsonl", "eval.csv", "policies/best.safetensors"):
         assert not (kept / name).exists() or (out / name).read_bytes() == (kept / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "moved"),
+    [
+        ("tuned_ppo", {"first_policy": "_anchors[0].start", "return_scaler": "reward_scaler"}),
+        ("tuned_sac", {"first_actor": "_anchors[0].start", "error_size": "_anchors[0].error_size"}),
+    ],
+)
+def test_a_fine_tuning_run_of_format_3_keeps_its_anchor_and_its_scaling(tmp_path, name, moved):
+    out = shutil.copytree(FORMATS / "3" / name, tmp_path / "run")
+    kept = safetensors.numpy.load_file(max(out.glob("checkpoints/*/arrays.safetensors")))
+    run = LocalRun(out, read_settings(out / "config.toml")["env"]["id"])
+    now = run.state.save().arrays
+    for old, new in moved.items():
+        names = [key for key in kept if key.startswith(f"algorithm/{old}")]
+        assert names and all(np.array_equal(kept[key], now[key.replace(old, new)]) for key in names)
+    assert len(run.state.run.provenance.inexact) == 1  # that its release computed other bits
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):

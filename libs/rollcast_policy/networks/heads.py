@@ -49,9 +49,7 @@ def make_head(settings: PolicyConfig, inputs: int, spec: EnvSpec) -> ActionHead 
     if settings.head is None:
         return None
     if settings.points_at is not None:
-        raise UsageError(
-            "policy.points_at is a head of its own, so it cannot go with policy.head. Unset one."
-        )
+        raise UsageError("policy.points_at is a head of its own, and excludes policy.head. Unset one.")
     kind = load_object(settings.head, "policy.head")
     if not (isinstance(kind, type) and issubclass(kind, ActionHead)):
         raise UsageError(f"policy.head {settings.head} must be a subclass of rollcast.ActionHead.")

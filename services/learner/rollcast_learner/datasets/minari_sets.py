@@ -11,12 +11,13 @@ import numpy as np
 
 from rollcast_config.settings import flatten
 from rollcast_learner.datasets.arrays import EXTRA, INFO, Arrays, Misfit, blown_up, frames_of, require_allowed
-from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, leaf_of, original_space
+from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, original_space
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps, frame_bytes, require_room
 from rollcast_proto.config import ColumnsConfig, EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError, missing_extra
 from rollcast_proto.games import MASK
 from rollcast_proto.gym_spaces import parts_of
+from rollcast_proto.nesting import value_at
 from rollcast_proto.padding import array_parts, label
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
@@ -130,7 +131,9 @@ def _in_episode(number: int) -> Iterator[None]:
 def _arrays_of(episode: Any, parts: dict[str, tuple[Part, ...]], info_keys: Sequence[str]) -> Arrays:
     """Under the names that an `.npz` file has. Observations and masks keep their one row more."""
     held = {
-        label(role, part): leaf_of(part, getattr(episode, role)) for role in parts for part in parts[role]
+        label(role, part): value_at(getattr(episode, role), part.path)
+        for role in parts
+        for part in parts[role]
     }
     held |= {name: getattr(episode, name) for name in ("rewards", "terminations", "truncations")}
     keys = {key.replace("/", "."): key for key in info_keys}  # HDF5 takes a slash in a key for nesting

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rollcast_learner.datasets.arrays import Misfit, rows_of
 from rollcast_proto.config import ColumnsConfig, EnvConfig
 from rollcast_proto.gym_spaces import TRIAL_BOUND, parts_of
+from rollcast_proto.nesting import value_at
 from rollcast_proto.padding import ITEMS, LENGTH, LINKS, label
 from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, EnvSpec, Part
 
@@ -49,7 +50,7 @@ def storable_space(space: Space, parts: Sequence[Part] = ()) -> Space:
         return spaces.Text(TRIAL_BOUND, min_length=0)
     stored: Any = _with_branches(space, storable_space)
     for part in parts:
-        if part.discrete and isinstance(leaf_of(part, stored), spaces.Box):  # MiniGrid's grid of codes
+        if part.discrete and isinstance(value_at(stored, part.path), spaces.Box):  # MiniGrid's grid of codes
             stored[part.name] = spaces.MultiDiscrete(np.reshape(part.sizes, part.shape), part.dtype)
     return stored  # type: ignore[no-any-return]
 
@@ -70,13 +71,6 @@ def _with_branches(space: Space, change: Callable[[Space], Space]) -> Space:
     if isinstance(space, spaces.Dict):
         return spaces.Dict(OrderedDict((key, change(inner)) for key, inner in space.spaces.items()))
     return spaces.Tuple(map(change, space.spaces)) if isinstance(space, spaces.Tuple) else space
-
-
-def leaf_of(part: Part, nested: Any) -> Any:
-    """What a nested value or space has at the part's path."""
-    for key in part.path:
-        nested = nested[key]
-    return nested
 
 
 def part_of(
