@@ -6,11 +6,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import rollcast
-from rollcast.algorithms.sac.base import SoftActorCritic
 from rollcast_config import presets
-from rollcast_config.algorithms import config_model
+from rollcast_config.algorithms import algorithm_class, config_model
+from rollcast_config.built_in import BUILT_IN
 from rollcast_config.reading import MAX_FILE_BYTES
 from rollcast_config.settings import MAX_DEPTH, flatten
+from rollcast_proto.config import FACTS
 
 PAGE = Path(__file__).with_name("configuration.md")
 
@@ -45,17 +46,45 @@ begins with its `format`, by which a later release reads it as it was meant.
 Any number with a decimal point in an algorithm's table may be a linear schedule instead. With
 `ppo.clip = {{ start = 0.2, end = 0.05, fraction = 0.5 }}`, the clip falls over the first half of `steps`, and then
 stays. Without `fraction` it takes the whole run. A schedule moves once for each horizon.
+
+## Where a value comes from
+
+With `--why`, each value is printed on one line with its origin. In Python, `rollcast.config(...).origins` has the same by key.
+
+```console
+rollcast config Hopper-v5 --algo sac --steps 50k --why
+```
+
+In this table, each origin beats those above it.
+
+| origin | the value comes from |
+|---|---|
+| `default` | the tables below |
+| `preset mujoco`, `preset mujoco of SAC` | a [preset](#presets), named by its label and by the class that gives it, if one does |
+| `derived` | a rule that follows other settings or the env, such as the one for `env.group_size`, or an algorithm's `derive` |
+| `inherited` | the policy of `--init-from` |
+| `file` | `--config`, the `config` argument in Python, or the `config.toml` of the run in `--out` |
+| `flag` | `--set`, another flag or its `ROLLCAST_` variable, or another argument in Python |
+
+Two rules replace even a value that you gave, which then shows as `derived`: `env.group_size` is lowered to `env.count`,
+and `eval.video` turns evaluations on.
+
+A run's own `config.toml` ends with the table `resolved`. It holds what Rollcast needs to repeat that run, such as the
+place of its log of changes. Its keys are not settings, so `--set` and a file of your own refuse them.
 """
 
-OWNERS = {
-    "all": presets.PRESETS,
-    "PPO": rollcast.PPO.presets,
-    "off-policy": rollcast.OffPolicy.presets,
-    "SAC, OAC and CrossQ": SoftActorCritic.presets,
-    "SAC and OAC": rollcast.SAC.presets,
-    "CrossQ": rollcast.CrossQ.presets,
-    "DQN": rollcast.DQN.presets,
-}
+PRESETS = """## Presets
+
+The labels run from the most general to the most specific, and each row that applies beats the rows above it. So a specific
+label beats a general one, whichever class gives it, and under one label a subclass beats its parent.
+
+A preset's `env.group_size` is lowered to make four groups, and raised to make at most 64. On a GPU it grows sooner, to make
+32 groups of up to 32 envs. Vector envs that are neither Atari nor MuJoCo get larger groups too, and
+[more than 64 envs](simulators.md#defaults-for-many-envs) change some defaults. No default follows the number of cores.
+
+| label | for | algorithms | settings |
+|---|---|---|---|"""
+
 Config = config_model("ppo")
 
 
@@ -67,7 +96,9 @@ def shown(value: object) -> str:
 
 def table(model: type[BaseModel], prefix: str) -> list[str]:
     fields = {
-        name: field for name, field in model.model_fields.items() if not isinstance(field.default, BaseModel)
+        name: field
+        for name, field in model.model_fields.items()
+        if not isinstance(field.default, BaseModel) and prefix + name not in FACTS
     }
     rows = [
         f"| `{prefix}{name}` | {shown(field.default)} | {field.description} |"
@@ -76,26 +107,26 @@ def table(model: type[BaseModel], prefix: str) -> list[str]:
     return [f"## {prefix.rstrip('.') or 'Top level'}", "", "| key | default | |", "|---|---|---|", *rows, ""]
 
 
+def preset_owners() -> list[tuple[str, dict]]:
+    """Each set of presets, parents first, with the built-in algorithms that have it."""
+    algorithms = list(map(algorithm_class, BUILT_IN))
+    owners = [("all", presets.NETWORKS), ("all but the offline ones", presets.ROLLOUTS)]
+    for owner in dict.fromkeys(owner for algorithm in algorithms for owner in reversed(algorithm.__mro__)):
+        users = ", ".join(algorithm.__name__ for algorithm in algorithms if issubclass(algorithm, owner))
+        owners.append((users, vars(owner).get("presets", {})))
+    return owners
+
+
 def page() -> str:
     lines = [INTRODUCTION, *table(Config, "")]
     for name, field in Config.model_fields.items():
         lines += table(type(field.default), f"{name}.") if isinstance(field.default, BaseModel) else []
-    lines += [
-        "## Presets",
-        "",
-        "Each that applies is laid over those above it. A preset's `env.group_size` is lowered",
-    ]
-    lines += [
-        "to make four groups, and raised to make at most 64. On a GPU it grows sooner, to make 32 groups of up to 32 envs.",
-        "Vector envs that are neither Atari nor MuJoCo get larger groups too, and [more than 64 envs](simulators.md#defaults-for-many-envs) change some defaults. No default follows the number of cores.",
-        "",
-        "| algorithms | for | settings |",
-        "|---|---|---|",
-    ]
-    for owner, layers in OWNERS.items():
-        for label, layer in layers.items():
-            listed = ", ".join(f"`{key}` {shown(value)}" for key, value in flatten(layer))
-            lines.append(f"| {owner} | {presets.LABELS[label]} | {listed} |")
+    lines.append(PRESETS)
+    for label, meaning in presets.LABELS.items():
+        for users, held in preset_owners():
+            if label in held:
+                listed = ", ".join(f"`{key}` {shown(value)}" for key, value in flatten(held[label]))
+                lines.append(f"| `{label}` | {meaning} | {users} | {listed} |")
     return "\n".join(lines) + "\n"
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import structlog
 
-from rollcast.run_settings import first_look
-from rollcast_config.resolve import is_small_work, resolve
+from rollcast.run_settings import resolve_new_run
+from rollcast_config.layers import FILE, Layer
+from rollcast_config.resolve import is_small_work
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError
 from rollcast_runtime.files import read_json
@@ -34,11 +35,10 @@ def find_placement(settings: Settings, folder: RunFolder | None) -> Placement:
     if settings["env"].get("exclusive") and settings["env"].get("vector"):  # it may take minutes to make
         return Placement(True, True)
     try:
-        settings, report = first_look(settings)
-        config = resolve(settings, report.spec, cuda=False, inspected=report)
+        layers, report = resolve_new_run([Layer(FILE, settings)], cuda=False)
     except RollcastError:  # the run will say so, or its env servers have an env that this machine lacks
         return Placement(True, False)
-    return Placement(report.on_gpu or not is_small_work(config, report.spec), report.on_gpu)
+    return Placement(report.on_gpu or not is_small_work(layers.config, report.spec), report.on_gpu)
 
 
 def device_for(name: str, settings: Settings, folder: RunFolder | None) -> str:

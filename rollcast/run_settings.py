@@ -1,22 +1,22 @@
 """The settings of a run, from its flags, its file and the user's objects. Flags beat the file."""
 
-import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
-
+from rollcast.flags import Algo, ConfigFile, EnvName, Flag, Steps
 from rollcast_config.algorithms import algorithm_class, is_offline
 from rollcast_config.built_in import BUILT_IN
+from rollcast_config.layers import DEFAULT, FILE, FLAG, Layer, Layers, merged
 from rollcast_config.migrations import migrate_file
-from rollcast_config.reading import parse_assignment, read_settings, split_assignment
-from rollcast_config.resolve import resolve, with_exclusive_size
-from rollcast_config.settings import check_settings, merge, validate
-from rollcast_proto.config import NETWORK_CODE, Config, Settings, Whole
+from rollcast_config.reading import parse_assignments, read_settings
+from rollcast_config.resolve import resolve_layers
+from rollcast_config.settings import check_settings, entry, merge, split, validate
+from rollcast_proto.config import NETWORK_CODE, Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Report
 from rollcast_proto.secrets import HIDDEN, find_secrets
@@ -24,20 +24,51 @@ from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.trust import remember
 from rollcast_runtime.usercode import SCRIPT, find_given, give, name_object, registered
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+@dataclass(frozen=True)
+class RunKeys:
+    """The options that make a run's settings."""
+
+    env: EnvName = None
+    _: KW_ONLY
+    steps: Steps = None
+    seed: Annotated[int | str | None, Flag("The run's seed; 0 unless set.", "S")] = None
+    algo: Algo = None
+    config: ConfigFile = None
+    init_from: Annotated[
+        str | Path | None, Flag("Start from this run's last weights, or a policy file.", "RUN")
+    ] = None
+    data: Annotated[
+        str | Path | None, Flag("A Minari data set or an .npz: for bc and iql, or as demonstrations.", "DATA")
+    ] = None
+    teacher: Annotated[
+        str | Path | None, Flag("The run or the policy file that --algo distil learns from.", "RUN")
+    ] = None
+    stop_at: Annotated[float | None, Flag("Stop once the mean return reaches this.", "RETURN")] = None
+    track: Annotated[
+        str | Sequence[str] | None, Flag("Send the curves to a tracker.", "mlflow|wandb", repeatable=True)
+    ] = None
+
+    def settings(self, **flags: Any) -> Settings:
+        return gather_settings(**vars(self), **flags)
 
 
-def gather_settings(
+def gather_settings(*arguments: Any, **flags: Any) -> Settings:
+    """`gather_layers`, merged."""
+    return merged(gather_layers(*arguments, **flags))
+
+
+def gather_layers(
     env: Any,
     config: Mapping[str, Any] | str | Path | None,
-    assignments: Iterable[str] = (),
+    assignments: Iterable[str] | None = None,
     teacher: str | os.PathLike[str] | None = None,
     **flags: Any,
-) -> Settings:
-    """`flags` are top-level keys; one that is None was not given."""
+) -> list[Layer]:
+    """The settings of the file and of the flags, checked. `flags` are top-level keys; None is not given."""
     given = with_names(
         merge(
-            *map(parse_assignment, assignments),
+            parse_assignments(assignments or ()),
             {} if teacher is None else {"distil": {"teacher": os.fspath(teacher)}},
             {
                 key: os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -57,9 +88,7 @@ def gather_settings(
         raise UsageError(f"--teacher is for --algo distil, and {algo} would not use it. Add that.")
     if "data" in settings and Path(settings["data"]).exists():  # so that the run goes on from any folder
         settings["data"] = str(Path(settings["data"]).absolute())
-    if is_offline(algo):
-        settings = merge({"env": {"id": ""}}, settings)
-    elif not settings.get("env", {}).get("id"):
+    if not (is_offline(algo) or entry(settings, ["env", "id"])):
         raise UsageError(
             "no env is named. Give one, such as CartPole-v1, or a --config file that has env.id."
             + " Without one, --data needs --algo bc or iql." * ("data" in settings)
@@ -70,14 +99,18 @@ def gather_settings(
                 f"{key} has {HIDDEN} in place of its secret. Give that, as in --set {key}=VALUE."
             )
     remember(settings)
-    return settings
+    return [
+        Layer(DEFAULT, {"env": {"id": ""}}),
+        Layer(FILE, settings),
+        Layer(FLAG, split(settings, given)[1]),
+    ]
 
 
 def first_look(settings: Settings) -> tuple[Settings, Report]:
     """The settings of a new run, and its env's report. It takes no step, so it may use more generators."""
-    from rollcast_policy.inheritance import with_inherited_network
+    from rollcast_policy.inheritance import new_run_layers
 
-    settings = with_exclusive_size(with_inherited_network(settings))
+    settings = merged(new_run_layers([Layer(FILE, settings)]))
     return settings, describe_run(validate(settings))
 
 
@@ -97,8 +130,16 @@ def describe_run(config: Config) -> Report:
 
 def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:
     """What a new run would make of these settings."""
-    settings, report = first_look(settings)
-    return resolve(settings, report.spec, cuda=cuda, inspected=report), report.spec
+    layers, report = resolve_new_run([Layer(FILE, settings)], cuda)
+    return layers.config, report.spec
+
+
+def resolve_new_run(given: Sequence[Layer], cuda: bool) -> tuple[Layers, Report]:
+    from rollcast_policy.inheritance import new_run_layers
+
+    given = new_run_layers(given)
+    report = describe_run(validate(merged(given)))
+    return resolve_layers(given, report.spec, cuda, report), report
 
 
 def new_folder(settings: Settings) -> Path:
@@ -120,51 +161,21 @@ def new_folder(settings: Settings) -> Path:
             return path
 
 
-def parse_changes(assignments: Iterable[str] | None) -> dict[str, Any]:
-    """By key, the values of the `--change` flags."""
-    return dict(split_assignment(text, "--change") for text in assignments or ())
-
-
-def parse_count(value: int | float | str | None, name: str) -> int | None:
-    try:
-        return None if value is None else TypeAdapter(Whole).validate_python(value)
-    except ValidationError:
-        raise UsageError(
-            f"{name} must be a whole number of steps, such as 5000 or 1M, not {value!r}."
-        ) from None
-
-
-def parse_device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise UsageError(f"the device must be auto, cpu, cuda or cuda:N, not {text!r}.")
-    return text
-
-
-def parse_duration(text: str) -> float:
-    """Seconds from `90`, `45s`, `30m`, `8h`, `2d` or `1h30m`."""
-    piece = r"(\d+(?:\.\d+)?)\s*([smhd]|$)\s*"
-    if not re.fullmatch(f"(?:{piece})+", text.strip().lower()):
-        raise UsageError(f"a time must look like 90s, 30m, 8h or 1h30m, not {text!r}.")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(piece, text.strip().lower()))
-
-
 def with_names(settings: Mapping[str, Any]) -> Settings:
     """`settings` with a name for each object in `algo`, `env.id`, the network's parts and the wrappers."""
     named: Settings = {}
     if isinstance(algorithm := settings.get("algo"), type):
         built_in = [name for name in BUILT_IN if algorithm_class(name) is algorithm]
         named["algo"] = built_in[0] if built_in else name_object(algorithm, "algo")
-    if (env := _entry(settings, "env", "id")) is not None:
+    if (env := entry(settings, ["env", "id"])) is not None:
         named["env"] = {"id": name_env(env)}
     for key in NETWORK_CODE:
-        if callable(part := _entry(settings, "policy", key)):
+        if callable(part := entry(settings, ["policy", key])):
             named = merge(named, {"policy": {key: name_object(part, key)}})
     for table in ("env", "eval"):
-        wrappers = _entry(settings, table, "wrappers")
+        wrappers = entry(settings, [table, "wrappers"])
         if isinstance(wrappers := [wrappers] if callable(wrappers) else wrappers, list | tuple):
-            entries = [
-                _named_wrapper(entry, f"{table}_wrapper_{place}") for place, entry in enumerate(wrappers)
-            ]
+            entries = [_named_wrapper(own, f"{table}_wrapper_{place}") for place, own in enumerate(wrappers)]
             named = merge(named, {table: {"wrappers": entries}})
     return merge(settings, named)
 
@@ -181,27 +192,23 @@ def name_env(env: Any) -> Any:
     if gymnasium is not None and isinstance(env, str) and (spec := gymnasium.registry.get(env)):
         source, _, name = str(spec.entry_point).partition(":")
         found = {"entry_point": find_given(name)} if source == SCRIPT else {}
-        give(registered(env), dataclasses.replace(spec, **found))  # the script may have registered it
+        give(registered(env), replace(spec, **found))  # the script may have registered it
     return env
 
 
 def given_names(settings: Settings) -> list[str]:
     """The objects that the processes of a run with these settings must be handed."""
-    wrappers = [entry for table in ("env", "eval") for entry in _entry(settings, table, "wrappers") or ()]
+    wrappers = [own for table in ("env", "eval") for own in entry(settings, [table, "wrappers"]) or ()]
     references = [settings.get("algo"), settings["env"]["id"]]
-    references += [_entry(settings, "policy", key) for key in NETWORK_CODE]
-    references += [*(entry["name"] for entry in wrappers), *settings.get("callbacks", ())]
+    references += [entry(settings, ["policy", key]) for key in NETWORK_CODE]
+    references += [*(wrapper["name"] for wrapper in wrappers), *settings.get("callbacks", ())]
     own = [text.partition(":")[2] for text in map(str, references) if text.startswith(f"{SCRIPT}:")]
     return [*own, registered(settings["env"]["id"])]
 
 
-def _entry(settings: Mapping[str, Any], table: str, key: str) -> Any:
-    return settings[table].get(key) if isinstance(settings.get(table), Mapping) else None
-
-
-def _named_wrapper(entry: Any, role: str) -> Any:
-    if callable(entry):
-        return name_object(entry, role)
-    if isinstance(entry, Mapping) and callable(entry.get("name")):
-        return {**entry, "name": name_object(entry["name"], role)}
-    return entry
+def _named_wrapper(wrapper: Any, role: str) -> Any:
+    if callable(wrapper):
+        return name_object(wrapper, role)
+    if isinstance(wrapper, Mapping) and callable(wrapper.get("name")):
+        return {**wrapper, "name": name_object(wrapper["name"], role)}
+    return wrapper

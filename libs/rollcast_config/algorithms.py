@@ -137,11 +137,11 @@ def _schedule(table: Mapping[str, Any], check: ValidatorFunctionWrapHandler) -> 
 Tables = dict[str, type[AlgorithmSettings]]
 
 
-def algorithm_class(algo: str) -> Any:
+def algorithm_class(algo: object) -> Any:
     """A subclass of `rollcast.Algorithm`."""
-    if algo in BUILT_IN:
+    if isinstance(algo, str) and algo in BUILT_IN:
         return BUILT_IN[algo].algorithm()
-    if ":" not in str(algo):
+    if not isinstance(algo, str) or ":" not in algo:
         close = difflib.get_close_matches(str(algo).lower(), BUILT_IN, 1)
         raise UsageError(
             f"algo is {algo!r}, but it must be {', '.join(BUILT_IN)}, or your own as file.py:Class."
@@ -213,11 +213,7 @@ def config_model(algo: Any) -> type[Config]:
 
     A user's table takes the place of one with its name.
     """
-    if not isinstance(algo, str):
-        raise UsageError(
-            f"algo is {algo!r}, but it must be {', '.join(BUILT_IN)}, or your own as file.py:Class."
-        )
-    return _model(None if algo in BUILT_IN else algorithm_class(algo))
+    return _model(None if isinstance(algo, str) and algo in BUILT_IN else algorithm_class(algo))
 
 
 @functools.cache

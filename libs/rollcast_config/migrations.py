@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollcast_config.settings import merge
+from rollcast_config.settings import FACTS_TABLE, flatten, merge, refuse_facts, split_facts
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import FORMAT, require_format
@@ -36,10 +36,19 @@ def migrate(settings: Settings, format: int) -> Settings:
 
 
 def migrate_file(content: Mapping[str, Any]) -> Settings:
-    """Only a file that Rollcast wrote has `extensions`. From format 3 on, it also has its number."""
+    """The settings in a config file, with the resolved facts of one that Rollcast wrote.
+
+    Such a file has its `format` from format 3 on. Until format 4 its facts stood among the settings, and
+    `extensions` was always one of them.
+    """
     settings = dict(content)
-    format = settings.pop("format", 1 if "extensions" in settings else FORMAT)
+    has_facts_inline = settings.get("extensions") == [] or {"extensions", "inference"} <= settings.keys()
+    format = settings.pop("format", 1 if has_facts_inline else FORMAT)
     if type(format) is not int or format < 1:
         raise UsageError(f"format is {format!r}, but only Rollcast sets that key. Remove it.")
     require_format(format, "the config")
-    return migrate(settings, format)
+    facts = settings.pop(FACTS_TABLE, {})
+    only_facts = isinstance(facts, Mapping) and not dict(flatten(split_facts(facts)[0]))
+    if not only_facts or (facts and "format" not in content):
+        raise UsageError(f"only Rollcast writes the table `{FACTS_TABLE}`. Put your settings outside it.")
+    return migrate(merge(settings if has_facts_inline else refuse_facts(settings), facts), format)

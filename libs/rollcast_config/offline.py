@@ -1,11 +1,8 @@
 """Whether a run trains on a data set alone, which decides its processes before any has opened the run."""
 
-import contextlib
-
 from rollcast_config.algorithms import is_offline
-from rollcast_config.reading import read_saved_settings
+from rollcast_config.reading import find_saved_settings
 from rollcast_proto.config import Settings
-from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.trust import require_trust
 
@@ -14,9 +11,7 @@ def trains_offline(settings: Settings, folder: RunFolder) -> bool:
     """A run that goes on keeps its algorithm if that is not given again."""
     if "algo" in settings:
         return is_offline(settings["algo"])
-    saved: Settings = {}
-    with contextlib.suppress(OSError, ValueError, UsageError):  # there may be no config.toml, or a spoilt one
-        saved = read_saved_settings(folder.path)
+    saved = find_saved_settings(folder.path)
     if "data" not in saved:
         return False
     require_trust(saved, folder.path, folder.origin(), ["algo"])

@@ -1,10 +1,10 @@
-"""Defaults by kind of env and network. Each algorithm lays its own over these, under the same labels."""
+"""Defaults by kind of env and network. Each algorithm adds its own, under the same labels."""
 
 from collections.abc import Mapping
 from typing import Protocol
 
-from rollcast_config.algorithms import algorithm_class, replay_table
-from rollcast_config.settings import merge
+from rollcast_config.algorithms import algorithm_class, is_offline, replay_table
+from rollcast_config.layers import PRESET, Layer
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
@@ -41,37 +41,32 @@ LABELS = {
     "own_network": "`policy.factory`",
     "fine_tuning": "`--init-from`",
 }
-"""When a preset applies. Later ones are laid over earlier ones."""
+"""When a preset applies, from the most general to the most specific."""
 
-PRESETS: dict[str, Settings] = {
-    "any": {"env": {"group_size": 4}},  # a quick env pays little for it, and a slow one spreads over cores
-    "unknown_long": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
-    "pictures": {"steps": 1_000_000, "policy": {"hidden": [512]}},
-    "items": {"env": {"count": 64, "group_size": 16}, "rollout": {"horizon": 32}},
+NETWORKS: dict[str, Settings] = {
+    "pictures": {"policy": {"hidden": [512]}},
     "graphs": {"policy": {"item_layers": 3}},
-    "classic": {"steps": 100_000, "env": {"group_size": 16}},
-    "mujoco": {"steps": 1_000_000, "env": {"group_size": 8}, "rollout": {"horizon": 128}},
-    "atari": {
-        "steps": 10_000_000,
-        "env": {"group_size": 4, "frame_stack": 4},
-        "policy": {"normalize_pixels": True},
-    },
-    "robot": {
-        "steps": 10_000_000,
-        "env": {"count": 1024},
-        "policy": {"hidden": [128, 128], "activation": "elu"},
-    },
-    "machine": {"rollout": {"horizon": 256}},  # at lag 1, an update has that long before the machine waits
-    "together": {"steps": 3_000_000, "env": {"count": 16, "group_size": 8}, "policy": {"hidden": [128, 128]}},
-    "turns": {"steps": 1_000_000, "env": {"count": 64, "group_size": 32}},
-    "board": {
-        "steps": 500_000,
-        "policy": {"hidden": [256, 256], "activation": "relu", "normalize_obs": False},
-        "selfplay": {"pool": 16, "latest_share": 0.9},
-    },
-    "memory": {"rollout": {"horizon": 32}},
+    "atari": {"env": {"frame_stack": 4}, "policy": {"normalize_pixels": True}},
+    "robot": {"policy": {"hidden": [128, 128], "activation": "elu"}},
+    "together": {"policy": {"hidden": [128, 128]}},
+    "board": {"policy": {"hidden": [256, 256], "activation": "relu", "normalize_obs": False}},
     "own_network": {"policy": {"normalize_pixels": False}},
 }
+"""The presets of every algorithm."""
+
+ROLLOUTS: dict[str, Settings] = {
+    "pictures": {"steps": 1_000_000},
+    "items": {"env": {"group_size": 16}},
+    "classic": {"steps": 100_000, "env": {"group_size": 16}},
+    "mujoco": {"steps": 1_000_000, "env": {"group_size": 8}},
+    "atari": {"steps": 10_000_000, "env": {"group_size": 4}},
+    "robot": {"steps": 10_000_000, "env": {"count": 1024}},
+    "machine": {"rollout": {"horizon": 256}},  # at lag 1, an update has that long before the machine waits
+    "together": {"steps": 3_000_000, "env": {"count": 16, "group_size": 8}},
+    "turns": {"steps": 1_000_000, "env": {"count": 64, "group_size": 32}},
+    "board": {"steps": 500_000, "selfplay": {"pool": 16, "latest_share": 0.9}},
+}
+"""The presets of every algorithm that steps envs. An offline algorithm's steps are gradient steps."""
 
 
 class Inspected(Protocol):
@@ -84,8 +79,11 @@ class Inspected(Protocol):
     cooperative: bool
 
 
-def preset(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> Settings:
-    """The defaults for this env, given the algorithm and the network that the user asked for."""
+def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> list[Layer]:
+    """The presets for this env, given the algorithm and the network that the user asked for.
+
+    A specific label beats a general one, whichever class gives it. Under one label, a subclass wins.
+    """
     step_seconds = inspected.step_seconds if inspected else None
     cooperative = inspected is not None and inspected.cooperative
     memory = asked.policy.recurrent != "none"
@@ -110,16 +108,20 @@ def preset(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None
         "gpu": cuda,
         "memory": memory,
         "own_network": bool(asked.policy.factory),
+        "fine_tuning": bool(asked.init_from),
     }
-    ancestry = reversed(algorithm_class(asked.algo).__mro__)
-    stacks = [PRESETS, *map(_own_presets, ancestry)]
-    layers = [stack.get(label, {}) for stack in stacks for label in LABELS if applies.get(label)]
-    if asked.init_from:  # over a subclass's rates for training from nothing
-        layers += [stack.get("fine_tuning", {}) for stack in stacks]
-    replay = replay_table(algorithm_class(asked.algo)) if any(OFF_POLICY in layer for layer in layers) else ""
-    return merge(
-        *({replay if key == OFF_POLICY else key: own for key, own in layer.items()} for layer in layers)
-    )
+    algorithm = algorithm_class(asked.algo)
+    own_presets = [(f" of {owner.__name__}", _own_presets(owner)) for owner in reversed(algorithm.__mro__)]
+    owners = [("", NETWORKS), ("", {} if is_offline(asked.algo) else ROLLOUTS), *own_presets]
+    return [
+        Layer(
+            f"{PRESET} {label}{owner}",
+            {replay_table(algorithm) if key == OFF_POLICY else key: own for key, own in held[label].items()},
+        )
+        for label in LABELS
+        for owner, held in owners
+        if applies.get(label) and label in held
+    ]
 
 
 def _own_presets(algorithm: type) -> Mapping[str, Settings]:

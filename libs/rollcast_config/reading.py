@@ -1,16 +1,18 @@
 """Settings as people really write them: TOML or YAML files, and `KEY=VALUE` on the command line."""
 
 import ast
+import contextlib
 import json
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rollcast_config.migrations import migrate_file
-from rollcast_config.settings import MAX_DEPTH, check_settings, nested
+from rollcast_config.settings import MAX_DEPTH, check_settings, merge, nested, refuse_facts
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import DIGESTS
@@ -43,6 +45,13 @@ def read_settings(path: Path, algo: str | None = None) -> Settings:
 def read_saved_settings(folder: Path) -> Settings:
     """A run's config.toml, unchecked, so that its algorithm's code is not needed."""
     return migrate_file(_parse(_read_text(folder / "config.toml"), toml=True))
+
+
+def find_saved_settings(folder: Path) -> Settings:
+    """As `read_saved_settings`, but empty if the file is missing, damaged or not this user's to read."""
+    with contextlib.suppress(OSError, ValueError, UsageError):
+        return read_saved_settings(folder)
+    return {}
 
 
 def _with_logs_found(settings: Settings, path: Path) -> Settings:
@@ -130,7 +139,11 @@ def _parse_yaml(text: str) -> Any:
 
 def parse_assignment(text: str) -> Settings:
     """Read `--set KEY=VALUE`."""
-    return nested(*split_assignment(text, "--set"))
+    return refuse_facts(nested(*split_assignment(text, "--set")))
+
+
+def parse_assignments(texts: Iterable[str]) -> Settings:
+    return merge(*map(parse_assignment, texts))
 
 
 def split_assignment(text: str, flag: str) -> tuple[str, Any]:

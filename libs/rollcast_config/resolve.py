@@ -4,13 +4,15 @@ Nothing here depends on servers or cores.
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 from rollcast_config.algorithms import algorithm_class
-from rollcast_config.presets import Inspected, preset
+from rollcast_config.layers import DERIVED, FILE, Layer, Layers, merged
+from rollcast_config.presets import Inspected, preset_layers
 from rollcast_config.roles import check_agents
 from rollcast_config.settings import flatten, merge, validate, value_of
-from rollcast_proto.config import Config, Settings, is_operational
+from rollcast_proto.config import FACTS, OPERATIONAL, Config, Extension, Settings, is_under
 from rollcast_proto.errors import UsageError
 from rollcast_proto.packing import padding_frame
 from rollcast_proto.secrets import without_secrets
@@ -45,40 +47,193 @@ MOST_SLICES = 8
 
 
 def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspected | None = None) -> Config:
-    """Fill in the preset, and the keys whose defaults follow from others."""
-    acting = {"agents": {"acting": 1 if spec.turns else max(1, len(spec.agents))}}
-    settings = merge(settings, acting)
-    base = merge(preset(validate(settings), spec, cuda, inspected), settings)
-    base = merge(base, {"env": {"count": _fitting_count(validate(base), spec)}}, settings)
-    base = merge(base, _for_many_envs(validate(base), settings), _privileged(validate(base), spec), settings)
-    draft = validate(base)
-    usual_size = draft.env.count if inspected and inspected.on_gpu else _default_group_size(draft, spec, cuda)
-    group_size = settings.get("env", {}).get("group_size") or usual_size
-    group_size = min(group_size, draft.env.count)
-    groups = math.ceil(draft.env.count / group_size)
-    algorithm = algorithm_class(draft.algo)
-    with users_code(f"{draft.algo}'s derive"):
-        own = algorithm.derive(draft)
-    batch_key = algorithm.batch_key(draft)
-    trained_rows = value_of(validate(merge(base, own, settings)), batch_key) if batch_key else 0
-    # On a CPU there are usually two servers or more, and each pays for every slot, filled or not.
-    slots = (
-        min(groups, CUDA_ROWS // group_size)
-        if cuda
-        else min(groups // 2, _cpu_pass_rows(draft, spec) // group_size)
-    )
-    derived = {
+    """Fill in the presets, and the keys whose defaults follow from others."""
+    return resolve_layers([Layer(FILE, settings)], spec, cuda, inspected).config
+
+
+def resolve_layers(given: Sequence[Layer], spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> Layers:
+    """Lay the defaults of a new run under the `given` layers. Each sees those that come before it."""
+    acting = Layer(DERIVED, {"agents": {"acting": 1 if spec.turns else max(1, len(spec.agents))}})
+    found = {
         "env": {"generators": list(inspected.generators if inspected else [])},
         "atari": {"sticky_actions": spec.sticky_actions},
-        "learner": {
-            "threads": 1 if cuda else _default_threads(draft, spec, trained_rows // draft.learner.shards)
-        },
-        "inference": {"slots": max(1, slots)},
     }
-    bounds = {} if draft.env.max_items else spec.item_bounds
-    fixed = {"env": {"group_size": group_size, "item_bounds": bounds}}
-    config = validate(merge(base, derived, own, settings, fixed))
-    config = _with_evaluations(config)
+    presets = preset_layers(validate(merged(given)), spec, cuda, inspected)
+    layers = Layers([*presets, Layer(DERIVED, found)], [*given, acting])
+    layers.derive("env.count", _fitting_count(layers.config, spec))
+    if layers.config.env.count > MANY_ENVS:
+        layers.derive("rollout.horizon", _horizon_for_many_envs(layers.config))
+        layers.derive("steps", _steps_for_many_envs(layers.config))
+    if hidden := _privileged_keys(layers.config, spec):
+        layers.derive("policy.critic_only", hidden)
+
+    algorithm = algorithm_class(layers.config.algo)
+    with users_code(f"{layers.config.algo}'s derive"):
+        own = Layer(DERIVED, algorithm.derive(layers.config))
+    layers = Layers(layers.defaults, [own, *layers.chosen])
+
+    layers.derive("env.group_size", _default_group_size(layers.config, spec, cuda, inspected))
+    _reconcile(layers)
+    layers.derive("inference.slots", _default_slots(layers.config, spec, cuda))
+    layers.derive("learner.threads", 1 if cuda else _default_threads(layers.config, spec))
+    layers.require("env.item_bounds", {} if layers.config.env.max_items else spec.item_bounds)
+    _check(layers.config, spec)
+    return layers
+
+
+def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
+    """The config that goes on from `saved`. Keys that `settings` leaves out keep their saved values."""
+    return resume_layers(saved, [Layer(FILE, settings)], done_steps).config
+
+
+def resume_layers(saved: Config, given: Sequence[Layer], done_steps: int) -> Layers:
+    if (algo := merged(given).get("algo", saved.algo)) != saved.algo:  # the two may have different tables
+        raise _other_settings([f"algo (was {saved.algo!r}, now {algo!r})"])
+    layers = Layers([Layer(FILE, saved.model_dump(exclude_none=True))], given)
+    _reconcile(layers)
+    asked = layers.config
+    old, new = (  # a secret may be renewed
+        dict(flatten(without_secrets(side.model_dump(exclude_none=True)))) for side in (saved, asked)
+    )
+    changed = [
+        f"{key} (was {old.get(key)!r}, now {new.get(key)!r})"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key) and not is_under(key, "steps", *OPERATIONAL, *FACTS)
+    ]
+    for key in FACTS.keys() - OPERATIONAL:
+        layers.require(key, value_of(saved, key))
+    if not changed and layers.config.horizons < saved.horizons:
+        changed.append(f"steps (was {saved.steps}, now {asked.steps}; it can only grow)")
+    if changed:
+        raise _other_settings(changed)
+    if layers.config.horizons > saved.horizons and done_steps:
+        layers.require("extensions", [*saved.extensions, Extension(at=done_steps, planned=saved.steps)])
+    return layers
+
+
+def _other_settings(changed: list[str]) -> UsageError:
+    return UsageError(
+        f"this folder holds a run with other settings: {', '.join(changed)}. "
+        "To change a rate or a coefficient from here on, use --change. Otherwise use another --out, "
+        "with --init-from to start from this run's weights."
+    )
+
+
+def exclusive_size(settings: Settings) -> Settings:
+    """An exclusive env is made only once, so its size must be known before anyone has looked at it."""
+    env = settings.get("env", {})
+    if not env.get("exclusive"):
+        return {}
+    count = env.get("count", Config().env.count if env.get("vector") else 1)
+    size = min(count, env.get("group_size", count if env.get("vector") else 1))
+    if count % size or (size > 1 and not env.get("vector")):
+        raise UsageError(
+            f"with env.exclusive, each group is the one env of a server, so env.group_size cannot be {size}. "
+            "Unset it, or for a vector env make it divide env.count."
+        )
+    return {"env": {"count": count, "group_size": size}}
+
+
+def with_exclusive_size(settings: Settings) -> Settings:
+    return merge(settings, exclusive_size(settings))
+
+
+def _reconcile(layers: Layers) -> None:
+    """Replace even a user's value where another setting rules it out."""
+    config = layers.config
+    if config.env.exclusive and not config.env.vector and (config.eval.every_steps or config.eval.video):
+        raise UsageError(
+            "an evaluation would open the exclusive env a second time. Unset eval.every_steps and "
+            "eval.video, and run `rollcast eval` once training has ended."
+        )
+    if config.eval.video and not config.eval.every_steps:
+        layers.require("eval.every_steps", max(1, config.steps // VIDEOS))
+    layers.require("env.group_size", min(config.env.group_size, config.env.count))
+
+
+def _horizon_for_many_envs(config: Config) -> int:
+    """A shorter horizon keeps updates frequent."""
+    count, horizon = config.env.count, config.rollout.horizon
+    return max(min(horizon, LEAST_HORIZON), horizon * 2 * MANY_ENVS // max(count, 2 * MANY_ENVS))
+
+
+def _steps_for_many_envs(config: Config) -> int:
+    """More steps keep the number of updates up."""
+    count = config.env.count
+    return max(config.steps, min(MOST_DEFAULT_UPDATES, count // 4) * count * config.rollout.horizon)
+
+
+def _privileged_keys(config: Config, spec: EnvSpec) -> list[str]:
+    keys = {str(part.path[0]) for part in spec.observation if part.path}
+    hidden = sorted(key for key in keys if key == "critic" or key.startswith("privileged"))
+    return hidden if config.env.vector and keys > set(hidden) else []
+
+
+def _fitting_count(config: Config, spec: EnvSpec) -> int:
+    """The preset's envs, or fewer where each shows so much that a horizon of them would be huge."""
+    frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
+    return max(1, min(config.env.count, MOST_HORIZON_BYTES // (frame * config.rollout.horizon)))
+
+
+def _default_group_size(config: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> int:
+    """Enough groups to give many cores one each, and none so small that calls cost more than its steps.
+
+    The preset's size is what takes its family a few hundred microseconds to step.
+    """
+    count, preferred = config.env.count, config.env.group_size
+    if inspected and inspected.on_gpu:
+        return count
+    if config.env.vector and spec.family in ("classic", "robot", "other"):  # any size steps about as fast
+        return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
+    if cuda:  # each step of a group is a message, and each server needs a second group to step meanwhile
+        return min(math.ceil(count / LEAST_GROUPS), max(preferred, min(32, count // 32)))
+    return min(math.ceil(count / LEAST_GROUPS), max(preferred, math.ceil(count / MOST_GROUPS)))
+
+
+def is_small_work(config: Config, spec: EnvSpec) -> bool:
+    """Whether a CPU would be done with a gradient step before a GPU had been sent it."""
+    return _is_dense(config, spec) and 0 < _batch_rows(config) * _products(config, spec) < GPU_PRODUCTS
+
+
+def _is_dense(config: Config, spec: EnvSpec) -> bool:
+    """Whether `_products` tells the network's cost."""
+    return not (config.convolves(spec) or config.policy.factory)
+
+
+def _batch_rows(config: Config) -> int:
+    """The rows of a gradient step, or 0 if the algorithm does not tell."""
+    key = algorithm_class(config.algo).batch_key(config)
+    return int(value_of(config, key)) if key else 0
+
+
+def _products(config: Config, spec: EnvSpec) -> int:
+    """About how many multiplications one row takes through one dense network."""
+    inputs = config.env.frame_stack * sum(map(config.policy.input_width, spec.views[0].observation))
+    recurrent = [] if config.policy.recurrent == "none" else [8 * config.policy.recurrent_size]
+    return max(1, sum(a * b for a, b in pairwise([inputs, *config.policy.hidden, *recurrent])))
+
+
+def _default_slots(config: Config, spec: EnvSpec, cuda: bool) -> int:
+    if cuda:
+        return max(1, min(config.groups, CUDA_ROWS // config.env.group_size))
+    rows = min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec)) if _is_dense(config, spec) else 0
+    # On a CPU there are usually two servers or more, and each pays for every slot, filled or not.
+    return max(1, min(config.groups // 2, max(LEAST_CPU_ROWS, rows) // config.env.group_size))
+
+
+def _default_threads(config: Config, spec: EnvSpec) -> int:
+    """A power of two, which shares out evenly on most machines."""
+    rows = _batch_rows(config) // config.learner.shards
+    if config.convolves(spec):
+        worth = rows // IMAGE_SLICE_ROWS
+    else:
+        worth = min(rows // 128, rows * _products(config, spec) // SLICE_PRODUCTS)
+    return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
+
+
+def _check(config: Config, spec: EnvSpec) -> None:
+    """Refuse a config that does not suit this env."""
+    algorithm = algorithm_class(config.algo)
     _check_keys(config, spec)
     padding_frame(spec.observation, config.env)  # which refuses a list of the wrong length
     for view in spec.views:
@@ -93,105 +248,6 @@ def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspect
     with users_code(f"{config.algo}'s check"):
         for view in spec.views:
             algorithm.check(config, view)
-    return config
-
-
-def with_exclusive_size(settings: Settings) -> Settings:
-    """An exclusive env is made only once, so its size must be known before anyone has looked at it."""
-    env = settings.get("env", {})
-    if not env.get("exclusive"):
-        return settings
-    count = env.get("count", Config().env.count if env.get("vector") else 1)
-    size = min(count, env.get("group_size", count if env.get("vector") else 1))
-    if count % size or (size > 1 and not env.get("vector")):
-        raise UsageError(
-            f"with env.exclusive, each group is the one env of a server, so env.group_size cannot be {size}. "
-            "Unset it, or for a vector env make it divide env.count."
-        )
-    return merge(settings, {"env": {"count": count, "group_size": size}})
-
-
-def _for_many_envs(config: Config, settings: Settings) -> Settings:
-    """A shorter horizon keeps updates frequent, and more steps keep their number up."""
-    count, horizon = config.env.count, config.rollout.horizon
-    if count <= MANY_ENVS:
-        return {}
-    shortened = max(min(horizon, LEAST_HORIZON), horizon * 2 * MANY_ENVS // max(count, 2 * MANY_ENVS))
-    horizon = settings.get("rollout", {}).get("horizon", shortened)
-    updates = min(MOST_DEFAULT_UPDATES, count // 4)
-    return {"steps": max(config.steps, updates * count * horizon), "rollout": {"horizon": horizon}}
-
-
-def _with_evaluations(config: Config) -> Config:
-    if config.env.exclusive and not config.env.vector and (config.eval.every_steps or config.eval.video):
-        raise UsageError(
-            "an evaluation would open the exclusive env a second time. Unset eval.every_steps and "
-            "eval.video, and run `rollcast eval` once training has ended."
-        )
-    if not config.eval.video or config.eval.every_steps:
-        return config
-    every = {"every_steps": max(1, config.steps // VIDEOS)}
-    return config.model_copy(update={"eval": config.eval.model_copy(update=every)})
-
-
-def _privileged(config: Config, spec: EnvSpec) -> Settings:
-    keys = {str(part.path[0]) for part in spec.observation if part.path}
-    hidden = sorted(key for key in keys if key == "critic" or key.startswith("privileged"))
-    applies = config.env.vector and hidden and keys > set(hidden)
-    return {"policy": {"critic_only": hidden}} if applies else {}
-
-
-def _fitting_count(config: Config, spec: EnvSpec) -> int:
-    """The preset's envs, or fewer where each shows so much that a horizon of them would be huge."""
-    frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
-    return max(1, min(config.env.count, MOST_HORIZON_BYTES // (frame * config.rollout.horizon)))
-
-
-def _default_group_size(config: Config, spec: EnvSpec, cuda: bool) -> int:
-    """Enough groups to give many cores one each, and none so small that calls cost more than its steps.
-
-    The preset's size is what takes its family a few hundred microseconds to step.
-    """
-    count, preferred = config.env.count, config.env.group_size
-    if config.env.vector and spec.family in (
-        "classic",
-        "robot",
-        "other",
-    ):  # a step costs about the same at any size
-        return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
-    if cuda:  # each step of a group is a message, and each server needs a second group to step meanwhile
-        return min(math.ceil(count / LEAST_GROUPS), max(preferred, min(32, count // 32)))
-    return min(math.ceil(count / LEAST_GROUPS), max(preferred, math.ceil(count / MOST_GROUPS)))
-
-
-def is_small_work(config: Config, spec: EnvSpec) -> bool:
-    """Whether a CPU would be done with a gradient step before a GPU had been sent it."""
-    batch_key = algorithm_class(config.algo).batch_key(config)
-    if config.convolves(spec) or config.policy.factory or not batch_key:
-        return False
-    return bool(value_of(config, batch_key) * _products(config, spec) < GPU_PRODUCTS)
-
-
-def _products(config: Config, spec: EnvSpec) -> int:
-    """About how many multiplications one row takes through one dense network."""
-    inputs = config.env.frame_stack * sum(map(config.policy.input_width, spec.views[0].observation))
-    recurrent = [] if config.policy.recurrent == "none" else [8 * config.policy.recurrent_size]
-    return max(1, sum(a * b for a, b in pairwise([inputs, *config.policy.hidden, *recurrent])))
-
-
-def _cpu_pass_rows(config: Config, spec: EnvSpec) -> int:
-    if config.convolves(spec) or config.policy.factory:
-        return LEAST_CPU_ROWS
-    return max(LEAST_CPU_ROWS, min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec)))
-
-
-def _default_threads(config: Config, spec: EnvSpec, rows: int) -> int:
-    """A power of two, which shares out evenly on most machines."""
-    if config.convolves(spec):
-        worth = rows // IMAGE_SLICE_ROWS
-    else:
-        worth = min(rows // 128, rows * _products(config, spec) // SLICE_PRODUCTS)
-    return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
 
 
 def _check_items(config: Config, spec: EnvSpec) -> None:
@@ -224,34 +280,3 @@ def _check_keys(config: Config, spec: EnvSpec) -> None:
             raise UsageError(f"policy.{setting} has {key!r}, but the observation's keys are: {names}.")
     if any(all(map(config.policy.hides, view.observation)) for view in spec.views):
         raise UsageError("policy.critic_only hides the whole observation from the actor. Leave it a key.")
-
-
-def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
-    """The config that goes on from `saved`. Keys that `settings` leaves out keep their saved values."""
-    before = saved.model_dump(exclude_none=True)
-    if settings.get("algo", saved.algo) != saved.algo:  # the two may not even have the same tables
-        raise _other_settings([f"algo (was {saved.algo!r}, now {settings['algo']!r})"])
-    asked = validate(merge(before, settings, {"extensions": before["extensions"]}))
-    after = asked.model_dump(exclude_none=True)
-    after["env"]["group_size"] = min(asked.env.group_size, asked.env.count)
-    old, new = (dict(flatten(without_secrets(side))) for side in (before, after))  # a key may be renewed
-    changed = [
-        f"{key} (was {old.get(key)!r}, now {new.get(key)!r})"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and key != "steps" and not is_operational(key)
-    ]
-    if not changed and asked.horizons < saved.horizons:
-        changed.append(f"steps (was {saved.steps}, now {asked.steps}; it can only grow)")
-    if changed:
-        raise _other_settings(changed)
-    if asked.horizons > saved.horizons and done_steps:
-        after["extensions"].append({"at": done_steps, "planned": saved.steps})
-    return _with_evaluations(validate(after))
-
-
-def _other_settings(changed: list[str]) -> UsageError:
-    return UsageError(
-        f"this folder holds a run with other settings: {', '.join(changed)}. "
-        "To change a rate or a coefficient from here on, use --change. Otherwise use another --out, "
-        "with --init-from to start from this run's weights."
-    )

@@ -2,7 +2,7 @@
 
 import difflib
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ from pydantic import BaseModel, ValidationError
 
 from rollcast_config.algorithms import Linear, config_model
 from rollcast_proto.arguments import is_tagged, tagged
-from rollcast_proto.config import Config, Settings
+from rollcast_proto.config import FACTS, Config, Settings, is_under
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import learn_secrets, scrubbed
 from rollcast_runtime.runfolder import FORMAT
 
 MAX_DEPTH = 32
+FACTS_TABLE = "resolved"
+"""The table of a config.toml that holds the run's resolved facts."""
 _OTHER_NAMES = {
     "learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count",
     "num_envs": "count", "n_timesteps": "steps", "total_timesteps": "steps", "n_epochs": "epochs",
@@ -28,20 +30,23 @@ _OTHER_NAMES = {
 """What Stable-Baselines3 and its Zoo call our keys."""
 
 
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_tagged(value)
+
+
 def merge(*layers: Mapping[str, Any]) -> Settings:
     """Lay each layer over those before it, table by table."""
     merged: Settings = {}
     for layer in layers:
         for key, value in layer.items():
-            below = merged.get(key)
-            both_tables = all(isinstance(side, Mapping) and not is_tagged(side) for side in (value, below))
+            both_tables = _is_table(value) and _is_table(merged.get(key))
             merged[key] = merge(merged[key], value) if both_tables else value
     return merged
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping) and not is_tagged(value):
+        if _is_table(value):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -49,19 +54,22 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def check_settings(settings: Mapping[str, Any]) -> Settings:
     """Check each key and value alone, and give them back in their proper types."""
-    return validate(_plain(_without_blanks(settings), "", 0)).model_dump(exclude_unset=True)
+    return _typed(_plain(_without_blanks(settings), "", 0)).model_dump(exclude_unset=True)
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
     """A config with the tables of the built-in algorithms, and of the one that `settings` names."""
+    config = _typed(settings)
+    # An env server is not sent the policy's table.
+    following = {"gives_state": config.policy.central_critic, "points_at": config.policy.points_at}
+    return config.model_copy(update={"env": config.env.model_copy(update=following)})
+
+
+def _typed(settings: Mapping[str, Any]) -> Config:
     learn_secrets(settings)
     model = config_model(settings.get("algo", "ppo"))
     try:
-        config = model.model_validate(settings)
-        following = {"gives_state": config.policy.central_critic, "points_at": config.policy.points_at}
-        if all(getattr(config.env, key) == value for key, value in following.items()):
-            return config
-        return model.model_validate(merge(settings, {"env": following}))
+        return model.model_validate(settings)
     except ValidationError as error:
         keys = list(known_keys(model))
         problems: dict[str, str] = {}
@@ -70,7 +78,7 @@ def validate(settings: Mapping[str, Any]) -> Config:
             if problem["type"] == "extra_forbidden":
                 problems[key] = f"{key} is not a config key. {_suggestion(key, keys)}"
             else:
-                key = max((known for known in keys if f"{key}.".startswith(f"{known}.")), key=len)
+                key = max((known for known in [*keys, *FACTS] if is_under(key, known)), key=len)
                 problems.setdefault(key, _explain(key, problem["type"], problem["msg"], problem["input"]))
         raise UsageError(" ".join(list(problems.values())[:5])) from None
 
@@ -78,6 +86,44 @@ def validate(settings: Mapping[str, Any]) -> Config:
 def value_of(config: Config, key: str) -> Any:
     """The setting with this dotted name."""
     return operator.attrgetter(key)(config)
+
+
+def entry(settings: Any, path: Sequence[str], default: Any = None) -> Any:
+    """What nested settings hold at `path`. They need not have been checked."""
+    for name in path:
+        if not isinstance(settings, Mapping) or name not in settings:
+            return default
+        settings = settings[name]
+    return settings
+
+
+def split(settings: Mapping[str, Any], pattern: Mapping[str, Any]) -> tuple[Settings, Settings]:
+    """The settings whose keys `pattern` lacks, and those whose keys it has. Merged, they are `settings`."""
+    outside, inside = dict(settings), {}
+    for name in [name for name in settings if name in pattern]:
+        if _is_table(settings[name]) and _is_table(pattern[name]):
+            outside[name], inside[name] = split(settings[name], pattern[name])
+        else:
+            inside[name] = outside.pop(name)
+    return outside, inside
+
+
+def split_facts(settings: Mapping[str, Any]) -> tuple[Settings, Settings]:
+    """The user's keys, and the run's resolved facts."""
+    own, facts = split(settings, unflatten(FACTS))
+    return own, {name: value for name, value in facts.items() if value != {}}
+
+
+def refuse_facts(settings: Settings) -> Settings:
+    """Gives back settings that a user has written, unless they set one of the resolved facts."""
+    for key, advice in FACTS.items():
+        if entry(settings, key.split(".")) is not None:
+            raise UsageError(f"{key} is not a setting, since Rollcast resolves it. Remove it. {advice}")
+    return settings
+
+
+def unflatten(values: Mapping[str, Any]) -> Settings:
+    return merge(*map(nested, values, values.values()))
 
 
 def nested(key: str, value: Any) -> Settings:
@@ -127,8 +173,10 @@ def storable(key: str, value: Any) -> Any:
 
 
 def known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Those that a user may set, and their tables."""
     for name, field in model.model_fields.items():
-        yield prefix + name
+        if prefix + name not in FACTS:
+            yield prefix + name
         if isinstance(field.default, BaseModel):
             yield from known_keys(type(field.default), f"{prefix}{name}.")
 
@@ -155,5 +203,7 @@ def _suggestion(key: str, keys: list[str]) -> str:
     return f"Did you mean {' or '.join(close)}?" if close else "`rollcast config ENV` prints them all."
 
 
-def to_toml(config: Config, exclude: dict[str, set[str]] | None = None) -> str:
-    return tomli_w.dumps({"format": FORMAT} | config.model_dump(exclude_none=True, exclude=exclude))
+def to_toml(config: Config | Settings) -> str:
+    """A file that `--config` reads back. `config` may be a dump of one, with no None in it."""
+    own, facts = split_facts(config.model_dump(exclude_none=True) if isinstance(config, Config) else config)
+    return tomli_w.dumps({"format": FORMAT} | own | ({FACTS_TABLE: facts} if facts else {}))

@@ -1,12 +1,12 @@
 """The settings and env attributes that move as a run goes on, as a function of the horizon alone."""
 
 import bisect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
-from rollcast_config.algorithms import AlgorithmSettings, Linear, algorithm_class, tables_of
-from rollcast_config.changes import ATTRIBUTE, STOP, Change, checked_value
+from rollcast_config.algorithms import Linear
+from rollcast_config.changes import ATTRIBUTE, STOP, Change, changeable_keys, checked_value
 from rollcast_config.settings import value_of
 from rollcast_proto.config import Config
 from rollcast_proto.messages import EnvChange
@@ -25,7 +25,8 @@ class Timeline:
     def __init__(self, config: Config, changes: list[Change] | None = None) -> None:
         """New changes are appended to the list `changes`, which may also reach into the future."""
         self._config = config
-        self._schedules = dict(_schedules(config))
+        values = {key: value_of(config, key) for key in changeable_keys(config)}
+        self._schedules = {key: value for key, value in values.items() if isinstance(value, Linear)}
         self.changes = [] if changes is None else changes
         self._by_key: dict[str, list[_Entry]] = {}  # in order
         for change in self.changes:
@@ -117,17 +118,10 @@ class Timeline:
         }
 
 
-def _schedules(config: Config) -> Iterator[tuple[str, Linear]]:
-    for name in tables_of(algorithm_class(config.algo)):
-        for key, value in getattr(config, name):
-            if isinstance(value, Linear):
-                yield f"{name}.{key}", value
-
-
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """`config` with these settings of its algorithm replaced, unchecked."""
-    tables: dict[str, AlgorithmSettings] = {}
+    """`config` with the settings of these dotted names replaced, unchecked."""
+    new: dict[str, Any] = {}
     for key, value in values.items():
         name, _, field = key.partition(".")
-        tables[name] = tables.get(name, getattr(config, name)).model_copy(update={field: value})
-    return config.model_copy(update=tables) if tables else config
+        new[name] = new.get(name, getattr(config, name)).model_copy(update={field: value}) if field else value
+    return config.model_copy(update=new) if new else config

@@ -1,10 +1,13 @@
 """`--init-from`: the settings that a new run takes from the policy that it starts from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rollcast_config.algorithms import algorithm_class, is_offline, tables_of
-from rollcast_config.settings import merge, nested, value_of
+from rollcast_config.layers import DERIVED, INHERITED, Layer, merged
+from rollcast_config.resolve import exclusive_size
+from rollcast_config.settings import merge, unflatten, value_of
 from rollcast_policy.multi_agent import members_of
 from rollcast_policy.networks.layers import Dense
 from rollcast_policy.saved import SavedPolicy, read_source
@@ -21,10 +24,15 @@ _SHAPING: Any = {
 _OF_ONE_ALGORITHM = ("critic_hidden", "noise_hold")
 
 
-def with_inherited_network(settings: Settings) -> Settings:
-    """A new run's settings, with those that shape the network taken from `init_from` unless they are set."""
-    if "init_from" not in settings:
-        return settings
+def new_run_layers(given: Sequence[Layer]) -> list[Layer]:
+    """The `given` layers of a new run, with all that must be known before its env is first made."""
+    settings = merged(given)
+    inherited = [Layer(INHERITED, _inherited(settings))] if "init_from" in settings else []
+    return [*inherited, *given, Layer(DERIVED, exclusive_size(settings))]
+
+
+def _inherited(settings: Settings) -> Settings:
+    """The algorithm, and the settings that shape the network, from `init_from`."""
     saved = read_source(settings["init_from"])
     source = saved.config
     algo = settings.get("algo", "ppo" if is_offline(source.algo) or source.algo == "distil" else source.algo)
@@ -34,12 +42,12 @@ def with_inherited_network(settings: Settings) -> Settings:
     if algo != source.algo and not ours & theirs:
         inherited["policy"] = _for_another_algorithm(inherited["policy"], saved)
     keys = {key: value_of(source, key) for key in algorithm_class(source.algo).network_keys} | saved.handover
-    own = [nested(key, value) for key, value in keys.items() if key.partition(".")[0] in ours]
+    own = unflatten({key: value for key, value in keys.items() if key.partition(".")[0] in ours})
     inherited["policy"] |= {
         key: _as_found_from_here(name, saved) for key, name in source.policy.own_code.items()
     }
     named = settings.get("algo") or _as_found_from_here(algo, saved)
-    return merge({"algo": named}, inherited, *own, settings)
+    return merge({"algo": named}, inherited, own)
 
 
 def _as_found_from_here(reference: str, saved: SavedPolicy) -> str:

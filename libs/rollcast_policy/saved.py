@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from rollcast_config.algorithms import algorithm_class, tables_of
 from rollcast_config.built_in import BUILT_IN
 from rollcast_config.migrations import migrate
-from rollcast_config.reading import read_saved_settings
+from rollcast_config.reading import find_saved_settings
 from rollcast_config.settings import validate
 from rollcast_config.timeline import Timeline, with_values
 from rollcast_policy.build import build_policy
@@ -135,8 +135,7 @@ def _require_code(settings: Settings, path: Path, origin: str) -> None:
 def _with_runs_secrets(settings: Settings, path: Path) -> Any:
     """A policy in a run's folder gets them back from the run's config.toml, if this user may read that."""
     if path.absolute().parent.name == "policies" and has_secrets(settings):
-        with contextlib.suppress(OSError, UsageError):
-            return with_secrets(settings, read_saved_settings(path.absolute().parents[1]))
+        return with_secrets(settings, find_saved_settings(path.absolute().parents[1]))
     return settings
 
 

@@ -100,6 +100,7 @@ class EnvConfig(Table):
         False, "A process makes the env once, and gives it the policy's actions alone. Not exact."
     )
     count: Count = _key(16, "The number of envs. Unset, fewer if a horizon's observations would pass 1 GiB.")
+    # In groups of four, a quick env pays little for the calls, and a slow one spreads over the cores.
     group_size: Count = _key(4, "Envs stepped together. Unset, it follows `env.count`.")
     max_episode_steps: Count | None = _key(None, "A time limit in agent steps, in place of the env's own.")
     frame_stack: Annotated[Count, Field(le=4096)] = _key(
@@ -115,10 +116,6 @@ class EnvConfig(Table):
         "The most items, nodes or edges of an observation, and the most bytes of a text whose space sets no "
         "small limit. Unset, Rollcast guesses a bound and doubles it whenever that is too low.",
     )
-    item_bounds: dict[str, Count] = _key({}, "Written by Rollcast: its first guesses, by key.")
-    points_at: str | None = _key(
-        None, "It follows `policy.points_at`: the env masks the options with no item."
-    )
     add_timestep: bool = _key(False, "Append the elapsed steps to a 1-D observation.")
     info_keys: Annotated[list[str], Listed] = _key(
         [], "Logged per episode: `key` (its last value), `key:max`, `:min`, `:sum`, `:mean` or `:trace`."
@@ -129,15 +126,16 @@ class EnvConfig(Table):
     generators: Annotated[list[Literal["numpy", "python", "torch"]], Listed] = _key(
         [], "Global random generators of which each env gets its own stream. Unset, those that it uses."
     )
-    gives_state: bool = _key(
-        False, "It follows `policy.central_critic`: a game sends its state with each step."
-    )
     step_timeout: Positive = _key(60.0, "Seconds that one `step` or `reset` may take.")
     max_faults: Whole = _key(5, "Faults in a row, of one env or group, that the run survives.")
     replay: bool = _key(True, "Rebuild a lost group by replaying it. If false, it starts fresh episodes.")
     accept_new_code: bool = _key(
         False, "Resume although your env's or network's code has changed. Not exact."
     )
+    # Resolved facts; see `FACTS`.
+    item_bounds: dict[str, Count] = {}  # without `max_items`, the first guesses, by observation key
+    points_at: str | None = None  # `policy.points_at`, so that the env masks the options with no item
+    gives_state: bool = False  # `policy.central_critic`, so that a game sends its state with each step
 
     @field_validator("info_keys")
     @classmethod
@@ -305,7 +303,7 @@ class AgentsConfig(Table):
         'A policy\'s name for each agent, as in `{ "adversary_*" = "hunter" }`. '
         "Unset, those with the same spaces share one.",
     )
-    acting: Count = _key(1, "Written by Rollcast: the steps that one step of an env counts as.")
+    acting: Count = 1  # a resolved fact: the agent steps that one step of an env counts as
 
 
 class SelfPlayConfig(Table):
@@ -425,15 +423,6 @@ class Config(Table):
     data: str | None = _key(
         None, "A Minari data set or an `.npz` file: all that `bc` and `iql` learn from, or demonstrations."
     )
-    extensions: list[Extension] = _key(
-        [], "Written when a run is extended: until step `at`, schedules aimed at `planned` steps."
-    )
-    changes: str | None = _key(
-        None, "Written when a run is steered: the log of its changes, which a new run makes again."
-    )
-    repeats: str | None = _key(
-        None, "Set when `--config` names a run's own file: that run's digests, which a new run must match."
-    )
     callbacks: Annotated[list[str], Listed] = _key([], "`file.py:function`s, called after every update.")
     stop_at: Real | None = _key(None, "Stop once `mean_return` reaches this, over ten episodes or more.")
     track: Annotated[list[Literal["mlflow", "wandb"]], Listed] = _key(
@@ -450,6 +439,12 @@ class Config(Table):
     checkpoint: CheckpointConfig = CheckpointConfig()
     learner: LearnerConfig = LearnerConfig()
     inference: InferenceConfig = InferenceConfig()
+    # Resolved facts; see `FACTS`.
+    extensions: list[Extension] = []  # until step `at`, schedules aimed at `planned` steps
+    changes: str | None = None  # the log of a steered run's changes, which a new run makes again
+    repeats: str | None = (
+        None  # the digests of the run whose config.toml was given, which a new run must match
+    )
 
     if TYPE_CHECKING:
 
@@ -497,6 +492,17 @@ class Config(Table):
         return next((past.planned for past in self.extensions if done < past.at), self.steps)
 
 
+FACTS = {
+    "env.item_bounds": "To bound the items, set env.max_items.",
+    "env.points_at": "Set policy.points_at instead.",
+    "env.gives_state": "Set policy.central_critic instead.",
+    "agents.acting": "It follows from the game.",
+    "extensions": "To extend a run, resume it with a larger --steps.",
+    "changes": "Use --change, or repeat a steered run with --config RUN/config.toml.",
+    "repeats": "To repeat a run, use --config RUN/config.toml.",
+}
+"""The keys that Rollcast resolves and stores with a run, each with the advice for a user who sets it."""
+
 OPERATIONAL = (
     "env.step_timeout",
     "env.max_faults",
@@ -514,5 +520,10 @@ OPERATIONAL = (
 """Keys and tables that may differ when a run resumes. They change the weights only through logged changes."""
 
 
+def is_under(key: str, *names: str) -> bool:
+    """Whether a dotted key is one of these names, or lies in one of these tables."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
 def is_operational(key: str) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") for name in OPERATIONAL)
+    return is_under(key, *OPERATIONAL)

@@ -2,7 +2,6 @@
 
 import errno
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -41,21 +40,14 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    commands: list[Callable[..., None]] = [training.train, training.fork, training.sweep, results.evaluate]
-    commands += [results.status, results.plot, results.compare, results.export, results.check, results.config]
-    commands += [
-        results.diagnose,
-        results.verify,
-        results.reproduce,
-        results.track,
-        data.record,
-        data.import_model,
-    ]
-    commands += [services.learner, services.inference, services.env_server, supervise, services.keygen]
-    for command in commands:
-        app.command({"evaluate": "eval", "import_model": "import"}.get(command.__name__))(
-            o.with_groups(command)
-        )
+    for command in (
+        *(training.train, training.fork, training.sweep, results.evaluate, results.status, results.plot),
+        *(results.compare, results.export, results.check, results.config, results.diagnose, results.verify),
+        *(results.reproduce, results.track, data.record, data.import_model),
+        *(services.learner, services.inference, services.env_server, supervise, services.keygen),
+    ):
+        name = {"evaluate": "eval", "import_model": "import"}.get(command.__name__)
+        app.command(name)(o.as_command(command))
     return app
 
 

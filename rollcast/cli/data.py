@@ -6,33 +6,25 @@ from typing import Annotated, Literal
 import typer
 
 from rollcast.cli import options as o
+from rollcast.flags import ConfigFile
 from rollcast.run_settings import gather_settings
-from rollcast_config.reading import parse_assignment
-from rollcast_config.settings import merge
+from rollcast_config.settings import split_facts
 from rollcast_proto.errors import UsageError
-from rollcast_runtime.logs import configure_logging
-from rollcast_runtime.streams import reserve_stdout
 
 
 def record(
     run: o.RunPath,
     out: Annotated[str, typer.Option(help="A new folder, or an id such as hopper/mine-v0.", metavar="DATA")],
+    play: o.PlayFlags,
     episodes: Annotated[int, typer.Option(help="How many.", min=1)] = 100,
-    seed: o.EpisodesSeed = None,
-    sample: o.Sample = False,
-    at: o.At = "last",
-    env: o.OtherEnv = None,
-    assignments: o.EnvForm = None,
     trust: o.Trust = False,
 ) -> None:
     """Play a trained policy, and write its episodes as a Minari data set."""
-    configure_logging("record", o.Format.text, o.Level.warning)
-    from rollcast.results.recording import record as play
+    show = o.result_printer("record")
+    from rollcast.results import recording
 
-    result = reserve_stdout()
-    settings = merge(*map(parse_assignment, assignments or ()))
-    recorded = play(run, out, episodes=episodes, at=at, env=env, seed=seed, sample=sample, config=settings)
-    print(f"{recorded.path}\n{recorded.scores}", file=result)
+    recorded = recording.record(run, out, episodes=episodes, **play.keywords())
+    show(f"{recorded.path}\n{recorded.scores}")
 
 
 def import_model(
@@ -45,18 +37,17 @@ def import_model(
     no_normaliser: Annotated[
         bool, typer.Option("--no-normaliser", help="Its observations were not normalised.")
     ] = False,
-    config: o.ConfigFile = None,
+    config: ConfigFile = None,
     assignments: o.EnvForm = None,
     trust: o.Trust = False,
 ) -> None:
     """Make a policy file of a model from Stable-Baselines3 or sb3-contrib."""
-    configure_logging("import", o.Format.text, o.Level.warning)
-    from rollcast.importing.models import import_model as convert
-
     if normaliser and no_normaliser:
         raise UsageError("--normaliser and --no-normaliser contradict each other. Give one of them.")
-    result = reserve_stdout()
-    settings = gather_settings(env, config, assignments or ())
+    show = o.result_printer("import")
+    from rollcast.importing import models
+
+    settings, _ = split_facts(gather_settings(env, config, assignments))
     stated: Path | Literal[False] | None = False if no_normaliser else normaliser
-    convert(model, settings["env"]["id"], out, normaliser=stated, config=settings, trust=trust)
-    print(out, file=result)
+    models.import_model(model, settings["env"]["id"], out, normaliser=stated, config=settings, trust=trust)
+    show(out)

@@ -1,22 +1,24 @@
-"""Flags that several commands share. Each can also be set as `ROLLCAST_<FLAG>`."""
+"""Flags that only the command line has, and the step from a function's signature to Typer's."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
-from rollcast.run_settings import gather_settings, parse_device, parse_duration
-from rollcast_proto.config import Settings
+from rollcast.flags import Flag, parse_duration, with_groups
+from rollcast.run_settings import RunKeys
+from rollcast_config.reading import parse_assignments
 from rollcast_runtime.address import Address
 from rollcast_runtime.keys import Key
+from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.service import PEER_TIMEOUT, Lifetime, ServiceOptions
 from rollcast_runtime.sockets import Security
+from rollcast_runtime.streams import reserve_stdout
 from rollcast_runtime.trust import trusting
 
 
@@ -31,70 +33,27 @@ class Level(StrEnum):
     warning = "warning"
 
 
-def flag(name: str, text: str, metavar: str | None = None, **more: Any) -> Any:
-    variable = "ROLLCAST_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", help=text, metavar=metavar, envvar=variable, show_envvar=False, **more)
-
-
 def _trust_for_command(context: typer.Context, trust: bool) -> bool:
     context.with_resource(trusting(trust))
     return trust
 
 
-EnvName = Annotated[
-    str | None,
-    typer.Argument(
-        help="A Gymnasium id, module:Id, module:factory or path/to/file.py:factory.",
-        metavar="ENV",
-        envvar="ROLLCAST_ENV",
-        show_envvar=False,
-    ),
-]
 RunPath = Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")]
-Steps = Annotated[str | None, flag("steps", "Steps to train for: 1e6, 1_000_000 or 1M.", "N")]
-Algo = Annotated[
-    str | None,
-    flag("algo", "The algorithm; ppo unless set.", "ppo|sac|crossq|oac|dqn|bc|iql|distil|FILE.py:CLASS"),
-]
-Out = Annotated[Path | None, flag("out", "The run's folder. The same one resumes.", "DIR")]
-ConfigFile = Annotated[Path | None, flag("config", "A TOML or YAML file of settings.", "FILE")]
+Out = Annotated[Path | None, Flag("The run's folder. The same one resumes.", "DIR")]
 Assignments = Annotated[
-    list[str] | None, flag("set", "One setting, such as ppo.lr=1e-3. Repeatable.", "KEY=VALUE")
-]
-Changes = Annotated[
-    list[str] | None,
-    flag("change", "From here on, another rate, coefficient or clip. Repeatable.", "KEY=VALUE"),
+    list[str] | None, Flag("One setting, such as ppo.lr=1e-3.", "KEY=VALUE", name="set", repeatable=True)
 ]
 Trust = Annotated[
     bool,
-    flag(
-        "trust",
+    Flag(
         "Run the code that a run or a policy file names, though you never have. It is remembered.",
         callback=_trust_for_command,
     ),
 ]
-Debug = Annotated[bool, flag("debug", "Run everything in this process, so that breakpoint() works.")]
-EnvServers = Annotated[
-    int | None, flag("env-servers", "One a core, and at most one a group, unless set.", "N", min=0)
-]
-InferenceServers = Annotated[
-    int | None,
-    flag("inference-servers", "Replicas to start. Unset, env servers on a CPU host their own.", "N", min=0),
-]
-MaxTime = Annotated[str | None, flag("max-time", "Save and stop after this long, such as 8h.", "TIME")]
-Learners = Annotated[
-    int, flag("learners", "Learners that share the gradient steps. N must divide learner.shards.", "N", min=1)
-]
-Device = Annotated[
-    str, flag("device", "Where the network runs.", "auto|cpu|cuda|cuda:N", callback=parse_device)
-]
-LearnerAddress = Annotated[str, flag("learner", "The learner's --bind address.", "HOST:PORT")]
-LogFormat = Annotated[Format, flag("log-format", "How logs are written.")]
-LogLevel = Annotated[Level, flag("log-level", "The least level that is logged.")]
+LearnerAddress = Annotated[str, Flag("The learner's --bind address.", "HOST:PORT")]
+LogFormat = Annotated[Format, Flag("How logs are written.")]
+LogLevel = Annotated[Level, Flag("The least level that is logged.")]
 At = Annotated[str, typer.Option("--at", help="Which policy.", metavar="best|last|STEPS")]
-EpisodesSeed = Annotated[int | None, typer.Option(help="Chooses the episodes; the run's unless set.", min=0)]
-Sample = Annotated[bool, typer.Option("--sample", help="Sample actions instead of the likeliest.")]
-OtherEnv = Annotated[str | None, typer.Option(help="Play another env with the same spaces.")]
 EnvForm = Annotated[
     list[str] | None,
     typer.Option("--set", help="Another form of the env, such as env.kwargs.size=9.", metavar="KEY=VALUE"),
@@ -102,61 +61,57 @@ EnvForm = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def seconds(text: str | None) -> float | None:
-    return None if text is None else parse_duration(text)
-
-
 def address(text: str | None, name: str) -> Address | None:
     return None if text is None else Address.parse(text, name)
 
 
-@dataclass
-class RunFlags:
-    """Those that make a run's settings."""
+def result_printer(
+    role: str, log_format: str = "text", log_level: str = "warning"
+) -> Callable[[object], None]:
+    """For a command that runs a user's code. From now on, only what this prints reaches standard output."""
+    configure_logging(role, log_format, log_level)
+    return functools.partial(print, file=reserve_stdout())
 
-    env: EnvName = None
-    steps: Steps = None
-    seed: Annotated[str | None, flag("seed", "The run's seed; 0 unless set.", "S")] = None
-    algo: Algo = None
-    config: ConfigFile = None
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags(RunKeys):
     assignments: Assignments = None
-    init_from: Annotated[
-        str | None, flag("init-from", "Start from this run's last weights, or a policy file.", "RUN")
-    ] = None
-    data: Annotated[
-        str | None,
-        flag("data", "A Minari data set or an .npz: for bc and iql, or as demonstrations.", "DATA"),
-    ] = None
-    teacher: Annotated[
-        str | None, flag("teacher", "The run or the policy file that --algo distil learns from.", "RUN")
-    ] = None
-    stop_at: Annotated[float | None, flag("stop-at", "Stop once the mean return reaches this.", "RETURN")] = (
+
+
+@dataclass(kw_only=True)
+class PlayFlags:
+    """The episodes that a trained policy plays."""
+
+    seed: Annotated[int | None, typer.Option(help="Chooses the episodes; the run's unless set.", min=0)] = (
         None
     )
-    track: Annotated[
-        list[str] | None, flag("track", "Send the curves to a tracker. Repeatable.", "mlflow|wandb")
-    ] = None
+    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of the likeliest.")] = False
+    at: At = "last"
+    env: Annotated[str | None, typer.Option(help="Play another env with the same spaces.")] = None
+    config: EnvForm = None
 
-    def settings(self) -> Settings:
-        names = "steps", "seed", "algo", "init_from", "data", "teacher", "stop_at"
-        keys = {name: getattr(self, name) for name in names}
-        return gather_settings(
-            self.env, self.config, self.assignments or (), track=self.track or None, **keys
-        )
+    def keywords(self) -> dict[str, Any]:
+        """As `rollcast.evaluate` and `rollcast.record` take them."""
+        return vars(self) | {"config": parse_assignments(self.config or ())}
 
 
-@dataclass
-class ServiceFlags:
-    http: Annotated[str | None, flag("http", "Serve /healthz, /readyz and /metrics here.", "HOST:PORT")] = (
-        None
-    )
-    key: Annotated[Path | None, flag("key", "The run's key, from `rollcast keygen`.", "FILE")] = None
-    insecure: Annotated[bool, flag("insecure", "Allow other hosts without a key.")] = False
-    peer_timeout: Annotated[
-        float, flag("peer-timeout", "Seconds of silence that lose a peer.", "SECONDS", min=0.5)
-    ] = PEER_TIMEOUT
+@dataclass(kw_only=True)
+class LogFlags:
     log_format: LogFormat = Format.text
     log_level: LogLevel = Level.info
+
+    def options(self) -> ServiceOptions:
+        return ServiceOptions(log_format=self.log_format.value, log_level=self.log_level.value)
+
+
+@dataclass(kw_only=True)
+class ServiceFlags(LogFlags):
+    http: Annotated[str | None, Flag("Serve /healthz, /readyz and /metrics here.", "HOST:PORT")] = None
+    key: Annotated[Path | None, Flag("The run's key, from `rollcast keygen`.", "FILE")] = None
+    insecure: Annotated[bool, Flag("Allow other hosts without a key.")] = False
+    peer_timeout: Annotated[float, Flag("Seconds of silence that lose a peer.", "SECONDS", min=0.5)] = (
+        PEER_TIMEOUT
+    )
 
     def options(self) -> ServiceOptions:
         security = Security(Key.read(self.key) if self.key else None, self.insecure)
@@ -164,42 +119,37 @@ class ServiceFlags:
         return ServiceOptions(http, security, self.peer_timeout, self.log_format.value, self.log_level.value)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class LifetimeFlags:
-    patience: Annotated[str | None, flag("patience", "Exit 1 after this long without a learner.", "TIME")] = (
-        None
-    )
-    stay: Annotated[bool, flag("stay", "When the run ends, wait for the next instead of exiting.")] = False
-    until: Annotated[
-        Path | None, flag("until", "Exit once this file exists and no learner is left.", "FILE")
-    ] = None
+    patience: Annotated[str | None, Flag("Exit 1 after this long without a learner.", "TIME")] = None
+    stay: Annotated[bool, Flag("When the run ends, wait for the next instead of exiting.")] = False
+    until: Annotated[Path | None, Flag("Exit once this file exists and no learner is left.", "FILE")] = None
 
     def lifetime(self) -> Lifetime:
-        return Lifetime(seconds(self.patience), self.stay, self.until)
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer needs it: each parameter that is one of these dataclasses becomes its flags."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
-    }
-    flags = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name in own
-        for parameter in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]]
+        return Lifetime(
+            None if self.patience is None else parse_duration(self.patience), self.stay, self.until
         )
-    ]
 
-    @functools.wraps(command)
-    def call(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(
-                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            )
-        command(**values)
 
-    vars(call)["__signature__"] = inspect.Signature(flags)
-    call.__annotations__ = {parameter.name: parameter.annotation for parameter in flags}
-    return call
+def as_command(function: Callable[..., None]) -> Callable[..., None]:
+    """The function as Typer needs it."""
+    command = with_groups(function)
+    parameters = [p.replace(annotation=_for_typer(p)) for p in inspect.signature(command).parameters.values()]
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _for_typer(parameter: inspect.Parameter) -> Any:
+    kind, flag = get_args(parameter.annotation)
+    if not isinstance(flag, Flag):
+        return parameter.annotation
+    if flag.repeatable:
+        kind = list[str] | None
+    elif len(get_args(kind)) > 2:  # of the several types that Python may pass, a command line has only text
+        kind = str | None
+    name = flag.name or parameter.name
+    details = {"envvar": f"ROLLCAST_{name.upper()}", "show_envvar": False, **flag.details}
+    if name.isupper():
+        return Annotated[kind, typer.Argument(**details)]
+    return Annotated[kind, typer.Option(f"--{name.replace('_', '-')}", **details)]

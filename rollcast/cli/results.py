@@ -8,27 +8,20 @@ from typing import Annotated
 import typer
 
 from rollcast.cli import options as o
-from rollcast.run_settings import gather_settings
-from rollcast_config.reading import parse_assignment
-from rollcast_config.settings import merge
+from rollcast.flags import Algo, ConfigFile, Device, EnvName, MaxTime
+from rollcast.run_settings import gather_layers, gather_settings
 from rollcast_proto.errors import UsageError
-from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.runfolder import RunFolder
-from rollcast_runtime.streams import reserve_stdout
 from rollcast_runtime.system import leave_pid_1
-from rollcast_runtime.trust import require_trust
 
 
 def evaluate(
     run: o.RunPath,
+    play: o.PlayFlags,
     lifetime: o.LifetimeFlags,
+    logs: o.LogFlags,
     episodes: Annotated[int | None, typer.Option(help="The run's eval.episodes unless set.", min=1)] = None,
-    seed: o.EpisodesSeed = None,
-    sample: o.Sample = False,
-    at: o.At = "last",
-    env: o.OtherEnv = None,
-    assignments: o.EnvForm = None,
     against: Annotated[
         str | None, typer.Option(help="In a game, who takes the other seats.", metavar="random|RUN")
     ] = None,
@@ -37,14 +30,12 @@ def evaluate(
         bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
     ] = False,
     as_json: o.AsJson = False,
-    log_format: o.LogFormat = o.Format.text,
-    log_level: o.LogLevel = o.Level.info,
     trust: o.Trust = False,
 ) -> None:
     """Play a trained policy, and print its scores."""
-    configure_logging("eval", log_format, log_level)
     if watch:
-        if video or env or against or assignments or at != "last":
+        configure_logging("eval", logs.log_format, logs.log_level)
+        if video or against or play.env or play.config or play.at != "last":
             raise UsageError(
                 "--watch plays every saved policy as the run's `eval` table says, so leave out "
                 "--at, --env, --against, --set and --video."
@@ -52,90 +43,57 @@ def evaluate(
         leave_pid_1()
         from rollcast.results.watch import watch_run
 
-        return watch_run(RunFolder(run).pinned(), episodes, seed, sample, lifetime.lifetime())
-    from rollcast.results.evaluation import evaluate as play
+        return watch_run(RunFolder(run).pinned(), episodes, play.seed, play.sample, lifetime.lifetime())
+    show = o.result_printer("eval", logs.log_format, logs.log_level)
+    from rollcast.results import evaluation
 
-    result = reserve_stdout()
-    settings = merge(*map(parse_assignment, assignments or ()))
-    scores = play(
-        run,
-        at=at,
-        env=env,
-        episodes=episodes,
-        seed=seed,
-        sample=sample,
-        against=against,
-        config=settings,
-        video=video,
-    )
-    print(json.dumps(scores.as_dict()) if as_json else scores, file=result)
+    scores = evaluation.evaluate(run, episodes=episodes, against=against, video=video, **play.keywords())
+    show(json.dumps(scores.as_dict()) if as_json else scores)
 
 
 def diagnose(run: o.RunPath, at: o.At = "last", as_json: o.AsJson = False, trust: o.Trust = False) -> None:
     """Say why a run does not learn: play it beside random and constant actions, and read its logs."""
-    configure_logging("diagnose", o.Format.text, o.Level.warning)
+    show = o.result_printer("diagnose")
     from rollcast.results.diagnosis import diagnose as examine
 
-    result = reserve_stdout()
     diagnosis = examine(run, at=at)
-    print(json.dumps(dataclasses.asdict(diagnosis)) if as_json else diagnosis, file=result)
+    show(json.dumps(dataclasses.asdict(diagnosis)) if as_json else diagnosis)
 
 
 def config(
     run: o.RunFlags,
     out: o.Out = None,
-    max_time: o.MaxTime = None,
-    device: o.Device = "auto",
+    max_time: MaxTime = None,
+    device: Device = "auto",
+    why: Annotated[bool, typer.Option("--why", help="Print each value with its origin.")] = False,
     trust: o.Trust = False,
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
-    from rollcast.placement import device_for
-    from rollcast.run_settings import resolve_for_env
-    from rollcast_config.reading import read_saved_settings
-    from rollcast_config.resolve import resume
-    from rollcast_config.settings import to_toml, validate
-    from rollcast_env_server.factory.exclusive import keeping_exclusive_envs
-    from rollcast_policy.devices import choose_device
+    show = o.result_printer("config", log_level="info")
+    from rollcast.configuration import describe_config
 
-    settings = run.settings()
-    result = reserve_stdout()
-    unknown: set[str] = set()
-    if out and (checkpoints := RunFolder(out).checkpoints()) and (out / "config.toml").exists():
-        done_steps = int(checkpoints[-1].name.removeprefix("step-"))
-        saved = read_saved_settings(out)
-        require_trust(saved, out, RunFolder(out).origin(), ["algo"])
-        resolved = resume(validate(saved), settings, done_steps)
-    else:
-        with keeping_exclusive_envs():
-            resolved, _ = resolve_for_env(
-                settings, choose_device(device_for(device, settings, None)).type == "cuda"
-            )
-        unknown = set() if "generators" in settings["env"] else {"generators"}  # only playing shows them all
-        unknown |= set() if "item_bounds" in settings["env"] else {"item_bounds"}
-    shown = validate(without_secrets(resolved.model_dump(exclude_none=True)))
-    print(to_toml(shown, exclude={"env": unknown}), end="", file=result)
+    show(describe_config(gather_layers(**vars(run)), out, device, why))
 
 
 def check(
-    env: o.EnvName = None,
-    algo: o.Algo = None,
-    config: o.ConfigFile = None,
+    env: EnvName = None,
+    algo: Algo = None,
+    config: ConfigFile = None,
     assignments: o.Assignments = None,
     trust: o.Trust = False,
 ) -> None:
     """Look an env over: its spaces, its preset, mistakes in its API, its speed, and whether it repeats."""
+    show = o.result_printer("check", log_level="info")
     from rollcast.check import check_guarded
 
-    result = reserve_stdout()
-    findings = check_guarded(gather_settings(env, config, assignments or (), algo=algo))
-    print(findings, file=result)
+    show(findings := check_guarded(gather_settings(env, config, assignments, algo=algo)))
     raise typer.Exit(findings.exit_status)
 
 
 def verify(
     run: o.RunPath,
     as_json: o.AsJson = False,
-    device: o.Device = "auto",
+    device: Device = "auto",
     log_level: o.LogLevel = o.Level.info,
     trust: o.Trust = False,
 ) -> None:
@@ -143,12 +101,11 @@ def verify(
 
     Exit 1 if that gives other weights.
     """
-    configure_logging("verify", o.Format.text, log_level)
+    show = o.result_printer("verify", log_level=log_level)
     from rollcast.results.verification import verify_run
 
-    result = reserve_stdout()
     verdict = verify_run(RunFolder(run).pinned(), device)
-    print(json.dumps(dataclasses.asdict(verdict)) if as_json else verdict, file=result)
+    show(json.dumps(dataclasses.asdict(verdict)) if as_json else verdict)
     raise typer.Exit(0 if verdict.agree else 1)
 
 
@@ -200,10 +157,10 @@ def export(
     trust: o.Trust = False,
 ) -> None:
     """Write the greedy policy as ONNX, once ONNX Runtime has been seen to agree with it."""
+    show = o.result_printer("export", log_level="info")
     from rollcast.results.export import export_onnx
 
-    result = reserve_stdout()
-    print(export_onnx(run, onnx.absolute(), at, agent), file=result)
+    show(export_onnx(run, onnx.absolute(), at, agent))
 
 
 def compare(

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from rollcast.cli import options as o
+from rollcast.flags import Changes, Device, Flag, MaxTime, parse_changes
 from rollcast.launch import services
 from rollcast.launch.options import deadline_after
-from rollcast.run_settings import new_folder, parse_changes
+from rollcast.run_settings import new_folder
 from rollcast.steering.tracking import tracked
 from rollcast_learner.options import LearnerOptions
 from rollcast_runtime.address import Address, Place
@@ -25,16 +26,14 @@ def learner(
     run: o.RunFlags,
     service: o.ServiceFlags,
     out: o.Out = None,
-    max_time: o.MaxTime = None,
-    change: o.Changes = None,
-    bind: Annotated[str, o.flag("bind", "Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
-    device: o.Device = "auto",
-    expect_env_servers: Annotated[int, o.flag("expect-env-servers", "Wait up to 30 s for so many.", "N")] = 1,
-    expect_replicas: Annotated[int, o.flag("expect-replicas", "Wait up to 30 s for so many.", "N")] = 1,
-    linger: Annotated[
-        float, o.flag("linger", "At the end, tell latecomers for so long; may be inf.", "SECONDS")
-    ] = 3.0,
-    create_key: Annotated[bool, o.flag("create-key", "Make the --key file if it is missing.")] = False,
+    max_time: MaxTime = None,
+    change: Changes = None,
+    bind: Annotated[str, Flag("Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
+    device: Device = "auto",
+    expect_env_servers: Annotated[int, Flag("Wait up to 30 s for so many.", "N")] = 1,
+    expect_replicas: Annotated[int, Flag("Wait up to 30 s for so many.", "N")] = 1,
+    linger: Annotated[float, Flag("At the end, tell latecomers for so long; may be inf.", "SECONDS")] = 3.0,
+    create_key: Annotated[bool, Flag("Make the --key file if it is missing.")] = False,
     trust: o.Trust = False,
 ) -> None:
     """Run the learner alone, or under torchrun one of several. Workers join it, in any order."""
@@ -54,7 +53,7 @@ def learner(
         folder=RunFolder(out or new_folder(settings)).pinned(),
         bind=address,
         device=device,
-        deadline=deadline_after(o.seconds(max_time)),
+        deadline=deadline_after(max_time),
         expected=(expect_env_servers, expect_replicas),
         linger=linger,
         changes=parse_changes(change),
@@ -68,13 +67,9 @@ def inference(
     service: o.ServiceFlags,
     lifetime: o.LifetimeFlags,
     learner: o.LearnerAddress = DEFAULT_LEARNER,
-    bind: Annotated[
-        str | None, o.flag("bind", "Where env servers ask; any free port unless set.", "HOST:PORT")
-    ] = None,
-    advertise: Annotated[
-        str | None, o.flag("advertise", "How they reach --bind, behind NAT.", "HOST:PORT")
-    ] = None,
-    device: o.Device = "auto",
+    bind: Annotated[str | None, Flag("Where env servers ask; any free port unless set.", "HOST:PORT")] = None,
+    advertise: Annotated[str | None, Flag("How they reach --bind, behind NAT.", "HOST:PORT")] = None,
+    device: Device = "auto",
 ) -> None:
     """Run one inference replica."""
     address = Address.parse(learner, "--learner")
@@ -90,14 +85,12 @@ def env_server(
     learner: o.LearnerAddress = DEFAULT_LEARNER,
     workers: Annotated[
         int | None,
-        o.flag(
-            "workers", "Run N servers and restart any that dies. Their --http ports count up.", "N", min=1
-        ),
+        Flag("Run N servers and restart any that dies. Their --http ports count up.", "N", min=1),
     ] = None,
     own_inference: Annotated[
-        bool, o.flag("own-inference", "Host a replica for this server's groups, on --device. It needs torch.")
+        bool, Flag("Host a replica for this server's groups, on --device. It needs torch.")
     ] = False,
-    device: o.Device = "cpu",
+    device: Device = "cpu",
 ) -> None:
     """Run an env server. It needs no torch, unless it hosts its own replica."""
     options = service.options()

@@ -9,9 +9,10 @@ from unittest.mock import patch
 
 import torch
 
+from rollcast.flags import parse_changes
 from rollcast.launch.options import TrainOptions, deadline_after
 from rollcast.launch.progress import Display
-from rollcast.launch.signals import interrupting
+from rollcast.launch.signals import caught_signals
 from rollcast.local_source import LocalSource
 from rollcast.placement import device_for
 from rollcast.results.evaluation import play_here
@@ -40,15 +41,17 @@ def run_here(settings: Settings, folder: RunFolder, options: TrainOptions, displ
         contextlib.closing(Evaluator(folder, play_here)) as evaluator,
         contextlib.ExitStack() as stack,
         _for_a_debugger(),
-        interrupting() as caught,
+        caught_signals(interrupt=True) as caught,
     ):
         device = choose_device(device_for(options.device, settings, folder))
-        envs = LocalSource(folder, device, deadline_after(options.max_seconds))
+        envs = LocalSource(folder, device, deadline_after(options.max_time))
         stack.callback(envs.close)
         source = source_for(settings, folder, envs, describe_run)
         callbacks = partial(make_callbacks, folder, evaluator.of, passed=options.callbacks)
         try:
-            state, writer = open_run(settings, folder, source, device, options.changes, callbacks)
+            state, writer = open_run(
+                settings, folder, source, device, parse_changes(options.change), callbacks
+            )
             if state.config.env.exclusive and (state.config.groups > 1 or state.config.eval.every_steps):
                 raise UsageError(
                     "--debug has one process, which can hold one exclusive env. Leave it out, or unset "

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import structlog
 
+from rollcast.flags import Steps, parse_changes, parse_count
 from rollcast.launch.layout import Layout
 from rollcast.launch.options import TrainOptions
 from rollcast.launch.progress import Display
@@ -55,6 +57,17 @@ def launch(settings: Settings, out: Path | None, options: TrainOptions) -> tuple
     finally:
         if made_here and not (folder / "checkpoints").exists():
             _remove_empty(folder)
+
+
+def launch_fork(
+    parent: Path, out: Path, at: Steps, steps: Steps, options: TrainOptions
+) -> tuple[RunFolder, int]:
+    """`launch`, for a new run that is `parent` up to the step `at`. The fork's own log gets the changes."""
+    from rollcast.steering.forks import prepare_fork
+
+    counts = parse_count(at, "--at"), parse_count(steps, "--steps")
+    settings = prepare_fork(RunFolder(parent), RunFolder(out), *counts, parse_changes(options.change))
+    return launch(settings, out, replace(options, change=None))
 
 
 def _remove_empty(folder: RunFolder) -> None:

@@ -9,20 +9,15 @@ from typing import Any, TypeVar
 
 import structlog
 
+from rollcast.flags import parse_changes
 from rollcast.launch import services
 from rollcast.launch.on_ray import RayCluster, RayTask
-from rollcast.launch.options import (
-    Shares,
-    TrainOptions,
-    deadline_after,
-    local_devices,
-    ray_shares,
-)
+from rollcast.launch.options import Shares, TrainOptions, deadline_after, local_devices, quietened, ray_shares
 from rollcast.launch.signals import pausing_together
 from rollcast.placement import SMALL_WORK, Placement, find_placement
 from rollcast.run_settings import given_names
 from rollcast_config.offline import trains_offline
-from rollcast_config.reading import read_saved_settings
+from rollcast_config.reading import find_saved_settings
 from rollcast_config.resolve import with_exclusive_size
 from rollcast_config.settings import check_settings, merge
 from rollcast_learner.options import LearnerOptions
@@ -59,7 +54,7 @@ class Layout:
         self._options = options
         self._relay = relay
         self._stack = stack
-        self._deadline = deadline_after(options.max_seconds)
+        self._deadline = deadline_after(options.max_time)
         self._children: list[Child] = []
         self._http_hosts: dict[Child, str] = {}
         self._listed: dict[Child, dict[str, Any]] = {}  # one that has ended keeps its entry
@@ -193,7 +188,7 @@ class Layout:
             device=devices[0],
             deadline=self._deadline,
             expected=(self._most_env_servers, replicas),
-            changes=self._options.changes,
+            changes=parse_changes(self._options.change),
             place=places[0] if places else None,
         )
         variables = {}
@@ -222,9 +217,7 @@ class Layout:
         return [Place(rank, size, *((0, 1) if self.cluster else (rank, size)), store) for rank in range(size)]
 
     def _add_worker(self, role: str, work: Callable[..., int], server: ForkServer, gpus: float) -> None:
-        service = replace(
-            self._service, log_level="debug" if self._service.log_level == "debug" else "warning"
-        )
+        service = quietened(self._service)
         if self.cluster is None:
             work = partial(work, learner=self._bind.local())
             return self.workers.append(self._start_service(role, work, service, server))
@@ -260,8 +253,8 @@ class Layout:
 def _env_settings(settings: Settings, folder: RunFolder) -> Settings:
     """Those that decide the layout. A run that goes on keeps the ones that are not given again."""
     saved: Settings = {}
-    with contextlib.suppress(OSError, UsageError, KeyError):  # there may be no config.toml, or a spoilt one
-        saved = check_settings({"env": read_saved_settings(folder.path)["env"]})
+    with contextlib.suppress(UsageError):  # the learner takes the settings from the checkpoint
+        saved = check_settings({"env": find_saved_settings(folder.path).get("env")})
     return dict(with_exclusive_size(merge(saved, {"env": settings["env"]}))["env"])
 
 

@@ -1,14 +1,24 @@
 """How `train` lays a run out, and which GPU each learner and replica gets.
 
-Of the options, only `changes` and `callbacks` can change the weights, and they are logged.
+Of the options, only `change` and `callbacks` can change the weights, and they are logged.
 """
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple
 
+from rollcast.flags import (
+    Changes,
+    Device,
+    EnvServers,
+    Flag,
+    MaxTime,
+    parse_changes,
+    parse_device,
+    parse_duration,
+)
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address
 from rollcast_runtime.service import ServiceOptions
@@ -17,22 +27,36 @@ _LEARNERS_SHARE = 0.6
 """More than half, so that no GPU gets two learners, which NCCL refuses."""
 
 
-@dataclass(frozen=True)
-class TrainOptions:
-    env_servers: int | None = None  # unset, one for each core, as far as there are groups for them
-    inference_servers: int | None = None  # unset, one on a GPU, and on a CPU each env server has its own
-    learners: int = 1
-    device: str = "auto"
-    max_seconds: float | None = None
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions:
+    """The options of `train` and `fork` that are not settings of the run."""
+
+    max_time: MaxTime = None
+    change: Changes = None
+    debug: Annotated[bool, Flag("Run everything in this process, so that breakpoint() works.")] = False
+    env_servers: EnvServers = None
+    inference_servers: Annotated[
+        int | None, Flag("Replicas to start. Unset, env servers on a CPU host their own.", "N", min=0)
+    ] = None
+    learners: Annotated[
+        int, Flag("Learners that share the gradient steps. N must divide learner.shards.", "N", min=1)
+    ] = 1
+    device: Device = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(LaunchOptions):
     service: ServiceOptions = field(default_factory=ServiceOptions)
     bind: Address | None = None
     ray: str | None = None
     progress: bool = True
-    debug: bool = False
-    changes: Mapping[str, Any] = field(default_factory=dict)
     callbacks: Sequence[Callable[[Any], object]] = ()  # they run in this process
 
     def __post_init__(self) -> None:
+        """Refuse bad options before anything is started."""
+        parse_device(self.device)
+        parse_changes(self.change)
+        deadline_after(self.max_time)
         least = 0 if self.bind else 1
         counts = [count for count in (self.env_servers, self.inference_servers) if count is not None]
         if min(counts, default=least) < least or self.learners < 1:
@@ -46,8 +70,13 @@ class TrainOptions:
             self.service.security.require(self.bind)
 
 
-def deadline_after(seconds: float | None) -> float:
-    return time.monotonic() + (math.inf if seconds is None else seconds)
+def quietened(service: ServiceOptions) -> ServiceOptions:
+    """For one of many children, which logs only warnings unless debug logs were asked for."""
+    return service if service.log_level == "debug" else replace(service, log_level="warning")
+
+
+def deadline_after(max_time: MaxTime) -> float:
+    return time.monotonic() + (math.inf if max_time is None else parse_duration(str(max_time)))
 
 
 def local_devices(device: str, gpus: int, learners: int, replicas: int) -> tuple[list[str], list[str]]:

@@ -23,29 +23,18 @@ def _handled(handlers: Mapping[int, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Collect the signals that ask for a stop, in a list."""
+def caught_signals(interrupt: bool = False) -> Iterator[list[int]]:
+    """Collect the signals that ask for a stop, in a list. With `interrupt`, each raises KeyboardInterrupt."""
     caught: list[int] = []
 
     def catch(number: int, _: object) -> None:
         # A closing terminal sends SIGHUP twice, which is no insistence.
         if signal.Signals(number).name != "SIGHUP" or not caught:
             caught.append(number)
+            if interrupt:
+                raise KeyboardInterrupt
 
     with _handled(dict.fromkeys(stop_signals(), catch)):
-        yield caught
-
-
-@contextlib.contextmanager
-def interrupting() -> Iterator[list[int]]:
-    """Have the signals that ask for a stop raise KeyboardInterrupt, and list them."""
-    caught: list[int] = []
-
-    def interrupt(number: int, _: object) -> None:
-        caught.append(number)
-        raise KeyboardInterrupt
-
-    with _handled(dict.fromkeys(stop_signals(), interrupt)):
         yield caught
 
 

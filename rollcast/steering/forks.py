@@ -6,6 +6,7 @@ kept. Training repeats, so it arrives at the step in the parent's very weights, 
 
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from rollcast_config.changes import LOG_NAME, STOP, Change, read_changes, stop_at_step, write_changes
@@ -65,20 +66,12 @@ def prepare_fork(
             "Fork earlier with --at, or raise --steps."
         )
 
-    earlier = [
-        path for path in paths if int(path.name.removeprefix("step-")) <= version * config.horizon_steps
-    ]
-    start = (
-        None
-        if not earlier
-        else newest
-        if earlier[-1] == paths[-1]
-        else Checkpoints(parent).require(earlier[-1])
-    )
+    start = None
+    if earlier := [path for path in paths if _steps_of(path) <= version * config.horizon_steps]:
+        start = newest if earlier[-1] == paths[-1] else Checkpoints(parent).require(earlier[-1])
     _require_evidence(parent, config, start, version)
-    inexact = (read_json(parent / "summary.json") or {}).get(
-        "inexact_reasons", newest.state.provenance.inexact
-    )
+    summary = read_json(parent / "summary.json") or {}
+    inexact = summary.get("inexact_reasons", newest.state.provenance.inexact)
     config = config.model_copy(update={"changes": str(out.pinned() / LOG_NAME) if timeline.changes else None})
 
     with out.lock("launcher"):
@@ -96,12 +89,16 @@ def prepare_fork(
     return config.model_dump(exclude_none=True)
 
 
+def _steps_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def _require_evidence(parent: RunFolder, config: Config, start: Checkpoint | None, version: int) -> None:
     """What lies between the checkpoint and the fork is trained again, and must be seen to be the same."""
     redone = set(range(start.state.version + 1 if start else 1, version + 1))
     unknown_start = start is None and not version and config.init_from
     if unknown_start or not redone <= read_digests(parent / DIGESTS).keys():
-        kept = ", ".join(str(int(path.name.removeprefix("step-"))) for path in parent.checkpoints())
+        kept = ", ".join(str(_steps_of(path)) for path in parent.checkpoints())
         raise UsageError(
             f"{parent.path} has neither a checkpoint at that step nor digests up to it, so a fork "
             f"there could not be shown to be its parent. Fork --at one of: {kept}."

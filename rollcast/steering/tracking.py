@@ -20,7 +20,7 @@ from typing import Any, Protocol
 
 import structlog
 
-from rollcast_config.reading import read_saved_settings
+from rollcast_config.reading import find_saved_settings
 from rollcast_config.settings import flatten
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError, missing_extra
@@ -157,10 +157,7 @@ class _Feed:
 
 
 def _saved_settings(folder: RunFolder) -> Settings:
-    try:
-        return dict(without_secrets(read_saved_settings(folder.path)))
-    except (OSError, ValueError):
-        return {}
+    return dict(without_secrets(find_saved_settings(folder.path)))
 
 
 class Tracker(Protocol):

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from rollcast.run_settings import resolve_for_env
-from rollcast.sweeps.trials import Trial, Varied
+from rollcast.sweeps.trials import Trial, Varied, is_whole
 from rollcast_config.changes import changeable_keys, checked_value
-from rollcast_config.settings import check_settings, merge, nested
+from rollcast_config.settings import check_settings, merge, unflatten
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.files import read_json, write_json
@@ -35,9 +35,7 @@ class Population:
             for place, (key, space) in enumerate(varied.items())
         }
         first = [{key: values[member] for key, values in drawn.items()} for member in range(size)]
-        self._config = resolve_for_env(
-            check_settings(merge(settings, *map(nested, first[0], first[0].values()))), False
-        )[0]
+        self._config = resolve_for_env(check_settings(merge(settings, unflatten(first[0]))), cuda=False)[0]
         self._changeable = [key for key in varied if key in changeable_keys(self._config)]
         if not self._changeable or "steps" in varied:
             raise UsageError(
@@ -134,5 +132,5 @@ def _spread(space: Any, size: int, random: np.random.Generator) -> list[Any]:
     if isinstance(space, list):
         return [space[place % len(space)] for place in random.permutation(max(size, len(space)))[:size]]
     even = (np.geomspace if space.get("log") else np.linspace)(space["low"], space["high"], size)
-    whole = isinstance(space["low"], int) and isinstance(space["high"], int)
-    return [round(value) if whole else float(f"{value:.4g}") for value in random.permutation(even).tolist()]
+    values = random.permutation(even).tolist()
+    return [round(value) if is_whole(space) else float(f"{value:.4g}") for value in values]

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from rollcast.results.comparison import EVALUATED
 from rollcast.steering.callbacks import Update
-from rollcast.sweeps.trials import Trial, Varied
+from rollcast.sweeps.trials import Trial, Varied, is_whole
 from rollcast_proto.errors import missing_extra
 from rollcast_runtime.files import read_json, write_json
 
@@ -60,8 +60,7 @@ class Search:
             if isinstance(space, list):
                 trial.suggest_categorical(key, list(map(json.dumps, space)))
             else:
-                whole = isinstance(space["low"], int) and isinstance(space["high"], int)
-                (trial.suggest_int if whole else trial.suggest_float)(key, **space)
+                (trial.suggest_int if is_whole(space) else trial.suggest_float)(key, **space)
         return self._trial(trial.number, trial.params)
 
     def _seed_sampler(self, number: int, place: int) -> None:

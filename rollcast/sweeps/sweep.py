@@ -23,10 +23,10 @@ from rollcast.results.comparison import compare_runs, comparison_text, last_valu
 from rollcast.steering.forks import prepare_fork
 from rollcast.sweeps.population import Population
 from rollcast.sweeps.search import PRUNER, TRIAL_FILE, Search
-from rollcast.sweeps.trials import Grid, Trial, Trials, Varied, first_env
+from rollcast.sweeps.trials import Grid, SweepOptions, Trial, Trials, Varied, first_env
 from rollcast_config.changes import changeable_keys, stop_at_step, write_changes
 from rollcast_config.reading import read_saved_settings
-from rollcast_config.settings import check_settings, merge, nested, validate
+from rollcast_config.settings import check_settings, merge, nested, split_facts, unflatten, validate
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.secrets import with_secrets, without_secrets
@@ -42,21 +42,16 @@ log = structlog.get_logger()
 
 _POLL_SECONDS = 0.05
 _SAVING_SECONDS = 60.0
+_SUMMARISED = ("steps", "mean_return", "seconds", "weights_sha256")
 FIRST_STOP = ".stop.jsonl"
 
 
-@dataclass(frozen=True)
-class SweepPlan:
+@dataclass(frozen=True, kw_only=True)
+class SweepPlan(SweepOptions):
     settings: Settings
     varied: Varied
     folder: RunFolder
-    seeds: int
-    trials: int | None  # of a search
-    population: int | None  # with neither, it is a grid
-    generations: int
     by: str  # a column of progress.csv, or eval.COLUMN; with a leading minus, the lowest is the best
-    jobs: int | None
-    ray: str | None
     training: TrainOptions  # of every run
     trust: bool
 
@@ -120,9 +115,8 @@ def _claim_folder(plan: SweepPlan) -> None:
 def _identity(asked: dict[str, Any]) -> str:
     """What makes a sweep the same one. Secrets may be renewed, and a varied env replaces any other."""
     env = first_env(asked["vary"])
-    return json.dumps(
-        without_secrets(merge(asked, nested("settings.env.id", env) if env else {})), sort_keys=True
-    )
+    settings, _ = split_facts(merge(asked["settings"], nested("env.id", env) if env else {}))
+    return json.dumps(without_secrets(asked | {"settings": settings}), sort_keys=True)
 
 
 def _train_run(settings: Settings, trial: Trial, out: Path, options: TrainOptions, trust: bool) -> int:
@@ -211,7 +205,7 @@ class _Sweep:
 
     def _train(self, trial: Trial, seed: int, run: RunFolder) -> Iterator[None]:
         plan = self._plan
-        settings = merge(plan.settings, *(nested(*item) for item in trial.values.items()), {"seed": seed})
+        settings = merge(plan.settings, unflatten(trial.values), {"seed": seed})
         run.path.mkdir(exist_ok=True)
         if plan.trials is not None and seed == trial.seeds[0]:
             settings["callbacks"] = [*settings.get("callbacks", ()), PRUNER]
@@ -261,17 +255,9 @@ class _Sweep:
                         k: v if isinstance(v, str | int | float) else json.dumps(v)
                         for k, v in without_secrets(trial.values).items()
                     }
-                    row: dict[str, Any] = {
-                        "run": run.path.name,
-                        "trial": trial.number,
-                        "seed": seed,
-                        **values,
-                    }
-                    row |= {"status": self._status(run)}
-                    row |= {
-                        key: summary.get(key) for key in ("steps", "mean_return", "seconds", "weights_sha256")
-                    }
-                    rows.append(row | {"score": self._score(run)})
+                    row = {"run": run.path.name, "trial": trial.number, "seed": seed, **values}
+                    results = {key: summary.get(key) for key in _SUMMARISED}
+                    rows.append({**row, "status": self._status(run), **results, "score": self._score(run)})
         if rows:
             lines = [list(map(cell, rows[0])), *([cell(value) for value in row.values()] for row in rows)]
             replace_file(self._plan.folder / "results.csv", csv_lines(lines))

@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Annotated, Any, Protocol
 
+from rollcast.flags import Flag
 from rollcast_config.reading import split_assignment
-from rollcast_config.settings import flatten
+from rollcast_config.settings import flatten, nested, refuse_facts
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import has_secrets
 
@@ -15,6 +17,30 @@ MOST_TRIALS = 100_000
 
 Varied = dict[str, Any]
 """By key: a list of values, or a range with `low`, `high` and perhaps `log`."""
+
+
+_flag = partial(Flag, envvar=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    """With neither `trials` nor `population`, a sweep tries the whole grid."""
+
+    seeds: Annotated[int, _flag("Runs for each trial, counting up from --seed.", min=1, max=10_000)] = 1
+    trials: Annotated[
+        int | None, _flag("Search with Optuna, instead of trying the grid.", min=1, max=MOST_TRIALS)
+    ] = None
+    population: Annotated[
+        int | None,
+        _flag(
+            "Train so many side by side, and replace the worse by changed copies of the best.",
+            min=2,
+            max=1000,
+        ),
+    ] = None
+    generations: Annotated[int, _flag("How often a population is judged.", min=1, max=1000)] = 10
+    jobs: Annotated[int | None, _flag("Runs at a time: 1, or all that Ray can hold.", min=1)] = None
+    ray: Annotated[str | None, Flag("Have this Ray cluster train the runs.", "ADDRESS")] = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +70,8 @@ def parse_varied(assignments: Iterable[str], search: bool) -> Varied:
     for key, values in varied.items():
         if key == "seed":
             raise UsageError("seeds are varied by --seeds N, which counts up from --seed.")
+        for value in values if isinstance(values, list) else [values]:
+            refuse_facts(nested(key, value))
         if has_secrets({key: values}):
             raise UsageError(f"--vary {key} would put a secret into the sweep's results. Give it with --set.")
         if isinstance(values, list) and values:
@@ -65,6 +93,11 @@ def first_env(varied: Varied) -> str | None:
     """The first of the envs that are varied, which stands in for the sweep's ENV."""
     firsts = {key: values[0] for key, values in varied.items() if isinstance(values, list)}
     return dict(flatten(firsts)).get("env.id")
+
+
+def is_whole(space: Mapping[str, Any]) -> bool:
+    """Whether a range gives whole numbers."""
+    return isinstance(space["low"], int) and isinstance(space["high"], int)
 
 
 def _is_range(table: Any) -> bool:

@@ -1,15 +1,21 @@
 """Configs as people save and type them."""
 
+import inspect
 import os
 import tomllib
 
 import pytest
+import tomli_w
 
-from rollcast.run_settings import gather_settings, parse_duration
+import rollcast as api
+from rollcast.flags import parse_duration
+from rollcast.run_settings import gather_settings
+from rollcast.sweeps.trials import parse_varied
 from rollcast_config.migrations import MIGRATIONS
 from rollcast_config.reading import MAX_FILE_BYTES, read_settings
 from rollcast_config.resolve import resolve
-from rollcast_config.settings import to_toml
+from rollcast_config.settings import nested, to_toml
+from rollcast_proto.config import FACTS
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import FORMAT
 from tests.support.cluster import rollcast
@@ -174,3 +180,103 @@ def test_every_format_has_a_migration_and_a_later_one_asks_for_an_upgrade():
 def test_mujocos_preset_follows_the_simulated_time_of_a_step(frame_skip, hold):
     config, _ = resolved(settings_for("Walker2d-v5", f"env.kwargs.frame_skip={frame_skip}"))
     assert config.policy.noise_hold == hold
+
+
+class Narrow(api.PPO):
+    presets = {"any": {"policy": {"hidden": [8]}, "ppo": {"lr": 0.5}}, "classic": {"ppo": {"epochs": 1}}}  # noqa: RUF012
+
+
+def test_a_specific_preset_beats_a_general_one_and_under_one_label_a_subclass_wins():
+    classic = api.config("CartPole-v1", algo=Narrow)
+    assert (classic.config.policy.hidden, classic.config.ppo.lr, classic.config.ppo.epochs) == ([8], 2e-3, 1)
+    origins = [classic.origins[key] for key in ("policy.hidden", "ppo.lr", "ppo.epochs")]
+    assert origins == ["preset any of Narrow", "preset classic of PPO", "preset classic of Narrow"]
+    assert api.config(env("Dot"), algo=Narrow).config.policy.hidden == [512]
+
+
+def test_sac_has_the_width_for_images():
+    spec = resolved(settings_for(env("Dot")))[1].changed(
+        action=resolved(settings_for("Pendulum-v1"))[1].action
+    )
+    assert resolve({"algo": "sac"}, spec, cuda=False).policy.hidden == [512]
+
+
+@pytest.mark.parametrize(
+    ("algo", "steps", "horizon"), [("ppo", 10**6, 128), ("sac", 10**6, 16), ("bc", 20_000, 100)]
+)
+def test_each_kind_of_algorithm_keeps_its_own_length_and_horizon(algo, steps, horizon):
+    config = api.config("Hopper-v5", algo=algo, data="any.npz").config
+    assert (config.steps, config.rollout.horizon) == (steps, horizon)
+
+
+def test_why_gives_each_values_origin_and_no_secret(tmp_path):
+    api.Agent.new("Pendulum-v1", {"policy": {"hidden": [9]}}).save(source := tmp_path / "policy.safetensors")
+    (file := tmp_path / "a.toml").write_text(
+        "seed = 1\nppo = { epochs = 2, clip = 0.3 }\nenv.kwargs.g = 5\n"
+        'eval.kwargs = { "a.b" = [1, { c = inf }], api_key = "sk-0123456789abcdef", d = "two\\nlines" }'
+    )
+    flags = "Pendulum-v1", "--config", file, "--init-from", source, "--seed=1", "--set=ppo.epochs=3"
+    why = rollcast("config", *flags, "--set=env.group_size=99", "--set=eval.kwargs.d=1", "--why").stdout
+    origins = {line.partition(" = ")[0]: line.rpartition("  # ")[2] for line in why.splitlines()}
+    expected = {
+        "ppo.gamma": "default",
+        "steps": "preset classic",
+        "ppo.anchor": "preset fine_tuning of PPO",
+        "ppo.minibatch": "default",  # `derive` only passes it on
+        "rollout.horizon": "derived",
+        "env.group_size": "derived",
+        "policy.hidden": "inherited",
+        "ppo.clip": "file",
+        'eval.kwargs."a.b"': "file",
+        "eval.kwargs.d": "flag",
+        "ppo.epochs": "flag",
+        "seed": "flag",
+    }
+    assert {key: origins[key] for key in expected} == expected and not origins.keys() & FACTS.keys()
+    plain = api.config("Pendulum-v1", config=file, why=False)
+    explained = api.config("Pendulum-v1", config=file, why=True)
+    assert tomllib.loads(str(explained)) | {"format": FORMAT} == tomllib.loads(str(plain))
+    assert "0123456789" not in why + str(explained) + repr(explained) and "<secret>" in why
+
+
+def test_why_takes_the_values_of_a_run_that_goes_on_from_its_file(local):
+    (run := local("CartPole-v1", "steps=1")).finish()
+    longer = api.config("CartPole-v1", out=run.out, steps=5000)
+    assert (longer.origins["steps"], longer.origins["ppo.lr"]) == ("flag", "file")
+    assert tomllib.loads(str(longer))["resolved"]["extensions"] == [{"at": 1024, "planned": 1}]
+
+
+@pytest.mark.parametrize("key", FACTS)
+def test_a_resolved_fact_is_not_a_setting(tmp_path, key):
+    (file := tmp_path / "a.toml").write_text(tomli_w.dumps(nested(key, 2)))
+    for attempt in (
+        lambda: gather_settings("X", None, [f"{key}=2"]),
+        lambda: gather_settings("X", nested(key, 2)),
+        lambda: gather_settings("X", file),
+        lambda: gather_settings("X", {"format": FORMAT} | nested(key, 2)),
+        lambda: parse_varied([f"{key}=[1,2]"], search=False),
+    ):
+        with pytest.raises(UsageError, match=f"{key} is not a setting"):
+            attempt()
+    for content in ({}, {"format": FORMAT}):
+        with pytest.raises(UsageError, match="the table `resolved`"):
+            gather_settings("X", content | {"resolved": nested(key, 2) | {"seed": 1}})
+
+
+def test_a_runs_file_keeps_its_facts_apart_and_gives_them_back(tmp_path):
+    config, _ = resolved(settings_for("mpe2.simple_tag_v4:parallel_env", "policy.central_critic=true"))
+    (file := tmp_path / "config.toml").write_text(to_toml(config))
+    stored = tomllib.loads(file.read_text())
+    assert stored["resolved"]["agents"] == {"acting": 4} and stored["resolved"]["env"]["gives_state"]
+    assert "acting" not in stored["agents"] and "extensions" not in stored
+    assert resolved(gather_settings(None, file))[0] == config
+    assert "resolved" not in str(api.config(config.env.id, config={"policy": {"central_critic": True}}))
+
+
+def test_the_python_functions_show_and_check_their_options():
+    assert {"env", "steps", "max_time", "change", "out"} <= inspect.signature(api.train).parameters.keys()
+    with pytest.raises(TypeError, match="stepz"):
+        api.train("CartPole-v1", stepz=1)
+    for option in ({"device": "tpu"}, {"max_time": "soon"}):
+        with pytest.raises(UsageError, match=r"tpu|soon"):
+            api.fork("parent", "child", **option)

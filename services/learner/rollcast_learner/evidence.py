@@ -143,7 +143,7 @@ class Evidence:
         now, marks = self._state.marks(), self._run.marks
         marks |= {name: now[name] for name in [*changed(self._first_marks, now), *marks] if name in now}
 
-    def hear(self, answer: CallbackAnswer | None) -> None:
+    def check_callbacks(self, answer: CallbackAnswer | None) -> None:
         """Hold the callbacks to those that last steered the run. None stands for no callback at all."""
         run, answer = self._run, answer or CallbackAnswer({})
         if not self._heard:

@@ -11,7 +11,8 @@ import structlog
 import torch
 
 from rollcast_config.changes import STOP, Callbacks, CallbacksMaker, checked_value, read_changes
-from rollcast_config.resolve import resolve, resume, with_exclusive_size
+from rollcast_config.layers import FILE, Layer, merged
+from rollcast_config.resolve import resolve, resume
 from rollcast_config.settings import validate
 from rollcast_config.timeline import Timeline
 from rollcast_learner.data.horizon import Horizon
@@ -27,7 +28,7 @@ from rollcast_learner.storage.sources import Sources
 from rollcast_learner.train_state import TrainState
 from rollcast_learner.writer import RunWriter
 from rollcast_policy.devices import describe_device, unrepeatable_kernels, work_on
-from rollcast_policy.inheritance import with_inherited_network
+from rollcast_policy.inheritance import new_run_layers
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import DiskError, NoSuchAttribute, RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import CrashReport, Fault
@@ -92,36 +93,30 @@ def open_run(
         sources = Sources(folder, checkpoint.state.config.model_dump(), Path(checkpoint.state.origin))
         settings = sources.under_saved_names(settings)
     with sources.in_use():
-        state, writer = _open(
-            settings, folder, checkpoint, source, device, changes, make_callbacks, broadcaster
-        )
+        run = _new_run(settings, source, device) if checkpoint is None else checkpoint.state
+        if checkpoint is not None:
+            run.config = resume(run.config, settings, run.steps)
+        _log_changes(run, changes or {})
+        if checkpoint is not None:
+            _note_resume(run, folder, device)
+            source.inspect(run.config, run.provenance)
+            if not run.version and run.provenance.forget_changed(source_files.hashes()):
+                checkpoint = None  # nothing has been trained yet, so mended code simply begins again
+        state, writer = _build(run, checkpoint, folder, device, make_callbacks, broadcaster)
     if not state.done:
         sources.keep()
     return state, writer
 
 
-def _open(
-    settings: Settings,
-    folder: RunFolder,
+def _build(
+    run: RunState,
     checkpoint: Checkpoint | None,
-    source: EnvSource,
+    folder: RunFolder,
     device: torch.device,
-    changes: Mapping[str, Any] | None,
     make_callbacks: CallbacksMaker,
     broadcaster: Broadcaster | None,
 ) -> tuple[TrainState, RunWriter]:
-    checkpoints = Checkpoints(folder)
-    if checkpoint is None:
-        run = _new_run(settings, source, device)
-        _log_changes(run, changes or {})
-    else:
-        run = checkpoint.state
-        run.config = resume(run.config, settings, run.steps)
-        _log_changes(run, changes or {})
-        _note_resume(run, folder, device)
-        source.inspect(run.config, run.provenance)
-    if checkpoint and not run.version and run.provenance.forget_changed(source_files.hashes()):
-        checkpoint = None  # nothing has been trained yet, so mended code simply begins again
+    """The state and the writer, restored from the checkpoint if there is one."""
     repeated = Path(run.config.repeats) if run.config.repeats else None
     run.config = run.config.model_copy(update={"repeats": None})
 
@@ -129,7 +124,7 @@ def _open(
     require_memory(run.config, run.provenance.spec, run.provenance.time_limit)
     work_on(device)
     unrepeatable_kernels.clear()
-    new = checkpoint is None
+    new, checkpoints = checkpoint is None, Checkpoints(folder)
     if broadcaster is None or _is_done(run):
         state = TrainState(run, device, new, checkpoints)
     else:
@@ -172,8 +167,8 @@ def running(folder: RunFolder, state: TrainState, source: EnvSource, writer: Run
         _fail(folder, writer, error)
         raise
     with contextlib.suppress(OSError, RollcastError):  # the run is saved, so this only costs a digest
-        if writer.wants_rehearsal and (horizon := source.one_more()):
-            writer.rehearse(horizon)
+        if writer.wants_next_digest and (horizon := source.one_more()):
+            writer.digest_next_update(horizon)
 
 
 def _fail(folder: RunFolder, writer: RunWriter, error: Exception) -> RollcastError:
@@ -192,7 +187,7 @@ def _fail(folder: RunFolder, writer: RunWriter, error: Exception) -> RollcastErr
 
 
 def _new_run(settings: Settings, source: EnvSource, device: torch.device) -> RunState:
-    settings = with_exclusive_size(with_inherited_network(settings))
+    settings = merged(new_run_layers([Layer(FILE, settings)]))
     provenance = Provenance()
     source.inspect(validate(settings), provenance)
     assert provenance.spec is not None

@@ -38,7 +38,7 @@ def serve(
 
     def main(service: Service) -> int:
         with options.folder.lock("learner"), options.folder.undoing_if_idle("status.json"):
-            return Learner(service, options, device, make_callbacks, describe, broadcaster).run()
+            return Learner(service, options, broadcaster).run(device, make_callbacks, describe)
 
     status = 1
     try:
@@ -54,30 +54,19 @@ def serve(
 
 
 class Learner:
-    def __init__(
-        self,
-        service: Service,
-        options: LearnerOptions,
-        device: torch.device,
-        make_callbacks: CallbacksMaker,
-        describe: Describe,
-        broadcaster: Broadcaster | None,
-    ) -> None:
+    def __init__(self, service: Service, options: LearnerOptions, broadcaster: Broadcaster | None) -> None:
         self._options = options
-        self._device = device
-        self._make_callbacks = make_callbacks
-        self._describe = describe
         self._broadcaster = broadcaster
         self._reporter = Reporter(service.registry, broadcaster.group if broadcaster else ALONE)
         self._source = RemoteSource(service, options, self._reporter, broadcaster)
         self._status: str | None = None  # that the run would end with now, once it is open
         service.health.status = lambda: self._reporter.status
 
-    def run(self) -> int:
+    def run(self, device: torch.device, make_callbacks: CallbacksMaker, describe: Describe) -> int:
         source = self._source
         try:
             with ThreadPoolExecutor(1, "training") as thread:
-                training = thread.submit(self._train)
+                training = thread.submit(self._train, device, make_callbacks, describe)
                 source.serve(training)
             training.result()
         except StoppedEarly:
@@ -100,26 +89,16 @@ class Learner:
             source.dismiss(Finish(), self._options.linger)
         return exit_status
 
-    def _train(self) -> None:
-        options = self._options
-        source = source_for(options.settings, options.folder, self._source, self._describe)
-        state, writer = open_run(
-            options.settings,
-            options.folder,
-            source,
-            self._device,
-            options.changes,
-            self._make_callbacks,
-            self._broadcaster,
-        )
+    def _train(self, device: torch.device, make_callbacks: CallbacksMaker, describe: Describe) -> None:
+        settings, folder, changes = self._options.settings, self._options.folder, self._options.changes
+        source = source_for(settings, folder, self._source, describe)
+        state, writer = open_run(settings, folder, source, device, changes, make_callbacks, self._broadcaster)
         self._status = "interrupted"
         config, tally = state.config, writer.tally
         counts = {"update": state.version, "steps": state.run.steps, "episodes": tally.count}
         self._reporter.begin(config, counts | {"mean_return": tally.means()[0]}, writer.saving_seconds)
-        log.info(
-            "training", env=config.env.id, algo=config.algo, envs=config.env.count, device=self._device.type
-        )
-        with running(options.folder, state, source, writer):
+        log.info("training", env=config.env.id, algo=config.algo, envs=config.env.count, device=device.type)
+        with running(folder, state, source, writer):
             for row in train(state, source, writer):
                 self._reporter.update(row, writer.warnings())
             if state.done:

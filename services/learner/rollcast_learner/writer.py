@@ -34,7 +34,7 @@ from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
 
-_REHEARSAL_SECONDS = 5.0
+_QUICK_UPDATE_SECONDS = 5.0
 
 
 class RunWriter(Writer):
@@ -95,7 +95,7 @@ class RunWriter(Writer):
         """Without any, the envs need not wait for the scores, so `record` counts those."""
         self._training_seconds = time.perf_counter() - self._update_began
         if self._callbacks is None:
-            return self.evidence.hear(None)
+            return self.evidence.check_callbacks(None)
         self._result = self._run.unanswered = self._summarise(horizon, metrics)
         self._answer(self._result)
 
@@ -135,13 +135,13 @@ class RunWriter(Writer):
         return judged_by_scores(state.warnings(), self.tally, step_gain, late)
 
     @property
-    def wants_rehearsal(self) -> bool:
+    def wants_next_digest(self) -> bool:
         """Whether one more update would be quick, and would leave evidence that the folder lacks."""
         if self._state.done or self._run.provenance.inexact or self.evidence.digests.ahead:
             return False
-        return self._update_seconds < _REHEARSAL_SECONDS and self._saved == self._state.version
+        return self._update_seconds < _QUICK_UPDATE_SECONDS and self._saved == self._state.version
 
-    def rehearse(self, horizon: Horizon) -> None:
+    def digest_next_update(self, horizon: Horizon) -> None:
         """After `conclude`, compute one more update and keep only its digest, for a resume to be held to."""
         metrics = self._state.update(horizon, self.check)
         # A callback that asked for an evaluation would wait for a policy that is never saved.
@@ -249,7 +249,7 @@ class RunWriter(Writer):
         run, timeline = self._run, self._state.timeline
         if self._callbacks is not None:
             answer = self._callbacks(result)
-            self.evidence.hear(answer)
+            self.evidence.check_callbacks(answer)
             if run.version > self.evidence.fork_version:  # until then, the parent's log has the last word
                 for key, value in answer.changes.items():
                     timeline.change(run.version, key, value, "callback")

@@ -14,6 +14,8 @@ from rollcast_runtime.source_files import Hashes
 log = structlog.get_logger()
 
 _CODE_FIX = "If the change is meant, resume the run with --set env.accept_new_code=true."
+_REPORTED = ("spec", "generators", "time_limit", "step_seconds", "on_gpu", "goals", "cooperative", "lasting")
+"""What the first env server's report defines for the run."""
 
 
 class Provenance(BaseModel):
@@ -100,14 +102,13 @@ class Provenance(BaseModel):
         whose: str = "the network's, the algorithm's or a callback's",
     ) -> str | None:
         """Why a process that has loaded these files cannot take part, if it cannot."""
-        if changed := self.changed(files):
-            if not accept_new_code or self._in_use.intersection(changed):
-                return (
-                    f"its copy of {whose} code in {', '.join(changed)} differs from the run's. "
-                    f"Give it the same files. {_CODE_FIX}"
-                )
-            self.note(f"the code in {', '.join(changed)} was changed in mid-run")
-        self.files = self.files | files
+        changed = self.changed(files)
+        if changed and (not accept_new_code or self._in_use.intersection(changed)):
+            return (
+                f"its copy of {whose} code in {', '.join(changed)} differs from the run's. "
+                f"Give it the same files. {_CODE_FIX}"
+            )
+        self.add_late_code(files)
         self._in_use.update(files)
         return None
 
@@ -118,15 +119,9 @@ class Provenance(BaseModel):
         self.files = self.files | files
 
     def _define(self, report: Report) -> None:
-        self.spec = report.spec
+        for name in _REPORTED:
+            setattr(self, name, getattr(report, name))
         self.env_versions = report.versions
-        self.generators = report.generators
-        self.time_limit = report.time_limit
-        self.step_seconds = report.step_seconds
-        self.on_gpu = report.on_gpu
-        self.goals = report.goals
-        self.cooperative = report.cooperative
-        self.lasting = report.lasting
         if report.shared:
             self.note(f"the envs of a process share {', '.join(report.shared[:3])}, which playing changes")
         self.repeatable = report.unrepeatable is None
