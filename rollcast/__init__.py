@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from rollcast.collectors.remote_paths import RemotePathCollector as RemotePathCollector
     from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
     from rollcast.collectors.vector_env import VectorEnv as VectorEnv
+    from rollcast.configuration import config as config
     from rollcast.importing.models import import_model as import_model
     from rollcast.results.diagnosis import diagnose as diagnose
     from rollcast.results.evaluation import evaluate as evaluate
@@ -78,6 +79,7 @@ _EXPORTS = {
     "rollcast.collectors.remote_paths": ("RemoteMdpPathCollector", "RemotePathCollector"),
     "rollcast.collectors.torch_envs": ("make_vec_envs",),
     "rollcast.collectors.vector_env": ("VectorEnv",),
+    "rollcast.configuration": ("config",),
     "rollcast.importing.models": ("import_model",),
     "rollcast.results.diagnosis": ("diagnose",),
     "rollcast.results.evaluation": ("evaluate",),

@@ -27,7 +27,6 @@ class Offline(Algorithm):
             "rollout": {"horizon": 100},
             "policy": {"hidden": [128, 128], "robust_scaling": True, "initial_std": 0.3},
         },
-        "pictures": {"policy": {"hidden": [512]}},
     }
     dataset: ReplayBuffer
 

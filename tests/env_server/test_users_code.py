@@ -72,7 +72,10 @@ def test_an_older_runs_config_and_weights_keep_its_scale_and_encoder(local, tmp_
         "policy.hidden=[9]",
     )
     old.finish()
-    lines = (old.out / "config.toml").read_text().splitlines()
+    lines = [
+        "extensions = []",
+        *(old.out / "config.toml").read_text().partition("[resolved]")[0].splitlines(),
+    ]
     (file := tmp_path / "old.toml").write_text(
         "\n".join(x for x in lines if not x.startswith(("format", "scale_", "convolve_")))
     )

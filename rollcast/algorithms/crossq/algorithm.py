@@ -64,10 +64,9 @@ class CrossQ(SoftActorCritic):
             },
         },
         "mujoco": {"crossq": {"warmup_steps": 5000}},
+        "robot": {"policy": {"hidden": [192, 192]}},
         "goals": {
             "crossq": {
-                "gamma": 0.97,
-                "n_step": 1,
                 "recency": 0.0,
                 "initial_alpha": 0.1,
                 "entropy_per_element": -0.5,

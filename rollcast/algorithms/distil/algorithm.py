@@ -29,7 +29,11 @@ class Distil(Algorithm):
     Settings = DistilSettings
     presets: ClassVar[Presets] = {
         "any": {"steps": 200_000, "policy": {"robust_scaling": True, "initial_std": 0.3}},
-        "mujoco": {"policy": {"hidden": [128, 128]}},
+        **{label: {"steps": 200_000} for label in ("pictures", "classic", "atari", "robot")},
+        "unknown_long": {"rollout": {"horizon": 128}},
+        "items": {"env": {"count": 64}, "rollout": {"horizon": 32}},
+        "mujoco": {"steps": 200_000, "rollout": {"horizon": 128}, "policy": {"hidden": [128, 128]}},
+        "memory": {"rollout": {"horizon": 32}},
     }
     columns = ("imitation_loss",)
     policy: ActorCritic

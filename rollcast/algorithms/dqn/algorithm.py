@@ -39,7 +39,7 @@ class DQN(rollcast.OffPolicy):
             },
         },
         "pictures": {
-            "policy": {"hidden": [512], "layer_norm": False},
+            "policy": {"layer_norm": False},
             "dqn": {"lr": 2.5e-4, "batch": 32, "updates_per_step": 0.25, "target_every": 250},
         },
         "atari": {
@@ -52,6 +52,7 @@ class DQN(rollcast.OffPolicy):
                 "epsilon": {"start": 1.0, "end": 0.01, "fraction": 0.1},
             },
         },
+        "robot": {"policy": {"hidden": [128, 128]}},
         "goals": {"dqn": {"gamma": 0.9}},
         "memory": {"dqn": {"updates_per_step": 0.25}},
         "own_network": {"policy": {"normalize_obs": False}},

@@ -37,8 +37,10 @@ class OffPolicy(Algorithm):
         },
         "items": {"off_policy": {"buffer": 100_000}},
         "goals": {"off_policy": {"hindsight": 0.8, "n_step": 1}},
-        "robot": {"env": {"count": 64}},
-        "machine": {"rollout": {"horizon": 256}},
+        "robot": {"env": {"count": 64}, "policy": {"hidden": [256, 256]}},
+        # A game counts each agent's step, and its usual length would take millions of gradient steps.
+        "together": {"steps": 500_000, "off_policy": {"updates_per_step": 0.25}},
+        "turns": {"steps": 500_000, "off_policy": {"updates_per_step": 0.25}},
         "fine_tuning": {"policy": {"critic_hidden": [128, 128]}},
     }
 

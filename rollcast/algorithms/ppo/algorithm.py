@@ -63,11 +63,13 @@ class PPO(Algorithm):
             "policy": {"robust_scaling": True},
             "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1},
         },
-        "items": {"ppo": {"epochs": 4, "lr": 1e-3}},
+        "unknown_long": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
+        "items": {"env": {"count": 64}, "rollout": {"horizon": 32}, "ppo": {"epochs": 4, "lr": 1e-3}},
         "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
         "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
         "classic_continuous": {"policy": {"noise_hold": 16}, "ppo": {"lr": 1e-3, "gae_lambda": 0.85}},
         "mujoco": {
+            "rollout": {"horizon": 128},
             "policy": {"initial_std": 0.4, "full_gain_inputs": 12},
             "ppo": {"epochs": 10, "lr": 4e-4, "gae_lambda": 0.85, "recompute_every": 2},
         },
@@ -78,6 +80,7 @@ class PPO(Algorithm):
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
         "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
         "pictures_on_gpu": {"env": {"count": 64}},
+        "memory": {"rollout": {"horizon": 32}},
         "fine_tuning": {
             "policy": {"noise_hold": 1},
             "ppo": {

@@ -26,7 +26,6 @@ class SAC(SoftActorCritic):
                 "relative_values": True,
             },
         },
-        "goals": {"sac": {"n_step": 1}},
         "classic": {"sac": {"lr": 1e-3}},
         "mujoco": {"sac": {"warmup_steps": 5000}},
     }

@@ -31,6 +31,8 @@ class SoftActorCritic(OffPolicy):
     presets: ClassVar[Presets] = {
         "any": {"policy": {"normalize_obs": True, "robust_scaling": True}},
         "unknown": {"steps": 100_000},
+        "together": {"off_policy": {"batch": 128, "initial_alpha": 0.1}},
+        "turns": {"off_policy": {"batch": 128, "initial_alpha": 0.1}},
         "goals": {"off_policy": {"gamma": 0.97}},
         "memory": {"policy": {"hidden": [128, 128]}, "off_policy": {"batch": 128}},
         "own_network": {"policy": {"normalize_obs": False}},
