@@ -24,6 +24,7 @@ from rollcast.collectors.remote_paths import RemoteMdpPathCollector as RemoteMdp
 from rollcast.collectors.remote_paths import RemotePathCollector as RemotePathCollector
 from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
 from rollcast.collectors.vector_env import VectorEnv as VectorEnv
+from rollcast.configuration import config as config
 from rollcast.importing.models import import_model as import_model
 from rollcast.results.diagnosis import diagnose as diagnose
 from rollcast.results.evaluation import evaluate as evaluate

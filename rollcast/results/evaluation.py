@@ -18,7 +18,7 @@ from rollcast.agent import Agent, env_for, load
 from rollcast.results.players import OUTCOMES, RANDOM, GameEpisode, Observer, SoloEpisode, Step
 from rollcast.results.video import recording
 from rollcast.run_settings import given_names, with_names
-from rollcast_config.settings import check_settings, merge, validate
+from rollcast_config.settings import check_settings, merge, refuse_facts, validate
 from rollcast_env_server.envs.infos import InfoTracker, success_of
 from rollcast_env_server.factory.build import Env, time_limit
 from rollcast_env_server.factory.generators import OwnStreams
@@ -288,7 +288,9 @@ def evaluate(
 
 def settings_for(env: str | Callable[..., Any] | None, config: Mapping[str, Any] | None) -> Settings:
     """Those of a `Match`, which the user has named."""
-    settings = check_settings(with_names(merge(config or {}, {} if env is None else {"env": {"id": env}})))
+    settings = check_settings(
+        with_names(merge(refuse_facts(dict(config or {})), {} if env is None else {"env": {"id": env}}))
+    )
     remember(settings)
     return settings
 
