@@ -242,7 +242,6 @@ def test_a_step_key_that_never_comes_is_named(local):
             (f"{OWN}:Line", *DQN, "env.wrappers=[{name='gymnasium.wrappers:ClipReward',min_reward=-1}]"),
             "ClipReward",
         ),
-        ((f"{OWN}:Line", *DQN, *MEMORY, "dqn.hindsight=0.5"), "old goal"),
         ((f"{OWN}:Line", *DQN, "env.step_keys=crash"), "must be one number at each step"),
         ((*TASKS["goals"], f"algo={OWN}:NoErrors"), "hand_back"),
         ((*TASKS["sac"], f"algo={OWN}:SecondBuffer"), "self.demonstrations is a ReplayBuffer"),

@@ -82,7 +82,6 @@ def test_warm_up_and_policy_share_one_scale_and_learn(local):
 @pytest.mark.parametrize(
     ("task", "reason"),
     [
-        (("CartPole-v1",), "needs Box actions"),
         (("Pendulum-v1", "sac.hindsight=0.5"), "no achieved_goal.*Set it to 0"),
         ((env("Reach"), "env.kwargs.high=[inf,1.0]"), "infinite.*finite bounds"),
         (("Pendulum-v1", "sac.buffer=1e13"), "GB of memory.*Lower it to"),

@@ -151,7 +151,7 @@ run = LocalRun({str(tmp_path)!r}, *task, "rollout.horizon=8")
 [first] = run.collect()
 run.points = [None]
 run.rebuild_groups()
-assert not first.rewards.any() and (first.frames[0] == run.collect()[0].frames[0]).all()
+assert not first.columns["rewards"].any() and (first.frames[0] == run.collect()[0].frames[0]).all()
 assert precisions == {{"highest"}}
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=runs.ROOT, capture_output=True, text=True)

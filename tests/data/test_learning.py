@@ -252,12 +252,9 @@ def test_a_clone_of_an_unknown_env_keeps_its_actions_within_the_envs_bounds(loca
 
 
 def test_what_cannot_be_done_is_refused(local, files):
-    remembers = local("Pendulum-v1", *SMALL, *MEMORY, "steps=1")
-    remembers.finish()
     for settings, words in [
         (["algo=bc"], "Give one with --data"),
         (["algo=distil"], "Give one with --teacher"),
-        (["algo=sac", f"init_from={remembers.out}"], "--teacher of --algo distil"),
     ]:
         with pytest.raises(UsageError, match=words):
             local("Pendulum-v1", *settings)

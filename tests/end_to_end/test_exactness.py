@@ -43,7 +43,7 @@ def test_global_generators_on_any_number_of_servers_and_only_where_they_are_used
     flags = [awkward("Globals"), *runs.sets(*SMALL, "steps=512", "env.kwargs.source=numpy")]
     assert all(runs.train(tmp_path / str(n), *flags, "--env-servers", n)["exact"] for n in (1, 2))
     assert runs.outcome(tmp_path / "1") == runs.outcome(tmp_path / "2")
-    assert "generators = []" in rollcast("config", "CartPole-v1").stdout
+    assert "generators" not in rollcast("config", "CartPole-v1").stdout
 
 
 def test_a_draw_that_has_no_stream_is_noticed(local):

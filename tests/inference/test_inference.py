@@ -21,10 +21,7 @@ def answers(run, requests, device, lanes):
     replies = sorted(
         (reply for batch in engine.drain(batcher) for _, reply in batch), key=lambda reply: reply.group
     )
-    return [
-        np.column_stack([r.actions, r.log_probs, r.values, *([] if r.state is None else [r.state])])
-        for r in replies
-    ]
+    return [np.column_stack([*r.columns.values(), *([] if r.state is None else [r.state])]) for r in replies]
 
 
 @pytest.mark.parametrize("name", ["continuous", "image", "standard_image", "recurrent", "oac"])

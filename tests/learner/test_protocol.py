@@ -177,7 +177,7 @@ class World:
         rollouts = self.learner.rollouts
         assert rollouts.queued <= GROUPS * (self.config.rollout.lag + 1)
         if self.chance.random() < 0.5 and (fragments := rollouts.take()):
-            self.trained.append([(f.group, f.rewards[:, 0].tolist()) for f in fragments])
+            self.trained.append([(f.group, f.columns["rewards"][:, 0].tolist()) for f in fragments])
             self.learner.publish(self.versions(len(self.trained)), self.now)
             if self.chance.random() < 0.5:
                 self.saved = len(self.trained), rollouts.points

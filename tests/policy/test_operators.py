@@ -77,7 +77,7 @@ STEPS = {
     "pieces": lambda x, y: torch.cat([*x.chunk(2, 1)[::-1]], 1),
     "stack": lambda x, y: torch.stack([x, y.detach()[0].expand(SHAPE)], 1).sum(1),
     "select": lambda x, y: x[:, -1:] * x[:, -1].unsqueeze(1) + y,
-    "index_select": lambda x, y: x.index_select(1, PLACES[0]),
+    "index_select": lambda x, y: x.index_select(1, PLACES[0]) + functional.embedding(PLACES[:, 0] % 4, y),
     "one index": lambda x, y: x.index_select(1, torch.tensor(2)) + y,
     "gather": lambda x, y: x.gather(1, PLACES),
 }

@@ -66,8 +66,11 @@ class ReplayBuffer(Rows):
             "reached": stack,
             "place": np.zeros((), np.int64),
             "age": np.zeros((), np.int32),
+            "actions": np.zeros(spec.action_width, np.float32),
+            "rewards": np.zeros((), np.float32),
+            "terminated": np.zeros((), bool),
         }
-        self._add_columns(own | {"rewards": np.zeros((), np.float32), "terminated": np.zeros((), bool)})
+        self._add_columns(own)
         if capacity:
             log.info("replay buffer", transitions=capacity, memory=size_text(capacity * self.row_bytes))
         room = self._size + self._size // _USUAL_EPISODE + 2 * (depth * envs + config.horizon_steps)

@@ -21,8 +21,8 @@ from rollcast_proto.config import ColumnsConfig, Config, EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.gym_spaces import MOST_TEXT_BYTES, TRIAL_BOUND
 from rollcast_proto.packing import padding_frame, widened_for
-from rollcast_proto.padding import item_counts, label
-from rollcast_proto.spaces import Array, EnvSpec
+from rollcast_proto.padding import array_parts, item_counts, label
+from rollcast_proto.spaces import Array, EnvSpec, Part
 
 log = structlog.get_logger()
 
@@ -56,7 +56,12 @@ def widened_by_data(name: str, spec: EnvSpec) -> EnvSpec:
     """`spec`, with 64 bits for each float32 Box in which the data set has more digits than that holds."""
     with _reading(name) as reader:
         first = next(reader.pieces(spec))
-        return widened_for(spec, lambda part: first.read(label("observations", part)))
+
+        def values_of(part: Part) -> Array:
+            names = first.present([label("observations", own) for own in array_parts(part)])
+            return np.concatenate([np.zeros(0, np.float32), *(first.read(name).ravel() for name in names)])
+
+        return widened_for(spec, values_of)
 
 
 def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
