@@ -94,7 +94,7 @@ def test_they_train_together_or_are_refused_as_the_manual_says(local, sources, o
         more += [f"init_from={source()[0]}"] if "--init-from" in pair else []
         more += [f"distil.teacher={source()[0]}"] if "distil" in pair else []
         more += [f"data={source()[1]()}"] if pair & {"bc", "iql", "--data"} else []
-        more += ["rollout.horizon=2", "steps=4"] if pair & {"bc", "iql"} else []
+        more += ["rollout.horizon=2", "steps=8", "selfplay.pool=0"] if pair & {"bc", "iql"} else []
         run = local(ENV, *TINY, *settings, *more)
         return run, run.finish()
 

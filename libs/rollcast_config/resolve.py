@@ -243,8 +243,6 @@ def _check(config: Config, spec: EnvSpec) -> None:
         raise UsageError(
             f"{config.algo} cannot train several agents, which {config.env.id} has. Choose another --algo."
         )
-    if spec.agents and config.data:
-        raise UsageError(f"--data holds one agent's steps, but {config.env.id} has several. Leave it out.")
     with users_code(f"{config.algo}'s check"):
         for view in spec.views:
             algorithm.check(config, view)

@@ -51,8 +51,11 @@ def check_agents(config: Config, spec: EnvSpec) -> None:
                 f"{keys[0]} is for PettingZoo's games, but {config.env.id} has one agent. Unset it."
             )
         return
-    if config.env.step_keys:
-        raise UsageError("env.step_keys is for envs of one agent. Unset it, and use env.info_keys.")
+    if config.data and config.policy.central_critic:
+        raise UsageError(
+            "a data set holds what each agent saw, and not the state that policy.central_critic needs. "
+            "Unset that, or leave out --data."
+        )
     for pattern in config.agents.policies:
         if not any(fnmatchcase(agent, pattern) for agent in spec.agents):
             raise UsageError(f"agents.policies has {pattern!r}, but the agents are {', '.join(spec.agents)}.")

@@ -40,12 +40,13 @@ class PolicyOutputs(BaseModel):
 
 def env_columns(config: Config, spec: EnvSpec) -> Columns:
     """What an env shows after each step, besides its observation, its reward and its end."""
-    columns = {f"{INFOS}.{key}": Column(dtype="float64") for key in config.env.step_keys}
+    by_agent = (len(spec.agents),) if spec.agents else ()
+    columns = {f"{INFOS}.{key}": Column(dtype="float64", shape=by_agent) for key in config.env.step_keys}
     if spec.masked:  # of the observation that the step led to, which at an episode's end is the true last
         columns["next_masks"] = Column(dtype="bool", shape=(sum(spec.choices),))
     if spec.agents:
-        columns["agent_rewards"] = Column(dtype="float32", shape=(len(spec.agents),))
-        columns["agent_ends"] = Column(dtype="uint8", shape=(len(spec.agents),))
+        columns["agent_rewards"] = Column(dtype="float32", shape=by_agent)
+        columns["agent_ends"] = Column(dtype="uint8", shape=by_agent)
     return columns
 
 

@@ -28,6 +28,7 @@ class Offline(Algorithm):
             "policy": {"hidden": [128, 128], "robust_scaling": True, "initial_std": 0.3},
         },
     }
+    trains_games = True
     dataset: ReplayBuffer
 
     @classmethod
@@ -42,6 +43,8 @@ class Offline(Algorithm):
             raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
         if config.eval.every_steps and not config.env.id:
             raise UsageError("an evaluation needs an env. Name one, or unset eval.every_steps.")
+        if config.selfplay.pool:
+            raise UsageError(f"{config.algo} plays no games, so it has no self-play. Unset selfplay.pool.")
         if config.stop_at is not None:
             raise UsageError(
                 f"--stop-at watches the episodes of training, and {config.algo} plays none. Leave it out, "

@@ -21,7 +21,7 @@ OUTCOMES = ("wins", "draws", "losses")
 
 @dataclass(slots=True)
 class Step:
-    """What an env gave at its reset or for an action. A game's has no reward, termination or choice."""
+    """What an env gave at its reset or for an action. A game's has only `choices`, by agent."""
 
     observation: Any
     info: dict[Any, Any]
@@ -29,6 +29,7 @@ class Step:
     reward: float = 0.0
     terminated: bool = False
     choice: Choice | None = None  # what led to it
+    choices: dict[Any, Choice] | None = None  # but for an opponent's
 
 
 Observer = Callable[[Step], None]
@@ -106,19 +107,21 @@ class GameEpisode:
 
     def step(self, last: Step) -> Step:
         game = self._game
-        actions = {name: self._choose(name, observation) for name, observation in game.moment.acting.items()}
+        choices: dict[Any, Choice] = {}
+        actions = {name: self._choose(name, seen, choices) for name, seen in game.moment.acting.items()}
         observation, _, terminated, truncated, info = self._env.step(actions)
         self._returns += game.rewards
         for name in game.moment.ended:
             self._states.pop(name, None)
-        return Step(observation, info, bool(terminated or truncated))
+        return Step(observation, info, bool(terminated or truncated), choices=choices)
 
-    def _choose(self, name: Any, observation: Any) -> Any:
+    def _choose(self, name: Any, observation: Any, choices: dict[Any, Choice]) -> Any:
         seat, mask = self._game.seats[name], self._game.mask(name)
         player = self._agent if self._ours[seat.number] else self._opponent
         if not isinstance(player, Agent):
             return self._game.unpack(name, uniform_actions(seat.spec, self._random, 1, mask)[0])
-        action, self._states[name] = player.act(
-            observation, self._states.get(name), mask, sample=self._sample, agent=name
-        )
+        action, choice = player.of(name).choose(observation, self._states.get(name), mask, self._sample)
+        self._states[name] = choice.state
+        if self._ours[seat.number]:
+            choices[name] = choice
         return action

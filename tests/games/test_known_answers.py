@@ -140,7 +140,7 @@ def test_a_broken_contract_names_the_agent_and_the_rule(local, mistake, words):
 @pytest.mark.parametrize(
     ("task", "words"),
     [
-        ((game("Nim"), "algo=distil"), "distil cannot train several agents"),
+        ((game("Nim"), "algo=tests.support.games:ForOne"), "cannot train several agents"),
         ((game("Signal"), "agents.policies={'*'='all'}"), "gives speaker and listener the policy 'all'"),
         ((game("Signal"), "agents.policies={talker='a'}"), "the agents are speaker, listener"),
         ((game("Shifts"), "selfplay.pool=3"), "two players, or two teams"),

@@ -4,6 +4,12 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 
+import rollcast
+
+
+class ForOne(rollcast.PPO):
+    trains_games = False
+
 
 def game(name):
     return f"{__file__}:{name}"

@@ -1,5 +1,6 @@
 """Distillation, as in DAgger (Ross et al. 2011): the student acts, and learns what its teacher would do."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.horizon import Horizon
 from rollcast_policy.cuda import on_device
 from rollcast_policy.fitting import misfit
+from rollcast_policy.multi_agent import MultiAgentPolicy
 from rollcast_policy.policy import Policy
 from rollcast_policy.saved import SavedPolicy, read_source
 from rollcast_proto.config import Config
@@ -23,19 +25,21 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 
 MOST_MINIBATCHES = 16
+GAMES = ("together", "turns", "board")
 
 
 class Distil(Algorithm):
     Settings = DistilSettings
     presets: ClassVar[Presets] = {
         "any": {"steps": 200_000, "policy": {"robust_scaling": True, "initial_std": 0.3}},
-        **{label: {"steps": 200_000} for label in ("pictures", "classic", "atari", "robot")},
+        **{label: {"steps": 200_000} for label in ("pictures", "classic", "atari", "robot", *GAMES)},
         "unknown_long": {"rollout": {"horizon": 128}},
         "items": {"env": {"count": 64}, "rollout": {"horizon": 32}},
         "mujoco": {"steps": 200_000, "rollout": {"horizon": 128}, "policy": {"hidden": [128, 128]}},
         "memory": {"rollout": {"horizon": 32}},
     }
     columns = ("imitation_loss",)
+    trains_games = True
     policy: ActorCritic
 
     @classmethod
@@ -64,7 +68,7 @@ class Distil(Algorithm):
     def setup(self) -> None:
         super().setup()
         name = self.config.distil.teacher
-        saved = read_source(name)
+        saved = self._own_teacher(read_source(name))
         if why := self._misfit(saved):
             raise UsageError(f"--teacher {name} {why}")
         if (frames := saved.config.env.frame_stack) > self.config.env.frame_stack:
@@ -73,8 +77,22 @@ class Distil(Algorithm):
             raise UsageError(f"--teacher {name} pads its stack otherwise. Set env.frame_padding={padding}.")
         self.teacher = saved.policy.eval().requires_grad_(False)
         """It is checkpointed, so its own run may train on."""
-        self.teacher_state = torch.zeros(self.config.env.count, self.teacher.state_size)
+        columns = self.config.env.count * (len(self._agent_names) or 1)
+        self.teacher_state = torch.zeros(columns, self.teacher.state_size)
         self.optimiser = Optimiser(*self.policy.actors_own())
+
+    def _own_teacher(self, saved: SavedPolicy) -> SavedPolicy:
+        """Of a game's policies, the one that plays this one's agents."""
+        if not (self._agent_names and isinstance(saved.policy, MultiAgentPolicy)):
+            return saved
+        for role, member in zip(saved.policy.roles, saved.policy.members, strict=True):
+            if set(self._agent_names) <= {seat.name for seat in role.seats}:
+                shown = [part for part in role.spec.observation if not part.central]
+                return replace(saved, spec=role.spec.changed(observation=shown), policy=member)
+        raise UsageError(
+            f"--teacher {self.config.distil.teacher} has no one policy for {', '.join(self._agent_names)}. "
+            "Give a run of this game, and group the agents in agents.policies as it does."
+        )
 
     def _misfit(self, teacher: SavedPolicy) -> str | None:
         parts = {part.name: part for part in self.spec.observation}
@@ -97,8 +115,11 @@ class Distil(Algorithm):
 
     def update(self, horizon: Horizon) -> None:
         distil = self.config.distil
+        taught = self.teachers_actions(horizon)
+        if not horizon.valid.any():
+            return
         data = Minibatches(self.config, horizon, self.policy, self.device, distil.minibatch)
-        data.set_columns(taught=self.teachers_actions(horizon))
+        data.set_columns(taught=taught)
         for _ in range(distil.epochs):
             for batch in data.epoch(self.random):
                 self.gradient_step(self.optimiser, self.loss, batch, distil.lr, distil.max_grad_norm)
@@ -112,8 +133,11 @@ class Distil(Algorithm):
         newest = {
             part.name: 0 if part.padded else -part.stacked_shape(frames)[0]
             for part in teacher.spec.observation
+            if not part.central
         }
         parts = [horizon.observations[places[name]][:, :, first:] for name, first in newest.items()]
+        for part in teacher.spec.observation[len(parts) :]:  # a game's state, which only its critic sees
+            parts.append(np.zeros((*horizon.valid.shape, *part.wire_shape), part.wire_dtype))
         typed = [(part, own.wire_dtype) for part, own in zip(parts, teacher.spec.observation, strict=True)]
         state = self.teacher_state * self.tensors(~horizon.fresh)[:, None] if teacher.state_size else None
         chosen = []
@@ -122,8 +146,10 @@ class Distil(Algorithm):
             seen = on_device([np.ascontiguousarray(part[step], dtype) for part, dtype in typed], self.device)
             decision = teacher.greedy(seen, masks, state)
             chosen.append(decision.actions.float())
-            if (state := decision.state) is not None:
-                state = state * goes_on[:, None]
+            if state is not None and decision.state is not None:
+                # In a game, a column's last row is a step that is still open. The next horizon has it again.
+                taken = self.tensors(horizon.valid[step] | (not horizon.padded))
+                state = torch.where(taken[:, None], decision.state * goes_on[:, None], state)
                 self.teacher_state.copy_(state)
         taught = torch.stack(chosen).cpu().numpy()
         if boxes := self.spec.continuous:

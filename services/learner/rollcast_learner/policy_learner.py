@@ -66,6 +66,7 @@ class PolicyLearner:
         with borrowed_globals(stream(self._seed, Purpose.GLOBALS)), users_code(f"{self._name}.setup"):
             self.algorithm: Algorithm = kind(config, policy, device, self._losses)
             self._losses.algorithm = self.algorithm
+            self.algorithm._agent_names = [seat.name for seat in role.seats]
             if data is not None:
                 self.algorithm.dataset = data
             self._set_up()

@@ -1,5 +1,6 @@
 """All that an update changes, wholly or not at all: the policies, their statistics and the algorithms."""
 
+import hashlib
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ import numpy as np
 import structlog
 import torch
 
+from rollcast_config.algorithms import is_offline
 from rollcast_config.roles import roles
 from rollcast_config.timeline import Timeline
 from rollcast_learner.algorithms.compiling import Compiling
@@ -18,7 +20,7 @@ from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.episodes import Results, RunningReturns
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
-from rollcast_learner.datasets.loading import load_data
+from rollcast_learner.datasets.loading import data_by_policy, load_data
 from rollcast_learner.league import League
 from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.policy_learner import PolicyLearner
@@ -83,7 +85,7 @@ class TrainState:
         self.weights = FlatWeights(self.policy)
         source = start_from(config.init_from, self.policy) if new and config.init_from else None
         self.compiling = Compiling(config)
-        data, self.data_sha256 = self._load_data(device, new) if config.data else (None, "")
+        data, self.data_sha256 = self._load_data(device, new) if config.data else ([], "")
         self.learners = self._make_learners(device, data)
         self.columns = [own.prefix + name for own in self.learners for name in own.algorithm.columns]
         if source is not None:
@@ -91,10 +93,12 @@ class TrainState:
                 learner.statistics.adopt(source.steps)
             heirs = {learner.prefix: learner.carry_on for learner in self.learners}
             carry_over(source, type(self.learners[0].algorithm), heirs)
-        if new and data is not None and not (source and source.steps):
-            self.learners[0].statistics.add_data(data)
+        if new and not (source and source.steps):
+            for learner, dataset in zip(self.learners, data, strict=False):
+                learner.statistics.add_data(dataset)
 
-        self._returns = RunningReturns(config.env.count, len(spec.agents)) if spec.agents else None
+        plays = spec.agents and not is_offline(config.algo)
+        self._returns = RunningReturns(config.env.count, len(spec.agents)) if plays else None
         self._league = None
         if isinstance(self.policy, MultiAgentPolicy) and config.selfplay.pool and checkpoints:
             self._league = League(config, self.policy, run.pool, checkpoints)
@@ -309,25 +313,32 @@ class TrainState:
             self._restore(self._kept)
             self.whole = True
 
-    def _load_data(self, device: torch.device, new: bool) -> tuple[ReplayBuffer, str]:
+    def _load_data(self, device: torch.device, new: bool) -> tuple[list[ReplayBuffer], str]:
+        """Each policy's data set, and one hash of them all."""
         provenance = self.run.provenance
-        loaded = load_data(
-            self.config, self.spec, self.policy.state_size, device, None if new else provenance.data
-        )
-        if loaded.reread:
+        sets = zip(data_by_policy(self.config, self.spec), members_of(self.policy), strict=True)
+        began_with = None if new else provenance.data
+        first, *others = loaded = [
+            load_data(self.config.model_copy(update={"data": name}), spec, own.state_size, device, began_with)
+            for (name, spec), own in sets
+        ]
+        if first.reread:
             provenance.note("the release that began the run took other steps from the same data set")
-            provenance.data = loaded.sha256
-        return loaded.buffer, loaded.sha256
+            provenance.data = first.sha256
+        joined = hashlib.sha256("".join(own.sha256 for own in loaded).encode()).hexdigest()
+        return [own.buffer for own in loaded], joined if others else first.sha256
 
-    def _make_learners(self, device: torch.device, data: ReplayBuffer | None) -> list[PolicyLearner]:
+    def _make_learners(self, device: torch.device, data: list[ReplayBuffer]) -> list[PolicyLearner]:
         listed = roles(self.config, self.spec)
         learners = []
         hidden_column = 0
-        for role, policy in zip(listed, members_of(self.policy), strict=True):
-            steps = AgentSteps(self.spec, role, policy, hidden_column) if role.seats else None
+        for place, (role, policy) in enumerate(zip(listed, members_of(self.policy), strict=True)):
+            plays = role.seats and not is_offline(self.config.algo)
+            steps = AgentSteps(self.spec, role, policy, hidden_column) if plays else None
             prefix = f"{role.name}/" if len(listed) > 1 else ""
+            own = data[place] if data else None
             learners.append(
-                PolicyLearner(role, policy, prefix, device, steps, data, self.compiling, self._ranks)
+                PolicyLearner(role, policy, prefix, device, steps, own, self.compiling, self._ranks)
             )
             hidden_column += len(role.seats) * policy.state_size
         return learners

@@ -103,10 +103,11 @@ class Envs(ABC):
             frame for frame, p in zip(self.frames, parts, strict=True) if p.wire_dtype.kind == "f"
         ]
         self._trackers = [InfoTracker(config.env.info_keys) for _ in range(count)]
-        self.step_infos = StepInfos(config.env.step_keys, count) if config.env.step_keys else None
+        keys, rows = config.env.step_keys, count * (len(spec.agents) or 1)
+        self.step_infos = StepInfos(keys, rows) if keys else None
         if self.step_infos:
-            by_key = dict(zip(self.step_infos.keys, self.step_infos.values.T, strict=True))
-            self.columns |= ungrouped({INFOS: by_key})
+            by_key = ungrouped({INFOS: dict(zip(keys, self.step_infos.values.T, strict=True))})
+            self.columns |= {name: view.reshape(self.columns[name].shape) for name, view in by_key.items()}
         self._faults = np.zeros(count, np.int64)
         self._reseed_steps = RESEED_STEPS.get(spec.family, DEFAULT_RESEED_STEPS)
 

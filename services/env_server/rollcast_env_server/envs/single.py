@@ -142,11 +142,18 @@ class SingleEnvs(Envs):
             if self._lives and info.get(LIFE_LOST):
                 self._mark(row, End.LIFE_LOST, outcome)
         self._trackers[row].add(info)
-        if self.step_infos:
-            self.step_infos.read(row, info)
         if self._spec.agents:
-            game = self._envs[row].unwrapped
-            self.columns["agent_rewards"][row], self.columns["agent_ends"][row] = game.rewards, game.ends
+            self._read_game(row, self._envs[row].unwrapped)
+        elif self.step_infos:
+            self.step_infos.read(row, info)
+
+    def _read_game(self, row: int, game: Any) -> None:
+        """An agent's `env.step_keys` are those of its latest turn, or of its end."""
+        self.columns["agent_rewards"][row], self.columns["agent_ends"][row] = game.rewards, game.ends
+        if self.step_infos:
+            for agent in (*game.moment.ended, *game.moment.acting):
+                place = row * len(game.seats) + game.seats[agent].number
+                self.step_infos.read(place, game.moment.infos.get(agent) or {})
 
     def _mark(self, row: int, end: End, outcome: Outcome) -> None:
         if outcome.ends is None:

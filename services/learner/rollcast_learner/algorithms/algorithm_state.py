@@ -20,7 +20,7 @@ from rollcast_runtime.variables import Marks, Reach, is_library
 Found = Mapping[str, Any]
 """Every object that can be reached from the algorithm, by name."""
 
-_GIVEN = {"config", "spec", "policy", "device", "random", "_backend", "_base_set_up"}
+_GIVEN = {"config", "spec", "policy", "device", "random", "_backend", "_base_set_up", "_agent_names"}
 """The attributes that `Algorithm` itself sets."""
 
 

@@ -95,6 +95,7 @@ class Algorithm(Configurable, ABC):
         """Seeded anew for each update. So are the global generators of torch, NumPy and Python."""
         self._backend = backend
         self._base_set_up = False
+        self._agent_names: list[str] = []  # in a game, those whose policy it trains
 
     @classmethod
     @abstractmethod

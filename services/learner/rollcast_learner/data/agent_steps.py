@@ -16,7 +16,7 @@ from rollcast_policy.cuda import on_device
 from rollcast_policy.policy import Policy
 from rollcast_proto.games import ACTS, FIRST, SIDE, two_sides
 from rollcast_proto.messages import End
-from rollcast_proto.schema import EXTRAS, ungrouped
+from rollcast_proto.schema import EXTRAS, INFOS, ungrouped
 from rollcast_proto.spaces import Array, EnvSpec
 
 _NONE = -1
@@ -57,6 +57,7 @@ class AgentSteps:
         valid, fresh = games.valid.repeat(agents, 1), games.fresh.repeat(agents)
         ours = self._by_column(games.extras[SIDE][..., None] != self._sides)
         rewards, after["ends"] = (self._own(own) * valid for own in (games.agent_rewards, games.agent_ends))
+        after |= ungrouped({INFOS: {key: self._own(numbers) for key, numbers in games.infos.items()}})
         acts_next = after[_TURNS][..., ACTS] > 0
         returns = acts_next | (games.ends >= End.TERMINATED).repeat(agents, 1)
         deaths = self._hold_deaths(rewards, after["ends"], returns, fresh)
@@ -174,6 +175,7 @@ class AgentSteps:
         columns = {name: column for name, column in steps.items() if name not in (*parts, _TURNS)}
         columns |= {"rewards": spans.rewards * valid, "ends": reached["ends"] * valid, "active": valid}
         columns |= {"next_masks": reached["masks"]} if "masks" in reached else {}
+        columns |= {name: np.where(valid, own, 0) for name, own in reached.items() if name.startswith(INFOS)}
         frames = [np.concatenate([*steps[part], *reached[part]]) for part in parts]
         horizon = AgentHorizon.of_columns(number, columns, frames)
         # Wherever the next row is not the same agent's next step, the value is bootstrapped.

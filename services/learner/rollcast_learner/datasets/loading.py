@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 import structlog
 import torch
 
 from rollcast_config.algorithms import algorithm_class
+from rollcast_config.roles import roles
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets.arrays import EXTRA, INFO, Misfit
 from rollcast_learner.datasets.joins import episode_order, gaps_in
@@ -64,16 +66,39 @@ def widened_by_data(name: str, spec: EnvSpec) -> EnvSpec:
         return widened_for(spec, values_of)
 
 
+def folder_name(policy: str) -> str:
+    return quote(policy, safe="").replace(".", "%2E")
+
+
+def data_by_policy(config: Config, spec: EnvSpec) -> list[tuple[str, EnvSpec]]:
+    """Each policy's data set and spaces. With several policies, `--data` is a folder with a set for each."""
+    assert config.data is not None
+    if len(listed := roles(config, spec)) == 1:
+        return [(config.data, listed[0].spec)]
+    sets = []
+    for role in listed:
+        places = [Path(config.data, folder_name(role.name) + suffix) for suffix in ("", ".npz")]
+        if len(found := [place for place in places if place.exists()]) != 1:
+            raise UsageError(
+                f"--data {config.data}: the game has the policies {', '.join(own.name for own in listed)}, "
+                f"so give a folder with one data set for each, such as either {places[0]} or {places[1]}."
+            )
+        sets.append((str(found[0]), role.spec))
+    return sets
+
+
 def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
     """`spec`, whose guessed bounds have grown until they hold every observation of the run's data set."""
-    if not (config.data and (padded := [part for part in spec.observation if part.padded])):
+    if not (config.data and spec.item_bounds):
         return spec
     needs = dict.fromkeys(spec.item_bounds, 0)
-    with _reading(config.data) as reader:
-        for piece in reader.pieces(spec):
-            for part in padded:
-                sizes = (piece.room_needed(role, part) for role in ("observations", *NEXT))
-                needs[part.name] = max(needs[part.name], *sizes)
+    for data, view in data_by_policy(config, spec):
+        padded = [part for part in view.observation if part.padded]
+        with _reading(data) as reader:
+            for piece in reader.pieces(view):
+                for part in padded:
+                    sizes = (piece.room_needed(role, part) for role in ("observations", *NEXT))
+                    needs[part.name] = max(needs[part.name], *sizes)
     while lacking := [name for name, need in needs.items() if need > spec.item_bounds[name]]:
         name = lacking[0]
         refusal = (

@@ -223,6 +223,7 @@ def place_for(out: str | Path) -> tuple[Path, str]:
 def append_episode(folder: Path, spaces: tuple[Any, Any], env_spec: Any, fields: dict[str, Any]) -> None:
     """The first episode creates the set, with these observation and action `spaces`."""
     if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
         MinariStorage.new(folder, *spaces, env_spec, jpeg_encoding=False)
     MinariStorage.read(folder).update_episodes([EpisodeBuffer(**fields)])
 
