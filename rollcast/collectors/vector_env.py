@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from rollcast.collectors.fleet import Fleet
-from rollcast_config.settings import check_settings, validate
+from rollcast_config.settings import check_settings, refuse_facts, validate
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.hosted.values import Columns, join_columns, to_wire
 from rollcast_proto.errors import UsageError
@@ -59,7 +59,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
             raise UsageError(
                 "a function cannot be sent to other hosts. Name it, as in `path/to/file.py:factory`."
             )
-        settings = check_settings(config or {})
+        settings = check_settings(refuse_facts(dict(config or {})))
         asked = validate(settings)
         if asked.env.frame_stack > 1:
             raise UsageError(

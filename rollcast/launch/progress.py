@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rollcast.results.status import progress_text
-from rollcast_learner.glance import Glance
+from rollcast_learner.progress_summary import ProgressSummary
 from rollcast_proto.config import Config
 from rollcast_proto.errors import printable
 from rollcast_runtime.streams import surviving, write_line
@@ -31,7 +31,7 @@ class Display:
         self._shown_steps = 0
         self._last_line = ""
         self._repeats = 0
-        self._glance: Glance | None = None
+        self._trend: ProgressSummary | None = None
         self._relaying = threading.Lock()
         self._bar: Progress | None = None
         self._cell = _notebook_cell() if show else None
@@ -77,13 +77,13 @@ class Display:
 
     def show_row(self, row: Mapping[str, Any], config: Config, done: bool) -> None:
         """`update`, from a row of progress.csv."""
-        self._glance = self._glance or Glance(config)
-        self._glance.add(row)
+        self._trend = self._trend or ProgressSummary(config)
+        self._trend.add(row)
         total = config.horizons * config.horizon_steps
         left = (total - row["steps"]) / row["steps_per_second"]
         state = "finished" if done else "running"
         pace = {"status": state, "total_steps": total, "seconds_left": left, "waiting_for": None}
-        self.update({**row, **pace, **self._glance.fields()})
+        self.update({**row, **pace, **self._trend.fields()})
 
     def close(self) -> None:
         with self._relaying:

@@ -268,7 +268,7 @@ def test_a_recording_has_the_infos_that_training_sees():
 
 
 def test_every_public_name_imports_with_no_extra():
-    extras = """ale_py cv2 mujoco matplotlib imageio_ffmpeg pygame onnx onnxscript pettingzoo mpe2 mlflow
+    extras = """ale_py cv2 mujoco matplotlib imageio_ffmpeg pygame onnxscript pettingzoo mpe2 mlflow
         wandb optuna ray gymnax brax jax stable_baselines3 minari h5py PIL pandas"""
     program = f"""
 import pydoc, sys

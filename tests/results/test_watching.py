@@ -12,7 +12,7 @@ import rollcast
 from benchmarks import runs
 from rollcast.results.status import progress_lines
 from rollcast_config.settings import validate
-from rollcast_learner.glance import Glance
+from rollcast_learner.progress_summary import ProgressSummary
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
 
@@ -43,8 +43,8 @@ def test_an_env_that_cannot_draw_is_still_evaluated_ten_times(tmp_path, capfd):
 
 
 def test_the_trend_spans_a_long_run_and_tiny_returns_keep_their_digits():
-    glance = Glance(validate({}))
+    summary = ProgressSummary(validate({}))
     for update in range(1, 5001):
-        glance.add({"update": update, "mean_return": update * 1e-9})
+        summary.add({"update": update, "mean_return": update * 1e-9})
     status = {"steps": 0, "total_steps": 0, "waiting_for": None, "steps_per_second": 0, "mean_return": 5e-6}
-    assert re.fullmatch(r"return 5e-06  ▁▂.{8}▇█ from 2...e-07", progress_lines(status | glance.fields())[1])
+    assert re.fullmatch(r"return 5e-06  ▁▂.{8}▇█ from 2...e-07", progress_lines(status | summary.fields())[1])

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from rollcast_learner.algorithms.ranks import ALONE, Ranks
-from rollcast_learner.glance import Glance
+from rollcast_learner.progress_summary import ProgressSummary
 from rollcast_learner.workers.coordinator import Coordinator
 from rollcast_proto.config import Config
 from rollcast_runtime.csv_files import TIME_COLUMNS
@@ -72,7 +72,7 @@ class Reporter:
         for phase in PHASES:
             self._phases.labels(phase)
         self._config: Config | None = None
-        self._glance: Glance | None = None
+        self._trend: ProgressSummary | None = None
         self._row: dict[str, Any] = {"update": 0, "steps": 0, "episodes": 0, "mean_return": None}
         self._seconds: dict[str, float] = {}
         self._warnings: Mapping[str, str] = {}
@@ -81,7 +81,7 @@ class Reporter:
     def begin(self, config: Config, row: Mapping[str, Any], saving_seconds: Callable[[], float]) -> None:
         self._saving.set_function(saving_seconds)
         self._config = config
-        self._glance = Glance(config)
+        self._trend = ProgressSummary(config)
         self._target.set(config.horizons * config.horizon_steps)
         self._advance(row)
 
@@ -93,8 +93,8 @@ class Reporter:
         self._sent.inc(self._ranks.sent_bytes - self._sent_before)
         self._sent_before = self._ranks.sent_bytes
         self._speed.set(row["steps_per_second"])
-        assert self._config is not None and self._glance is not None
-        self._glance.add(row)
+        assert self._config is not None and self._trend is not None
+        self._trend.add(row)
         if row["steps_per_second"]:
             self._usual.set(self._config.horizon_steps / row["steps_per_second"])
         self._update_seconds.observe(row["training_seconds"])
@@ -130,7 +130,7 @@ class Reporter:
             "updates": self._row["update"],
             "mean_return": self._row["mean_return"],
             "reward_per_step": self._row.get("reward_per_step"),
-            **(self._glance.fields() if self._glance else {}),
+            **(self._trend.fields() if self._trend else {}),
             "steps_per_second": speed,
             "seconds_left": (total - self._row["steps"]) / speed if speed else None,
             "evaluates": bool(config and config.eval.every_steps),

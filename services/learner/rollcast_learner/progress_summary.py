@@ -1,4 +1,4 @@
-"""A live run at a glance: the return's trend, the success rate, and the algorithm's few numbers."""
+"""A summary of a live run: the return's trend, the success rate, and the algorithm's few numbers."""
 
 import statistics
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ TREND_POINTS = 12
 _MOST_KEPT = 40 * TREND_POINTS
 
 
-class Glance:
+class ProgressSummary:
     def __init__(self, config: Config) -> None:
         algorithm: Any = algorithm_class(config.algo)
         self._names = algorithm.headline or algorithm.columns[:3]
