@@ -62,7 +62,7 @@ In this table, each origin beats those above it.
 | `default` | the tables below |
 | `preset mujoco`, `preset mujoco of SAC` | a [preset](#presets), named by its label and by the class that gives it, if one does |
 | `derived` | a rule that follows other settings or the env, such as the one for `env.group_size`, or an algorithm's `derive` |
-| `inherited` | the policy of `--init-from` |
+| `inherited` | the policy of `--init-from`. After `bc`, `iql` or `distil`, the inherited `algo` is `ppo` |
 | `file` | `--config`, the `config` argument in Python, or the `config.toml` of the run in `--out` |
 | `flag` | `--set`, another flag or its `ROLLCAST_` variable, or another argument in Python |
 

@@ -175,11 +175,17 @@ class Agent:
         return self._gate.batch(choice.actions, masks), choice.state
 
     def value(
-        self, obs: Any, state: Array | None = None, *, agent: Any = None, env_state: Any = None
+        self,
+        obs: Any,
+        state: Array | None = None,
+        mask: Any = None,
+        *,
+        agent: Any = None,
+        env_state: Any = None,
     ) -> float:
         """The critic's value, in the units trained on: scaled or clipped if the rewards were.
 
-        A central critic needs `env_state` too.
+        `mask` is as for `act`. A central critic needs `env_state` too.
         """
         own = self.of(agent)
         observations = own._observations([obs], acting=False)
@@ -193,8 +199,12 @@ class Agent:
                     f"this critic is central, so pass env_state= of the shape {part.shape}: env.state(), "
                     "or else every agent's observation, flattened and joined."
                 ) from None
+        mask = _mask_in(obs) if mask is None and own is not self else mask
+        masks, hidden = own._masks(None if mask is None else [mask], 1), own._state(state, 1)
         with torch.no_grad():
-            return own.module.value(observations, own._state(state, 1)).item()
+            if masks is None:
+                return own.module.value(observations, hidden).item()
+            return own.module.masked_value(observations, to_tensor(masks), hidden).item()
 
     def tensors(self, obs: Any) -> list[Tensor]:
         """B observations, as for `act_batch`, in the form that the methods of `module` take."""

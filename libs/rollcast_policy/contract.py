@@ -144,5 +144,5 @@ def _check_shapes(policy: Policy, name: str, decision: Any) -> None:
         if not (isinstance(key, str) and is_tensor and value.dtype in _EXTRA_DTYPES):
             raise UsageError(
                 f"for {_ROWS} rows, {name} gave the extra {key!r} as {str(value)[:200]}. Each extra needs a "
-                "text as its name, and a tensor with a row for each env, of bools, integers or floats."
+                "text as its name, and a tensor with a row for each env, in a dtype that NumPy has."
             )

@@ -117,6 +117,10 @@ class Policy(nn.Module, ABC):
         """[B], in the units trained on."""
         raise UsageError(f"{type(self).__name__} defines no `value`, so this agent has none.")
 
+    def masked_value(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Tensor:
+        """`value`, where only the actions in `masks` are allowed. A state-value critic needs no masks."""
+        return self.value(observations, state)
+
     def initialise(self) -> None:
         """Replace the layers' own first weights. It runs only before training, as it may be slow."""
 

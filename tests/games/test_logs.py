@@ -32,7 +32,7 @@ def episodes(folder):
 def test_a_move_is_recorded_with_the_reward_that_came_while_it_waited(tmp_path):
     data = rollcast.record(untrained(game("Nim"), tmp_path, FIVE), tmp_path / "play", episodes=1).path
     first, second = episodes(data)
-    assert first.observations["observation"].tolist()[:-1] == [5, 3, 1]
+    assert first.observations["observation"].tolist() == [5, 3, 1, 0]
     assert (first.rewards.tolist(), second.rewards.tolist()) == ([0, 0, 1], [0, -1])
     assert second.terminations.tolist() == [False, True] and not second.truncations.any()
     assert second.infos["action_mask"][:-1].tolist() == [[True, False]] * 2
@@ -57,7 +57,7 @@ def test_a_recording_has_the_steps_that_training_has(local, tmp_path):
 
     def rows(buffer, first):
         batch = buffer.batch(np.arange(first, first + 9), gamma=1)
-        reached = batch.next_observations[0] * batch.discounts[:, None]
+        reached = batch.next_observations[0]
         table = np.column_stack([batch.rewards, batch.infos["cost"], batch.observations[0], reached])
         return sorted(table.tolist())
 
@@ -102,3 +102,43 @@ def test_each_policy_needs_a_data_set(local, tmp_path):
     data = rollcast.record(untrained(game("Signal"), tmp_path), tmp_path / "play", episodes=1).path
     with pytest.raises(rollcast.UsageError, match=r"policies speaker, listener.*one data set for each"):
         local(game("Signal"), "algo=iql", f"data={data / 'speaker'}")
+
+
+class Returns(Shifts):
+    """`early` ends at time 2, is paid at 3, and is back at 4 for one step."""
+
+    def step(self, actions):
+        observations, rewards, terminations, truncations, _ = super().step(actions)
+        if self.time == 3:
+            rewards["early"] = 10
+        elif self.time == 4:
+            self.agents.append("early")
+            observations["early"] = self.observe("early", 4)
+        elif self.time == 5:
+            self.agents.remove("early")
+            terminations["early"] = True
+        costs = {agent: {"cost": self.time} for agent in observations}
+        return observations, rewards, terminations, truncations, costs
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_step_that_waits_for_late_rewards_keeps_what_its_end_showed(local, length):
+    settings = "algo=dqn", "env.count=1", f"rollout.horizon={length}", "env.step_keys=cost", "dqn.buffer=999"
+    run = local(f"{__file__}:Returns", *settings)
+    for _ in range(30 // length):
+        run.update()
+    buffer = run.algorithm.buffer
+    batch = buffer.batch(np.arange(len(buffer)), gamma=1)
+    assert (fatal := batch.rewards == 11).sum() >= 4
+    assert (batch.infos["cost"][fatal] == 2).all()
+    assert (batch.next_observations[0][fatal] == Shifts.observe("early", 2)).all()
+
+
+@pytest.mark.parametrize("algo", ["dqn", "sac"])
+def test_a_value_counts_only_allowed_actions(algo):
+    agent = rollcast.Agent.new(game("Nim"), {"algo": algo})
+    values = [
+        agent.value({"observation": 3, "action_mask": np.int8(mask)}) for mask in ([1, 0], [0, 1], [1, 1])
+    ]
+    assert values[0] != values[1] and values[2] == values[agent.act({"observation": 3})[0]]
+    assert agent.value({"observation": 3}, mask=[0, 1]) == values[1]

@@ -2,6 +2,7 @@
 
 import itertools
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
@@ -197,3 +198,40 @@ def test_a_recurrent_actor_goes_on_under_another_algorithm(local, first, then):
             )
             chosen.append(actions)
     assert all(np.array_equal(*pair) for pair in chosen) and len(np.unique(chosen)) > 1
+
+
+class Offset(gym.Env):
+    observation_space = gym.spaces.Dict(
+        named=gym.spaces.Discrete(3, start=1), listed=gym.spaces.Sequence(gym.spaces.Discrete(2, start=-1))
+    )
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.named = int(self.np_random.integers(1, 4))
+        return {"named": self.named, "listed": (-1, 0)}, {}
+
+    def step(self, action):
+        reward = float(action == self.named - 1)
+        return {"named": 1, "listed": (0,)}, reward, True, False, {}
+
+
+class Obeys(rollcast.ActionHead):
+    def __init__(self, inputs, spec):
+        super().__init__(inputs, spec)
+        self.layer = torch.nn.Linear(inputs, 4)
+
+    def forward(self, features, observations, choose):
+        wanted = observations["named"] + observations["listed"][:, :, 1].sum(1, keepdim=True)
+        choose(self.layer(features), mask=torch.arange(4) == wanted)
+
+
+def test_a_head_sees_the_envs_values_of_a_space_that_does_not_start_at_0(local):
+    settings = (
+        f"policy.head={__file__}:Obeys",
+        "env.count=4",
+        "rollout.horizon=8",
+        "steps=128",
+        "ppo.epochs=1",
+    )
+    assert local(f"{__file__}:Offset", *settings).finish()["mean_return"] == 1

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rollcast_policy.networks.distributions import MASKED
 from rollcast_proto.config import PolicyConfig
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import EnvSpec
+from rollcast_proto.spaces import EnvSpec, Part
 from rollcast_runtime.usercode import load_object, users_code
 
 
@@ -26,7 +26,7 @@ class ActionHead(nn.Module):
         """Call `choose(logits, mask=None)` for each discrete element in turn, which gives its index [B].
 
         `choose(mean, log_std)` gives the next elements of a Box [B, n], in units in which its bounds are ±1.
-        `observations` are as the env gave them, by place or by key.
+        `observations` have the env's own values, by place or by key.
         """
         raise NotImplementedError(
             f"{type(self).__name__} needs a method forward(features, observations, choose)."
@@ -54,7 +54,27 @@ def make_head(settings: PolicyConfig, inputs: int, spec: EnvSpec) -> ActionHead 
     if not (isinstance(kind, type) and issubclass(kind, ActionHead)):
         raise UsageError(f"policy.head {settings.head} must be a subclass of rollcast.ActionHead.")
     with users_code(f"policy.head {settings.head}"):
-        return kind(inputs, spec)
+        head = kind(inputs, spec)
+    for place, part in enumerate(spec.observation):
+        if any(starts := _starts(part)):
+            head.register_buffer(f"_starts_{place}", torch.tensor(starts), persistent=False)
+    return head
+
+
+def _starts(part: Part) -> list[int]:
+    """For each column of a frame or of an item, what the wire has subtracted to count its choices from 0."""
+    if part.kind != "items":
+        return list(part.starts)
+    fields = (field.starts or [0] * field.size for field in part.fields)
+    return [0] * (1 + 2 * part.is_edges) + [start for own in fields for start in own]
+
+
+def _envs_values(head: ActionHead, place: int, part: Part, x: Tensor) -> Tensor:
+    if (starts := getattr(head, f"_starts_{place}", None)) is None:
+        return x
+    if part.kind == "items":
+        return x + x[..., :1] * starts.to(x.dtype)  # padding stays 0
+    return x + torch.cat([starts] * (int(x.shape[1]) // len(starts)))  # for each frame of a stack
 
 
 class _ByKey(list[Any]):
@@ -88,6 +108,7 @@ class Chooser:
 
     def run(self, head: ActionHead, settings: PolicyConfig, features: Tensor, raw: Sequence[Tensor]) -> Heads:
         spec, self._name = self._spec, f"policy.head {settings.head}"
+        raw = [_envs_values(head, place, spec.observation[place], x) for place, x in enumerate(raw)]
         with torch.autocast(features.device.type, enabled=False):  # logits need all their bits
             head(features.float(), _ByKey(settings, spec, raw), self.choose)
         if (self._boxes, len(self._found.logits)) != (spec.continuous, len(spec.choices)):

@@ -111,6 +111,12 @@ class QPolicy(rollcast.Policy):
         noise[:] = random.random(noise.shape, np.float32)
 
     def value(self, observations: Sequence[Tensor], state: Tensor | None) -> Tensor:
-        """The highest Q-value, whatever the mask."""
-        values: Tensor = self.reward_unit * self.q(self.look(observations, state)[0]).amax(1)
+        return self.masked_value(observations, None, state)
+
+    def masked_value(
+        self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None
+    ) -> Tensor:
+        """The highest Q-value of an allowed action."""
+        q_values = self.q(self.look(observations, state)[0])
+        values: Tensor = self.reward_unit * q_values.gather(1, best_allowed(q_values, masks).long())[:, 0]
         return values

@@ -170,9 +170,12 @@ class SoftActor(Policy):
         return Decision(self._for_env(draw.actions.boxes, draw.choices), total(log_probs), state=state)
 
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
-        """The lower critic's value of the greedy action, whatever the env's mask."""
+        return self.masked_value(observations, None, state)
+
+    def masked_value(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Tensor:
+        """The lower critic's value of the greedy action."""
         inputs, _ = self.look(observations, state)
-        actions = self.for_critics(self.best(self.heads_for(inputs, None)(), None))
+        actions = self.for_critics(self.best(self.heads_for(inputs, masks)(), masks))
         return self.reward_unit * torch.minimum(*self.critics(inputs, actions))
 
     def _limited(self, heads: Heads) -> Heads:

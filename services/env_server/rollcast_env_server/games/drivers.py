@@ -80,9 +80,10 @@ class Together:
             elif agent in staying and agent not in terminations:
                 continue  # it sits out
             if end := _end_of(agent, terminations, truncations):
+                last = observations.get(agent) if isinstance(observations, Mapping) else None
                 moment.ended[agent] = (
                     end,
-                    self._last_seen(agent, observations) if end is End.TRUNCATED else None,
+                    self._last_seen(agent, observations) if end is End.TRUNCATED else last,
                 )
             elif agent not in staying:
                 raise broken(agent, "it left `env.agents`, so it must be terminated or truncated")
@@ -163,7 +164,7 @@ class InTurn:
                 break
             if agent in moment.ended:
                 raise broken(agent, "it has ended, so `step(None)` must remove it from `env.agents`")
-            moment.ended[agent] = end, deepcopy(env.observe(agent)) if end is End.TRUNCATED else None
+            moment.ended[agent] = end, deepcopy(env.observe(agent))
             env.step(None)
         return moment
 

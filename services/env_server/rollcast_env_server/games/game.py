@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
 from rollcast_proto.config import EnvConfig
-from rollcast_proto.errors import LateMask, UsageError
+from rollcast_proto.errors import LateMask, TooManyItems, UsageError
 from rollcast_proto.games import ACTS, FIRST, MASK, STATE, Seat, flat_state
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import has_unsorted_choices, parts_of
@@ -127,8 +127,10 @@ class Game(gym.Env[Any, Any]):
             for agent, (end, observation) in moment.ended.items():
                 seat = self.seats[agent]
                 self.ends[seat.number] = end
-                if observation is not None:
-                    self._write(seat, observation, terminal=end is End.TERMINATED)
+                if end is End.TERMINATED:
+                    moment.ended[agent] = end, self._write_terminal(seat, observation)
+                elif observation is not None:
+                    self._write(seat, observation)
                 if end is End.TRUNCATED and (mask := self.mask(agent)) is not None:
                     mask[:] = True  # no action follows, so the game may give no usable mask
                     with contextlib.suppress(BadValue):
@@ -160,14 +162,22 @@ class Game(gym.Env[Any, Any]):
                 mask = pack_mask(seat.spec, mask & pointed_mask(part, observation, sum(seat.spec.choices)))
         return mask
 
-    def _write(self, seat: Seat, observation: Any, terminal: bool = False) -> None:
-        """The observation before stands in for a `terminal` one that is not finite."""
-        for place, part in zip(seat.arrays, seat.spec.observation, strict=False):
-            packed = pack_part(part, observation)
-            if packed.dtype.kind != "f" or np.isfinite(packed).all():
-                self._arrays[place][seat.row] = packed
-            elif not terminal:
-                raise BadValue("the observation holds a NaN or an infinity")
+    def _write(self, seat: Seat, observation: Any) -> None:
+        packed = [pack_part(part, observation) for part in seat.spec.observation[: len(seat.arrays)]]
+        if any(own.dtype.kind == "f" and not np.isfinite(own).all() for own in packed):
+            raise BadValue("the observation holds a NaN or an infinity")
+        for place, own in zip(seat.arrays, packed, strict=True):
+            self._arrays[place][seat.row] = own
+
+    def _write_terminal(self, seat: Seat, observation: Any) -> Any:
+        """Many a game shows a dead agent nothing usable. This then gives None, and writes nothing."""
+        try:
+            self._write(seat, observation)
+        except TooManyItems:
+            raise
+        except (ValueError, TypeError):
+            return None
+        return observation
 
     def _state(self) -> Array:
         """Without `env.state()`, it is every agent's observation, with zeros for those who are not there."""
@@ -180,7 +190,8 @@ class Game(gym.Env[Any, Any]):
                 raise UsageError(
                     f"a central critic cannot join observations of {space}. Give the game a `state()`."
                 )
-            observation = self.moment.ended.get(agent, (None, None))[1]
+            end, last = self.moment.ended.get(agent, (None, None))
+            observation = last if end is End.TRUNCATED else None
             if observation is None and agent in self.game.agents:
                 observation = self._driver.observe(agent)
             pieces.append(

@@ -21,6 +21,7 @@ from rollcast_proto.spaces import Array, EnvSpec
 
 _NONE = -1
 _TURNS = "turns"
+_AT_DEATH = "at_death."
 
 
 class _Spans(NamedTuple):
@@ -60,7 +61,7 @@ class AgentSteps:
         after |= ungrouped({INFOS: {key: self._own(numbers) for key, numbers in games.infos.items()}})
         acts_next = after[_TURNS][..., ACTS] > 0
         returns = acts_next | (games.ends >= End.TERMINATED).repeat(agents, 1)
-        deaths = self._hold_deaths(rewards, after["ends"], returns, fresh)
+        deaths = self._hold_deaths(rewards, after, returns, fresh)
         opens, closes = (now[_TURNS][..., ACTS] > 0) & ours, acts_next | (after["ends"] > 0)
         spans = self._spans(opens & valid, closes & valid, rewards, valid, fresh)
 
@@ -89,9 +90,10 @@ class AgentSteps:
     def restore(self, state: Mapping[str, Array]) -> None:
         self._carried = dict(state)
         for place, part in enumerate(self._role.spec.observation):  # its bound may have grown since
-            if part.padded and (held := state.get(name := f"part{place}")) is not None:
-                self._carried[name] = np.zeros((len(held), *part.wire_shape), held.dtype)
-                self._carried[name][:, : held.shape[1]] = held
+            for name in (f"part{place}", f"{_AT_DEATH}part{place}"):
+                if part.padded and (held := state.get(name)) is not None:
+                    self._carried[name] = np.zeros((len(held), *part.wire_shape), held.dtype)
+                    self._carried[name][:, : held.shape[1]] = held
 
     def _decided(self, games: Horizon) -> dict[str, Array]:
         """[T, C, ...]: the columns of the role's own decisions."""
@@ -122,22 +124,33 @@ class AgentSteps:
     def _by_column(self, array: Array) -> Array:
         return array.reshape(len(array), -1, *array.shape[3:])
 
-    def _hold_deaths(self, rewards: Array, ends: Array, returns: Array, fresh: Array) -> dict[str, Array]:
+    def _hold_deaths(
+        self, rewards: Array, after: dict[str, Array], returns: Array, fresh: Array
+    ) -> dict[str, Array]:
         """Once a game has paid an agent who had terminated, each one's last step stays open for such rewards.
 
-        Its end in `ends` [T, C] then moves to where it `returns`, which is its game's end or its respawn.
-        Gives what is carried.
+        What it was shown at its end, in `after` [T, C, ...], then moves to where it `returns`, which is its
+        game's end or its respawn. Gives what is carried.
         """
+        ends = after["ends"]
         dies = (ends == End.TERMINATED) & ~returns
         dead = np.empty((len(ends) + 1, len(fresh)), bool)  # before each step
         dead[0] = self._carried.get("dead", False) & ~fresh
         for t in range(len(ends)):
             dead[t + 1] = (dead[t] & ~returns[t]) | dies[t]
         pays_late = self._carried.get("pays_late", False) | (dead[:-1] & (rewards != 0)).any()
+        carried = {"dead": dead[-1], "pays_late": np.array(pays_late)}
         if pays_late:
             ends[dies] = End.NONE
             ends[dead[:-1] & returns] = End.TERMINATED
-        return {"dead": dead[-1], "pays_late": np.array(pays_late)}
+            for name in sorted(after.keys() - {"ends", _TURNS}):
+                after[name] = field = after[name].copy()
+                held = self._carried.get(_AT_DEATH + name, field[0])
+                for row, was_dead in zip(field, dead, strict=False):
+                    row[was_dead] = held[was_dead]
+                    held = row
+                carried[_AT_DEATH + name] = held.copy()
+        return carried
 
     def _spans(self, opens: Array, closes: Array, rewards: Array, valid: Array, fresh: Array) -> _Spans:
         """A fault, or a fresh start, drops the steps that were open."""
