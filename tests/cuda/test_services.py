@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import runs
+from rollcast_runtime.runfolder import read_json
 from tests.support.cluster import rollcast
 from tests.support.tasks import arguments
 
@@ -22,12 +23,18 @@ def test_same_weights_on_more_servers_and_gpus_and_through_kills(cluster, tmp_pa
     layout = ["--env-servers", 2, "--inference-servers", 2, "--learners", learners, "--peer-timeout", 60]
     layout += ["--device", "cuda"]
     launcher = cluster.train(*line, *layout, env=variables)
+
+    def status():
+        return read_json(cluster.out / "status.json") or {"replicas": []}
+
     cluster.wait_for_updates(3)
+    runs.wait_for(lambda: sum(own["version"] >= 0 for own in status()["replicas"]) == 2, "both replicas")
     listed = runs.services(cluster.out, "learner") + runs.services(cluster.out, "inference")
     titles = [" ".join(psutil.Process(entry["pid"]).cmdline()) for entry in listed]
     assert all(f"on cuda:{number % gpus}" in title for number, title in enumerate(titles))
-    for role in ("inference", "learner"):
+    for count, role in enumerate(("inference", "learner"), 1):
         os.kill(runs.services(cluster.out, role)[-1]["pid"], signal.SIGKILL)
+        runs.wait_for(lambda count=count: status()["recoveries"] >= count, f"the loss of the {role}")
         cluster.wait_for_updates(runs.updates(cluster.out) + 3)
     launcher.terminate()
     assert launcher.wait(120) == 143 and cluster.summary["exact"] and cluster.summary["recoveries"] >= 2

@@ -48,7 +48,8 @@ def weights(run):
 @pytest.mark.exact
 def test_it_learns_what_a_cpu_does_and_repeats_through_a_resume(local, tmp_path, name):
     on_cpu, whole = local(*CASES[name]), local(*CASES[name], device="cuda")
-    first = {key: tensor.cpu().clone() for key, tensor in whole.policy.named_parameters()}
+    # Without `detach`, the copies would tie the parameters' gradients to a stream that no graph can capture.
+    first = {key: tensor.detach().cpu().clone() for key, tensor in whole.policy.named_parameters()}
     on_cpu.finish()
     with capture_logs() as logged:
         assert whole.finish()["exact"]

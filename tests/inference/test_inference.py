@@ -2,19 +2,19 @@
 
 import numpy as np
 import pytest
-import torch
 
 from rollcast_inference.engine import Batcher, Engine, Waiting
 from rollcast_inference.noise import ActionNoise
 from rollcast_learner.workers.coordinator import start_message
 from rollcast_policy.build import build_policy
+from rollcast_policy.devices import choose_device
 from tests.support.inprocess import resolved, settings_for
 from tests.support.tasks import TASKS
 
 
 def answers(run, requests, device, lanes):
     start = start_message(run.state.schema, replica=True)
-    engine, batcher = Engine(start, torch.device(device), lanes), Batcher(run.config.inference.slots)
+    engine, batcher = Engine(start, choose_device(device), lanes), Batcher(run.config.inference.slots)
     engine.load(run.state.live_weights()[run.state.version])
     for request in requests:
         batcher.add(Waiting(b"", request, 0))

@@ -70,7 +70,8 @@ def _starts(part: Part) -> list[int]:
 
 
 def _envs_values(head: ActionHead, place: int, part: Part, x: Tensor) -> Tensor:
-    if (starts := getattr(head, f"_starts_{place}", None)) is None:
+    starts: Tensor | None = getattr(head, f"_starts_{place}", None)
+    if starts is None:
         return x
     if part.kind == "items":
         return x + x[..., :1] * starts.to(x.dtype)  # padding stays 0
