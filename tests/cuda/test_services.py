@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import runs
-from rollcast_runtime.runfolder import read_json
+from rollcast_runtime.files import read_json
 from tests.support.cluster import rollcast
 from tests.support.tasks import arguments
 
