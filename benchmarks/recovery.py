@@ -85,7 +85,7 @@ def checkpoint_time(folder: Path) -> None:
         places = {"place": buffer.written + np.arange(len(rows)), "age": np.zeros(len(rows), np.int32)}
         buffer.load(frames | steps | places | {"frames0": rows[:, :17]})
         began = time.perf_counter()
-        checkpoints.draft(state, {"weights": rows}, buffer)
+        checkpoints.draft(state, {"weights": rows}, {"": buffer})
         checkpoints.commit(state.steps, state)
         times.append(1000 * (time.perf_counter() - began))
     for label, first in (("under 10% full", 0), ("half full", 45), ("full", 110)):

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -27,6 +28,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("steady")
 configure_logging("test", "text")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each later collection, of which a CUDA capture makes one, walks through all the imports
 
 
 @pytest.fixture

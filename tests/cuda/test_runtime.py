@@ -65,15 +65,11 @@ def test_a_graph_outlives_any_number_of_others():
     def square():
         product.copy_(x @ x)
 
-    gc.freeze()  # each capture collects garbage
-    try:
-        first = captured(square)
-        for _ in range(33):
-            captured(square)
-        with capture_logs() as logged:
-            together = [captured(square) for _ in range(33)]
-    finally:
-        gc.unfreeze()
+    first = captured(square)
+    for _ in range(33):
+        captured(square)
+    with capture_logs() as logged:
+        together = [captured(square) for _ in range(33)]
     assert first is not square and together[0] is not square and "every stream" in logged[-1]["because"]
     del together[::2]
     for call in (first, *together):

@@ -72,10 +72,9 @@ JAX = {
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [name if name == "gymnax" else pytest.param(name, marks=pytest.mark.long) for name in JAX]
+    "name", [pytest.param(name, marks=pytest.mark.exact) if "gymnax" in name else name for name in JAX]
 )
-@pytest.mark.exact
-def test_a_jax_env_trains_to_the_same_weights_and_is_evaluated(tmp_path, name):
+def test_a_jax_env_trains_and_is_evaluated(tmp_path, name):
     env, *settings = JAX[name]
     line = [env, *runs.sets(*SMALL, *settings, "env.group_size=2")]
     assert runs.train(tmp_path / "whole", *line, "--env-servers", 1)["exact"]
