@@ -131,14 +131,21 @@ class Layout:
             follower.tell_port(for_ranks)
 
     def listing(self) -> list[dict[str, Any]]:
-        """The content of services.json: each service that has said where it serves HTTP."""
+        """The content of services.json: each service that has said where it serves HTTP.
+
+        One that has restarted has its new process id at once, and its earlier address until it reports again.
+        """
         listed = []
         for child, host in self._http_hosts.items():
             if port := child.port(HTTP):
-                self._listed[child] = {"pid": child.pid, "http": str(Address(host, port).local())}
+                self._listed[child] = {"http": str(Address(host, port).local())}
             also_replica = child.role == "env-server" and self._own_inference
             roles = (child.role, "inference") if also_replica else (child.role,)
-            listed += [{"role": role, **self._listed[child]} for role in roles if child in self._listed]
+            listed += [
+                {"role": role, "pid": child.pid, **self._listed[child]}
+                for role in roles
+                if child in self._listed
+            ]
         return listed
 
     def _look_at_gpus(self) -> tuple[int, bool]:
