@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry
 
 from benchmarks import runs
 from rollcast_proto import messages as m
+from rollcast_proto.exchange import OutputTables
 from rollcast_proto.spaces import EnvSpec, Part
 from rollcast_runtime.address import Address
 from rollcast_runtime.files import read_json
@@ -53,6 +54,8 @@ class Pretender:
         elif isinstance(message, m.Inspect):
             self.stamp = {"incarnation": message.incarnation}
             self.learner.send(m.Report(spec=SPEC, versions={}, **self.stamp))
+        elif isinstance(message, m.Start):
+            self.tables = OutputTables(message.outputs)
         elif isinstance(message, m.Replicas) and message.addresses and self.replica is None:
             self.replica = Dealer(self.network, Address.parse(message.addresses[0]))
             self.owners[self.replica] = self
@@ -74,7 +77,7 @@ class Pretender:
             self.latencies.append(time.perf_counter() - self.asked)
         self.replies.append(reply)
         if len(self.replies) == HORIZON:
-            columns = {name: np.stack([r.columns[name] for r in self.replies]) for name in reply.columns}
+            columns = self.tables.read([np.stack([own.outputs[0] for own in self.replies])])
             columns["rewards"], columns["active"] = np.ones((HORIZON, ENVS)), np.ones((HORIZON, ENVS), bool)
             columns["ends"] = np.zeros((HORIZON, ENVS), np.uint8)
             self.replies = []
@@ -135,6 +138,7 @@ def main() -> None:
         f"env.group_size={ENVS}",
         f"rollout.horizon={HORIZON}",
         "ppo.epochs=4",
+        "learner.threads=1",  # so that training's seconds are those of its CPU, and the rest is intake
     ]
     settings += [f"steps={count * ENVS * HORIZON * UPDATES}", f"ppo.minibatch={min(4096, count * ENVS)}"]
     with tempfile.TemporaryDirectory() as out, runs.reserved_port() as address:

@@ -3,9 +3,8 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -21,13 +20,13 @@ from rollcast_env_server.factory.build import Env, build_env
 from rollcast_env_server.factory.describe import describe
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.games.game import Game
+from rollcast_policy.acting import Acting, Choice
 from rollcast_policy.build import build_policy
-from rollcast_policy.contract import draws_for_itself
-from rollcast_policy.cuda import to_tensor
+from rollcast_policy.cuda import on_device, to_tensor
 from rollcast_policy.fitting import spec_for_env
 from rollcast_policy.multi_agent import MultiAgentPolicy
 from rollcast_policy.networks.normaliser import Normaliser
-from rollcast_policy.randomness import borrowed_globals
+from rollcast_policy.policy import Policy
 from rollcast_policy.saved import SavedPolicy
 from rollcast_proto.bounds import with_bounds
 from rollcast_proto.config import Config
@@ -41,13 +40,7 @@ from rollcast_runtime.files import replace_file
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.trust import remember, trusting
 
-
-class Choice(NamedTuple):
-    """A policy's `Decision` for B observations, before the gate."""
-
-    actions: Array  # [B, action_width]
-    state: Array | None  # [B, state_size]
-    extras: Mapping[str, Tensor]  # each [B, ...]
+_CPU = torch.device("cpu")
 
 
 class Agent:
@@ -57,17 +50,33 @@ class Agent:
         self.config = saved.config
         self.spec = saved.spec
         self.steps = saved.steps
-        self.module = saved.policy.eval()
+        self._acting = Acting(saved.policy.eval())
+        self._frames = frames = saved.config.env.frame_stack
+        self._parts = [
+            (p, p.stacked_shape(frames), saved.config.policy.hides(p)) for p in saved.spec.observation
+        ]
         self.saved = saved
         self._gate = ActionGate(saved.spec)
         self.policies: dict[str, Agent] = {}
         """In a game, an agent for each policy, by the policy's name."""
         self._by_name: dict[str, Agent] = {}
-        if isinstance(self.module, MultiAgentPolicy):
-            for role, member in zip(self.module.roles, self.module.members, strict=True):
+        if isinstance(saved.policy, MultiAgentPolicy):
+            for role, member in zip(saved.policy.roles, saved.policy.members, strict=True):
                 self.policies[role.name] = own = Agent(replace(saved, spec=role.spec, policy=member))
                 self._by_name |= {seat.name: own for seat in role.seats}
         self.seed(None)
+
+    @property
+    def module(self) -> Policy:
+        """Whoever holds it may train it or hook into it, so from here on plain torch acts."""
+        for own in (self, *self.policies.values()):
+            own._acting.compiles = False
+        return self._acting.policy
+
+    @module.setter
+    def module(self, policy: Policy) -> None:
+        self._acting = Acting(policy)
+        self._acting.compiles = False
 
     @classmethod
     def new(cls, env: Any, config: Mapping[str, Any] | str | Path | None = None) -> "Agent":
@@ -79,7 +88,9 @@ class Agent:
 
     def save(self, file: str | Path) -> None:
         """Write a file for `load`, `eval`, `export` and `--init-from`."""
-        saved = replace(self.saved, config=self.config, spec=self.spec, steps=self.steps, policy=self.module)
+        saved = replace(
+            self.saved, config=self.config, spec=self.spec, steps=self.steps, policy=self._acting.policy
+        )
         data = saved.to_bytes()
         with writing(Path(file), ".safetensors"):
             replace_file(Path(file), data)
@@ -98,8 +109,8 @@ class Agent:
         if spec == self.spec:
             return self
         policy = build_policy(self.config, spec)
-        policy.config = self.module.config
-        policy.load_state_dict(self.module.state_dict())
+        policy.config = self._acting.policy.config
+        policy.load_state_dict(self._acting.policy.state_dict())
         return Agent(replace(self.saved, spec=spec, policy=policy))
 
     def for_env(self, env: Env, config: Config) -> "Agent":
@@ -150,7 +161,7 @@ class Agent:
     def choose(self, obs: Any, state: Array | None, mask: Any, sample: bool) -> tuple[Any, Choice]:
         """`act` for one policy, with all that it decided."""
         masks = self._masks(None if mask is None else [mask], 1)
-        choice = self._decide(self._observations([obs], acting=True), state, masks, sample)
+        choice = self._decide([obs], state, masks, sample)
         return self._gate(choice.actions, masks)[0], choice
 
     def act_batch(
@@ -171,7 +182,7 @@ class Agent:
             mask = [_mask_in(row) for row in self._rows(obs)] if mask is None else mask
             return own.act_batch(obs, state, mask, sample=sample)
         masks = self._masks(mask, len(rows := self._rows(obs)))
-        choice = self._decide(self._observations(rows, acting=True), state, masks, sample)
+        choice = self._decide(rows, state, masks, sample)
         return self._gate.batch(choice.actions, masks), choice.state
 
     def value(
@@ -191,9 +202,9 @@ class Agent:
         observations = own._observations([obs], acting=False)
         if (part := own.spec.observation[-1]).central:
             try:
-                observations[-1] = to_tensor(
-                    pack_part(part, {STATE: flat_state(env_state)}).astype(part.wire_dtype)[None]
-                )
+                observations[-1] = pack_part(part, {STATE: flat_state(env_state)}).astype(part.wire_dtype)[
+                    None
+                ]
             except ValueError:
                 raise UsageError(
                     f"this critic is central, so pass env_state= of the shape {part.shape}: env.state(), "
@@ -201,14 +212,15 @@ class Agent:
                 ) from None
         mask = _mask_in(obs) if mask is None and own is not self else mask
         masks, hidden = own._masks(None if mask is None else [mask], 1), own._state(state, 1)
+        policy, (parts, allowed, before) = own._acting.policy, on_device([observations, masks, hidden], _CPU)
         with torch.no_grad():
-            if masks is None:
-                return own.module.value(observations, hidden).item()
-            return own.module.masked_value(observations, to_tensor(masks), hidden).item()
+            return (
+                policy.value(parts, before) if masks is None else policy.masked_value(parts, allowed, before)
+            ).item()
 
     def tensors(self, obs: Any) -> list[Tensor]:
         """B observations, as for `act_batch`, in the form that the methods of `module` take."""
-        return self._observations(self._rows(obs), acting=True)
+        return list(map(to_tensor, self._observations(self._rows(obs), acting=True)))
 
     def observe(self, obs: Any) -> None:
         """Set the normaliser's statistics to those of these B observations, and count them as its `steps`."""
@@ -216,49 +228,29 @@ class Agent:
         parts = self._observations(self._rows(obs), acting=False)
         for normaliser, part in zip(self.module.inputs.parts, parts, strict=True):
             if isinstance(normaliser, Normaliser):
-                newest = part.chunk(frames, 1)[-1].numpy()
+                newest = np.split(part, frames, 1)[-1]
                 moments = normaliser.new_moments(frames)
                 moments.add(normaliser.counted(newest, None)[0])
                 normaliser.refresh(moments, frames)
         self.steps = len(parts[0])
 
-    @cached_property
-    def _draws_for_itself(self) -> bool:
-        return draws_for_itself(self.module, "sample")
-
-    @torch.no_grad()
-    def _decide(
-        self, observations: list[Tensor], state: Array | None, masks: Array | None, sample: bool
-    ) -> Choice:
-        rows = len(observations[0])
-        inputs = observations, None if masks is None else to_tensor(masks), self._state(state, rows)
-        if sample:
-            noise = torch.empty(rows, self.module.noise_width)
-            self.module.draw_noise(self._random, noise.numpy())
-            with borrowed_globals(self._random) if self._draws_for_itself else contextlib.nullcontext():
-                decision = self.module.sample(*inputs, noise)
-        else:
-            decision = self.module.greedy(*inputs)
-        after = None if decision.state is None else decision.state.numpy()
-        return Choice(decision.actions.float().numpy(), after, decision.extras or {})
+    def _decide(self, rows: Sequence[Any], state: Array | None, masks: Array | None, sample: bool) -> Choice:
+        observations, hidden = self._observations(rows, acting=True), self._state(state, len(rows))
+        return self._acting.decide(observations, masks, hidden, self._random if sample else None)
 
     def _rows(self, obs: Any) -> Sequence[Any]:
         if self.spec.item_bounds and not isinstance(obs, list):
             raise UsageError("observations of varying size have no arrays, so pass a list of them.")
         return _rows_of(obs)
 
-    def _observations(self, rows: Sequence[Any], acting: bool) -> list[Tensor]:
+    def _observations(self, rows: Sequence[Any], acting: bool) -> list[Array]:
         """For `acting`, the parts that only the critic sees are not read."""
-        frames = self.config.env.frame_stack
-        arrays = [
-            np.zeros((len(rows), *p.stacked_shape(frames)), p.wire_dtype) for p in self.spec.observation
-        ]
+        arrays = []
         try:
-            for part, array in zip(self.spec.observation, arrays, strict=True):
-                for place, row in enumerate(
-                    () if part.central or (acting and self.config.policy.hides(part)) else rows
-                ):
-                    array[place] = pack_part(part, row, frames)
+            for part, shape, hidden in self._parts:
+                arrays.append(array := np.zeros((len(rows), *shape), part.wire_dtype))
+                for place, row in enumerate(() if part.central or (acting and hidden) else rows):
+                    array[place] = pack_part(part, row, self._frames)
         except TooManyItems as error:
             raise TooManyItems(
                 f"{error} To act on it, call agent.resized(max_items) first.", error.names
@@ -268,9 +260,9 @@ class Agent:
                 f"{error}. Pass one observation, as the env from rollcast.make_env gives it, "
                 "or many to act_batch."
             ) from None
-        for part, array in zip(self.spec.observation, arrays, strict=True):
-            _require_finite(array, f"the observation{f' {part.name!r}' if part.path else ''}")
-        return [to_tensor(array) for array in arrays]
+        for (part, _, _), array in zip(self._parts, arrays, strict=True):
+            _require_finite(array, f"the observation {part.name!r}" if part.path else "the observation")
+        return arrays
 
     def _masks(self, masks: Any, rows: int) -> Array | None:
         if masks is None or not self.spec.choices:
@@ -283,8 +275,8 @@ class Agent:
             raise UsageError(f"{error}.") from None
         return allowed
 
-    def _state(self, state: Any, rows: int) -> Tensor | None:
-        if not (size := self.module.state_size):
+    def _state(self, state: Any, rows: int) -> Array | None:
+        if not (size := self._acting.policy.state_size):
             return None
         array = np.zeros((rows, size), np.float32)
         try:
@@ -297,7 +289,7 @@ class Agent:
                 "or None at an episode's start."
             ) from None
         _require_finite(array, "the state")
-        return to_tensor(array)
+        return array
 
 
 def _require_finite(array: Array, what: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from rollcast_env_server.envs.base import Watch
 from rollcast_env_server.group import Group
 from rollcast_env_server.inspection.report import inspect_env
-from rollcast_inference.engine import Batcher, Engine, Waiting
+from rollcast_inference.engine import Batcher, Engine
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.run import EnvSource
 from rollcast_learner.storage.provenance import Provenance
@@ -100,14 +100,15 @@ class LocalSource(EnvSource):
         for _ in range(self._state.config.rollout.horizon):
             for group in self.groups:
                 if group.number not in overflows:
-                    batcher.add(Waiting(b"", group.request(), 0))
-            for _, reply in [answer for answers in self.engine.drain(batcher) for answer in answers]:
-                try:
-                    if fragment := self.groups[reply.group].act(reply):
-                        fragments[reply.group] = self._receive(fragment)
-                        list(self.groups[reply.group].between_horizons())
-                except TooManyItems as error:
-                    overflows[reply.group] = error
+                    batcher.add(group.exchange)
+            while batch := self.engine.answer(batcher):
+                for group in (self.groups[exchange.group] for exchange in batch):
+                    try:
+                        if fragment := group.act():
+                            fragments[group.number] = self._receive(fragment)
+                            list(group.between_horizons())
+                    except TooManyItems as error:
+                        overflows[group.number] = error
         if overflows:
             names = {name for error in overflows.values() for name in error.names}
             raise TooManyItems(str(overflows[min(overflows)]), names)

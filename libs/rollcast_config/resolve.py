@@ -40,10 +40,13 @@ VIDEOS = 10
 LEAST_GROUPS = 4
 MOST_GROUPS = 64
 
-SLICE_PRODUCTS = 2_000_000
+SLICE_PRODUCTS = 1_000_000
+"""Handing out a slice of a minibatch costs about as much as a pass with so many products."""
+SLICE_ROWS = 128
 IMAGE_SLICE_ROWS = 64
+RECURRENT_SLICE_ROWS = 1024
+"""The fewest in a slice. A sequence's steps cost a slice much the same, however few sequences it has."""
 MOST_SLICES = 8
-"""A slice of a minibatch is worth a thread once a pass over it has so many products, or images."""
 
 
 def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspected | None = None) -> Config:
@@ -224,10 +227,13 @@ def _default_slots(config: Config, spec: EnvSpec, cuda: bool) -> int:
 def _default_threads(config: Config, spec: EnvSpec) -> int:
     """A power of two, which shares out evenly on most machines."""
     rows = _batch_rows(config) // config.learner.shards
+    worth: float
     if config.convolves(spec):
         worth = rows // IMAGE_SLICE_ROWS
     else:
-        worth = min(rows // 128, rows * _products(config, spec) // SLICE_PRODUCTS)
+        # With n slices, the time is that of the products over n, and of n handovers.
+        least = SLICE_ROWS if config.policy.recurrent == "none" else RECURRENT_SLICE_ROWS
+        worth = min(rows // least, math.sqrt(rows * _products(config, spec) / SLICE_PRODUCTS))
     return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
 
 

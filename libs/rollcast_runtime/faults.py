@@ -15,6 +15,7 @@ import structlog
 from pydantic import BaseModel, ValidationError
 
 from rollcast_proto.errors import UsageError
+from rollcast_proto.mapping import LARGE_LOG_BYTES, page_out
 from rollcast_proto.messages import ActionHistory, EnvChange
 from rollcast_proto.restart import MAX_REPLAY_STEPS
 from rollcast_proto.secrets import has_secrets, scrubbed
@@ -62,6 +63,10 @@ class ActionLog:
             self._make_room(step)
         self._ring[step % len(self._ring)] = actions
         self._header[_END] = step + 1
+
+    def page_out(self) -> None:
+        if self._ring.nbytes > LARGE_LOG_BYTES:
+            page_out(self._ring)
 
     def history(self, row: int | None) -> ActionHistory | None:
         """Of one env, or of all that have been seeded."""

@@ -7,14 +7,12 @@ import os
 import sys
 from pathlib import Path
 
+from rollcast_proto.mapping import LARGE_BYTES
 from rollcast_runtime import system
 
 QUIET_THREADS = {"OPENBLAS_NUM_THREADS": "1", "GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
 """Services share cores, so NumPy's BLAS gets one thread, and OpenMP's sleep soon after their work.
 A variable that the user has set is left alone."""
-
-LARGE_BYTES = 1 << 26
-"""Freed memory of this size is worth giving back to the system, though it must then be mapped again."""
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

@@ -249,6 +249,7 @@ class Dealer(_Socket):
     def __init__(self, network: Network, address: Address) -> None:
         super().__init__(network, zmq.DEALER)
         self.address = address
+        self._is_remote = not address.loopback
         self._reached = self._connected = self.ended = False
         socket = self._socket
         socket.reconnect_ivl = _NEVER_MS
@@ -260,7 +261,7 @@ class Dealer(_Socket):
 
     def send(self, message: Message) -> None:
         """A failure shows as `Closed`. A fragment is never written again, so it is not copied."""
-        self._send(codec.encode(message), copy=not isinstance(message, Fragment))
+        self._send(codec.encode(message, self._is_remote), copy=not isinstance(message, Fragment))
 
     def _on_frames(self, frames: list[bytes], events: list[Any]) -> None:
         if frames[0]:  # an empty frame is a router's probe

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from rollcast_proto.errors import ProtocolError
+from rollcast_proto.exchange import OutputTables
 from rollcast_proto.messages import ActionHistory, End, Fragment, Reply, Request, RestartPoint
-from rollcast_proto.schema import Columns, Schema
+from rollcast_proto.schema import Schema
 from rollcast_proto.spaces import Array
 
 _F32, _I64, _BOOL = map(np.dtype, ("f4", "i8", "?"))
-_Layout = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
 def expect(name: str, array: Array | None, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> None:
@@ -23,24 +23,13 @@ def expect(name: str, array: Array | None, dtype: np.dtype[Any], shape: tuple[in
         raise ProtocolError(f"{name} is {array.dtype}{list(array.shape)}, not {dtype}{list(shape)}")
 
 
-def _layout(columns: Columns) -> _Layout:
-    return {name: (np.dtype(column.dtype), column.shape) for name, column in columns.items()}
-
-
-def _expect_columns(arrays: dict[str, Array], layout: _Layout, *lead: int) -> None:
-    if arrays.keys() != layout.keys():
-        raise ProtocolError(f"the columns are {list(arrays)[:20]}, not {list(layout)}")
-    for name, (dtype, shape) in layout.items():
-        expect(name, arrays[name], dtype, lead + shape)
-
-
 class Checks:
     def __init__(self, schema: Schema) -> None:
         self._config = config = schema.config
         self._spec = spec = schema.spec
         self._state_size = schema.state_size
-        self._replied = _layout(schema.outputs.columns)
-        self._stepped = _layout(schema.columns)
+        self._tables = OutputTables(schema.outputs)
+        self._stepped = {name: (np.dtype(own.dtype), own.shape) for name, own in schema.columns.items()}
         self._sizes = [len(config.group_envs(group)) for group in range(config.groups)]
         self._stacked = [part.stacked_shape(config.env.frame_stack) for part in spec.observation]
         self._single = [part.wire_shape for part in spec.observation]
@@ -53,12 +42,17 @@ class Checks:
 
     def reply(self, reply: Reply) -> None:
         n = self._envs(reply.group)
-        _expect_columns(reply.columns, self._replied, n)
-        expect("state", reply.state, _F32, self._state_shape(n))
+        if len(reply.outputs) != len(self._tables.widths):
+            raise ProtocolError(f"there are {len(reply.outputs)} outputs, not {len(self._tables.widths)}")
+        for table, (dtype, width) in zip(reply.outputs, self._tables.widths.items(), strict=True):
+            expect("an output", table, np.dtype(dtype), (n, width))
 
     def fragment(self, fragment: Fragment) -> None:
         n, steps, columns = self._envs(fragment.group), self._config.rollout.horizon, fragment.columns
-        _expect_columns(columns, self._stepped, steps, n)
+        if columns.keys() != self._stepped.keys():
+            raise ProtocolError(f"the columns are {list(columns)[:20]}, not {list(self._stepped)}")
+        for name, (dtype, shape) in self._stepped.items():
+            expect(name, columns[name], dtype, (steps, n, *shape))
         ends, inactive = columns["ends"], ~columns["active"]
         self._log(fragment, columns["actions"], ends, n)
         if ends[inactive].any() or columns["rewards"][inactive].any():

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+import zstandard
 from pydantic import BaseModel, ValidationError
 
 from rollcast_proto.errors import ProtocolError
@@ -19,6 +20,8 @@ FRAME_BYTES = 1 << 20
 INLINE_BYTES = 1 << 15
 MESSAGE_BYTES = 1 << 33
 
+_LEAST_COMPRESSED = 1 << 10
+_COMPRESSION_LEVEL = 1
 _INLINE, _FRAMED, _SPILLED = 1, 2, 3
 _DTYPES = tuple(map(np.dtype, "? u1 i1 <u2 <i2 <u4 <i4 <u8 <i8 <f2 <f4 <f8".split()))  # noqa: SIM905
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
@@ -49,16 +52,37 @@ def _chunks(data: memoryview) -> list[Frame]:
     return [data[first : first + FRAME_BYTES] for first in range(0, len(data), FRAME_BYTES)]
 
 
-def encode(message: Message) -> list[Frame]:
-    """The header, then the chunks of each large array. Chunks are views: send them before reuse."""
+def _compressed(chunk: Frame) -> Frame:
+    """A frame that is shorter than its chunk is known by that to be compressed."""
+    smaller = zstandard.compress(chunk, _COMPRESSION_LEVEL)
+    return smaller if len(smaller) < len(chunk) else chunk
+
+
+def _chunk_of(frame: Frame, size: int) -> Frame:
+    if len(frame) < size and zstandard.frame_content_size(frame) == size:
+        frame = zstandard.decompress(frame)
+    if len(frame) != size:
+        raise ProtocolError("an array's frames do not add up to its size")
+    return frame
+
+
+def encode(message: Message, compress: bool = False) -> list[Frame]:
+    """The header, then the chunks of each large array. Chunks are views: send them before reuse.
+
+    With `compress`, images shrink without loss.
+    """
     frames: list[Frame] = []
 
     def pack(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             description = _describe(value.dtype, value.shape)
-            if value.nbytes <= INLINE_BYTES:
+            shrinks = (
+                compress and value.dtype == np.uint8 and value.ndim > 2 and value.size >= _LEAST_COMPRESSED
+            )
+            if value.nbytes <= INLINE_BYTES and not shrinks:
                 return msgpack.ExtType(_INLINE, description + value.tobytes())
-            frames.extend(_chunks(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data))
+            chunks = _chunks(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            frames.extend(map(_compressed, chunks) if shrinks else chunks)
             return msgpack.ExtType(_FRAMED, description)
         if isinstance(value, Record):
             return value.__dict__
@@ -83,10 +107,9 @@ def decode(frames: Sequence[bytes]) -> Message:
         count = -(-size // FRAME_BYTES)
         if size > MESSAGE_BYTES or count > len(rest):
             raise ProtocolError("the header promises more data than follows it")
-        data = b"".join([rest.pop() for _ in range(count)])
-        if len(data) != size:
-            raise ProtocolError("an array's frames do not add up to its size")
-        return data
+        return b"".join(
+            [_chunk_of(rest.pop(), min(left, FRAME_BYTES)) for left in range(size, 0, -FRAME_BYTES)]
+        )
 
     def unpack(code: int, data: bytes) -> Array | bytes:
         if code == _SPILLED:
@@ -115,6 +138,6 @@ def decode(frames: Sequence[bytes]) -> Message:
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
         raise ProtocolError(f"{error.title} has a bad field {problem['loc']}: {problem['msg']}") from None
-    except Exception as error:  # msgpack, struct and NumPy each refuse bad bytes in their own ways
+    except Exception as error:  # msgpack, struct, zstd and NumPy each refuse bad bytes in their own ways
         raise ProtocolError(f"unreadable: {type(error).__name__}: {error}"[:200]) from None
     return message

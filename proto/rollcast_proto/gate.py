@@ -23,11 +23,16 @@ class ActionGate:
     def __init__(self, spec: EnvSpec, torch: Any = None, device: Any = None) -> None:
         """It works on NumPy's arrays, or given the module `torch`, on tensors on the `device`."""
         self._spec = spec
+        self._boxes = spec.continuous
+        self._elements = len(spec.choices)
+        self._nested = bool(spec.action[0].path)
         self._library = np if torch is None else torch
         self._constant = np.asarray if torch is None else partial(torch.tensor, device=device)
         sizes = spec.choices
         # For each option of every discrete element: the element's column, and the option's index.
-        self._columns = self._constant(spec.continuous + np.repeat(np.arange(len(sizes)), sizes))
+        self._columns: Any = self._constant(spec.continuous + np.repeat(np.arange(len(sizes)), sizes))
+        if len(sizes) == 1:  # a view that broadcasts is quicker than a gather
+            self._columns = slice(spec.continuous, None)
         self._options = self._constant(np.array([option for size in sizes for option in range(size)], "f"))
         self._readers = []
         next_column = {False: 0, True: spec.continuous}
@@ -40,14 +45,16 @@ class ActionGate:
         """An action for each of n envs. `masks` is [n, options], or None if all are allowed."""
         self._require_allowed(actions, masks)
         parts = self._spec.action
+        if not self._nested:
+            return _rows(parts[0], self._readers[0](actions))
         columns = [_rows(part, read(actions)) for part, read in zip(parts, self._readers, strict=True)]
-        if not parts[0].path:
-            return columns[0]
         return [nest(list(zip(parts, row, strict=True))) for row in zip(*columns, strict=True)]
 
     def batch(self, actions: Any, masks: Any) -> Any:
         """One action for a vector env, whose leaves are [n, ...]."""
         self._require_allowed(actions, masks)
+        if not self._nested:
+            return self._readers[0](actions)
         return nest(list(zip(self._spec.action, self.leaves(actions), strict=True)))
 
     def allows(self, actions: Any, masks: Any) -> Any:
@@ -70,8 +77,8 @@ class ActionGate:
         """As `allows(...).all()`, in half the time."""
         spec, count = self._spec, self._library.count_nonzero
         rows, width = actions.shape
-        if (not spec.continuous or count(self._library.isfinite(actions)) == rows * width) and (
-            not spec.choices or count(self._chosen(actions, masks)) == rows * len(spec.choices)
+        if (not self._boxes or count(self._library.isfinite(actions)) == rows * width) and (
+            not self._elements or count(self._chosen(actions, masks)) == rows * self._elements
         ):
             return
         row = self.allows(actions, masks).tolist().index(False)

@@ -261,7 +261,7 @@ class Fragment(Message):
     infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
     logged: dict[Name, float] = {}  # the means of what the simulator logged about all its envs
     fresh: bool = False  # the episodes that were running before this horizon were abandoned
-    acting_difference: Index = 0  # the sum of its replies' `difference`
+    acting_difference: Index = 0  # the sum of its steps' `difference`
     notes: list[str] = []  # why this fragment makes the run inexact
     warnings: list[str] = []  # for the user
     files: dict[str, Name] = {}  # as in `Report`, whenever an env has imported more
@@ -325,8 +325,7 @@ class Reply(Message):
     group: Index
     lease: Index
     step: Index
-    columns: dict[str, Array]  # [n, ...], as the `PolicyOutputs` list them
-    state: Array | None = None
+    outputs: list[Array]  # [n, width] each, as the `OutputTables` lay them out
     change: EnvChange | None = None  # that of the version, in the reply for a horizon's first step
     difference: Annotated[Index, Field(le=255)] = 0  # how far the compiled pass was from torch's, if compared
 

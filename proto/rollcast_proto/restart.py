@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rollcast_proto.mapping import joined_log
 from rollcast_proto.messages import Fragment, RestartPoint
 from rollcast_proto.spaces import Array
 
@@ -30,7 +31,7 @@ def advance(point: RestartPoint | None, fragment: Fragment) -> RestartPoint | No
         new = fragment.columns[name]
         if earlier <= 0:
             return new[-earlier:].copy()
-        return np.concatenate([getattr(point, name)[-earlier:], new])
+        return joined_log([getattr(point, name)[-earlier:], new])
 
     return RestartPoint(
         seeds=fragment.seeds,

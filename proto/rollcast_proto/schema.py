@@ -15,6 +15,8 @@ from rollcast_proto.spaces import DTYPE_NAMES, EnvSpec, Size
 
 INFOS, EXTRAS = "infos", "extras"
 """The groups: the env's numbers under `env.step_keys`, and a `Decision`'s extras."""
+STATE = "state"
+"""The name of a recurrent policy's hidden state among its outputs. A step does not store it."""
 
 
 class Column(BaseModel):

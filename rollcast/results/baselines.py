@@ -1,17 +1,18 @@
 """A policy beside random and constant players, all from the same starts, and what each episode showed."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from rollcast.agent import Agent, Choice
+from rollcast.agent import Agent
 from rollcast.results.evaluation import Match, Played, play_guarded
 from rollcast.results.players import Observer, Step
 from rollcast_env_server.factory.build import Env
+from rollcast_policy.acting import Choice
 from rollcast_proto.messages import SUCCESS
 from rollcast_proto.packing import pack_part, uniform_actions
 from rollcast_proto.spaces import Array, EnvSpec
@@ -134,9 +135,8 @@ class _Scripted(Agent):
         super().__init__(agent.saved)
         self._script = script
 
-    def _decide(
-        self, observations: list[Tensor], state: Array | None, masks: Array | None, sample: bool
-    ) -> Choice:
+    def _decide(self, rows: Sequence[Any], state: Array | None, masks: Array | None, sample: bool) -> Choice:
+        self._observations(rows, acting=True)  # which refuses one that no policy could act on
         return Choice(self._script(uniform_actions(self.spec, self._random, 1, masks), masks), None, {})
 
 

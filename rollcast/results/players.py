@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agent import Agent, Choice
+from rollcast.agent import Agent
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.factory.masks import mask_reader
 from rollcast_env_server.games.game import Game
+from rollcast_policy.acting import Choice
 from rollcast_proto.games import two_sides
 from rollcast_proto.packing import pack_reward, uniform_actions
 from rollcast_proto.spaces import Array

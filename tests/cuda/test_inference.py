@@ -20,6 +20,6 @@ def test_company_order_and_lanes_change_no_bit(local, name):
 def test_a_gpu_answers_as_a_cpu_does(local, name):
     run = local(*TASKS[name])
     run.update()
-    requests = [group.request() for group in run.groups]
+    requests = [group.exchange.request() for group in run.groups]
     cpu, cuda = (np.concatenate(answers(run, requests, device, 1)) for device in ("cpu", "cuda"))
     assert cuda == pytest.approx(cpu, abs=1e-3)

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from rollcast_inference.engine import Batcher, Engine, Waiting
+from rollcast_inference.engine import Batcher, Engine
 from rollcast_inference.noise import ActionNoise
 from rollcast_learner.workers.coordinator import start_message
 from rollcast_policy.build import build_policy
 from rollcast_policy.devices import choose_device
+from rollcast_proto.exchange import Exchange
+from rollcast_proto.messages import Reply, Request
 from tests.support.inprocess import resolved, settings_for
 from tests.support.tasks import TASKS
 
@@ -16,12 +18,11 @@ def answers(run, requests, device, lanes):
     start = start_message(run.state.schema, replica=True)
     engine, batcher = Engine(start, choose_device(device), lanes), Batcher(run.config.inference.slots)
     engine.load(run.state.live_weights()[run.state.version])
-    for request in requests:
-        batcher.add(Waiting(b"", request, 0))
-    replies = sorted(
-        (reply for batch in engine.drain(batcher) for _, reply in batch), key=lambda reply: reply.group
-    )
-    return [np.column_stack([*r.columns.values(), *([] if r.state is None else [r.state])]) for r in replies]
+    exchanges = [Exchange(request, engine.tables.zeros(len(request.observations[0]))) for request in requests]
+    for exchange in exchanges:
+        batcher.add(exchange)
+    assert sum(map(len, iter(lambda: engine.answer(batcher), []))) == len(requests)
+    return [np.column_stack(own.outputs) for own in sorted(exchanges, key=lambda own: own.group)]
 
 
 @pytest.mark.parametrize("name", ["continuous", "image", "standard_image", "recurrent", "oac"])
@@ -32,7 +33,7 @@ def test_company_order_and_lanes_change_no_bit(local, name):
 def require_rows_alone(local, name, device):
     run = local(*TASKS[name], "env.count=15", "inference.slots=3", device=device)
     run.update()
-    requests = [group.request() for group in run.groups]
+    requests = [group.exchange.request() for group in run.groups]
     alone = [answers(run, [request], device, 1)[0] for request in requests]
     assert all(map(np.array_equal, answers(run, requests[::-1], device, 2), alone))
 
@@ -40,21 +41,30 @@ def require_rows_alone(local, name, device):
 def test_a_request_waits_for_its_version_and_a_batch_waits_for_nothing(local):
     run, batcher = local(*TASKS["discrete"]), Batcher(4)
     for group, version in zip(run.groups, (1, 0, 0, 2), strict=True):
-        batcher.add(Waiting(b"", group.request().model_copy(update={"version": version}), 0))
-    taken = [[waiting.request.group for waiting in batcher.take(loaded)] for loaded in ([0], [0], [0, 1])]
-    assert taken == [[1, 2], [], [0]] and len(batcher) == 1
+        batcher.add(Exchange(group.exchange.request().model_copy(update={"version": version}), []))
+    taken = [[exchange.group for exchange in batcher.take(loaded)] for loaded in ([0], [0], [0, 1])]
+    assert taken == [[1, 2], [], [0]] and len(batcher.waiting) == 1
 
 
-def noise_of(policy, steps, group=0, envs=256):
+def test_a_step_beside_its_replica_builds_no_message(local, monkeypatch):
+    run = local(*TASKS["recurrent"])
+    for message in (Request, Reply):
+        for way in ("__init__", "model_construct", "model_copy"):
+            monkeypatch.setattr(message, way, None)
+    assert run.update()["update"] == 1
+
+
+def noise_of(policy, steps, group=0):
     source = ActionNoise(policy)
-    noise = np.zeros((len(steps), envs, policy.noise_width), np.float32)
-    for step, rows in zip(steps, noise, strict=True):
-        source.draw(policy, group, step, rows)
-    return noise
+    return np.array([source.at(policy, group, step) for step in steps])
 
 
 def policy_for(name, *assignments):
-    return build_policy(*resolved(settings_for(name, *assignments)))
+    return build_policy(
+        *resolved(
+            settings_for(name, "env.count=512", "env.group_size=256", "rollout.horizon=40", *assignments)
+        )
+    )
 
 
 def test_held_noise_is_standard_normal_and_alike_for_as_long_as_its_parts_last():
@@ -71,6 +81,11 @@ def test_held_noise_is_the_same_from_any_step_on_and_differs_between_groups():
     whole = noise_of(policy, range(100))
     assert np.array_equal(noise_of(policy, [77, 3, 41]), whole[[77, 3, 41]])
     assert abs((noise_of(policy, range(100), group=1) * whole).mean()) < 0.05
+
+
+def test_no_noise_is_used_twice():
+    noise = noise_of(policy_for("CartPole-v1"), range(100)).reshape(-1, 2)
+    assert len(np.unique(noise, axis=0)) == len(noise) == 100 * 256
 
 
 def test_only_normal_noise_is_held():

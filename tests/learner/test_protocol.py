@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollcast_inference.engine import Batcher, Waiting
+from rollcast_inference.engine import Batcher
 from rollcast_learner.storage.provenance import Provenance
 from rollcast_learner.workers.coordinator import Coordinator
 from rollcast_proto import messages as m
 from rollcast_proto.errors import ProtocolError
+from rollcast_proto.exchange import Exchange
 from rollcast_proto.schema import Column, PolicyOutputs, Schema
 from rollcast_runtime.leases import SPEED_SECONDS, LeaseTable
 from tests.support.inprocess import resolved, settings_for
@@ -138,22 +139,23 @@ class World:
                     version=version,
                     observations=[],
                 )
-                waiting = Waiting(peer, request, self.now)
+                waiting = Exchange(request, [])
+                waiting.peer = peer
                 worker["batcher"].add(waiting) if worker["kind"] == "both" else self.requests.append(waiting)
 
     def receive_requests(self, worker):
         self.chance.shuffle(self.requests)
         for waiting in self.requests[:8]:
-            if waiting.request.incarnation == worker.get("incarnation"):
+            if waiting.first.incarnation == worker.get("incarnation"):
                 worker["batcher"].add(waiting)
         self.requests = self.requests[4:50]  # so some arrive twice, and some never
 
     def answer(self, worker):
-        assert len(worker["batcher"]) <= GROUPS
+        assert len(worker["batcher"].waiting) <= GROUPS
         batch = worker["batcher"].take(worker["loaded"])
-        assert len({waiting.request.group % self.slots for waiting in batch}) == len(batch)
-        assert len({waiting.request.version for waiting in batch}) <= 1
-        for peer, request, _ in batch:
+        assert len({waiting.group % self.slots for waiting in batch}) == len(batch)
+        assert len({waiting.version for waiting in batch}) <= 1
+        for peer, request in ((waiting.peer, waiting.first) for waiting in batch):
             grant, rewards = self.workers.get(peer, {"groups": {}})["groups"].get(request.group, (None, None))
             if grant and (grant.lease, len(rewards)) == (request.lease, request.step):
                 rewards.append(request.step)

@@ -11,7 +11,7 @@ from rollcast_learner.data.horizon import Horizon
 from rollcast_policy.networks.cores import TorchCore
 from rollcast_policy.networks.distributions import ActionDistribution
 from rollcast_policy.networks.normaliser import RunningMoments
-from rollcast_policy.networks.sequences import Past, cut_sequences
+from rollcast_policy.networks.sequences import Past
 from tests.support.envs import env
 from tests.support.inprocess import resolved, settings_for
 
@@ -69,7 +69,7 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
 @pytest.mark.parametrize("chance", [0.0, 0.05, 0.7])
 def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
     torch.manual_seed(0)
-    memory, x = TorchCore(kind, 3, 4), torch.randn(40, 5, 3)
+    memory, x = TorchCore(kind, 3, 4), torch.randn(40, 5, 3, requires_grad=True)
     cleared = np.random.default_rng(0).random((40, 5)) < [0, chance, chance, chance, chance]
     first = state = torch.randn(5, memory.state_size)
     outputs = []
@@ -77,14 +77,17 @@ def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
         output, state = memory(x[t], state)
         state = state * torch.tensor(~cleared[t])[:, None]
         outputs.append(output)
-    pieces = cut_sequences(cleared, torch.device("cpu"))
-    torch.testing.assert_close(
-        Past(first, pieces).recall(memory, 0, lambda x: x, x.flatten(0, 1)),
-        torch.cat(outputs),
-        atol=1e-5,
-        rtol=1e-4,
-    )
-    assert sum(rows.numel() for rows in pieces.rows) <= 4 * cleared.size
+    unrolled, unroll = [], memory.unroll
+    memory.unroll = lambda x, state: unrolled.append(x[..., 0].numel()) or unroll(x, state)
+    factors, wanted = torch.randn(200, 4), [x, *memory.parameters()]
+    expected = torch.cat(outputs)
+    gradients = torch.autograd.grad((factors * expected).sum(), wanted)
+    for ends in (cleared, torch.tensor(cleared)):  # in pieces by torch's own layers, and as it is compiled
+        found = Past(first, ends).recall(memory, 0, lambda x: x, x.flatten(0, 1))
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+        own = torch.autograd.grad((factors * found).sum(), wanted)
+        torch.testing.assert_close(own, gradients, atol=1e-4, rtol=1e-4)
+    assert 0 < sum(unrolled) <= 4 * cleared.size
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])

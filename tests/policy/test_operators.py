@@ -32,7 +32,7 @@ def _norm_with_power(x, power):
 STEPS = {
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x)
-        for name in "abs exp log neg reciprocal relu rsqrt sigmoid sqrt tanh".split()  # noqa: SIM905
+        for name in "abs exp log neg reciprocal relu rsqrt sigmoid sign sqrt tanh".split()  # noqa: SIM905
     },
     **{
         name: lambda x, y, name=name: getattr(functional, name)(x)
@@ -80,6 +80,15 @@ STEPS = {
     "index_select": lambda x, y: x.index_select(1, PLACES[0]) + functional.embedding(PLACES[:, 0] % 4, y),
     "one index": lambda x, y: x.index_select(1, torch.tensor(2)) + y,
     "gather": lambda x, y: x.gather(1, PLACES),
+    "rows": lambda x, y: x.index_select(0, PLACES[:, 1] % 4).index_add(0, PLACES[:, 2] % 4, y),
+    "largest rows": lambda x, y: (
+        y + OTHER.scatter_reduce(0, (PLACES[:, :1] % 4).expand(SHAPE), x.detach(), "amax")
+    ),
+    "batched product": lambda x, y: (_cube(x) @ _cube(OTHER).transpose(1, 2) @ _cube(y)).reshape(SHAPE),
+    "unbind": lambda x, y: torch.stack(x.unbind(1)[::-1], 1),
+    "uneven pieces": lambda x, y: torch.cat(x.split([1, 3, 2], 1)[::-1], 1),
+    "count": lambda x, y: x * (OTHER > 0).sum(0),
+    "column": lambda x, y: (2 - x.reshape(-1, 1).expand(-1, 3).reshape(-1, 1) / 3).view(4, 6, 3).sum(2),
 }
 
 

@@ -29,13 +29,17 @@ class Difference(enum.IntEnum):
     CERTAIN = TRIES  # an error, or numbers that are finite on one side only
 
 
+def are_finite_alike(compiled: Array, plain: Array) -> bool:
+    return np.isfinite(compiled).tobytes() == np.isfinite(plain).tobytes()
+
+
 def difference(compiled: Sequence[Array], plain: Sequence[Array]) -> Difference:
     """Each array's error is measured against its length."""
     errors, lengths = [], []
     for ours, theirs in zip(compiled, plain, strict=True):
-        finite = np.isfinite(theirs)
-        if not np.array_equal(finite, np.isfinite(ours)):
+        if not are_finite_alike(ours, theirs):
             return Difference.CERTAIN
+        finite = np.isfinite(theirs)
         expected = theirs[finite].astype(np.float64)
         errors.append(np.linalg.norm(ours[finite] - expected))
         lengths.append(np.linalg.norm(expected))

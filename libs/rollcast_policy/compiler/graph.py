@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,8 +26,13 @@ ELEMENT_TYPES = {
 }
 """ONNX's numbers for torch's dtypes."""
 
+PIECE = "Piece"
+"""The kind of node that stands for one of a Split's results."""
+
 _OPSET = 18
 _IR_VERSION = 8
+_MOST_NODES = 30_000
+"""More, as from very long sequences, would take longer to compile than most runs gain."""
 
 
 def _model_class() -> Any:
@@ -52,6 +56,7 @@ _LOOSE_REWRITES = [
 def open_session(model: bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # more would change the bits
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as recorded, which the caches like
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(
         model, options, ["CPUExecutionProvider"], disabled_optimizers=_LOOSE_REWRITES
@@ -60,6 +65,16 @@ def open_session(model: bytes) -> Any:
 
 class Unsupported(Exception):
     """The function does something that cannot be replayed, so torch has to run it."""
+
+
+def rough(x: Tensor) -> Tensor:
+    """Mark `x` as a hidden layer's, whose activation may take a quicker form.
+
+    Its sigmoid or tanh may be off by a few roundings of 1, and its ReLU may assume a finite gradient.
+    """
+    if not torch.compiler.is_compiling():  # as in an export
+        vars(x)["rough"] = True
+    return x
 
 
 class Node(NamedTuple):
@@ -79,25 +94,39 @@ class Graph:
         """For a value, a quicker one that is a few roundings off. It serves where only products read it."""
         self.tolerant: set[str] = set()
         """The nodes, besides products, to which those roundings do not matter."""
+        self.hidden: set[str] = set()
+        """The ReLUs of what was marked as `rough`."""
+        self._constant_names: dict[Any, str] = {}  # by content
+        self._pieces: dict[str, list[str]] = {}  # by the node that splits
 
     def input(self, example: Tensor) -> str:
         self.inputs[name := f"input{len(self.inputs)}"] = example
         return name
 
     def constant(self, value: Any, dtype: torch.dtype | None = None) -> str:
-        self.constants[name := f"constant{len(self.constants)}"] = torch.as_tensor(value, dtype=dtype).clone()
+        """Equal ones share a name, so that ONNX Runtime merges the nodes that differ in nothing else."""
+        tensor = torch.as_tensor(value, dtype=dtype).detach()
+        with torch._C.DisableTorchFunction():
+            content = tensor.dtype, tensor.shape, tensor.numpy().tobytes()
+        name = self._constant_names.setdefault(content, f"constant{len(self.constants)}")
+        if name not in self.constants:
+            self.constants[name] = tensor.clone()
         return name
 
     def integers(self, values: Any) -> str:
-        """Equal ones share a name, so that ONNX Runtime merges the nodes that differ in nothing else."""
-        self.constants[name := f"integers{np.array(values).tolist()}"] = torch.tensor(
-            values, dtype=torch.int64
-        )
-        return name
+        return self.constant(values, torch.int64)
 
     def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        if len(self.nodes) >= _MOST_NODES:
+            raise Unsupported(f"more than {_MOST_NODES:,} operations")
         self.nodes[name := f"value{len(self.nodes)}"] = Node(kind, inputs, attributes)
         return name
+
+    def split(self, name: str, sizes: list[int], axis: int) -> list[str]:
+        """One node makes all the pieces, which is far quicker than a node for each."""
+        whole = self.node("Split", name, self.integers(sizes), axis=axis)
+        self._pieces[whole] = [self.node(PIECE, whole) for _ in sizes]
+        return self._pieces[whole]
 
     def stems_from(self, name: str, kind: str, through: Collection[str]) -> bool:
         """Whether the value is made from this `kind` of node alone, `through` those other kinds."""
@@ -148,8 +177,10 @@ class Graph:
                     raw_data=tensor.detach().numpy().tobytes(),
                 )
         for name, node in nodes.items():
-            attributes = [_attribute(*pair) for pair in node.attributes.items()]
-            graph.node.add(op_type=node.kind, input=node.inputs, output=[name], attribute=attributes)
+            if node.kind != PIECE:
+                attributes = [_attribute(*pair) for pair in node.attributes.items()]
+                results = self._pieces.get(name, [name])
+                graph.node.add(op_type=node.kind, input=node.inputs, output=results, attribute=attributes)
         return bytes(model.SerializeToString())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollcast_policy.compiler.graph import ELEMENT_TYPES, Unsupported
+from rollcast_policy.compiler.graph import ELEMENT_TYPES, PIECE, Unsupported
 from rollcast_policy.compiler.operators import Emitter, Operand, scaled, translates
 
 _NO_REDUCTION, _MEAN = 0, 1
@@ -19,6 +19,8 @@ _NO_REDUCTION, _MEAN = 0, 1
 @translates("sigmoid")
 def _sigmoid(emit: Emitter, x: Operand) -> str:
     """ONNX Runtime's own is exactly 0 below -18."""
+    if getattr(x, "rough", False):
+        return emit("Sigmoid", x)
     return emit("Reciprocal", emit("Add", emit("Exp", emit("Neg", x)), 1))
 
 
@@ -40,6 +42,8 @@ def _softplus_backward(emit: Emitter, gradient: Tensor, x: Tensor, beta: float, 
 def _tanh(emit: Emitter, x: Tensor) -> str:
     """In float32, ONNX Runtime's is a few roundings off, which near ±1 is all of 1 - tanh²."""
     rough = emit("Tanh", x)
+    if getattr(x, "rough", False):
+        return rough
     exact = emit("Cast", emit("Tanh", emit.typed(x, torch.float64)), to=ELEMENT_TYPES[emit.result.dtype])
     emit.graph.rough[exact] = rough
     return exact
@@ -62,10 +66,21 @@ def _ramp(emit: Emitter, x: Operand) -> str:
     return emit("HardSigmoid", x, alpha=2.0**126, beta=0.0)
 
 
+@translates("relu")
+def _relu(emit: Emitter, x: Tensor) -> str:
+    name = emit("Relu", x)
+    if getattr(x, "rough", False):
+        emit.graph.hidden.add(name)
+    return name
+
+
 @translates("threshold_backward")
 def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: float) -> str:
-    moves = ("Add", "Reshape", "Slice", "Transpose")
-    if not threshold and emit.graph.stems_from(emit.name_of(gradient), "Gemm", moves):  # as in a hidden layer
+    moves = ("Add", PIECE, "Reshape", "Slice", "Split", "Transpose")
+    is_hidden = emit.name_of(x) in emit.graph.hidden or emit.graph.stems_from(
+        emit.name_of(gradient), "Gemm", moves
+    )
+    if not threshold and is_hidden:
         return emit("Mul", gradient, _ramp(emit, x))
     # This gradient may be infinite just where it is cut off, as that of a root is.
     return emit("Where", emit("LessOrEqual", x, threshold), 0, gradient)
@@ -73,7 +88,11 @@ def _threshold_backward(emit: Emitter, gradient: Tensor, x: Tensor, threshold: f
 
 @translates("_log_softmax")
 def _log_softmax(emit: Emitter, x: Tensor, dim: int, half_to_float: bool) -> str:
-    return emit("LogSoftmax", x, axis=dim)
+    if dim % x.ndim == x.ndim - 1:
+        return emit("LogSoftmax", x, axis=dim)
+    axis = emit.graph.integers([dim])  # ONNX Runtime's own would move it to the end, and go row by row
+    shifted = emit("Sub", x, emit("ReduceMax", x, axis, keepdims=True))
+    return emit("Sub", shifted, emit("Log", emit("ReduceSum", emit("Exp", shifted), axis, keepdims=True)))
 
 
 @translates("_log_softmax_backward_data")

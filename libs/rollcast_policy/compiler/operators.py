@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rollcast_policy.compiler.graph import ELEMENT_TYPES, Graph, Unsupported
+from rollcast_proto.spaces import FLOAT32_INTEGERS
 
 Operand = Tensor | str | float
 """A recorded tensor, the name of a value, or a number."""
@@ -28,6 +29,10 @@ class Emitter:
     def __call__(self, kind: str, *operands: Operand, **attributes: Any) -> str:
         """A node whose operands all take the result's dtype."""
         names = [self.typed(operand, self.result.dtype) for operand in operands]
+        if kind in _ARITHMETIC and (column := _column_beside_a_number(operands)) is not None:
+            row = self.graph.integers([-1])  # a last axis of 1 would be broadcast number by number
+            flat = self.graph.node(kind, *(self.graph.node("Reshape", name, row) for name in names))
+            return self.graph.node("Reshape", flat, self.graph.integers(column.shape))
         return self.graph.node(kind, *names, **attributes)
 
     def with_result(self, result: Tensor) -> "Emitter":
@@ -48,8 +53,10 @@ class Emitter:
         return self("Reshape", operand, self.graph.integers(shape))
 
     def indices(self, index: Tensor) -> str:
-        """A negative one, which ONNX would wrap and torch refuses, becomes too large, so a replay fails."""
-        name = self.typed(index, torch.int64)
+        return self.checked(self.typed(index, torch.int64))
+
+    def checked(self, name: str) -> str:
+        """A negative index, which ONNX would wrap and torch refuses, becomes too large, so a replay fails."""
         if self.graph.stems_from(name, "ArgMax", through=("Cast", "Reshape", "Slice", "Transpose")):
             return name
         return self.graph.node("Max", name, self.graph.node("Mul", name, self.graph.integers(-(2**31))))
@@ -62,6 +69,16 @@ class Emitter:
             if node and node.kind == "Transpose" and node.attributes["perm"] == [1, 0]
             else None
         )
+
+
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+
+
+def _column_beside_a_number(operands: Sequence[Operand]) -> Tensor | None:
+    tensors = [operand for operand in operands if isinstance(operand, Tensor) and operand.ndim]
+    if len(tensors) != 1 or any(isinstance(operand, str) for operand in operands):
+        return None
+    return tensors[0] if tensors[0].shape[-1] == 1 and tensors[0].numel() > 64 else None
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
@@ -90,7 +107,7 @@ def _comparison(kind: str) -> Callable[..., str]:
 _SAME_MEANING = {
     "abs": "Abs", "bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "div": "Div", "exp": "Exp",
     "log": "Log", "logical_and": "And", "logical_not": "Not", "logical_or": "Or", "maximum": "Max",
-    "minimum": "Min", "mul": "Mul", "neg": "Neg", "reciprocal": "Reciprocal", "relu": "Relu", "sgn": "Sign",
+    "minimum": "Min", "mul": "Mul", "neg": "Neg", "reciprocal": "Reciprocal", "sgn": "Sign", "sign": "Sign",
     "sqrt": "Sqrt",
 }  # fmt: skip
 _COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
@@ -178,13 +195,19 @@ def _mm(emit: Emitter, a: Tensor, b: Tensor, bias: Tensor | None = None) -> str:
         b.shape[1] == 1
     ):  # a value head: one row times a matrix has a kernel of its own, and one column has none
         row = emit("Gemm", emit.reshaped(b, (1, -1)), plain_a or a, transB=not plain_a)
-        column = emit.reshaped(row, (-1, 1))
-        return column if bias is None else emit("Add", column, bias)
+        if bias is not None:  # to the row, since a column is added to number by number
+            row = emit("Add", row, emit.reshaped(bias, (1, -1)))
+        return emit.reshaped(row, (-1, 1))
     if plain_a and not plain_b and bias is None and len(a) > 2 * b.shape[1]:
         # A first layer's weight gradient: the product is twice as quick with its long side along the rows.
         return emit("Transpose", emit("Gemm", b, plain_a, transA=True), perm=[1, 0])
     operands = [plain_a or a, plain_b or b, *([] if bias is None else [bias])]
     return emit("Gemm", *operands, transA=bool(plain_a), transB=bool(plain_b))
+
+
+@translates("bmm")
+def _bmm(emit: Emitter, a: Tensor, b: Tensor) -> str:
+    return emit("MatMul", a, b)
 
 
 @translates("addmm")
@@ -220,6 +243,13 @@ def _sum(
     axes = sorted(axis % max(1, x.ndim) for axis in dim) if dim else list(range(x.ndim))
     summed = math.prod(x.shape[axis] for axis in axes)
     # Over the first or the last axes, a product with ones is several times quicker than `ReduceSum`.
+    if summed == 1:
+        return emit.reshaped(x, emit.result.shape)
+    if x.dtype == torch.bool and not emit.result.is_floating_point() and summed < FLOAT32_INTEGERS:
+        count = emit.graph.node(
+            "ReduceSum", emit.typed(x, torch.float32), emit.graph.integers(axes), keepdims=keepdim
+        )
+        return emit.graph.node("Cast", count, to=ELEMENT_TYPES[emit.result.dtype])
     if x.dtype == emit.result.dtype == torch.float32 and summed < x.numel():
         ones = emit.graph.constant(torch.ones(1, summed))
         if axes == list(range(len(axes))):
@@ -302,9 +332,10 @@ def _slice(
     )
 
 
-@translates("split")
-def _split(emit: Emitter, x: Tensor, size: int, dim: int = 0) -> list[str]:
-    return [_slice(emit, x, dim, first, first + size) for first in range(0, x.shape[dim], size)]
+@translates("split", "split_with_sizes")
+def _split(emit: Emitter, x: Tensor, how: Any, dim: int = 0) -> list[str]:
+    sizes = [piece.shape[dim] for piece in emit.result]
+    return emit.graph.split(emit.name_of(x), sizes, dim) if len(sizes) > 1 else [emit.name_of(x)]
 
 
 @translates("slice_backward")
@@ -343,6 +374,11 @@ def _select(emit: Emitter, x: Tensor, dim: int, index: int) -> str:
     return emit("Gather", x, emit.graph.integers(index), axis=dim)
 
 
+@translates("unbind")
+def _unbind(emit: Emitter, x: Tensor, dim: int = 0) -> list[str]:
+    return [_select(emit.with_result(x), x, dim, index) for index in range(x.shape[dim])]
+
+
 @translates("select_backward")
 def _select_backward(emit: Emitter, gradient: Tensor, sizes: Sequence[int], dim: int, index: int) -> str:
     dim, index = dim % len(sizes), index % sizes[dim]
@@ -370,6 +406,8 @@ def _index_select(emit: Emitter, x: Tensor, dim: int, index: Tensor) -> str:
 
 @translates("index_add")
 def _index_add(emit: Emitter, x: Tensor, dim: int, index: Tensor, source: Tensor) -> str:
+    if not dim % x.ndim:  # whole rows at a time
+        return emit("ScatterND", x, emit.reshaped(emit.indices(index), [-1, 1]), source, reduction="add")
     along = [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
     places = emit("Expand", emit.reshaped(emit.indices(index), along), emit.graph.integers(source.shape))
     return emit("ScatterElements", x, places, source, axis=dim, reduction="add")
@@ -386,15 +424,29 @@ def _embedding_backward(
 ) -> str:
     if padding >= 0 or scaled:
         raise Unsupported("an embedding with a padding row, or with scaled gradients")
-    flat = index.numel(), gradient.shape[-1]
-    places = emit("Expand", emit.reshaped(emit.indices(index), [-1, 1]), emit.graph.integers(flat))
+    flat, places = (index.numel(), gradient.shape[-1]), emit.reshaped(emit.indices(index), [-1, 1])
     zeros = emit("Expand", 0.0, emit.graph.integers(emit.result.shape))
-    return emit("ScatterElements", zeros, places, emit.reshaped(gradient, flat), axis=0, reduction="add")
+    return emit("ScatterND", zeros, places, emit.reshaped(gradient, flat), reduction="add")
 
 
 @translates("gather")
 def _gather(emit: Emitter, x: Tensor, dim: int, index: Tensor) -> str:
     return emit("GatherElements", x, emit.indices(index), axis=dim)
+
+
+@translates("scatter_reduce")
+def _scatter_largest(emit: Emitter, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> str:
+    whole_rows = (
+        index.ndim == 2 and not index.stride(1) and index.shape == source.shape == (len(index), x.shape[1])
+    )
+    if dim or reduce != "amax" or not whole_rows or not x.is_floating_point():
+        raise Unsupported("this form of scatter_reduce")
+    node = emit.graph.nodes.get(emit.name_of(index))
+    if node is None or node.kind != "Expand":
+        raise Unsupported("an index for scatter_reduce that was not expanded in sight")
+    column = emit.graph.node("Expand", emit.checked(node.inputs[0]), emit.graph.integers([len(index), 1]))
+    largest = emit("ScatterND", x, column, source, reduction="max")
+    return emit("ScatterND", largest, column, emit("Clip", source, 0, 0), reduction="add")  # for any NaN
 
 
 @translates("scatter_add")

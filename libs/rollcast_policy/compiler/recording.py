@@ -14,7 +14,7 @@ from rollcast_policy.compiler.graph import ELEMENT_TYPES, Graph, Unsupported
 from rollcast_policy.compiler.operators import OPERATORS, Emitter
 
 _CONSTANTS = {
-    "arange", "full", "full_like", "new_full", "new_ones", "new_zeros",
+    "arange", "eye", "full", "full_like", "new_full", "new_ones", "new_zeros",
     "ones", "ones_like", "scalar_tensor", "zeros", "zeros_like",
 }  # fmt: skip
 """Operations whose results follow from shapes and numbers alone."""
@@ -50,8 +50,13 @@ class Recording(TorchDispatchMode):
         return False  # otherwise torch imports its own compiler, which takes a second
 
     def run(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any]) -> Sequence[Tensor]:
-        with _LeakWatch(self), self:
-            results = function(*inputs)
+        try:
+            with _LeakWatch(self), self:
+                results = function(*inputs)
+        except (
+            IndexError
+        ) as error:  # as when it is given extents that do not hold. Torch will tell a true one
+            raise Unsupported(str(error)) from None
         if self.problem is not None:
             raise Unsupported(self.problem)
         return results

@@ -1,8 +1,11 @@
 """Recurrent cores: the interface, the built-in LSTM and GRU, and the checks of a user's own."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from rollcast_policy.compiler.scans import GruScan, LstmScan, by_gate, gru_step, lstm_step
 from rollcast_proto.config import PolicyConfig
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.usercode import load_object, users_code
@@ -28,11 +31,21 @@ class RecurrentCore(nn.Module):
 
     def unroll(self, x: Tensor, state: Tensor) -> Tensor:
         """The outputs [T, B, width] for sequences `x` [T, B, inputs], in which no episode ends."""
+        return RecurrentCore._scan(self, x, state, torch.ones_like(x[..., :1]))
+
+    def _scan(self, x: Tensor, state: Tensor, keep: Tensor) -> Tensor:
+        """`unroll` in a form that compiles. `keep` [T, B, 1] is 0 where an episode ends, and else 1."""
         outputs = []
-        for step in x:
+        for step, kept in zip(x, keep, strict=True):
             output, state = self(step, state)
             outputs.append(output)
+            state = state * kept
         return torch.stack(outputs)
+
+    @property
+    def _scans(self) -> bool:
+        """A user's own `unroll` is there to be quicker than steps are, even compiled ones."""
+        return isinstance(self, TorchCore) or type(self).unroll is RecurrentCore.unroll
 
 
 class TorchCore(RecurrentCore):
@@ -45,12 +58,12 @@ class TorchCore(RecurrentCore):
         self.state_size = 2 * size if self._lstm else size
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        cells = self.cells
-        weights = cells.weight_ih_l0, cells.weight_hh_l0, cells.bias_ih_l0, cells.bias_hh_l0
+        inputs, weights, bias = by_gate(*self._operands(x))
         if not self._lstm:
-            hidden = torch.gru_cell(x, state, *weights)  # type: ignore[arg-type]
+            hidden = gru_step(inputs, state, weights, bias)[-1]
             return hidden, hidden
-        hidden, cell = torch.lstm_cell(x, state.chunk(2, 1), *weights)  # type: ignore[arg-type]
+        hidden, cell = state.chunk(2, 1)
+        *_, cell, hidden = lstm_step(inputs, hidden, cell, weights)
         return hidden, torch.cat([hidden, cell], 1)
 
     def unroll(self, x: Tensor, state: Tensor) -> Tensor:
@@ -58,6 +71,18 @@ class TorchCore(RecurrentCore):
         start = tuple(half.contiguous() for half in first.chunk(2, 2)) if self._lstm else first
         outputs: Tensor = self.cells(x, start)[0]
         return outputs
+
+    def _scan(self, x: Tensor, state: Tensor, keep: Tensor) -> Tensor:
+        scan: Any = LstmScan if self._lstm else GruScan
+        inputs, weight, bias = self._operands(x.flatten(0, 1))
+        outputs: Tensor = scan.apply(inputs, state, keep.flatten(0, 1), weight, bias)
+        return outputs.view(*x.shape[:2], -1)
+
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs to the gates, and the recurrent weights and bias."""
+        cells: Any = self.cells
+        inputs = nn.functional.linear(x, cells.weight_ih_l0, cells.bias_ih_l0)
+        return inputs, cells.weight_hh_l0, cells.bias_hh_l0
 
 
 def make_core(settings: PolicyConfig, inputs: int) -> RecurrentCore:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rollcast_policy.compiler.graph import rough
 from rollcast_policy.networks.inputs import number_columns
 from rollcast_policy.networks.layers import Dense
+from rollcast_policy.networks.trimming import trimmed
 from rollcast_proto.config import PolicyConfig
 from rollcast_proto.spaces import Part
 
@@ -17,16 +19,6 @@ NOWHERE = -1e9
 """The score of an option or a key that has no item."""
 _TRIGRAMS = 4093  # a prime
 _TEXT_WIDTH = 32
-
-
-def trimmed(padded: Tensor, present: Tensor, training: bool) -> Tensor:
-    """In a learner on a CPU, without the places that are padding in every row.
-
-    Acting keeps one shape, since a row's bits must not depend on the others, and so does a GPU's graph.
-    """
-    if not training or padded.device.type != "cpu":
-        return padded
-    return padded[:, : max(1, int(present.count_nonzero(1).max()))]
 
 
 def pooled(features: Tensor, present: Tensor) -> Tensor:
@@ -104,20 +96,36 @@ class _Messages(nn.Module):
         self.received = Dense(4 * self._half + 2, width, gain=1.0)
 
     def forward(self, nodes: Tensor, present: Tensor, edges: Tensor) -> Tensor:
-        there, half = edges[..., :1], self._half
-        sources, targets = (edges[..., column, None].long() for column in (1, 2))
-        as_source, as_target = self.ends(nodes).chunk(2, 2)
-        both = as_source.gather(1, sources.expand(-1, -1, 2 * half))
-        both = both + as_target.gather(1, targets.expand(-1, -1, 2 * half))
-        messages = (both + self.fields(edges)).relu() * there
-        received = []
-        for own, ends in zip(messages.chunk(2, 2), (targets, sources), strict=True):
-            blank, places = torch.zeros_like(as_source[..., :half]), ends.expand(-1, -1, half)
-            degree = torch.zeros_like(present).scatter_add(1, ends, there)
-            mean = blank.scatter_add(1, places, own) / degree.clamp(min=1)
-            received += [mean, blank.scatter_reduce(1, places, own, "amax"), (degree + 1).log()]
-        heard: Tensor = self.received(torch.cat(received, 2))
-        return heard
+        """All graphs of a batch are taken as one, so that whole rows are gathered and added up."""
+        (graphs, count, width), half = nodes.shape, self._half
+        there, firsts = edges[..., :1], torch.arange(graphs, device=nodes.device).view(-1, 1) * count
+        # Each node has two rows: one as a source and one as a target, and later one for each half.
+        sources, targets = (2 * (edges[..., column].long() + firsts).flatten() for column in (1, 2))
+        ends = self.ends(nodes).view(-1, 2 * half)
+        both = ends.index_select(0, sources) + ends.index_select(0, targets + 1)
+        messages = rough((both.view(graphs, -1, 2 * half) + self.fields(edges)) * there).relu().view(-1, half)
+        places = torch.stack([targets, sources + 1], 1).flatten()
+        blank = messages.new_zeros(ends.shape[0], half)
+        degree = blank[:, :1].index_add(0, places, there.expand(-1, -1, 2).reshape(-1, 1).to(blank.dtype))
+        mean = blank.index_add(0, places, messages) / degree.clamp(min=1)
+        weights = self.received.weight.view(width, 2, -1)
+        heard = self.received.bias
+        for own, columns in zip(
+            (mean, _largest(blank, places, messages), (degree + 1).log()),
+            weights.split([half, half, 1], 2),
+            strict=True,
+        ):
+            heard = torch.addmm(heard, own.view(graphs * count, -1), columns.flatten(1).T)
+        return heard.view(graphs, count, width)
+
+
+def _largest(blank: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+    """For each row of `blank`, the largest of the `rows` that have it as their place. None is below 0."""
+    largest = blank.scatter_reduce(0, places.unsqueeze(1).expand_as(rows), rows.detach(), "amax")
+    if not rows.requires_grad:
+        return largest
+    is_largest = (rows.detach() - largest.index_select(0, places)).sign() + 1  # quicker than torch's gradient
+    return blank.index_add(0, places, rows * is_largest) / blank.index_add(0, places, is_largest).clamp(min=1)
 
 
 class ItemEncoder(nn.Module):
@@ -149,9 +157,9 @@ class ItemEncoder(nn.Module):
         items = self.fields(rows)
         if self.context is not None:
             items = items + self.context(context).unsqueeze(1)
-        items = items.relu()
+        items = rough(items).relu()
         for own, others in zip(self.own, self.others, strict=True):
-            items = (own(items) + others(items, present, edges)).relu()
+            items = rough(own(items) + others(items, present, edges)).relu()
         return items, present
 
 
@@ -193,6 +201,6 @@ class TextEncoder(nn.Module):
         before = functional.pad(text, (2, 0))
         trigrams = (before[:, :-2] * 66_049 + before[:, 1:-1] * 257 + text) % _TRIGRAMS
         tokens = self.bytes(text.unsqueeze(2)) + self.trigrams(trigrams.unsqueeze(2))
-        tokens = (tokens.squeeze(2) + self.place(self.places[: text.shape[1]])).relu()
+        tokens = rough(tokens.squeeze(2) + self.place(self.places[: text.shape[1]])).relu()
         features: Tensor = self.whole(pooled(tokens, (text > 0).float().unsqueeze(2)))
         return features

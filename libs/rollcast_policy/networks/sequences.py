@@ -1,8 +1,8 @@
 """What came before a batch of observations, and how a recurrent core is run through that."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,17 +13,11 @@ from rollcast_policy.networks.cores import RecurrentCore
 from rollcast_proto.spaces import Array
 
 
-@dataclass(frozen=True)
-class Pieces:
-    """Sequences cut at episode ends and padded, so that a core can unroll them with no resets."""
+def unroll_pieces(core: RecurrentCore, x: Tensor, state: Tensor, cleared: Array) -> Tensor:
+    """Cut sequences at episode ends and pad the pieces, so that a core can unroll them with no resets.
 
-    rows: list[Tensor]  # per bundle [L, P]: the row of the flat input at each place
-    envs: list[Tensor]  # per bundle [P]: whose first state a piece starts from, or N for zeros
-    places: Tensor  # where each wanted output is among the bundles' flat outputs
-
-
-def cut_sequences(cleared: Array, device: torch.device) -> Pieces:
-    """For rows that are flat [T × N]. `cleared` [T, N] is true where the state is zero after that step."""
+    `x` and the outputs are flat [T × N]. `cleared` [T, N] is true where the state is zero after that step.
+    """
     steps, count = cleared.shape
     starts = np.ones((count, steps), bool)
     starts[:, 1:] = cleared[:-1].T
@@ -32,27 +26,47 @@ def cut_sequences(cleared: Array, device: torch.device) -> Pieces:
     # Padding a crowd of short pieces to one long piece's length would be quadratic, so those part ways.
     wasteful = len(lengths) * lengths.max() > 3 * cleared.size
     classes = np.ceil(np.log2(lengths) / 2) if wasteful else np.zeros(len(lengths))
-    rows, envs, places, offset = [], [], np.empty(cleared.size, np.int64), 0
+    states = torch.cat([state, torch.zeros_like(state[:1])])
+    outputs, places, offset = [], np.empty(cleared.size, np.int64), 0
     for chosen in (classes == value for value in np.unique(classes)):
         along = np.arange(lengths[chosen].max())[:, None]
         real = along < lengths[chosen]
-        bundle = np.where(real, (first[chosen] + along) * count + env[chosen], 0)
+        bundle = np.where(real, (first[chosen] + along) * count + env[chosen], 0)  # [L, P] rows of x
         places[bundle[real]] = offset + np.flatnonzero(real)
         offset += bundle.size
-        rows.append(to_tensor(bundle, device))
-        envs.append(to_tensor(np.where(first[chosen] == 0, env[chosen], count), device))
-    return Pieces(rows, envs, to_tensor(places, device))
+        rows, envs = on_device([bundle.ravel(), np.where(first[chosen] == 0, env[chosen], count)], x.device)
+        outputs.append(
+            core.unroll(x.index_select(0, rows).unflatten(0, bundle.shape), states[envs]).flatten(0, 1)
+        )
+    return torch.cat(outputs).index_select(0, to_tensor(places, x.device))
 
 
 @dataclass
-class Past:
+class Arrays:
+    """Its fields are arrays, lists of them or None. A compiled loss gets them all as tensors."""
+
+    def arrays(self) -> list[Any]:
+        values = [getattr(self, own.name) for own in fields(self) if own.init]
+        return [array for value in values for array in (value if isinstance(value, list) else [value])]
+
+    def with_arrays(self, arrays: Iterator[Any]) -> Self:
+        values = [getattr(self, own.name) for own in fields(self) if own.init]
+        return type(self)(
+            *([next(arrays) for _ in x] if isinstance(x, list) else next(arrays) for x in values)
+        )
+
+
+@dataclass
+class Past(Arrays):
     """The policy's state before one step of each row, or before the sequences that the rows lie in."""
 
     state: Tensor | None  # [rows or sequences, the policy's state size]. None is zeros
-    pieces: Pieces | None = None  # None for one step
-    inputs: list[Tensor] | None = None  # those of the sequences, if they are more than the rows themselves
+    cleared: Array | Tensor | None = None  # [T, sequences]: where the state is zero after a step
     trained: Tensor | None = None  # the rows that a loss takes, if it leaves some out
-    _steps: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by offset: output and state
+    inputs: list[Tensor] | None = None  # those of the sequences, if they are more than the rows themselves
+    places: Tensor | None = None  # and where the rows lie among those
+    # By offset, a core's output and state after one step.
+    _steps: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def recall(
         self, core: RecurrentCore, offset: int, encode: Callable[[Any], Tensor], inputs: Any
@@ -60,35 +74,36 @@ class Past:
         """A core's output for each row. `offset` is where its state lies within the policy's."""
         if offset in self._steps:
             return self._steps[offset][0]
-        x = encode(inputs if self.inputs is None else self.inputs)
+        x, cleared = encode(inputs if self.inputs is None else self.inputs), self.cleared
         if self.state is None:
-            count = len(x) if self.pieces is None else len(self.pieces.envs[0])
+            count = len(x) if cleared is None else cleared.shape[1]
             state = x.new_zeros(count, core.state_size, dtype=torch.float32)
         else:
             state = self.state[:, offset : offset + core.state_size]
-        if self.pieces is None:
+        if cleared is None:
             self._steps[offset] = core(x, state)
             return self._steps[offset][0]
         with torch.autocast(x.device.type, enabled=False):  # rounding would add up along a sequence
-            x, states, outputs = x.float(), torch.cat([state, torch.zeros_like(state[:1])]), []
-            for rows, envs in zip(self.pieces.rows, self.pieces.envs, strict=True):
-                bundle = x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-                outputs.append(core.unroll(bundle, states[envs]).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self.pieces.places)
+            if isinstance(cleared, Tensor) and core._scans:  # which has the same shapes wherever episodes end
+                keep = (~cleared).float().unsqueeze(2)
+                outputs = core._scan(x.reshape(*cleared.shape, -1), state, keep).flatten(0, 1)
+            else:
+                outputs = unroll_pieces(core, x.float(), state, np.asarray(cleared))
+        return outputs if self.places is None else outputs.index_select(0, self.places)
 
     def next_state(self) -> Tensor:
         """Once every core has been recalled for one step."""
         return torch.cat([self._steps[offset][1] for offset in sorted(self._steps)], 1)
 
 
-@dataclass(frozen=True)
-class History:
+@dataclass
+class History(Arrays):
     """The `Past` of B replayed observations, in a form that can be cut by rows as they are."""
 
     parts: list[Any]  # [S, W, ...]: sequences of observations
-    states: Array | None  # [S, the policy's state size], before each
-    sequences: Array  # [B], ascending: the one that each row lies in
-    steps: Array  # [B]: and where
+    states: Any  # [S, the policy's state size], before each, or None
+    sequences: Any  # [B], ascending: the one that each row lies in
+    steps: Any  # [B]: and where
 
     ndim = 1
 
@@ -105,11 +120,12 @@ class History:
 
     def as_past(self, convert: Callable[[list[Tensor]], list[Tensor]], device: torch.device) -> Past:
         count, length = self.parts[0].shape[:2]
-        grid, places = np.arange(count * length).reshape(count, length).T, self.steps * count + self.sequences
-        state, rows, envs, wanted, *parts = on_device(
-            [self.states, grid, np.arange(count), places, *self.parts], device
+        library: Any = torch if isinstance(self.steps, Tensor) else np
+        state, places, *parts = on_device(
+            [self.states, self.steps * count + self.sequences, *self.parts], device
         )
-        return Past(state, Pieces([rows], [envs], wanted), convert([part.flatten(0, 1) for part in parts]))
+        inputs = convert([part.transpose(0, 1).flatten(0, 1) for part in parts])
+        return Past(state, library.zeros((length, count), dtype=library.bool), None, inputs, places)
 
 
 class Observed(list[Any]):

@@ -10,7 +10,7 @@ from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast_learner.data.batch import Batch
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.cuda import on_device, to_tensor
-from rollcast_policy.networks.sequences import Observed, Past, cut_sequences
+from rollcast_policy.networks.sequences import Observed, Past
 from rollcast_proto.spaces import Array
 
 SEQUENCE = 32
@@ -58,12 +58,8 @@ class _Sequences:
         slices = []
         for readers in np.array_split(np.arange(len(self.states)), min(count, len(self.states))):
             batch = _observed(self.data, self.rows[:, readers].ravel())
-            state, pieces = (
-                to_tensor(self.states[readers], self.device),
-                cut_sequences(self.cleared[:, readers], self.device),
-            )
-            every_row = torch.arange(len(batch), device=self.device)
-            batch.observations = Observed(batch.observations, Past(state, pieces, trained=every_row))
+            past = Past(to_tensor(self.states[readers], self.device), self.cleared[:, readers])
+            batch.observations = Observed(batch.observations, past)
             slices.append(batch)
         return slices
 

@@ -13,7 +13,7 @@ from rollcast.algorithms.ppo.policy import ActorCritic, trained_rows
 from rollcast_learner.data.batch import Batch, Sliceable
 from rollcast_learner.data.horizon import Horizon, stack_frames
 from rollcast_policy.cuda import on_device, to_tensor
-from rollcast_policy.networks.sequences import Observed, Past, cut_sequences
+from rollcast_policy.networks.sequences import Observed, Past
 from rollcast_proto.config import Config
 from rollcast_proto.schema import grouped
 from rollcast_proto.spaces import Array
@@ -25,7 +25,7 @@ def evaluate(policy: ActorCritic, batch: Batch) -> None:
     """Add what the policy now makes of a batch: `heads`, `log_probs`, `entropy`, `values` and `features`."""
     observations = batch.observations
     batch.heads, batch.values, batch.features = policy.evaluate(observations, batch.masks, batch.actions)
-    if len(batch.heads) < len(observations[0]):
+    if getattr(getattr(observations, "past", None), "trained", None) is not None:
         batch.observations = [trained_rows(observations, part) for part in observations]
     batch.log_probs, batch.entropy = policy.distribution.evaluate(batch.heads, batch.masks, batch.actions)
 
@@ -159,19 +159,24 @@ class Minibatches:
                 yield Sequences(self, envs)
 
     def cut_sequences(self, envs: Array, count: int) -> list[Batch]:
-        """The sequences of these envs, in up to `count` slices."""
+        """The sequences of these envs, in up to `count` slices.
+
+        The places of a slice's invalid steps go evenly to its others, so that shapes never change.
+        """
         horizon = self._horizon
         assert horizon.first_state is not None
         steps, all_envs = horizon.ends.shape
         shares = [share for share in np.array_split(envs, count) if horizon.valid[:, share].any()]
         unrolled = [(np.arange(steps)[:, None] * all_envs + share).ravel() for share in shares]
         valid = [np.flatnonzero(horizon.valid[:, share]) for share in shares]
-        rows = [every_row[kept] for every_row, kept in zip(unrolled, valid, strict=True)]
+        kept = [own[np.arange(len(a)) * len(own) // len(a)] for a, own in zip(unrolled, valid, strict=True)]
+        rows = [every_row[own] for every_row, own in zip(unrolled, kept, strict=True)]
         columns = self._columns_of(np.concatenate(rows))
         slices, first = [], 0
         for place, share in enumerate(shares):
-            state, trained = on_device([horizon.first_state[share], valid[place]], self._device)
-            past = Past(state, cut_sequences(horizon.cleared[:, share], self._device), trained=trained)
+            trained = None if len(valid[place]) == len(kept[place]) else kept[place]
+            state, trained = on_device([horizon.first_state[share], trained], self._device)
+            past = Past(state, horizon.cleared[:, share], trained)
             own = {name: column[first : first + len(rows[place])] for name, column in columns.items()}
             slices.append(self._batch(unrolled[place], own, past))
             first += len(rows[place])
@@ -184,7 +189,6 @@ class Minibatches:
         return columns
 
     def _batch(self, observed: Array, columns: dict[str, Array], past: Past | None = None) -> Batch:
-        """A batch is as long as its first array, so the `observed` rows, which may be more, come last."""
         observations = self._observations(self._seen.take(observed, 0))
         fields = {"masks": None} | grouped(columns)
         return Batch(**fields, observations=observations if past is None else Observed(observations, past))

@@ -12,8 +12,9 @@ from rollcast_env_server.envs.vector import VectorEnvs
 from rollcast_env_server.factory.generators import GENERATORS, shared_digests
 from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.config import Config
-from rollcast_proto.messages import End, Fragment, Grant, Reply, Request
-from rollcast_proto.schema import Schema
+from rollcast_proto.exchange import Exchange, OutputTables
+from rollcast_proto.messages import End, Fragment, Grant, Request
+from rollcast_proto.schema import STATE, Schema
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.source_files import source_files
 
@@ -42,14 +43,28 @@ class Group:
         envs, count = self.envs, self.envs.count
         self._length = length = config.rollout.horizon
         self._depth = config.env.frame_stack
-        self.step = self.horizon * length
         self.built = False
         self._fresh = False
         self._state = np.zeros((count, schema.state_size), np.float32) if schema.state_size else None
-        self._stacked = [stack.reshape(count, -1, *stack.shape[3:]) for stack in envs.stacks]
-        self._make_request = (
-            Request.model_construct if envs.arrays.on_gpu else Request
-        )  # which takes no tensors
+        self._stored = OutputTables(schema.outputs, with_state=False)
+        first = Request.model_construct(  # which also takes tensors
+            incarnation=grant.incarnation,
+            group=self.number,
+            lease=self.lease,
+            step=self.horizon * length,
+            version=config.acting_version(self.horizon),
+            observations=[stack.reshape(count, -1, *stack.shape[3:]) for stack in envs.stacks],
+            masks=envs.masks,
+            state=self._state,
+        )
+        tables = OutputTables(schema.outputs)
+        self.exchange = Exchange(first, tables.zeros(count))
+        """It always shows what the policy must see next. Call `act` once a replica has answered it."""
+        self._answer = tables.read(self.exchange.outputs)
+
+    @property
+    def step(self) -> int:
+        return self.exchange.step
 
     @property
     def at_boundary(self) -> bool:
@@ -68,7 +83,8 @@ class Group:
         if grant.point is not None:
             difference = yield from self.envs.replay(grant.point, self.step)
             if difference is None:
-                self._state = grant.point.state
+                if self._state is not None:
+                    self._state[...] = grant.point.state
                 self.envs.notes += [note] if note else []
                 yield from self.between_horizons()
                 return
@@ -81,51 +97,40 @@ class Group:
             self.envs.notes.append(note)
 
     def between_horizons(self) -> Iterator[None]:
-        """Whatever must be done after a fragment has been sent, and before the next request."""
+        """Whatever must be done after a fragment has been sent, and before the group asks again."""
         if not self.done and self.envs.due_for_seeding(self.step):
             yield from self._start_afresh(0)
 
-    def request(self) -> Request:
-        return self._make_request(
-            incarnation=self._grant.incarnation,
-            group=self.number,
-            lease=self.lease,
-            step=self.step,
-            version=self._config.acting_version(self.horizon),
-            observations=self._stacked,
-            masks=self.envs.masks,
-            state=self._state,
-        )
-
-    def act(self, reply: Reply) -> Fragment | None:
+    def act(self) -> Fragment | None:
         """Take one step. A fragment's arrays are never written again, so they can be sent without a copy."""
-        envs, t, began = self.envs, self.step % self._length, time.perf_counter()
-        if t == 0:
+        envs, exchange, began = self.envs, self.exchange, time.perf_counter()
+        step = exchange.step
+        if not (t := step % self._length):
             self._begin()
-            if reply.change is not None:
-                envs.note_change(reply.change)
-        columns, actions = self._columns, reply.columns["actions"]
-        if envs.masks is not None:
-            columns["masks"][t] = envs.masks
-        self._acting_difference += reply.difference
-        envs.action_log.add(self.step, actions)
-        for name, column in reply.columns.items():
-            columns[name][t] = column
-        outcome = envs.step(actions, self.step)
+            if exchange.change is not None:
+                envs.note_change(exchange.change)
+        columns, actions = self._columns, self._answer["actions"]
+        if exchange.actions_on_gpu is not None:
+            columns["actions"][t] = actions = exchange.actions_on_gpu
+        self._acting_difference += exchange.difference
+        envs.action_log.add(step, actions)
+        for column, row in self._before_step:
+            column[t] = row
+        outcome = envs.step(actions, step)
         columns["rewards"][t] = outcome.rewards
-        for name, column in envs.columns.items():
-            columns[name][t] = column
-        for frames, frame in zip(self._frames, envs.frames, strict=True):
-            frames[self._depth + t] = frame
-        self._state = reply.state
+        for column, row in self._after_step:
+            column[t] = row
+        if self._state is not None:
+            self._state[...] = self._answer[STATE]
         if outcome.ends is not None:
             self._note_ends(t, outcome, outcome.ends)
         for name, value in outcome.logged.items() if outcome.logged else ():
             self._logged.setdefault(name, []).append(value)
         if outcome.active is not None:
             columns["active"][t] = outcome.active
-            self._forget(~outcome.active)
-        self.step += 1
+            if self._state is not None:
+                self._state[~outcome.active] = 0
+        exchange.step = step + 1
         self._seconds += time.perf_counter() - began
         return self._finish() if t + 1 == self._length else None
 
@@ -137,10 +142,12 @@ class Group:
         """The last fragment bootstrapped the episodes that this cuts, and the next keeps them out of the
         scores."""
         yield from self.envs.start_afresh(self.step, attempt)
-        self._forget(np.ones(self.envs.count, bool))
+        if self._state is not None:
+            self._state.fill(0)
         self._fresh = True
 
     def _begin(self) -> None:
+        """Make a fragment's arrays, and pair each with the reused array that fills its rows."""
         envs, spec, steps = self.envs, self._schema.spec, (self._length, self.envs.count)
         self._frames = [
             envs.arrays.zeros((self._depth + self._length, envs.count, *part.wire_shape), part.wire_dtype)
@@ -148,13 +155,23 @@ class Group:
         ]
         for frames, stack in zip(self._frames, envs.stacks, strict=True):
             frames[: self._depth] = stack.swapaxes(0, 1)
-        self._columns = {
-            name: (envs.arrays if name == "actions" else np).zeros((*steps, *column.shape), column.dtype)
-            for name, column in self._schema.columns.items()
-        }
+        self._tables = self._stored.zeros(*steps)
+        self._columns = self._stored.read(self._tables)
+        for name, column in self._schema.columns.items():
+            if name == "actions" and envs.arrays.on_gpu:
+                self._columns[name] = envs.arrays.zeros((*steps, *column.shape), column.dtype)
+            elif name not in self._columns:
+                self._columns[name] = np.zeros((*steps, *column.shape), column.dtype)
+        outputs = zip(self._tables, self.exchange.outputs, strict=True)
+        self._before_step = [(table, output[:, : table.shape[2]]) for table, output in outputs]
+        if envs.masks is not None:
+            self._before_step.append((self._columns["masks"], envs.masks))
+        self._after_step = [(self._columns[name], column) for name, column in envs.columns.items()]
+        for frames, frame in zip(self._frames, envs.frames, strict=True):
+            self._after_step.append((frames[self._depth :], frame))
         self._columns["active"].fill(True)
         self._shared = shared_digests()
-        self._first_state = self._state
+        self._first_state = None if self._state is None else self._state.copy()
         self._finals = [[final[:0]] for final in self.envs.finals]
         self._final_states = [] if self._state is None else [self._state[:0]]
         self._infos: dict[tuple[int, int], dict[str, Any]] = {}  # by step and row
@@ -164,20 +181,18 @@ class Group:
 
     def _note_ends(self, t: int, outcome: Outcome, ends: Array) -> None:
         self._columns["ends"][t] = ends
-        has_final = _HAS_FINAL.take(ends)
+        has_final = _HAS_FINAL.take(ends).nonzero()[0]
         for kept, final in zip(self._finals, self.envs.finals, strict=True):
             kept.append(final[has_final])
         if self.envs.final_masks is not None:
             truncated = ends == End.TRUNCATED
             self._columns["next_masks"][t, truncated] = self.envs.final_masks[truncated]
-        self._infos |= {(t, row): info for row, info in outcome.infos.items() if info}
+        for row, info in outcome.infos.items():
+            if info:
+                self._infos[t, row] = info
         if self._state is not None:
             self._final_states.append(self._state[has_final])
-            self._forget(ends != End.NONE)
-
-    def _forget(self, rows: Array) -> None:
-        if self._state is not None:
-            self._state = np.where(rows[:, None], np.float32(0), self._state)
+            self._state[ends != End.NONE] = 0
 
     def _finish(self) -> Fragment:
         envs, state, shared = self.envs, self._state, shared_digests()
@@ -199,7 +214,7 @@ class Group:
             finals=[to_host(envs.arrays.joined(kept)) for kept in self._finals],
             columns=self._columns | {"actions": to_host(self._columns["actions"])},
             first_state=self._first_state,
-            last_state=state,
+            last_state=None if state is None else state.copy(),
             final_states=None if state is None else np.concatenate(self._final_states),
             seeds=envs.seeds.copy(),
             ages=self.step - envs.seeded_at,
@@ -212,8 +227,11 @@ class Group:
             files=source_files.hashes() if source_files.read_new() else {},
             step_seconds=self._seconds,
         )
-        del self._frames, self._finals, self._columns  # the bulk, which goes once it has been sent
+        # The bulk goes once it has been sent.
+        del self._frames, self._finals, self._columns, self._tables, self._before_step, self._after_step
+        envs.action_log.page_out()
         self.horizon += 1
+        self.exchange.version = self._config.acting_version(self.horizon)
         self._fresh = False
         envs.notes = []
         envs.warnings = []

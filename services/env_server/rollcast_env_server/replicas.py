@@ -10,7 +10,8 @@ from prometheus_client import CollectorRegistry
 
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import UsageError
-from rollcast_proto.messages import Reply, Request, Start, Weights
+from rollcast_proto.exchange import Exchange
+from rollcast_proto.messages import Reply, Start, Weights
 from rollcast_runtime.address import Address
 from rollcast_runtime.sockets import Dealer, Network
 
@@ -18,13 +19,13 @@ _RETRY_SECONDS = 0.5
 
 
 class Inference(Protocol):
-    def ask(self, request: Request) -> None:
-        """Each group has one open request at most. Its arrays stay as they are until it is answered."""
+    def ask(self, exchange: Exchange) -> object:
+        """A group asks again only once it has been answered."""
 
     def cancel(self, group: int) -> None: ...
 
-    def replies(self) -> list[Reply]:
-        """The answers that can be had without waiting."""
+    def answered(self) -> list[Exchange]:
+        """Those whose outputs could be filled without waiting."""
 
 
 class OwnInference(Inference, Protocol):
@@ -46,7 +47,7 @@ OwnInferenceMaker = Callable[[CollectorRegistry], OwnInference]
 
 @dataclass
 class OpenRequest:
-    request: Request
+    exchange: Exchange
     sent: float
     dealer: Dealer | None = None
 
@@ -58,7 +59,7 @@ class ReplicaPool:
         self.listed: list[str] = []
         self.connected: list[Dealer] = []
         self._open: dict[int, OpenRequest] = {}
-        self._replies: dict[int, Reply] = {}
+        self._answered: dict[int, Exchange] = {}
         self.problem = ""
         self._overdue: Counter[int] = Counter()  # by group, which so stays with the replica that answered it
         self._dealers: dict[str, Dealer] = {}
@@ -95,28 +96,29 @@ class ReplicaPool:
         dealer.close()
         self._resend(dealer)
 
-    def ask(self, request: Request) -> None:
-        self._open[request.group] = entry = OpenRequest(request, 0.0)
+    def ask(self, exchange: Exchange) -> None:
+        self._open[exchange.group] = entry = OpenRequest(exchange, 0.0)
         self._send(entry)
 
     def cancel(self, group: int) -> None:
         self._open.pop(group, None)
-        self._replies.pop(group, None)
+        self._answered.pop(group, None)
 
     def receive(self, reply: Reply, checks: Checks) -> bool:
         """False if nothing is waiting for this reply."""
         entry = self._open.get(reply.group)
-        if entry is None or (entry.request.lease, entry.request.step) != (reply.lease, reply.step):
+        if entry is None or (entry.exchange.lease, entry.exchange.step) != (reply.lease, reply.step):
             return False
         checks.reply(reply)
         del self._open[reply.group]
-        self._replies[reply.group] = reply
+        entry.exchange.take(reply)
+        self._answered[reply.group] = entry.exchange
         return True
 
-    def replies(self) -> list[Reply]:
-        replies = self._replies
-        self._replies = {}
-        return list(replies.values())
+    def answered(self) -> list[Exchange]:
+        answered = self._answered
+        self._answered = {}
+        return list(answered.values())
 
     def tick(self) -> None:
         """Connect to whoever is missing, and put an overdue request again, to the next replica."""
@@ -126,7 +128,7 @@ class ReplicaPool:
                 self._connect(address)
         for entry in self._open.values():
             if now - entry.sent > self._network.timeout:
-                self._overdue[entry.request.group] += 1
+                self._overdue[entry.exchange.group] += 1
                 self._send(entry)
 
     def close(self) -> None:
@@ -158,6 +160,6 @@ class ReplicaPool:
         entry.sent = time.monotonic()
         entry.dealer = None
         if self.connected:
-            group = entry.request.group
+            group = entry.exchange.group
             entry.dealer = self.connected[(group + self._overdue[group]) % len(self.connected)]
-            entry.dealer.send(entry.request)
+            entry.dealer.send(entry.exchange.request())

@@ -1,6 +1,7 @@
 """An env server's work in a run: it holds groups, and steps whichever has its actions."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -13,7 +14,8 @@ from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import Inference
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import TooManyItems
-from rollcast_proto.messages import ActionHistory, Fault, Grant, Overflow, Reply, Revoke, Start
+from rollcast_proto.exchange import Exchange
+from rollcast_proto.messages import ActionHistory, Fault, Grant, Overflow, Revoke, Start
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
 from rollcast_runtime.health import TIMED_EVERY
 from rollcast_runtime.machine import give_back
@@ -44,15 +46,16 @@ class Stepper:
         self._record = record
         self._metrics = metrics
         self.checks = Checks(self._schema)
+        self._length = self._config.rollout.horizon
         self._timeout = self._config.env.step_timeout
         self._pass_timeout = learner.network.timeout * PASS_TIMEOUTS
         self._build_timeout = max(BUILD_SECONDS, self._timeout)
         self.groups: dict[int, Group] = {}
-        self.asked: dict[int, float] = {}  # when each group that waits for its actions asked for them
+        self.asked: set[int] = set()  # the groups that wait for their actions
         self.work = 0
         self.draining = False
         self._preparing: dict[int, Iterator[None]] = {}
-        self._answered: dict[int, Reply] = {}
+        self._answered: deque[Exchange] = deque()
         self._steps_taken = 0  # that the metrics do not have yet
         self._busy_seconds = 0.0
         self._began: dict[int, tuple[float, float]] = {}
@@ -116,35 +119,38 @@ class Stepper:
                 next(work)
         except StopIteration:
             del self._preparing[number]
-            self._ask(group, time.perf_counter())
+            if not group.done:
+                self._ask(group, time.perf_counter())
         except TooManyItems as error:
             self._tell_overflow(group, error)
         self._record.leave()
         self._metrics.replay_seconds.inc(time.perf_counter() - began)
 
     def _step(self) -> bool:
+        """The one loop of all steps, whether the replica is in this process or in the inference service."""
         answered, deadline = self._answered, time.perf_counter() + _SLICE_SECONDS
         while True:
             if not answered:
-                self._record.enter_network(self._pass_timeout * max(1, len(self.asked)))
-                for reply in self._inference.replies():
-                    answered[reply.group] = reply
+                self._record.enter_network(self._pass_timeout * (len(self.asked) or 1))
+                answered += self._inference.answered()
                 self._record.leave()
                 if not answered:
                     return False
-            if self._act(answered.pop(next(iter(answered)))) > deadline:
+            if self._act(answered.popleft()) > deadline:
                 return True
 
-    def _act(self, reply: Reply) -> float:
-        """Step the group that `reply` is for, and give the time afterwards."""
-        group, asked, began = self.groups[reply.group], self.asked.pop(reply.group), time.perf_counter()
-        if group.at_boundary:
+    def _act(self, exchange: Exchange) -> float:
+        """Step a group that has its actions, and give the time afterwards."""
+        number, step, began = exchange.group, exchange.step, time.perf_counter()
+        group = self.groups[number]
+        self.asked.remove(number)
+        if not step % self._length:
             if self.draining:
                 return began
-            self._began[reply.group] = began, self._busy_seconds
-        self._record.enter(reply.group, group.horizon, self._timeout, group.step)
+            self._began[number] = began, self._busy_seconds
+        self._record.enter(number, group.horizon, self._timeout, step)
         try:
-            fragment = group.act(reply)
+            fragment = group.act()
         except TooManyItems as error:
             self._tell_overflow(group, error)
             return time.perf_counter()
@@ -153,30 +159,32 @@ class Stepper:
         self._busy_seconds += ended - began
         self.work += 1
         self._steps_taken += group.envs.count
-        if reply.step % TIMED_EVERY == 1:
+        if step % TIMED_EVERY == 1:
             self._metrics.step_seconds.observe(ended - began)
-            if reply.step % self._config.rollout.horizon:
-                self._metrics.request_seconds.observe(began - asked)
+            if step % self._length:
+                self._metrics.request_seconds.observe(began - exchange.asked)
         if fragment is None:
             self._ask(group, ended)
             return ended
-        first, busy_before = self._began[reply.group]
+        first, busy_before = self._began[number]
         fragment.seconds = ended - first
         fragment.server_seconds = self._busy_seconds - busy_before
         self._learner.send(fragment)
         give_back(sum(frames.nbytes for frames in fragment.frames))
-        self._preparing[reply.group] = group.between_horizons()
+        self._preparing[number] = group.between_horizons()
         return ended
 
     def _ask(self, group: Group, now: float) -> None:
-        if not group.done:
-            self.asked[group.number] = now
-            self._inference.ask(group.request())
+        self.asked.add(group.number)
+        group.exchange.asked = now
+        self._inference.ask(group.exchange)
 
     def _release(self, number: int) -> None:
         if group := self.groups.pop(number, None):
-            for held in (self._preparing, self._answered, self.asked):
-                held.pop(number, None)
+            self._preparing.pop(number, None)
+            self.asked.discard(number)
+            if group.exchange in self._answered:
+                self._answered.remove(group.exchange)
             self._inference.cancel(number)
             self._record.enter(number, group.horizon, self._build_timeout)
             group.close()

@@ -1,15 +1,15 @@
-"""The pure function at the heart of a replica, (version, request) → reply, and what goes into one pass."""
+"""The pure function at the heart of a replica, (version, inputs) → outputs, and what goes into one pass."""
 
 import hashlib
 from collections import deque
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
 from rollcast_config.settings import validate
 from rollcast_inference.lanes import CudaLane, Lane
+from rollcast_inference.noise import ActionNoise
 from rollcast_policy.build import build_policy
 from rollcast_policy.compiler.comparison import first_trained_horizon
 from rollcast_policy.compiler.program import LiveSettings
@@ -17,72 +17,55 @@ from rollcast_policy.contract import draws_for_itself, made_up_inputs
 from rollcast_policy.policy import Policy
 from rollcast_policy.weights import FlatWeights
 from rollcast_proto.checks import expect
-from rollcast_proto.messages import EnvChange, Reply, Request, Start, Weights
+from rollcast_proto.exchange import Exchange, OutputTables
+from rollcast_proto.messages import EnvChange, Request, Start, Weights
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array
 
 
-class Waiting(NamedTuple):
-    peer: bytes
-    request: Request
-    arrived: float
-
-
-Answers = list[tuple[Waiting, Reply]]
-
-
 class Batcher:
-    """Holds one request per group, so the queue is bounded. Group g always takes slot g mod slots."""
+    """Holds one exchange per group, so the queue is bounded. Group g always takes slot g mod slots."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._queues: dict[int, dict[int, Waiting]] = {}  # by version, then by group, oldest first
-        self._versions: dict[int, int] = {}  # by group
+        self._queues: dict[int, dict[int, Exchange]] = {}  # by version, then by group, oldest first
+        self.waiting: dict[int, Exchange] = {}  # by group
 
-    def __len__(self) -> int:
-        return len(self._versions)
-
-    def add(self, waiting: Waiting) -> bool:
-        """False if a later request of the same group is waiting. An earlier one is replaced."""
-        request = waiting.request
-        if (version := self._versions.get(request.group)) is not None:
-            held = self._queues[version][request.group].request
-            if (held.lease, held.step) > (request.lease, request.step):
+    def add(self, exchange: Exchange) -> bool:
+        """False if a later step of the same group is waiting. An earlier one is replaced."""
+        if (held := self.waiting.get(exchange.group)) is not None:
+            if (held.lease, held.step) > (exchange.lease, exchange.step):
                 return False
-            self._remove(version, request.group)
-        self._versions[request.group] = request.version
-        self._queues.setdefault(request.version, {})[request.group] = waiting
+            self.cancel(held.group)
+        self.waiting[exchange.group] = exchange
+        self._queues.setdefault(exchange.version, {})[exchange.group] = exchange
         return True
 
-    def take(self, loaded: Collection[int]) -> list[Waiting]:
-        """Whatever fits one pass of the oldest `loaded` version with work. It never waits to fill up."""
-        versions = [version for version in self._queues if version in loaded]
-        if not versions:
-            return []
-        version = min(versions)
-        batch: dict[int, Waiting] = {}
-        for group, waiting in self._queues[version].items():
-            batch.setdefault(group % self._slots, waiting)
-            if len(batch) == self._slots:
-                break
-        for waiting in batch.values():
-            self._remove(version, waiting.request.group)
-        return list(batch.values())
+    def take(self, loaded: Iterable[int]) -> list[Exchange]:
+        """Whatever fits one pass of the first `loaded` version with work. It never waits to fill up."""
+        for version in loaded:
+            if queue := self._queues.get(version):
+                batch: dict[int, Exchange] = {}
+                for group, exchange in queue.items():
+                    batch.setdefault(group % self._slots, exchange)
+                    if len(batch) == self._slots:
+                        break
+                for exchange in batch.values():
+                    del queue[exchange.group], self.waiting[exchange.group]
+                return list(batch.values())
+        return []
 
     def cancel(self, group: int) -> None:
-        if group in self._versions:
-            self._remove(self._versions[group], group)
+        if held := self.waiting.pop(group, None):
+            del self._queues[held.version][group]
+            if not self._queues[held.version]:
+                del self._queues[held.version]
 
     def discard_before(self, version: int) -> None:
         """Older versions will never come back; only a holder of a dead lease can ask for one."""
-        for old in [old for old in self._queues if old < version]:
+        for old in [old for old in self._queues if old < version or not self._queues[old]]:
             for group in self._queues.pop(old):
-                del self._versions[group]
-
-    def _remove(self, version: int, group: int) -> None:
-        del self._versions[group], self._queues[version][group]
-        if not self._queues[version]:
-            del self._queues[version]
+                del self.waiting[group]
 
 
 class Engine:
@@ -99,11 +82,18 @@ class Engine:
         self._weights = [FlatWeights(policy.to(device).requires_grad_(False)) for policy in self._policies]
         self._settings = [LiveSettings(config, device) for _ in self._policies]
         self.versions: dict[int, Policy] = {}
+        """Oldest first."""
         self._latest: Array = np.zeros(0, np.uint8)
         self._changes: list[EnvChange | None] = [None] * len(self._policies)
         cuda = device.type == "cuda"
         kind = CudaLane if cuda else Lane
-        self._lanes = [kind(self._policies, start.outputs, self._draws) for _ in range(lanes or 1 + cuda)]
+        self.tables = OutputTables(start.outputs)
+        self._noise = noise = ActionNoise(self._policies[0])
+        self._lanes = [
+            kind(self._policies[0], self.tables, noise, self._draws) for _ in range(lanes or 1 + cuda)
+        ]
+        self._idle = list(self._lanes)
+        self._running: deque[Lane] = deque()
 
     def load(self, weights: Weights) -> None:
         """Keep this version, and as many before it as the lag needs."""
@@ -124,25 +114,23 @@ class Engine:
         self.versions = {v: kept for v, kept in self.versions.items() if oldest <= v < weights.version}
         self.versions[weights.version] = policy
 
-    def drain(self, batcher: Batcher) -> Iterator[Answers]:
-        """Answer all that can be answered, a batch at a time."""
-        running: deque[tuple[Lane, list[Waiting]]] = deque()
-        idle = list(self._lanes)
-        while True:
-            while idle and (batch := batcher.take(self.versions)):
-                lane, requests = idle.pop(), [waiting.request for waiting in batch]
-                lane.start(self.versions[requests[0].version], requests)
-                running.append((lane, batch))
-            if not running:
-                return
-            lane, batch = running.popleft()
-            answers = list(zip(batch, lane.finish(), strict=True))
-            if change := self._changes[batch[0].request.version % len(self._changes)]:
-                for _, reply in answers:
-                    if reply.step % self.config.rollout.horizon == 0:
-                        reply.change = change
-            yield answers
-            idle.append(lane)
+    def answer(self, batcher: Batcher) -> list[Exchange]:
+        """Fill the outputs of the next batch that can be answered, or give none.
+
+        With two lanes, a second batch is left running, which the next call gives.
+        """
+        idle, running = self._idle, self._running
+        while idle and batcher.waiting and (batch := batcher.take(self.versions)):
+            running.append(lane := idle.pop())
+            lane.start(self.versions[batch[0].version], batch)
+        if not running:
+            return []
+        idle.append(lane := running.popleft())
+        batch = lane.finish()
+        if change := self._changes[batch[0].version % len(self._changes)]:
+            for exchange in batch:
+                exchange.change = None if exchange.step % self.config.rollout.horizon else change
+        return batch
 
     def probe(self) -> str:
         """A hash of the answer to a fixed request under fixed weights. Call it before `load`."""
@@ -166,7 +154,8 @@ class Engine:
             group=0, lease=0, step=step, version=0, observations=observations, masks=masks, state=state
         )
         batcher = Batcher(1)
-        batcher.add(Waiting(b"", request, 0.0))
-        [[(_, reply)]] = self.drain(batcher)
+        batcher.add(Exchange(request, self.tables.zeros(len(observations[0]))))
+        [answered] = self.answer(batcher)
         self.versions = {}
-        return hashlib.sha256(b"".join(column.tobytes() for column in reply.columns.values())).hexdigest()
+        self._noise.forget()
+        return hashlib.sha256(b"".join(table.tobytes() for table in answered.outputs)).hexdigest()

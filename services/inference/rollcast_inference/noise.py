@@ -9,6 +9,8 @@ from rollcast_proto.seeding import Purpose, Streams
 from rollcast_proto.spaces import Array
 
 HOLD_RATIO = 4
+BLOCK_NUMBERS = 4096
+"""A group's noise is drawn for several steps of a horizon at once, up to about so many numbers."""
 
 
 class ActionNoise:
@@ -20,30 +22,48 @@ class ActionNoise:
     """
 
     def __init__(self, policy: Policy) -> None:
-        seed, hold = policy.config.seed, policy.config.policy.noise_hold
-        self._fresh_streams = Streams(seed, Purpose.ACTIONS)
-        self._held_streams = Streams(seed, Purpose.HELD_NOISE)
+        self._config = config = policy.config
+        self._fresh_streams = Streams(config.seed, Purpose.ACTIONS)
+        self._held_streams = Streams(config.seed, Purpose.HELD_NOISE)
         self._columns = np.array(policy.normal_columns(), np.int64)
         self._holds = []
+        hold = config.policy.noise_hold
         while hold > 1 and len(self._columns):
             self._holds.append(hold)
             hold //= HOLD_RATIO
         self._scale = np.float32(1 / math.sqrt(1 + len(self._holds)))
-        self._held: dict[int, tuple[list[int], Array]] = {}  # by group: which draws, and their sum
+        self._block_steps = max(1, BLOCK_NUMBERS // max(1, config.env.group_size * policy.noise_width))
+        self._blocks: dict[int, tuple[int, Array]] = {}  # by group: the first step, and the noise from there
 
-    def draw(self, policy: Policy, group: int, step: int, noise: Array) -> None:
-        """Fill `noise` [envs, noise_width]."""
-        policy.draw_noise(self._fresh_streams.at(group, step), noise)
+    def at(self, policy: Policy, group: int, step: int) -> Array:
+        """[envs, noise_width]."""
+        first, block = self._blocks.get(group) or (step, ())
+        if not 0 <= step - first < len(block):
+            horizon = self._config.rollout.horizon
+            first = step - step % horizon % self._block_steps
+            steps = np.arange(first, first + min(self._block_steps, horizon - first % horizon))
+            block = self._draw(policy, group, steps)
+            self._blocks[group] = first, block
+        noise: Array = block[step - first]
+        return noise
+
+    def forget(self) -> None:
+        self._blocks.clear()
+
+    def _draw(self, policy: Policy, group: int, steps: Array) -> Array:
+        """[steps, envs, noise_width]."""
+        envs = len(self._config.group_envs(group))
+        rows = np.zeros((len(steps) * envs, policy.noise_width), np.float32)
+        policy.draw_noise(self._fresh_streams.at(group, steps[0]), rows)
+        noise = rows.reshape(len(steps), envs, policy.noise_width)
         if self._holds:
-            held = self._held_sum(group, step, len(noise))
-            noise[:, self._columns] = (noise[:, self._columns] + held) * self._scale
-
-    def _held_sum(self, group: int, step: int, envs: int) -> Array:
-        draws = [step // hold for hold in self._holds]
-        if group not in self._held or self._held[group][0] != draws:
-            total = np.zeros((envs, len(self._columns)), np.float32)
-            for part, draw in enumerate(draws):
-                random = self._held_streams.at(group * len(draws) + part, draw)
-                total += random.standard_normal(total.shape, np.float32)
-            self._held[group] = draws, total
-        return self._held[group][1]
+            held = np.zeros((len(steps), envs, len(self._columns)), np.float32)
+            for part, hold in enumerate(self._holds):
+                index, draws = group * len(self._holds) + part, steps // hold
+                values = [
+                    self._held_streams.at(index, draw).standard_normal(held.shape[1:], np.float32)
+                    for draw in range(draws[0], draws[-1] + 1)
+                ]
+                held += np.array(values)[draws - draws[0]]
+            noise[..., self._columns] = (noise[..., self._columns] + held) * self._scale
+        return noise

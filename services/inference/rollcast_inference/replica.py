@@ -1,17 +1,17 @@
-"""A replica without its sockets: requests and weights go in, and replies come out.
+"""A replica without its sockets: it takes weights, and fills the outputs of exchanges.
 
 The inference service wraps one in a loop. An env server with `--own-inference` calls one directly.
 """
 
 import time
-from collections.abc import Iterator
 
 import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from rollcast_inference.engine import Answers, Batcher, Engine, Waiting
+from rollcast_inference.engine import Batcher, Engine
 from rollcast_policy.devices import work_on
-from rollcast_proto.messages import Reply, Request, Start, Weights
+from rollcast_proto.exchange import Exchange
+from rollcast_proto.messages import Request, Start, Weights
 from rollcast_runtime.health import LATENCY_BUCKETS, TIMED_EVERY
 
 
@@ -35,7 +35,7 @@ class Replica:
             registry=registry,
         )
         queue = Gauge("rollcast_queue_depth", "Requests waiting for a version.", registry=registry)
-        queue.set_function(lambda: len(self._batcher))
+        queue.set_function(lambda: len(self._batcher.waiting))
 
     def begin(self, start: Start) -> str:
         """Forget any earlier run, get ready for this one, and give the answer to the probe."""
@@ -51,25 +51,31 @@ class Replica:
         self._loaded_at = time.perf_counter()
         self._version.set(weights.version)
 
-    def ask(self, request: Request) -> None:
-        self.queue(b"", request)
+    def ask(self, exchange: Exchange) -> bool:
+        """False if it is stale."""
+        return self._batcher.add(exchange)
 
-    def queue(self, peer: bytes, request: Request) -> bool:
-        """False if the request is stale."""
-        return self._batcher.add(Waiting(peer, request, time.perf_counter()))
+    def exchange_for(self, request: Request) -> Exchange:
+        return Exchange(request, self._engine.tables.zeros(len(request.observations[0])))
 
     def cancel(self, group: int) -> None:
         self._batcher.cancel(group)
 
-    def replies(self) -> list[Reply]:
-        return [reply for answers in self.answers() for _, reply in answers]
+    def answered(self) -> list[Exchange]:
+        """All that can be answered."""
+        answered: list[Exchange] = []
+        while batch := self.next_batch():
+            answered += batch
+        return answered
 
-    def answers(self) -> Iterator[Answers]:
-        """All that can be answered, a batch at a time."""
-        for answers in self._engine.drain(self._batcher):
-            yield answers
-            rows = sum([len(reply.columns["values"]) for _, reply in answers])
+    def next_batch(self) -> list[Exchange]:
+        """Call this until it gives none, since a second batch may be running."""
+        if batch := self._engine.answer(self._batcher):
+            rows = 0
+            for exchange in batch:
+                rows += len(exchange.outputs[0])
             self._steps.inc(rows)
-            if answers[0][1].step % TIMED_EVERY == 1:
+            if batch[0].step % TIMED_EVERY == 1:
                 self._batch_size.observe(rows)
-                self._seconds.observe(time.perf_counter() - max(answers[0][0].arrived, self._loaded_at))
+                self._seconds.observe(time.perf_counter() - max(batch[0].asked, self._loaded_at))
+        return batch

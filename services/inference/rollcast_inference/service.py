@@ -1,6 +1,7 @@
 """A replica's loop."""
 
 import contextlib
+import time
 
 import structlog
 import torch
@@ -107,9 +108,9 @@ class ReplicaSession:
         limit = self._service.network.timeout * PASS_TIMEOUTS
         self._record.enter_network(limit)
         try:
-            for answers in self._replica.answers():
-                for waiting, reply in answers:
-                    self._router.send(waiting.peer, reply)
+            while batch := self._replica.next_batch():
+                for exchange in batch:
+                    self._router.send(exchange.peer, exchange.reply())
                 self._record.enter_network(limit)
         except RollcastError as error:  # the network's own, with which the learner ends the run
             self._learner.send(m.Failure(incarnation=self._incarnation, reason=str(error), usage=False))
@@ -155,5 +156,8 @@ class ReplicaSession:
         if self._checks is None or message.incarnation != self._incarnation:
             return self._service.network.drop("stale")
         self._checks.request(message)
-        if not self._replica.queue(peer, message):
+        exchange = self._replica.exchange_for(message)
+        exchange.peer = peer
+        exchange.asked = time.perf_counter()
+        if not self._replica.ask(exchange):
             self._service.network.drop("stale")

@@ -1,19 +1,17 @@
 """Where a group keeps its observations and actions: on the host, or on the GPU that simulates and acts."""
 
-import math
-import mmap
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from rollcast_proto import mapping
 from rollcast_proto.config import Config
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.nesting import value_at
 from rollcast_proto.packing import LARGEST_REWARD, pack_batch
 from rollcast_proto.spaces import Array, EnvSpec, Part
-from rollcast_runtime.machine import LARGE_BYTES
 
 
 def finite(array: Array) -> bool:
@@ -28,9 +26,7 @@ class HostArrays:
     pack: Callable[[Part, Any, int], Any] = staticmethod(pack_batch)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """A large one is mapped apart from the heap, so the system has it back once it is dropped."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        return np.ndarray(shape, dtype, mmap.mmap(-1, size)) if size > LARGE_BYTES else np.zeros(shape, dtype)
+        return mapping.zeros(shape, dtype)
 
     def put(self, array: Array) -> Any:
         return array
@@ -53,7 +49,7 @@ class GpuArrays(HostArrays):
     def __init__(self, device: Any) -> None:
         self._torch = sys.modules["torch"]
         self._device = device
-        self.finite = lambda tensor: bool(tensor.isfinite().all())
+        self.finite = lambda tensor: bool(tensor.float().isfinite().all())
         self.pack = _pack_tensor
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollcast_env_server.envs.arrays import arrays_for
+from rollcast_env_server.envs.arrays import arrays_for, finite
 from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, Watch
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.batches import LOGGED, EnvBatch, FromTorch, info_of, is_per_env, to_arrays
@@ -17,7 +17,7 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import LateMask, NoSuchAttribute, RollcastError
 from rollcast_proto.games import MASK
 from rollcast_proto.messages import SUCCESS, End
-from rollcast_proto.packing import LARGEST_REWARD, BadValue, pack_part
+from rollcast_proto.packing import BadValue, pack_part
 from rollcast_proto.restart import MAX_REPLAY_STEPS
 from rollcast_proto.spaces import Array, EnvSpec
 
@@ -26,8 +26,8 @@ LEAST_EPISODES = 8
 """Envs that share a seed are all seeded again once each has had this many steps and whole episodes.
 So a replay stays short, and few episodes are cut."""
 
-LARGE_LOG_BYTES = 1 << 25
-LEAST_EPISODES_OF_LARGE_LOG = 2
+HUGE_LOG_BYTES = 1 << 25
+LEAST_EPISODES_OF_HUGE_LOG = 2
 """The learner keeps every action since the seeding, so very many envs wait for fewer episodes."""
 
 _ENDS = np.array([End.NONE, End.TRUNCATED, End.TERMINATED], np.uint8)
@@ -82,8 +82,8 @@ class VectorEnvs(Envs):
         if self._is_outdated(0, step) and self._episodes.min():  # one simulator holds them all
             return True
         age = step - int(self.seeded_at[0])
-        large = age * self.count * (4 * self._spec.action_width + 9) > LARGE_LOG_BYTES
-        if self._episodes.min() >= (LEAST_EPISODES_OF_LARGE_LOG if large else LEAST_EPISODES):
+        large = age * self.count * (4 * self._spec.action_width + 9) > HUGE_LOG_BYTES
+        if self._episodes.min() >= (LEAST_EPISODES_OF_HUGE_LOG if large else LEAST_EPISODES):
             return large or age >= LEAST_STEPS or self._outgrows_replay(age)
         return self._outgrows_replay(age)
 
@@ -109,16 +109,19 @@ class VectorEnvs(Envs):
         masks = None if self.masks is None else self.arrays.put(self.masks)
         observations, rewards, terminated, truncated, info = batch.step(self._gate.batch(actions, masks))
         outcome, over = Outcome(rewards, logged=info.get(LOGGED)), terminated | truncated
-        if batch.resets_at_once and np.count_nonzero(over):
+        any_over = np.count_nonzero(over)
+        if any_over and batch.resets_at_once:
             self._keep_finals(over, truncated & ~terminated, info)
         self._show(observations, terminal=None if batch.resets_at_once else terminated)
         if self._resetting is not None:
             outcome.active = ~self._resetting
             outcome.rewards = rewards = np.where(outcome.active, rewards, 0.0)
-            over &= outcome.active
+            if any_over:
+                over &= outcome.active
+                any_over = np.count_nonzero(over)
             self._fill_stacks(self._resetting)
             self._resetting = None
-        if not np.maximum.reduce(np.abs(rewards)) <= LARGEST_REWARD:
+        if not finite(rewards):
             raise BadValue("a reward is no finite float32")
         if self._config.env.info_keys or SUCCESS in info.get("final_info", info):
             self._track(info, over, outcome)
@@ -129,7 +132,7 @@ class VectorEnvs(Envs):
         self._read_masks(observations, info, last=None if batch.resets_at_once else over)
         if self._lives and info[LIFE_LOST].any():
             outcome.ends = info[LIFE_LOST] * np.uint8(End.LIFE_LOST)
-        if np.count_nonzero(over):
+        if any_over:
             ends = _ENDS.take(over.view(np.uint8) + (over & terminated).view(np.uint8))
             outcome.ends = ends if outcome.ends is None else np.maximum(ends, outcome.ends)
             for row in np.flatnonzero(over & ~terminated).tolist() if self.masks is not None else ():
@@ -168,7 +171,7 @@ class VectorEnvs(Envs):
         """Keep the last frames of the episodes that are `over`, and see to it that new ones start."""
         batch = self._made()
         self._episodes += over
-        self._faults[over] = 0
+        self._faults[0] *= not over[0]  # where a simulator's faults are counted
         if batch.resets_at_once:
             return self._fill_stacks(over)
         for final, frame in zip(self.finals, self.frames, strict=True):
@@ -205,16 +208,16 @@ class VectorEnvs(Envs):
         """`terminal` marks the observations that are the last of terminated episodes."""
         for part, frame in zip(self._spec.observation, self.frames, strict=True):
             packed = self.arrays.pack(part, observations, self.count)
-            if terminal is not None and np.count_nonzero(terminal) and not self.arrays.finite(packed):
+            if part.wire_dtype.kind == "f" and not self.arrays.finite(packed):
                 packed = self.arrays.joined([packed])  # a copy, as the simulator may go on from its own
-                self._mend_terminal(packed, frame, terminal)
-            if rows is None or rows.all():
+                if terminal is not None:
+                    self._mend_terminal(packed, frame, terminal)
+                if not self.arrays.finite(packed if rows is None else packed[rows]):
+                    raise BadValue("an observation holds a NaN or an infinity")
+            if rows is None:
                 frame[...] = packed
             else:
                 frame[rows] = packed[rows]
-        for frame in self._floats:
-            if not self.arrays.finite(frame):
-                raise BadValue("an observation holds a NaN or an infinity")
 
     def _mend_terminal(self, last: Any, before: Any, terminal: Array) -> None:
         """Many a simulator ends an episode because it has blown up. The frame before then stands in."""

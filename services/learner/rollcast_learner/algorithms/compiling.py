@@ -14,15 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast_learner.data.batch import Slice
 from rollcast_policy.compiler.comparison import TRIES, Difference, first_trained_horizon, is_compared
 from rollcast_policy.compiler.program import Program, run_in_torch
 from rollcast_policy.cuda import PinnedUpload, on_device
 from rollcast_policy.cuda_graphs import captured
+from rollcast_policy.networks.trimming import trimming_to
 from rollcast_proto.config import Config
 
 Differentiate = Callable[..., list[Tensor]]
 """From a slice's share and its batch's leaves to the gradients."""
 Replay = Callable[[float, Sequence[Any]], None]
+"""Takes a slice's share and its arrays."""
 _MOST_SHAPES = {"cpu": 64, "cuda": 8}
 """Each graph keeps the memory of a whole backward pass."""
 _REPLAYABLE = {type(None), np.ndarray, Tensor}
@@ -36,7 +39,7 @@ class _Record:
     good_updates: int = 0  # up to the latest in which every comparison agreed
     suspect: str | None = None  # the updates that a fault may have spoilt
     plain_versions: list[int] = field(default_factory=list)  # the latest of those that act in torch
-    agreed: dict[str, int] = field(default_factory=dict)  # by loss and rows, since comparing last began
+    agreed: dict[str, int] = field(default_factory=dict)  # by loss and shapes, since comparing last began
     doubts: dict[str, int] = field(default_factory=dict)  # by loss, its differences in a row
     unmarked: list[str] = field(default_factory=list)  # losses that torch runs whole, in spite of their mark
     sliceable: list[str] = field(default_factory=list)  # losses that were seen to be a mean over rows
@@ -66,15 +69,15 @@ class Compiling:
         if acting_difference >= TRIES:
             self._give_up("the policy's forward pass")
 
-    def is_due(self, loss: str, rows: int) -> bool:
-        """Each size of batch is a program of its own. While one loss is in doubt, all are compared."""
+    def is_due(self, loss: str, shapes: int) -> bool:
+        """Each checksum of `shapes` is a program of its own. While one loss is in doubt, all are compared."""
         needed = TRIES if self._horizon == self._first else 1
-        due = self.on and (self.record.agreed.get(f"{loss} {rows}", 0) < needed or bool(self.record.doubts))
+        due = self.on and (self.record.agreed.get(f"{loss} {shapes}", 0) < needed or bool(self.record.doubts))
         self._all_in_torch &= due
         return due
 
-    def note(self, loss: str, rows: int, difference: Difference) -> None:
-        record, step = self.record, f"{loss} {rows}"
+    def note(self, loss: str, shapes: int, difference: Difference) -> None:
+        record, step = self.record, f"{loss} {shapes}"
         if not difference:
             record.agreed[step] = record.agreed.get(step, 0) + 1
             record.doubts.pop(loss, None)
@@ -116,19 +119,18 @@ class Recordings:
         self._programs: dict[Any, Program] = {}  # by shapes
         self._bound: dict[Any, Replay | None] = {}  # by outputs and shapes
 
-    def find(
-        self, function: Differentiate, share: float, leaves: list[Any], outputs: list[Tensor]
-    ) -> Replay | None:
+    def find(self, function: Differentiate, part: Slice, outputs: list[Tensor]) -> Replay | None:
         """What writes the results of `function` into `outputs`, or None if torch must run it."""
-        if not _REPLAYABLE.issuperset(map(type, leaves)):
+        values = part.leaves if self._on_gpu else part.arrays  # a GPU has kernels for whole sequences
+        if not _REPLAYABLE.issuperset(kinds := tuple(map(type, values))):
             return None
-        shapes = tuple([None if leaf is None else (type(leaf), leaf.shape, leaf.dtype) for leaf in leaves])
+        shapes = part.shapes, kinds, tuple([None if value is None else value.dtype for value in values])
         key = id(outputs), shapes
         if key not in self._bound and self._make_room():
             if self._on_gpu:
-                self._bound[key] = self._capture(function, share, leaves, outputs)
+                self._bound[key] = self._capture(function, part.share, values, outputs)
             else:
-                self._bound[key] = self._compile(function, shapes, leaves, outputs)
+                self._bound[key] = self._compile(function, shapes, part, outputs)
         return self._bound.get(key)
 
     def _make_room(self) -> bool:
@@ -142,12 +144,15 @@ class Recordings:
         return True
 
     def _compile(
-        self, function: Differentiate, shapes: Any, example: list[Any], outputs: list[Tensor]
+        self, function: Differentiate, shapes: Any, part: Slice, outputs: list[Tensor]
     ) -> Replay | None:
-        tensors = on_device(example, self._device)
+        tensors = on_device(part.arrays, self._device)
         staged = [torch.ones(()), *(x if x is None else _own_copy(x) for x in tensors)]
         if shapes not in self._programs:
-            self._programs[shapes] = Program(function, staged)
+            with trimming_to(part.extents):
+                self._programs[shapes] = Program(
+                    lambda share, *x: function(share, *part.from_arrays(x)), staged
+                )
         if not self._programs[shapes].compiled:
             return None
         call = self._programs[shapes].bind(staged, outputs)

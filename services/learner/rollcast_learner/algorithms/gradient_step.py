@@ -7,9 +7,10 @@ computes a slice's gradient, and one learner adds up a shard's. The shards are t
 import copy
 import enum
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,13 @@ from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.algorithms.ranks import ALONE, Ranks
 from rollcast_learner.algorithms.thread_pool import Job, thread_pool
-from rollcast_learner.data.batch import Batch, Sliceable, shares
+from rollcast_learner.data.batch import Batch, Slice, Sliceable, sliced
 from rollcast_policy.compiler.comparison import Difference, difference
 from rollcast_policy.compiler.program import run_in_torch
 from rollcast_policy.cuda import on_device
 from rollcast_policy.cuda_graphs import captured
 from rollcast_proto.config import Config
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, Part
 
 Objective = Callable[[Batch], Tensor]
 Seeding = Callable[[int], AbstractContextManager[None]]
@@ -55,6 +56,8 @@ class Sums:
         sizes = [parameter.numel() for parameter in parameters]
         used = sum(sizes) + metrics
         self.flat = torch.zeros(used + -used % parts, device=parameters[0].device)
+        self.array: Any = self.flat.numpy() if self.flat.device.type == "cpu" else self.flat
+        """The same memory. On a CPU, NumPy's calls cost less than torch's."""
         self.gradient = self.flat[: sum(sizes)]
         self.metrics = self.flat[sum(sizes) : used]
         self.by_parameter = [
@@ -75,6 +78,7 @@ class GradientStep:
         compiling: Compiling,
         ranks: Ranks = ALONE,
         forms: Forms | None = None,
+        observation: Sequence[Part] = (),
     ) -> None:
         """`logged` are the names that a compiled loss logs. With None, torch runs the loss just as it is.
 
@@ -93,6 +97,7 @@ class GradientStep:
         self._seeding = seeding
         self._ranks = ranks
         self._device = parameters[0].device
+        self._padded = [part for part in observation if part.padded and self._device.type == "cpu"]
         self._shards = config.learner.shards
         self._threads = 1 if logged is None else slice_count(config, self._device)
         self._halves = config.learner.precision == "bfloat16"
@@ -102,7 +107,6 @@ class GradientStep:
         self._differences: list[Difference] = []  # that the slices of a compared step have shown
         self._sums = [Sums(parameters, len(logged or ()), self._shards) for _ in range(self._threads)]
         self._total = self._sums[0]
-        self._host_total = self._total.flat.numpy() if self._device.type == "cpu" else None
         self._own_part = torch.zeros(
             len(self._total.flat) // ranks.size if self._shards > 1 else 0, device=self._device
         )
@@ -114,16 +118,16 @@ class GradientStep:
         self, name: str, objective: Objective, batch: Sliceable, lr: float, max_norm: float | None
     ) -> None:
         """One step of the optimiser, with the gradient scaled down to `max_norm`. `name` is the loss's."""
-        slices = batch.slices(self._shards * self._threads)
+        slices = sliced(batch, self._shards * self._threads, self._padded)
         if not (self._can_replay and self._compiling.on):
             self._add(objective, slices, Mode.PLAIN)
-        elif self._compiling.is_due(name, sum(map(len, slices))):
-            self._compare(name, objective, slices)
+        elif self._compiling.is_due(name, shapes := _checksum(tuple([part.shapes for part in slices]))):
+            self._compare(name, shapes, objective, slices)
         else:
             self._add(objective, slices, Mode.COMPILED)
             # Looking would wait for a GPU, whose graphs replay torch's own kernels.
-            if self._host_total is not None and not _is_finite(self._host_total):
-                self._compare(name, objective, slices)
+            if self._device.type == "cpu" and not _is_finite(self._total.array):
+                self._compare(name, shapes, objective, slices)
         if self._device.type == "cuda":
             self._descend_by_graph(lr, max_norm)
         else:
@@ -140,30 +144,29 @@ class GradientStep:
             pieces = [(shard, torch.tensor(values, device=self._device)) for shard, values in ordered]
         return torch.cat([piece for _, piece in pieces]) if pieces else None
 
-    def _compare(self, name: str, objective: Objective, slices: list[Batch]) -> None:
+    def _compare(self, name: str, shapes: int, objective: Objective, slices: list[Slice]) -> None:
         """The largest difference on any rank counts."""
         self._differences.clear()
         self._add(objective, slices, Mode.COMPARED)
         largest = max(self._ranks.gather(max(self._differences, default=0)))
-        self._compiling.note(name, sum(map(len, slices)), Difference(largest))
+        self._compiling.note(name, shapes, Difference(largest))
 
-    def _add(self, objective: Objective, slices: list[Batch], mode: Mode) -> None:
+    def _add(self, objective: Objective, slices: list[Slice], mode: Mode) -> None:
         """Leave the minibatch's gradient in `_total`."""
-        add = self._add_slices if self._shards == 1 else self._add_shards
         self._handed = []
-        add(objective, slices, shares(slices), mode)
+        (self._add_slices if self._shards == 1 else self._add_shards)(objective, slices, mode)
 
-    def _add_slices(self, objective: Objective, slices: list[Batch], shares: list[float], mode: Mode) -> None:
-        work = zip(slices, shares, self._sums, strict=False)
-        thread_pool.run([self._job(objective, part, share, sums, mode) for part, share, sums in work])
-        for other in self._sums[1 : len(slices)]:
-            self._total.flat.add_(other.flat)
-        for part, sums in zip(slices if self._forms else (), self._sums, strict=False):
+    def _add_slices(self, objective: Objective, slices: list[Slice], mode: Mode) -> None:
+        work = list(zip(slices, self._sums, strict=False))
+        thread_pool.run([self._job(objective, part, sums, mode) for part, sums in work])
+        for _, other in work[1:]:
+            _add_quietly(self._total.array, other.array)
+        for part, sums in work if self._forms else ():
             kept = self._outputs_for(part, sums)[len(sums.outputs) :]
             kept = kept if self._shards == 1 else [tensor.clone() for tensor in kept]
             self._handed.append((self._shard, dict(zip(self._forms, kept, strict=True))))
 
-    def _add_shards(self, objective: Objective, slices: list[Batch], shares: list[float], mode: Mode) -> None:
+    def _add_shards(self, objective: Objective, slices: list[Slice], mode: Mode) -> None:
         """Each rank computes every size-th shard, and adds up its own part of all the shards' gradients.
 
         An all-reduce would move as many bytes, but its order of addition changes with the number of ranks.
@@ -177,34 +180,33 @@ class GradientStep:
             if not slices[own]:
                 flat.zero_()
             elif self.logged is not None:
-                self._add_slices(objective, slices[own], shares[own], mode)
+                self._add_slices(objective, slices[own], mode)
             else:
                 with self._seeding(shard), self._metrics.capturing() as values:
-                    self._add_slices(objective, slices[own], shares[own], mode)
-                logs.append((shard, shares[own][0], values))
+                    self._add_slices(objective, slices[own], mode)
+                logs.append((shard, slices[own][0].share, values))
             for part in ranks.deal(flat):
                 self._own_part.add_(part)
         ranks.join(self._own_part, flat)
         if self.logged is None:
             self._log_means(logs)
 
-    def _job(self, objective: Objective, part: Batch, share: float, sums: Sums, mode: Mode) -> Job:
+    def _job(self, objective: Objective, part: Slice, sums: Sums, mode: Mode) -> Job:
         """What fills `sums` with one slice's share of the gradient. Several may run at once."""
-        leaves, outputs = part.inputs(), self._outputs_for(part, sums)
-        function = partial(self._differentiate, objective, part)
-        replay = None if mode is Mode.PLAIN else self._recordings.find(function, share, leaves, outputs)
+        outputs, function = self._outputs_for(part, sums), partial(self._differentiate, objective, part.form)
+        replay = None if mode is Mode.PLAIN else self._recordings.find(function, part, outputs)
         if replay is not None and mode is Mode.COMPILED:
-            return partial(_replayed, replay, share, leaves, sums)
-        plain = partial(run_in_torch, function, [share, *on_device(leaves, self._device)], outputs)
+            return partial(_replayed, replay, part, sums)
+        plain = partial(run_in_torch, function, [part.share, *on_device(part.leaves, self._device)], outputs)
         if replay is None:
             return plain
-        return partial(self._run_both, partial(_replayed, replay, share, leaves, sums), plain, outputs)
+        return partial(self._run_both, partial(_replayed, replay, part, sums), plain, outputs)
 
-    def _outputs_for(self, part: Batch, sums: Sums) -> list[Tensor]:
+    def _outputs_for(self, part: Slice, sums: Sums) -> list[Tensor]:
         """Those of `sums`, and then room for what the loss hands back."""
         if not self._forms:
             return sums.outputs
-        if (key := (id(sums), rows := len(part))) not in self._outputs:
+        if (key := (id(sums), rows := part.rows)) not in self._outputs:
             shapes = ([rows if size < 0 else size for size in form] for form in self._forms.values())
             self._outputs[key] = [
                 *sums.outputs,
@@ -280,12 +282,17 @@ class GradientStep:
         self._graphs[clips]()
 
 
-def _replayed(replay: Replay, share: float, leaves: list[Any], sums: Sums) -> None:
+def _replayed(replay: Replay, part: Slice, sums: Sums) -> None:
     try:
-        replay(share, leaves)
+        replay(part.share, part.arrays)
     except Exception:  # the NaN has the step compared, and torch raises too if the loss is at fault
         for output in sums.outputs:
             output.fill_(math.nan)
+
+
+@np.errstate(all="ignore")
+def _add_quietly(total: Any, other: Any) -> None:
+    total += other
 
 
 def with_input_gradients(batch: Batch) -> Batch:
@@ -300,6 +307,13 @@ def with_input_gradients(batch: Batch) -> Batch:
         return part.detach().requires_grad_() if is_input else part
 
     return Batch(**{name: marked(x) if name == "observations" else x for name, x in vars(batch).items()})
+
+
+@lru_cache(maxsize=1024)
+def _checksum(shapes: Any) -> int:
+    return zlib.crc32(
+        repr([[None if shape is None else list(shape) for shape in own] for own in shapes]).encode()
+    )
 
 
 @np.errstate(all="ignore")

@@ -26,7 +26,7 @@ from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.algorithms.ranks import ALONE, Ranks
 from rollcast_learner.algorithms.thread_pool import thread_pool
-from rollcast_learner.data.batch import Batch, Sliceable, shares
+from rollcast_learner.data.batch import Batch, Sliceable, sliced
 from rollcast_policy.compiler.guard import Guard, Trace
 from rollcast_policy.compiler.program import LiveSettings
 from rollcast_policy.randomness import borrowed_globals, watching_globals
@@ -138,8 +138,8 @@ class Losses:
             if promised and prepared.guard.unwatched:
                 self._unmark(name, f"a change to {prepared.guard.unwatched} that it reads could go unnoticed")
                 return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
-            sliced = prepared.step is not None and prepared.step.logged is not None
-            if sliced and not (is_library(loss) or self._is_sliceable(name, objective, batch)):
+            is_cut = prepared.step is not None and prepared.step.logged is not None
+            if is_cut and not (is_library(loss) or self._is_sliceable(name, objective, batch)):
                 self._unmark(name, "it is no mean over rows")
                 return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
         self._steps_in_update += 1
@@ -166,13 +166,13 @@ class Losses:
         judged = self._compiling.record.sliceable
         if count == 1 or name in judged:
             return True
-        slices = batch.slices(count)
+        slices = sliced(batch, count)
         with self.metrics.capturing(), self.metrics.receiving():
             whole, *losses = (
                 objective(with_input_gradients(part.to(self._device))).item()
-                for part in [*batch.slices(1), *slices]
+                for part in [*sliced(batch, 1), *slices]
             )
-        parts = [share * loss for share, loss in zip(shares(slices), losses, strict=True)]
+        parts = [part.share * loss for part, loss in zip(slices, losses, strict=True)]
         if abs(whole - sum(parts)) > 1e-4 * sum(map(abs, parts)) + 1e-6:
             return False
         judged.append(name)
@@ -206,8 +206,9 @@ class Losses:
                         "a loss changes some state, so every learner computes all of its shards. "
                         "To share that work, change the state in `update` instead"
                     )
+        parts = self.algorithm.spec.observation
         step = GradientStep(
-            self._config, optimiser, self.metrics, logged, self._seeded, self._compiling, ranks, forms
+            self._config, optimiser, self.metrics, logged, self._seeded, self._compiling, ranks, forms, parts
         )
         return _Prepared(step, guard)
 

@@ -121,23 +121,23 @@ class AdamStep:
         self._squares = squares
         self._counts = counts
         self._increments = torch.tensor(counted, dtype=counts.dtype, device=counts.device)
-        self._steps = list(itertools.compress(counts, counted))
         self._epsilon = epsilon
         self._weight_decay = weight_decay
         # CUDA's kernel takes one dtype in a call.
         dtypes = dict.fromkeys(tensor.dtype for tensor in parameters)
-        self._by_dtype = {dtype: [tensor.dtype == dtype for tensor in parameters] for dtype in dtypes}
+        self._by_dtype: list[Any] = []
+        for dtype in dtypes:
+            chosen = [tensor.dtype == dtype for tensor in parameters]
+            state = self._data, means, squares, list(itertools.compress(counts, counted))
+            self._by_dtype.append((dtype, chosen, *(list(itertools.compress(own, chosen)) for own in state)))
 
     def step(self, gradients: Sequence[Tensor], lr: float | Tensor, divisor: Tensor | None = None) -> None:
         """One step against the float32 `gradients`, which are first divided by `divisor`."""
         self._counts += self._increments
         # A dead unit's moments decay into denormal numbers, which are many times slower on Intel's CPUs.
         torch.set_flush_denormal(True)
-        for dtype, chosen in self._by_dtype.items():
-            data, own, means, squares, steps = (
-                list(itertools.compress(tensors, chosen))
-                for tensors in (self._data, gradients, self._means, self._squares, self._steps)
-            )
+        for dtype, chosen, data, means, squares, steps in self._by_dtype:
+            own = list(itertools.compress(gradients, chosen))
             own = own if dtype == torch.float32 else [gradient.to(dtype) for gradient in own]
             (torch._fused_adamw_ if self._weight_decay else torch._fused_adam_)(
                 data, own, means, squares, [], steps,

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from rollcast_policy.cuda import narrowed, on_device
-from rollcast_policy.networks.sequences import Observed
+from rollcast_policy.networks.sequences import Arrays, Observed
+from rollcast_policy.networks.trimming import Extents, extents_of
 from rollcast_proto.errors import UsageError
-from rollcast_proto.spaces import FLOAT32_INTEGERS, Array
+from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, Part
 
 _FIELDS = {
     "observations", "masks", "actions", "rewards", "discounts", "next_observations", "next_masks", "rows",
@@ -35,20 +36,7 @@ class Batch(SimpleNamespace):
 
     def slices(self, count: int) -> list["Batch"]:
         """Its rows in up to `count` parts."""
-        if count == 1 or not (rows := len(self)):
-            return [self]
-        leaves = self.leaves()
-        if others := {len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)} - {rows}:
-            raise UsageError(
-                f"a Batch is cut by rows, but this one has arrays of {rows} rows and of {min(others)}. "
-                "Give each array the same first axis."
-            )
-        count = min(count, rows)
-        edges = [rows * number // count for number in range(count + 1)]
-        return [
-            self.with_leaves([x[first:end] if getattr(x, "ndim", 0) else x for x in leaves])
-            for first, end in pairwise(edges)
-        ]
+        return [self] if count == 1 else [self.with_leaves(own) for own, _ in _cut(self.leaves(), count)]
 
     def mark_derived(self, name: str, *sources: str) -> None:
         """Note that the tensors under `name` stand in a loss for these columns, as they are now."""
@@ -99,6 +87,25 @@ class Batch(SimpleNamespace):
         return Batch(**fields)
 
 
+def _cut(leaves: list[Any], count: int) -> list[tuple[list[Any], int]]:
+    """The leaves of up to `count` slices, each with its number of rows."""
+    lengths = [len(leaf) if getattr(leaf, "ndim", 0) else None for leaf in leaves]
+    rows = next((length for length in lengths if length is not None), 0)
+    if count == 1 or not rows:
+        return [(leaves, rows)]
+    if others := {length for length in lengths if length not in (None, rows)}:
+        raise UsageError(
+            f"a Batch is cut by rows, but this one has arrays of {rows} rows and of {min(others)}. "
+            "Give each array the same first axis."
+        )
+    count = min(count, rows)
+    edges = [rows * number // count for number in range(count + 1)]
+    return [
+        ([x[first:end] if length else x for x, length in zip(leaves, lengths, strict=True)], end - first)
+        for first, end in pairwise(edges)
+    ]
+
+
 def _opened(value: Any) -> Iterable[Any]:
     if type(value) is Observed:
         return [*value, value.past]
@@ -128,12 +135,45 @@ class Sliceable(Protocol):
     def slices(self, count: int) -> list[Batch]: ...
 
 
-def shares(slices: Sequence[Batch]) -> list[float]:
-    """Each slice's share of their minibatch's rows."""
-    if len(slices) == 1:
-        return [1.0]
-    rows = [len(part) for part in slices]
-    return [count / sum(rows) for count in rows]
+class Slice:
+    """Some rows of a minibatch, as the `inputs` of a loss. Making no `Batch` of them saves time."""
+
+    def __init__(self, form: Batch, leaves: list[Any], rows: int, share: float) -> None:
+        """`form` has the names, and `share` is that of its rows in the minibatch."""
+        self.form = form
+        self.leaves = self.arrays = leaves
+        self.rows = rows
+        self.share = share
+        if any(isinstance(leaf, Arrays) for leaf in leaves):
+            self.arrays = [
+                x for leaf in leaves for x in (leaf.arrays() if isinstance(leaf, Arrays) else [leaf])
+            ]
+        self.extents: Extents = {}
+        self.shapes: tuple[Any, ...] = tuple([getattr(array, "shape", None) for array in self.arrays])
+
+    def from_arrays(self, arrays: Iterable[Any]) -> list[Any]:
+        """Its `leaves`, with these in place of its `arrays`, among which each past is opened."""
+        rest = iter(arrays)
+        return [leaf.with_arrays(rest) if isinstance(leaf, Arrays) else next(rest) for leaf in self.leaves]
+
+    def to(self, device: torch.device) -> Batch:
+        return self.form.with_leaves(on_device(self.leaves, device))
+
+
+def sliced(batch: Sliceable, count: int, padded: Sequence[Part] = ()) -> list[Slice]:
+    """The extents of the `padded` parts of observations count among each slice's shapes."""
+    if type(batch) is Batch:
+        parts = [(batch, leaves, rows) for leaves, rows in _cut(batch.inputs(), count)]
+    else:
+        parts = [(own, own.inputs(), len(own)) for own in batch.slices(count)]
+    total = sum([rows for _, _, rows in parts])
+    slices = [Slice(*part, part[2] / total if total else 1.0) for part in parts]
+    if padded:
+        extents = extents_of([array for own in slices for array in own.arrays], padded)
+        for own in slices:
+            own.extents = extents
+            own.shapes += (tuple(extents.values()),)
+    return slices
 
 
 def require_columns(

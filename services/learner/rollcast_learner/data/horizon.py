@@ -2,17 +2,20 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from rollcast_proto import mapping
 from rollcast_proto.config import Config
 from rollcast_proto.messages import End, Fragment
 from rollcast_proto.packing import padding_frame
 from rollcast_proto.schema import EXTRAS, INFOS, Schema, grouped, ungrouped
 from rollcast_proto.spaces import Array, EnvSpec
+
+Copied = Callable[[Fragment], None]
 
 
 def stack_frames(frames: Any, index: Any) -> Any:
@@ -56,7 +59,10 @@ class Horizon:
     """[N, K]: the frames of the observation that the next horizon starts with, if it shares them."""
     acting_difference = 0
 
-    def __init__(self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment]) -> None:
+    def __init__(
+        self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment], copied: Copied = lambda _: None
+    ) -> None:
+        """Each fragment is passed to `copied` once its frames are no longer needed."""
         names = fragments[0].columns
         columns = {name: np.concatenate([own.columns[name] for own in fragments], 1) for name in names}
         self._take(fragments[0].horizon, columns, spec.family == "atari" and config.atari.clip_rewards)
@@ -83,9 +89,7 @@ class Horizon:
         final_places = _places_by_group(has_final, sizes)
         regular_frames = (depth + steps) * count  # the true last frames and any padding come after these
         padding = padding_frame(spec.observation, config.env)
-        self.frames = [
-            _pool(fragments, part, regular_frames, padding) for part in range(len(spec.observation))
-        ]
+        self.frames = _pools(fragments, padding, copied)
         stacks = _stack_index(over | ~self.active, depth, len(self.frames[0]) - 1 if padding else None)
         self.seen = stacks[:-1]
         self.reached = stacks[1:].copy()
@@ -215,12 +219,21 @@ def _stack_index(restarts: Array, depth: int, padding: int | None) -> Array:
     return index
 
 
-def _pool(fragments: Sequence[Fragment], part: int, regular: int, padding: list[Array] | None) -> Array:
-    pieces = [fragment.frames[part] for fragment in fragments]
-    finals = [fragment.finals[part] for fragment in fragments]
-    finals += [padding[part][None]] if padding else []
-    shape = pieces[0].shape[2:]
-    pool = np.empty((regular + sum(map(len, finals)), *shape), pieces[0].dtype)
-    np.concatenate(pieces, 1, out=pool[:regular].reshape(len(pieces[0]), -1, *shape))
-    np.concatenate(finals, out=pool[regular:])
-    return pool
+def _pools(fragments: Sequence[Fragment], padding: list[Array] | None, copied: Copied) -> list[Array]:
+    """For each part, the regular frames, flat [(K + T) × N], then the true last frames and any padding."""
+    pools, regular = [], []
+    steps, count = len(fragments[0].frames[0]), sum(len(fragment.seeds) for fragment in fragments)
+    for part, first in enumerate(fragments[0].frames):
+        last = [fragment.finals[part] for fragment in fragments] + ([padding[part][None]] if padding else [])
+        pools.append(
+            pool := mapping.zeros((steps * count + sum(map(len, last)), *first.shape[2:]), first.dtype)
+        )
+        regular.append(pool[: steps * count].reshape(steps, count, *first.shape[2:]))
+        np.concatenate(last, out=pool[steps * count :])
+    end = 0
+    for fragment in fragments:
+        envs = slice(end, end := end + len(fragment.seeds))
+        for part, frames in enumerate(regular):
+            frames[:, envs] = fragment.frames[part]
+        copied(fragment)
+    return pools

@@ -249,15 +249,19 @@ class ReplayBuffer(Rows):
         length = self.sequence
         offsets = np.arange(-length, length + n_step - 1) - self.column("age", drawn)[:, None] % length
         grid = self.along(drawn[:, None], offsets)  # [S, W]
-        sequences, within = np.nonzero(grid[:, length : 2 * length] >= 0)
-        weights = (weights / np.bincount(sequences))[sequences]  # a short block is drawn less often
+        # The steps of a short block are repeated, so that shapes never change. It is also drawn less often.
+        sizes = np.count_nonzero(grid[:, length : 2 * length] >= 0, 1)
+        sequences, places = np.divmod(np.arange(len(drawn) * length), length)
+        size, first = sizes[sequences], (grid[:, length:] >= 0).argmax(1)[sequences]
+        within = first + places % size
+        weights = weights[sequences] / (size * (length // size + (places % size < length % size)))
         rows = grid[sequences, length + within]
         weights = (weights / weights.mean()).astype(np.float32)
         batch, counts = self._batch(rows, weights, gamma, n_step, goals and goals.spread(sequences))
 
         lead = (grid >= 0).argmax(1)
         steps = length + within - lead[sequences]
-        columns = np.minimum(lead[:, None] + np.arange((steps + counts).max()), grid.shape[1] - 1)
+        columns = np.minimum(lead[:, None] + np.arange(grid.shape[1]), grid.shape[1] - 1)
         grid = np.take_along_axis(grid, columns, 1)
         grid = np.where(grid >= 0, grid, drawn[:, None])  # what comes after the end is never read
         stacks = np.concatenate([self.column("seen", grid[:, :1]), self.column("reached", grid)], 1)

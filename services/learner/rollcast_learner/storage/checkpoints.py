@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import re
 import shutil
 import uuid
@@ -31,11 +32,12 @@ from rollcast_learner.storage.migrations import EpisodeFinder, split_stacks
 from rollcast_learner.storage.provenance import Provenance
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, UsageError
+from rollcast_proto.mapping import page_out
 from rollcast_proto.secrets import has_secrets
 from rollcast_proto.spaces import Array
 from rollcast_runtime.files import MOMENT_SECONDS, PATIENCE_SECONDS, move, patiently, read_json, replace_file
 from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
-from rollcast_runtime.system import link_file, sync_folder
+from rollcast_runtime.system import link_file, sync_file, sync_folder
 from rollcast_runtime.trust import require_trust
 from rollcast_runtime.variables import Marks
 
@@ -136,6 +138,25 @@ def _digest(format: int, state: object, arrays_sha256: str) -> str:
 
 def pack(arrays: Mapping[str, Array]) -> bytes:
     return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> str:
+    """Durably, and with no copy of them in memory. Gives the file's SHA-256."""
+    path.touch()
+    mode = path.stat().st_mode  # which safetensors would make private
+    try:
+        safetensors.numpy.save_file(
+            {name: np.require(a, requirements="C") for name, a in arrays.items()}, path
+        )
+    except safetensors.SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))
+        raise (OSError(int(number[1]), os.strerror(int(number[1])), str(path)) if number else error) from None
+    path.chmod(mode)
+    for array in (array for array in arrays.values() if not array.flags.writeable):
+        page_out(array)
+    with path.open("r+b") as file:
+        sync_file(file.fileno())
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_flipped(value: object, format: int) -> bool:
@@ -261,11 +282,11 @@ class Checkpoints:
         self._discard(draft)
         draft.mkdir()
         try:
-            data = pack({name: array for name, array in arrays.items() if name not in state.frozen_names})
+            own = {name: array for name, array in arrays.items() if name not in state.frozen_names}
             fields = json.loads(json.dumps(state.model_dump(by_alias=True)))
             private = has_secrets([fields["config"], fields["asked_changes"]]) or hold_secrets(state.changes)
-            replace_file(draft / "arrays.safetensors", data)
-            record = {"format": format, "sha256": _digest(format, fields, _sha256(data)), "state": fields}
+            sha256 = _write_arrays(draft / "arrays.safetensors", own)
+            record = {"format": format, "sha256": _digest(format, fields, sha256), "state": fields}
             replace_file(draft / "state.json", json.dumps(record, indent=1).encode(), private=private)
         except OSError:
             shutil.rmtree(draft, ignore_errors=True)

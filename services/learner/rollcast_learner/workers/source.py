@@ -22,6 +22,7 @@ from rollcast_learner.workers.reporting import Reporter
 from rollcast_proto import messages as m
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ProtocolError, TooManyItems
+from rollcast_proto.mapping import LARGE_BYTES
 from rollcast_proto.secrets import learn_secrets, scrubbed
 from rollcast_runtime.files import write_json
 from rollcast_runtime.inbox import Stop, Tick
@@ -34,6 +35,8 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 _CHORE_SECONDS = 0.5
+_MOST_CHORE_SECONDS = 5.0
+"""Chores cost time for each server, so they come more rarely with hundreds of those."""
 _ONE_MORE_SECONDS = 5.0
 
 
@@ -67,6 +70,7 @@ class RemoteSource(EnvSource):
         self._failure: Exception | None = None
         self._next_chores = 0.0
         self._horizon_bytes = 0
+        self._dropped_bytes = 0  # of this horizon's fragments, since memory was last given back
         self._keeps_status = False
         self.report("running")
         log.info("listening", address=str(self._router.address), out=str(options.folder.path))
@@ -154,11 +158,20 @@ class RemoteSource(EnvSource):
         assert self._state is not None
         if not fragments:
             return None
-        horizon = Horizon(self._state.config, self._state.spec, fragments)
+        self._dropped_bytes = 0
+        horizon = Horizon(self._state.config, self._state.spec, fragments, self._drop_frames)
         fragments.clear()  # the main thread may still hold this list
         self._horizon_bytes = sum(frames.nbytes for frames in horizon.frames)
         give_back(self._horizon_bytes)
         return horizon
+
+    def _drop_frames(self, fragment: m.Fragment) -> None:
+        """So that a large horizon is never held twice."""
+        self._dropped_bytes += sum(frames.nbytes for frames in fragment.frames)
+        fragment.frames = []
+        if self._dropped_bytes > LARGE_BYTES // 2:
+            give_back(2 * self._dropped_bytes)
+            self._dropped_bytes = 0
 
     def _ask(self, attempt: Callable[[], T | None]) -> T:
         """Have the main thread call `attempt` after each event, until it gives something or the run fails."""
@@ -252,7 +265,9 @@ class RemoteSource(EnvSource):
             self._keep_fault(self._state, self._coordinator.faults.pop(0))
 
     def _chores(self, now: float) -> None:
-        self._next_chores = now + _CHORE_SECONDS
+        self._next_chores = now + min(
+            _MOST_CHORE_SECONDS, _CHORE_SECONDS + len(self._coordinator.servers) / 200
+        )
         self._router.probe()
         self._coordinator.tick(now)
         self.report("running")
