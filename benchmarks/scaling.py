@@ -1,6 +1,6 @@
-"""Scaling over env servers, uneven steps, growth with size, the network's delay, start-up, and DQN's memory.
+"""Scaling over env servers, uneven steps, growth with size, the network's delay and bytes, start-up, and DQN's memory.
 
-python -m benchmarks.scaling servers|uneven|growth|memory|delay|link|start|buffer
+python -m benchmarks.scaling servers|uneven|growth|memory|delay|link|wire|start|buffer
 """
 
 import contextlib
@@ -17,6 +17,8 @@ import psutil
 from benchmarks import runs
 from benchmarks.envs import Sleepy
 from benchmarks.hosts import Hosts
+from rollcast_proto import codec
+from rollcast_proto.messages import Message
 from rollcast_runtime.files import read_json
 from rollcast_runtime.keys import generate_key
 
@@ -164,6 +166,29 @@ def link(folder: Path) -> None:
     )
 
 
+def wire(folder: Path) -> None:
+    """The bytes of an Atari step between hosts, and on loopback, where nothing is compressed."""
+    from tests.support.inprocess import LocalRun
+
+    for game in ("Pong", "Breakout", "MsPacman", "Seaquest"):
+        run = LocalRun(
+            tempfile.mkdtemp(dir=folder), f"{game}NoFrameskip-v4", "env.count=4", "env.group_size=4"
+        )
+        fragments = [run.collect() for _ in range(6)][-1]  # past the opening, in which little moves
+        asked, steps = run.groups[0].exchange.request(), run.config.horizon_steps
+
+        def size(message: Message, compress: bool) -> int:
+            return sum(map(len, codec.encode(message, compress)))
+
+        sizes = [(size(fragments[0], on) / steps, size(asked, on) / 4) for on in (False, True)]
+        (plain, plain_asked), (small, small_asked) = sizes
+        print(
+            f"{game}: to the learner {small:,.0f} for {plain:,.0f} bytes, "
+            f"to a replica {small_asked:,.0f} for {plain_asked:,.0f}: 1/{sum(sizes[0]) / sum(sizes[1]):.1f} in all"
+        )
+        run.close()
+
+
 def start(folder: Path) -> None:
     """From the command to the first update's row, with the defaults."""
     for env in ("CartPole-v1", "Hopper-v5"):
@@ -200,7 +225,7 @@ def buffer(folder: Path) -> None:
 if __name__ == "__main__":
     benchmarks = {
         function.__name__: function
-        for function in (servers, uneven, growth, memory, delay, link, start, buffer)
+        for function in (servers, uneven, growth, memory, delay, link, wire, start, buffer)
     }
     with tempfile.TemporaryDirectory() as name:
         benchmarks[sys.argv[1]](Path(name))

@@ -17,7 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -28,6 +28,7 @@ from benchmarks.workloads import MARK, WARM_UPDATES, WORKLOADS, Workload
 
 PEERS = {
     "sbx": ["sbx-rl==0.28.0", "gymnasium[mujoco]"],
+    "d3rlpy": ["d3rlpy==2.8.1"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "six"],
     "sample-factory": [
         "sample-factory==2.1.1",
@@ -121,8 +122,13 @@ def running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
         process.wait()
 
 
-def steps_per_second(command: list[str], work: Workload, folder: Path) -> float:
-    """One run, with the machine to itself. Each contender notes the end of each update by its own clock."""
+def steps_per_second(
+    command: list[str], work: Workload, folder: Path, tell_size: Callable[[int], None] | None = None
+) -> float:
+    """One run, with the machine to itself. Each contender notes the end of each update by its own clock.
+
+    `tell_size` is given the steps in one of Rollcast's updates.
+    """
     log, out, wanted = folder / "log", folder / "run", WARM_UPDATES + work.updates
 
     def ends() -> list[float] | None:
@@ -137,6 +143,8 @@ def steps_per_second(command: list[str], work: Workload, folder: Path) -> float:
     # Gymnasium's vector env spends a step on each episode's reset, and those are not counted.
     rows = runs.rows(out / "progress.csv") if work.vector and not work.robot else []
     resets = int(rows[wanted - 1]["episodes"]) - int(rows[WARM_UPDATES - 1]["episodes"]) if rows else 0
+    if tell_size:
+        tell_size(int(runs.rows(out / "progress.csv")[0]["steps"]))
     shutil.rmtree(out, ignore_errors=True)
     return (work.updates * work.horizon_steps - resets) / (times[wanted - 1] - times[WARM_UPDATES - 1])
 
@@ -170,7 +178,7 @@ def main() -> None:
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=[*PEERS, "sb3-subproc", "limit", "lag-1"],
+        choices=[*PEERS.keys() - {"d3rlpy"}, "sb3-subproc", "limit", "lag-1"],
         default=["sbx", "rejax", "limit"],
     )
     parser.add_argument("--busy", nargs="*", choices=WORKLOADS, default=["cartpole", "cheetah", "pong"])

@@ -43,7 +43,7 @@ class Workload:
             f"env.vector={self.vector}",
             f"rollout.horizon={self.horizon}",
             f"rollout.lag={lag}",
-            f"policy.normalize_obs={self.normalise}",
+            *([f"policy.normalize_obs={self.normalise}"] if self.algo == "ppo" else []),
             *(["policy.recurrent=lstm", f"policy.recurrent_size={self.lstm}"] if self.lstm else []),
             *(["policy.hidden=[64,64]"] if self.agents > 1 else []),
             *([f"policy.hidden={ROBOT_HIDDEN}", "policy.activation=elu"] if self.robot else []),
@@ -52,7 +52,7 @@ class Workload:
 
     def _algorithm_settings(self) -> list[str]:
         if self.algo == "sac":
-            return ["sac.warmup_steps=0", f"sac.batch={self.minibatch}", "policy.robust_scaling=false"]
+            return ["sac.warmup_steps=0", f"sac.batch={self.minibatch}"]
         if self.algo == "dqn":  # Stable-Baselines3's has no double or dueling form
             return [
                 "dqn.warmup_steps=0",
@@ -64,7 +64,6 @@ class Workload:
                 "dqn.n_step=1",
                 f"policy.hidden={DQN_HIDDEN}",
                 "policy.layer_norm=false",
-                "policy.robust_scaling=false",
             ]
         return [
             f"ppo.epochs={self.epochs}",

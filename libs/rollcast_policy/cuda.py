@@ -67,6 +67,11 @@ class PinnedUpload:
         return self._tensors
 
 
+def quick_view(tensor: Tensor) -> Any:
+    """The same memory, for small sums in place. On a CPU that is an array, whose calls cost far less."""
+    return tensor.numpy() if tensor.device.type == "cpu" else tensor
+
+
 def narrowed(value: Any) -> Any:
     """An array of doubles as float32. Whatever else stays."""
     return value.astype(np.float32) if isinstance(value, np.ndarray) and value.dtype == np.float64 else value

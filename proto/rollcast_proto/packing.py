@@ -234,7 +234,7 @@ def padding_observation(parts: Sequence[Part], env: EnvConfig) -> Any:
 
 
 def pack_reward(reward: Any) -> float:
-    if isinstance(reward, float | np.float32) and abs(reward) <= LARGEST_REWARD:
+    if isinstance(reward, float | np.float32) and abs(float(reward)) <= LARGEST_REWARD:
         return float(reward)
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":

@@ -198,7 +198,7 @@ def test_a_replayed_memory_is_the_one_that_acted(local, kind):
 
 
 def test_dqn_remembers(local):
-    settings = ("steps=4k", "dqn.updates_per_step=0.1", "dqn.lr=1e-2", "dqn.batch=128", "dqn.sequence=5")
+    settings = ("steps=4k", "dqn.updates_per_step=0.2", "dqn.lr=4e-3", "dqn.batch=128", "dqn.sequence=5")
     run = local(env("Recall"), *DQN, *MEMORY, *settings, "dqn.target_every=10")
     run.finish()
     assert run.score(20) > 0.85

@@ -20,9 +20,9 @@ def test_no_observation_or_action_leaves_the_gpu_in_a_step(stand_in, local, task
     [group] = run.groups
     act, copied = group.act, []
 
-    def counted(reply):
+    def counted():
         copied.append(stand_in.counts["downloaded_bytes"])
-        return act(reply)
+        return act()
 
     group.act = counted
     run.update()

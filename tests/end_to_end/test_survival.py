@@ -161,6 +161,19 @@ def test_ctrl_c_during_start_up_is_quiet(cluster, moment):
     assert launcher.wait(60) in (130, -signal.SIGINT) and "Traceback" not in launcher.log()
 
 
+def test_ctrl_c_waits_for_the_end_of_an_import_that_would_swallow_it(tmp_path):
+    (tmp_path / "greedy.py").write_text(
+        "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nexcept BaseException:\n    pass\n"
+    )
+    program = (
+        "import signal, time; from rollcast.cli import app, main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "app.run_command = lambda _: [__import__('greedy'), *(time.sleep(0.01) for _ in range(6000))] and 0\n"
+        "main.main()"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 130
+
+
 def test_the_stall_deadline_uses_the_resolved_group_size():
     settings = settings_for("CartPole-v1", "env.count=512")
     config, spec = resolved(settings)

@@ -187,7 +187,8 @@ def test_masks_come_with_the_infos(local, mode):
     states, reached = (
         parts[0][horizon.active] for parts in (horizon.observations, horizon.next_observations)
     )
-    assert np.array_equal(horizon.next_masks[horizon.active], [taxi.action_mask(s) for s in reached[:, 0]])
+    right = (horizon.next_masks[horizon.active] == [taxi.action_mask(s) for s in reached[:, 0]]).all(1)
+    assert right[~horizon.terminated[horizon.active]].all()  # no action follows a termination
     assert np.array_equal(horizon.masks[horizon.active], [taxi.action_mask(state) for state in states[:, 0]])
     assert (horizon.ends == End.TRUNCATED).any()
 

@@ -1,5 +1,6 @@
 """Compiled functions against torch, and minibatches in slices."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -15,11 +16,13 @@ from rollcast_learner.algorithms.thread_pool import ThreadPool
 from rollcast_policy.compiler import comparison, program
 from rollcast_policy.compiler.operators import OPERATORS
 from rollcast_policy.compiler.program import Program
+from rollcast_policy.networks.trimming import extents_of, trimmed, trimming_to
+from rollcast_proto.spaces import Part
 from tests.support.algorithms import algorithm
 from tests.support.envs import env
 from tests.support.inprocess import LocalRun
 from tests.support.networks import network
-from tests.support.tasks import SMALL, TASKS
+from tests.support.tasks import MEMORY, SMALL, TASKS
 
 
 def compare(function, *shapes, frozen=False):
@@ -133,7 +136,8 @@ USERS = ("CartPole-v1", *SMALL, f"policy.factory={network('sound')}")
 @pytest.mark.parametrize(
     "task",
     [
-        *(TASKS[name] for name in ("discrete", "continuous", "sac", "dqn")),
+        *(TASKS[name] for name in ("discrete", "continuous", "sac", "dqn", "recurrent_sac", "items")),
+        (*TASKS["vector"], *MEMORY, "policy.recurrent=gru"),
         ("Taxi-v4", *SMALL),
         MIXED,
         RAGGED,
@@ -197,6 +201,22 @@ def test_a_step_that_is_not_finite_only_when_compiled_is_taken_by_torch(local, m
     for step, _ in run.algorithm._backend._prepared.values():
         step._recordings._bound.clear()
     assert "in update 2" in run.finish()["health"]["compiled_step"]
+
+
+@pytest.mark.parametrize("kept", [4, 8])
+def test_items_past_a_recordings_extent_are_never_dropped_silently(kept):
+    def function(items):
+        return [trimmed(items, items[..., 0], training=True).sum(1)]
+
+    items, total = torch.zeros(3, 12, 2), torch.zeros(3, 2)
+    items[0, :4] = 1
+    part = Part(kind="items", shape=(12, 2), dtype="float32")
+    with trimming_to(extents_of([items.numpy()], [part])):
+        replay = Program(function, [items]).bind([items], [total])
+    items[1, :kept] = 1
+    with contextlib.nullcontext() if kept == 4 else pytest.raises(Exception, match="out of data bounds"):
+        replay()
+        assert total[:, 0].tolist() == [4, kept, 0]
 
 
 def test_without_compiling_nothing_is_recorded(local, monkeypatch):

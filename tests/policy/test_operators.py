@@ -123,6 +123,8 @@ class _Rounding(torch.utils._python_dispatch.TorchDispatchMode):
                     if coarse and args[0].shape == tensor.shape
                     else 0
                 )
+                if name in ("sum", "mean"):  # whose terms may cancel
+                    size = func(args[0].abs(), *args[1:], **(kwargs or {})).nan_to_num(0, 0, 0)
                 tensor.copy_(tensor * (1 + noise) + noise * size)
         return result
 

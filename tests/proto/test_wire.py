@@ -7,6 +7,7 @@ import msgpack
 import numpy as np
 import pytest
 import zmq
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -49,6 +50,19 @@ def test_arrays_survive(array):
     for layout in (array, array.T):
         copy = codec.decode([*map(bytes, codec.encode(m.Weights(version=1, values=layout)))]).values
         assert (copy.dtype, copy.shape, copy.tobytes()) == (layout.dtype, layout.shape, layout.tobytes())
+
+
+@pytest.mark.parametrize("frames", [1, 400])
+def test_images_shrink_without_loss_and_noise_does_not_grow(frames):
+    noise = np.random.default_rng(0).integers(256, size=(frames, 4, 84, 84), dtype=np.uint8)
+    for image, most in ((noise // 255, noise.size / 5), (noise, noise.size + 200)):
+        sent = [
+            *map(bytes, codec.encode(REQUEST.model_copy(update={"observations": [image]}), compress=True))
+        ]
+        assert sum(map(len, sent)) < most and np.array_equal(codec.decode(sent).observations[0], image)
+        for last in (sent[-1][:-1], zstandard.compress(bytes(1 << 24))):
+            with pytest.raises(ProtocolError):
+                codec.decode([*sent[:-1], last])
 
 
 def test_large_arrays_and_large_headers_are_chunked():

@@ -1,10 +1,14 @@
 """Weights in and out of an `Agent`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 import rollcast
+from rollcast_policy import acting
+from rollcast_policy.compiler.comparison import TRIES
 from tests.support.envs import env
 from tests.support.tasks import TASKS
 
@@ -40,6 +44,35 @@ def test_act_batch_is_act_for_each_row(local, name):
         actions, state = agent.act_batch(given, mask=masks)
         assert actions == pytest.approx(np.array([action for action, _ in alone]), abs=1e-5)
         assert state is None or state == pytest.approx(np.array([own for _, own in alone]), abs=1e-5)
+
+
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("name", ["continuous", "image", "recurrent", "items", "crossq"])
+def test_a_compiled_action_is_torchs(local, monkeypatch, name, sample):
+    run = local(*TASKS[name], "steps=128")
+    run.finish()
+    (compiled, plain), made = (rollcast.load(run.out) for _ in range(2)), rollcast.make_env(run.out)
+    assert plain.module is not None
+    seen, answers = [made.reset(seed=seed)[0] for seed in range(6)], []
+    for agent in (plain, compiled):
+        agent.seed(0)
+        state = None
+        for number, observation in enumerate(seen):
+            if agent is compiled and number == TRIES:
+                monkeypatch.setattr(acting, "_decision", None)  # so torch cannot be what answers
+            action, state = agent.act(observation, state, sample=sample)
+            answers.append(np.append(action, [] if state is None else state))
+    assert np.array(answers[6:]) == pytest.approx(np.array(answers[:6]), abs=1e-4)
+
+
+def test_an_agent_that_has_acted_follows_its_module():
+    agent, seen, calls = rollcast.Agent.new("Pendulum-v1"), np.float32([1, 0, 0]), []
+    before = [agent.act(seen)[0] for _ in range(2 * TRIES)]
+    twin = copy.deepcopy(agent)
+    agent.module.actor.bias.data = agent.module.actor.bias + 0.25
+    agent.module.actor.register_forward_hook(lambda *_: calls.append(1))
+    assert agent.act(seen)[0] > before[0] + 0.2 and calls == [1]
+    assert twin.act(seen)[0] == before[0] == before[-1]
 
 
 def test_act_batch_names_the_mistake_of_one_observation():

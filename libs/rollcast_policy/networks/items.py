@@ -109,7 +109,7 @@ class _Messages(nn.Module):
         degree = blank[:, :1].index_add(0, places, there.expand(-1, -1, 2).reshape(-1, 1).to(blank.dtype))
         mean = blank.index_add(0, places, messages) / degree.clamp(min=1)
         weights = self.received.weight.view(width, 2, -1)
-        heard = self.received.bias
+        heard: Tensor = self.received.bias
         for own, columns in zip(
             (mean, _largest(blank, places, messages), (degree + 1).log()),
             weights.split([half, half, 1], 2),

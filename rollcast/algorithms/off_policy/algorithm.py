@@ -25,6 +25,9 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 
+DRAWN_BYTES = 1 << 19
+"""Batches that do not depend on each other are drawn from the buffer together, up to this size."""
+
 
 class OffPolicy(Algorithm):
     """Define `make_policy`, `train`, and `Settings` as a subclass of `OffPolicySettings`."""
@@ -115,9 +118,17 @@ class OffPolicy(Algorithm):
 
     def batches(self, count: int) -> Iterator[Batch]:
         """Those that one update trains on."""
-        settings = self._replay_settings(self.config)
-        for _ in range(count):
-            yield self.buffer.sample(self.random, settings.batch, settings.gamma, settings.n_step)
+        settings, buffer = self._replay_settings(self.config), self.buffer
+        together = 1
+        if not (self._samples_by_errors or buffer.sequence):  # drawing small ones costs mostly calls
+            together = max(
+                1, DRAWN_BYTES // (settings.batch * buffer.row_bytes * self.config.env.frame_stack)
+            )
+        for first in range(0, count, together):
+            drawn = min(together, count - first)
+            yield from buffer.sample(
+                self.random, drawn * settings.batch, settings.gamma, settings.n_step
+            ).slices(drawn)
 
     @abstractmethod
     def train(self, batch: Batch) -> None:
@@ -187,10 +198,16 @@ class OffPolicy(Algorithm):
             state = self.policy.look([part[step] for part in parts], state)[1] * goes_on[:, None]
         return torch.stack(states).cpu().numpy()
 
+    @property
+    def _samples_by_errors(self) -> bool:
+        """A user's own sampler may."""
+        is_built_in = type(self.buffer.sampler) in (Sampler, PrioritySampler)
+        return bool(self._replay_settings(self.config).priority) or not is_built_in
+
     def _tell_sampler(self, batch: Batch) -> None:
-        sampler, priority = self.buffer.sampler, self._replay_settings(self.config).priority
-        if not priority and type(sampler) in (Sampler, PrioritySampler):
+        if not self._samples_by_errors:
             return
+        sampler, priority = self.buffer.sampler, self._replay_settings(self.config).priority
         errors = self.handed_back("errors")
         if errors is not None and errors.shape == np.shape(getattr(batch, "rows", 0)):
             sampler.set_errors(self.buffer, batch.rows, errors.cpu().numpy())

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast_learner.algorithms.thread_pool import Job
 from rollcast_learner.data.batch import Slice
 from rollcast_policy.compiler.comparison import TRIES, Difference, first_trained_horizon, is_compared
 from rollcast_policy.compiler.program import Program, run_in_torch
@@ -24,8 +25,11 @@ from rollcast_proto.config import Config
 
 Differentiate = Callable[..., list[Tensor]]
 """From a slice's share and its batch's leaves to the gradients."""
-Replay = Callable[[float, Sequence[Any]], None]
-"""Takes a slice's share and its arrays."""
+Replay = Callable[[float, Sequence[Any]], Job]
+"""Copies a slice's share and its arrays into place, and gives what computes on them.
+
+NumPy lets go of the GIL for each copy, so threads that copied side by side would keep waking each other.
+"""
 _MOST_SHAPES = {"cpu": 64, "cuda": 8}
 """Each graph keeps the memory of a whole backward pass."""
 _REPLAYABLE = {type(None), np.ndarray, Tensor}
@@ -158,11 +162,11 @@ class Recordings:
         call = self._programs[shapes].bind(staged, outputs)
         views = [None if tensor is None else tensor.numpy() for tensor in staged]
 
-        def replay(share: float, leaves: Sequence[Any]) -> None:
+        def replay(share: float, leaves: Sequence[Any]) -> Job:
             for view, values in zip(views, (share, *leaves), strict=True):
                 if view is not None:
                     view[...] = values
-            call()
+            return call
 
         return replay
 
@@ -179,12 +183,12 @@ class Recordings:
             staged.append(leaf if leaf is None else _own_copy(leaf) if type(leaf) is Tensor else next(sent))
         call = captured(partial(run_in_torch, function, staged, outputs))
 
-        def replay(share: float, leaves: Sequence[Any]) -> None:
+        def replay(share: float, leaves: Sequence[Any]) -> Job:
             upload.send(arrays(share, leaves))
             for target, leaf in zip(staged[1:], leaves, strict=True):
                 if type(leaf) is Tensor:
                     target.copy_(leaf.detach())  # or each step would add to one autograd graph
-            call()
+            return call
 
         return replay
 

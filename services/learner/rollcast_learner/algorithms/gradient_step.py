@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast_learner.algorithms.compiling import Compiling, Recordings, Replay
+from rollcast_learner.algorithms.compiling import Compiling, Recordings
 from rollcast_learner.algorithms.metrics import Metrics
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.algorithms.ranks import ALONE, Ranks
@@ -25,7 +25,7 @@ from rollcast_learner.algorithms.thread_pool import Job, thread_pool
 from rollcast_learner.data.batch import Batch, Slice, Sliceable, sliced
 from rollcast_policy.compiler.comparison import Difference, difference
 from rollcast_policy.compiler.program import run_in_torch
-from rollcast_policy.cuda import on_device
+from rollcast_policy.cuda import on_device, quick_view
 from rollcast_policy.cuda_graphs import captured
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, Part
@@ -56,8 +56,7 @@ class Sums:
         sizes = [parameter.numel() for parameter in parameters]
         used = sum(sizes) + metrics
         self.flat = torch.zeros(used + -used % parts, device=parameters[0].device)
-        self.array: Any = self.flat.numpy() if self.flat.device.type == "cpu" else self.flat
-        """The same memory. On a CPU, NumPy's calls cost less than torch's."""
+        self.array = quick_view(self.flat)
         self.gradient = self.flat[: sum(sizes)]
         self.metrics = self.flat[sum(sizes) : used]
         self.by_parameter = [
@@ -112,6 +111,8 @@ class GradientStep:
         )
         self._graphs: dict[bool, Callable[[], None]] = {}  # by whether the gradient is clipped
         self._rates = [torch.zeros((), device=self._device) for _ in range(2)]  # which those read
+        self._divisor = torch.ones((), device=self._device)
+        self._ratio = quick_view(self._divisor)
         self._rates_now: tuple[float, float | None] | None = None
 
     def take(
@@ -195,12 +196,11 @@ class GradientStep:
         """What fills `sums` with one slice's share of the gradient. Several may run at once."""
         outputs, function = self._outputs_for(part, sums), partial(self._differentiate, objective, part.form)
         replay = None if mode is Mode.PLAIN else self._recordings.find(function, part, outputs)
-        if replay is not None and mode is Mode.COMPILED:
-            return partial(_replayed, replay, part, sums)
+        replayed = replay and partial(_replayed, replay(part.share, part.arrays), sums)
+        if replayed and mode is Mode.COMPILED:
+            return replayed
         plain = partial(run_in_torch, function, [part.share, *on_device(part.leaves, self._device)], outputs)
-        if replay is None:
-            return plain
-        return partial(self._run_both, partial(_replayed, replay, part, sums), plain, outputs)
+        return partial(self._run_both, replayed, plain, outputs) if replayed else plain
 
     def _outputs_for(self, part: Slice, sums: Sums) -> list[Tensor]:
         """Those of `sums`, and then room for what the loss hands back."""
@@ -263,10 +263,12 @@ class GradientStep:
         for name, pairs in weighed.items():
             self._metrics.add(name, sum(share * x for share, x in pairs) / sum(share for share, _ in pairs))
 
+    @np.errstate(all="ignore")
     def _descend(self, lr: float | Tensor, max_norm: float | Tensor | None) -> None:
         divisor = None
         if max_norm is not None:
-            divisor = torch.linalg.vector_norm(self._total.gradient).div_(max_norm).clamp_(min=1.0)
+            divisor = torch.linalg.vector_norm(self._total.gradient, out=self._divisor)
+            self._ratio[...] = (self._ratio / max_norm).clip(1.0)
         self._adam.step(self._total.by_parameter, lr, divisor)
 
     def _descend_by_graph(self, lr: float, max_norm: float | None) -> None:
@@ -282,9 +284,9 @@ class GradientStep:
         self._graphs[clips]()
 
 
-def _replayed(replay: Replay, part: Slice, sums: Sums) -> None:
+def _replayed(replay: Job, sums: Sums) -> None:
     try:
-        replay(part.share, part.arrays)
+        replay()
     except Exception:  # the NaN has the step compared, and torch raises too if the loss is at fault
         for output in sums.outputs:
             output.fill_(math.nan)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollcast_policy.cuda import quick_view
 from rollcast_proto.errors import UsageError
 
 
@@ -120,7 +121,8 @@ class AdamStep:
         self._means = means
         self._squares = squares
         self._counts = counts
-        self._increments = torch.tensor(counted, dtype=counts.dtype, device=counts.device)
+        self._counted = quick_view(counts)
+        self._increments = quick_view(torch.tensor(counted, dtype=counts.dtype, device=counts.device))
         self._epsilon = epsilon
         self._weight_decay = weight_decay
         # CUDA's kernel takes one dtype in a call.
@@ -133,7 +135,7 @@ class AdamStep:
 
     def step(self, gradients: Sequence[Tensor], lr: float | Tensor, divisor: Tensor | None = None) -> None:
         """One step against the float32 `gradients`, which are first divided by `divisor`."""
-        self._counts += self._increments
+        self._counted += self._increments
         # A dead unit's moments decay into denormal numbers, which are many times slower on Intel's CPUs.
         torch.set_flush_denormal(True)
         for dtype, chosen, data, means, squares, steps in self._by_dtype:

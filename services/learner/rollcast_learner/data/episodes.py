@@ -45,14 +45,16 @@ class EpisodeTally:
 
     def add(self, horizon: Horizon) -> list[Episode]:
         """The episodes that end in this horizon."""
+        if not len(horizon.ends):
+            return []
         self._scores[horizon.fresh] = self._lengths[horizon.fresh] = 0
         over = horizon.ends >= End.TERMINATED
-        scores, lengths = horizon.raw_rewards.copy(), horizon.valid.astype(np.int64)
-        for t, going_on in enumerate(~over):
-            scores[t] += self._scores
-            lengths[t] += self._lengths
-            self._scores = scores[t] * going_on
-            self._lengths = lengths[t] * going_on
+        scores, taken = horizon.raw_rewards.copy(), self._lengths + horizon.valid.cumsum(0)
+        for row, going_on in zip(scores, (~over).astype(float), strict=True):
+            row += self._scores
+            self._scores = row * going_on
+        in_ended = np.maximum.accumulate(taken * over)  # of the steps taken, those of episodes that are over
+        lengths, self._lengths = taken - np.vstack([0 * taken[0], in_ended[:-1]]), taken[-1] - in_ended[-1]
         envs = np.nonzero(over)[1].tolist()
         ended = zip(
             envs,
