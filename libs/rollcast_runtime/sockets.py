@@ -24,7 +24,7 @@ from rollcast_runtime.machine import give_back
 
 log = structlog.get_logger()
 
-_BATCH = 64
+_BATCH = 128
 _HARD_FRAME_BYTES = 64 * codec.FRAME_BYTES  # past this libzmq hangs up, before the codec can count it
 _NEVER_MS = 2**30  # -1 also stops reconnects, but discards what arrived before the break
 # pyzmq's enums and wrappers cost more than the calls under them, which matters once per step.
@@ -208,9 +208,14 @@ class Router(_Socket):
         self._probe_due = False
 
     def send(self, peer: bytes, message: Message) -> None:
-        # A version is never written again, so all replicas are sent the same memory.
-        if not self._send([peer, *codec.encode(message)], copy=not isinstance(message, Weights)):
-            self._lose(peer)
+        self.send_each([(peer, message)])
+
+    def send_each(self, messages: Sequence[tuple[bytes, Message]]) -> None:
+        """All are encoded first, so that ZeroMQ's thread has them in one burst."""
+        for peer, message, frames in [(*pair, codec.encode(pair[1])) for pair in messages]:
+            # A version is never written again, so all replicas are sent the same memory.
+            if not self._send([peer, *frames], copy=not isinstance(message, Weights)):
+                self._lose(peer)
 
     def follow(self, peer: bytes) -> None:
         self._followed.add(peer)

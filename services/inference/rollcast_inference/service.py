@@ -11,6 +11,7 @@ from rollcast_policy.devices import choose_device
 from rollcast_proto import messages as m
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import ProtocolError, RollcastError
+from rollcast_proto.exchange import Exchange
 from rollcast_runtime.address import Address, host_towards
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
 from rollcast_runtime.inbox import Stop, Tick
@@ -30,6 +31,9 @@ from rollcast_runtime.source_files import source_files
 from rollcast_runtime.system import leave_pid_1
 
 log = structlog.get_logger()
+
+_BURST_SECONDS = 0.002
+"""While more work is waiting, replies are kept for so long, since waking ZeroMQ's thread for each costs more."""
 
 
 def serve(
@@ -107,14 +111,23 @@ class ReplicaSession:
         """If a pass hangs, the watchdog ends this process, so that it leaves the run and can be restarted."""
         limit = self._service.network.timeout * PASS_TIMEOUTS
         self._record.enter_network(limit)
+        answered: list[Exchange] = []
+        due = time.perf_counter() + _BURST_SECONDS
         try:
             while batch := self._replica.next_batch():
-                for exchange in batch:
-                    self._router.send(exchange.peer, exchange.reply())
+                answered += batch
+                if time.perf_counter() > due:
+                    self._reply(answered)
+                    due = time.perf_counter() + _BURST_SECONDS
                 self._record.enter_network(limit)
         except RollcastError as error:  # the network's own, with which the learner ends the run
             self._learner.send(m.Failure(incarnation=self._incarnation, reason=str(error), usage=False))
+        self._reply(answered)
         self._record.leave()
+
+    def _reply(self, answered: list[Exchange]) -> None:
+        self._router.send_each([(exchange.peer, exchange.reply()) for exchange in answered])
+        answered.clear()
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):
