@@ -41,6 +41,9 @@ class ActionGate:
             next_column[part.discrete] += part.size
             self._readers.append(self._reader(part, slice(first, first + part.size)))
 
+    def __deepcopy__(self, memo: object) -> "ActionGate":
+        return self  # which never changes
+
     def __call__(self, actions: Any, masks: Any) -> list[Any]:
         """An action for each of n envs. `masks` is [n, options], or None if all are allowed."""
         self._require_allowed(actions, masks)

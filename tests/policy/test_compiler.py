@@ -9,6 +9,7 @@ import torch
 from structlog.testing import capture_logs
 from torch.nn import functional
 
+import rollcast
 from benchmarks import runs
 from rollcast_inference import lanes
 from rollcast_learner.algorithms import compiling, gradient_step
@@ -205,18 +206,49 @@ def test_a_step_that_is_not_finite_only_when_compiled_is_taken_by_torch(local, m
 
 @pytest.mark.parametrize("kept", [4, 8])
 def test_items_past_a_recordings_extent_are_never_dropped_silently(kept):
-    def function(items):
-        return [trimmed(items, items[..., 0], training=True).sum(1)]
+    def function(table):
+        return [trimmed(table, table[..., 0], training=True).sum(1)]
 
-    items, total = torch.zeros(3, 12, 2), torch.zeros(3, 2)
-    items[0, :4] = 1
+    table, total = torch.zeros(3, 12, 2), torch.zeros(3, 2)
+    table[0, :4] = 1
     part = Part(kind="items", shape=(12, 2), dtype="float32")
-    with trimming_to(extents_of([items.numpy()], [part])):
-        replay = Program(function, [items]).bind([items], [total])
-    items[1, :kept] = 1
+    with trimming_to(extents_of([table.numpy()], [part])):
+        replay = Program(function, [table]).bind([table], [total])
+    table[1, :kept] = 1
     with contextlib.nullcontext() if kept == 4 else pytest.raises(Exception, match="out of data bounds"):
         replay()
         assert total[:, 0].tolist() == [4, kept, 0]
+
+
+class Scatters(rollcast.PPO):
+    """From its second update on, it moves each set's items to the far end of their table."""
+
+    @rollcast.compiled
+    def evaluate(self, batch):
+        table = batch.observations[0]
+        moved = table.index_select(1, torch.arange(table.shape[1] - 1, -1, -1))
+        batch.observations[0] = torch.where(batch.moves[:, None, None], moved, table)
+        super().evaluate(batch)
+
+    def batch_columns(self, horizon):
+        return {"moves": np.full(horizon.valid.shape, horizon.number > 0)}
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_items_count_wherever_a_loss_puts_them(local, compiles):
+    task = (
+        "benchmarks.envs:Free",
+        "env.kwargs.kind=items",
+        *SMALL,
+        "env.max_items=24",
+        "steps=384",
+        f"policy.compile={compiles}",
+    )
+    plain, moved = local(*task), local(*task, f"algo={__name__}:Scatters")
+    plain.finish()
+    summary = moved.finish()
+    assert summary["exact"] and "compiled_step" not in summary["health"]
+    torch.testing.assert_close(moved.policy.state_dict(), plain.policy.state_dict(), atol=2e-4, rtol=0)
 
 
 def test_without_compiling_nothing_is_recorded(local, monkeypatch):

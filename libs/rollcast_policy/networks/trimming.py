@@ -6,28 +6,41 @@ Acting keeps one shape, since a row's bits must not depend on the others, and so
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from rollcast_proto.spaces import Part
+from rollcast_proto.spaces import Array, Part
 
 Extents = Mapping[tuple[int, ...], int]
 """By the shape of one observation's padded part, how many places a compiled loss keeps."""
 
-_extents: ContextVar[Extents | None] = ContextVar("extents", default=None)
+
+@dataclass
+class Trimming:
+    extents: Extents
+    fixed: bool  # the extents are kept whatever the values, as a recording needs
+    outgrown: bool = False  # the loss has put something past them
+
+
+_trimming: ContextVar[Trimming | None] = ContextVar("trimming", default=None)
 
 
 def trimmed(padded: Tensor, present: Tensor, training: bool) -> Tensor:
-    """`present` is [B, places], and not 0 where there is something."""
+    """`present` is [B, places], and not 0 where there is something. There may be gaps."""
     if not training or padded.device.type != "cpu":
         return padded
-    if (extent := (_extents.get() or {}).get(tuple(padded.shape[1:]))) is None:
-        return padded[:, : max(1, int(present.count_nonzero(1).max()))]
+    trimming = _trimming.get() or Trimming({}, fixed=False)
+    extent = trimming.extents.get(tuple(padded.shape[1:]))
+    if extent is None or not trimming.fixed:
+        used = _places_used(present.detach().bool().numpy())
+        trimming.outgrown |= extent is not None and used > extent
+        return padded[:, :used]
     if extent == padded.shape[1]:
         return padded
-    # If the loss has added items of its own, this index is out of range, and so torch takes over.
+    # If the loss has added items of its own, this index is out of range, and torch takes the step.
     beyond = (present[:, extent:].float().abs().sum() > 0).long().view(1)
     return padded[None, :, :extent].index_select(0, beyond)[0]
 
@@ -39,17 +52,21 @@ def extents_of(arrays: Iterable[Any], parts: Sequence[Part]) -> Extents:
         for part in parts:
             if array.ndim > len(shape := part.wire_shape) and array.shape[-len(shape) :] == shape:
                 present = array if part.kind == "text" else array[..., 0]
-                used = int(np.flatnonzero(present.reshape(-1, shape[0]).any(0)).max(initial=0)) + 1
+                used = _places_used(present.reshape(-1, shape[0]))
                 step = 1 << max(1, used.bit_length() - 2)
                 extents[shape] = max(extents.get(shape, 0), min(shape[0], used + -used % step))
     return extents
 
 
 @contextlib.contextmanager
-def trimming_to(extents: Extents) -> Iterator[None]:
-    """For a recording, which cannot look at values."""
-    token = _extents.set(extents)
+def trimming_to(extents: Extents, fixed: bool = True) -> Iterator[Trimming]:
+    token = _trimming.set(trimming := Trimming(extents, fixed))
     try:
-        yield
+        yield trimming
     finally:
-        _extents.reset(token)
+        _trimming.reset(token)
+
+
+def _places_used(present: Array) -> int:
+    """Up to the last that any row of `present` [B, places] uses, and at least one."""
+    return int(np.flatnonzero(present.any(0)).max(initial=0)) + 1

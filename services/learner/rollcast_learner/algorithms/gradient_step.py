@@ -27,6 +27,7 @@ from rollcast_policy.compiler.comparison import Difference, difference
 from rollcast_policy.compiler.program import run_in_torch
 from rollcast_policy.cuda import on_device, quick_view
 from rollcast_policy.cuda_graphs import captured
+from rollcast_policy.networks.trimming import trimming_to
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, Part
 
@@ -200,7 +201,7 @@ class GradientStep:
         if replayed and mode is Mode.COMPILED:
             return replayed
         plain = partial(run_in_torch, function, [part.share, *on_device(part.leaves, self._device)], outputs)
-        return partial(self._run_both, replayed, plain, outputs) if replayed else plain
+        return partial(self._run_both, replayed, plain, part, outputs) if replayed else plain
 
     def _outputs_for(self, part: Slice, sums: Sums) -> list[Tensor]:
         """Those of `sums`, and then room for what the loss hands back."""
@@ -214,10 +215,13 @@ class GradientStep:
             ]
         return self._outputs[key]
 
-    def _run_both(self, replayed: Job, plain: Job, outputs: list[Tensor]) -> None:
+    def _run_both(self, replayed: Job, plain: Job, part: Slice, outputs: list[Tensor]) -> None:
         replayed()
         compiled = [output.numpy(force=True).copy() for output in outputs]
-        plain()
+        with trimming_to(part.extents, fixed=False) as trimming:
+            plain()
+        if trimming.outgrown:  # so the replay was right to fail
+            return
         expected = [output.numpy(force=True) for output in outputs]
         count = len(self._adam.parameters)
         self._differences.append(difference(compiled[:count], expected[:count]))
