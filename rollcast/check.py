@@ -30,7 +30,7 @@ from rollcast_proto.errors import RollcastError, printable
 from rollcast_proto.messages import Report
 from rollcast_proto.packing import BadValue
 from rollcast_proto.spaces import EnvSpec
-from rollcast_runtime.processes import EnvLost, guarded
+from rollcast_runtime.guarding import EnvLost, guarded
 
 _PLAY_SECONDS = 1.5
 _PLAY_GRACE_SECONDS = 10.0

@@ -16,7 +16,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing import forkserver, spawn
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -28,7 +27,6 @@ import structlog
 
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime import system
-from rollcast_runtime.crashes import BUILD_SECONDS
 from rollcast_runtime.event_loops import forget_parents_loop
 from rollcast_runtime.machine import QUIET_THREADS
 from rollcast_runtime.streams import scrub_output, use_utf8
@@ -39,8 +37,6 @@ log = structlog.get_logger()
 
 Work = Callable[[], int | None]
 """Gives the exit status."""
-Send = Callable[..., None]
-"""Sends its arguments to the parent as results. With none, it only shows that the child is alive."""
 
 MOST_DEATHS = 20
 """Deaths of one child in a row that are survived. Progress, or a minute of life, clears the count."""
@@ -48,7 +44,6 @@ _HEALTHY_SECONDS = 60.0
 _REPORT_BYTES = 7500
 """Less than a pipe holds on any system, so that a child's last words never wait, and need no disk."""
 _STARTS = 3
-_TICK_SECONDS = 0.1
 
 _starting = threading.Lock()
 _parents: list["_Parent"] = []
@@ -250,49 +245,6 @@ class Child:
         with os.fdopen(printed, encoding="utf-8", errors="replace", newline="\n") as lines:
             for line in lines:
                 self._relay(line.rstrip("\r\n"))
-
-
-class EnvLost(Exception):
-    """An env has hung in a `guarded` child, or ended its process."""
-
-
-def guarded(
-    role: str, work: Callable[[Send], None], timeout: float, given: Iterable[str] = ()
-) -> Iterator[Any]:
-    """The results that `work` sends from a child, which shields this process from the env that it plays.
-
-    The child has time to build an env before it first sends, and `timeout` seconds from then on.
-    Ticks are counted, not clock time, so that a pause of both processes is no hang.
-    """
-    limit, silent = max(timeout, BUILD_SECONDS), 0.0
-    with contextlib.closing(Child(role, partial(_send_results, work), "fork", given=given)) as child:
-        while silent <= limit + _TICK_SECONDS:
-            if not child.has_spoken(_TICK_SECONDS):
-                silent += _TICK_SECONDS
-                continue
-            try:
-                results = child.connection.recv()
-            except EOFError:
-                child.poll(timeout)
-                raise child.error() or EnvLost("the env ended its process") from None
-            if results is None:
-                return
-            limit, silent = timeout, 0.0
-            yield from results
-    raise EnvLost(f"the env hung for more than {timeout:g} s: see env.step_timeout")
-
-
-def _send_results(work: Callable[[Send], None]) -> None:
-    last_sent = float("-inf")
-
-    def send(*results: Any) -> None:
-        nonlocal last_sent
-        if results or time.monotonic() - last_sent > _TICK_SECONDS:
-            last_sent = time.monotonic()
-            to_parent().send(results)
-
-    work(send)
-    to_parent().send(None)
 
 
 def to_parent() -> Connection:

@@ -29,7 +29,7 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
-from rollcast_runtime.processes import EnvLost, Send, guarded
+from rollcast_runtime.guarding import EnvLost, Send, guarded
 from rollcast_runtime.trust import remember, trusting
 
 log = structlog.get_logger()

@@ -129,7 +129,7 @@ def test_evaluation_feeds_nothing_back(local, tmp_path):
     ],
 )
 def test_discrete_and_mixed_actions_are_learned(local, algo, task, least):
-    own = {"warmup_steps": 200, "updates_per_step": 0.3, "batch": 64, "lr": 3e-3, "gamma": 0.5}
+    own = {"warmup_steps": 600, "updates_per_step": 0.3, "batch": 64, "lr": 6e-3, "gamma": 0.5}
     run = local(*task, f"algo={algo}", "policy.hidden=[32,32]", "steps=2000", **{algo: own})
     run.finish()
     assert run.score() >= least

@@ -121,7 +121,7 @@ def test_cuda_gets_more_slots_and_no_threads():
     settings = settings_for("CartPole-v1", "env.count=8192", "ppo.minibatch=4096")
     cpu, cuda = (resolve(settings, resolved(settings)[1], cuda=cuda) for cuda in (False, True))
     assert (cpu.inference.slots, cuda.inference.slots) == (1, 128)
-    assert (cpu.learner.threads, cuda.learner.threads) == (8, 1)
+    assert (cpu.learner.threads, cuda.learner.threads) == (4, 1)
 
 
 @pytest.mark.parametrize(

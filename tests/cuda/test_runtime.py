@@ -65,6 +65,8 @@ def test_a_graph_outlives_any_number_of_others():
     def square():
         product.copy_(x @ x)
 
+    gc.collect()
+    gc.freeze()  # or each capture would look through all that earlier tests have left
     first = captured(square)
     for _ in range(33):
         captured(square)

@@ -19,11 +19,12 @@ from rollcast_learner.workers.coordinator import STALL_SECONDS, Coordinator
 from rollcast_proto import codec
 from rollcast_proto import messages as m
 from rollcast_proto.errors import RollcastError
-from rollcast_proto.schema import PolicyOutputs, Schema
+from rollcast_proto.schema import Schema
 from rollcast_proto.seeding import Purpose, env_seed, stream
 from rollcast_runtime.csv_files import Evaluation, read_evaluations, write_evaluations
 from rollcast_runtime.files import read_json
 from rollcast_runtime.runfolder import FORMAT, RunFolder
+from tests.learner.test_protocol import OUTPUTS
 from tests.support.awkward import awkward
 from tests.support.cluster import rollcast as command
 from tests.support.envs import env
@@ -179,7 +180,7 @@ def test_the_stall_deadline_uses_the_resolved_group_size():
     settings = settings_for("CartPole-v1", "env.count=512")
     config, spec = resolved(settings)
     learner = Coordinator(1, validate(settings), Provenance(spec=spec), (1, 1), 0)
-    learner.begin(Schema(config, spec, PolicyOutputs(columns={})), {0: None}, [None] * config.groups, 0)
+    learner.begin(Schema(config, spec, OUTPUTS), {0: None}, [None] * config.groups, 0)
     learner.receive(b"x", m.ServerHello(name="x", own_inference=True), 0)
     learner.rollouts.leases.join(b"x", 0)
     learner.tick(60)

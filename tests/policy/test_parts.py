@@ -45,7 +45,12 @@ def test_a_heads_samples_are_legal_and_follow_its_log_probabilities():
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_own_parts_resume_to_the_same_weights_and_export(local, tmp_path, algo):
-    task = *BOTH, *(like_sac(algo) if algo == "sac" else ()), "env.info_keys=illegal:max", "steps=384"
+    task = (
+        *BOTH,
+        *((*like_sac(algo), "sac.sequence=4") if algo == "sac" else ()),
+        "env.info_keys=illegal:max",
+        "steps=384",
+    )
     whole = local(*task)
     whole.finish()
     for updates in (2, None):
