@@ -128,10 +128,14 @@ def test_ale_envs_are_seeded_alone_and_replayed(local, tmp_path, monkeypatch):
     settings += ("ppo.epochs=1", "atari.size=42", "policy.hidden=[16]", 'env.info_keys=["lives"]')
     whole = local(*settings)
     assert (whole.spec.family, whole.config.atari.sticky_actions) == ("atari", 0.25)
+    telling = []  # the updates after which a replay has envs of several ages, and a lost life
+    for update in range(1, 6):
+        whole.update()
+        if len(set(whole.points[0].ages)) > 1 and (whole.points[0].ends == End.LIFE_LOST).any():
+            telling.append(update)
     whole.finish()
-    assert len(set(whole.points[0].ages)) > 1 and (whole.points[0].ends == End.LIFE_LOST).any()
     assert {row["lives"] for row in runs.rows(whole.out / "monitor.csv")} == {"0"}
-    LocalRun(tmp_path, *settings).finish(4)
+    LocalRun(tmp_path, *settings).finish(telling[-1])
     assert LocalRun(tmp_path, *settings).finish()["exact"]
     assert runs.outcome(tmp_path) == runs.outcome(whole.out)
 
