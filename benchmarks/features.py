@@ -111,7 +111,7 @@ def offline(folder: Path) -> Cases:
             terminations=last,
             truncations=np.zeros(rows, bool),
         )
-        for algo, updates in (("bc", 10), ("iql", 3)):
+        for algo, updates in (("bc", 12), ("iql", 6)):
             peers = [
                 module(peer_python("d3rlpy"), "peers.d3rlpy", algo, file, width, threads)
                 for threads in (1, 2)

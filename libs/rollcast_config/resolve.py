@@ -41,9 +41,9 @@ LEAST_GROUPS = 4
 MOST_GROUPS = 64
 
 SLICE_PRODUCTS = 1_000_000
-"""Handing out a slice of a minibatch costs about as much as a pass with so many products."""
+SLICE_IMAGES = 8
+"""A slice of a minibatch has a fixed cost of about that of a pass with so many products, or images."""
 SLICE_ROWS = 128
-IMAGE_SLICE_ROWS = 64
 RECURRENT_SLICE_ROWS = 1024
 """The fewest in a slice. A sequence's steps cost a slice much the same, however few sequences it has."""
 MOST_SLICES = 8
@@ -225,13 +225,11 @@ def _default_slots(config: Config, spec: EnvSpec, cuda: bool) -> int:
 
 
 def _default_threads(config: Config, spec: EnvSpec) -> int:
-    """A power of two, which shares out evenly on most machines."""
+    """A power of two, to share out evenly. With n slices, the time is the work over n plus n fixed costs."""
     rows = _batch_rows(config) // config.learner.shards
-    worth: float
     if config.convolves(spec):
-        worth = rows // IMAGE_SLICE_ROWS
+        worth = math.sqrt(rows / SLICE_IMAGES)
     else:
-        # With n slices, the time is that of the products over n, and of n handovers.
         least = SLICE_ROWS if config.policy.recurrent == "none" else RECURRENT_SLICE_ROWS
         worth = min(rows // least, math.sqrt(rows * _products(config, spec) / SLICE_PRODUCTS))
     return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
