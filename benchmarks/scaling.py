@@ -172,9 +172,15 @@ def wire(folder: Path) -> None:
 
     for game in ("Pong", "Breakout", "MsPacman", "Seaquest"):
         run = LocalRun(
-            tempfile.mkdtemp(dir=folder), f"{game}NoFrameskip-v4", "env.count=4", "env.group_size=4"
+            tempfile.mkdtemp(dir=folder),
+            f"{game}NoFrameskip-v4",
+            "env.count=4",
+            "env.group_size=4",
+            "ppo.epochs=1",
         )
-        fragments = [run.collect() for _ in range(6)][-1]  # past the opening, in which little moves
+        for _ in range(5):  # past the opening, in which little moves
+            run.update()
+        fragments = run.collect()
         asked, steps = run.groups[0].exchange.request(), run.config.horizon_steps
 
         def size(message: Message, compress: bool) -> int:
