@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollcast_policy.compiler.emitter import Emitter, Operand
 from rollcast_policy.compiler.graph import ELEMENT_TYPES, PIECE, Unsupported
-from rollcast_policy.compiler.operators import Emitter, Operand, scaled, translates
+from rollcast_policy.compiler.operators import scaled, translates
 
 _NO_REDUCTION, _MEAN = 0, 1
 

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollcast_policy.compiler import layers  # noqa: F401  (it adds to OPERATORS)
+from rollcast_policy.compiler.emitter import Emitter
 from rollcast_policy.compiler.graph import ELEMENT_TYPES, Graph, Unsupported
-from rollcast_policy.compiler.operators import OPERATORS, Emitter
+from rollcast_policy.compiler.operators import OPERATORS
 
 _CONSTANTS = {
     "arange", "eye", "full", "full_like", "new_full", "new_ones", "new_zeros",
