@@ -19,6 +19,7 @@ from rollcast_config.roles import roles
 from rollcast_config.settings import validate
 from rollcast_env_server.envs.base import HEALTHY_STEPS
 from rollcast_env_server.envs.infos import InfoTracker
+from rollcast_env_server.envs.offloading import IN_TURN, how_envs_overlap
 from rollcast_env_server.factory.build import Env, build_env, time_limit, traits_of
 from rollcast_env_server.factory.lookup import takes
 from rollcast_env_server.factory.traits import configured_traits
@@ -31,6 +32,7 @@ from rollcast_proto.messages import Report
 from rollcast_proto.packing import BadValue
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.guarding import EnvLost, guarded
+from rollcast_runtime.pacing import busy_share, pacing_advice
 
 _PLAY_SECONDS = 1.5
 _PLAY_GRACE_SECONDS = 10.0
@@ -103,7 +105,8 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
     else:
         with contextlib.closing(build_env(config.env, config.atari)) as env:
             before_playing(findings)
-            _play(env, config, spec, findings)
+            seconds = _play(env, config, spec, findings)
+            _judge_waiting(config, report, seconds, findings)
             if not (
                 spec.agents or config.env.vector or takes(type(traits_of(env).simulator).reset, "options")
             ):
@@ -127,8 +130,9 @@ def _spaces(config: Config, spec: EnvSpec) -> dict[str, str]:
     return facts
 
 
-def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
-    steps, episodes, seconds = 0, 0, 0.0
+def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> list[float]:
+    """Gives the time that each step took."""
+    steps, episodes, seconds = 0, 0, []
     tracker, complaint = InfoTracker(config.env.info_keys), None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -142,7 +146,8 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
                 if steps and not episodes:  # the first episode's infos, without that of its reset
                     tracker.add(step.info)
                     complaint = tracker.complaint() if step.is_last else None
-                steps, episodes, seconds = steps + 1, episodes + step.is_last, seconds + step.seconds
+                seconds += [step.seconds] if steps else []
+                steps, episodes = steps + 1, episodes + step.is_last
                 if time.monotonic() > deadline:
                     break
         except RollcastError:
@@ -158,17 +163,38 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> None:
                 findings.problems.append(text)
     texts = (re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)) for warning in caught)
     findings.warnings += [f"Gymnasium says: {text}" for text in dict.fromkeys(texts)]
-    if seconds:
-        findings.facts["speed"] = f"{(steps - 1) / seconds:,.0f} steps/s, one env on one core"
+    if sum(seconds):
+        findings.facts["speed"] = f"{len(seconds) / sum(seconds):,.0f} steps/s, one env on one core"
     findings.warnings += filter(None, [complaint])
     if episodes or time_limit(env) or findings.problems or spec.family == "atari":
-        return
+        return seconds
     if steps < _LONG_EPISODE:
         findings.facts["episodes"] = f"unknown: the env is slow, so there was time for only {steps} steps"
     else:
         findings.warnings.append(
             f"no episode ended in {steps} random steps, and there is no time limit. Scores and recovery "
             "need episodes that end: set env.max_episode_steps."
+        )
+    return seconds
+
+
+def _judge_waiting(config: Config, report: Report, seconds: list[float], findings: Findings) -> None:
+    if (waiting := report.waiting) is None or not seconds:
+        return
+    count, rollout = config.env.count, config.rollout
+    way, why = how_envs_overlap(config, report.spec, waiting, count)
+    waits = f"for {waiting.share:.0%} of a step, which takes" if waiting.share else "hardly; a step takes"
+    findings.facts["waits"] = (
+        f"{waits} {np.mean(seconds) * 1000:,.1f} ms, and at most {max(seconds) * 1000:,.1f} ms"
+    )
+    findings.facts["overlap"] = f"no, since {why}" if way == IN_TURN else f"yes, {way}"
+    if way == IN_TURN:
+        findings.facts["overlap"] += f". Up to {config.groups} env servers would each step one at a time"
+    elif waiting.share and not config.env.vector:
+        horizons = np.random.default_rng(0).choice(seconds, (1024, min(rollout.horizon, 4096))).sum(1)
+        findings.facts["pace"] = (
+            f"{count} envs would be about {busy_share(horizons, count, rollout.lag):.0%} busy at lag "
+            f"{rollout.lag}; {pacing_advice(horizons, count, rollout.lag)}"
         )
 
 

@@ -9,7 +9,7 @@ import torch
 from rollcast_env_server.envs.base import Watch
 from rollcast_env_server.group import Group
 from rollcast_env_server.inspection.report import inspect_env
-from rollcast_inference.engine import Batcher, Engine
+from rollcast_inference.engine import Engine
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.run import EnvSource
 from rollcast_learner.storage.provenance import Provenance
@@ -82,7 +82,7 @@ class LocalSource(EnvSource):
         for number, point in enumerate(self.points):
             changes = changes_for(state.timeline, state.config, horizon, point)
             grant = Grant(group=number, lease=1, horizon=horizon, point=point, changes=changes)
-            if horizon and not point:
+            if horizon and not (point or state.config.rollout.whole_episodes):
                 grant.note = "a group started fresh episodes, since it had no log to replay"
             watch = Watch(on_fault=partial(self._note_fault, number))
             gpu = self._device if self.acts_on_gpu() and state.run.provenance.on_gpu else None
@@ -94,12 +94,12 @@ class LocalSource(EnvSource):
 
     def collect(self) -> list[Fragment]:
         """Step every group through one horizon."""
-        batcher = Batcher(self.engine.slots)
+        batcher = self.engine.make_batcher()
         self.points = list(self.points)
         fragments, overflows = {}, self._overflows
         for _ in range(self._state.config.rollout.horizon):
             for group in self.groups:
-                if group.number not in overflows:
+                if group.number not in overflows and group.number not in fragments:
                     batcher.add(group.exchange)
             while batch := self.engine.answer(batcher):
                 for group in (self.groups[exchange.group] for exchange in batch):

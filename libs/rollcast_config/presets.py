@@ -73,6 +73,7 @@ class Inspected(Protocol):
     """What a first look at an env has found, beside its spaces."""
 
     generators: list[str]
+    time_limit: int | None
     step_seconds: float | None
     on_gpu: bool
     goals: bool

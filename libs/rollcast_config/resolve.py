@@ -63,9 +63,13 @@ def resolve_layers(given: Sequence[Layer], spec: EnvSpec, cuda: bool, inspected:
     }
     presets = preset_layers(validate(merged(given)), spec, cuda, inspected)
     layers = Layers([*presets, Layer(DERIVED, found)], [*given, acting])
+    episode = inspected.time_limit if inspected and layers.config.rollout.whole_episodes else None
+    if episode:
+        layers.derive("rollout.horizon", episode)
     layers.derive("env.count", _fitting_count(layers.config, spec))
     if layers.config.env.count > MANY_ENVS:
-        layers.derive("rollout.horizon", _horizon_for_many_envs(layers.config))
+        if not layers.config.rollout.whole_episodes:
+            layers.derive("rollout.horizon", _horizon_for_many_envs(layers.config))
         layers.derive("steps", _steps_for_many_envs(layers.config))
     if hidden := _privileged_keys(layers.config, spec):
         layers.derive("policy.critic_only", hidden)
@@ -175,7 +179,8 @@ def _privileged_keys(config: Config, spec: EnvSpec) -> list[str]:
 def _fitting_count(config: Config, spec: EnvSpec) -> int:
     """The preset's envs, or fewer where each shows so much that a horizon of them would be huge."""
     frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
-    return max(1, min(config.env.count, MOST_HORIZON_BYTES // (frame * config.rollout.horizon)))
+    count = min(config.env.count, MOST_HORIZON_BYTES // (frame * config.rollout.horizon))
+    return max(1, count // config.env.same_seed) * config.env.same_seed
 
 
 def _default_group_size(config: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> int:
@@ -239,6 +244,7 @@ def _check(config: Config, spec: EnvSpec) -> None:
     """Refuse a config that does not suit this env."""
     algorithm = algorithm_class(config.algo)
     _check_keys(config, spec)
+    _check_seeds(config)
     padding_frame(spec.observation, config.env)  # which refuses a list of the wrong length
     for view in spec.views:
         _check_items(config, view)
@@ -250,6 +256,20 @@ def _check(config: Config, spec: EnvSpec) -> None:
     with users_code(f"{config.algo}'s check"):
         for view in spec.views:
             algorithm.check(config, view)
+
+
+def _check_seeds(config: Config) -> None:
+    env = config.env
+    if env.same_seed == 1:
+        return
+    if not config.rollout.whole_episodes:
+        raise UsageError("env.same_seed needs episodes that start together. Set rollout.whole_episodes=true.")
+    if env.vector:
+        raise UsageError("env.same_seed cannot seed the envs inside a vector env. Unset it, or env.vector.")
+    if env.count % env.same_seed:
+        raise UsageError(
+            f"env.same_seed is {env.same_seed}, but it must divide env.count, which is {env.count}."
+        )
 
 
 def _check_items(config: Config, spec: EnvSpec) -> None:

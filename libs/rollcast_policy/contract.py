@@ -54,11 +54,12 @@ def check_policy(policy: Policy) -> None:
 
 def outputs_of(policy: Policy) -> PolicyOutputs:
     """What it gives as it collects training data."""
+    decision, draws = _try(policy, "explore")
     columns = {
         name: Column(dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape[1:])
-        for name, tensor in _try(policy, "explore")[0].columns().items()
+        for name, tensor in decision.columns().items()
     }
-    return PolicyOutputs(columns=columns, state_size=policy.state_size)
+    return PolicyOutputs(columns=columns, state_size=policy.state_size, draws=draws)
 
 
 def draws_for_itself(policy: Policy, method: str) -> bool:

@@ -191,6 +191,11 @@ class Child:
             self._family.kill()
             self.poll(10.0)
 
+    def kill_family(self) -> None:
+        """Whatever it has left behind. Call this as soon as it is seen to have died."""
+        if self._family:
+            self._family.kill_rest()
+
     def close(self, patience: float = 0.0) -> None:
         """Give the child `patience` seconds to end, and then kill it."""
         self.poll(patience)

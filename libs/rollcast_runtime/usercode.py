@@ -68,6 +68,10 @@ def find_given(name: str) -> Any:
     return _given.get(name, getattr(sys.modules[SCRIPT], name, None))
 
 
+def all_given() -> list[str]:
+    return [*(_given | _received)]
+
+
 def pickle_given(names: Iterable[str]) -> dict[str, bytes]:
     """For a child's `receive_given`. Objects are pickled apart, so that each child loads only its own."""
     pickled = {}

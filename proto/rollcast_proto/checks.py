@@ -7,11 +7,11 @@ import numpy as np
 
 from rollcast_proto.errors import ProtocolError
 from rollcast_proto.exchange import OutputTables
-from rollcast_proto.messages import ActionHistory, End, Fragment, Reply, Request, RestartPoint
+from rollcast_proto.messages import COMPARED_STEPS, ActionHistory, End, Fragment, Reply, Request, RestartPoint
 from rollcast_proto.schema import Schema
 from rollcast_proto.spaces import Array
 
-_F32, _I64, _BOOL = map(np.dtype, ("f4", "i8", "?"))
+_F32, _F64, _I64, _BOOL = map(np.dtype, ("f4", "f8", "i8", "?"))
 
 
 def expect(name: str, array: Array | None, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> None:
@@ -29,19 +29,26 @@ class Checks:
         self._spec = spec = schema.spec
         self._state_size = schema.state_size
         self._tables = OutputTables(schema.outputs)
+        self._draws = schema.outputs.draws
         self._stepped = {name: (np.dtype(own.dtype), own.shape) for name, own in schema.columns.items()}
         self._sizes = [len(config.group_envs(group)) for group in range(config.groups)]
         self._stacked = [part.stacked_shape(config.env.frame_stack) for part in spec.observation]
         self._single = [part.wire_shape for part in spec.observation]
 
     def request(self, request: Request) -> None:
-        n = self._envs(request.group)
+        n = len(request.observations[0]) if request.observations and request.observations[0].ndim else 0
+        if not 0 < n <= self._envs(request.group) - request.row or (
+            self._draws and n < self._envs(request.group)
+        ):
+            raise ProtocolError(f"group {request.group} cannot ask for {n} rows from row {request.row} on")
         self._parts("observations", request.observations, (n,), self._stacked)
         expect("masks", request.masks, _BOOL, (n, sum(self._spec.choices)) if self._spec.masked else None)
         expect("state", request.state, _F32, self._state_shape(n))
 
-    def reply(self, reply: Reply) -> None:
-        n = self._envs(reply.group)
+    def reply(self, reply: Reply, n: int) -> None:
+        """`n` rows were asked for."""
+        if reply.errors is not None:
+            expect("errors", reply.errors, _F64, (n, len(self._tables.places), 2))
         if len(reply.outputs) != len(self._tables.widths):
             raise ProtocolError(f"there are {len(reply.outputs)} outputs, not {len(self._tables.widths)}")
         for table, (dtype, width) in zip(reply.outputs, self._tables.widths.items(), strict=True):
@@ -63,6 +70,13 @@ class Checks:
         expect("first_state", fragment.first_state, _F32, self._state_shape(n))
         expect("last_state", fragment.last_state, _F32, self._state_shape(n))
         expect("final_states", fragment.final_states, _F32, self._state_shape(finals))
+        if fragment.acting_errors is not None:
+            shape = COMPARED_STEPS, n, len(self._tables.places), 2
+            expect("acting_errors", fragment.acting_errors, _F64, shape)
+        if fragment.env_seconds is not None:
+            expect("env_seconds", fragment.env_seconds, _F64, (n,))
+        if max(fragment.fresh, default=0) >= n:
+            raise ProtocolError("a fresh row is out of range")
         episodes = np.count_nonzero(ends >= End.TERMINATED)
         if len(fragment.infos) not in (0, episodes):
             raise ProtocolError(f"there are {len(fragment.infos)} infos for {episodes} episodes")

@@ -126,6 +126,13 @@ class EnvConfig(Table):
     generators: Annotated[list[Literal["numpy", "python", "torch"]], Listed] = _key(
         [], "Global random generators of which each env gets its own stream. Unset, those that it uses."
     )
+    concurrency: Count | None = _key(
+        None,
+        "The most envs of a server that are in a step at once. Unset, all if they mostly wait, and else one.",
+    )
+    same_seed: Count = _key(
+        1, "With `rollout.whole_episodes`, so many neighbouring envs start each episode from the same seed."
+    )
     step_timeout: Positive = _key(60.0, "Seconds that one `step` or `reset` may take.")
     max_faults: Whole = _key(5, "Faults in a row, of one env or group, that the run survives.")
     replay: bool = _key(True, "Rebuild a lost group by replaying it. If false, it starts fresh episodes.")
@@ -165,7 +172,13 @@ class AtariConfig(Table):
 
 class RolloutConfig(Table):
     horizon: Count = _key(64, "Steps of every env per update. Unset, fewer for hundreds of envs.")
-    lag: Annotated[Whole, Field(le=1)] = _key(0, "0, or 1 to act with the last weights while training.")
+    lag: Annotated[Whole, Field(le=8)] = _key(
+        0, "How many updates old the weights that act may be. Above 0, envs go on while the learner trains."
+    )
+    whole_episodes: bool = _key(
+        False,
+        "Each env plays one episode in a horizon. Unless set, the horizon is then the env's time limit.",
+    )
 
 
 MOST_ONE_HOT = 1024
@@ -509,6 +522,7 @@ FACTS = {
 """The keys that Rollcast resolves and stores with a run, each with the advice for a user who sets it."""
 
 OPERATIONAL = (
+    "env.concurrency",
     "env.step_timeout",
     "env.max_faults",
     "env.replay",

@@ -1,4 +1,4 @@
-"""What a group of envs and a replica hand each other at each step, in arrays that both reuse.
+"""What some envs of a group and a replica hand each other at each step, in arrays that both reuse.
 
 A replica in the group's own process reads and fills them where they lie. Only the inference service needs
 messages: a `Request` carries an exchange's inputs there, and a `Reply` brings its outputs back.
@@ -14,13 +14,16 @@ from rollcast_proto.messages import EnvChange, Reply, Request
 from rollcast_proto.schema import STATE, PolicyOutputs
 from rollcast_proto.spaces import Array
 
+Key = tuple[int, int]
+"""A group, and the first of its rows that step together."""
+
 
 class Exchange:
     """The inputs stay as they are from the moment that a group asks until it has its answer."""
 
     change: EnvChange | None = None
     """That of the version, in the answer for a horizon's first step."""
-    difference = 0
+    errors: Array | None = None
     """How far the compiled pass was from torch's, if they were compared."""
     asked = 0.0
     """When, by `time.perf_counter`."""
@@ -33,6 +36,9 @@ class Exchange:
         """It keeps the arrays of the `first` request as its inputs. `outputs` are `OutputTables`."""
         self.first = first
         self.group = first.group
+        self.key: Key = first.group, first.row
+        self.rows = slice(first.row, first.row + len(first.observations[0]))
+        self.row_bits = (1 << self.rows.stop) - (1 << self.rows.start)
         self.lease = first.lease
         self.step = first.step
         self.version = first.version
@@ -47,18 +53,19 @@ class Exchange:
         return Reply(
             incarnation=self.first.incarnation,
             group=self.group,
+            row=self.rows.start,
             lease=self.lease,
             step=self.step,
             outputs=self.outputs,
             change=self.change,
-            difference=self.difference,
+            errors=self.errors,
         )
 
     def take(self, reply: Reply) -> None:
         for table, given in zip(self.outputs, reply.outputs, strict=True):
             table[...] = given
         self.change = reply.change
-        self.difference = reply.difference
+        self.errors = reply.errors
 
 
 class OutputTables:

@@ -22,6 +22,9 @@ PROTOCOL_VERSION = 4
 SUCCESS = "is_success"
 """The info key that every episode reports, if its env gives it."""
 
+COMPARED_STEPS = 3
+"""Where a replica compares its compiled pass with torch's, it does so for a horizon's first so many steps."""
+
 Index = Annotated[int, Field(strict=True, ge=0, lt=2**62)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Name = Annotated[str, Field(max_length=255)]
@@ -101,6 +104,15 @@ class EnvChange(Record):
     values: dict[Name, Any]
 
 
+class Waiting(Record):
+    """What is known about an env that spends its steps waiting. No bit of a run depends on it."""
+
+    is_async: bool = False
+    share: float | None = None  # of a step's time, if that has been measured
+    thread_hazard: str | None = "it has not been tried on threads"  # None if it is safe there
+    process_bytes: Index = 0  # that importing and building it took
+
+
 # Joining and leaving
 
 
@@ -137,6 +149,7 @@ class Report(Message):
     goals: bool = False  # it has goals in its observation, and a `compute_reward` for them
     cooperative: bool = False  # its players share one score
     shared: list[str] = []  # its classes' and modules' variables that playing changes
+    waiting: Waiting | None = None
     unrepeatable: str | None = None
     fault: str | None = None
 
@@ -146,6 +159,8 @@ class Start(Message):
     spec: EnvSpec
     outputs: PolicyOutputs
     tables: Settings = {}  # for a replica: the algorithm's, which its policy may read
+    waiting: Waiting | None = None  # as the first `Report` had it
+    replays: bool = False  # an env that is rebuilt and replayed comes to the very same state
 
     def read_config(self) -> Config:
         """The run's config as far as this worker needs it. The other keys have their defaults."""
@@ -260,14 +275,17 @@ class Fragment(Message):
     ages: Array  # [n] int64, steps since then
     infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
     logged: dict[Name, float] = {}  # the means of what the simulator logged about all its envs
-    fresh: bool = False  # the episodes that were running before this horizon were abandoned
-    acting_difference: Index = 0  # the sum of its steps' `difference`
+    fresh: list[Index] = []  # the rows whose running episodes were abandoned before this horizon
+    acting_errors: Array | None = (
+        None  # [COMPARED_STEPS, n, outputs, 2]: step t's `errors` add to row t mod 3
+    )
     notes: list[str] = []  # why this fragment makes the run inexact
     warnings: list[str] = []  # for the user
     files: dict[str, Name] = {}  # as in `Report`, whenever an env has imported more
     seconds: Seconds = 0.0  # from its first actions to its last step
     server_seconds: Seconds = 0.0  # of those, what the server spent stepping any group
     step_seconds: Seconds = 0.0  # of those, what it spent stepping this group
+    env_seconds: Array | None = None  # [n] float64, if envs overlap: how long each was in its steps
 
 
 # Inference
@@ -312,7 +330,10 @@ class Loaded(Message):
 
 
 class Request(Message):
+    """For n neighbouring envs of a group, from its `row` on."""
+
     group: Index
+    row: Index = 0
     lease: Index
     step: Index  # counted from the start of the run
     version: Index
@@ -323,11 +344,12 @@ class Request(Message):
 
 class Reply(Message):
     group: Index
+    row: Index = 0
     lease: Index
     step: Index
     outputs: list[Array]  # [n, width] each, as the `OutputTables` lay them out
     change: EnvChange | None = None  # that of the version, in the reply for a horizon's first step
-    difference: Annotated[Index, Field(le=255)] = 0  # how far the compiled pass was from torch's, if compared
+    errors: Array | None = None  # [n, outputs, 2] float64: a compiled pass's `squared_errors`, if compared
 
 
 # Env servers driven by a user's own loop

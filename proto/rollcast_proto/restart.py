@@ -20,6 +20,20 @@ def checksum(frames: Iterable[Array]) -> int:
     return value
 
 
+def rows_of(point: RestartPoint, rows: slice) -> RestartPoint:
+    """The point of some of a group's envs. It has no checksum, since that covers the whole group."""
+    first = len(point.ends) - int(point.ages[rows].max())
+    return RestartPoint(
+        seeds=point.seeds[rows],
+        ages=point.ages[rows],
+        actions=point.actions[first:, rows],
+        rewards=point.rewards[first:, rows],
+        ends=point.ends[first:, rows],
+        checksum=0,
+        state=None if point.state is None else point.state[rows],
+    )
+
+
 def advance(point: RestartPoint | None, fragment: Fragment) -> RestartPoint | None:
     """The point at the end of `fragment`, from the one at its start; None if the log falls short."""
     length = int(fragment.ages.max())

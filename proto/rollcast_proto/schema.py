@@ -38,6 +38,7 @@ class PolicyOutputs(BaseModel):
 
     columns: Columns  # `actions`, `log_probs`, `values` and any extras
     state_size: int = Field(0, ge=0)
+    draws: bool = False  # it draws its own random numbers, so a group's rows can only be answered together
 
 
 def env_columns(config: Config, spec: EnvSpec) -> Columns:

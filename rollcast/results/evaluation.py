@@ -1,6 +1,7 @@
 """Playing a policy for whole episodes."""
 
 import contextlib
+import itertools
 import math
 import os
 import statistics
@@ -29,16 +30,21 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import ForbiddenAction, RollcastError, TooManyItems, UsageError, printable
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
-from rollcast_runtime.guarding import EnvLost, Send, guarded
+from rollcast_runtime import system
+from rollcast_runtime.guarding import GuardedEpisodes
 from rollcast_runtime.trust import remember, trusting
 
 log = structlog.get_logger()
+
+MOST_PLAYERS = 32 if system.CAN_FORK else 4
+"""The processes in which the episodes of an env that waits overlap. A spawned one imports torch anew."""
 
 
 class Played(NamedTuple):
     score: float
     length: int
     info: dict[str, Any]
+    steps: Any = None  # whatever `Match.keep` needs
 
 
 @dataclass(frozen=True)
@@ -177,46 +183,51 @@ class Match:
             player.score, length, success_of(step.info) | dict(sorted(tracker.finish().items())) | player.info
         )
 
+    def keep(self, played: Played) -> None:
+        """Called in the caller's process with each episode's result, in order."""
+
 
 def _loaded_match(kind: type[Match], path: Path, *rest: Any) -> Match:
     return kind(load(path), *rest)
 
 
 def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> Scores:
-    """Play in a child process.
+    """Play in child processes: in one, or in several at once if the env mostly waits.
 
     An episode in which the env raises, hangs or crashes is dropped and counted, up to `most_faults`.
     """
     match.opponent  # noqa: B018  (a mistake in it is the user's, and no fault of the env's)
-    given, timeout = given_names(match.config.model_dump()), match.config.env.step_timeout
-    return _scores(
-        lambda left: guarded("player", partial(_play, match, left), timeout, given), episodes, most_faults
-    )
+    env, scores = match.config.env, Scores()
+    most = 1 if env.exclusive else min(MOST_PLAYERS, env.concurrency or env.count)
+    given = given_names(match.config.model_dump())
+    results: Any = iter(GuardedEpisodes(partial(_play, match), episodes, most, env.step_timeout, given))
+    with contextlib.closing(results):
+        for result in results:
+            scores.add(result)
+            if not isinstance(result, str):
+                match.keep(result)
+            if len(scores.faults) >= most_faults:
+                break
+    return scores
 
 
 def play_here(match: Match, episodes: int) -> Scores:
     """Play in this process, where a debugger can follow."""
-    return _scores(partial(_episodes, replace(match, video=None)), episodes, math.inf)
-
-
-def _scores(play: Callable[[range], Iterator[Played | str]], episodes: int, most_faults: float) -> Scores:
-    """`play` stops at a fault, and is then called again for the episodes that are left."""
     scores = Scores()
-    while scores.count < episodes and len(scores.faults) < most_faults:
-        try:
-            for result in play(range(scores.count, episodes)):
-                scores.add(result)
-        except EnvLost as lost:
-            if scores.count < episodes:  # otherwise it hung or crashed as it closed
-                scores.add(str(lost))
+    while scores.count < episodes:  # after a fault, the env is made anew
+        for result in _episodes(replace(match, video=None), iter(range(scores.count, episodes))):
+            scores.add(result)
     return scores
 
 
-def _episodes(match: Match, episodes: range, beat: Send = lambda: None) -> Iterator[Played | str]:
+def _episodes(
+    match: Match, episodes: Iterator[int], beat: Callable[[], None] = lambda: None
+) -> Iterator[Played | str]:
     """Each episode's result, up to the first fault. One that outgrows a guessed bound is played again."""
-    with _made_env(match, records=episodes[0] == 0) as (env, filming):
+    first = next(episodes)
+    with _made_env(match, records=first == 0) as (env, filming):
         match = replace(match, agent=match.agent.for_env(env, match.config))
-        for episode in episodes:
+        for episode in itertools.chain([first], episodes):
             beat()
             observers = filming if episode == 0 else []
             try:
@@ -229,20 +240,22 @@ def _episodes(match: Match, episodes: range, beat: Send = lambda: None) -> Itera
             except (Exception, SystemExit):
                 result = traceback.format_exc()
             yield result
-            if isinstance(result, str) or episode == episodes[-1]:
+            if isinstance(result, str):
                 return
+        else:
+            return
     larger = replace(match, agent=match.agent.for_spec(spec))
-    yield from _episodes(larger, range(episode, episodes.stop), beat)
+    yield from _episodes(larger, itertools.chain([episode], episodes), beat)
 
 
-def _play(match: Match, episodes: range, send: Send) -> None:
-    """The work of the guarded child."""
+def _play(match: Match, episodes: Iterator[int], beat: Callable[[], None]) -> Iterator[Played | str]:
+    """The work of a guarded child."""
     torch.set_num_threads(1)
     played = False
     try:
-        for result in _episodes(match, episodes, send):
+        for result in _episodes(match, episodes, beat):
             played = True
-            send(result)
+            yield result
     except RollcastError:
         raise
     except (Exception, SystemExit):

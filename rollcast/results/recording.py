@@ -34,18 +34,23 @@ class _Recording(Match):
     folder: Path = Path()
 
     def play(self, env: Env, episode: int, *observers: Observer) -> Played:
-        from rollcast_learner.datasets.minari_sets import append_episode
-
         spec, config = self.agent.spec, self.config.env
         game = env.unwrapped
         recorder = GameRecorder(game, config) if isinstance(game, Game) else SoloRecorder(env, spec, config)
         played = super().play(env, episode, *observers, recorder.add)
         seed = None if spec.agents else self.seeds(episode)[0]  # which would not repeat one agent's episode
-        for own in recorder.episodes:
-            if own.rewards:  # `eval.max_steps` may cut a game before an agent's first step has closed
-                folder = _set_of(self.agent, own.agent, self.folder)
-                append_episode(folder, own.spaces, self._registered(), own.episode() | {"seed": seed})
-        return played
+        steps = [
+            (own.agent, own.spaces, self._registered(), own.episode() | {"seed": seed})
+            for own in recorder.episodes
+            if own.rewards  # `eval.max_steps` may cut a game before an agent's first step has closed
+        ]
+        return played._replace(steps=steps)
+
+    def keep(self, played: Played) -> None:
+        from rollcast_learner.datasets.minari_sets import append_episode
+
+        for agent, *episode in played.steps:
+            append_episode(_set_of(self.agent, agent, self.folder), *episode)
 
     def _registered(self) -> Any:
         """Minari can make the env again only if its id alone says what it is."""

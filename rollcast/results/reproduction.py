@@ -41,7 +41,8 @@ def reproduce(folder: RunFolder, number: int | None, env: str | None, debugger: 
         f"fault {number}: {who}, {len(actions)} steps after the seed {record.seeds[0]}, with {_cause(record)}"
     )
     faulthandler.enable(2)
-    with contextlib.closing(make_envs(config, record.spec, record.group, Watch(on_fault=_recur))) as group:
+    numbers = config.group_envs(record.group)
+    with contextlib.closing(make_envs(config, record.spec, numbers, Watch(on_fault=_recur))) as group:
         try:
             _play(group, record, actions, pause=debugger and record.kind == "crash")
         except _Recurred as recurred:

@@ -62,6 +62,10 @@ def advice(status: Mapping[str, Any]) -> str:
     """What would make the run quicker."""
     if (name := status["bottleneck"]) != "envs":
         return f"more env servers cannot help; {_ADVICE[name]}"
+    if waits := status.get("waits"):
+        return f"they wait, so more servers cannot help; in a new run, {waits['advice']}"
+    if status.get("envs_wait"):
+        return "they wait, but take turns; `rollcast check` says why, and more env servers help"
     groups, servers = status.get("groups"), len(status["env_servers"])
     if not groups or servers < groups:
         return f"add env servers, up to {groups or 'one a group'}"
@@ -108,6 +112,18 @@ def _sparkline(values: Sequence[float]) -> str:
     return "".join(_BARS[round(share * (len(_BARS) - 1))] for share in shares)
 
 
+def _waits_lines(waits: Mapping[str, Any]) -> list[str]:
+    def named(own: Mapping[str, Any]) -> str:
+        return f"env {own['env']} ({own['times_median']:.1f} times the median)"
+
+    stragglers = f"always slow, which no lag can hide: {', '.join(map(named, waits['stragglers']))}"
+    by_chance = f"none that stay slow; the last horizon waited for {named(waits['slowest'])}"
+    return [
+        f"envs wait: {waits['step_seconds'] * 1000:,.1f} ms a step, and {waits['busy']:.0%} of them are busy",
+        f"stragglers: {stragglers if waits['stragglers'] else by_chance}",
+    ]
+
+
 def status_text(status: Mapping[str, Any]) -> str:
     exact = "exact" if status["exact"] else "not exact"
     lines = [f"{status['env'] or 'the run'}: {status['status']}, {exact}, {status['recoveries']} recoveries"]
@@ -118,6 +134,8 @@ def status_text(status: Mapping[str, Any]) -> str:
             f"{phase} {seconds * 1000:,.0f} ms" for phase, seconds in status["update_seconds"].items()
         )
         lines += [f"an update: {phases}", f"bottleneck: {name} ({advice(status)})"]
+    if waits := status.get("waits"):
+        lines += _waits_lines(waits)
     if status["status"] == "running":
         lines += ["", f"{'env server':<32}{'steps/s':>10}{'last contact':>14}  groups"]
         for server in status["env_servers"]:

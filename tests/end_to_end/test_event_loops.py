@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import rollcast
-from rollcast.check import check_guarded
 from rollcast_env_server.factory.build import build_env
 from rollcast_proto.config import EnvConfig
 from tests.support.inprocess import settings_for
@@ -149,13 +148,3 @@ def test_envs_in_one_process_may_each_start_playwright_or_share_one(tmp_path, sh
     small = "env.count=2", "rollout.horizon=8", "ppo.minibatch=16", "steps=16"
     settings = settings_for(f"{file}:Browser", *small, env={"kwargs": {"shared": shared}})
     assert rollcast.train(config=settings, out=tmp_path / "run", env_servers=1).summary["exact"]
-
-
-class Awaits(Tool):
-    async def step(self, action):
-        pass
-
-
-def test_an_async_step_is_refused_by_name():
-    with pytest.raises(rollcast.UsageError, match=r"Awaits\.step is an `async def`.*asyncio\.run"):
-        check_guarded(settings_for(f"{__name__}:Awaits"))

@@ -16,7 +16,8 @@ from tests.support.tasks import TASKS
 
 def answers(run, requests, device, lanes):
     start = start_message(run.state.schema, replica=True)
-    engine, batcher = Engine(start, choose_device(device), lanes), Batcher(run.config.inference.slots)
+    engine = Engine(start, choose_device(device), lanes)
+    batcher = engine.make_batcher()
     engine.load(run.state.live_weights()[run.state.version])
     exchanges = [Exchange(request, engine.tables.zeros(len(request.observations[0]))) for request in requests]
     for exchange in exchanges:
@@ -39,7 +40,8 @@ def require_rows_alone(local, name, device):
 
 
 def test_a_request_waits_for_its_version_and_a_batch_waits_for_nothing(local):
-    run, batcher = local(*TASKS["discrete"]), Batcher(4)
+    run = local(*TASKS["discrete"])
+    batcher = Batcher(4, run.config.env.group_size)
     for group, version in zip(run.groups, (1, 0, 0, 2), strict=True):
         batcher.add(Exchange(group.exchange.request().model_copy(update={"version": version}), []))
     taken = [[exchange.group for exchange in batcher.take(loaded)] for loaded in ([0], [0], [0, 1])]
@@ -56,7 +58,9 @@ def test_a_step_beside_its_replica_builds_no_message(local, monkeypatch):
 
 def noise_of(policy, steps, group=0):
     source = ActionNoise(policy)
-    return np.array([source.at(policy, group, step) for step in steps])
+    seen = [np.zeros(policy.config.env.group_size)]
+    requests = (Request(group=group, lease=0, step=step, version=0, observations=seen) for step in steps)
+    return np.array([source.at(policy, Exchange(request, [])) for request in requests])
 
 
 def policy_for(name, *assignments):

@@ -82,7 +82,7 @@ class World:
             "out": [],
             "groups": {},
             "loaded": [],
-            "batcher": Batcher(self.slots),
+            "batcher": Batcher(self.slots, 1),
         }
         self.workers[str(self.peers).encode()] = worker
         worker["out"].append(
@@ -137,7 +137,7 @@ class World:
                     lease=grant.lease,
                     step=len(rewards),
                     version=version,
-                    observations=[],
+                    observations=[np.zeros((1, 4), np.float32)],
                 )
                 waiting = Exchange(request, [])
                 waiting.peer = peer

@@ -10,9 +10,10 @@ import numpy as np
 
 from rollcast_config.algorithms import algorithm_class
 from rollcast_proto.config import Config
+from rollcast_proto.messages import COMPARED_STEPS
 from rollcast_proto.spaces import Array
 
-TRIES = 3
+TRIES = COMPARED_STEPS
 """A number that lies on a ReLU's kink, or a tie between two actions, may fall either way by rounding alone.
 That is an accident of one batch, so a small difference counts once so many in a row have shown one."""
 
@@ -29,22 +30,39 @@ class Difference(enum.IntEnum):
     CERTAIN = TRIES  # an error, or numbers that are finite on one side only
 
 
-def are_finite_alike(compiled: Array, plain: Array) -> bool:
-    return np.isfinite(compiled).tobytes() == np.isfinite(plain).tobytes()
+def squared_errors(compiled: Sequence[Array], plain: Sequence[Array], rows: int) -> Array:
+    """[rows, arrays, 2]: the squares of each row's error and of its length.
+
+    The error is infinite where a number is finite on one side only.
+    """
+    squares = np.zeros((rows, len(plain), 2))
+    for place, pair in enumerate(zip(compiled, plain, strict=True)):
+        ours, theirs = (array.reshape(rows, -1).astype(np.float64) for array in pair)
+        finite = np.isfinite(theirs)
+        unlike = (np.isfinite(ours) != finite).any(1)
+        ours[~finite] = theirs[~finite] = 0
+        squares[:, place, 0] = np.where(unlike, np.inf, np.square(ours - theirs).sum(1))
+        squares[:, place, 1] = np.square(theirs).sum(1)
+    return squares
+
+
+def difference_in(squares: Array) -> Difference:
+    """Over all rows of `squared_errors`, each array's error is measured against its length."""
+    errors, lengths = np.sqrt(squares.sum(0)).T
+    if np.isinf(errors).any():
+        return Difference.CERTAIN
+    allowed = _TOLERANCE * (lengths + _FLOOR * np.linalg.norm(lengths)) + 1e-7
+    return Difference.SMALL if (errors > allowed).any() else Difference.NONE
 
 
 def difference(compiled: Sequence[Array], plain: Sequence[Array]) -> Difference:
-    """Each array's error is measured against its length."""
-    errors, lengths = [], []
-    for ours, theirs in zip(compiled, plain, strict=True):
-        if not are_finite_alike(ours, theirs):
-            return Difference.CERTAIN
-        finite = np.isfinite(theirs)
-        expected = theirs[finite].astype(np.float64)
-        errors.append(np.linalg.norm(ours[finite] - expected))
-        lengths.append(np.linalg.norm(expected))
-    allowed = _TOLERANCE * (np.array(lengths) + _FLOOR * np.linalg.norm(lengths)) + 1e-7
-    return Difference.SMALL if (np.array(errors) > allowed).any() else Difference.NONE
+    return difference_in(squared_errors(compiled, plain, 1))
+
+
+def acting_difference(errors: Array | None) -> int:
+    """Of a fragment's `acting_errors`. A step's outputs are each judged alone."""
+    steps = () if errors is None else errors
+    return sum(max(difference_in(step[:, [place]]) for place in range(step.shape[1])) for step in steps)
 
 
 def first_trained_horizon(config: Config) -> int:

@@ -12,6 +12,7 @@ else:
     from rollcast_runtime.system import posix as _own
 
 CAN_FORK = _own.CAN_FORK
+FAMILIES_END_ALONE = _own.FAMILIES_END_ALONE
 HAS_COLLECTIVES = _own.HAS_COLLECTIVES
 OPEN_FILES_BLOCK = _own.OPEN_FILES_BLOCK
 PYTHON = _own.PYTHON
@@ -35,6 +36,7 @@ leave_pid_1 = _own.leave_pid_1
 set_title = _own.set_title
 user_id = _own.user_id
 physical_memory = _own.physical_memory
+queued_seconds = _own.queued_seconds
 allow_many_files = _own.allow_many_files
 
 byte_pipe = _own.byte_pipe

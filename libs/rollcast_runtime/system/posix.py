@@ -18,6 +18,8 @@ assert sys.platform != "win32"
 
 CAN_FORK = sys.platform == "linux"
 """macOS can, but its own libraries may then crash in the child."""
+FAMILIES_END_ALONE = True
+"""Whether a family must call `end_family` itself when its parent dies."""
 HAS_COLLECTIVES = True
 """Whether several learners can exchange their gradients."""
 OPEN_FILES_BLOCK = False
@@ -85,6 +87,10 @@ class Family:
         """Only while the child lives, since its number may then go to another."""
         _tell_group(self._pid, signal.SIGKILL)
         kill(self._pid)  # it may not have its group yet
+
+    def kill_rest(self) -> None:
+        """Only just after the child has died."""
+        _tell_group(self._pid, signal.SIGKILL)
 
     def close(self) -> None:
         """The child has ended."""
@@ -155,6 +161,14 @@ def user_id() -> int:
 
 def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def queued_seconds() -> float:
+    """How long this thread has been ready to run while others had the cores. Only Linux tells."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def allow_many_files() -> None:

@@ -19,6 +19,7 @@ from typing import Any
 assert sys.platform == "win32"
 
 CAN_FORK = False
+FAMILIES_END_ALONE = False
 HAS_COLLECTIVES = False  # torch has no NCCL here, and its gloo fails under Wine
 OPEN_FILES_BLOCK = True
 PYTHON: str = vars(sys)["_base_executable"]  # a virtual environment's python.exe only starts this one
@@ -90,6 +91,9 @@ class Family:
         _kernel.TerminateJobObject(self._job, _KILLED)
         kill(self._pid)
 
+    def kill_rest(self) -> None:
+        _kernel.TerminateJobObject(self._job, _KILLED)
+
     def close(self) -> None:
         job, self._job = self._job, _Handle()
         if job:
@@ -134,6 +138,10 @@ def physical_memory() -> int:
     import psutil
 
     return int(psutil.virtual_memory().total)
+
+
+def queued_seconds() -> float:
+    return 0.0
 
 
 def allow_many_files() -> None:

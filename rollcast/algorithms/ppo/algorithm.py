@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017).
 
-At lag 1 the objective is the decoupled one of Hilton et al. 2021: the ratio is clipped against the
+With a lag, the objective is the decoupled one of Hilton et al. 2021: the ratio is clipped against the
 policy at the start of the update, and each step is weighted by how much likelier that policy made its
 action than the one that acted.
 """
@@ -125,7 +125,8 @@ class PPO(Algorithm):
         )
         warmup = min(warmup, config.steps // 4)
         derived = {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
-        if config.init_from and config.policy.recurrent == "none" and config.env.count <= MANY_ENVS:
+        is_free = config.policy.recurrent == "none" and not config.rollout.whole_episodes
+        if config.init_from and is_free and config.env.count <= MANY_ENVS:
             derived["rollout"] = {"horizon": max(config.rollout.horizon, FINE_TUNING_HORIZON)}
         return derived
 

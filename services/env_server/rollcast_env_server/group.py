@@ -1,4 +1,4 @@
-"""One leased group: brought to its restart point, then stepped into fragments. No sockets."""
+"""Envs of a group that step together: brought to their restart point, then stepped into fragments."""
 
 import time
 from collections.abc import Iterator
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from rollcast_env_server.envs.base import Envs, Outcome, Watch
+from rollcast_env_server.envs.offloading import Offload
 from rollcast_env_server.envs.single import SingleEnvs
 from rollcast_env_server.envs.vector import VectorEnvs
 from rollcast_env_server.factory.generators import GENERATORS, shared_digests
 from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.config import Config
 from rollcast_proto.exchange import Exchange, OutputTables
-from rollcast_proto.messages import End, Fragment, Grant, Request
+from rollcast_proto.messages import COMPARED_STEPS, End, Fragment, Grant, Request
 from rollcast_proto.schema import STATE, Schema
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.source_files import source_files
@@ -21,28 +22,45 @@ from rollcast_runtime.source_files import source_files
 _HAS_FINAL = np.isin(np.arange(len(End)), [End.TERMINATED, End.TRUNCATED])
 
 
-def make_envs(config: Config, spec: EnvSpec, group: int, watch: Watch, gpu: Any = None) -> Envs:
-    return (
-        VectorEnvs(config, spec, group, watch, gpu)
-        if config.env.vector
-        else SingleEnvs(config, spec, group, watch)
-    )
+def make_envs(
+    config: Config,
+    spec: EnvSpec,
+    numbers: range,
+    watch: Watch,
+    gpu: Any = None,
+    offload: Offload | None = None,
+) -> Envs:
+    if config.env.vector:
+        return VectorEnvs(config, spec, numbers, watch, gpu)
+    return SingleEnvs(config, spec, numbers, watch, offload)
 
 
 class Group:
-    def __init__(self, schema: Schema, grant: Grant, watch: Watch, gpu: Any = None) -> None:
-        """`gpu` is the device, if the simulator and the policy share one."""
+    """A whole group, or some of its rows. A row's steps are the same in any company, and at any pace."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        grant: Grant,
+        watch: Watch,
+        gpu: Any = None,
+        rows: slice = slice(0, None),
+        offload: Offload | None = None,
+    ) -> None:
+        """The `grant` is for those `rows`. `gpu` is the device, if the simulator and the policy share one."""
         self._config = config = schema.config
         self._schema = schema
         self._grant = grant
         self.number = grant.group
         self.lease = grant.lease
         self.horizon = grant.horizon
-        self.envs = make_envs(config, schema.spec, grant.group, watch, gpu)
+        self.envs = make_envs(config, schema.spec, config.group_envs(grant.group)[rows], watch, gpu, offload)
         self.envs.changes = grant.changes
         envs, count = self.envs, self.envs.count
         self._length = length = config.rollout.horizon
         self._depth = config.env.frame_stack
+        self._whole_episodes = config.rollout.whole_episodes
+        self._overlaps = watch.overlaps
         self.built = False
         self._fresh = False
         self._state = np.zeros((count, schema.state_size), np.float32) if schema.state_size else None
@@ -50,6 +68,7 @@ class Group:
         first = Request.model_construct(  # which also takes tensors
             incarnation=grant.incarnation,
             group=self.number,
+            row=rows.start,
             lease=self.lease,
             step=self.horizon * length,
             version=config.acting_version(self.horizon),
@@ -80,7 +99,7 @@ class Group:
         self.built = True
         yield  # so that what follows is timed as steps are
         grant, note = self._grant, self._grant.note
-        if grant.point is not None:
+        if grant.point is not None and not self._whole_episodes:
             difference = yield from self.envs.replay(grant.point, self.step)
             if difference is None:
                 if self._state is not None:
@@ -98,7 +117,7 @@ class Group:
 
     def between_horizons(self) -> Iterator[None]:
         """Whatever must be done after a fragment has been sent, and before the group asks again."""
-        if not self.done and self.envs.due_for_seeding(self.step):
+        if not self.done and (self._whole_episodes or self.envs.due_for_seeding(self.step)):
             yield from self._start_afresh(0)
 
     def act(self) -> Fragment | None:
@@ -112,11 +131,12 @@ class Group:
         columns, actions = self._columns, self._answer["actions"]
         if exchange.actions_on_gpu is not None:
             columns["actions"][t] = actions = exchange.actions_on_gpu
-        self._acting_difference += exchange.difference
+        if exchange.errors is not None:
+            self._note_errors(t, exchange.errors)
         envs.action_log.add(step, actions)
         for column, row in self._before_step:
             column[t] = row
-        outcome = envs.step(actions, step)
+        outcome = envs.step_playing(actions, step) if self._whole_episodes else envs.step(actions, step)
         columns["rewards"][t] = outcome.rewards
         for column, row in self._after_step:
             column[t] = row
@@ -132,6 +152,9 @@ class Group:
                 self._state[~outcome.active] = 0
         exchange.step = step + 1
         self._seconds += time.perf_counter() - began
+        if self._whole_episodes and (t + 1 == self._length or not envs.playing.any()):
+            self._skip_rest(t)
+            return self._finish()
         return self._finish() if t + 1 == self._length else None
 
     def close(self) -> None:
@@ -177,7 +200,22 @@ class Group:
         self._infos: dict[tuple[int, int], dict[str, Any]] = {}  # by step and row
         self._logged: dict[str, list[float]] = {}
         self._seconds = 0.0
-        self._acting_difference = 0
+        self._errors: Array | None = None
+
+    def _note_errors(self, t: int, errors: Array) -> None:
+        if self._errors is None:
+            self._errors = np.zeros((COMPARED_STEPS, *errors.shape))
+        self._errors[t % COMPARED_STEPS] += errors
+
+    def _skip_rest(self, t: int) -> None:
+        """Every episode is over after step `t`. What follows an env's end shows nothing of the others."""
+        active = self._columns["active"]
+        active[t + 1 :] = False
+        for frames, frame in zip(self._frames, self.envs.frames, strict=True):
+            frames[self._depth + t + 1 :] = frame
+        for name, column in self._columns.items():
+            column[~active] = name in ("masks", "next_masks")
+        self.exchange.step += self._length - 1 - t
 
     def _note_ends(self, t: int, outcome: Outcome, ends: Array) -> None:
         self._columns["ends"][t] = ends
@@ -196,7 +234,10 @@ class Group:
 
     def _finish(self) -> Fragment:
         envs, state, shared = self.envs, self._state, shared_digests()
-        drawn = [name for name, digest in self._shared.items() if digest != shared[name]]
+        seen, sharing = envs.sightings, 1 if self._config.env.vector else envs.count
+        drawn = [
+            name for name, digest in self._shared.items() if digest != shared[name] or name in seen.generators
+        ]
         for name in drawn if configured_traits(self._config.env).can_be_probed else ():
             envs.notes.append(
                 f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
@@ -220,12 +261,13 @@ class Group:
             ages=self.step - envs.seeded_at,
             infos=[self._infos.get((t, row), {}) for t, row in over.tolist()] if self._infos else [],
             logged={name[:255]: sum(values) / len(values) for name, values in self._logged.items()},
-            fresh=self._fresh,
-            acting_difference=self._acting_difference,
+            fresh=list(range(envs.count)) if self._fresh else [],
+            acting_errors=self._errors,
             notes=envs.notes,
             warnings=envs.warnings,
-            files=source_files.hashes() if source_files.read_new() else {},
+            files=(source_files.hashes() if source_files.read_new() else {}) | seen.files,
             step_seconds=self._seconds,
+            env_seconds=np.full(envs.count, self._seconds / sharing) if self._overlaps else None,
         )
         # The bulk goes once it has been sent.
         del self._frames, self._finals, self._columns, self._tables, self._before_step, self._after_step
@@ -235,4 +277,5 @@ class Group:
         self._fresh = False
         envs.notes = []
         envs.warnings = []
+        seen.files, seen.generators = {}, set()
         return fragment

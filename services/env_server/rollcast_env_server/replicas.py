@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import UsageError
-from rollcast_proto.exchange import Exchange
+from rollcast_proto.exchange import Exchange, Key
 from rollcast_proto.messages import Reply, Start, Weights
 from rollcast_runtime.address import Address
 from rollcast_runtime.sockets import Dealer, Network
@@ -19,10 +19,13 @@ _RETRY_SECONDS = 0.5
 
 
 class Inference(Protocol):
-    def ask(self, exchange: Exchange) -> object:
-        """A group asks again only once it has been answered."""
+    is_local: bool
+    """Whether it answers in `answered` itself, and not in the meantime."""
 
-    def cancel(self, group: int) -> None: ...
+    def ask(self, exchange: Exchange) -> object:
+        """An exchange is asked again only once it has been answered."""
+
+    def cancel(self, key: Key) -> None: ...
 
     def answered(self) -> list[Exchange]:
         """Those whose outputs could be filled without waiting."""
@@ -53,13 +56,15 @@ class OpenRequest:
 
 
 class ReplicaPool:
+    is_local = False
+
     def __init__(self, network: Network, learner: Address) -> None:
         self._network = network
         self._learner = learner
         self.listed: list[str] = []
         self.connected: list[Dealer] = []
-        self._open: dict[int, OpenRequest] = {}
-        self._answered: dict[int, Exchange] = {}
+        self._open: dict[Key, OpenRequest] = {}
+        self._answered: dict[Key, Exchange] = {}
         self.problem = ""
         self._overdue: Counter[int] = Counter()  # by group, which so stays with the replica that answered it
         self._dealers: dict[str, Dealer] = {}
@@ -97,22 +102,22 @@ class ReplicaPool:
         self._resend(dealer)
 
     def ask(self, exchange: Exchange) -> None:
-        self._open[exchange.group] = entry = OpenRequest(exchange, 0.0)
+        self._open[exchange.key] = entry = OpenRequest(exchange, 0.0)
         self._send(entry)
 
-    def cancel(self, group: int) -> None:
-        self._open.pop(group, None)
-        self._answered.pop(group, None)
+    def cancel(self, key: Key) -> None:
+        self._open.pop(key, None)
+        self._answered.pop(key, None)
 
     def receive(self, reply: Reply, checks: Checks) -> bool:
         """False if nothing is waiting for this reply."""
-        entry = self._open.get(reply.group)
+        entry = self._open.get(key := (reply.group, reply.row))
         if entry is None or (entry.exchange.lease, entry.exchange.step) != (reply.lease, reply.step):
             return False
-        checks.reply(reply)
-        del self._open[reply.group]
+        checks.reply(reply, len(entry.exchange.outputs[0]))
+        del self._open[key]
         entry.exchange.take(reply)
-        self._answered[reply.group] = entry.exchange
+        self._answered[key] = entry.exchange
         return True
 
     def answered(self) -> list[Exchange]:
@@ -126,10 +131,10 @@ class ReplicaPool:
         for address in self.listed:
             if address not in self._dealers and now >= self._retry_at.get(address, 0):
                 self._connect(address)
-        for entry in self._open.values():
-            if now - entry.sent > self._network.timeout:
-                self._overdue[entry.exchange.group] += 1
-                self._send(entry)
+        overdue = [entry for entry in self._open.values() if now - entry.sent > self._network.timeout]
+        self._overdue.update({entry.exchange.group for entry in overdue})
+        for entry in overdue:
+            self._send(entry)
 
     def close(self) -> None:
         for dealer in self._dealers.values():

@@ -1,22 +1,29 @@
-"""An env server's work in a run: it holds groups, and steps whichever has its actions."""
+"""An env server's work in a run: it holds groups, and steps whichever envs have their actions."""
 
+import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import structlog
+from greenlet import getcurrent
 
 from rollcast_env_server.envs.base import Watch
+from rollcast_env_server.envs.offloading import IN_TURN, TASKS, Offloader, how_envs_overlap
 from rollcast_env_server.group import Group
+from rollcast_env_server.held_group import HeldGroup
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import Inference
 from rollcast_proto.checks import Checks
 from rollcast_proto.errors import TooManyItems
-from rollcast_proto.exchange import Exchange
-from rollcast_proto.messages import ActionHistory, Fault, Grant, Overflow, Revoke, Start
+from rollcast_proto.exchange import Exchange, Key
+from rollcast_proto.messages import ActionHistory, Fault, Fragment, Grant, Overflow, Revoke, Start
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
+from rollcast_runtime.fibers import Fiber, Fibers
+from rollcast_runtime.guarding import EnvLost
 from rollcast_runtime.health import TIMED_EVERY
 from rollcast_runtime.machine import give_back
 from rollcast_runtime.sockets import Dealer
@@ -24,9 +31,28 @@ from rollcast_runtime.sockets import Dealer
 log = structlog.get_logger()
 
 _SLICE_SECONDS = 0.01
+_LEAST_WAIT_SECONDS = 0.001
+
+
+class _Restart(BaseException):
+    """It carries the loss of an env past the handlers that would drop its episode."""
+
+
+@dataclass
+class _Part:
+    """The envs of a held group that step together."""
+
+    held: HeldGroup
+    way: str  # in which it overlaps with the others
+    group: Group
+    began: float = 0.0  # its horizon
+    busy_before: float = 0.0
+    has_stopped: bool = False
 
 
 class Stepper:
+    """Quick envs are stepped here and now. Those that wait take the same path, each in a fiber."""
+
     def __init__(
         self,
         start: Start,
@@ -50,39 +76,47 @@ class Stepper:
         self._timeout = self._config.env.step_timeout
         self._pass_timeout = learner.network.timeout * PASS_TIMEOUTS
         self._build_timeout = max(BUILD_SECONDS, self._timeout)
-        self.groups: dict[int, Group] = {}
-        self.asked: set[int] = set()  # the groups that wait for their actions
+        self.groups: dict[int, HeldGroup] = {}
+        self.asked: set[Key] = set()  # the parts that wait for their actions
         self.work = 0
         self.draining = False
-        self._preparing: dict[int, Iterator[None]] = {}
+        self._parts: dict[Key, _Part] = {}
+        self._preparing: dict[Key, Iterator[None]] = {}
         self._answered: deque[Exchange] = deque()
+        self._fibers = Fibers(self._config.env.concurrency)
+        self._offloader = Offloader(start.spec)
+        self._overlapping = 0  # parts
+        self._last_asked = 0.0
+        self._announce: Callable[[], None] = record.leave  # of the part that ran last
         self._steps_taken = 0  # that the metrics do not have yet
         self._busy_seconds = 0.0
-        self._began: dict[int, tuple[float, float]] = {}
 
     @property
     def mid_horizon(self) -> bool:
-        return any(not group.at_boundary for group in self.groups.values())
+        return not all(part.group.at_boundary or part.has_stopped for part in self._parts.values())
 
     def grant(self, grant: Grant) -> None:
         self.checks.restart_point(grant.group, grant.point)
         self._release(grant.group)
-        watch = Watch(
-            self._record.fields, self._record.action_log_path(grant.group), partial(self._tell_fault, grant)
-        )
-        group = Group(self._schema, grant, watch, self._gpu)
-        self.groups[grant.group] = group
-        self._preparing[grant.group] = group.prepare()
-        log.debug("holding a group", group=grant.group, horizon=grant.horizon)
+        config, start = self._config, self._start
+        envs = sum(len(config.group_envs(number)) for number in (*self.groups, grant.group))
+        way, why = how_envs_overlap(config, start.spec, start.waiting, envs)
+        apart = way != IN_TURN and not (config.env.vector or start.outputs.draws)
+        self.groups[grant.group] = held = HeldGroup(config, grant, apart, way != IN_TURN and start.replays)
+        for rows in held.parts:
+            self._parts[grant.group, rows.start] = part = _Part(held, way, self._make_group(held, rows, way))
+            self._overlapping += way != IN_TURN
+            self._prepare_later(part, part.group.prepare())
+        log.debug("holding a group", group=grant.group, horizon=grant.horizon, steps=way, why=why)
 
     def revoke(self, revoke: Revoke) -> None:
-        if revoke.group in self.groups and self.groups[revoke.group].lease == revoke.lease:
+        if revoke.group in self.groups and self.groups[revoke.group].grant.lease == revoke.lease:
             self._release(revoke.group)
 
     def advance(self) -> bool:
         """Work for a moment, so that messages and signals get through.
 
-        True if there is more to do at once.
+        True if there is more to do at once. Envs that overlap always have, as their tasks need the loop.
         """
         more = self._step()
         self._metrics.steps.inc(self._steps_taken)
@@ -90,71 +124,115 @@ class Stepper:
         if self._preparing:
             self._prepare()
             return True
-        return more
+        return more or bool(self._overlapping)
 
     def close(self) -> None:
-        for number in list(self.groups):
-            self._release(number)
+        self._release(*self.groups)
+        self._offloader.close()
+        self._fibers.close()
 
-    def _tell_fault(self, grant: Grant, traceback: str, history: ActionHistory) -> None:
-        self._learner.send(
-            Fault(incarnation=grant.incarnation, group=grant.group, traceback=traceback, history=history)
-        )
+    def _make_group(self, held: HeldGroup, rows: slice, way: str) -> Group:
+        on_fault = partial(self._tell_fault, held, rows)
+        watch = Watch(self._record.fields, self._record.action_log_path(held.grant.group), on_fault)
+        if way != IN_TURN:  # a mapped log for each of a thousand envs would take too many files
+            watch = Watch(on_fault=on_fault, overlaps=True)
+        offload = None if way in (IN_TURN, TASKS) else partial(self._offloader.make, way)
+        return Group(self._schema, held.grant_for(rows), watch, self._gpu, rows, offload)
 
-    def _tell_overflow(self, group: Group, error: TooManyItems) -> None:
-        """The other groups go on, since the learner may still need an earlier horizon from them."""
-        where = {"incarnation": self._start.incarnation, "group": group.number, "lease": group.lease}
-        self._learner.send(Overflow(**where, reason=str(error), parts=error.names))
-        self._release(group.number)
+    def _tell_fault(self, held: HeldGroup, rows: slice, traceback: str, history: ActionHistory) -> None:
+        history.rows += rows.start
+        where = {"incarnation": held.grant.incarnation, "group": held.grant.group}
+        self._learner.send(Fault(**where, traceback=traceback, history=history))
+        if isinstance(error := sys.exception(), EnvLost) and held.may_restart(rows):
+            number = self._config.group_envs(held.grant.group)[rows.start]
+            log.warning("an env hung or crashed, and is being replayed", env=number, reason=str(error))
+            raise _Restart
+
+    def _enter(self, part: _Part, seconds: float, step: int = -1) -> None:
+        """The part's envs are about to execute, and each may take `seconds`."""
+        group = part.group
+        if isinstance(fiber := getcurrent(), Fiber):
+            fiber.timeout = seconds
+            # With no step, a kill from outside blames no env. A hang is one only if it blocks the loop.
+            self._announce = partial(self._record.enter, group.number, group.horizon, seconds + 1)
+            fiber.announce = self._announce
+            fiber.announce()
+        else:
+            self._record.enter(group.number, group.horizon, seconds, step)
+
+    def _prepare_later(self, part: _Part, work: Iterator[None]) -> None:
+        self._preparing[part.group.exchange.key] = self._prepared(part, work)
+
+    def _prepared(self, part: _Part, work: Iterator[None]) -> Iterator[None]:
+        """Do the `work` piece by piece, and then ask for the part's first actions."""
+        began = time.perf_counter()
+        try:
+            self._enter(part, self._timeout if part.group.built else self._build_timeout)
+            for _ in work:
+                self.work += 1
+                self._metrics.replay_seconds.inc(time.perf_counter() - began)
+                yield
+                began = time.perf_counter()
+                self._enter(part, self._timeout if part.group.built else self._build_timeout)
+        except (TooManyItems, _Restart) as cause:
+            return self._interrupt(part, cause)
+        if not part.group.done:
+            self._ask(part.group, time.perf_counter())
 
     def _prepare(self) -> None:
-        number, work = next(iter(self._preparing.items()))
-        group, began = self.groups[number], time.perf_counter()
-        try:
-            while time.perf_counter() - began < _SLICE_SECONDS:
-                self._record.enter(
-                    number, group.horizon, self._timeout if group.built else self._build_timeout
-                )
-                self.work += 1
-                next(work)
-        except StopIteration:
-            del self._preparing[number]
-            if not group.done:
-                self._ask(group, time.perf_counter())
-        except TooManyItems as error:
-            self._tell_overflow(group, error)
+        deadline = time.perf_counter() + _SLICE_SECONDS
+        while self._preparing and time.perf_counter() < deadline:
+            key, work = next(iter(self._preparing.items()))
+            if self._parts[key].way != IN_TURN:
+                del self._preparing[key]
+                self._fibers.start(key, partial(deque, work, 0))
+            elif next(work, self) is self:
+                del self._preparing[key]
         self._record.leave()
-        self._metrics.replay_seconds.inc(time.perf_counter() - began)
 
     def _step(self) -> bool:
         """The one loop of all steps, whether the replica is in this process or in the inference service."""
         answered, deadline = self._answered, time.perf_counter() + _SLICE_SECONDS
         while True:
             if not answered:
+                if self._overlapping:
+                    self._await_envs()
                 self._record.enter_network(self._pass_timeout * (len(self.asked) or 1))
                 answered += self._inference.answered()
                 self._record.leave()
                 if not answered:
                     return False
-            if self._act(answered.popleft()) > deadline:
+            part = self._parts[key := answered.popleft().key]
+            self.asked.remove(key)
+            if part.way == IN_TURN:
+                self._act(part)
+            else:
+                self._fibers.start(key, partial(self._act, part))
+            if time.perf_counter() > deadline:
+                self._record.leave()
                 return True
 
-    def _act(self, exchange: Exchange) -> float:
-        """Step a group that has its actions, and give the time afterwards."""
-        number, step, began = exchange.group, exchange.step, time.perf_counter()
-        group = self.groups[number]
-        self.asked.remove(number)
+    def _await_envs(self) -> None:
+        """Sockets are not watched meanwhile, so this is brief while an answer may come soon."""
+        since = time.perf_counter() - self._last_asked if self.asked else _SLICE_SECONDS * 10
+        is_due = since < _LEAST_WAIT_SECONDS and self._inference.is_local
+        seconds = min(_SLICE_SECONDS, max(_LEAST_WAIT_SECONDS, since / 10))
+        self._announce()  # so that a crash on any thread is reported
+        self._fibers.wait(0 if is_due or self._preparing else seconds)
+
+    def _act(self, part: _Part) -> None:
+        """Step envs that have their actions."""
+        group, began = part.group, time.perf_counter()
+        step = group.step
         if not step % self._length:
             if self.draining:
-                return began
-            self._began[number] = began, self._busy_seconds
-        self._record.enter(number, group.horizon, self._timeout, step)
+                return
+            part.began, part.busy_before = began, self._busy_seconds
+        self._enter(part, self._timeout, step)
         try:
             fragment = group.act()
-        except TooManyItems as error:
-            self._tell_overflow(group, error)
-            return time.perf_counter()
-        self._record.leave()
+        except (TooManyItems, _Restart) as cause:
+            return self._interrupt(part, cause)
         ended = time.perf_counter()
         self._busy_seconds += ended - began
         self.work += 1
@@ -162,30 +240,63 @@ class Stepper:
         if step % TIMED_EVERY == 1:
             self._metrics.step_seconds.observe(ended - began)
             if step % self._length:
-                self._metrics.request_seconds.observe(began - exchange.asked)
+                self._metrics.request_seconds.observe(began - group.exchange.asked)
         if fragment is None:
-            self._ask(group, ended)
-            return ended
-        first, busy_before = self._began[number]
-        fragment.seconds = ended - first
-        fragment.server_seconds = self._busy_seconds - busy_before
-        self._learner.send(fragment)
-        give_back(sum(frames.nbytes for frames in fragment.frames))
-        self._preparing[number] = group.between_horizons()
-        return ended
+            return self._ask(group, ended)
+        self._record.leave()
+        fragment.seconds = ended - part.began
+        in_turn = part.way == IN_TURN
+        fragment.server_seconds = self._busy_seconds - part.busy_before if in_turn else fragment.step_seconds
+        self._deliver(part, part.held.add(group.exchange.rows, fragment, group.envs.changes))
+        self._prepare_later(part, group.between_horizons())
+
+    def _interrupt(self, part: _Part, cause: BaseException) -> None:
+        """After an overflow the others go on, since the learner may still need an earlier horizon of them."""
+        if isinstance(cause, TooManyItems):
+            part.has_stopped = True
+            self._deliver(part, part.held.add_overflow(part.group.exchange.rows, part.group.step, cause))
+        else:
+            self._prepare_later(part, self._restarted(part))
+
+    def _restarted(self, part: _Part) -> Iterator[None]:
+        part.group.close()
+        part.group = self._make_group(part.held, part.group.exchange.rows, part.way)
+        yield
+        yield from part.group.prepare()
+
+    def _deliver(self, part: _Part, made: Fragment | TooManyItems | None) -> None:
+        if isinstance(made, Fragment):
+            self._offloader.require_no_draws()
+            self._learner.send(made)
+            give_back(sum(frames.nbytes for frames in made.frames))
+        elif made is not None:
+            grant = part.held.grant
+            where = {"incarnation": grant.incarnation, "group": grant.group, "lease": grant.lease}
+            self._learner.send(Overflow(**where, reason=str(made), parts=made.names))
 
     def _ask(self, group: Group, now: float) -> None:
-        self.asked.add(group.number)
-        group.exchange.asked = now
+        self.asked.add(group.exchange.key)
+        group.exchange.asked = self._last_asked = now
         self._inference.ask(group.exchange)
 
-    def _release(self, number: int) -> None:
-        if group := self.groups.pop(number, None):
-            self._preparing.pop(number, None)
-            self.asked.discard(number)
-            if group.exchange in self._answered:
-                self._answered.remove(group.exchange)
-            self._inference.cancel(number)
-            self._record.enter(number, group.horizon, self._build_timeout)
-            group.close()
-            self._record.leave()
+    def _release(self, *numbers: int) -> None:
+        held = [self.groups.pop(number) for number in numbers if number in self.groups]
+        keys = [(own.grant.group, rows.start) for own in held for rows in own.parts]
+        self._fibers.cancel(keys)
+        parts = {key: self._parts.pop(key) for key in keys}
+        self._answered = deque(exchange for exchange in self._answered if exchange.key not in parts)
+        for key, part in parts.items():
+            self._preparing.pop(key, None)
+            self.asked.discard(key)
+            self._inference.cancel(key)
+            if part.way == IN_TURN:
+                self._close(part)
+            else:
+                self._overlapping -= 1
+                self._fibers.start(key, partial(self._close, part))
+        self._fibers.finish(keys)
+        self._record.leave()
+
+    def _close(self, part: _Part) -> None:
+        self._enter(part, self._build_timeout if part.way == IN_TURN else self._timeout)
+        part.group.close()

@@ -13,59 +13,66 @@ from rollcast_inference.noise import ActionNoise
 from rollcast_policy.build import build_policy
 from rollcast_policy.compiler.comparison import first_trained_horizon
 from rollcast_policy.compiler.program import LiveSettings
-from rollcast_policy.contract import draws_for_itself, made_up_inputs
+from rollcast_policy.contract import made_up_inputs
 from rollcast_policy.policy import Policy
 from rollcast_policy.weights import FlatWeights
 from rollcast_proto.checks import expect
-from rollcast_proto.exchange import Exchange, OutputTables
+from rollcast_proto.exchange import Exchange, Key, OutputTables
 from rollcast_proto.messages import EnvChange, Request, Start, Weights
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array
 
 
 class Batcher:
-    """Holds one exchange per group, so the queue is bounded. Group g always takes slot g mod slots."""
+    """Holds one exchange per key, so the queue is bounded.
 
-    def __init__(self, slots: int) -> None:
+    An env always takes the same row of a pass: its own row in the slot of its group g, which is g mod slots.
+    """
+
+    def __init__(self, slots: int, group_size: int) -> None:
         self._slots = slots
-        self._queues: dict[int, dict[int, Exchange]] = {}  # by version, then by group, oldest first
-        self.waiting: dict[int, Exchange] = {}  # by group
+        self._group_size = group_size
+        self._all_rows = (1 << slots * group_size) - 1
+        self._queues: dict[int, dict[Key, Exchange]] = {}  # by version, oldest first
+        self.waiting: dict[Key, Exchange] = {}
 
     def add(self, exchange: Exchange) -> bool:
-        """False if a later step of the same group is waiting. An earlier one is replaced."""
-        if (held := self.waiting.get(exchange.group)) is not None:
+        """False if a later step of the same envs is waiting. An earlier one is replaced."""
+        if (held := self.waiting.get(exchange.key)) is not None:
             if (held.lease, held.step) > (exchange.lease, exchange.step):
                 return False
-            self.cancel(held.group)
-        self.waiting[exchange.group] = exchange
-        self._queues.setdefault(exchange.version, {})[exchange.group] = exchange
+            self.cancel(held.key)
+        self.waiting[exchange.key] = exchange
+        self._queues.setdefault(exchange.version, {})[exchange.key] = exchange
         return True
 
     def take(self, loaded: Iterable[int]) -> list[Exchange]:
         """Whatever fits one pass of the first `loaded` version with work. It never waits to fill up."""
         for version in loaded:
             if queue := self._queues.get(version):
-                batch: dict[int, Exchange] = {}
-                for group, exchange in queue.items():
-                    batch.setdefault(group % self._slots, exchange)
-                    if len(batch) == self._slots:
-                        break
-                for exchange in batch.values():
-                    del queue[exchange.group], self.waiting[exchange.group]
-                return list(batch.values())
+                batch, taken = [], 0  # a bit for each row of the pass
+                for exchange in queue.values():
+                    rows = exchange.row_bits << exchange.group % self._slots * self._group_size
+                    if not taken & rows:
+                        batch.append(exchange)
+                        if (taken := taken | rows) == self._all_rows:
+                            break
+                for exchange in batch:
+                    del queue[exchange.key], self.waiting[exchange.key]
+                return batch
         return []
 
-    def cancel(self, group: int) -> None:
-        if held := self.waiting.pop(group, None):
-            del self._queues[held.version][group]
+    def cancel(self, key: Key) -> None:
+        if held := self.waiting.pop(key, None):
+            del self._queues[held.version][key]
             if not self._queues[held.version]:
                 del self._queues[held.version]
 
     def discard_before(self, version: int) -> None:
         """Older versions will never come back; only a holder of a dead lease can ask for one."""
         for old in [old for old in self._queues if old < version or not self._queues[old]]:
-            for group in self._queues.pop(old):
-                del self.waiting[group]
+            for key in self._queues.pop(old):
+                del self.waiting[key]
 
 
 class Engine:
@@ -76,9 +83,7 @@ class Engine:
         self._policies = [
             build_policy(config, start.spec, opponents=True).eval() for _ in range(config.rollout.lag + 1)
         ]
-        self._draws = draws_for_itself(self._policies[0], "explore")
-        self.slots = 1 if self._draws else config.inference.slots
-        """Groups in one pass. A policy that draws its own random numbers is seeded for one at a time."""
+        self._draws = start.outputs.draws
         self._weights = [FlatWeights(policy.to(device).requires_grad_(False)) for policy in self._policies]
         self._settings = [LiveSettings(config, device) for _ in self._policies]
         self.versions: dict[int, Policy] = {}
@@ -94,6 +99,10 @@ class Engine:
         ]
         self._idle = list(self._lanes)
         self._running: deque[Lane] = deque()
+
+    def make_batcher(self) -> Batcher:
+        """A policy that draws its own random numbers is seeded for one group at a time."""
+        return Batcher(1 if self._draws else self.config.inference.slots, self.config.env.group_size)
 
     def load(self, weights: Weights) -> None:
         """Keep this version, and as many before it as the lag needs."""
@@ -153,7 +162,7 @@ class Engine:
         request = Request(
             group=0, lease=0, step=step, version=0, observations=observations, masks=masks, state=state
         )
-        batcher = Batcher(1)
+        batcher = self.make_batcher()
         batcher.add(Exchange(request, self.tables.zeros(len(observations[0]))))
         [answered] = self.answer(batcher)
         self.versions = {}

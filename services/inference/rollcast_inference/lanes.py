@@ -11,14 +11,7 @@ from torch import Tensor
 
 from rollcast_config.algorithms import algorithm_class
 from rollcast_inference.noise import ActionNoise
-from rollcast_policy.compiler.comparison import (
-    TRIES,
-    Difference,
-    are_finite_alike,
-    difference,
-    first_trained_horizon,
-    is_compared,
-)
+from rollcast_policy.compiler.comparison import TRIES, first_trained_horizon, is_compared, squared_errors
 from rollcast_policy.compiler.program import Program, run_in_torch
 from rollcast_policy.cuda import to_tensor
 from rollcast_policy.cuda_graphs import captured, own_stream
@@ -30,12 +23,12 @@ from rollcast_proto.messages import Weights
 from rollcast_proto.packing import uniform_actions
 from rollcast_proto.schema import STATE
 from rollcast_proto.seeding import Purpose, Streams, stream
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.usercode import users_code
 
 
 class Slot(NamedTuple):
-    """One group's rows of a lane's buffers."""
+    """One exchange's rows of a lane's buffers."""
 
     rows: slice
     noise: Array
@@ -77,6 +70,7 @@ class Lane:
         self._streams = Streams(config.seed, Purpose.ACTIONS)
         self._noise = noise
         self._batch: list[Exchange] = []
+        self._filled: list[Slot] = []  # by that batch
         rows, frames = config.inference.slots * config.env.group_size, config.env.frame_stack
         blanks = [
             np.zeros((rows, policy.noise_width), np.float32),
@@ -87,7 +81,7 @@ class Lane:
         self._staged = [None if blank is None else self._stage(to_tensor(blank)) for blank in blanks]
         self._landing = [self._stage(to_tensor(table)) for table in tables.zeros(rows)]
         self._floats = self._landing[0].numpy()
-        self._slots = [self._slot(group) for group in range(config.groups)]
+        self._slots: dict[tuple[int, int], Slot] = {}  # by group and bits of rows
         self._first_trained = first_trained_horizon(config)
         self._replays: dict[Policy, Callable[[], None] | None] = {}  # None where torch acts
         self._programs: dict[Policy, Program] = {}
@@ -107,9 +101,12 @@ class Lane:
     def start(self, policy: Policy, batch: list[Exchange]) -> None:
         self._policy = policy
         self._batch = batch
+        self._filled = filled = []
         for exchange in batch:
-            slot = self._slots[exchange.group]
-            slot.noise[...] = self._noise.at(policy, exchange.group, exchange.step)
+            filled.append(
+                slot := self._slots.get((exchange.group, exchange.row_bits)) or self._slot(exchange)
+            )
+            slot.noise[...] = self._noise.at(policy, exchange)
             self._place(slot, exchange.inputs)
         if (replay := self._replays[policy]) is not None:
             try:
@@ -127,9 +124,9 @@ class Lane:
 
     def finish(self) -> list[Exchange]:
         """Fill the outputs of the batch of `start`, and give it."""
-        for exchange in self._batch:
-            exchange.difference = 0
-            for table, rows in zip(exchange.outputs, self._slots[exchange.group].outputs, strict=False):
+        for exchange, slot in zip(self._batch, self._filled, strict=False):
+            exchange.errors = None
+            for table, rows in zip(exchange.outputs, slot.outputs, strict=False):
                 table[...] = rows
         # `tobytes` is quicker than `all`.
         if self._has_due_steps[self._policy] or 0 in np.isfinite(self._floats).tobytes():
@@ -140,42 +137,52 @@ class Lane:
         return self._batch
 
     def _act_uniformly(self, exchange: Exchange) -> None:
-        columns, seen = self._tables.read(exchange.outputs), exchange.first
+        columns, seen, rows = self._tables.read(exchange.outputs), exchange.first, exchange.rows
         random, actions = self._streams.at(exchange.group, exchange.step), columns["actions"]
+        count = len(self._config.group_envs(exchange.group))
+
+        def draw(spec: EnvSpec, masks: Array | None) -> Array:
+            """For the whole group, so that a row gets the same in any company."""
+            allowed = np.ones((count, sum(spec.choices)), bool)
+            allowed[rows] = True if masks is None else masks
+            return uniform_actions(spec, random, count, None if masks is None else allowed)[rows]
+
         columns["log_probs"][:] = 0  # they were those of other actions
         if not self._seats:
-            actions[:] = uniform_actions(self._spec, random, len(actions), seen.masks)
+            actions[:] = draw(self._spec, seen.masks)
         for seat in self._seats:
             masks = None if seat.mask_array is None else seen.observations[seat.mask_array][:, seat.row]
-            actions[:, seat.columns] = uniform_actions(seat.spec, random, len(actions), masks)
+            actions[:, seat.columns] = draw(seat.spec, masks)
 
     def _check(self) -> None:
-        """Put torch's outputs in place of a replay's that are due or not finite, and note the differences."""
+        """Put torch's outputs in place of a replay's rows that are due or not finite, and note the errors."""
         checked = [
-            own for own in self._batch if self._is_due(own.step) or not np.isfinite(own.outputs[0]).all()
+            (exchange, slot, rows)
+            for exchange, slot in zip(self._batch, self._filled, strict=True)
+            if (rows := ~np.isfinite(exchange.outputs[0]).all(1) | self._is_due(exchange.step)).any()
         ]
         if not checked or self._replays[self._policy] is None:
             return
         self._launch(self._in_torch)
         self._wait()
-        for exchange in checked:
-            plain = self._slots[exchange.group].outputs
-            exchange.difference = int(self._difference(exchange.step, exchange.outputs, plain))
-            for table, right in zip(exchange.outputs, plain, strict=True):
-                table[...] = right
+        for exchange, slot, rows in checked:
+            within = exchange.step % self._config.rollout.horizon
+            if within < TRIES or not np.isfinite([exchange.outputs[0], slot.outputs[0]]).all():
+                compiled, plain = (
+                    [*self._tables.read(own).values()] for own in (exchange.outputs, slot.outputs)
+                )
+                errors = squared_errors(compiled, plain, len(exchange.outputs[0]))
+                errors[~rows] = 0
+                # Only a horizon's first steps count small errors, so that accidents do not add up.
+                exchange.errors = errors if within < TRIES else np.where(np.isinf(errors), errors, 0)
+            for table, right in zip(exchange.outputs, slot.outputs, strict=True):
+                table[rows] = right[rows]
 
     def _is_due(self, step: int) -> bool:
         """Torch acts until the learner has had the chance to find a fault in its own first steps."""
         horizon, within = divmod(step, self._config.rollout.horizon)
         trained = horizon - self._first_trained
         return 0 <= trained <= self._config.rollout.lag or (within < TRIES and is_compared(trained))
-
-    def _difference(self, step: int, compiled: list[Array], plain: list[Array]) -> Difference:
-        """Only a horizon's first `TRIES` steps count small ones, so that accidents do not add up."""
-        if step % self._config.rollout.horizon < TRIES:
-            pairs = zip(*(self._tables.read(tables).values() for tables in (compiled, plain)), strict=True)
-            return max(difference([ours], [theirs]) for ours, theirs in pairs)
-        return Difference.NONE if all(map(are_finite_alike, compiled, plain)) else Difference.CERTAIN
 
     def _compile(self, policy: Policy) -> Callable[[], None] | None:
         if (program := self._programs.get(policy)) is None:
@@ -206,11 +213,12 @@ class Lane:
         with users_code(f"as it acted, {code}"):
             act()
 
-    def _slot(self, group: int) -> Slot:
-        first = group % self._config.inference.slots * self._config.env.group_size
-        rows = slice(first, first + len(self._config.group_envs(group)))
+    def _slot(self, exchange: Exchange) -> Slot:
+        first = exchange.group % self._config.inference.slots * self._config.env.group_size
+        rows = slice(first + exchange.rows.start, first + exchange.rows.stop)
         noise, *inputs = (tensor.numpy()[rows] for tensor in self._staged if tensor is not None)
-        return Slot(rows, noise, inputs, [table.numpy()[rows] for table in self._landing])
+        slot = Slot(rows, noise, inputs, [table.numpy()[rows] for table in self._landing])
+        return self._slots.setdefault((exchange.group, exchange.row_bits), slot)
 
     def _place(self, slot: Slot, inputs: list[Any]) -> None:
         for rows, array in zip(slot.inputs, inputs, strict=False):
@@ -261,8 +269,8 @@ class CudaLane(Lane):
     def finish(self) -> list[Exchange]:
         self._wait()
         batch, width = super().finish(), self._spec.action_width
-        for exchange in batch if self._resident else ():
-            chosen = self._outputs[0][self._slots[exchange.group].rows, :width]
+        for exchange, slot in zip(batch, self._filled, strict=True) if self._resident else ():
+            chosen = self._outputs[0][slot.rows, :width]
             uniform = exchange.step < self._warmup
             exchange.actions_on_gpu = (
                 to_tensor(exchange.outputs[0][:, :width], chosen.device) if uniform else chosen.clone()

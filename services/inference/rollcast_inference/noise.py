@@ -1,10 +1,11 @@
-"""The noise that actions are made from: a function of the seed, the group and the step, and nothing else."""
+"""The noise that actions are made from: a function of the seed, the env and the step, and nothing else."""
 
 import math
 
 import numpy as np
 
 from rollcast_policy.policy import Policy
+from rollcast_proto.exchange import Exchange
 from rollcast_proto.seeding import Purpose, Streams
 from rollcast_proto.spaces import Array
 
@@ -33,17 +34,18 @@ class ActionNoise:
             hold //= HOLD_RATIO
         self._scale = np.float32(1 / math.sqrt(1 + len(self._holds)))
         self._block_steps = max(1, BLOCK_NUMBERS // max(1, config.env.group_size * policy.noise_width))
-        self._blocks: dict[int, tuple[int, Array]] = {}  # by group: the first step, and the noise from there
+        self._blocks: dict[tuple[int, int], tuple[int, Array]] = {}  # by group and bits of rows
 
-    def at(self, policy: Policy, group: int, step: int) -> Array:
-        """[envs, noise_width]."""
-        first, block = self._blocks.get(group) or (step, ())
+    def at(self, policy: Policy, exchange: Exchange) -> Array:
+        """[rows, noise_width]."""
+        key, step = (exchange.group, exchange.row_bits), exchange.step
+        first, block = self._blocks.get(key) or (step, ())
         if not 0 <= step - first < len(block):
             horizon = self._config.rollout.horizon
             first = step - step % horizon % self._block_steps
             steps = np.arange(first, first + min(self._block_steps, horizon - first % horizon))
-            block = self._draw(policy, group, steps)
-            self._blocks[group] = first, block
+            block = np.ascontiguousarray(self._draw(policy, exchange.group, steps)[:, exchange.rows])
+            self._blocks[key] = first, block
         noise: Array = block[step - first]
         return noise
 

@@ -10,15 +10,17 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from rollcast_inference.engine import Batcher, Engine
 from rollcast_policy.devices import work_on
-from rollcast_proto.exchange import Exchange
+from rollcast_proto.exchange import Exchange, Key
 from rollcast_proto.messages import Request, Start, Weights
 from rollcast_runtime.health import LATENCY_BUCKETS, TIMED_EVERY
 
 
 class Replica:
+    is_local = True
+
     def __init__(self, registry: CollectorRegistry, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
-        self._batcher = Batcher(1)
+        self._batcher = Batcher(1, 1)
         self._loaded_at = 0.0
         self._steps = Counter("rollcast_inference_steps", "Actions returned.", registry=registry)
         self._version = Gauge("rollcast_version", "The newest version of the weights.", registry=registry)
@@ -41,7 +43,7 @@ class Replica:
         """Forget any earlier run, get ready for this one, and give the answer to the probe."""
         work_on(self.device)
         self._engine = Engine(start, self.device)
-        self._batcher = Batcher(self._engine.slots)
+        self._batcher = self._engine.make_batcher()
         return self._engine.probe()
 
     def load(self, weights: Weights) -> None:
@@ -58,8 +60,8 @@ class Replica:
     def exchange_for(self, request: Request) -> Exchange:
         return Exchange(request, self._engine.tables.zeros(len(request.observations[0])))
 
-    def cancel(self, group: int) -> None:
-        self._batcher.cancel(group)
+    def cancel(self, key: Key) -> None:
+        self._batcher.cancel(key)
 
     def answered(self) -> list[Exchange]:
         """All that can be answered."""

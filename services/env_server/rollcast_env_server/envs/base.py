@@ -14,12 +14,13 @@ import structlog
 
 from rollcast_env_server.envs.arrays import HostArrays
 from rollcast_env_server.envs.infos import InfoTracker, StepInfos, success_of
+from rollcast_env_server.envs.offloading import Sightings
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ForbiddenAction, LateMask, NoSuchAttribute, RollcastError, TooManyItems
-from rollcast_proto.messages import ActionHistory, EnvChange, RestartPoint
+from rollcast_proto.messages import ActionHistory, End, EnvChange, RestartPoint
 from rollcast_proto.packing import BadValue, pack_mask, padding_frame
 from rollcast_proto.restart import checksum
 from rollcast_proto.schema import INFOS, env_columns, ungrouped
@@ -61,6 +62,7 @@ class Watch:
     on_fault: Callable[[str, ActionHistory], None] = lambda traceback, history: (
         None
     )  # called while it is being handled
+    overlaps: bool = False  # other envs run while these wait
 
 
 class Envs(ABC):
@@ -72,12 +74,15 @@ class Envs(ABC):
     Methods that yield do so after each small piece of work, so that their caller can attend to others.
     """
 
-    def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch, arrays: HostArrays) -> None:
+    def __init__(
+        self, config: Config, spec: EnvSpec, numbers: range, watch: Watch, arrays: HostArrays
+    ) -> None:
+        """`numbers` are those of its envs in the run."""
         self.arrays = arrays
         self._watch = watch
         self._config = config
         self._spec = spec
-        self._numbers = config.group_envs(group)
+        self._numbers = numbers
         self._depth = config.env.frame_stack
         self.count = count = len(self._numbers)
         parts = spec.observation
@@ -98,6 +103,9 @@ class Envs(ABC):
         self.changes: list[EnvChange] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.sightings = Sightings()
+        self.playing = np.ones(count, bool)
+        """With `rollout.whole_episodes`, the envs whose one episode of this horizon is not over."""
         self._infos_judged = False
         self._floats = [
             frame for frame, p in zip(self.frames, parts, strict=True) if p.wire_dtype.kind == "f"
@@ -126,6 +134,26 @@ class Envs(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def step_playing(self, actions: Array, step: int) -> Outcome:
+        """`step` for whole episodes. The horizon's last step is a time limit for those that still go on."""
+        playing = self.playing
+        outcome = self.step(actions, step, np.flatnonzero(playing).tolist())
+        outcome.rewards = np.where(playing, outcome.rewards, 0.0)
+        outcome.ends = ends = playing * (np.uint8(0) if outcome.ends is None else outcome.ends)
+        outcome.active = playing
+        outcome.infos = {row: info for row, info in outcome.infos.items() if playing[row]}
+        self.playing = playing & (ends < End.TERMINATED)
+        if not (step + 1) % self._config.rollout.horizon:
+            for row in np.flatnonzero(self.playing).tolist():
+                ends[row] = End.TRUNCATED
+                outcome.infos[row] = self._episode_info(row, self._trackers[row].last)
+                for final, shown in zip(
+                    (*self.finals, self.final_masks), (*self.frames, self.masks), strict=True
+                ):
+                    if final is not None and shown is not None:
+                        final[row] = shown[row]
+        return outcome
+
     def due_for_seeding(self, step: int) -> bool:
         """Whether every episode must be cut at this horizon's boundary, to keep replays short."""
         return False
@@ -140,6 +168,7 @@ class Envs(ABC):
 
     def start_afresh(self, step: int, attempt: int = 0) -> Iterator[None]:
         rows = range(self.count)
+        self.playing = np.ones(self.count, bool)
         return self.start(rows, [self._seed_for(row, step, attempt) for row in rows], step)
 
     def replay(self, point: RestartPoint, step: int) -> Generator[None, None, str | None]:
@@ -183,7 +212,8 @@ class Envs(ABC):
             )
 
     def _seed_for(self, row: int, step: int, attempt: int = 0) -> int:
-        return env_seed(self._config.seed, self._config.env.count, self._numbers[row], step, attempt)
+        env, number = self._config.env, self._numbers[row]
+        return env_seed(self._config.seed, env.count, number - number % env.same_seed, step, attempt)
 
     def _streams_for(self, row: int) -> OwnStreams:
         """What an env draws as it is made follows from its number, since any server may have to make it."""

@@ -67,11 +67,11 @@ class InfoTracker:
         self._keys = [(key, *key.partition(":")[::2]) for key in keys]
         self._values: dict[str, Any] = {}
         self._counts: dict[str, int] = {}
-        self._last: Mapping[Any, Any] = {}
+        self.last: Mapping[Any, Any] = {}
 
     def add(self, info: Mapping[Any, Any]) -> None:
         values = self._values
-        self._last = info
+        self.last = info
         for key, name, how in self._keys:
             if (found := _nested(info, name)) is _ABSENT:
                 continue
@@ -89,7 +89,7 @@ class InfoTracker:
         """At an episode's end: a warning, if it had no value for some of the keys."""
         if not (missing := [key for key, _, _ in self._keys if key not in self._values]):
             return None
-        seen = ", ".join(sorted(_names(self._last))[:40]) or "no keys"
+        seen = ", ".join(sorted(_names(self.last))[:40]) or "no keys"
         return (
             f"env.info_keys has {', '.join(missing)}, but a whole episode gave no value for that. "
             f"Its last info had: {seen}"

@@ -9,11 +9,12 @@ import numpy as np
 
 from rollcast_env_server.envs.arrays import HostArrays, finite
 from rollcast_env_server.envs.base import ENV_FAULTS, Envs, Outcome, Watch
+from rollcast_env_server.envs.offloading import Offload, OffloadedEnv
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.build import Env, build_env, set_attribute
 from rollcast_env_server.factory.masks import MaskReader, mask_reader
 from rollcast_proto.bounds import padding_to
-from rollcast_proto.config import Config
+from rollcast_proto.config import Config, EnvConfig
 from rollcast_proto.errors import LateMask, RollcastError
 from rollcast_proto.games import MASK
 from rollcast_proto.gate import ActionGate
@@ -31,15 +32,20 @@ _NUMBERS = (float, int)
 
 
 class SingleEnvs(Envs):
-    def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch) -> None:
-        super().__init__(config, spec, group, watch, HostArrays())
+    def __init__(
+        self, config: Config, spec: EnvSpec, numbers: range, watch: Watch, offload: Offload | None = None
+    ) -> None:
+        """With `offload`, that makes the envs, each in a place of its own."""
+        super().__init__(config, spec, numbers, watch, HostArrays())
+        self._offload = offload
+        self._resets = not config.rollout.whole_episodes
         self._gate = ActionGate(spec)
         self._heartbeat = watch.heartbeat
         self._envs: list[Any] = [None] * self.count
         self._mask_readers: dict[int, MaskReader] = {}
         self._write = observation_writer(spec.observation)
         self._lives = spec.family == "atari"
-        self._reads_info = bool(self.columns or config.env.info_keys or self._lives)
+        self._reads_info = bool(self.columns or config.env.info_keys or self._lives or not self._resets)
 
     def build(self) -> Iterator[None]:
         for row in range(self.count):
@@ -97,10 +103,24 @@ class SingleEnvs(Envs):
 
     def _env(self, row: int) -> Env:
         if self._envs[row] is None:
-            config = padding_to(self._spec, self._config.env)
-            self._envs[row] = env = build_env(config, self._config.atari, streams=self._streams_for(row))
+            config, atari, streams = self._env_config(), self._config.atari, self._streams_for(row)
+            if self._offload is None:
+                self._envs[row] = env = build_env(config, atari, streams=streams)
+            else:
+                self._envs[row] = env = self._offload(
+                    self._numbers[row], config, atari, streams, self.sightings
+                )
             self._mask_readers[row] = mask_reader(env)
         return self._envs[row]  # type: ignore[no-any-return]
+
+    def _env_config(self) -> EnvConfig:
+        """A game must know that the horizon's end is a time limit, to give each agent a last observation."""
+        config, horizon = padding_to(self._spec, self._config.env), self._config.rollout.horizon
+        if self._resets or not self._spec.agents:
+            return config
+        return config.model_copy(
+            update={"max_episode_steps": min(config.max_episode_steps or horizon, horizon)}
+        )
 
     def _discard(self, row: int) -> None:
         env, self._envs[row] = self._envs[row], None
@@ -111,7 +131,10 @@ class SingleEnvs(Envs):
     def _seed(self, row: int, seed: int, step: int) -> None:
         self.seeds[row], self.seeded_at[row] = seed, step
         if self.changes:
-            self._set_attributes(step, partial(set_attribute, self._env(row)))
+            env = self._env(row)
+            self._set_attributes(
+                step, env.set_attribute if isinstance(env, OffloadedEnv) else partial(set_attribute, env)
+            )
         self._reset(row, seed)
 
     def _reset(self, row: int, seed: int | None) -> None:
@@ -167,6 +190,8 @@ class SingleEnvs(Envs):
         for final, frame in zip(self.finals, self.frames, strict=True):
             final[row] = frame[row]
         self._faults[row] = 0
+        if not self._resets:
+            return
         try:
             if step + 1 - self.seeded_at[row] >= self._reseed_steps or self._is_outdated(row, step + 1):
                 self._seed(row, self._seed_for(row, step + 1), step + 1)

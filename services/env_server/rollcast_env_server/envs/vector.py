@@ -34,9 +34,9 @@ _ENDS = np.array([End.NONE, End.TRUNCATED, End.TERMINATED], np.uint8)
 
 
 class VectorEnvs(Envs):
-    def __init__(self, config: Config, spec: EnvSpec, group: int, watch: Watch, gpu: Any = None) -> None:
+    def __init__(self, config: Config, spec: EnvSpec, numbers: range, watch: Watch, gpu: Any = None) -> None:
         """`gpu` is the device, if the simulator and the policy share one."""
-        super().__init__(config, spec, group, watch, arrays_for(config, spec, gpu))
+        super().__init__(config, spec, numbers, watch, arrays_for(config, spec, gpu))
         self._gate = self.arrays.gate(spec)
         self._batch: EnvBatch | None = None
         self._episodes = np.zeros(self.count, np.int64)  # finished since the seeding

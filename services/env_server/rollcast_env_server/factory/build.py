@@ -21,7 +21,8 @@ from rollcast_env_server.factory.batches import (
     each_has,
     is_pool,
 )
-from rollcast_env_server.factory.event_loops import require_synchronous, with_own_loop
+from rollcast_env_server.factory.coroutines import finished, make_blocking
+from rollcast_env_server.factory.event_loops import with_own_loop
 from rollcast_env_server.factory.exclusive import made_once
 from rollcast_env_server.factory.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
 from rollcast_env_server.factory.lookup import checked_call, find_env, make_one, make_vector, takes
@@ -72,7 +73,7 @@ def _isolated(config: EnvConfig, streams: OwnStreams | None, build: Callable[[],
 
 def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[..., Env] | None) -> Env:
     env = checked_call(factory, untagged(config.kwargs), "the env factory") if factory else make_one(config)
-    require_synchronous(layers(env))
+    env = _blocking(env)
     if is_game(env):
         return Game(_wrap(env, config), config)
     if isinstance(env, gym.vector.VectorEnv) or is_rsl_rl(env) or _jax_task(env, None):
@@ -101,10 +102,17 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
     return PointedMasks(env, pointer) if pointer else env
 
 
+def _blocking(made: Any) -> Any:
+    """What a factory or a wrapper has made, with ordinary methods in place of any `async def`."""
+    for layer in layers(env := finished(made)):
+        make_blocking(layer)
+    return env
+
+
 def _allow_options(env: Any) -> None:
     """Gymnasium's wrappers pass `options` to `reset` even when there are none."""
     reset = env.reset
-    if inspect.ismethod(reset) and not takes(reset, "options"):
+    if inspect.ismethod(inspect.unwrap(reset)) and not takes(reset, "options"):
         env.reset = lambda options=None, **seed: reset(**seed)
 
 
@@ -131,8 +139,7 @@ def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
         raise UsageError(
             "Rollcast sets num_envs for each group. Remove it from env.kwargs, and set env.count."
         )
-    made = _as_vector_env(partial(make_vector, config, atari, count), config, count)
-    require_synchronous(layers(made))
+    made = _as_vector_env(lambda: _blocking(make_vector(config, atari, count)), config, count)
     if (actual := getattr(made, "num_envs", None)) != count:
         made.close()
         raise UsageError(
@@ -207,8 +214,7 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
         arguments = {
             key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
         }
-        env = checked_call(wrapper, arguments, f"the wrapper {entry['name']}", env)
-        require_synchronous([env])
+        env = _blocking(checked_call(wrapper, arguments, f"the wrapper {entry['name']}", env))
     return env
 
 

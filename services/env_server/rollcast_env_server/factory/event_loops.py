@@ -1,13 +1,11 @@
-"""Envs that use asyncio: those that keep a loop of their own, and those whose methods are coroutines."""
+"""Envs with ordinary methods that keep an asyncio loop of their own running, as Playwright's API does."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 
-from rollcast_proto.errors import UsageError
 from rollcast_runtime.event_loops import OwnLoop
 from rollcast_runtime.source_files import source_files
 
@@ -53,14 +51,3 @@ def _may_start_playwright() -> bool:
     return _PLAYWRIGHT in sys.modules or any(
         _PLAYWRIGHT.encode() in text for text in source_files.python_texts()
     )
-
-
-def require_synchronous(layers: list[Any]) -> None:
-    for layer in layers:
-        for name in ("reset", "step"):
-            if inspect.iscoroutinefunction(getattr(layer, name, None)):
-                raise UsageError(
-                    f"{type(layer).__name__}.{name} is an `async def`, but Rollcast calls envs "
-                    "synchronously. Write an ordinary method that runs the coroutine with `asyncio.run`, "
-                    "or with `run_until_complete` on a loop that the env keeps."
-                )

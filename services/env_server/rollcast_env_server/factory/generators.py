@@ -3,13 +3,14 @@
 An env that draws from one gets a stream of its own, so that it can be replayed.
 """
 
+import contextlib
 import itertools
 import random
 import re
 import sys
 import zlib
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -78,7 +79,7 @@ GENERATORS = {
         lambda seed: random.Random(seed).getstate(),
         hash,
         re.compile(
-            rb"(?ms)^\s*(from random import|import ([\w.]+, *)*random( as |\b.*?(?<![\w.])random\.\w))"
+            rb"(?ms)^\s*(from random import|import ([\w.]+, *)*random( as |\b.*?(?<![\w.])random\.[a-z]))"
         ),
     ),
     "torch": _Generator(
@@ -110,6 +111,8 @@ def shared_digests() -> dict[str, int]:
 class OwnStreams:
     """Inside `with`, the named global generators draw from these streams and from no other."""
 
+    current: ClassVar["OwnStreams | None"] = None
+
     def __init__(self, names: Collection[str], seed: int) -> None:
         self.names = names
         self.seed(seed)
@@ -126,7 +129,17 @@ class OwnStreams:
             if GENERATORS[name].digest(stream) != GENERATORS[name].digest(GENERATORS[name].seeded(self._seed))
         }
 
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Inside their `with`, for a while in which other envs run."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
     def __enter__(self) -> None:
+        OwnStreams.current = self
         self._outside = []
         for name, generator in _loaded(self.names).items():
             self._outside.append((name, generator, generator.take()))
@@ -136,6 +149,7 @@ class OwnStreams:
             _seed_future_gpus()
 
     def __exit__(self, *exception: object) -> None:
+        OwnStreams.current = None
         for name, generator, outside in self._outside:
             self._streams[name] = generator.take()
             generator.put(outside)

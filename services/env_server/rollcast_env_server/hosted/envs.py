@@ -2,16 +2,20 @@
 
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import gymnasium as gym
 
-from rollcast_env_server.factory.build import Env, build_env
+from rollcast_env_server.factory.build import Env, build_env, layers
+from rollcast_env_server.factory.coroutines import finished, is_async
+from rollcast_env_server.hosted.overlap import resets_fetched, steps_fetched
 from rollcast_env_server.hosted.values import ColumnEnvs, SeparateInfoEnvs, from_wire, to_wire
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import Call, Host, Result
 from rollcast_proto.secrets import learn_secrets, scrubbed
+from rollcast_runtime.fibers import Fibers
 
 
 class HostedEnvs:
@@ -20,6 +24,7 @@ class HostedEnvs:
     def __init__(self, metrics: ServerMetrics) -> None:
         self._metrics = metrics
         self._envs: Any = None
+        self._fibers: Fibers | None = None  # for async envs
 
     def start(self, host: Host, factory: Callable[..., Env] | None) -> Result:
         def start() -> dict[str, Any]:
@@ -28,6 +33,7 @@ class HostedEnvs:
             makers = [lambda: build_env(config, host.atari, factory)] * host.count
             kind = SeparateInfoEnvs if host.separate_infos else ColumnEnvs
             self._envs = envs = kind(makers, copy=False, autoreset_mode=host.autoreset)
+            self._fibers = Fibers(config.concurrency) if is_async(layers(envs.envs[0])) else None
             return {
                 "spaces": (envs.single_observation_space, envs.single_action_space),
                 "metadata": envs.envs[0].metadata,
@@ -48,18 +54,20 @@ class HostedEnvs:
             return self._envs._observations, ({},) * len(seeds) if isinstance(
                 self._envs, SeparateInfoEnvs
             ) else {}
-        return self._envs.reset(seed=seeds, options=options)
+        with resets_fetched(self._envs, self._fibers, seeds, options) if self._fibers else nullcontext():
+            return self._envs.reset(seed=seeds, options=options)
 
     def _step(self, actions: Any) -> Any:
         self._metrics.steps.inc(self._envs.num_envs)
-        return self._envs.step(actions)
+        with steps_fetched(self._envs, self._fibers, actions) if self._fibers else nullcontext():
+            return self._envs.step(actions)
 
     def _get_attr(self, rows: list[int], name: str) -> Any:
         return [self._envs.envs[row].get_wrapper_attr(name) for row in rows]
 
     def _call(self, rows: list[int], name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return [
-            value(*arguments, **keywords) if callable(value) else value
+            finished(value(*arguments, **keywords)) if callable(value) else value
             for value in self._get_attr(rows, name)
         ]
 

@@ -59,13 +59,13 @@ class RandomStep(NamedTuple):
 
 
 def play_randomly(
-    env: Env, spec: EnvSpec, begun: tuple[Any, dict[Any, Any]] | None = None
+    env: Env, spec: EnvSpec, begun: tuple[Any, dict[Any, Any]] | None = None, variant: int = 0
 ) -> Iterator[RandomStep]:
     """Take fixed pseudo-random actions, giving all that the env shows at the start and after each.
 
     `begun` is the result of a `reset` to go on from. Without it, the env is seeded first.
     """
-    random, gate, read_mask = stream(0, Purpose.PROBE), ActionGate(spec), mask_reader(env)
+    random, gate, read_mask = stream(variant, Purpose.PROBE), ActionGate(spec), mask_reader(env)
     observation, info = begun or first_reset(env)
     outcome: tuple[Any, ...] = ()
     while True:
@@ -96,17 +96,22 @@ def play_randomly(
         outcome = pack_reward(reward), bool(terminated), bool(truncated), seconds
 
 
+def _fingerprint(step: RandomStep) -> Fingerprint:
+    outcome = np.array([step.reward, step.terminated, step.truncated])
+    return [zlib.crc32(array.tobytes()) for array in (*step.observation, outcome)]
+
+
 class Probe:
     """`beat` is called after each use of an env."""
 
     def __init__(self, spec: EnvSpec, beat: Callable[[], None]) -> None:
-        self._spec = spec
+        self.spec = spec
         self._beat = beat
         self.first: list[Fingerprint] = []
 
     def play_first(self, env: Env, begun: tuple[Any, dict[Any, Any]], steps: int) -> None:
         """A whole probe, which only a new run gets, also refuses masks that begin after the reset."""
-        views, deadline = self._spec.views, time.monotonic() + PROBE_SECONDS
+        views, deadline = self.spec.views, time.monotonic() + PROBE_SECONDS
         lacks_masks = any(view.choices for view in views) and not any(view.masked for view in views)
         for fingerprint in self._fingerprints(env, begun, refuses_masks=lacks_masks and steps == PROBE_STEPS):
             self.first.append(fingerprint)
@@ -116,6 +121,10 @@ class Probe:
     def play_again(self, env: Env, begun: tuple[Any, dict[Any, Any]]) -> str | None:
         difference = self._difference(self._fingerprints(env, begun))
         return difference and f"the same seed and actions gave {difference}"
+
+    def difference_of(self, env: Env, steps: int) -> str | None:
+        """How another instance's first steps differ from the first play. Any thread may call this."""
+        return self._difference(map(_fingerprint, itertools.islice(play_randomly(env, self.spec), steps)))
 
     def play_beside(self, env: Env, other: Env) -> str | None:
         """Whether a second instance plays as the first did, and leaves the first alone."""
@@ -134,12 +143,11 @@ class Probe:
     def _fingerprints(
         self, env: Env, begun: tuple[Any, dict[Any, Any]] | None, refuses_masks: bool = False
     ) -> Iterator[Fingerprint]:
-        for step in play_randomly(env, self._spec, begun):
+        for step in play_randomly(env, self.spec, begun):
             self._beat()
             if refuses_masks and isinstance(step.info, dict) and MASK in step.info:
                 raise LateMask
-            outcome = np.array([step.reward, step.terminated, step.truncated])
-            yield [zlib.crc32(array.tobytes()) for array in (*step.observation, outcome)]
+            yield _fingerprint(step)
 
     def _difference(self, fingerprints: Iterator[Fingerprint]) -> str | None:
         for step, before, again in zip(itertools.count(), self.first, fingerprints):

@@ -7,12 +7,16 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import psutil
 
+from rollcast_env_server.envs.offloading import DRAWS
 from rollcast_env_server.factory.batches import FromTorch
 from rollcast_env_server.factory.build import Env, build_batch, build_env, find_wrapper, layers, traits_of
+from rollcast_env_server.factory.coroutines import is_async
 from rollcast_env_server.factory.describe import describe, goal_layer
 from rollcast_env_server.factory.generators import GENERATORS, OwnStreams, mentioned
 from rollcast_env_server.factory.traits import Traits, configured_traits
@@ -25,21 +29,27 @@ from rollcast_env_server.inspection.probing import (
     require_reset_step,
 )
 from rollcast_env_server.inspection.sizes import find_bounds
+from rollcast_env_server.inspection.waits import thread_hazard, waiting_share
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import TRIAL_BOUND
-from rollcast_proto.messages import Report
+from rollcast_proto.messages import Report, Waiting
 from rollcast_proto.packing import BadValue, uniform_actions, widened
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.event_loops import outside_event_loop
+from rollcast_runtime.pacing import Lap, Stopwatch
 from rollcast_runtime.source_files import source_files
 from rollcast_runtime.variables import changed
 
 _GLANCE_STEPS = 2
 _TRIAL_BATCH = 7
+_LOST_COROUTINE = (
+    "ordinary code got a coroutine from the env. A method that gives one must be an `async def`, and no "
+    "ordinary wrapper may lie between an async env and an async wrapper."
+)
 
 Beat = Callable[[bool], None]
 """Called between uses of the env, with whether the next is to build one."""
@@ -70,15 +80,17 @@ def inspect_env(
 
 def _inspect(config: EnvConfig, atari: AtariConfig, steps: int | None, beat: Beat) -> Report:
     """With None for `steps`, it takes no step and makes one attempt, since the env may be a machine."""
-    fault, built = None, []
+    fault, built, plays = None, [], list[list[Lap]]()
     for _ in range(1 if steps is None else config.max_faults + 1):
-        inspection = _Inspection(config, atari, beat)
+        inspection = _Inspection(config, atari, beat, plays)
         try:
             report = inspection.run(steps)
         except RollcastError:
             raise
         except (Exception, SystemExit) as error:
             fault, last = f"{type(error).__name__}: {error}", traceback.format_exc()
+            if isinstance(error, TypeError) and "coroutine" in str(error):
+                raise UsageError(f"{_LOST_COROUTINE}\n{last}") from None
             if isinstance(error, BadValue) and inspection.steps_seen <= 1:
                 raise UsageError(f"as the env {config.id} starts, {error}. {error.fix}") from None
             built.append(inspection.built)
@@ -102,7 +114,10 @@ def _refuse_normalisers(env: Env) -> None:
 
 
 class _Inspection:
-    def __init__(self, config: EnvConfig, atari: AtariConfig, beat: Beat) -> None:
+    def __init__(self, config: EnvConfig, atari: AtariConfig, beat: Beat, plays: list[list[Lap]]) -> None:
+        """The laps of each timed play are added to `plays`, which so outlive a fault."""
+        self._plays = plays
+        self._stopwatch: Stopwatch | None = None
         self._config = config
         self._atari = atari
         self._beat = beat
@@ -114,8 +129,10 @@ class _Inspection:
         return len(self._probe.first) if self._probe else 0
 
     def run(self, steps: int | None) -> Report:
+        memory = psutil.Process().memory_info().rss
         env, streams = self._build()
         with contextlib.closing(env):
+            self._time_play(steps == PROBE_STEPS)
             traits, used = traits_of(env, self._config), streams.drawn_from()
             # An env that may be a machine is reset only for what that alone can show.
             resets = (
@@ -127,14 +144,16 @@ class _Inspection:
                 _refuse_normalisers(env)
             if steps is not None:
                 spec = widened(spec, begun[0])
-                self._probe = Probe(spec, lambda: self._beat(False))
+                self._probe = Probe(spec, self._lap)
                 self._probe.play_first(env, begun, steps)
             used |= streams.drawn_from()
+            memory = max(0, psutil.Process().memory_info().rss - memory)
             report = _first_report(env, spec, traits)
             if self._probe:
                 report.fingerprints = [zlib.crc32(np.array(own).data) for own in self._probe.first]
                 if steps == PROBE_STEPS:
                     self._try_repeating(env, self._probe, traits, report)
+            report.waiting = self._judge_waiting(env, report, memory, bool(used), steps == PROBE_STEPS)
         if not traits.is_pure:  # such an env would also be slow to compile for another batch
             if self._config.vector and steps is not None:
                 self._try_batch(spec, steps == PROBE_STEPS)
@@ -143,16 +162,49 @@ class _Inspection:
         return report
 
     def _try_repeating(self, env: Env, probe: Probe, traits: Traits, report: Report) -> None:
+        self._time_play(True)
         begun = first_reset(env)
         if traits.is_pure:
             report.unrepeatable = traits.unrepeatable or probe.play_again(env, begun)
             return
         before = kept_state(env)
         again = probe.play_again(env, begun)
+        self._time_play(False)
         first_reset(env)  # after the same play and the same seed, whatever differs has added up
         report.lasting, report.shared = map(changed, before, kept_state(env))
         beside = self._try_two(env, probe)
         report.unrepeatable = again or beside
+
+    def _judge_waiting(
+        self, env: Env, report: Report, memory: int, draws: bool, probes: bool
+    ) -> Waiting | None:
+        share, config = waiting_share(self._plays), self._config
+        if is_async(layers(env)):
+            return Waiting(is_async=True, share=share)
+        if share is None:
+            return None
+        waiting = Waiting(share=share, process_bytes=memory)
+        if draws:
+            waiting.thread_hazard = DRAWS
+        elif report.shared:
+            waiting.thread_hazard = f"its instances share {', '.join(report.shared[:3])}"
+        elif probes and self._probe and config.count > 1 and not config.vector:
+            build, repeats = partial(build_env, config, self._atari), report.unrepeatable is None
+            found = thread_hazard(
+                build, env, self._probe, repeats, config.step_timeout, partial(self._beat, False)
+            )
+            waiting.thread_hazard = scrubbed(found)
+        return waiting
+
+    def _time_play(self, timed: bool) -> None:
+        """Call this before the reset of a play."""
+        self._stopwatch = Stopwatch() if timed else None
+        self._plays += [[]] if timed else []
+
+    def _lap(self) -> None:
+        if self._stopwatch is not None:
+            self._plays[-1].append(self._stopwatch.lap())
+        self._beat(False)
 
     def _build(self) -> tuple[Env, OwnStreams]:
         self._beat(True)

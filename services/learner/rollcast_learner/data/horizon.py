@@ -8,8 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from rollcast_policy.compiler.comparison import acting_difference
 from rollcast_proto import mapping
 from rollcast_proto.config import Config
+from rollcast_proto.fragments import joined_infos, places_by_fragment
 from rollcast_proto.messages import End, Fragment
 from rollcast_proto.packing import padding_frame
 from rollcast_proto.schema import EXTRAS, INFOS, Schema, grouped, ungrouped
@@ -33,7 +35,7 @@ class Horizon:
     """
 
     padded = False
-    """Whether many of its steps may be invalid, as in a game."""
+    """Whether many of its steps may be invalid, as in a game or with `rollout.whole_episodes`."""
     env_attributes: dict[str, Any]
     """Those that have been set by this horizon, for the episodes that begin in it. `TrainState` adds them."""
 
@@ -66,17 +68,12 @@ class Horizon:
         names = fragments[0].columns
         columns = {name: np.concatenate([own.columns[name] for own in fragments], 1) for name in names}
         self._take(fragments[0].horizon, columns, spec.family == "atari" and config.atari.clip_rewards)
-        self.acting_difference = max(fragment.acting_difference for fragment in fragments)
+        self.padded = config.rollout.whole_episodes
+        self.acting_difference = max(acting_difference(fragment.acting_errors) for fragment in fragments)
         sizes = [len(fragment.seeds) for fragment in fragments]
-        self.fresh = np.repeat([fragment.fresh for fragment in fragments], sizes)
-
-        over = self.ends >= End.TERMINATED
-        if any(fragment.infos for fragment in fragments):
-            counts = [np.count_nonzero(own.columns["ends"] >= End.TERMINATED) for own in fragments]
-            infos = [
-                i for own, count in zip(fragments, counts, strict=True) for i in own.infos or [{}] * count
-            ]
-            self.episode_infos = [infos[place] for place in _places_by_group(over, sizes)]
+        for first, fragment in zip(itertools.accumulate(sizes, initial=0), fragments, strict=False):
+            self.fresh[[first + row for row in fragment.fresh]] = True
+        self.episode_infos = joined_infos(fragments, self.ends)
 
         logged = [fragment.logged for fragment in fragments]
         self.logged = {
@@ -86,11 +83,12 @@ class Horizon:
 
         depth, (steps, count) = config.env.frame_stack, self.ends.shape
         has_final = (self.ends == End.TERMINATED) | self.truncated
-        final_places = _places_by_group(has_final, sizes)
+        final_places = places_by_fragment(has_final, sizes)
         regular_frames = (depth + steps) * count  # the true last frames and any padding come after these
         padding = padding_frame(spec.observation, config.env)
         self.frames = _pools(fragments, padding, copied)
-        stacks = _stack_index(over | ~self.active, depth, len(self.frames[0]) - 1 if padding else None)
+        restarts = (self.ends >= End.TERMINATED) | ~self.active
+        stacks = _stack_index(restarts, depth, len(self.frames[0]) - 1 if padding else None)
         self.seen = stacks[:-1]
         self.reached = stacks[1:].copy()
         self.reached[has_final] = np.column_stack(
@@ -193,13 +191,6 @@ class Horizon:
     def _by_step(self, index: Array) -> list[Array]:
         parts = (stack_frames(frames, index.reshape(-1, index.shape[2])) for frames in self.frames)
         return [part.reshape(*self.ends.shape, *part.shape[1:]) for part in parts]
-
-
-def _places_by_group(flags: Array, group_sizes: Sequence[int]) -> Array:
-    """For each true one of `flags` [T, N] in (step, env) order, its place in (group, step, env) order."""
-    group_of_env = np.repeat(np.arange(len(group_sizes)), group_sizes)
-    groups = group_of_env[np.nonzero(flags)[1]]
-    return np.argsort(np.argsort(groups, kind="stable"))
 
 
 def _stack_index(restarts: Array, depth: int, padding: int | None) -> Array:

@@ -6,7 +6,7 @@ import structlog
 from pydantic import BaseModel, PrivateAttr
 
 from rollcast_proto.errors import UsageError
-from rollcast_proto.messages import Report
+from rollcast_proto.messages import Report, Waiting
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.source_files import Hashes
@@ -32,6 +32,7 @@ class Provenance(BaseModel):
     cooperative: bool = False
     repeatable: bool = True
     lasting: list[str] = []
+    waiting: Waiting | None = None
     probe: str = ""
     inexact: list[str] = []
     recoveries: int = 0
@@ -122,6 +123,7 @@ class Provenance(BaseModel):
         for name in _REPORTED:
             setattr(self, name, getattr(report, name))
         self.env_versions = report.versions
+        self.waiting = report.waiting
         if report.shared:
             self.note(f"the envs of a process share {', '.join(report.shared[:3])}, which playing changes")
         self.repeatable = report.unrepeatable is None

@@ -291,7 +291,10 @@ class Coordinator:
 
     def _start(self, peer: bytes) -> None:
         if self._starts and (peer not in self.servers or self.servers[peer].admitted):
-            self._send(peer, self._starts[peer in self.replicas])
+            known = self.provenance
+            replays = known.repeatable and not known.lasting and self._config.env.replay
+            start = self._starts[peer in self.replicas]
+            self._send(peer, start.model_copy(update={"waiting": known.waiting, "replays": replays}))
 
     def _admit(self, peer: bytes, server: JoinedServer, report: m.Report, now: float) -> None:
         if refusal := self.provenance.admit(report, self._config.env.accept_new_code):
@@ -311,6 +314,8 @@ class Coordinator:
             if self._inspection_crashes > self._config.env.max_faults and not self._admitted_any:
                 raise RollcastError(f"the env hangs or crashes its server as it starts:\n{crash.traceback}")
         elif self.rollouts:
+            if crash.traceback and (waiting := self.provenance.waiting):  # so that the next costs one env
+                waiting.thread_hazard = "it has crashed its server"
             if crash.history is not None and self.rollouts.is_envs_fault(crash):
                 self._checks.history(crash.group, crash.history)
                 self.faults.append(crash)

@@ -1,5 +1,6 @@
 """What the learner shows of a live run: Prometheus metrics, and the status behind `rollcast status`."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from rollcast_learner.workers.coordinator import Coordinator
 from rollcast_proto.config import Config
 from rollcast_runtime.csv_files import TIME_COLUMNS
 from rollcast_runtime.health import LATENCY_BUCKETS
+from rollcast_runtime.leases import Holder
 
 PHASES = tuple(column.removesuffix("_seconds") for column in TIME_COLUMNS)
 
@@ -52,6 +54,7 @@ class Reporter:
         self._recoveries = gauge("recoveries", "Lost workers and learner restarts survived.")
         self._running = gauge("running", "1 until the run has finished, failed or been stopped.")
         self._spare = gauge("spare_servers", "Env servers beyond the number of groups.")
+        self._busy = gauge("envs_busy", "For envs that overlap, the share of them that is in a step.")
         self._usual = gauge("usual_update_seconds", "The time between updates, over the last few.")
         self._updated_at = time.monotonic()
         gauge("seconds_since_update", "Or since this learner began to train.").set_function(
@@ -117,6 +120,12 @@ class Reporter:
         self._recoveries.set(provenance.recoveries)
         holders = rollouts.leases.servers if rollouts else {}
         total, speed = config and config.horizons * config.horizon_steps, self._row.get("steps_per_second")
+        waits = rollouts.env_times.fields(speed, self._seconds.get("training", 0.0)) if rollouts else None
+        self._busy.set(waits["busy"] if waits else math.nan)
+
+        def speed_of(holder: Holder) -> float | None:
+            return holder.speed and holder.speed * (len(holder.groups) if waits else 1)
+
         self.status = {
             "status": state,
             "pid": os.getpid(),
@@ -140,11 +149,13 @@ class Reporter:
             "waiting_for": " and ".join(missing.values()) or None,
             "update_seconds": dict(self._seconds),
             "bottleneck": bottleneck(self._seconds) if self._seconds else None,
+            "envs_wait": bool(provenance.waiting and provenance.waiting.share),
+            "waits": waits,
             "env_servers": [
                 {
                     "name": server.name,
                     "groups": sorted(holders[peer].groups) if peer in holders else [],
-                    "steps_per_second": holders[peer].speed if peer in holders else None,
+                    "steps_per_second": speed_of(holders[peer]) if peer in holders else None,
                     "last_contact_seconds": round(now - server.contact, 2),
                 }
                 for peer, server in coordinator.servers.items()

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import structlog
 
 from rollcast_config.timeline import Timeline
 from rollcast_learner.storage.provenance import Provenance
+from rollcast_learner.workers.env_times import EnvTimes
 from rollcast_proto import restart
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, TooManyItems
@@ -66,6 +68,7 @@ class Rollouts:
         """After the horizon that was last taken."""
         self.times: dict[str, float] = {}
         """That it took."""
+        self.env_times = EnvTimes(config)
         self.leases = LeaseTable(config.groups, one_each=config.env.exclusive)
         self._groups = [_Group(version, point) for point in points]
         self._arrived: dict[int, dict[int, tuple[Fragment, RestartPoint | None]]] = {}
@@ -166,6 +169,9 @@ class Rollouts:
         pieces = [piece for _, piece in sorted(self._arrived.pop(self.version).items())]
         self.points = [point for _, point in pieces]
         self.times = self._times.pop(self.version)
+        seconds = [fragment.env_seconds for fragment, _ in pieces if fragment.env_seconds is not None]
+        if len(seconds) == len(pieces):
+            self.env_times.add(np.concatenate(seconds))
         return [fragment for fragment, _ in pieces]
 
     def trained(self, now: float) -> None:
@@ -180,6 +186,8 @@ class Rollouts:
     def _cannot_replay(self, group: _Group) -> str | None:
         if group.crashes > 1:
             return "its env hung or crashed again when it was replayed"
+        if self._config.rollout.whole_episodes:  # each horizon starts from seeds, so nothing is replayed
+            return None
         if not self._config.env.replay:
             return "env.replay is off"
         if not self._repeatable:

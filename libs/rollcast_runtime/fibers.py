@@ -1,0 +1,174 @@
+"""Fibers: ordinary functions that take turns on one thread, and give way while they wait for a future.
+
+So the code that steps an env is written once. It runs straight through for a quick env, and is suspended in
+the middle of `env.step` for one that waits. The futures belong to one asyncio loop for each process. That
+loop runs only inside `wait_for` and `Fibers.wait`, so no fiber's own code finds a loop running.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from rollcast_runtime.event_loops import outside_event_loop
+
+GRACE_SECONDS = 2.0
+"""How long work that has been interrupted gets to clean up."""
+_CHECK_SECONDS = 0.1
+_LONGEST_TICK = 0.5
+"""A longer gap between two looks at the clock is a pause of this process, and counts towards no timeout."""
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+"""By process. After a fork the parent's must stay alive, since closing it would alter the parent's epoll."""
+_running = threading.RLock()
+
+
+class Cancelled(BaseException):
+    """Raised in a fiber or a thread whose work is no longer wanted."""
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    if (loop := _loops.get(os.getpid())) is None:
+        loop = _loops[os.getpid()] = asyncio.new_event_loop()
+    return loop
+
+
+def wait_for(future: asyncio.Future[Any], timeout: float | None = None) -> bool:
+    """Whether the future was done in time. In a fiber, the others run meanwhile.
+
+    Without a `timeout`, a fiber's own holds, and any other caller waits for ever.
+    """
+    if isinstance(fiber := getcurrent(), Fiber):
+        return fiber.park(future, fiber.timeout if timeout is None else timeout)
+    deadline = time.monotonic() + (timeout or math.inf)
+    future.add_done_callback(lambda _: future.get_loop().stop())
+    while not future.done() and time.monotonic() < deadline:
+        _run_loop(_CHECK_SECONDS)
+    return future.done()
+
+
+def _run_loop(seconds: float) -> None:
+    """Until a callback stops it, or for so long."""
+    loop = shared_loop()
+    with _running, outside_event_loop():
+        timer = loop.call_later(seconds, loop.stop)
+        try:
+            loop.run_forever()
+        finally:
+            timer.cancel()
+
+
+def _nothing() -> None:
+    pass
+
+
+class Fiber(greenlet):  # type: ignore[misc]
+    """It takes one job after another, since making a greenlet costs more than a step."""
+
+    key: Hashable = None
+    future: asyncio.Future[Any] | None = None  # that it is parked on
+    deadline = math.inf
+    timeout = math.inf
+    """Of each of its waits. A job may set this."""
+    announce: Callable[[], None] = staticmethod(_nothing)
+    """Called whenever the job, or a task of its, goes on. A job may set this."""
+
+    def __init__(self, fibers: "Fibers") -> None:
+        super().__init__(self._work)
+        self._fibers = fibers
+
+    def park(self, future: asyncio.Future[Any], timeout: float) -> bool:
+        self.future = future
+        self.deadline = self._fibers.clock + timeout
+        future.add_done_callback(self._wake)
+        try:
+            self.parent.switch()
+        finally:
+            self.future = None
+        self.announce()
+        return future.done()
+
+    def _wake(self, future: asyncio.Future[Any]) -> None:
+        self._fibers.ready.append((self, future))
+        future.get_loop().stop()
+
+    def _work(self, job: Callable[[], object]) -> None:
+        while True:
+            with contextlib.suppress(Cancelled):
+                job()
+            del job  # which holds its envs
+            job = self.parent.switch()
+
+
+class Fibers:
+    """Runs jobs, each under a key of its own. What a job raises comes out of `start`, `wait` or `cancel`."""
+
+    def __init__(self, most: int | None = None) -> None:
+        """Jobs beyond the `most` that are under way wait for their turn."""
+        self.clock = 0.0
+        self.ready: deque[tuple[Fiber, asyncio.Future[Any]]] = deque()
+        self._most = most or math.inf
+        self._queued: dict[Hashable, Callable[[], object]] = {}
+        self._busy: dict[Hashable, Fiber] = {}
+        self._idle: list[Fiber] = []
+        self._looked = time.monotonic()
+
+    def start(self, key: Hashable, job: Callable[[], object]) -> None:
+        """Never call this from inside a job."""
+        self._queued[key] = job
+        self._start_queued()
+
+    def wait(self, seconds: float) -> None:
+        """Run the loop until some jobs can go on, or for so long, and then let them."""
+        _run_loop(0 if self.ready else seconds)
+        while self.ready:
+            fiber, future = self.ready.popleft()
+            if fiber.future is future:
+                self._resume(fiber, fiber.switch)
+        if (elapsed := time.monotonic() - self._looked) > _CHECK_SECONDS:
+            self._looked += elapsed
+            self.clock += min(elapsed, _LONGEST_TICK)
+            for fiber in [own for own in self._busy.values() if own.deadline + _LONGEST_TICK < self.clock]:
+                self._resume(fiber, fiber.switch)
+        self._start_queued()
+
+    def finish(self, keys: Collection[Hashable]) -> None:
+        """Wait for the jobs of these keys."""
+        for key in keys:
+            while key in self._busy or key in self._queued:
+                self.wait(_CHECK_SECONDS)
+
+    def cancel(self, keys: Collection[Hashable]) -> None:
+        """Raise `Cancelled` in the jobs of these keys, and wait for them."""
+        for key in keys:
+            self._queued.pop(key, None)
+            if (fiber := self._busy.get(key)) is not None:
+                self._resume(fiber, fiber.throw, Cancelled)
+        self.finish(keys)
+
+    def _start_queued(self) -> None:
+        while self._queued and len(self._busy) < self._most:
+            key = next(iter(self._queued))
+            self._busy[key] = fiber = self._idle.pop() if self._idle else Fiber(self)
+            fiber.key = key
+            self._resume(fiber, fiber.switch, self._queued.pop(key))
+
+    def _resume(self, fiber: Fiber, switch: Callable[..., object], *arguments: object) -> None:
+        try:
+            switch(*arguments)
+        finally:
+            if fiber.future is None:
+                del self._busy[fiber.key]
+                self._idle += [] if fiber.dead else [fiber]
+
+    def close(self) -> None:
+        """End the idle fibers, which the garbage collector cannot."""
+        while self._idle:
+            self._idle.pop().throw()

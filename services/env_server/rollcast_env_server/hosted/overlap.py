@@ -1,0 +1,81 @@
+"""Overlapping the async envs of a `SyncVectorEnv`, which itself calls one env after another.
+
+The calls that it is about to make are made beforehand, all at once, and it is then given their results.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import iterate
+
+from rollcast_runtime.fibers import Fibers
+
+
+class _Prefetched(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._outcomes: deque[Any] = deque()
+
+    def fetch(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            self._outcomes.append(call(*arguments, **keywords))
+        except Exception as error:
+            self._outcomes.append(error)
+        return self._outcomes[-1]
+
+    def step(self, *_: Any, **__: Any) -> Any:
+        if isinstance(outcome := self._outcomes.popleft(), Exception):
+            raise outcome
+        return outcome
+
+    reset = step
+
+
+@contextlib.contextmanager
+def _fetched(vector: Any, fibers: Fibers, fetch: Callable[[int, _Prefetched], None]) -> Iterator[None]:
+    envs = vector.envs
+    prefetched = list(map(_Prefetched, envs))
+    for row, env in enumerate(prefetched):
+        fibers.start(row, partial(fetch, row, env))
+    fibers.finish(range(len(envs)))
+    vector.envs = prefetched
+    try:
+        yield
+    finally:
+        vector.envs = envs
+
+
+def resets_fetched(vector: Any, fibers: Fibers, seeds: list[int | None], options: Any) -> Any:
+    """A context in which `vector.reset` must be called with these arguments."""
+    chosen = options.get("reset_mask") if isinstance(options, dict) else None
+    passed = options if chosen is None else {key: own for key, own in options.items() if key != "reset_mask"}
+
+    def fetch(row: int, env: _Prefetched) -> None:
+        if chosen is None or chosen[row]:
+            env.fetch(
+                env.env.reset,
+                seed=seeds[row],
+                options=(passed[row] or None) if isinstance(passed, list) else passed,
+            )
+
+    return _fetched(vector, fibers, fetch)
+
+
+def steps_fetched(vector: Any, fibers: Fibers, actions: Any) -> Any:
+    """A context in which `vector.step` must be called with these actions."""
+    each, mode = list(iterate(vector.action_space, actions)), vector.autoreset_mode
+
+    def fetch(row: int, env: _Prefetched) -> None:
+        if mode is AutoresetMode.SAME_STEP or not vector._autoreset_envs[row]:
+            outcome = env.fetch(env.env.step, each[row])
+            if mode is AutoresetMode.SAME_STEP and isinstance(outcome, tuple) and any(outcome[2:4]):
+                env.fetch(env.env.reset)
+        elif mode is AutoresetMode.NEXT_STEP:
+            env.fetch(env.env.reset)
+
+    return _fetched(vector, fibers, fetch)
