@@ -39,6 +39,7 @@ lint: .venv/.all
 benchmark: .venv/.all
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.waiting
 
 # For a GPU machine with no network, which has its own torch: make gpu-wheels PYTHON_VERSION=3.12 HAS=freeze.txt
 gpu-wheels: .venv/.core

@@ -1,7 +1,6 @@
 """CartPole behind a wait, as a remote simulator would be. The waits do not follow the env's seed."""
 
 import asyncio
-import math
 import os
 import time
 
@@ -13,7 +12,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 class Waits(gym.Env):
     """Its waits are lognormal, with the `mean` in seconds. With `log`, it appends when each began and ended."""
 
-    def __init__(self, mean: float = 0.02, sigma: float = 1.2, log: str | None = None) -> None:
+    def __init__(self, mean: float = 0.02, sigma: float = 1.2, log: str | None = None, **_) -> None:
         self._cartpole = CartPoleEnv()
         self.observation_space, self.action_space = (
             self._cartpole.observation_space,
@@ -56,7 +55,10 @@ class Awaits(Waits):
         return self._finish(action, began, wait)
 
 
-def busy_envs(log: str, first: float, last: float = math.inf) -> float:
+gym.register("Waits-v0", Waits)
+
+
+def busy_envs(log: str, first: float, last: float) -> float:
     """How many were waiting, on average between these times."""
     spans = np.fromfile(log).reshape(-1, 2).clip(first, last)
     return float((spans[:, 1] - spans[:, 0]).sum() / (last - first))

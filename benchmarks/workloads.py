@@ -101,6 +101,7 @@ WORKLOADS = {
         vector=True,
         robot=True,
     ),
+    "waiting": Workload("benchmarks.waiting_envs:Waits-v0", envs=64, updates=10, minibatch=1024, horizon=64),
     "own": Workload("benchmarks.envs:Cart", envs=16, updates=30, defaults=True),
     "recurrent": Workload("CartPole-v1", envs=64, updates=3, minibatch=2048, lstm=64),
 }

@@ -32,11 +32,13 @@ class Marks(AlgoObserver):
 
 def main() -> None:
     work, workers = WORKLOADS[sys.argv[1]], 2
+    waits = sys.argv[1] == "waiting"  # then a worker for each env is quickest
+    workers = work.envs if waits else workers
     register_env("workload", partial(make, work))
     with tempfile.TemporaryDirectory() as folder:
         flags = {
             "env": "workload", "train_dir": folder, "device": "cpu", "async_rl": True, "batched_sampling": True,
-            "num_workers": workers, "num_envs_per_worker": work.envs // workers, "worker_num_splits": 2,
+            "num_workers": workers, "num_envs_per_worker": work.envs // workers, "worker_num_splits": 1 if waits else 2,
             "rollout": work.horizon, "batch_size": work.minibatch, "num_epochs": work.epochs,
             "num_batches_per_epoch": work.horizon_steps // work.minibatch, "heartbeat_reporting_interval": 3600,
             "use_rnn": False, "normalize_input": work.normalise, "normalize_returns": work.normalise,

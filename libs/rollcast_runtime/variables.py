@@ -3,6 +3,7 @@
 No checkpoint holds a module's variables, or a closure's. Their marks show whether a resume has lost any.
 """
 
+import asyncio
 import contextlib
 import dis
 import functools
@@ -184,6 +185,9 @@ def _content(value: Any) -> tuple[bool, bytes]:
         flat = value.reshape(-1)
         sample = flat[:: len(flat) // _MOST_OBJECTS | 1]
         return True, repr([tuple(value.shape), sample.tolist(), flat.sum().item()]).encode()
+    attributes = getattr(value, "__dict__", {}).values()
+    if any(isinstance(own, asyncio.AbstractEventLoop) for own in attributes) and is_library(type(value)):
+        return True, type(value).__name__.encode()  # a client, whose counters and buffers are not the user's
     length = len(value) if isinstance(value, list | tuple | dict) else ""
     return False, f"{type(value).__name__}{length}".encode()
 

@@ -205,7 +205,7 @@ class Group:
     def _note_errors(self, t: int, errors: Array) -> None:
         if self._errors is None:
             self._errors = np.zeros((COMPARED_STEPS, *errors.shape))
-        self._errors[t % COMPARED_STEPS] += errors
+        self._errors[t % COMPARED_STEPS, self.envs.playing] += errors[self.envs.playing]
 
     def _skip_rest(self, t: int) -> None:
         """Every episode is over after step `t`. What follows an env's end shows nothing of the others."""
