@@ -23,7 +23,7 @@ from benchmarks.waiting_envs import busy_envs
 from benchmarks.workloads import WORKLOADS
 
 HORIZON = 64
-CASES = [(16, 0, 0.02, 8), (256, 2, 0.05, 10), (1000, 4, 0.1, 12)]
+CASES = [(16, 0, 0.02, 20), (256, 2, 0.05, 8), (1000, 4, 0.1, 10)]
 """Envs, lag, the mean wait, and updates."""
 
 

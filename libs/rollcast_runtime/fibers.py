@@ -7,6 +7,7 @@ loop runs only inside `wait_for` and `Fibers.wait`, so no fiber's own code finds
 
 import asyncio
 import contextlib
+import gc
 import math
 import os
 import threading
@@ -22,6 +23,7 @@ from rollcast_runtime.event_loops import outside_event_loop
 GRACE_SECONDS = 2.0
 """How long work that has been interrupted gets to clean up."""
 _CHECK_SECONDS = 0.1
+_OBJECTS_OF_A_JOB = 100
 _LONGEST_TICK = 0.5
 """A longer gap between two looks at the clock is a pause of this process, and counts towards no timeout."""
 
@@ -34,13 +36,42 @@ class Cancelled(BaseException):
     """Raised in a fiber or a thread whose work is no longer wanted."""
 
 
+class Errand:
+    """A future for another thread to finish. That costs less than asyncio's, as it seldom wakes the loop."""
+
+    __slots__ = ("_callback", "error", "is_done", "value")
+
+    def __init__(self) -> None:
+        self.is_done = False
+
+    def finish(self, value: Any, error: BaseException | None) -> None:
+        self.value, self.error = value, error
+        _finished.append(self)
+        if _asleep:
+            with contextlib.suppress(IndexError):  # another thread has just done this
+                (loop := _asleep.pop()).call_soon_threadsafe(loop.stop)
+
+    def done(self) -> bool:
+        return self.is_done
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._callback = callback
+
+
+Future = asyncio.Future[Any] | Errand
+
+_finished: deque[Errand] = deque()
+_asleep: list[asyncio.AbstractEventLoop] = []
+"""The loop, while it waits and nobody has woken it."""
+
+
 def shared_loop() -> asyncio.AbstractEventLoop:
     if (loop := _loops.get(os.getpid())) is None:
         loop = _loops[os.getpid()] = asyncio.new_event_loop()
     return loop
 
 
-def wait_for(future: asyncio.Future[Any], timeout: float | None = None) -> bool:
+def wait_for(future: Future, timeout: float | None = None) -> bool:
     """Whether the future was done in time. In a fiber, the others run meanwhile.
 
     Without a `timeout`, a fiber's own holds, and any other caller waits for ever.
@@ -48,21 +79,32 @@ def wait_for(future: asyncio.Future[Any], timeout: float | None = None) -> bool:
     if isinstance(fiber := getcurrent(), Fiber):
         return fiber.park(future, fiber.timeout if timeout is None else timeout)
     deadline = time.monotonic() + (timeout or math.inf)
-    future.add_done_callback(lambda _: future.get_loop().stop())
+    future.add_done_callback(_stop_loop)
     while not future.done() and time.monotonic() < deadline:
         _run_loop(_CHECK_SECONDS)
     return future.done()
 
 
+def _stop_loop(future: Future) -> None:
+    if not isinstance(future, Errand):
+        future.get_loop().stop()
+
+
 def _run_loop(seconds: float) -> None:
-    """Until a callback stops it, or for so long."""
+    """Until a future that is waited for is done, or for so long."""
     loop = shared_loop()
     with _running, outside_event_loop():
-        timer = loop.call_later(seconds, loop.stop)
+        _asleep.append(loop)
+        timer = loop.call_later(0 if _finished else seconds, loop.stop)
         try:
             loop.run_forever()
         finally:
+            _asleep.clear()
             timer.cancel()
+    while _finished:
+        errand = _finished.popleft()
+        errand.is_done = True
+        errand._callback(errand)
 
 
 def _nothing() -> None:
@@ -73,7 +115,7 @@ class Fiber(greenlet):  # type: ignore[misc]
     """It takes one job after another, since making a greenlet costs more than a step."""
 
     key: Hashable = None
-    future: asyncio.Future[Any] | None = None  # that it is parked on
+    future: Future | None = None  # that it is parked on
     deadline = math.inf
     timeout = math.inf
     """Of each of its waits. A job may set this."""
@@ -84,7 +126,7 @@ class Fiber(greenlet):  # type: ignore[misc]
         super().__init__(self._work)
         self._fibers = fibers
 
-    def park(self, future: asyncio.Future[Any], timeout: float) -> bool:
+    def park(self, future: Future, timeout: float) -> bool:
         self.future = future
         self.deadline = self._fibers.clock + timeout
         future.add_done_callback(self._wake)
@@ -95,14 +137,16 @@ class Fiber(greenlet):  # type: ignore[misc]
         self.announce()
         return future.done()
 
-    def _wake(self, future: asyncio.Future[Any]) -> None:
+    def _wake(self, future: Future) -> None:
         self._fibers.ready.append((self, future))
-        future.get_loop().stop()
+        _stop_loop(future)
 
     def _work(self, job: Callable[[], object]) -> None:
         while True:
-            with contextlib.suppress(Cancelled):
+            try:  # noqa: SIM105  (which costs less)
                 job()
+            except Cancelled:
+                pass
             del job  # which holds its envs
             job = self.parent.switch()
 
@@ -113,7 +157,7 @@ class Fibers:
     def __init__(self, most: int | None = None) -> None:
         """Jobs beyond the `most` that are under way wait for their turn."""
         self.clock = 0.0
-        self.ready: deque[tuple[Fiber, asyncio.Future[Any]]] = deque()
+        self.ready: deque[tuple[Fiber, Future]] = deque()
         self._most = most or math.inf
         self._queued: dict[Hashable, Callable[[], object]] = {}
         self._busy: dict[Hashable, Fiber] = {}
@@ -156,7 +200,11 @@ class Fibers:
     def _start_queued(self) -> None:
         while self._queued and len(self._busy) < self._most:
             key = next(iter(self._queued))
-            self._busy[key] = fiber = self._idle.pop() if self._idle else Fiber(self)
+            if not self._idle:
+                self._idle.append(Fiber(self))
+                # A suspended job's objects are no garbage, and collecting as often as usual would be in vain.
+                gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_OF_A_JOB * len(self._busy)))
+            self._busy[key] = fiber = self._idle.pop()
             fiber.key = key
             self._resume(fiber, fiber.switch, self._queued.pop(key))
 
@@ -166,7 +214,8 @@ class Fibers:
         finally:
             if fiber.future is None:
                 del self._busy[fiber.key]
-                self._idle += [] if fiber.dead else [fiber]
+                if not fiber.dead:
+                    self._idle.append(fiber)
 
     def close(self) -> None:
         """End the idle fibers, which the garbage collector cannot."""

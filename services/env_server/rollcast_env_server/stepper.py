@@ -22,7 +22,7 @@ from rollcast_proto.errors import TooManyItems
 from rollcast_proto.exchange import Exchange, Key
 from rollcast_proto.messages import ActionHistory, Fault, Fragment, Grant, Overflow, Revoke, Start
 from rollcast_runtime.crashes import BUILD_SECONDS, PASS_TIMEOUTS, FlightRecord
-from rollcast_runtime.fibers import Fiber, Fibers
+from rollcast_runtime.fibers import Fibers
 from rollcast_runtime.guarding import EnvLost
 from rollcast_runtime.health import TIMED_EVERY
 from rollcast_runtime.machine import give_back
@@ -151,7 +151,8 @@ class Stepper:
     def _enter(self, part: _Part, seconds: float, step: int = -1) -> None:
         """The part's envs are about to execute, and each may take `seconds`."""
         group = part.group
-        if isinstance(fiber := getcurrent(), Fiber):
+        if part.way != IN_TURN:
+            fiber = getcurrent()
             fiber.timeout = seconds
             # With no step, a kill from outside blames no env. A hang is one only if it blocks the loop.
             self._announce = partial(self._record.enter, group.number, group.horizon, seconds + 1)

@@ -156,25 +156,25 @@ class Lane:
 
     def _check(self) -> None:
         """Put torch's outputs in place of a replay's rows that are due or not finite, and note the errors."""
-        checked = [
-            (exchange, slot, rows)
-            for exchange, slot in zip(self._batch, self._filled, strict=True)
-            if (rows := ~np.isfinite(exchange.outputs[0]).all(1) | self._is_due(exchange.step)).any()
-        ]
-        if not checked or self._replays[self._policy] is None:
+        finite = np.isfinite(self._floats).all()
+        due = [self._is_due(exchange.step) for exchange in self._batch]
+        if (finite and not any(due)) or self._replays[self._policy] is None:
             return
         self._launch(self._in_torch)
         self._wait()
-        for exchange, slot, rows in checked:
-            within = exchange.step % self._config.rollout.horizon
-            if within < TRIES or not np.isfinite([exchange.outputs[0], slot.outputs[0]]).all():
+        finite &= np.isfinite(self._floats).all()
+        for exchange, slot, is_due in zip(self._batch, self._filled, due, strict=True):
+            rows: Any = slice(0, None if is_due else 0)
+            # Only a horizon's first steps count small errors, so that accidents do not add up.
+            counts_all = exchange.step % self._config.rollout.horizon < TRIES
+            if not finite or (is_due and counts_all):
+                rows = ~np.isfinite(exchange.outputs[0]).all(1) | is_due
                 compiled, plain = (
                     [*self._tables.read(own).values()] for own in (exchange.outputs, slot.outputs)
                 )
-                errors = squared_errors(compiled, plain, len(exchange.outputs[0]))
+                errors = squared_errors(compiled, plain, len(rows))
                 errors[~rows] = 0
-                # Only a horizon's first steps count small errors, so that accidents do not add up.
-                exchange.errors = errors if within < TRIES else np.where(np.isinf(errors), errors, 0)
+                exchange.errors = errors if counts_all else np.where(np.isinf(errors), errors, 0)
             for table, right in zip(exchange.outputs, slot.outputs, strict=True):
                 table[rows] = right[rows]
 

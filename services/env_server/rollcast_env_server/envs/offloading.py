@@ -7,6 +7,8 @@ import contextlib
 import ctypes
 import faulthandler
 import multiprocessing
+import pickle
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -30,7 +32,7 @@ from rollcast_proto.messages import SUCCESS, Waiting
 from rollcast_proto.secrets import learn_secrets
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime import system
-from rollcast_runtime.fibers import GRACE_SECONDS, Cancelled, shared_loop, wait_for
+from rollcast_runtime.fibers import GRACE_SECONDS, Cancelled, Errand, wait_for
 from rollcast_runtime.guarding import EnvLost
 from rollcast_runtime.machine import usable_memory
 from rollcast_runtime.processes import Child, ForkServer, to_parent
@@ -41,6 +43,8 @@ from rollcast_runtime.usercode import all_given, also_look_in, search_folders
 FEW_ENVS = 32
 """Up to so many get processes even if threads would do."""
 MOST_PROCESSES = 256
+_SWITCH_SECONDS = 0.05
+"""Every thread that waits for the GIL wakes up this often. At Python's 5 ms, hundreds would fill a core."""
 _PROCESS_BYTES = 40 << 20
 """What a process takes besides its env. All of a server's may have half of the machine's memory."""
 
@@ -151,7 +155,7 @@ class _InProcess:
     def call(self, *request: Any) -> Any:
         child = self._child = self._child or self._start()
         try:
-            child.connection.send(request)
+            child.connection.send_bytes(pickle.dumps(request))
             value, error, files, generators = child.connection.recv()
         except (EOFError, OSError):
             self.close()
@@ -184,23 +188,25 @@ def _serve(worker: _Worker, folders: list[Path], settings: Any) -> None:
         also_look_in(folder)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     digests: dict[str, int] = {}
+    drawn: set[str] = set()
     with contextlib.suppress(EOFError, OSError):
         while True:
             name, *arguments = to_parent().recv()
             value: Any = None
             error: Exception | None = None
             try:
-                learn_secrets({arguments[0]: arguments[1]} if name == "set_attribute" else {})
+                if name == "set_attribute":
+                    learn_secrets(dict([arguments]))
                 if (value := worker.call(name, *arguments)) and name in ("reset", "step"):
                     value = *value[:-1], worker.trimmed(value[-1])
             except RollcastError as raised:
                 error = raised
             except (Exception, SystemExit):
                 error = RuntimeError(f"in the env's own process:\n{traceback.format_exc().rstrip()}")
-            before, digests = digests, shared_digests()
-            drawn = {generator for generator, digest in before.items() if digest != digests[generator]}
             files = source_files.hashes() if source_files.read_new() or name == "build" else {}
-            to_parent().send((value, error, files, drawn))
+            to_parent().send_bytes(pickle.dumps((value, error, files, drawn)))
+            before, digests = digests, shared_digests()  # while the policy chooses the next action
+            drawn = {generator for generator, digest in before.items() if digest != digests[generator]}
 
 
 def _end_with_parent() -> None:
@@ -216,7 +222,7 @@ class OffloadedEnv(gym.Env[Any, Any]):
         self._on_stuck = on_stuck
         self._jobs: SimpleQueue[Any] = SimpleQueue()
         self._is_busy = False
-        self._thread = threading.Thread(target=self._work, args=(shared_loop(),), name="env", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="env", daemon=True)
         self._thread.start()
         try:
             self._call("build")
@@ -244,16 +250,15 @@ class OffloadedEnv(gym.Env[Any, Any]):
             self._end()
 
     def _call(self, *request: Any, timeout: float | None = None) -> Any:
-        future = shared_loop().create_future()
+        errand = Errand()
         self._is_busy = True
-        self._jobs.put((future, request))
-        if not wait_for(future, timeout):
+        self._jobs.put((errand, request))
+        if not wait_for(errand, timeout):
             raise EnvLost.hung(timeout or getcurrent().timeout)
         self._is_busy = False
-        value, error = future.result()
-        if error is not None:
-            raise error
-        return value
+        if errand.error is not None:
+            raise errand.error
+        return errand.value
 
     def _end(self) -> None:
         if self._is_busy:
@@ -264,15 +269,14 @@ class OffloadedEnv(gym.Env[Any, Any]):
             self._worker.abort()
         self._jobs.put(None)
 
-    def _work(self, loop: Any) -> None:
+    def _work(self) -> None:
         with contextlib.suppress(Cancelled):
             while job := self._jobs.get():
-                future, request = job
+                errand, request = job
                 try:
-                    outcome: tuple[Any, BaseException | None] = self._worker.call(*request), None
+                    errand.finish(self._worker.call(*request), None)
                 except (Exception, SystemExit) as error:
-                    outcome = None, error
-                loop.call_soon_threadsafe(future.set_result, outcome)
+                    errand.finish(None, error)
         if isinstance(self._worker, _InProcess):
             self._worker.close()
 
@@ -309,6 +313,7 @@ class Offloader:
             )
         else:
             worker = _Worker(config, atari, None, self._spec.masked)
+            sys.setswitchinterval(_SWITCH_SECONDS)
             if streams.names and not self._unstreamed:
                 self._unstreamed = {
                     name: own for name, own in shared_digests().items() if name in streams.names

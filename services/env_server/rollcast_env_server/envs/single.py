@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,12 @@ from rollcast_proto.spaces import Array, EnvSpec
 _NUMBERS = (float, int)
 
 
+@lru_cache(1)
+def _shared_by_spec(spec: EnvSpec) -> tuple[ActionGate, Any]:
+    """With a copy for each of a thousand envs, every step would find these outside the CPU's cache."""
+    return ActionGate(spec), observation_writer(spec.observation)
+
+
 class SingleEnvs(Envs):
     def __init__(
         self, config: Config, spec: EnvSpec, numbers: range, watch: Watch, offload: Offload | None = None
@@ -39,11 +45,10 @@ class SingleEnvs(Envs):
         super().__init__(config, spec, numbers, watch, HostArrays())
         self._offload = offload
         self._resets = not config.rollout.whole_episodes
-        self._gate = ActionGate(spec)
+        self._gate, self._write = _shared_by_spec(spec)
         self._heartbeat = watch.heartbeat
         self._envs: list[Any] = [None] * self.count
         self._mask_readers: dict[int, MaskReader] = {}
-        self._write = observation_writer(spec.observation)
         self._lives = spec.family == "atari"
         self._reads_info = bool(self.columns or config.env.info_keys or self._lives or not self._resets)
 

@@ -9,7 +9,7 @@ import inspect
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,7 @@ def is_async(layers: list[Any]) -> bool:
 
 def finished(value: Any) -> Any:
     """What a function gave, or if it is an `async def`, its result."""
-    return _run(value) if inspect.iscoroutine(value) else value
+    return _run(value, shared_loop()) if inspect.iscoroutine(value) else value
 
 
 class _Blocking:
@@ -52,11 +52,14 @@ class _Blocking:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """The env's own coroutines, and an async wrapper's, still get a coroutine to await."""
         coroutine = self.__wrapped__(*arguments, **keywords)
-        return coroutine if asyncio._get_running_loop() is shared_loop() else _run(coroutine)
+        loop = shared_loop()
+        return coroutine if asyncio._get_running_loop() is loop else _run(coroutine, loop)
 
 
 class _Call:
     """One call of an env's coroutine, with the tasks and the child processes that it has started."""
+
+    __slots__ = ("announce", "children", "is_over", "streams", "tasks")
 
     def __init__(self) -> None:
         self.streams = OwnStreams.current
@@ -87,6 +90,8 @@ _current: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 class _InTurn(Coroutine[Any, Any, Any]):
     """A task's coroutine, which has its env's random streams in place whenever it runs."""
+
+    __slots__ = ("_call", "_inner")
 
     def __init__(self, inner: Any, call: _Call) -> None:
         self._inner = inner
@@ -120,21 +125,25 @@ class _InTurn(Coroutine[Any, Any, Any]):
             raise RuntimeError(f"the env called exit({error.code!r})") from error
 
 
-def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    loop, call = shared_loop(), _Call()
+def _run(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
+    call, context = _Call(), copy_context()
     if loop.get_task_factory() is None:
         _set_up(loop)
-    token = _current.set(call)
-    task = _make_task(loop, coroutine)
-    _current.reset(token)
-    with contextlib.nullcontext() if call.streams is None else call.streams.set_aside():
+    context.run(_current.set, call)
+    call.tasks.append(task := asyncio.Task(_InTurn(coroutine, call), loop=loop, context=context))
+    if call.streams is not None:  # while other envs run
+        call.streams.__exit__()
+    try:
+        in_time = wait_for(task)
+    finally:
         try:
-            in_time = wait_for(task)
-        finally:
             if not task.done():
                 call.cancel()
+        finally:
             call.is_over = True
             call.tasks.clear()
+            if call.streams is not None:
+                call.streams.__enter__()
     if not in_time:
         raise EnvLost.hung(getcurrent().timeout)
     try:

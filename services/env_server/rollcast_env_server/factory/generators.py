@@ -3,13 +3,12 @@
 An env that draws from one gets a stream of its own, so that it can be replayed.
 """
 
-import contextlib
 import itertools
 import random
 import re
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
@@ -128,15 +127,6 @@ class OwnStreams:
             for name, stream in self._streams.items()
             if GENERATORS[name].digest(stream) != GENERATORS[name].digest(GENERATORS[name].seeded(self._seed))
         }
-
-    @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Inside their `with`, for a while in which other envs run."""
-        self.__exit__()
-        try:
-            yield
-        finally:
-            self.__enter__()
 
     def __enter__(self) -> None:
         OwnStreams.current = self
