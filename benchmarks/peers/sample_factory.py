@@ -37,7 +37,7 @@ def main() -> None:
     register_env("workload", partial(make, work))
     with tempfile.TemporaryDirectory() as folder:
         flags = {
-            "env": "workload", "train_dir": folder, "device": "cpu", "async_rl": True, "batched_sampling": True,
+            "env": "workload", "train_dir": folder, "device": "cpu", "async_rl": True, "batched_sampling": not waits,
             "num_workers": workers, "num_envs_per_worker": work.envs // workers, "worker_num_splits": 1 if waits else 2,
             "rollout": work.horizon, "batch_size": work.minibatch, "num_epochs": work.epochs,
             "num_batches_per_epoch": work.horizon_steps // work.minibatch, "heartbeat_reporting_interval": 3600,

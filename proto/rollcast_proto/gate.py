@@ -119,7 +119,9 @@ class ActionGate:
 
 
 def _rows(part: Part, batch: Array) -> list[Any]:
-    return list(batch) if part.shape or part.discrete else [np.asarray(value) for value in batch]
+    if part.shape or part.discrete:  # iterating ends in an IndexError, which costs more than one row
+        return [batch[0]] if len(batch) == 1 else list(batch)
+    return [np.asarray(value) for value in batch]
 
 
 def nest(leaves: list[tuple[Part, Any]], depth: int = 0) -> Any:

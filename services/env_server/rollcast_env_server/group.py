@@ -10,7 +10,7 @@ from rollcast_env_server.envs.base import Envs, Outcome, Watch
 from rollcast_env_server.envs.offloading import Offload
 from rollcast_env_server.envs.single import SingleEnvs
 from rollcast_env_server.envs.vector import VectorEnvs
-from rollcast_env_server.factory.generators import GENERATORS, shared_digests
+from rollcast_env_server.factory.generators import StrayDraws, notes_on_draws
 from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.config import Config
 from rollcast_proto.exchange import Exchange, OutputTables
@@ -193,7 +193,7 @@ class Group:
         for frames, frame in zip(self._frames, envs.frames, strict=True):
             self._after_step.append((frames[self._depth :], frame))
         self._columns["active"].fill(True)
-        self._shared = shared_digests()
+        self._draws = None if self._overlaps else StrayDraws()  # or the stepper looks, once for all
         self._first_state = None if self._state is None else self._state.copy()
         self._finals = [[final[:0]] for final in self.envs.finals]
         self._final_states = [] if self._state is None else [self._state[:0]]
@@ -233,16 +233,10 @@ class Group:
             self._state[ends != End.NONE] = 0
 
     def _finish(self) -> Fragment:
-        envs, state, shared = self.envs, self._state, shared_digests()
+        envs, state = self.envs, self._state
         seen, sharing = envs.sightings, 1 if self._config.env.vector else envs.count
-        drawn = [
-            name for name, digest in self._shared.items() if digest != shared[name] or name in seen.generators
-        ]
-        for name in drawn if configured_traits(self._config.env).can_be_probed else ():
-            envs.notes.append(
-                f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
-                f'To give each env its own stream, add "{name}" to env.generators in a new run'
-            )
+        if configured_traits(self._config.env).can_be_probed:
+            envs.notes += notes_on_draws(self._draws.since_last() if self._draws else seen.generators)
         envs.warnings += envs.step_infos.complaints() if envs.step_infos else []
         over = np.argwhere(self._columns["ends"] >= End.TERMINATED)
         to_host = envs.arrays.to_host

@@ -103,6 +103,8 @@ class Stepper:
         way, why = how_envs_overlap(config, start.spec, start.waiting, envs)
         apart = way != IN_TURN and not (config.env.vector or start.outputs.draws)
         self.groups[grant.group] = held = HeldGroup(config, grant, apart, way != IN_TURN and start.replays)
+        if way != IN_TURN and not self._overlapping:
+            self._offloader.watch_draws()
         for rows in held.parts:
             self._parts[grant.group, rows.start] = part = _Part(held, way, self._make_group(held, rows, way))
             self._overlapping += way != IN_TURN
@@ -267,7 +269,7 @@ class Stepper:
 
     def _deliver(self, part: _Part, made: Fragment | TooManyItems | None) -> None:
         if isinstance(made, Fragment):
-            self._offloader.require_no_draws()
+            made.notes += self._offloader.watch_draws() if part.way != IN_TURN else []
             self._learner.send(made)
             give_back(sum(frames.nbytes for frames in made.frames))
         elif made is not None:

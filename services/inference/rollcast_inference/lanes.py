@@ -82,6 +82,7 @@ class Lane:
         self._landing = [self._stage(to_tensor(table)) for table in tables.zeros(rows)]
         self._floats = self._landing[0].numpy()
         self._slots: dict[tuple[int, int], Slot] = {}  # by group and bits of rows
+        self._horizon, self._lag = config.rollout.horizon, config.rollout.lag
         self._first_trained = first_trained_horizon(config)
         self._replays: dict[Policy, Callable[[], None] | None] = {}  # None where torch acts
         self._programs: dict[Policy, Program] = {}
@@ -156,17 +157,17 @@ class Lane:
 
     def _check(self) -> None:
         """Put torch's outputs in place of a replay's rows that are due or not finite, and note the errors."""
-        finite = np.isfinite(self._floats).all()
+        finite = bool(np.isfinite(self._floats).all())
         due = [self._is_due(exchange.step) for exchange in self._batch]
         if (finite and not any(due)) or self._replays[self._policy] is None:
             return
         self._launch(self._in_torch)
         self._wait()
-        finite &= np.isfinite(self._floats).all()
+        finite &= bool(np.isfinite(self._floats).all())
         for exchange, slot, is_due in zip(self._batch, self._filled, due, strict=True):
-            rows: Any = slice(0, None if is_due else 0)
+            rows: Any = ... if is_due else slice(0)
             # Only a horizon's first steps count small errors, so that accidents do not add up.
-            counts_all = exchange.step % self._config.rollout.horizon < TRIES
+            counts_all = exchange.step % self._horizon < TRIES
             if not finite or (is_due and counts_all):
                 rows = ~np.isfinite(exchange.outputs[0]).all(1) | is_due
                 compiled, plain = (
@@ -180,9 +181,9 @@ class Lane:
 
     def _is_due(self, step: int) -> bool:
         """Torch acts until the learner has had the chance to find a fault in its own first steps."""
-        horizon, within = divmod(step, self._config.rollout.horizon)
+        horizon, within = divmod(step, self._horizon)
         trained = horizon - self._first_trained
-        return 0 <= trained <= self._config.rollout.lag or (within < TRIES and is_compared(trained))
+        return 0 <= trained <= self._lag or (within < TRIES and is_compared(trained))
 
     def _compile(self, policy: Policy) -> Callable[[], None] | None:
         if (program := self._programs.get(policy)) is None:

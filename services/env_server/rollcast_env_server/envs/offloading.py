@@ -11,7 +11,7 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from greenlet import getcurrent
 
 from rollcast_env_server.factory.atari import LIFE_LOST
 from rollcast_env_server.factory.build import build_env, set_attribute
-from rollcast_env_server.factory.generators import OwnStreams, shared_digests
+from rollcast_env_server.factory.generators import OwnStreams, StrayDraws, notes_on_draws
 from rollcast_env_server.factory.masks import mask_reader
 from rollcast_proto.config import AtariConfig, Config, EnvConfig
 from rollcast_proto.errors import RollcastError
@@ -187,7 +187,7 @@ def _serve(worker: _Worker, folders: list[Path], settings: Any) -> None:
     for folder in folders:
         also_look_in(folder)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    digests: dict[str, int] = {}
+    draws: StrayDraws | None = None
     drawn: set[str] = set()
     with contextlib.suppress(EOFError, OSError):
         while True:
@@ -205,8 +205,8 @@ def _serve(worker: _Worker, folders: list[Path], settings: Any) -> None:
                 error = RuntimeError(f"in the env's own process:\n{traceback.format_exc().rstrip()}")
             files = source_files.hashes() if source_files.read_new() or name == "build" else {}
             to_parent().send_bytes(pickle.dumps((value, error, files, drawn)))
-            before, digests = digests, shared_digests()  # while the policy chooses the next action
-            drawn = {generator for generator, digest in before.items() if digest != digests[generator]}
+            draws = draws or StrayDraws()
+            drawn = draws.since_last()  # while the policy chooses the next action
 
 
 def _end_with_parent() -> None:
@@ -291,7 +291,8 @@ class Offloader:
     def __init__(self, spec: EnvSpec) -> None:
         self._spec = spec
         self._server: ForkServer | None = None
-        self._unstreamed: dict[str, int] = {}  # the digests of the generators that threads must leave alone
+        self._draws: StrayDraws | None = None
+        self._unstreamed: Collection[str] = ()  # the generators that threads must leave alone
         self._stuck: set[int] = set()  # the envs that have left a thread behind, and so now get processes
 
     def make(
@@ -314,20 +315,20 @@ class Offloader:
         else:
             worker = _Worker(config, atari, None, self._spec.masked)
             sys.setswitchinterval(_SWITCH_SECONDS)
-            if streams.names and not self._unstreamed:
-                self._unstreamed = {
-                    name: own for name, own in shared_digests().items() if name in streams.names
-                }
+            self._unstreamed = streams.names
         return OffloadedEnv(worker, partial(self._stuck.update, [] if self._spec.agents else [number]))
 
-    def require_no_draws(self) -> None:
-        """Threads cannot have streams of their own. They serve an env whose source only names a generator.
+    def watch_draws(self) -> list[str]:
+        """The notes on stray draws in this process since the last call.
 
+        Threads cannot have streams of their own, yet they serve an env whose source only names a generator.
         If it draws after all, this server drops its work before any of that is sent, and gives up threads.
         """
-        if self._unstreamed and (drawn := self._unstreamed.items() - shared_digests().items()):
-            _drawn_on_threads.update(name for name, _ in drawn)
+        self._draws = self._draws or StrayDraws()
+        if foreseen := (drawn := self._draws.since_last()).intersection(self._unstreamed):
+            _drawn_on_threads.update(foreseen)
             raise Rejoin(f"the env is not safe on threads, since {DRAWS}")
+        return notes_on_draws(drawn)
 
     def close(self) -> None:
         if self._server is not None:

@@ -102,9 +102,25 @@ def mentioned() -> set[str]:
     return {name for name, generator in GENERATORS.items() if any(map(generator.mention.search, texts))}
 
 
-def shared_digests() -> dict[str, int]:
-    """These change only if something draws from a generator without a stream of its own."""
-    return {name: generator.digest(generator.take()) for name, generator in _loaded(GENERATORS).items()}
+class StrayDraws:
+    """Notices draws from the global generators themselves, by code that has no stream of its own."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, int] = {}
+        self.since_last()
+
+    def since_last(self) -> set[str]:
+        before = self._digests
+        self._digests = {name: own.digest(own.take()) for name, own in _loaded(GENERATORS).items()}
+        return {name for name, digest in before.items() if digest != self._digests[name]}
+
+
+def notes_on_draws(names: Collection[str]) -> list[str]:
+    return [
+        f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
+        f'To give each env its own stream, add "{name}" to env.generators in a new run'
+        for name in sorted(names)
+    ]
 
 
 class OwnStreams:
