@@ -38,6 +38,7 @@ LABELS = {
     "gpu": "a GPU that acts",
     "pictures_on_gpu": "pictures, when a GPU acts",
     "memory": "`policy.recurrent`",
+    "long_memory": '`policy.recurrent = "long"`',
     "own_network": "`policy.factory`",
     "fine_tuning": "`--init-from`",
 }
@@ -108,6 +109,7 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
         "goals": inspected and inspected.goals and not asked.env.exclusive,
         "gpu": cuda,
         "memory": memory,
+        "long_memory": asked.policy.recurrent == "long",
         "own_network": bool(asked.policy.factory),
         "fine_tuning": bool(asked.init_from),
     }

@@ -13,6 +13,9 @@ import struct
 import subprocess
 import tempfile
 import time
+from array import array
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -82,6 +85,10 @@ class FlightRecord:
         fields[STEP] = step
         fields[ROW] = NO_ROW
         fields[GROUP], fields[HORIZON], fields[LIMIT_MS] = group, horizon, int(min(seconds, 1e9) * 1000) + 1
+
+    def announcer(self, group: int, horizon: int) -> Callable[[], None]:
+        """A quick function that names these as executing, within whatever has been entered."""
+        return partial(self.fields.__setitem__, slice(GROUP, HORIZON + 1), array("q", [group, horizon]))
 
     def action_log_path(self, group: int) -> Path:
         return _action_log_path(self._path, group)

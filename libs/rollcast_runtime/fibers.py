@@ -58,6 +58,7 @@ class Errand:
         self._callback = callback
 
 
+Job = Callable[[Any], object]
 Future = asyncio.Future[Any] | Errand
 
 _finished: deque[Errand] = deque()
@@ -107,10 +108,6 @@ def _run_loop(seconds: float) -> None:
         errand._callback(errand)
 
 
-def _nothing() -> None:
-    pass
-
-
 class Fiber(greenlet):  # type: ignore[misc]
     """It takes one job after another, since making a greenlet costs more than a step."""
 
@@ -118,13 +115,17 @@ class Fiber(greenlet):  # type: ignore[misc]
     future: Future | None = None  # that it is parked on
     deadline = math.inf
     timeout = math.inf
-    """Of each of its waits. A job may set this."""
-    announce: Callable[[], None] = staticmethod(_nothing)
-    """Called whenever the job, or a task of its, goes on. A job may set this."""
+    announce: Callable[[], object] = tuple
 
     def __init__(self, fibers: "Fibers") -> None:
         super().__init__(self._work)
         self._fibers = fibers
+
+    def prepare(self, timeout: float, announce: Callable[[], object]) -> None:
+        """The `timeout` of the job's waits, and what to call whenever it or a task of its goes on."""
+        self.timeout = timeout
+        self.announce = announce
+        announce()
 
     def park(self, future: Future, timeout: float) -> bool:
         self.future = future
@@ -141,14 +142,14 @@ class Fiber(greenlet):  # type: ignore[misc]
         self._fibers.ready.append((self, future))
         _stop_loop(future)
 
-    def _work(self, job: Callable[[], object]) -> None:
+    def _work(self, job: Job, argument: Any) -> None:
         while True:
             try:  # noqa: SIM105  (which costs less)
-                job()
+                job(argument)
             except Cancelled:
                 pass
-            del job  # which holds its envs
-            job = self.parent.switch()
+            del job, argument  # which hold its envs
+            job, argument = self.parent.switch()
 
 
 class Fibers:
@@ -159,14 +160,14 @@ class Fibers:
         self.clock = 0.0
         self.ready: deque[tuple[Fiber, Future]] = deque()
         self._most = most or math.inf
-        self._queued: dict[Hashable, Callable[[], object]] = {}
+        self._queued: dict[Hashable, tuple[Job, Any]] = {}
         self._busy: dict[Hashable, Fiber] = {}
         self._idle: list[Fiber] = []
         self._looked = time.monotonic()
 
-    def start(self, key: Hashable, job: Callable[[], object]) -> None:
+    def start(self, key: Hashable, job: Job, argument: Any) -> None:
         """Never call this from inside a job."""
-        self._queued[key] = job
+        self._queued[key] = job, argument
         self._start_queued()
 
     def wait(self, seconds: float) -> None:
@@ -206,7 +207,7 @@ class Fibers:
                 gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_OF_A_JOB * len(self._busy)))
             self._busy[key] = fiber = self._idle.pop()
             fiber.key = key
-            self._resume(fiber, fiber.switch, self._queued.pop(key))
+            self._resume(fiber, fiber.switch, *self._queued.pop(key))
 
     def _resume(self, fiber: Fiber, switch: Callable[..., object], *arguments: object) -> None:
         try:

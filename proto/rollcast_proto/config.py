@@ -192,8 +192,8 @@ Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu", "gelu"]
 
 
 def _core(name: str) -> str:
-    if name not in ("none", "lstm", "gru") and ":" not in name:
-        raise ValueError("it must be none, lstm, gru, or your own RecurrentCore as file.py:Class")
+    if name not in ("none", "lstm", "gru", "long") and ":" not in name:
+        raise ValueError("it must be none, lstm, gru, long, or your own RecurrentCore as file.py:Class")
     return name
 
 
@@ -215,7 +215,9 @@ class PolicyConfig(Table):
         "Unset, a vector env's `critic` and the keys that begin with `privileged`.",
     )
     recurrent: Annotated[str, AfterValidator(_core)] = _key(
-        "none", "The recurrent core: `none`, `lstm`, `gru`, or your own `RecurrentCore` as `file.py:Class`."
+        "none",
+        "The recurrent core: `none`, `lstm`, `gru`, `long` for long delays, "
+        "or your own `RecurrentCore` as `file.py:Class`.",
     )
     recurrent_size: Count = _key(64, "The width of the recurrent core.")
     recurrent_place: Literal["before", "after"] | None = _key(

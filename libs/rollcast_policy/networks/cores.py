@@ -1,16 +1,21 @@
-"""Recurrent cores: the interface, the built-in LSTM and GRU, and the checks of a user's own."""
+"""Recurrent cores: the interface, the built-in ones, and the checks of a user's own."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rollcast_policy.compiler.scans import GruScan, LstmScan, by_gate, gru_step, lstm_step
+from rollcast_policy.networks.layers import Dense
 from rollcast_proto.config import PolicyConfig
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.usercode import load_object, users_code
 
 _TRIAL_STEPS, _TRIAL_ROWS = 5, 3
+_CHUNK = 32
+"""In steps. Over many more, the quickest mode's λ⁻ˢ would overflow."""
+_MOST_READ = 5.0
 
 
 class RecurrentCore(nn.Module):
@@ -45,10 +50,14 @@ class RecurrentCore(nn.Module):
     @property
     def _scans(self) -> bool:
         """A user's own `unroll` is there to be quicker than steps are, even compiled ones."""
-        return isinstance(self, TorchCore) or type(self).unroll is RecurrentCore.unroll
+        return isinstance(self, BuiltInCore) or type(self).unroll is RecurrentCore.unroll
 
 
-class TorchCore(RecurrentCore):
+class BuiltInCore(RecurrentCore):
+    """Its `_scan` is its quickest form, and an algorithm may choose its first weights."""
+
+
+class TorchCore(BuiltInCore):
     """An LSTM or a GRU. Its state is the hidden values, and then an LSTM's cells."""
 
     def __init__(self, kind: str, inputs: int, size: int) -> None:
@@ -85,10 +94,77 @@ class TorchCore(RecurrentCore):
         return inputs, cells.weight_hh_l0, cells.bias_hh_l0
 
 
+class LongCore(BuiltInCore):
+    """A linear state-space layer: a bank of damped oscillators, as in S4D (Gu et al. 2022) and the LRU.
+
+    A mode's state is a complex number that turns and fades by a fixed factor λ, and takes in one learned
+    feature: h ← λ·h + u. Most modes turn at evenly spaced rates, so together they hold a Fourier transform of
+    the recent inputs, from which one layer can read any delay. The others hardly turn, and hold averages over
+    a few steps to several hundred. Within a chunk of steps, hₜ = λᵗ·Σ λ⁻ˢ·uₛ, which is one matrix product.
+    """
+
+    powers: Tensor
+    inverses: Tensor
+    earlier: Tensor
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__(inputs, size)
+        modes = 2 * size
+        self.state_size = 2 * modes  # the real parts, and then the imaginary ones
+        self.write = Dense(inputs, modes, gain=1.0)
+        self.read = Dense(2 * modes, size, gain=1.0)
+        self.skip = Dense(inputs, size, gain=1.0)
+        turning = modes * 3 // 4
+        lives = torch.cat(
+            [torch.full((turning,), 0.4 * turning + 2), torch.logspace(0.2, 2.7, modes - turning)]
+        )
+        angles = torch.cat([(torch.arange(turning) + 0.5) * math.pi / turning, 0.5 / lives[turning:]])
+        logs = torch.complex(-1 / lives.double(), angles.double())
+        steps = torch.arange(_CHUNK)[:, None]
+        gains = (2 - 2 * (2 * logs.real).exp()).sqrt()  # so that white noise keeps its variance
+        powers, inverses = ((steps + 1) * logs).exp(), gains * (-(steps + 1) * logs).exp()
+        tables = {
+            "powers": torch.stack([powers.real.repeat(1, 2), torch.cat([-powers.imag, powers.imag], 1)]),
+            "inverses": torch.stack([inverses.real, inverses.imag], 1),
+            "earlier": torch.ones(_CHUNK + 1, _CHUNK + 1).tril(),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table.float(), persistent=False)
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        sums = state + (self.write(x)[:, None] * self.inverses[0]).flatten(1)
+        state = self._turned(sums, self.powers[:, 0])
+        return self._output(x, state), state
+
+    def _scan(self, x: Tensor, state: Tensor, keep: Tensor) -> Tensor:
+        outputs = []
+        for own, kept in zip(*(both.transpose(0, 1).split(_CHUNK, 1) for both in (x, keep)), strict=True):
+            steps = own.shape[1]  # `own` is [B, steps, inputs]
+            terms = (self.write(own)[:, :, None] * self.inverses[:steps]).flatten(2)
+            # A step hears of the first state, and of the earlier steps, unless an episode has ended since.
+            ends = (1 - kept[:, :, 0]) @ self.earlier[:steps, 1 : steps + 1].T  # [B, steps], before each
+            sources = nn.functional.pad(ends, (1, 0))
+            hears = (ends[:, :, None] == sources[:, None]).float() * self.earlier[1 : steps + 1, : steps + 1]
+            states = self._turned(hears @ torch.cat([state[:, None], terms], 1), self.powers[:, :steps])
+            outputs.append(self._output(own, states))
+            state = states[:, -1] * kept[:, -1]
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    def _turned(self, sums: Tensor, powers: Tensor) -> Tensor:
+        """The complex product, of numbers whose real parts come before their imaginary ones."""
+        real, imaginary = sums.chunk(2, -1)
+        return sums * powers[0] + torch.cat([imaginary, real], -1) * powers[1]
+
+    def _output(self, x: Tensor, states: Tensor) -> Tensor:
+        """A steady input piles up in the slowest modes, so what is read of them is bounded."""
+        return nn.functional.elu(self.read(states.clamp(-_MOST_READ, _MOST_READ)) + self.skip(x))
+
+
 def make_core(settings: PolicyConfig, inputs: int) -> RecurrentCore:
     name = settings.recurrent
     if "recurrent" not in settings.own_code:
-        return TorchCore(name, inputs, settings.recurrent_size)
+        size = settings.recurrent_size
+        return LongCore(inputs, size) if name == "long" else TorchCore(name, inputs, size)
     kind = load_object(name, "policy.recurrent")
     if not (isinstance(kind, type) and issubclass(kind, RecurrentCore)):
         raise UsageError(f"policy.recurrent {name} must be a subclass of rollcast.RecurrentCore.")

@@ -37,6 +37,7 @@ class Distil(Algorithm):
         "items": {"env": {"count": 64}, "rollout": {"horizon": 32}},
         "mujoco": {"steps": 200_000, "rollout": {"horizon": 128}, "policy": {"hidden": [128, 128]}},
         "memory": {"rollout": {"horizon": 32}},
+        "long_memory": {"rollout": {"horizon": 128}, "distil": {"minibatch": 512}},
     }
     columns = ("imitation_loss",)
     trains_games = True

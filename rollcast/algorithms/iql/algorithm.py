@@ -67,6 +67,7 @@ class IQL(Offline):
     presets: ClassVar[Presets] = {
         "continuous": {"iql": {"sharpness": 1.0}},
         "memory": {"policy": {"recurrent_place": "before"}},
+        "long_memory": {"iql": {"sequence": 64}},
     }
     columns = ("critic_loss", "value_loss", "imitation_loss", "mean_value")
     policy: ActorCritic

@@ -45,6 +45,7 @@ class OffPolicy(Algorithm):
         # A game counts each agent's step, and its usual length would take millions of gradient steps.
         "together": {"steps": 500_000, "off_policy": {"updates_per_step": 0.25}},
         "turns": {"steps": 500_000, "off_policy": {"updates_per_step": 0.25}},
+        "long_memory": {"off_policy": {"sequence": 64}},
         "fine_tuning": {"policy": {"critic_hidden": [128, 128]}},
     }
 

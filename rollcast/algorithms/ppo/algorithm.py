@@ -82,6 +82,7 @@ class PPO(Algorithm):
         "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
         "pictures_on_gpu": {"env": {"count": 64}},
         "memory": {"rollout": {"horizon": 32}},
+        "long_memory": {"rollout": {"horizon": 128}, "ppo": {"minibatch": 512}},
         "fine_tuning": {
             "policy": {"noise_hold": 1},
             "ppo": {

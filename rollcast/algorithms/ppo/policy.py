@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollcast.algorithms.ppo.scaling import ValueHead
-from rollcast_policy.networks.cores import RecurrentCore, TorchCore
+from rollcast_policy.networks.cores import BuiltInCore, RecurrentCore
 from rollcast_policy.networks.distributions import ActionDistribution
 from rollcast_policy.networks.factory import UserEncoder
 from rollcast_policy.networks.heads import ActionHead, Chooser
@@ -54,7 +54,7 @@ class ActorCritic(Policy):
     def initialise(self) -> None:
         """Orthogonal weights, except in the user's own modules."""
         own = [m for m in self.modules() if isinstance(m, UserEncoder | ActionHead | RecurrentCore)]
-        users = {inner for m in own if not isinstance(m, TorchCore) for inner in m.modules()}
+        users = {inner for m in own if not isinstance(m, BuiltInCore) for inner in m.modules()}
         for module in self.modules():
             if isinstance(module, Dense | nn.Conv2d | nn.RNNBase) and module not in users:
                 gain = math.sqrt(2) if isinstance(module, nn.Conv2d) else getattr(module, "gain", 1.0)

@@ -19,16 +19,13 @@ _RETRY_SECONDS = 0.5
 
 
 class Inference(Protocol):
-    is_local: bool
-    """Whether it answers in `answered` itself, and not in the meantime."""
-
     def ask(self, exchange: Exchange) -> object:
         """An exchange is asked again only once it has been answered."""
 
     def cancel(self, key: Key) -> None: ...
 
     def answered(self) -> list[Exchange]:
-        """Those whose outputs could be filled without waiting."""
+        """Some whose outputs could be filled without waiting, or none if there are none."""
 
 
 class OwnInference(Inference, Protocol):
@@ -56,8 +53,6 @@ class OpenRequest:
 
 
 class ReplicaPool:
-    is_local = False
-
     def __init__(self, network: Network, learner: Address) -> None:
         self._network = network
         self._learner = learner

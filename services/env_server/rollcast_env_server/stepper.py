@@ -1,5 +1,6 @@
 """An env server's work in a run: it holds groups, and steps whichever envs have their actions."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -48,6 +49,7 @@ class _Part:
     began: float = 0.0  # its horizon
     busy_before: float = 0.0
     has_stopped: bool = False
+    announce: Callable[[], object] = tuple  # that its env is executing
 
 
 class Stepper:
@@ -87,7 +89,7 @@ class Stepper:
         self._offloader = Offloader(start.spec)
         self._overlapping = 0  # parts
         self._last_asked = 0.0
-        self._announce: Callable[[], None] = record.leave  # of the part that ran last
+        self._latest = 0, 0  # a group and its horizon, which a crash on another thread is put down to
         self._steps_taken = 0  # that the metrics do not have yet
         self._busy_seconds = 0.0
 
@@ -153,15 +155,11 @@ class Stepper:
     def _enter(self, part: _Part, seconds: float, step: int = -1) -> None:
         """The part's envs are about to execute, and each may take `seconds`."""
         group = part.group
+        self._record.enter(group.number, group.horizon, seconds, step)
         if part.way != IN_TURN:
-            fiber = getcurrent()
-            fiber.timeout = seconds
-            # With no step, a kill from outside blames no env. A hang is one only if it blocks the loop.
-            self._announce = partial(self._record.enter, group.number, group.horizon, seconds + 1)
-            fiber.announce = self._announce
-            fiber.announce()
-        else:
-            self._record.enter(group.number, group.horizon, seconds, step)
+            self._latest = group.number, group.horizon
+            part.announce = self._record.announcer(*self._latest)
+            getcurrent().prepare(seconds, part.announce)
 
     def _prepare_later(self, part: _Part, work: Iterator[None]) -> None:
         self._preparing[part.group.exchange.key] = self._prepared(part, work)
@@ -188,7 +186,7 @@ class Stepper:
             key, work = next(iter(self._preparing.items()))
             if self._parts[key].way != IN_TURN:
                 del self._preparing[key]
-                self._fibers.start(key, partial(deque, work, 0))
+                self._fibers.start(key, list, work)
             elif next(work, self) is self:
                 del self._preparing[key]
         self._record.leave()
@@ -199,29 +197,33 @@ class Stepper:
         while True:
             if not answered:
                 if self._overlapping:
-                    self._await_envs()
+                    self._await_envs(0)
                 self._record.enter_network(self._pass_timeout * (len(self.asked) or 1))
                 answered += self._inference.answered()
-                self._record.leave()
+                if (
+                    self._overlapping
+                ):  # no socket is watched meanwhile, so this is brief if an answer may come
+                    since = time.perf_counter() - self._last_asked if self.asked else math.inf
+                    seconds = min(_SLICE_SECONDS, max(_LEAST_WAIT_SECONDS, since / 10))
+                    self._await_envs(None if answered or self._preparing else seconds)
                 if not answered:
+                    self._record.leave()
                     return False
             part = self._parts[key := answered.popleft().key]
             self.asked.remove(key)
             if part.way == IN_TURN:
                 self._act(part)
             else:
-                self._fibers.start(key, partial(self._act, part))
+                self._fibers.start(key, self._act, part)
             if time.perf_counter() > deadline:
                 self._record.leave()
                 return True
 
-    def _await_envs(self) -> None:
-        """Sockets are not watched meanwhile, so this is brief while an answer may come soon."""
-        since = time.perf_counter() - self._last_asked if self.asked else _SLICE_SECONDS * 10
-        is_due = since < _LEAST_WAIT_SECONDS and self._inference.is_local
-        seconds = min(_SLICE_SECONDS, max(_LEAST_WAIT_SECONDS, since / 10))
-        self._announce()  # so that a crash on any thread is reported
-        self._fibers.wait(0 if is_due or self._preparing else seconds)
+    def _await_envs(self, seconds: float | None) -> None:
+        """A hang counts only if it blocks the loop. With no step in the record, a kill blames no env."""
+        self._record.enter(*self._latest, self._timeout + 1)
+        if seconds is not None:
+            self._fibers.wait(seconds)
 
     def _act(self, part: _Part) -> None:
         """Step envs that have their actions."""
@@ -231,7 +233,10 @@ class Stepper:
             if self.draining:
                 return
             part.began, part.busy_before = began, self._busy_seconds
-        self._enter(part, self._timeout, step)
+        if part.way == IN_TURN:
+            self._enter(part, self._timeout, step)
+        else:
+            getcurrent().prepare(self._timeout, part.announce)
         try:
             fragment = group.act()
         except (TooManyItems, _Restart) as cause:
@@ -296,7 +301,7 @@ class Stepper:
                 self._close(part)
             else:
                 self._overlapping -= 1
-                self._fibers.start(key, partial(self._close, part))
+                self._fibers.start(key, self._close, part)
         self._fibers.finish(keys)
         self._record.leave()
 

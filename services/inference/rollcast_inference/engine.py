@@ -47,20 +47,24 @@ class Batcher:
         return True
 
     def take(self, loaded: Iterable[int]) -> list[Exchange]:
-        """Whatever fits one pass of the first `loaded` version with work. It never waits to fill up."""
-        for version in loaded:
-            if queue := self._queues.get(version):
-                batch, taken = [], 0  # a bit for each row of the pass
-                for exchange in queue.values():
-                    rows = exchange.row_bits << exchange.group % self._slots * self._group_size
-                    if not taken & rows:
-                        batch.append(exchange)
-                        if (taken := taken | rows) == self._all_rows:
-                            break
-                for exchange in batch:
-                    del queue[exchange.key], self.waiting[exchange.key]
-                return batch
-        return []
+        """Whatever fits one pass of the `loaded` version whose work has waited longest.
+
+        It never waits to fill up.
+        """
+        queues = [queue for version in loaded if (queue := self._queues.get(version))]
+        if not queues:
+            return []
+        queue = min(queues, key=lambda own: next(iter(own.values())).asked) if queues[1:] else queues[0]
+        batch, taken = [], 0  # a bit for each row of the pass
+        for exchange in queue.values():
+            rows = exchange.row_bits << exchange.group % self._slots * self._group_size
+            if not taken & rows:
+                batch.append(exchange)
+                if (taken := taken | rows) == self._all_rows:
+                    break
+        for exchange in batch:
+            del queue[exchange.key], self.waiting[exchange.key]
+        return batch
 
     def cancel(self, key: Key) -> None:
         if held := self.waiting.pop(key, None):

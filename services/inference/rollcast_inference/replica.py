@@ -16,8 +16,6 @@ from rollcast_runtime.health import LATENCY_BUCKETS, TIMED_EVERY
 
 
 class Replica:
-    is_local = True
-
     def __init__(self, registry: CollectorRegistry, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
         self._batcher = Batcher(1, 1)
@@ -64,14 +62,7 @@ class Replica:
         self._batcher.cancel(key)
 
     def answered(self) -> list[Exchange]:
-        """All that can be answered."""
-        answered: list[Exchange] = []
-        while batch := self.next_batch():
-            answered += batch
-        return answered
-
-    def next_batch(self) -> list[Exchange]:
-        """Call this until it gives none, since a second batch may be running."""
+        """The next batch. Call this until it gives none, since a second batch may be running."""
         if batch := self._engine.answer(self._batcher):
             rows = 0
             for exchange in batch:

@@ -114,7 +114,7 @@ class ReplicaSession:
         answered: list[Exchange] = []
         due = time.perf_counter() + _BURST_SECONDS
         try:
-            while batch := self._replica.next_batch():
+            while batch := self._replica.answered():
                 answered += batch
                 if time.perf_counter() > due:
                     self._reply(answered)

@@ -63,7 +63,7 @@ class _Call:
 
     def __init__(self) -> None:
         self.streams = OwnStreams.current
-        self.announce: Callable[[], None] | None = getattr(getcurrent(), "announce", None)
+        self.announce: Callable[[], object] = getattr(getcurrent(), "announce", tuple)
         self.tasks: list[asyncio.Task[Any]] = []
         self.children: list[asyncio.SubprocessTransport] = []
         self.is_over = False
@@ -114,8 +114,7 @@ class _InTurn(Coroutine[Any, Any, Any]):
 
     def _resume(self, resume: Callable[..., Any], *arguments: Any) -> Any:
         call = self._call
-        if call.announce is not None:
-            call.announce()
+        call.announce()
         try:
             if (streams := _BACKGROUND if call.is_over else call.streams) is None:
                 return resume(*arguments)

@@ -41,7 +41,7 @@ def _fetched(vector: Any, fibers: Fibers, fetch: Callable[[int, _Prefetched], No
     envs = vector.envs
     prefetched = list(map(_Prefetched, envs))
     for row, env in enumerate(prefetched):
-        fibers.start(row, partial(fetch, row, env))
+        fibers.start(row, partial(fetch, row), env)
     fibers.finish(range(len(envs)))
     vector.envs = prefetched
     try:
