@@ -25,7 +25,13 @@ from benchmarks import runs
 from benchmarks.everyday_envs import ENVS
 from rollcast_runtime.machine import usable_cores
 
-PLAYED_STEPS = {"Credit": 100_000, "Maintenance": 100_000, "Follower": 60_000, "Pricing": 2_000}
+PLAYED_STEPS = {
+    "Credit": 100_000,
+    "Maintenance": 100_000,
+    "Follower": 60_000,
+    "Pricing": 2_000,
+    "Campaign": 100_000,
+}
 USUAL_STEPS = 10_000
 PLAYED_AT_ONCE = 50
 UNITS = {"rewards": {"reward": 1000}, "observations": {"scale": 1000}, "shifted": {"shift": 1000}}

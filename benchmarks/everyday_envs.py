@@ -467,4 +467,117 @@ class Vacuum(Everyday):
         return [0.1 * self.wanted + 0.7 * (self.wanted - self.bar)]
 
 
+class Well(Everyday):
+    """Drill for water. Each metre costs, an idle hole silts up, and nothing comes until 12 to 20 m down."""
+
+    action_space = Discrete(2)
+    time_limit = 120
+
+    def start(self, random):
+        self.depth, self.water = 0, int(random.integers(12, 21))
+
+    def observe(self):
+        return (self.depth,)
+
+    def advance(self, drill, random):
+        self.depth = self.depth + 1 if drill else max(0, self.depth - 2)
+        if self.depth < self.water:
+            return -300 * drill, False
+        self.start(random)
+        return 15_000, False
+
+    def expert(self):
+        return 1
+
+
+class Orchard(Everyday):
+    """Plant, water and harvest. A crop needs 20 days, and dies after three dry ones in a row."""
+
+    action_space = Discrete(4)  # rest, plant, water, harvest
+    time_limit = 150
+
+    def start(self, random):
+        self.age, self.dry = 0, 0
+
+    def observe(self):
+        return self.age, self.dry
+
+    def advance(self, action, random):
+        reward = (0, -10, -4, -2)[action]
+        if action == 3:
+            reward += random.normal(200, 30) * (self.age >= 20)
+            self.start(random)
+        elif self.age:
+            self.age, self.dry = min(self.age + 1, 30), 0 if action == 2 else self.dry + 1
+            if self.dry == 3:
+                self.start(random)
+        elif action == 1:
+            self.age = 1
+        return reward, False
+
+    def expert(self):
+        return 1 if not self.age else 3 if self.age >= 20 else 2 if self.dry == 2 else 0
+
+
+class Smelter(Everyday):
+    """A furnace that makes nothing below 1,100 °C, which half of its power never reaches."""
+
+    action_space = box(0, 800)  # kW
+    time_limit = 150
+
+    def start(self, random):
+        self.celsius = random.uniform(20, 200)
+
+    def observe(self):
+        return (self.celsius,)
+
+    def advance(self, power, random):
+        self.celsius += 0.1 * power[0] - 0.06 * (self.celsius - 20)
+        return 200 * (self.celsius > 1100) - 0.12 * power[0], False
+
+    def expert(self):
+        return [680 + 10 * (1150 - self.celsius)]
+
+
+class Campaign(Everyday):
+    """Advertise for contracts. They are rare and large, and come only to a name that is well known."""
+
+    action_space = box(0, 5000)
+    time_limit = 200
+
+    def start(self, random):
+        self.known = 0.0
+
+    def observe(self):
+        return (self.known,)
+
+    def advance(self, spent, random):
+        self.known += 0.08 * spent[0] / 5000 * (1 - self.known) - 0.02 * self.known
+        won = random.random() < 0.08 / (1 + math.exp(40 * (0.68 - self.known)))
+        return 120_000 * won - spent[0], False
+
+    def expert(self):
+        return [3800 + 50_000 * (0.75 - self.known)]
+
+
+class Dose(Everyday):
+    """The best action is one constant, far from the middle of its bounds."""
+
+    action_space = box(0, 200)  # mg
+    time_limit = 100
+
+    def start(self, random):
+        self.level = random.uniform(0, 30)
+
+    def observe(self):
+        return (self.level,)
+
+    def advance(self, dose, random):
+        self.level += 0.2 * (dose[0] - self.level)
+        return 10 - abs(dose[0] - 15) + random.normal(0, 1), False
+
+    def expert(self):
+        return [15]
+
+
 ENVS = {kind.__name__: kind for kind in Everyday.__subclasses__()}

@@ -91,13 +91,11 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
     spec = report.spec
     config = resolve(settings, spec, cuda=False, inspected=report)
     require_memory(config, spec, report.time_limit)
-    family = spec.family if spec.family != "other" else "default"
     findings = Findings()
     findings.facts = {
         "env": config.env.id,
         **_spaces(config, spec),
-        "preset": f"{family}{', with pictures' if config.convolves(spec) else ''}: {config.algo}, "
-        f"{config.env.count} envs × {config.rollout.horizon} steps a horizon",
+        "preset": f"{config.algo}, {config.env.count} envs × {config.rollout.horizon} steps a horizon",
     }
     if not configured_traits(config.env).can_be_probed:
         findings.facts["played"] = "no, since env.exclusive is set"

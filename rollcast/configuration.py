@@ -28,7 +28,7 @@ class ResolvedConfig:
     """As text, it is the TOML that the command prints, with no secrets."""
 
     config: Config
-    origins: dict[str, str] = field(repr=False)  # by dotted key, such as `flag` or `preset mujoco of PPO`
+    origins: dict[str, str] = field(repr=False)  # by dotted key, such as `flag` or `preset pictures of PPO`
     text: str = field(repr=False)
 
     def __str__(self) -> str:

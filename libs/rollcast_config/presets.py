@@ -9,8 +9,7 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
 
-SHORT_STEP_SECONDS = 0.01
-"""One such step barely moves a body, so noise must last, and credit must reach back, over more of them."""
+MANY_ACTIONS, MANY_OBSERVATIONS = 3, 10
 LONG_RUN_STEPS = 200_000
 
 OFF_POLICY = "off_policy"
@@ -19,15 +18,13 @@ OFF_POLICY = "off_policy"
 LABELS = {
     "any": "every env",
     "continuous": "only Box actions",
-    "unknown": "an env of one agent, without pictures, that has none of the presets below",
-    "unknown_long": f"the same, in a run of {LONG_RUN_STEPS:,} steps or more",
+    "low_dimensional": "an env of one agent and no pictures, unless it is `high_dimensional` or a `robot`",
+    "high_dimensional": f"the same with {MANY_ACTIONS} Box elements or more in its action and "
+    f"{MANY_OBSERVATIONS} in its observation, and no goals",
+    "long_run": f"either of those, in a run of {LONG_RUN_STEPS:,} steps or more",
     "pictures": "pictures",
     "items": "a Sequence, a Graph or a Text in the observation",
     "graphs": "a Graph in the observation",
-    "classic": "classic control",
-    "classic_continuous": "classic control with Box actions",
-    "mujoco": "MuJoCo",
-    "short_steps": f"MuJoCo, if a step simulates under {SHORT_STEP_SECONDS * 1000:.0f} ms",
     "atari": "Atari",
     "robot": "envs of rsl_rl, Brax and MuJoCo Playground",
     "machine": "`env.exclusive` without `env.vector`",
@@ -56,10 +53,10 @@ NETWORKS: dict[str, Settings] = {
 """The presets of every algorithm."""
 
 ROLLOUTS: dict[str, Settings] = {
+    "low_dimensional": {"env": {"group_size": 16}},
+    "high_dimensional": {"steps": 1_000_000, "env": {"group_size": 8}},
     "pictures": {"steps": 1_000_000},
     "items": {"env": {"group_size": 16}},
-    "classic": {"steps": 100_000, "env": {"group_size": 16}},
-    "mujoco": {"steps": 1_000_000, "env": {"group_size": 8}},
     "atari": {"steps": 10_000_000, "env": {"group_size": 4}},
     "robot": {"steps": 10_000_000, "env": {"count": 1024}},
     "machine": {"rollout": {"horizon": 256}},  # at lag 1, an update has that long before the machine waits
@@ -75,7 +72,6 @@ class Inspected(Protocol):
 
     generators: list[str]
     time_limit: int | None
-    step_seconds: float | None
     on_gpu: bool
     goals: bool
     cooperative: bool
@@ -86,27 +82,28 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
 
     A specific label beats a general one, whichever class gives it. Under one label, a subclass wins.
     """
-    step_seconds = inspected.step_seconds if inspected else None
     cooperative = inspected is not None and inspected.cooperative
     memory = asked.policy.recurrent != "none"
     continuous = not any(view.choices for view in spec.views)
-    unknown = spec.family == "other" and not spec.agents and not asked.convolves(spec)
+    goals = inspected is not None and inspected.goals
+    numbers = sum(part.size for part in spec.observation if part.kind == "vector")
+    is_high = spec.continuous >= MANY_ACTIONS and numbers >= MANY_OBSERVATIONS and not goals
+    is_plain = spec.family == "other" and not spec.agents and not asked.convolves(spec)
     applies = {
         "any": True,
         "continuous": continuous,
-        "unknown": unknown,
-        "unknown_long": unknown and asked.steps >= LONG_RUN_STEPS,
+        "low_dimensional": is_plain and not is_high,
+        "high_dimensional": is_plain and is_high,
+        "long_run": is_plain and asked.steps >= LONG_RUN_STEPS,
         "pictures": asked.convolves(spec),
         "items": bool(spec.item_bounds),
         "graphs": any(part.is_edges for view in spec.views for part in view.observation),
         "pictures_on_gpu": cuda and asked.convolves(spec),
         spec.family: not cooperative,
-        "classic_continuous": spec.family == "classic" and continuous,
-        "short_steps": step_seconds is not None and step_seconds < SHORT_STEP_SECONDS,
         "machine": asked.env.exclusive and not asked.env.vector,
         "together": bool(spec.agents) and not spec.turns,
         "turns": spec.turns,
-        "goals": inspected and inspected.goals and not asked.env.exclusive,
+        "goals": goals and not asked.env.exclusive,
         "gpu": cuda,
         "memory": memory,
         "long_memory": asked.policy.recurrent == "long",

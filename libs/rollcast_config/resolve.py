@@ -186,12 +186,12 @@ def _fitting_count(config: Config, spec: EnvSpec) -> int:
 def _default_group_size(config: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> int:
     """Enough groups to give many cores one each, and none so small that calls cost more than its steps.
 
-    The preset's size is what takes its family a few hundred microseconds to step.
+    The preset's size is what takes a usual env of its kind a few hundred microseconds to step.
     """
     count, preferred = config.env.count, config.env.group_size
     if inspected and inspected.on_gpu:
         return count
-    if config.env.vector and spec.family in ("classic", "robot", "other"):  # any size steps about as fast
+    if config.env.vector and spec.family != "atari":  # any size steps about as fast
         return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
     if cuda:  # each step of a group is a message, and each server needs a second group to step meanwhile
         return min(math.ceil(count / LEAST_GROUPS), max(preferred, min(32, count // 32)))

@@ -165,6 +165,9 @@ class Fibers:
         self._idle: list[Fiber] = []
         self._looked = time.monotonic()
 
+    def __len__(self) -> int:
+        return len(self._busy) + len(self._queued)
+
     def start(self, key: Hashable, job: Job, argument: Any) -> None:
         """Never call this from inside a job."""
         self._queued[key] = job, argument

@@ -109,7 +109,8 @@ class Waiting(Record):
 
     is_async: bool = False
     share: float | None = None  # of a step's time, if that has been measured
-    thread_hazard: str | None = "it has not been tried on threads"  # None if it is safe there
+    hazard: str | None = "it has not been tried"  # why its instances must not overlap within a process
+    could_share: bool = False  # a trial found no hazard, but its code has the means for one
     process_bytes: Index = 0  # that importing and building it took
 
 
@@ -143,7 +144,6 @@ class Report(Message):
     fingerprints: list[Index] = []  # a checksum of each of the probe's first steps
     generators: list[Name] = []  # the global random generators that the env uses
     time_limit: Index | None = None
-    step_seconds: float | None = None  # of simulated time, for MuJoCo
     lasting: list[str] = []  # its attributes that outlive a seeded reset
     on_gpu: bool = False  # it gives tensors on a GPU
     goals: bool = False  # it has goals in its observation, and a `compute_reward` for them

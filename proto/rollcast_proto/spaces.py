@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Array = NDArray[Any]
-Family = Literal["classic", "mujoco", "atari", "board", "robot", "other"]
+Family = Literal["atari", "board", "robot", "other"]
 Size = Annotated[int, Field(ge=1)]
 
 DTYPE_NAMES = r"^(bool|u?int(8|16|32|64)|float(16|32|64))$"
@@ -181,6 +181,11 @@ def _listed(values: Any) -> str:
     return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts[:32])}{', ...' * (len(texts) > 32)}]"
 
 
+def _stored_family(family: Any) -> Any:
+    """Files up to format 3 have two more."""
+    return "other" if family in ("classic", "mujoco") else family
+
+
 class EnvSpec(BaseModel):
     """All that the learner and the replicas know about the env.
 
@@ -190,7 +195,7 @@ class EnvSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    family: Family
+    family: Annotated[Family, BeforeValidator(_stored_family)]
     observation: tuple[Part, ...] = Field(default=(), min_length=1, validate_default=True)
     action: tuple[Part, ...] = Field(default=(), min_length=1, validate_default=True)
     masked: bool = False
@@ -223,7 +228,7 @@ class EnvSpec(BaseModel):
         action = Part(kind="vector", shape=(len(unbounded),), dtype="float32", low=unbounded, high=unbounded)
         return fields | {"kinds": kinds, "observation": observation, "action": [action]}
 
-    @cached_property
+    @property
     def views(self) -> tuple["EnvSpec", ...]:
         """The spaces that policies are built for: the env's own, or those of each kind of agent."""
         return tuple(kind.spec for kind in self.kinds) or (self,)

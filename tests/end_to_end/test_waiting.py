@@ -126,6 +126,7 @@ def test_kills_and_changes_give_the_same_weights(local, cluster, tmp_path, name,
         ("Waits", "crash", 2, ()),
         ("Waits", "raise", 1, ()),
         ("Waits", "spin", 1, MANY[:1]),
+        ("Waits", "run", 1, MANY[:1]),
     ],
 )
 def test_one_env_in_trouble_costs_only_itself(local, cluster, tmp_path, name, trouble, times, more):
@@ -137,7 +138,7 @@ def test_one_env_in_trouble_costs_only_itself(local, cluster, tmp_path, name, tr
     cluster.wait_for_updates(4)
     [server] = runs.services(cluster.out, "env-server")
     children = [int(file.name.partition("-")[2]) for file in tmp_path.glob("child-*")]
-    assert len(children) == times * (trouble in ("hang", "crash")) and not any(map(alive, children))
+    assert len(children) == times * (trouble in ("hang", "crash", "run")) and not any(map(alive, children))
     assert (tmp_path / "cancelled").exists() == (name == "Awaits" and trouble == "hang")
     assert psutil.Process(server["pid"]).num_threads() < 12 + (36 if more else 6)
     assert (
@@ -153,14 +154,22 @@ def test_one_env_in_trouble_costs_only_itself(local, cluster, tmp_path, name, tr
 
 
 @pytest.mark.parametrize(
-    ("name", "hazard"), [("Waits", None), ("Shares", "share|beside another"), ("Bound", "ProgrammingError")]
+    ("name", "few", "many"),
+    [
+        (env("Waits"), THREADS, THREADS),
+        (env("SharesLate"), PROCESSES, THREADS),
+        (env("Shares"), PROCESSES, IN_TURN),
+        (env("Bound"), PROCESSES, IN_TURN),
+        (env("AwaitsAndShares"), PROCESSES, IN_TURN),
+    ],
 )
-def test_threads_are_only_for_an_env_that_is_safe_on_them(name, hazard):
-    config = Config.model_validate(settings_for(env(name), "env.count=64"))
+def test_only_instances_that_leave_each_other_alone_share_a_process(name, few, many):
+    config = Config.model_validate(settings_for(name, "env.count=64"))
     report = inspect_env(config.env, config.atari, probe=True)
-    ways = [how_envs_overlap(config, report.spec, report.waiting, held)[0] for held in (64, 1000)]
-    assert ways == ([PROCESSES, IN_TURN] if hazard else [THREADS, THREADS])
-    assert not hazard or any(word in report.waiting.thread_hazard for word in hazard.split("|"))
+    assert [how_envs_overlap(config, report.spec, report.waiting, held)[0] for held in (64, 1000)] == [
+        few,
+        many,
+    ]
 
 
 def test_check_tells_of_waits_and_not_of_computing():

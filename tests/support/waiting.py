@@ -12,8 +12,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
-PROBE_SEEDS = (2**31 - 1, 1)
+SLEEPER = sys.executable, "-c", "import time; time.sleep(600)"
+PROBE_SEEDS = range(2**31 - 3, 2**31)
 
 
 def env(name):
@@ -63,7 +63,9 @@ class Waits(gym.Wrapper):
         if self.trouble == "spin":
             while True:
                 time.sleep(0.01)
-        self.note_child(subprocess.Popen(SLEEPER))
+        self.note_child(child := subprocess.Popen(SLEEPER))
+        if self.trouble == "run":
+            child.wait()
         ctypes.string_at(0) if self.trouble == "crash" else time.sleep(600)
 
     def note_child(self, child):
@@ -109,6 +111,18 @@ class Shares(Waits):
         time.sleep(self.draw())
         action, SCRATCH[0] = SCRATCH[0], 0
         return self.finish(action, began)
+
+
+class SharesLate(Shares):
+    def step(self, action):
+        return Shares.step(self, action) if self.steps > 1000 else Waits.step(self, action)
+
+
+class AwaitsAndShares(Awaits):
+    async def step(self, action):
+        SCRATCH[0] = action
+        await asyncio.sleep(self.draw())
+        return self.finish(SCRATCH[0], time.time())
 
 
 class Bound(Waits):

@@ -30,6 +30,7 @@ Family = _own.Family
 start_family = _own.start_family
 end_family = _own.end_family
 kill = _own.kill
+kill_children_of = _own.kill_children_of
 die_with = _own.die_with
 is_orphan = _own.is_orphan
 leave_pid_1 = _own.leave_pid_1

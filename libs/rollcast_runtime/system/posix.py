@@ -111,6 +111,16 @@ def kill(pid: int) -> None:
         os.kill(pid, signal.SIGKILL)
 
 
+def kill_children_of(thread: threading.Thread) -> None:
+    """The processes that one of this process's threads has started, and theirs. Only Linux tells."""
+    import psutil
+
+    with contextlib.suppress(OSError, psutil.Error):
+        for pid in Path(f"/proc/self/task/{thread.native_id}/children").read_text().split():
+            for process in (child := psutil.Process(int(pid)), *child.children(recursive=True)):
+                kill(process.pid)
+
+
 def die_with(parent: int, by_thread: bool = False) -> None:
     """Have this process killed when `parent` dies.
 

@@ -113,6 +113,10 @@ def kill(pid: int) -> None:
         os.kill(pid, _KILLED)
 
 
+def kill_children_of(thread: threading.Thread) -> None:
+    """They end with this process's `Family`."""
+
+
 def die_with(parent: int, by_thread: bool = False) -> None:
     """The parent's `Family` does that."""
 

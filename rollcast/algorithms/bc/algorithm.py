@@ -18,7 +18,7 @@ from rollcast_proto.spaces import EnvSpec
 
 class BC(Offline):
     Settings = BcSettings
-    presets: ClassVar[Presets] = {"mujoco": {"policy": {"hidden": [256, 256]}}}
+    presets: ClassVar[Presets] = {"high_dimensional": {"policy": {"hidden": [256, 256]}}}
     columns = ("imitation_loss",)
     needs_rewards = False
     policy: ActorCritic

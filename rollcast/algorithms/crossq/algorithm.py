@@ -50,7 +50,7 @@ class CrossQ(SoftActorCritic):
                 "pessimism": 0.5,
             },
         },
-        "unknown": {
+        "low_dimensional": {
             "steps": 60_000,
             "policy": {"hidden": [128, 128]},
             "crossq": {
@@ -64,7 +64,7 @@ class CrossQ(SoftActorCritic):
                 "relative_values": True,
             },
         },
-        "mujoco": {"crossq": {"warmup_steps": 5000}},
+        "high_dimensional": {"crossq": {"warmup_steps": 5000}},
         "robot": {"policy": {"hidden": [192, 192]}},
         "goals": {
             "crossq": {

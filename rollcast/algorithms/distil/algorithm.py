@@ -32,10 +32,10 @@ class Distil(Algorithm):
     Settings = DistilSettings
     presets: ClassVar[Presets] = {
         "any": {"steps": 200_000, "policy": {"robust_scaling": True, "initial_std": 0.3}},
-        **{label: {"steps": 200_000} for label in ("pictures", "classic", "atari", "robot", *GAMES)},
-        "unknown_long": {"rollout": {"horizon": 128}},
+        **{label: {"steps": 200_000} for label in ("pictures", "atari", "robot", *GAMES)},
+        "long_run": {"rollout": {"horizon": 128}},
         "items": {"env": {"count": 64}, "rollout": {"horizon": 32}},
-        "mujoco": {"steps": 200_000, "rollout": {"horizon": 128}, "policy": {"hidden": [128, 128]}},
+        "high_dimensional": {"steps": 200_000, "policy": {"hidden": [128, 128]}},
         "memory": {"rollout": {"horizon": 32}},
         "long_memory": {"rollout": {"horizon": 128}, "distil": {"minibatch": 512}},
     }

@@ -6,6 +6,7 @@ action than the one that acted.
 """
 
 import copy
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from rollcast.algorithms.anchor import Anchor
 from rollcast.algorithms.ppo.cloning import DemonstrationSampler, cloning_errors
 from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate
+from rollcast.algorithms.ppo.novelty import Novelty, counted_parts
 from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast.algorithms.ppo.scaling import (
     Critic,
@@ -26,6 +28,7 @@ from rollcast.algorithms.ppo.scaling import (
 from rollcast.algorithms.ppo.settings import PpoSettings
 from rollcast_config.algorithms import Linear
 from rollcast_config.resolve import MANY_ENVS
+from rollcast_config.settings import merge
 from rollcast_learner.algorithms.base import Algorithm, Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch, require_columns
@@ -40,6 +43,7 @@ MOST_LOG_WEIGHT = 4.6
 """No stale step weighs more than about 100 fresh ones, as in Hilton et al."""
 KL_MARGIN = 1.5
 """How far past `target_kl` a minibatch may go, as in Stable-Baselines3."""
+LEAST_LR_SHARE = 0.05
 MOST_GATHERED = 1 << 20
 MANY_ENVS_MINIBATCHES = 16
 MANY_ENVS_EPOCHS = 5
@@ -49,6 +53,11 @@ MOST_DOUBLINGS = 12
 LEAST_START_ENTROPY = 0.1  # of a uniform choice's
 WARMUP_FACTOR = 10
 """A critic that trains alone takes so much longer steps than a good actor could bear."""
+NOVELTY_SHARE, MOST_NOVELTY_STEPS, LEAST_NOVELTY_UPDATES = 0.4, 120_000, 8
+STD_STEPS, MOST_STD_SPEED = 300_000, 10
+"""In a run of so many steps, a standard deviation has time to shrink as far as a task needs."""
+
+_ROBUST = {"policy": {"robust_scaling": True}, "ppo": {"gae_lambda": 0.9, "saturation_coef": 0.1}}
 
 
 def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -56,27 +65,37 @@ def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
     return torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
+class KlBrake:
+    """The share of the learning rate that holds updates to a KL divergence. Larger networks need less."""
+
+    def __init__(self) -> None:
+        self.share = 1.0
+
+    def follow(self, divergence: float, wanted: float) -> None:
+        factor = min(max(math.sqrt(wanted / max(divergence, 1e-12)), 2 / 3), 1.2)
+        self.share = min(max(self.share * factor, LEAST_LR_SHARE), 1.0)
+
+
 class PPO(Algorithm):
     Settings = PpoSettings
     presets: ClassVar[Presets] = {
         "continuous": {"ppo": {"entropy_coef": 0.0}},
-        "unknown": {
-            "policy": {"robust_scaling": True},
-            "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1},
-        },
-        "unknown_long": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
+        "low_dimensional": merge(_ROBUST, {"ppo": {"lr": 1.5e-3, "novelty": 1.0}}),
+        # The noise of many actions adds up, that of many inputs would drown the first layer, and among so
+        # many dimensions every observation is novel.
+        "high_dimensional": merge(
+            _ROBUST,
+            {
+                "policy": {"initial_std": 0.4, "full_gain_inputs": 12},
+                "ppo": {"lr": 5e-4, "epochs": 10, "recompute_every": 2, "steady_kl": 0.03},
+            },
+        ),
+        "long_run": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
         "items": {"env": {"count": 64}, "rollout": {"horizon": 32}, "ppo": {"epochs": 4, "lr": 1e-3}},
         "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
-        "classic": {"ppo": {"epochs": 10, "lr": 2e-3, "gae_lambda": 0.98, "entropy_coef": 0.0}},
-        "classic_continuous": {"policy": {"noise_hold": 16}, "ppo": {"lr": 1e-3, "gae_lambda": 0.85}},
-        "mujoco": {
-            "rollout": {"horizon": 128},
-            "policy": {"initial_std": 0.4, "full_gain_inputs": 12},
-            "ppo": {"epochs": 10, "lr": 4e-4, "gae_lambda": 0.85, "recompute_every": 2},
-        },
-        "short_steps": {"policy": {"noise_hold": 4}, "ppo": {"gamma": 0.995, "gae_lambda": 0.95}},
         "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
         "robot": {"policy": {"initial_std": 0.6}, "ppo": {"epochs": 3, "lr": 2e-3}},
+        "machine": {"ppo": {"novelty": 0.0}},
         "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.95, "gae_lambda": 0.8}},
         "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
         "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
@@ -88,6 +107,7 @@ class PPO(Algorithm):
             "ppo": {
                 "lr": 3e-4,
                 "target_kl": 0.01,
+                "novelty": 0.0,
                 "critic_warmup": 8000,
                 "anchor": Linear(0.5, 0.0),
                 "entropy_coef": 0.0,
@@ -125,7 +145,12 @@ class PPO(Algorithm):
             config.ppo.critic_warmup, LEAST_WARMUP * config.horizon_steps
         )
         warmup = min(warmup, config.steps // 4)
-        derived = {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
+        derived: dict[str, Any] = {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
+        exploring = min(round(NOVELTY_SHARE * config.steps), MOST_NOVELTY_STEPS)
+        if config.ppo.novelty and exploring >= LEAST_NOVELTY_UPDATES * config.horizon_steps:
+            derived["ppo"]["novelty_steps"] = exploring
+        if config.policy.robust_scaling and not config.init_from:
+            derived["ppo"]["std_speed"] = min(max(STD_STEPS / config.steps, 1.0), MOST_STD_SPEED)
         is_free = config.policy.recurrent == "none" and not config.rollout.whole_episodes
         if config.init_from and is_free and config.env.count <= MANY_ENVS:
             derived["rollout"] = {"horizon": max(config.rollout.horizon, FINE_TUNING_HORIZON)}
@@ -162,26 +187,33 @@ class PPO(Algorithm):
         if self.dataset is not None:
             self.imitation_optimiser = Optimiser(*self.policy.actors_own())
             self.lessons = DemonstrationSampler()
+        explores = self.config.ppo.novelty and self.config.ppo.novelty_steps and counted_parts(self.policy)
+        self._novelties = [Novelty(self.policy)] if explores else []
+        self._brakes = [KlBrake()] if self.config.ppo.steady_kl else []
         self.reward_scaler = ReturnScaler() if isinstance(self.policy.critic, ValueHead) else RewardScaler()
         self._anneals = self.config.ppo.anneal_lr and not isinstance(self.config.ppo.lr, Linear)
 
     def update(self, horizon: Horizon) -> None:
         ppo, valid = self.config.ppo, horizon.valid
         lr = ppo.lr * (self.config.remaining_share(horizon.number) if self._anneals else 1.0)
+        lr *= math.prod(brake.share for brake in self._brakes)
         self.log("lr", lr)
         rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
         if not valid.any():
             return
         data, values = self._minibatches(horizon)
-        returns = self._estimate(horizon, data, rewards, values, first=True)
+        estimate = partial(self._estimate, horizon, data, rewards, self._novelty_advantages(horizon, data))
+        returns = estimate(values, first=True)
 
         warming = horizon.number * self.config.horizon_steps < ppo.critic_warmup
         for epoch in range(ppo.epochs):
             if epoch and ppo.recompute_every and epoch % ppo.recompute_every == 0:
-                self._estimate(horizon, data, rewards, data.values(self.for_each_slice), first=False)
+                estimate(data.values(self.for_each_slice), first=False)
             if not self._train_epoch(data, lr, warming):
                 break
         if not warming:
+            for brake in self._brakes:
+                brake.follow(self.latest("approx_kl"), ppo.steady_kl)
             self._imitate()
         elif not horizon.number:
             self._rescale_logits(data)
@@ -283,8 +315,24 @@ class PPO(Algorithm):
         data.set_columns(old_log_probs=proximal, weights=weights)
         return data, values
 
+    def _novelty_advantages(self, horizon: Horizon, data: Minibatches) -> list[Array]:
+        """While the bonus lasts, [T, N] in units of the standard deviation of the reward's advantages."""
+        ppo = self.config.ppo
+        weight = ppo.novelty * (1 - horizon.number * self.config.horizon_steps / max(ppo.novelty_steps, 1))
+        return [
+            weight * own.advantages(horizon, self.policy, data.relevance)
+            for own in self._novelties
+            if weight > 0
+        ]
+
     def _estimate(
-        self, horizon: Horizon, data: Minibatches, rewards: Array, values: Array, first: bool
+        self,
+        horizon: Horizon,
+        data: Minibatches,
+        rewards: Array,
+        bonuses: list[Array],
+        values: Array,
+        first: bool,
     ) -> Array:
         """Give the minibatches their advantages and targets. Gives the returns [T, N]."""
         estimator = partial(self.advantages_and_targets, horizon, rewards)
@@ -292,6 +340,10 @@ class PPO(Algorithm):
         columns, returns = self.reward_scaler.estimate(
             horizon, critic, estimator, lambda: data.relevance, first
         )
+        for bonus in bonuses:
+            advantages, valid = columns["advantages"], horizon.valid
+            mixed = advantages + bonus * (size := advantages[valid].std() or 1.0)
+            columns["advantages"] = mixed * size / (mixed[valid].std() or 1.0)
         data.set_columns(**columns)
         return returns
 
@@ -328,8 +380,12 @@ class PPO(Algorithm):
         # Between two steps the caches are cold, so a whole epoch is gathered at once where that is small.
         floats = self.config.horizon_steps * sum(part.size for part in self.spec.observation)
         gathers_ahead = floats * self.config.env.frame_stack <= MOST_GATHERED
+        log_std = self.policy.distribution.log_std if ppo.std_speed != 1 else None
+        before = None if log_std is None else log_std.detach().clone()
         for minibatch in list(data.epoch(self.random)) if gathers_ahead else data.epoch(self.random):
             self.gradient_step(optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
             if ppo.target_kl is not None and self.latest("approx_kl") > KL_MARGIN * ppo.target_kl:
                 return False
+        if log_std is not None:
+            log_std.data.lerp_(before, 1 - ppo.std_speed)
         return True

@@ -27,6 +27,27 @@ class PpoSettings(AlgorithmSettings):
     target_kl: float | None = Field(
         None, gt=0, description="End an update once a minibatch's `approx_kl` is past 1.5 times this."
     )
+    steady_kl: float = Field(
+        0.0,
+        ge=0,
+        description="The learning rate is lowered while updates end with a higher `approx_kl`; 0 is never.",
+    )
+    novelty: float = Field(
+        0.0,
+        ge=0,
+        description="The first weight of the bonus for novel observations, as a multiple of the reward's.",
+    )
+    novelty_steps: int = Field(
+        0,
+        ge=0,
+        description="The steps over which `novelty` fades to 0. Unset, 40% of the run, up to 120,000.",
+    )
+    std_speed: float = Field(
+        1.0,
+        ge=1,
+        description="How many times faster than the other weights the standard deviations learn. "
+        "Unset, more in a short run.",
+    )
     entropy_coef: float = Field(0.01, ge=0, description="The weight of the entropy bonus.")
     value_coef: float = Field(0.5, ge=0, description="The weight of the value loss, a mean squared error.")
     saturation_coef: float = Field(

@@ -15,7 +15,7 @@ from rollcast_proto.spaces import EnvSpec
 class SAC(SoftActorCritic):
     Settings = SacSettings
     presets: ClassVar[Presets] = {
-        "unknown": {
+        "low_dimensional": {
             "policy": {"hidden": [128, 128]},
             "sac": {
                 "lr": {"start": 1e-3, "end": 1e-4},
@@ -26,8 +26,7 @@ class SAC(SoftActorCritic):
                 "relative_values": True,
             },
         },
-        "classic": {"sac": {"lr": 1e-3}},
-        "mujoco": {"sac": {"warmup_steps": 5000}},
+        "high_dimensional": {"sac": {"warmup_steps": 5000}},
     }
 
     @classmethod

@@ -37,7 +37,7 @@ WARMED_ACTOR_SHARE = 0.1
 class SoftActorCritic(OffPolicy):
     presets: ClassVar[Presets] = {
         "any": {"policy": {"normalize_obs": True, "robust_scaling": True}},
-        "unknown": {"steps": 100_000},
+        "low_dimensional": {"steps": 100_000},
         "together": {"off_policy": {"batch": 128, "initial_alpha": 0.1}},
         "turns": {"off_policy": {"batch": 128, "initial_alpha": 0.1}},
         "goals": {"off_policy": {"gamma": 0.97}},

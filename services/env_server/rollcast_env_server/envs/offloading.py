@@ -59,20 +59,26 @@ def how_envs_overlap(config: Config, spec: EnvSpec, waiting: Waiting | None, hel
     env = config.env
     if env.exclusive:
         return IN_TURN, "env.exclusive is set"
-    if waiting is not None and waiting.is_async:
+    if waiting is not None and waiting.is_async and not waiting.hazard:
         return TASKS, ""
     if env.concurrency == 1:
         return IN_TURN, "env.concurrency is 1"
     if env.vector or (waiting is None and env.concurrency is None):
         return IN_TURN, "a vector env steps its own envs" if env.vector else "they hardly wait"
     waiting = waiting or Waiting()
-    hazard = DRAWS if env.generators and _drawn_on_threads else waiting.thread_hazard
+    hazard = DRAWS if env.generators and _drawn_on_threads else waiting.hazard
     room = min(MOST_PROCESSES, usable_memory() // 2 // (_PROCESS_BYTES + waiting.process_bytes))
-    if not spec.agents and held <= room and (hazard or env.generators or env.count <= FEW_ENVS):
+    if (
+        not spec.agents
+        and held <= room
+        and (hazard or waiting.could_share or env.generators or env.count <= FEW_ENVS)
+    ):
         return PROCESSES, ""
     limit = "a game gets no process of its own" if spec.agents else f"a server has room for {room} processes"
     return (
-        (IN_TURN, f"the env is not safe on threads, since {hazard}, and {limit}") if hazard else (THREADS, "")
+        (IN_TURN, f"its instances cannot share a process, as {hazard}, and {limit}")
+        if hazard
+        else (THREADS, "")
     )
 
 
@@ -217,7 +223,7 @@ def _end_with_parent() -> None:
 class OffloadedEnv(gym.Env[Any, Any]):
     """Each method runs on the env's thread, and meanwhile the caller's fiber gives way to the others."""
 
-    def __init__(self, worker: _Worker | _InProcess, on_stuck: Callable[[], None]) -> None:
+    def __init__(self, worker: _Worker | _InProcess, on_stuck: Callable[[], object]) -> None:
         self._worker = worker
         self._on_stuck = on_stuck
         self._jobs: SimpleQueue[Any] = SimpleQueue()
@@ -265,6 +271,7 @@ class OffloadedEnv(gym.Env[Any, Any]):
             if isinstance(self._worker, _Worker):  # its thread ends as soon as it next runs Python code
                 ident = ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Cancelled))
+                system.kill_children_of(self._thread)
                 self._on_stuck()
             self._worker.abort()
         self._jobs.put(None)
@@ -279,6 +286,10 @@ class OffloadedEnv(gym.Env[Any, Any]):
                     errand.finish(None, error)
         if isinstance(self._worker, _InProcess):
             self._worker.close()
+
+
+def build_on_thread(config: EnvConfig, atari: AtariConfig, masked: bool) -> OffloadedEnv:
+    return OffloadedEnv(_Worker(config, atari, None, masked), on_stuck=tuple)
 
 
 Offload = Callable[[int, EnvConfig, AtariConfig, OwnStreams, Sightings], OffloadedEnv]

@@ -6,7 +6,7 @@ from rollcast_env_server.factory.build import Env, layers, traits_of
 from rollcast_env_server.games.game import Game
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.gym_spaces import has_unsorted_choices, parts_of
-from rollcast_proto.spaces import EnvSpec, Family
+from rollcast_proto.spaces import EnvSpec
 
 
 def describe(env: Env, first_info: dict[Any, Any], config: EnvConfig) -> EnvSpec:
@@ -16,7 +16,7 @@ def describe(env: Env, first_info: dict[Any, Any], config: EnvConfig) -> EnvSpec
     action, traits = parts_of(env.action_space, "action"), traits_of(env)
     has_masks = "action_mask" in first_info or env.has_wrapper_attr("action_masks")
     return EnvSpec(
-        family=traits.family or _family(traits.simulator),
+        family=traits.family,
         observation=parts_of(env.observation_space, "observation", config),
         action=action,
         masked=has_masks and any(part.discrete for part in action),
@@ -28,11 +28,3 @@ def describe(env: Env, first_info: dict[Any, Any], config: EnvConfig) -> EnvSpec
 def goal_layer(env: Env) -> Any:
     """The outermost of an env and its wrappers that has a `compute_reward`, or None."""
     return next((layer for layer in layers(env) if callable(getattr(layer, "compute_reward", None))), None)
-
-
-def _family(simulator: Any) -> Family:
-    modules = " ".join(kind.__module__ for kind in type(simulator).__mro__)
-    if "gymnasium.envs.mujoco" in modules or "envpool.mujoco" in modules:
-        return "mujoco"
-    classic = "gymnasium.envs.classic_control" in modules or "envpool.classic_control" in modules
-    return "classic" if classic else "other"

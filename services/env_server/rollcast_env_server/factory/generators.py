@@ -118,7 +118,8 @@ class StrayDraws:
 def notes_on_draws(names: Collection[str]) -> list[str]:
     return [
         f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
-        f'To give each env its own stream, add "{name}" to env.generators in a new run'
+        f'To give each env its own stream, add "{name}" to env.generators in a new run. '
+        "No stream reaches a thread that the env starts"
         for name in sorted(names)
     ]
 

@@ -63,9 +63,8 @@ def _gymnax_task(env: Any, params: Any, time_limit: int | None) -> Task:
             done &= (state.time < limit) | env.is_terminal(state, later)
         return state, observation, reward, done, info
 
-    family: Family = "classic" if ".classic_control." in type(env).__module__ else "other"
     return Task(
-        jax.vmap(reset), jax.vmap(step), _gymnasium_space(env.action_space(params)), limit, family, env
+        jax.vmap(reset), jax.vmap(step), _gymnasium_space(env.action_space(params)), limit, "other", env
     )
 
 

@@ -14,7 +14,7 @@ class Traits:
     can_be_seeded_alone: bool = False  # a vector env whose `reset` takes a seed or None for each env
     is_pure: bool = False  # it is made of pure functions, so it hides no state and uses no global generator
     unrepeatable: str | None = None  # why it does not repeat, if a probe could miss that
-    family: Family | None = None  # None leaves it to the simulator's module
+    family: Family = "other"
     sticky_actions: float = 0.0
     time_limit: int | None = None
     simulator: Any = None  # the object that does the simulating, under every wrapper and adapter

@@ -54,12 +54,16 @@ class HostedEnvs:
             return self._envs._observations, ({},) * len(seeds) if isinstance(
                 self._envs, SeparateInfoEnvs
             ) else {}
-        with resets_fetched(self._envs, self._fibers, seeds, options) if self._fibers else nullcontext():
+        with (
+            resets_fetched(self._envs, self._fibers, seeds, options)
+            if self._fibers is not None
+            else nullcontext()
+        ):
             return self._envs.reset(seed=seeds, options=options)
 
     def _step(self, actions: Any) -> Any:
         self._metrics.steps.inc(self._envs.num_envs)
-        with steps_fetched(self._envs, self._fibers, actions) if self._fibers else nullcontext():
+        with steps_fetched(self._envs, self._fibers, actions) if self._fibers is not None else nullcontext():
             return self._envs.step(actions)
 
     def _get_attr(self, rows: list[int], name: str) -> Any:

@@ -10,10 +10,17 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
 from rollcast_runtime.fibers import Fibers
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(own) for key, own in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 class _Prefetched(gym.Wrapper[Any, Any, Any, Any]):
@@ -27,6 +34,11 @@ class _Prefetched(gym.Wrapper[Any, Any, Any, Any]):
         except Exception as error:
             self._outcomes.append(error)
         return self._outcomes[-1]
+
+    def keep_last_info(self) -> None:
+        """A `SyncVectorEnv` copies an info's arrays before the reset that may write to them again."""
+        *rest, info = self._outcomes.pop()
+        self._outcomes.append((*rest, _copied(info)))
 
     def step(self, *_: Any, **__: Any) -> Any:
         if isinstance(outcome := self._outcomes.popleft(), Exception):
@@ -74,6 +86,7 @@ def steps_fetched(vector: Any, fibers: Fibers, actions: Any) -> Any:
         if mode is AutoresetMode.SAME_STEP or not vector._autoreset_envs[row]:
             outcome = env.fetch(env.env.step, each[row])
             if mode is AutoresetMode.SAME_STEP and isinstance(outcome, tuple) and any(outcome[2:4]):
+                env.keep_last_info()
                 env.fetch(env.env.reset)
         elif mode is AutoresetMode.NEXT_STEP:
             env.fetch(env.env.reset)

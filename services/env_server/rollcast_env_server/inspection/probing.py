@@ -96,7 +96,7 @@ def play_randomly(
         outcome = pack_reward(reward), bool(terminated), bool(truncated), seconds
 
 
-def _fingerprint(step: RandomStep) -> Fingerprint:
+def fingerprint_of(step: RandomStep) -> Fingerprint:
     outcome = np.array([step.reward, step.terminated, step.truncated])
     return [zlib.crc32(array.tobytes()) for array in (*step.observation, outcome)]
 
@@ -119,16 +119,12 @@ class Probe:
                 break
 
     def play_again(self, env: Env, begun: tuple[Any, dict[Any, Any]]) -> str | None:
-        difference = self._difference(self._fingerprints(env, begun))
+        difference = self.difference(self._fingerprints(env, begun))
         return difference and f"the same seed and actions gave {difference}"
-
-    def difference_of(self, env: Env, steps: int) -> str | None:
-        """How another instance's first steps differ from the first play. Any thread may call this."""
-        return self._difference(map(_fingerprint, itertools.islice(play_randomly(env, self.spec), steps)))
 
     def play_beside(self, env: Env, other: Env) -> str | None:
         """Whether a second instance plays as the first did, and leaves the first alone."""
-        if difference := self._difference(self._fingerprints(other, None)):
+        if difference := self.difference(self._fingerprints(other, None)):
             return f"a second instance gave {difference}, for the same seed and actions"
 
         def interleaved() -> Iterator[Fingerprint]:
@@ -137,7 +133,7 @@ class Probe:
             for _ in self._fingerprints(other, other.reset()):
                 yield next(ours)
 
-        difference = self._difference(interleaved())
+        difference = self.difference(interleaved())
         return difference and f"its instances share state: beside another, one gave {difference}"
 
     def _fingerprints(
@@ -147,9 +143,9 @@ class Probe:
             self._beat()
             if refuses_masks and isinstance(step.info, dict) and MASK in step.info:
                 raise LateMask
-            yield _fingerprint(step)
+            yield fingerprint_of(step)
 
-    def _difference(self, fingerprints: Iterator[Fingerprint]) -> str | None:
+    def difference(self, fingerprints: Iterator[Fingerprint]) -> str | None:
         for step, before, again in zip(itertools.count(), self.first, fingerprints):
             if before != again:
                 what = "observation" if before[:-1] != again[:-1] else "reward or end flag"

@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from rollcast_env_server.envs.offloading import DRAWS
+from rollcast_env_server.envs.offloading import DRAWS, FEW_ENVS, build_on_thread
 from rollcast_env_server.factory.batches import FromTorch
 from rollcast_env_server.factory.build import Env, build_batch, build_env, find_wrapper, layers, traits_of
 from rollcast_env_server.factory.coroutines import is_async
@@ -29,7 +29,7 @@ from rollcast_env_server.inspection.probing import (
     require_reset_step,
 )
 from rollcast_env_server.inspection.sizes import find_bounds
-from rollcast_env_server.inspection.waits import thread_hazard, waiting_share
+from rollcast_env_server.inspection.waits import OverlapTrial, could_share, users_classes, waiting_share
 from rollcast_proto.config import AtariConfig, EnvConfig
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.gate import ActionGate
@@ -47,7 +47,7 @@ from rollcast_runtime.variables import changed
 _GLANCE_STEPS = 2
 _TRIAL_BATCH = 7
 _LOST_COROUTINE = (
-    "ordinary code got a coroutine from the env. A method that gives one must be an `async def`, and no "
+    "Ordinary code got a coroutine from the env. A method that gives one must be an `async def`, and no "
     "ordinary wrapper may lie between an async env and an async wrapper."
 )
 
@@ -90,7 +90,7 @@ def _inspect(config: EnvConfig, atari: AtariConfig, steps: int | None, beat: Bea
         except (Exception, SystemExit) as error:
             fault, last = f"{type(error).__name__}: {error}", traceback.format_exc()
             if isinstance(error, TypeError) and "coroutine" in str(error):
-                raise UsageError(f"{_LOST_COROUTINE}\n{last}") from None
+                raise UsageError(f"the env failed as it started:\n{last}{_LOST_COROUTINE}") from None
             if isinstance(error, BadValue) and inspection.steps_seen <= 1:
                 raise UsageError(f"as the env {config.id} starts, {error}. {error.fix}") from None
             built.append(inspection.built)
@@ -178,22 +178,37 @@ class _Inspection:
     def _judge_waiting(
         self, env: Env, report: Report, memory: int, draws: bool, probes: bool
     ) -> Waiting | None:
-        share, config = waiting_share(self._plays), self._config
-        if is_async(layers(env)):
-            return Waiting(is_async=True, share=share)
-        if share is None:
+        """An env that a process each would suit anyway is not tried on threads."""
+        config, spec, awaits = self._config, report.spec, is_async(layers(env))
+        if (share := waiting_share(self._plays)) is None and not awaits:
             return None
-        waiting = Waiting(share=share, process_bytes=memory)
-        if draws:
-            waiting.thread_hazard = DRAWS
-        elif report.shared:
-            waiting.thread_hazard = f"its instances share {', '.join(report.shared[:3])}"
-        elif probes and self._probe and config.count > 1 and not config.vector:
-            build, repeats = partial(build_env, config, self._atari), report.unrepeatable is None
-            found = thread_hazard(
-                build, env, self._probe, repeats, config.step_timeout, partial(self._beat, False)
-            )
-            waiting.thread_hazard = scrubbed(found)
+        waiting = Waiting(is_async=awaits, share=share, process_bytes=memory)
+        if awaits:
+            waiting.hazard = None
+        elif draws or report.shared:
+            waiting.hazard = DRAWS if draws else f"its instances share {', '.join(report.shared[:3])}"
+            return waiting
+        suits_processes = not (awaits or spec.agents or spec.item_bounds or config.count > FEW_ENVS)
+        if not probes or suits_processes or 1 in (config.count, config.concurrency) or config.vector:
+            return waiting
+        assert self._probe is not None
+        build = partial(build_on_thread, config, self._atari, spec.masked)
+        trial = OverlapTrial(
+            (lambda: self._build()[0]) if awaits else build,
+            self._probe,
+            config.step_timeout,
+            partial(self._beat, False),
+        )
+        # Tasks may well share a client, and an error may only show that their service has no room for more.
+        trial.run([] if awaits else users_classes(env), config.count)
+        waiting.could_share = not awaits and could_share(users_classes(env))
+        waiting.hazard = None
+        if trial.difference and not report.unrepeatable:
+            waiting.hazard = f"beside other instances, one gave {trial.difference}"
+        elif trial.changed:
+            waiting.hazard = f"its instances share {', '.join(trial.changed[:3])}"
+        elif trial.error and not awaits:
+            waiting.hazard = scrubbed(f"on a thread it raised {trial.error}")
         return waiting
 
     def _time_play(self, timed: bool) -> None:
@@ -263,15 +278,16 @@ def _first_report(env: Env, spec: EnvSpec, traits: Traits) -> Report:
         cooperative="hanabi" in module,
         time_limit=traits.time_limit,
         unrepeatable=None if traits.can_be_probed else traits.unrepeatable,
-        step_seconds=getattr(traits.simulator, "dt", None) if spec.family == "mujoco" else None,
     )
 
 
 def _library_versions(spec: EnvSpec, traits: Traits) -> dict[str, str]:
     """Of those that this env is made of. What else the process has loaded is of no concern."""
-    names = ["gymnasium", *{"atari": ["ale-py"], "mujoco": ["mujoco"]}.get(spec.family, [])]
+    modules = [kind.__module__ for kind in type(traits.simulator).__mro__]
+    uses_mujoco = any(own.startswith(("gymnasium.envs.mujoco", "envpool.mujoco")) for own in modules)
+    names = ["gymnasium", *(["ale-py"] if spec.family == "atari" else ["mujoco"] * uses_mujoco)]
     names += ["pettingzoo"] if spec.agents else []
-    packages = {kind.__module__.partition(".")[0] for kind in type(traits.simulator).__mro__}
+    packages = {module.partition(".")[0] for module in modules}
     names += sorted(packages & {"mpe2", "envpool", "gymnax", "brax"})
     names += traits.libraries
     versions = {}

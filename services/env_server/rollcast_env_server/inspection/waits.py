@@ -1,18 +1,29 @@
-"""Whether an env mostly waits, and whether its instances can then run on threads."""
+"""Whether an env mostly waits, and whether its instances can then overlap within one process."""
 
 import contextlib
-import itertools
-import threading
-import time
-from collections.abc import Callable
+import dis
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from rollcast_env_server.factory.build import Env
-from rollcast_env_server.inspection.probing import Probe, first_reset, kept_state, play_randomly
+import numpy as np
+from greenlet import getcurrent
+
+from rollcast_env_server.factory.build import Env, layers
+from rollcast_env_server.inspection.probing import (
+    PROBE_SEED,
+    Probe,
+    fingerprint_of,
+    first_reset,
+    play_randomly,
+)
+from rollcast_runtime.fibers import Fibers
 from rollcast_runtime.pacing import Lap
-from rollcast_runtime.variables import changed
+from rollcast_runtime.variables import Marks, Reach, changed, is_library, mark_of
 
-_MOST_STEPS = 16
-_LOOK_SECONDS = 0.005
+_LOOK_SECONDS = 0.001
+_PROCESS_WIDE = {"chdir", "putenv", "setattr", "__setitem__"}
 
 
 def waiting_share(plays: list[list[Lap]]) -> float | None:
@@ -25,43 +36,72 @@ def waiting_share(plays: list[list[Lap]]) -> float | None:
     return total.waiting / sum(total) if total.mostly_waits(len(steps)) else None
 
 
-def thread_hazard(
-    build: Callable[[], Env],
-    played: Env,
-    probe: Probe,
-    repeats: bool,
-    timeout: float,
-    beat: Callable[[], None],
-) -> str | None:
-    """Play two new instances at once, each on a thread, and say what shows that this is not safe.
+def users_classes(env: Env) -> list[type]:
+    return [type(layer) for layer in layers(env) if not is_library(type(layer))]
 
-    `played` is the instance that the `probe` has played. Its classes' and modules' variables are watched
-    throughout, since a step may change one and put it back.
-    """
-    hazards: list[str] = []
-    steps = min(len(probe.first), _MOST_STEPS)
 
-    def play(as_probed: bool) -> None:
+def could_share(classes: list[type]) -> bool:
+    """Whether their code reaches anything through which instances might affect each other, however rarely."""
+    reach = Reach(classes)
+    for code in reach.codes:
+        operations = {step.opname for step in dis.get_instructions(code)}
+        sets_variables = "environ" in code.co_names and "STORE_SUBSCR" in operations
+        if sets_variables or "STORE_GLOBAL" in operations or _PROCESS_WIDE.intersection(code.co_names):
+            return True
+    return any(
+        isinstance(value, list | dict | set | deque | bytearray | np.ndarray)
+        or hasattr(value, "cache_info")
+        or not is_library(type(value))
+        for name, value in reach.variables.items()
+        if not name.endswith(".metadata")
+    )
+
+
+class OverlapTrial:
+    """Plays three new instances in step, one of them as the probe did, so that their waits coincide."""
+
+    def __init__(
+        self, build: Callable[[], Env], probe: Probe, timeout: float, beat: Callable[[], None]
+    ) -> None:
+        self._build = build
+        self._probe = probe
+        self._timeout = timeout
+        self._beat = beat
+        self.difference: str | None = None
+        self.error: str | None = None
+        self.changed: list[str] = []
+
+    def run(self, classes: list[type], count: int) -> None:
+        """The `classes`' variables are watched throughout, since a step may change one and put it back."""
+        fibers, plays = Fibers(), [self._play(variant) for variant in range(min(count, 3))]
+        before = self._marks(classes)
+        while plays:
+            going: list[Iterator[None]] = []
+            for key, play in enumerate(plays):
+                fibers.start(key, lambda own: next(own, own) or going.append(own), play)  # noqa: B023
+            while fibers:
+                fibers.wait(_LOOK_SECONDS)
+                self._beat()
+                with contextlib.suppress(RuntimeError):  # a thread has given a class an attribute meanwhile
+                    self.changed = self.changed or changed(before, self._marks(classes))
+            plays = [play for play in plays if play in going]
+        fibers.close()
+
+    def _marks(self, classes: list[type]) -> Marks:
+        process = {"os.environ": mark_of(dict(os.environ)), "the working directory": mark_of(os.getcwd())}  # noqa: PTH109
+        return Reach(classes).marks() | process if classes else {}
+
+    def _play(self, variant: int) -> Iterator[None]:
+        probe, seen = self._probe, list[Any]()
+        getcurrent().prepare(self._timeout, tuple)
         try:
-            with contextlib.closing(build()) as env:
-                if not as_probed:
-                    list(itertools.islice(play_randomly(env, probe.spec, first_reset(env, 1), 1), steps))
-                elif (difference := probe.difference_of(env, steps)) and repeats:
-                    hazards.append(f"beside another instance, one gave {difference}")
+            with contextlib.closing(self._build()) as env:
+                steps = play_randomly(env, probe.spec, first_reset(env, PROBE_SEED - variant), variant)
+                for _ in probe.first:
+                    seen.append(fingerprint_of(next(steps)))
+                    yield
+                    getcurrent().prepare(self._timeout, tuple)
         except (Exception, SystemExit) as error:
-            hazards.append(f"on a thread it raised {type(error).__name__}: {error}"[:200])
-
-    before = kept_state(played)[1]
-    threads = [threading.Thread(target=play, args=(own,), daemon=True) for own in (True, False)]
-    for thread in threads:
-        thread.start()
-    deadline = time.monotonic() + timeout
-    while any(thread.is_alive() for thread in threads):
-        if time.monotonic() > deadline:
-            return "it hung on a thread"
-        time.sleep(_LOOK_SECONDS)
-        beat()
-        with contextlib.suppress(RuntimeError):  # a class has gained an attribute meanwhile
-            if not hazards and (names := changed(before, kept_state(played)[1])):
-                hazards.append(f"its instances share {', '.join(names[:3])}")
-    return next(iter(hazards), None)
+            self.error = f"{type(error).__name__}: {error}"[:200]
+        if not variant:
+            self.difference = probe.difference(iter(seen))

@@ -68,7 +68,7 @@ class Algorithm(Configurable, ABC):
     """
 
     presets: ClassVar[Mapping[str, Settings]] = {}
-    """Defaults by kind of env, such as `any` or `mujoco`. A specific one beats any class's general one."""
+    """Defaults by kind of env, such as `any` or `pictures`. A specific one beats any class's general one."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Logged names that have a column from the start, and end the run if they are not finite."""
     headline: ClassVar[tuple[str, ...]] = ()

@@ -14,7 +14,7 @@ from rollcast_runtime.source_files import Hashes
 log = structlog.get_logger()
 
 _CODE_FIX = "If the change is meant, resume the run with --set env.accept_new_code=true."
-_REPORTED = ("spec", "generators", "time_limit", "step_seconds", "on_gpu", "goals", "cooperative", "lasting")
+_REPORTED = ("spec", "generators", "time_limit", "on_gpu", "goals", "cooperative", "lasting")
 """What the first env server's report defines for the run."""
 
 
@@ -26,7 +26,6 @@ class Provenance(BaseModel):
     fingerprints: list[int] = []
     generators: list[str] = []
     time_limit: int | None = None
-    step_seconds: float | None = None
     on_gpu: bool = False
     goals: bool = False
     cooperative: bool = False

@@ -314,8 +314,8 @@ class Coordinator:
             if self._inspection_crashes > self._config.env.max_faults and not self._admitted_any:
                 raise RollcastError(f"the env hangs or crashes its server as it starts:\n{crash.traceback}")
         elif self.rollouts:
-            if crash.traceback and (waiting := self.provenance.waiting):  # so that the next costs one env
-                waiting.thread_hazard = "it has crashed its server"
+            if crash.traceback and (waiting := self.provenance.waiting) and not waiting.is_async:
+                waiting.hazard = "it has crashed its server"  # so that the next crash costs one env
             if crash.history is not None and self.rollouts.is_envs_fault(crash):
                 self._checks.history(crash.group, crash.history)
                 self.faults.append(crash)

@@ -1,0 +1,76 @@
+"""A bonus for rarely seen observations, which keeps a young policy from settling for doing nothing.
+
+It has advantages of its own, which are added to the reward's. So it needs no unit, and the critic never
+learns it. The bonus is the elliptical one of Henaff et al. 2022, on random Fourier features.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.algorithms.ppo.scaling import weighed_and_standardised
+from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.returns import gae
+from rollcast_policy.cuda import on_device
+from rollcast_policy.policy import Policy
+from rollcast_proto.spaces import Array
+
+FEATURES = 96
+GAMMA, GAE_LAMBDA = 0.95, 0.9
+_RIDGE = 1e-3
+
+
+def counted_parts(policy: Policy) -> list[int]:
+    """The parts of the observation that are short lists of numbers, and that the actor sees."""
+    settings = policy.config.policy
+    return [
+        place
+        for place, part in enumerate(policy.spec.observation)
+        if not (part.padded or part.kind == "image" or settings.convolves(part) or settings.hides(part))
+        and not (settings.embeds(part) or settings.leaves_raw(part))
+    ]
+
+
+class Novelty:
+    def __init__(self, policy: Policy) -> None:
+        parts = [policy.spec.observation[place] for place in counted_parts(policy)]
+        frames = policy.config.env.frame_stack
+        width = frames * sum(map(policy.config.policy.input_width, parts))
+        self.frequencies = torch.randn(width, FEATURES) / math.sqrt(frames * sum(part.size for part in parts))
+        self.phases = 2 * math.pi * torch.rand(FEATURES)
+        self.visits = np.eye(FEATURES)
+        """The sum of φφᵀ over every step so far, so that φᵀ·visits⁻¹·φ is about one over a count."""
+
+    @torch.no_grad()
+    def advantages(self, horizon: Horizon, policy: Policy, relevance: Array) -> Array:
+        """[T, N], standardised. Call this once for each horizon."""
+        seen, reached = (
+            self._features(own, policy) for own in (horizon.observations, horizon.next_observations)
+        )
+        valid, shape = torch.from_numpy(horizon.valid.reshape(-1, 1)), horizon.valid.shape
+        counted = seen * valid
+        self.visits = self.visits + (counted.T @ counted).double().numpy()
+        inverse = torch.linalg.inv(torch.from_numpy(self.visits))
+        bonuses = ((reached.double() @ inverse) * reached).sum(1).clamp(min=1e-30).log().float()
+        bonuses -= bonuses[valid[:, 0]].mean()
+        # Its values are linear in the features, and fitted anew to each horizon by LSTD.
+        discounts = torch.from_numpy(np.float32(GAMMA) * ~horizon.terminated.reshape(-1, 1))
+        system = (counted.T @ (seen - discounts * reached)).double() + _RIDGE * len(seen) * torch.eye(
+            FEATURES
+        )
+        weights = torch.linalg.solve(system, (counted.T @ bonuses).double()).float()
+        rewards, values, next_values = (
+            own.numpy().reshape(shape) for own in (bonuses, seen @ weights, reached @ weights)
+        )
+        rewards, terminated = np.where(horizon.valid, rewards, values), horizon.terminated | ~horizon.valid
+        advantages = gae(rewards, values, next_values, terminated, horizon.truncated, GAMMA, GAE_LAMBDA)
+        return weighed_and_standardised(advantages, relevance, horizon.valid)
+
+    def _features(self, observations: list[Array], policy: Policy) -> Tensor:
+        """[T × N, FEATURES]."""
+        flat = [part.reshape(-1, *part.shape[2:]) for part in observations]
+        inputs = policy.inputs(on_device(flat, policy.action_centre.device))
+        numbers = torch.cat([inputs[place].flatten(1).float() for place in counted_parts(policy)], 1)
+        return torch.addmm(self.phases.cpu(), numbers.cpu(), self.frequencies.cpu()).cos()
