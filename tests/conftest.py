@@ -30,6 +30,19 @@ hypothesis.settings.load_profile("steady")
 configure_logging("test", "text")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--first-cases", action="store_true", help="of each test, run only its first selected case"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--first-cases"):
+        items[:] = {item.nodeid.partition("[")[0]: item for item in reversed(items)}.values()
+        items.reverse()
+
+
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or each later collection, of which a CUDA capture makes one, walks through all the imports

@@ -18,7 +18,11 @@ ALGORITHMS = {
     name: [f"algo={name}"] for name in ("ppo", "sac", "crossq", "oac", "dqn", "bc", "iql", "distil")
 }
 ACTIONS = {f"{name} actions": [f"env.kwargs.action={name.lower()}"] for name in ("Discrete", "Box", "mixed")}
-CORES = {"a GRU": ["policy.recurrent=gru"], "your core": [f"policy.recurrent={part('Leaky')}"]}
+CORES = {
+    "a GRU": ["policy.recurrent=gru"],
+    "the long core": ["policy.recurrent=long"],
+    "your core": [f"policy.recurrent={part('Leaky')}"],
+}
 FEATURES = {
     **ALGORITHMS,
     **ACTIONS,
@@ -34,7 +38,8 @@ FEATURES = {
     "env.vector": ["env.vector=true"],
     "env.frame_stack": ["env.frame_stack=2"],
     "env.step_keys": ["env.step_keys=cost"],
-    "rollout.lag": ["rollout.lag=1"],
+    "rollout.lag": ["rollout.lag=3"],
+    "rollout.whole_episodes": ["rollout.whole_episodes=true"],
     "--data": [],
     "--init-from": [],
 }

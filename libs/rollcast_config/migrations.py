@@ -25,7 +25,11 @@ def _to_format_3(settings: Settings) -> Settings:
     )
 
 
-MIGRATIONS: dict[int, Callable[[Settings], Settings]] = {2: _to_format_2, 3: _to_format_3, 4: dict}
+def _to_format_4(settings: Settings) -> Settings:
+    return merge({"ppo": {"novelty": 0.0, "steady_kl": 0.0, "std_speed": 1.0}}, settings)
+
+
+MIGRATIONS: dict[int, Callable[[Settings], Settings]] = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4}
 """Each gives the keys that its format added the values which mean what a run did before."""
 
 

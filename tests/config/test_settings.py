@@ -4,6 +4,7 @@ import inspect
 import os
 import tomllib
 
+import gymnasium as gym
 import pytest
 import tomli_w
 
@@ -176,21 +177,40 @@ def test_every_format_has_a_migration_and_a_later_one_asks_for_an_upgrade():
         gather_settings("CartPole-v1", {"format": FORMAT + 1})
 
 
-@pytest.mark.parametrize(("frame_skip", "hold"), [(4, 4), (10, 1)])
-def test_mujocos_preset_follows_the_simulated_time_of_a_step(frame_skip, hold):
-    config, _ = resolved(settings_for("Walker2d-v5", f"env.kwargs.frame_skip={frame_skip}"))
-    assert config.policy.noise_hold == hold
+class Disguised(gym.Env):
+    def __init__(self, name):
+        inner = gym.make(name)
+        self.observation_space, self.action_space = inner.observation_space, inner.action_space
+        self.reset, self.step = inner.reset, inner.step
+
+
+@pytest.mark.parametrize(
+    ("name", "algo"), [("CartPole-v1", "ppo"), ("Hopper-v5", "ppo"), ("Hopper-v5", "crossq")]
+)
+def test_an_env_inside_a_users_class_gets_the_same_config_and_weights(local, name, algo):
+    forms = (name,), (f"{__name__}:Disguised", f"env.kwargs.name={name}")
+    plain, disguised = (local(*form, f"algo={algo}", "steps=1000") for form in forms)
+    unnamed = {"env": {"id", "kwargs"}}
+    assert plain.config.model_dump(exclude=unnamed) == disguised.config.model_dump(exclude=unnamed)
+    assert plain.finish(1)["weights_sha256"] == disguised.finish(1)["weights_sha256"]
 
 
 class Narrow(api.PPO):
-    presets = {"any": {"policy": {"hidden": [8]}, "ppo": {"lr": 0.5}}, "classic": {"ppo": {"epochs": 1}}}  # noqa: RUF012
+    presets = {  # noqa: RUF012
+        "any": {"policy": {"hidden": [8]}, "ppo": {"lr": 0.5}},
+        "low_dimensional": {"ppo": {"epochs": 1}},
+    }
 
 
 def test_a_specific_preset_beats_a_general_one_and_under_one_label_a_subclass_wins():
-    classic = api.config("CartPole-v1", algo=Narrow)
-    assert (classic.config.policy.hidden, classic.config.ppo.lr, classic.config.ppo.epochs) == ([8], 2e-3, 1)
-    origins = [classic.origins[key] for key in ("policy.hidden", "ppo.lr", "ppo.epochs")]
-    assert origins == ["preset any of Narrow", "preset classic of PPO", "preset classic of Narrow"]
+    small = api.config("CartPole-v1", algo=Narrow)
+    assert (small.config.policy.hidden, small.config.ppo.lr, small.config.ppo.epochs) == ([8], 1.5e-3, 1)
+    origins = [small.origins[key] for key in ("policy.hidden", "ppo.lr", "ppo.epochs")]
+    assert origins == [
+        "preset any of Narrow",
+        "preset low_dimensional of PPO",
+        "preset low_dimensional of Narrow",
+    ]
     assert api.config(env("Dot"), algo=Narrow).config.policy.hidden == [512]
 
 
@@ -220,7 +240,7 @@ def test_why_gives_each_values_origin_and_no_secret(tmp_path):
     origins = {line.partition(" = ")[0]: line.rpartition("  # ")[2] for line in why.splitlines()}
     expected = {
         "ppo.gamma": "default",
-        "steps": "preset classic",
+        "ppo.lr": "preset fine_tuning of PPO",
         "ppo.anchor": "preset fine_tuning of PPO",
         "ppo.minibatch": "default",  # `derive` only passes it on
         "rollout.horizon": "derived",

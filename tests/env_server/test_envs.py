@@ -215,7 +215,7 @@ def test_a_network_that_breaks_the_contract_is_told_how(local, name, words):
 @pytest.mark.parametrize(
     ("task", "status", "words"),
     [
-        (("CartPole-v1",), 0, ["classic", "steps/s", "repeatable    yes", "no problems"]),
+        (("CartPole-v1",), 0, ["16 envs", "steps/s", "repeatable    yes", "no problems"]),
         ((env("Unrepeatable"),), 0, ["repeatable    no", "self.np_random"]),
         ((env("Faulty"), "env.kwargs.fault=nan_observation", "env.kwargs.at=0"), 1, ["NaN"]),
         ((env("Faulty"), "env.kwargs.fault=raise", "env.kwargs.at=0"), 1, ["ZeroDivisionError"]),

@@ -150,7 +150,6 @@ def test_ale_pong_trains_over_the_sockets(tmp_path):
 @pytest.mark.long
 def test_envpool_learns_and_its_groups_and_seeds_differ(local):
     run = local(vector_env("pool"), VECTOR, "steps=20k", "env.group_size=8")
-    assert run.spec.family == "classic"
     starts = [
         group.envs.frames[0].tobytes()
         for r in (run, local(vector_env("pool"), VECTOR, "seed=1", "env.group_size=8"))

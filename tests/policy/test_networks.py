@@ -8,10 +8,11 @@ from torch.distributions import Categorical, Normal
 import rollcast
 from rollcast.results.export import export_onnx
 from rollcast_learner.data.horizon import Horizon
-from rollcast_policy.networks.cores import TorchCore
+from rollcast_policy.networks.cores import make_core
 from rollcast_policy.networks.distributions import ActionDistribution
 from rollcast_policy.networks.normaliser import RunningMoments
 from rollcast_policy.networks.sequences import Past
+from rollcast_proto.config import PolicyConfig
 from tests.support.envs import env
 from tests.support.inprocess import resolved, settings_for
 
@@ -65,11 +66,14 @@ def test_the_distribution_matches_torch_and_samples_what_it_says():
     assert actions[:, :2].std(0) == pytest.approx(0.5, abs=0.01)
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "long"])
 @pytest.mark.parametrize("chance", [0.0, 0.05, 0.7])
 def test_unrolling_equals_stepping_and_clears_each_env_alone(kind, chance):
     torch.manual_seed(0)
-    memory, x = TorchCore(kind, 3, 4), torch.randn(40, 5, 3, requires_grad=True)
+    memory, x = (
+        make_core(PolicyConfig(recurrent=kind, recurrent_size=4), 3),
+        torch.randn(40, 5, 3, requires_grad=True),
+    )
     cleared = np.random.default_rng(0).random((40, 5)) < [0, chance, chance, chance, chance]
     first = state = torch.randn(5, memory.state_size)
     outputs = []

@@ -136,6 +136,9 @@ class LongCore(BuiltInCore):
         state = self._turned(sums, self.powers[:, 0])
         return self._output(x, state), state
 
+    def unroll(self, x: Tensor, state: Tensor) -> Tensor:
+        return self._scan(x, state, torch.ones_like(x[..., :1]))
+
     def _scan(self, x: Tensor, state: Tensor, keep: Tensor) -> Tensor:
         outputs = []
         for own, kept in zip(*(both.transpose(0, 1).split(_CHUNK, 1) for both in (x, keep)), strict=True):
