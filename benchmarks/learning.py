@@ -19,7 +19,13 @@ EVALUATED = "--set eval.every_steps=10k --set eval.episodes=3"
 # Each task's arguments, and how many seeds it gets.
 TASKS = {
     "cartpole": ("CartPole-v1", 3),
-    "cartpole-lag": ("CartPole-v1 --set rollout.lag=1", 3),
+    "cartpole-lag": ("CartPole-v1 --set rollout.lag=4", 3),
+    "acrobot-lag": ("Acrobot-v1 --set rollout.lag=4", 3),
+    "pendulum-lag": ("Pendulum-v1 --set rollout.lag=4", 3),
+    "mountain": ("MountainCar-v0", 3),
+    "repeat-previous": ("popgym:popgym-RepeatPreviousMedium-v0 --set policy.recurrent=long", 3),
+    "no-velocity-gru": (f"{NO_VELOCITY} {GRU}", 1),
+    "no-velocity-long": (f"{NO_VELOCITY} --set policy.recurrent=long", 1),
     "acrobot": ("Acrobot-v1", 3),
     "pendulum": ("Pendulum-v1", 3),
     "no-velocity": (NO_VELOCITY, 1),
@@ -48,7 +54,7 @@ TASKS = {
     "lander-dqn": ("LunarLander-v3 --algo dqn --steps 200k", 3),
     "pendulum-td3": ("Pendulum-v1 --algo examples/algorithms/td3.py:TD3 --steps 20k", 3),
     "fetch": ("minigrid:MiniGrid-Fetch-5x5-N2-v0 --steps 500k", 1),
-    "car": ("MountainCarContinuous-v0 --steps 300k", 3),
+    "car": ("MountainCarContinuous-v0", 3),
     "car-rnd": ("MountainCarContinuous-v0 --algo examples/algorithms/rnd.py:RND", 3),
     "lock": ("examples/curriculum.py:Lock --steps 60k", 3),
     "lock-curriculum": ("--config examples/curriculum.toml", 3),

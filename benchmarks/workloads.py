@@ -70,7 +70,8 @@ class Workload:
             f"ppo.minibatch={self.minibatch}",
             f"ppo.normalize_reward={self.normalise}",
             "ppo.recompute_every=0",
-            "policy.noise_hold=1",
+            "ppo.novelty=0",
+            "policy.robust_scaling=false",  # with which the layers would not be the peers' tanh
         ]
 
 

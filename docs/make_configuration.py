@@ -60,7 +60,7 @@ In this table, each origin beats those above it.
 | origin | the value comes from |
 |---|---|
 | `default` | the tables below |
-| `preset mujoco`, `preset mujoco of SAC` | a [preset](#presets), named by its label and by the class that gives it, if one does |
+| `preset pictures`, `preset pictures of PPO` | a [preset](#presets), named by its label and by the class that gives it, if one does |
 | `derived` | a rule that follows other settings or the env, such as the one for `env.group_size`, or an algorithm's `derive` |
 | `inherited` | the policy of `--init-from`. After `bc`, `iql` or `distil`, the inherited `algo` is `ppo` |
 | `file` | `--config`, the `config` argument in Python, or the `config.toml` of the run in `--out` |
@@ -75,11 +75,12 @@ place of its log of changes. Its keys are not settings, so `--set` and a file of
 
 PRESETS = """## Presets
 
+A preset follows the env's spaces, its interface, the device and your other settings. Only `atari` and `board` follow where an env comes from.
 The labels run from the most general to the most specific, and each row that applies beats the rows above it. So a specific
 label beats a general one, whichever class gives it, and under one label a subclass beats its parent.
 
 A preset's `env.group_size` is lowered to make four groups, and raised to make at most 64. On a GPU it grows sooner, to make
-32 groups of up to 32 envs. Vector envs that are neither Atari nor MuJoCo get larger groups too, and
+32 groups of up to 32 envs. Vector envs other than Atari's get larger groups too, and
 [more than 64 envs](simulators.md#defaults-for-many-envs) change some defaults. No default follows the number of cores.
 
 | label | for | algorithms | settings |

@@ -9,7 +9,7 @@ from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
 
-MANY_ACTIONS, MANY_OBSERVATIONS = 3, 10
+SEVERAL_ACTIONS, MANY_ACTIONS, MANY_OBSERVATIONS = 3, 5, 10
 LONG_RUN_STEPS = 200_000
 
 OFF_POLICY = "off_policy"
@@ -19,9 +19,10 @@ LABELS = {
     "any": "every env",
     "continuous": "only Box actions",
     "low_dimensional": "an env of one agent and no pictures, unless it is `high_dimensional` or a `robot`",
-    "high_dimensional": f"the same with {MANY_ACTIONS} Box elements or more in its action and "
+    "high_dimensional": f"the same with {SEVERAL_ACTIONS} Box elements or more in its action and "
     f"{MANY_OBSERVATIONS} in its observation, and no goals",
-    "long_run": f"either of those, in a run of {LONG_RUN_STEPS:,} steps or more",
+    "many_actions": f"a `high_dimensional` env with {MANY_ACTIONS} Box elements or more in its action",
+    "long_run": f"any of those three, in a run of {LONG_RUN_STEPS:,} steps or more",
     "pictures": "pictures",
     "items": "a Sequence, a Graph or a Text in the observation",
     "graphs": "a Graph in the observation",
@@ -87,13 +88,14 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
     continuous = not any(view.choices for view in spec.views)
     goals = inspected is not None and inspected.goals
     numbers = sum(part.size for part in spec.observation if part.kind == "vector")
-    is_high = spec.continuous >= MANY_ACTIONS and numbers >= MANY_OBSERVATIONS and not goals
+    is_high = spec.continuous >= SEVERAL_ACTIONS and numbers >= MANY_OBSERVATIONS and not goals
     is_plain = spec.family == "other" and not spec.agents and not asked.convolves(spec)
     applies = {
         "any": True,
         "continuous": continuous,
         "low_dimensional": is_plain and not is_high,
         "high_dimensional": is_plain and is_high,
+        "many_actions": is_plain and is_high and spec.continuous >= MANY_ACTIONS,
         "long_run": is_plain and asked.steps >= LONG_RUN_STEPS,
         "pictures": asked.convolves(spec),
         "items": bool(spec.item_bounds),

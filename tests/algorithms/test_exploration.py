@@ -7,6 +7,7 @@ import pytest
 
 import rollcast
 from benchmarks import everyday, runs
+from rollcast.results.export import export_onnx
 from tests.support.tasks import SMALL
 
 WHOLE_GROUP = "env.group_size=16"
@@ -59,7 +60,7 @@ def test_the_long_core_recalls_a_delay_and_exports(local, tmp_path):
         f"{__name__}:Echo", "policy.recurrent=long", "policy.recurrent_size=32", WHOLE_GROUP, "steps=40k"
     )
     assert not run.finish()["health"].get("compiled_step") and run.score(3) > 0.9
-    rollcast.export(run.out, onnx=tmp_path / "policy.onnx")
+    export_onnx(run.out, tmp_path / "policy.onnx")
     session, agent = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), rollcast.load(run.out)
     state, theirs = None, np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
     names = [own.name for own in session.get_inputs()]

@@ -57,7 +57,10 @@ NOVELTY_SHARE, MOST_NOVELTY_STEPS, LEAST_NOVELTY_UPDATES = 0.4, 120_000, 8
 STD_STEPS, MOST_STD_SPEED = 300_000, 10
 """In a run of so many steps, a standard deviation has time to shrink as far as a task needs."""
 
-_ROBUST = {"policy": {"robust_scaling": True}, "ppo": {"gae_lambda": 0.9, "saturation_coef": 0.1}}
+_ROBUST = {
+    "policy": {"robust_scaling": True},
+    "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1},
+}
 
 
 def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -80,16 +83,13 @@ class PPO(Algorithm):
     Settings = PpoSettings
     presets: ClassVar[Presets] = {
         "continuous": {"ppo": {"entropy_coef": 0.0}},
-        "low_dimensional": merge(_ROBUST, {"ppo": {"lr": 1.5e-3, "novelty": 1.0}}),
-        # The noise of many actions adds up, that of many inputs would drown the first layer, and among so
-        # many dimensions every observation is novel.
-        "high_dimensional": merge(
-            _ROBUST,
-            {
-                "policy": {"initial_std": 0.4, "full_gain_inputs": 12},
-                "ppo": {"lr": 5e-4, "epochs": 10, "recompute_every": 2, "steady_kl": 0.03},
-            },
-        ),
+        "low_dimensional": merge(_ROBUST, {"ppo": {"novelty": 1.0}}),
+        # The noise of many inputs would drown the first layer, and among so many every observation is novel.
+        "high_dimensional": merge(_ROBUST, {"policy": {"full_gain_inputs": 12}, "ppo": {"steady_kl": 0.03}}),
+        "many_actions": {  # whose noises, and whose changes in an update, add up
+            "policy": {"initial_std": 0.4},
+            "ppo": {"lr": 5e-4, "epochs": 10, "recompute_every": 2},
+        },
         "long_run": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
         "items": {"env": {"count": 64}, "rollout": {"horizon": 32}, "ppo": {"epochs": 4, "lr": 1e-3}},
         "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
