@@ -386,6 +386,6 @@ class PPO(Algorithm):
             self.gradient_step(optimiser, self.loss, minibatch, lr, ppo.max_grad_norm, self.evaluate)
             if ppo.target_kl is not None and self.latest("approx_kl") > KL_MARGIN * ppo.target_kl:
                 return False
-        if log_std is not None:
+        if log_std is not None and before is not None:
             log_std.data.lerp_(before, 1 - ppo.std_speed)
         return True

@@ -2,9 +2,10 @@
 
 import contextlib
 import dis
+import inspect
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
@@ -76,22 +77,21 @@ class OverlapTrial:
         fibers, plays = Fibers(), [self._play(variant) for variant in range(min(count, 3))]
         before = self._marks(classes)
         while plays:
-            going: list[Iterator[None]] = []
             for key, play in enumerate(plays):
-                fibers.start(key, lambda own: next(own, own) or going.append(own), play)  # noqa: B023
+                fibers.start(key, lambda own: next(own, None), play)
             while fibers:
                 fibers.wait(_LOOK_SECONDS)
                 self._beat()
                 with contextlib.suppress(RuntimeError):  # a thread has given a class an attribute meanwhile
                     self.changed = self.changed or changed(before, self._marks(classes))
-            plays = [play for play in plays if play in going]
+            plays = [play for play in plays if inspect.getgeneratorstate(play) != inspect.GEN_CLOSED]
         fibers.close()
 
     def _marks(self, classes: list[type]) -> Marks:
         process = {"os.environ": mark_of(dict(os.environ)), "the working directory": mark_of(os.getcwd())}  # noqa: PTH109
         return Reach(classes).marks() | process if classes else {}
 
-    def _play(self, variant: int) -> Iterator[None]:
+    def _play(self, variant: int) -> Generator[None, None, None]:
         probe, seen = self._probe, list[Any]()
         getcurrent().prepare(self._timeout, tuple)
         try:
