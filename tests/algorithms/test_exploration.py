@@ -76,3 +76,9 @@ def test_the_long_core_recalls_a_delay_off_policy(local):
     run = local(f"{__name__}:Echo", "algo=dqn", *settings)
     run.finish()
     assert run.score(3) > 0.9
+
+
+def test_a_long_lag_narrows_the_default_clip_and_not_a_given_one(local):
+    clips = [local("CartPole-v1", f"rollout.lag={lag}").config.ppo.clip for lag in (0, 1, 4)]
+    assert clips == pytest.approx([0.2, 0.2, 0.08])
+    assert local("CartPole-v1", "rollout.lag=4", "ppo.clip=0.3").config.ppo.clip == 0.3

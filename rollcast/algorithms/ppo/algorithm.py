@@ -149,6 +149,9 @@ class PPO(Algorithm):
         exploring = min(round(NOVELTY_SHARE * config.steps), MOST_NOVELTY_STEPS)
         if config.ppo.novelty and exploring >= LEAST_NOVELTY_UPDATES * config.horizon_steps:
             derived["ppo"]["novelty_steps"] = exploring
+        if config.rollout.lag > 1 and not isinstance(config.ppo.clip, Linear):
+            # The policy takes lag + 1 updates before it sees what the first did, and would overshoot.
+            derived["ppo"]["clip"] = config.ppo.clip * 2 / (config.rollout.lag + 1)
         if config.policy.robust_scaling and not config.init_from:
             derived["ppo"]["std_speed"] = min(max(STD_STEPS / config.steps, 1.0), MOST_STD_SPEED)
         is_free = config.policy.recurrent == "none" and not config.rollout.whole_episodes
