@@ -203,9 +203,7 @@ def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> 
     results: Any = iter(GuardedEpisodes(partial(_play, match), episodes, most, env.step_timeout, given))
     with contextlib.closing(results):
         for result in results:
-            scores.add(result)
-            if not isinstance(result, str):
-                match.keep(result)
+            _take(result, match, scores)
             if len(scores.faults) >= most_faults:
                 break
     return scores
@@ -216,8 +214,14 @@ def play_here(match: Match, episodes: int) -> Scores:
     scores = Scores()
     while scores.count < episodes:  # after a fault, the env is made anew
         for result in _episodes(replace(match, video=None), iter(range(scores.count, episodes))):
-            scores.add(result)
+            _take(result, match, scores)
     return scores
+
+
+def _take(result: Played | str, match: Match, scores: Scores) -> None:
+    scores.add(result)
+    if not isinstance(result, str):
+        match.keep(result)
 
 
 def _episodes(

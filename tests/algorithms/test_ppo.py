@@ -165,9 +165,9 @@ def test_adam_with_clipping_matches_torch():
 def test_target_kl_ends_an_update_early(local):
     rows = [
         local("CartPole-v1", *TINY, "ppo.lr=0.03", "ppo.minibatch=32", f"ppo.target_kl={kl}").update()
-        for kl in (1e-3, 100)
+        for kl in (1e-3, 1e30)
     ]
-    assert rows[0]["epochs"] < rows[1]["epochs"] == 10
+    assert rows[0]["epochs"] < rows[1]["epochs"] == 8
     assert rows[0]["approx_kl"] < rows[1]["approx_kl"]
 
 
@@ -183,7 +183,8 @@ def test_schedules_reach_the_compiled_loss_and_follow_the_run(local):
 
 @pytest.mark.parametrize("memory", ["none", "gru"])
 def test_advantages_are_recomputed_with_the_latest_critic_and_the_same_rewards(local, monkeypatch, memory):
-    run = local("Pendulum-v1", *TINY, "ppo.epochs=5", "ppo.recompute_every=2", f"policy.recurrent={memory}")
+    settings = "ppo.epochs=5", "ppo.recompute_every=2", "policy.robust_scaling=false"
+    run = local("Pendulum-v1", *TINY, *settings, f"policy.recurrent={memory}")
     estimate, calls = rollcast.PPO.advantages_and_targets, []
 
     def watched(self, horizon, rewards, values, next_values):

@@ -156,19 +156,19 @@ def test_durations():
 
 
 @pytest.mark.parametrize(
-    ("header", "hold", "scales", "tables"),
+    ("header", "scales", "tables"),
     [
-        ("", 4, True, False),
-        ("extensions = []", 1, False, True),
-        ("format = 2", 4, True, True),
-        (f"format = {FORMAT}\nextensions = []", 4, True, False),
+        ("", True, False),
+        ("extensions = []", False, True),
+        ("format = 2", True, True),
+        (f"format = {FORMAT}\nextensions = []", True, False),
     ],
 )
-def test_a_stored_config_is_read_as_it_was_meant(tmp_path, header, hold, scales, tables):
+def test_a_stored_config_is_read_as_it_was_meant(tmp_path, header, scales, tables):
     (file := tmp_path / "config.toml").write_text(f'{header}\nenv.id = "Hopper-v5"')
     for given in (file, tomllib.loads(file.read_text())):
         policy = resolved(gather_settings(None, given))[0].policy
-        assert (policy.noise_hold, policy.scale_actions, policy.convolve_tables) == (hold, scales, tables)
+        assert (policy.scale_actions, policy.convolve_tables) == (scales, tables)
 
 
 def test_every_format_has_a_migration_and_a_later_one_asks_for_an_upgrade():
@@ -243,7 +243,7 @@ def test_why_gives_each_values_origin_and_no_secret(tmp_path):
         "ppo.lr": "preset fine_tuning of PPO",
         "ppo.anchor": "preset fine_tuning of PPO",
         "ppo.minibatch": "default",  # `derive` only passes it on
-        "rollout.horizon": "derived",
+        "rollout.horizon": "preset long_run of PPO",
         "env.group_size": "derived",
         "policy.hidden": "inherited",
         "ppo.clip": "file",

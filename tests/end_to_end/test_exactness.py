@@ -166,6 +166,6 @@ def test_verify_finds_a_curriculum_and_a_resume_is_not_exact(cluster):
 def test_verify_tells_when_only_the_weights_differ(local, monkeypatch):
     run = local(*TASKS["discrete"], "steps=384", "checkpoint.every_seconds=0")
     run.finish()
-    monkeypatch.setattr("rollcast.algorithms.ppo.minibatches.standardise", lambda advantages: advantages)
+    monkeypatch.setattr("rollcast.algorithms.ppo.scaling.weighed_and_standardised", lambda own, *_: own)
     verdict = verify_run(RunFolder(run.out), "cpu")
     assert (verdict.agree, verdict.differs, verdict.first_differing_update) == (False, "weights", 2)

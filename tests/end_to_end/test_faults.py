@@ -118,7 +118,8 @@ def test_an_all_false_mask_is_a_fault_that_says_so(local):
 
 
 def test_a_non_finite_loss_keeps_the_last_checkpoint(local):
-    run = local(*faulty("huge", None, "ppo.normalize_reward=false", "checkpoint.every_seconds=0"))
+    unscaled = "ppo.normalize_reward=false", "policy.robust_scaling=false"
+    run = local(*faulty("huge", None, *unscaled, "checkpoint.every_seconds=0"))
     with pytest.raises(RollcastError, match=r"not finite in update 3.*at 256 steps"):
         run.finish()
     run.writer.conclude("failed", "as the learner does")

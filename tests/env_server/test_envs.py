@@ -188,7 +188,7 @@ def test_evaluation_is_frozen_fair_and_capped(local):
     scores = [match.play(game, episode) for episode in range(7)]
     assert trained.any() and torch.equal(agent.module.inputs.parts[0].mean, trained)
     assert len({played.score for played in scores}) > 1 and scores[2] == match.play(env_for(run.config), 2)
-    assert Match(agent, 0).play(gym.make("CartPole-v1", max_episode_steps=-1), 0) == (5, 5, {})
+    assert Match(agent, 0).play(gym.make("CartPole-v1", max_episode_steps=-1), 0)[:3] == (5, 5, {})
 
 
 def test_a_users_network_trains_repeatably_and_loads(local):

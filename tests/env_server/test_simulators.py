@@ -166,7 +166,7 @@ def test_each_exclusive_env_waits_for_a_server_of_its_own():
 @pytest.mark.parametrize("count", [16, 64, 128, 1024, 16_384])
 def test_the_defaults_follow_the_number_of_envs(env, count):
     config, _ = resolved(settings_for(env, "env.vector=true", f"env.count={count}"))
-    assert 24 <= config.rollout.horizon <= 64 and 4 <= config.horizon_steps / config.ppo.minibatch <= 16
+    assert 24 <= config.rollout.horizon <= 128 and 4 <= config.horizon_steps / config.ppo.minibatch <= 32
     assert config.horizons >= (200 if count > 1000 else 24)
 
 

@@ -166,7 +166,7 @@ def test_the_algorithms_are_compiled_and_have_torchs_gradients(local, monkeypatc
 @pytest.mark.parametrize(
     ("task", "operation", "fault"),
     [
-        ("discrete", "tanh_backward", lambda emit, gradient, y: emit("Mul", gradient, 0.9)),
+        ("discrete", "threshold_backward", lambda emit, gradient, *_: emit("Mul", gradient, 0.9)),
         ("lag", "exp", lambda emit, x: emit("Mul", emit("Exp", x), 1.02)),
         (
             "discrete",

@@ -54,6 +54,8 @@ LEAST_START_ENTROPY = 0.1  # of a uniform choice's
 WARMUP_FACTOR = 10
 """A critic that trains alone takes so much longer steps than a good actor could bear."""
 NOVELTY_SHARE, MOST_NOVELTY_STEPS, LEAST_NOVELTY_UPDATES = 0.4, 120_000, 8
+SHORT_RUN = 50_000
+"""A run of up to so many steps has no time to unlearn what the bonus has taught it."""
 STD_STEPS, MOST_STD_SPEED = 300_000, 10
 """In a run of so many steps, a standard deviation has time to shrink as far as a task needs."""
 
@@ -147,7 +149,8 @@ class PPO(Algorithm):
         warmup = min(warmup, config.steps // 4)
         derived: dict[str, Any] = {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
         exploring = min(round(NOVELTY_SHARE * config.steps), MOST_NOVELTY_STEPS)
-        if config.ppo.novelty and exploring >= LEAST_NOVELTY_UPDATES * config.horizon_steps:
+        has_time = config.steps > SHORT_RUN and exploring >= LEAST_NOVELTY_UPDATES * config.horizon_steps
+        if config.ppo.novelty and has_time:
             derived["ppo"]["novelty_steps"] = exploring
         if config.rollout.lag > 1 and not isinstance(config.ppo.clip, Linear):
             # The policy takes lag + 1 updates before it sees what the first did, and would overshoot.

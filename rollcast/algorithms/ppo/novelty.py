@@ -35,10 +35,10 @@ def counted_parts(policy: Policy) -> list[int]:
 
 class Novelty:
     def __init__(self, policy: Policy) -> None:
-        parts = [policy.spec.observation[place] for place in counted_parts(policy)]
-        frames = policy.config.env.frame_stack
-        width = frames * sum(map(policy.config.policy.input_width, parts))
-        self.frequencies = torch.randn(width, FEATURES) / math.sqrt(frames * sum(part.size for part in parts))
+        places, frames = counted_parts(policy), policy.config.env.frame_stack
+        width = sum(math.prod(policy.inputs.shapes[place]) for place in places)
+        numbers = frames * sum(policy.spec.observation[place].size for place in places)
+        self.frequencies = torch.randn(width, FEATURES) / math.sqrt(numbers)
         self.phases = 2 * math.pi * torch.rand(FEATURES)
         self.visits = np.eye(FEATURES)
         """The sum of φφᵀ over every step so far, so that φᵀ·visits⁻¹·φ is about one over a count."""

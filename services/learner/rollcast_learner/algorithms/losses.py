@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,6 +48,19 @@ Undoing = Callable[[], Callable[[], bool]]
 class _Prepared(NamedTuple):
     step: GradientStep | None  # None while all of its parameters are frozen
     guard: Guard
+
+
+@contextlib.contextmanager
+def _jittered(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Moves the weights for a while, since a term of a loss may be 0 at the first ones, as a new critic is."""
+    kept, generator = [own.detach().clone() for own in parameters], torch.Generator().manual_seed(0)
+    for own in parameters:
+        own.data.add_(torch.randn(own.shape, generator=generator).to(own), alpha=0.01)
+    try:
+        yield
+    finally:
+        for own, before in zip(parameters, kept, strict=True):
+            own.data.copy_(before)
 
 
 class Losses:
@@ -139,7 +152,7 @@ class Losses:
                 self._unmark(name, f"a change to {prepared.guard.unwatched} that it reads could go unnoticed")
                 return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
             is_cut = prepared.step is not None and prepared.step.logged is not None
-            if is_cut and not (is_library(loss) or self._is_sliceable(name, objective, batch)):
+            if is_cut and not (is_library(loss) or self._is_sliceable(name, optimiser, objective, batch)):
                 self._unmark(name, "it is no mean over rows")
                 return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
         self._steps_in_update += 1
@@ -160,20 +173,20 @@ class Losses:
         self._compiling.record.unmarked.append(name)
         log.info(f"{name} runs in plain torch, since {why}")
 
-    def _is_sliceable(self, name: str, objective: Objective, batch: Sliceable) -> bool:
+    def _is_sliceable(self, name: str, optimiser: Optimiser, objective: Objective, batch: Sliceable) -> bool:
         """Whether its slices add up to the whole. That is judged once, so a resume cannot judge otherwise."""
         count = slice_count(self._config, self._device)
         judged = self._compiling.record.sliceable
         if count == 1 or name in judged:
             return True
         slices = sliced(batch, count)
-        with self.metrics.capturing(), self.metrics.receiving():
+        with self.metrics.capturing(), self.metrics.receiving(), _jittered(optimiser.parameters):
             whole, *losses = (
                 objective(with_input_gradients(part.to(self._device))).item()
                 for part in [*sliced(batch, 1), *slices]
             )
         parts = [part.share * loss for part, loss in zip(slices, losses, strict=True)]
-        if abs(whole - sum(parts)) > 1e-4 * sum(map(abs, parts)) + 1e-6:
+        if not abs(whole - sum(parts)) <= 1e-4 * sum(map(abs, parts)) + 1e-6:
             return False
         judged.append(name)
         return True
