@@ -31,10 +31,11 @@ def test_a_short_run_narrows_its_noise_enough_to_find_a_constant(local):
 
 def test_the_bonus_and_the_brake_resume_to_the_same_weights(local):
     settings = "Pendulum-v1", *SMALL, "steps=3840", "ppo.steady_kl=1e-5", "ppo.anneal_lr=false"
+    settings += ("ppo.novelty_steps=1536",)
     whole, parts = local(*settings), local(*settings)
     parts.finish(5)
     resumed = type(parts)(parts.out, *settings).finish()
-    assert whole.config.ppo.novelty_steps and whole.finish()["weights_sha256"] == resumed["weights_sha256"]
+    assert whole.finish()["weights_sha256"] == resumed["weights_sha256"]
     rates = [float(row["lr"]) for row in runs.rows(whole.out / "progress.csv")]
     assert resumed["exact"] and rates[-1] < rates[0] / 5
 
