@@ -120,10 +120,8 @@ def test_code_that_failed_before_any_update_may_be_mended_in_the_same_folder(tmp
 def test_the_examples_repeat_on_two_servers_and_through_a_killed_learner(cluster, tmp_path, task):
     """They run from a folder of their own. The first run is endless, and the second goes as far."""
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    line = [
-        task[0],
-        *runs.sets(*task[1:], "steps=1e9", "ppo.anneal_lr=false", "checkpoint.every_seconds=0.05"),
-    ]
+    any_length = "ppo.anneal_lr=false", "ppo.novelty_steps=2000", "ppo.std_speed=1"
+    line = [task[0], *runs.sets(*task[1:], "steps=1e9", *any_length, "checkpoint.every_seconds=0.05")]
     launcher = cluster.train(*line, "--env-servers", 2, cwd=tmp_path)
     cluster.wait_for_updates(8)
     os.kill(

@@ -52,7 +52,7 @@ class _Prepared(NamedTuple):
 
 @contextlib.contextmanager
 def _jittered(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Moves the weights for a while, since a term of a loss may be 0 at the first ones, as a new critic is."""
+    """Moves the weights for a while, since a term of a loss may be 0 at first, as a new critic is."""
     kept, generator = [own.detach().clone() for own in parameters], torch.Generator().manual_seed(0)
     for own in parameters:
         own.data.add_(torch.randn(own.shape, generator=generator).to(own), alpha=0.01)
