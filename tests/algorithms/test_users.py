@@ -16,7 +16,7 @@ from rollcast_config.reading import read_settings
 from tests.support.algorithms import algorithm
 from tests.support.cluster import rollcast as command
 from tests.support.inprocess import LocalRun
-from tests.support.tasks import SMALL, TASKS
+from tests.support.tasks import ANY_LENGTH, SMALL, TASKS
 
 CARTPOLE = TASKS["discrete"]
 EXAMPLES = runs.ROOT / "examples/algorithms"
@@ -120,8 +120,7 @@ def test_code_that_failed_before_any_update_may_be_mended_in_the_same_folder(tmp
 def test_the_examples_repeat_on_two_servers_and_through_a_killed_learner(cluster, tmp_path, task):
     """They run from a folder of their own. The first run is endless, and the second goes as far."""
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    any_length = "ppo.anneal_lr=false", "ppo.novelty_steps=2000", "ppo.std_speed=1"
-    line = [task[0], *runs.sets(*task[1:], "steps=1e9", *any_length, "checkpoint.every_seconds=0.05")]
+    line = [task[0], *runs.sets(*task[1:], "steps=1e9", *ANY_LENGTH, "checkpoint.every_seconds=0.05")]
     launcher = cluster.train(*line, "--env-servers", 2, cwd=tmp_path)
     cluster.wait_for_updates(8)
     os.kill(

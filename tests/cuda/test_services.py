@@ -9,7 +9,7 @@ import pytest
 from benchmarks import runs
 from rollcast_runtime.files import read_json
 from tests.support.cluster import rollcast
-from tests.support.tasks import arguments
+from tests.support.tasks import ANY_LENGTH, arguments
 
 
 @pytest.mark.long
@@ -18,7 +18,7 @@ from tests.support.tasks import arguments
 def test_same_weights_on_more_servers_and_gpus_and_through_kills(cluster, tmp_path, gpus_for_processes, name):
     variables, gpus = gpus_for_processes
     learners = min(gpus, 2)
-    line = arguments(name, "steps=1e9", "ppo.anneal_lr=false", "learner.shards=2", "rollout.horizon=8")
+    line = arguments(name, "steps=1e9", *ANY_LENGTH, "learner.shards=2", "rollout.horizon=8")
     line += runs.sets("checkpoint.every_seconds=0.2", "env.group_size=4", "sac.warmup_steps=100")
     layout = ["--env-servers", 2, "--inference-servers", 2, "--learners", learners, "--peer-timeout", 60]
     layout += ["--device", "cuda"]

@@ -11,11 +11,11 @@ import pytest
 
 from benchmarks import runs
 from rollcast_runtime.files import read_json
-from tests.support.tasks import TASKS, arguments
+from tests.support.tasks import ANY_LENGTH, TASKS, arguments
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]
 
-ENDLESS = ("learner.shards=4", "steps=1e9", "ppo.anneal_lr=false")
+ENDLESS = ("learner.shards=4", "steps=1e9", *ANY_LENGTH)
 
 
 def require_same_as_one_process(local, out, *settings):

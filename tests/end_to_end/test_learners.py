@@ -12,7 +12,7 @@ from benchmarks import runs
 from tests.support.algorithms import algorithm
 from tests.support.cluster import alive, get, metric, rollcast
 from tests.support.inprocess import LocalRun
-from tests.support.tasks import TASKS
+from tests.support.tasks import ANY_LENGTH, TASKS
 
 SHARDED = ("learner.shards=4", "steps=768")
 CASES = {
@@ -29,7 +29,7 @@ CASES = {
         "selfplay.every_steps=200",
     ),
 }
-ENDLESS = (*TASKS["discrete"], "learner.shards=4", "steps=1e9", "ppo.anneal_lr=false")
+ENDLESS = (*TASKS["discrete"], "learner.shards=4", "steps=1e9", *ANY_LENGTH)
 
 
 def line(case):

@@ -10,7 +10,7 @@ from benchmarks import runs
 from benchmarks.chaos import ROLES, train_in_chaos
 from rollcast_runtime.files import read_json
 from tests.support.cluster import alive, fork_server_of
-from tests.support.tasks import TASKS, arguments
+from tests.support.tasks import ANY_LENGTH, TASKS, arguments
 
 
 def reference(local, name, *assignments):
@@ -80,7 +80,7 @@ def test_any_number_of_cores(local, cluster, name):
 @pytest.mark.exact
 def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
     """The run is endless, so that each kill is seen. The reference then goes as far."""
-    settings = ("steps=1e9", "ppo.anneal_lr=false", f"rollout.lag={lag}", "checkpoint.every_seconds=0.1")
+    settings = ("steps=1e9", *ANY_LENGTH, f"rollout.lag={lag}", "checkpoint.every_seconds=0.1")
     cluster.train(*arguments("discrete", *settings), "--env-servers", 1, "--bind", cluster.address)
     bare = cluster.start("env-server", "--learner", cluster.address, "--workers", 1)
 
@@ -151,7 +151,7 @@ def test_chaos(local, tmp_path, name, faults, own):
 @pytest.mark.exact
 def test_scaling_up_and_down_in_any_order(local, cluster):
     """The run is endless, so that each change is seen. The reference then goes as far."""
-    settings = ("steps=1e9", "ppo.anneal_lr=false", "env.count=16", "env.group_size=4", "rollout.horizon=64")
+    settings = ("steps=1e9", *ANY_LENGTH, "env.count=16", "env.group_size=4", "rollout.horizon=64")
     servers, replicas = [cluster.worker("env-server")], [cluster.worker("inference")]
     learner = cluster.learner(*arguments("discrete", *settings, "ppo.epochs=1", "ppo.minibatch=1024"))
     cluster.wait_for_updates(2)

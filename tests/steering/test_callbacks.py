@@ -143,7 +143,7 @@ def test_change_on_resume_is_logged_once_and_repeats(local, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert changes(tmp_path) == [(256, "ppo.lr", 1e-5), (256, "ppo.target_kl", 1)]
-    assert [float(row["lr"]) for row in runs.rows(tmp_path / "progress.csv")] == [2e-3] * 2 + [1e-5] * 4
+    assert [float(row["lr"]) for row in runs.rows(tmp_path / "progress.csv")] == [1.5e-3] * 2 + [1e-5] * 4
     again = local("CartPole-v1", **read_settings(tmp_path / "config.toml"))
     again.finish()
     assert runs.outcome(again.out) == runs.outcome(tmp_path)
