@@ -112,7 +112,7 @@ def test_code_that_failed_before_any_update_may_be_mended_in_the_same_folder(tmp
 @pytest.mark.parametrize(
     "task",
     [
-        ("MountainCar-v0", *SMALL, "algo=rnd.py:RND"),
+        ("MountainCar-v0", *SMALL, "algo=rnd.py:RND", "policy.robust_scaling=false"),
         ("Pendulum-v1", "algo=td3.py:TD3", "policy.hidden=[16]", "td3.batch=16", "td3.warmup_steps=100"),
     ],
 )

@@ -20,8 +20,8 @@ ENDLESS = ("learner.shards=4", "steps=1e9", *ANY_LENGTH)
 
 def require_same_as_one_process(local, out, *settings):
     summary = read_json(out / "summary.json")
-    alone = local(*TASKS["discrete"], *settings, f"steps={summary['steps']}")
-    alone.finish()
+    alone = local(*TASKS["discrete"], *settings)
+    alone.finish(summary["updates"])
     assert summary["exact"] and summary["recoveries"] and runs.outcome(out) == runs.outcome(alone.out)
 
 

@@ -120,8 +120,8 @@ def test_a_dead_or_hung_rank_restarts_all_to_the_same_weights(cluster, local, tm
     launcher.terminate()
     assert launcher.wait(60) == 143 and not any(map(alive, pids))
     assert cluster.summary["exact"] and cluster.summary["recoveries"] >= len(faults)
-    alone = local(*case, f"steps={cluster.summary['steps']}")
-    alone.finish()
+    alone = local(*case)
+    alone.finish(cluster.summary["updates"])
     assert runs.outcome(cluster.out) == runs.outcome(alone.out)
 
 
