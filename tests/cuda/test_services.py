@@ -20,6 +20,7 @@ def test_same_weights_on_more_servers_and_gpus_and_through_kills(cluster, tmp_pa
     learners = min(gpus, 2)
     line = arguments(name, "steps=1e9", *ANY_LENGTH, "learner.shards=2", "rollout.horizon=8")
     line += runs.sets("checkpoint.every_seconds=0.2", "env.group_size=4", "sac.warmup_steps=100")
+    line += runs.sets("policy.robust_scaling=false")  # whose statistics follow the length of the run too
     layout = ["--env-servers", 2, "--inference-servers", 2, "--learners", learners, "--peer-timeout", 60]
     layout += ["--device", "cuda"]
     launcher = cluster.train(*line, *layout, env=variables)
