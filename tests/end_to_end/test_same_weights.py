@@ -109,7 +109,7 @@ def test_a_mixed_fleet_through_kills_of_every_role(local, cluster, lag):
             runs.wait_for(lambda pid=pid: not alive(pid), "its death")
     cluster.processes[0].terminate()
     assert cluster.processes[0].wait(60) == 143
-    run = local(*TASKS["discrete"], *settings[:3])
+    run = local(*TASKS["discrete"], *settings[:-1])
     run.finish(cluster.summary["updates"])
     assert runs.outcome(cluster.out) == runs.outcome(run.out)
     assert cluster.summary["exact"] and cluster.summary["recoveries"] >= 3
