@@ -27,9 +27,10 @@ from rollcast.collectors.vector_env import VectorEnv as VectorEnv
 from rollcast.configuration import config as config
 from rollcast.importing.models import import_model as import_model
 from rollcast.results.diagnosis import diagnose as diagnose
-from rollcast.results.evaluation import evaluate as evaluate
+from rollcast.results.judging import evaluate as evaluate
 from rollcast.results.plots import plot as plot
 from rollcast.results.recording import record as record
+from rollcast.results.report import report as report
 from rollcast.steering.callbacks import Update as Update
 from rollcast.training import Run as Run
 from rollcast.training import fork as fork

@@ -16,7 +16,8 @@ from rollcast_config.resolve import resume_layers
 from rollcast_config.settings import entry, known_keys, split, to_toml, unflatten, validate, value_of
 from rollcast_env_server.factory.exclusive import keeping_exclusive_envs
 from rollcast_policy.devices import choose_device
-from rollcast_proto.config import FACTS, Config, Table
+from rollcast_proto.config import FACTS, Config
+from rollcast_proto.config_types import Table
 from rollcast_proto.secrets import without_secrets
 from rollcast_runtime.event_loops import outside_event_loop
 from rollcast_runtime.runfolder import RunFolder

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rollcast_config.reading import split_assignment
 from rollcast_config.settings import flatten
-from rollcast_proto.config import Whole
+from rollcast_proto.config_types import Whole
 from rollcast_proto.errors import UsageError
 
 T = TypeVar("T")

@@ -39,7 +39,8 @@ class RunKeys:
         str | Path | None, Flag("Start from this run's last weights, or a policy file.", "RUN")
     ] = None
     data: Annotated[
-        str | Path | None, Flag("A Minari data set or an .npz: for bc and iql, or as demonstrations.", "DATA")
+        str | Path | None,
+        Flag("A table, .npz, HDF5 or Minari set: for bc and iql, or demonstrations.", "DATA"),
     ] = None
     teacher: Annotated[
         str | Path | None, Flag("The run or the policy file that --algo distil learns from.", "RUN")

@@ -2,16 +2,17 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import structlog
 
 from rollcast.flags import Steps, with_groups
+from rollcast.frames import is_frame, saved_frame
 from rollcast.launch.launcher import launch, launch_fork
 from rollcast.launch.options import LaunchOptions, TrainOptions
-from rollcast.run_settings import RunKeys
+from rollcast.run_settings import RunKeys, new_folder
 from rollcast.steering.callbacks import Callback, require_callables
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.event_loops import outside_event_loop
@@ -51,7 +52,12 @@ def train(
     """
     callbacks = [callbacks] if callable(callbacks) or isinstance(callbacks, str) else list(callbacks)
     options = _options(launching, progress, [own for own in callbacks if not isinstance(own, str)])
-    settings = keys.settings(callbacks=[own for own in callbacks if isinstance(own, str)] or None)
+    named = [own for own in callbacks if isinstance(own, str)] or None
+    if is_frame(keys.data):  # other processes read it, and so does a resume, so the run keeps a copy
+        settings = replace(keys, data="data").settings(callbacks=named)
+        RunFolder(out := Path(out or new_folder(settings))).require_ours()
+        keys = replace(keys, data=saved_frame(keys.data, out))
+    settings = keys.settings(callbacks=named)
     with trusting(trust), outside_event_loop():
         return _ended(*launch(settings, None if out is None else Path(out), options))
 

@@ -18,7 +18,8 @@ from pydantic import (
 )
 
 from rollcast_config.built_in import BUILT_IN, Configurable
-from rollcast_proto.config import Config, Settings, Table, read_count, read_number
+from rollcast_proto.config import Config, Settings
+from rollcast_proto.config_types import Table, read_count, read_number
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.usercode import load_object
 
@@ -190,6 +191,10 @@ def replay_table(algorithm: type) -> str:
     raise UsageError(
         f"{algorithm.__name__} needs a nested class Settings, a subclass of rollcast.OffPolicySettings."
     )
+
+
+def is_off_policy(algo: str) -> bool:
+    return any(issubclass(table, OffPolicySettings) for table in tables_of(algorithm_class(algo)).values())
 
 
 def is_offline(algo: str) -> bool:

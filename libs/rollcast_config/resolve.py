@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rollcast_config.algorithms import algorithm_class
+from rollcast_config.algorithms import algorithm_class, is_off_policy, is_offline
 from rollcast_config.layers import DERIVED, FILE, Layer, Layers, merged
 from rollcast_config.presets import Inspected, preset_layers
 from rollcast_config.roles import check_agents
@@ -36,6 +36,7 @@ MANY_ENVS = 64
 LEAST_HORIZON = 24
 MOST_DEFAULT_UPDATES = 200
 VIDEOS = 10
+LIMIT_EVALUATIONS, LIMIT_EPISODES = 10, 40
 
 LEAST_GROUPS = 4
 MOST_GROUPS = 64
@@ -73,6 +74,10 @@ def resolve_layers(given: Sequence[Layer], spec: EnvSpec, cuda: bool, inspected:
         layers.derive("steps", _steps_for_many_envs(layers.config))
     if hidden := _privileged_keys(layers.config, spec):
         layers.derive("policy.critic_only", hidden)
+
+    if layers.config.limits and not layers.config.env.exclusive:  # so that there is a `best`
+        layers.derive("eval.every_steps", max(1, layers.config.steps // LIMIT_EVALUATIONS))
+        layers.derive("eval.episodes", LIMIT_EPISODES)
 
     algorithm = algorithm_class(layers.config.algo)
     with users_code(f"{layers.config.algo}'s derive"):
@@ -156,6 +161,9 @@ def _reconcile(layers: Layers) -> None:
     if config.eval.video and not config.eval.every_steps:
         layers.require("eval.every_steps", max(1, config.steps // VIDEOS))
     layers.require("env.group_size", min(config.env.group_size, config.env.count))
+    for name, form in (("step_keys", "{}"), ("info_keys", "{}:sum")) if config.limits else ():
+        keys = [*getattr(config.env, name), *map(form.format, config.limits)]
+        layers.require(f"env.{name}", list(dict.fromkeys(keys)))
 
 
 def _horizon_for_many_envs(config: Config) -> int:
@@ -249,6 +257,16 @@ def _check(config: Config, spec: EnvSpec) -> None:
     for view in spec.views:
         _check_items(config, view)
     check_agents(config, spec)
+    if config.limits and (spec.agents or is_offline(config.algo) or config.algo == "distil"):
+        raise UsageError(
+            "limits are kept by trying one agent's actions and pricing their costs, which "
+            f"{'a game' if spec.agents else config.algo} does not allow. Unset them. To measure a trained "
+            "policy's costs, give them to `rollcast eval` with --set."
+        )
+    if config.rollout.greedy_from and not is_off_policy(config.algo):
+        raise UsageError(f"{config.algo} learns from its own noise, so unset rollout.greedy_from.")
+    if config.held_out and not is_offline(config.algo):
+        raise UsageError(f"held_out is for bc and iql, and {config.algo} would not use it. Unset it.")
     if spec.agents and not algorithm.trains_games:
         raise UsageError(
             f"{config.algo} cannot train several agents, which {config.env.id} has. Choose another --algo."

@@ -11,6 +11,7 @@ from rollcast_config.settings import merge, unflatten, value_of
 from rollcast_policy.multi_agent import members_of
 from rollcast_policy.networks.layers import Dense
 from rollcast_policy.saved import SavedPolicy, read_source
+from rollcast_proto.columns import ColumnsConfig, is_table
 from rollcast_proto.config import Settings
 from rollcast_runtime.trust import remember
 from rollcast_runtime.usercode import SCRIPT, find_file, load_module
@@ -46,6 +47,10 @@ def _inherited(settings: Settings) -> Settings:
     inherited["policy"] |= {
         key: _as_found_from_here(name, saved) for key, name in source.policy.own_code.items()
     }
+    if source.columns.observations and "data" in settings and is_table(settings["data"]):
+        inherited["columns"] = source.columns.model_dump(exclude_defaults=True)
+        given = merge(inherited["columns"], settings.get("columns", {}))
+        ColumnsConfig.model_validate(given).require_order_of(source.columns)
     named = settings.get("algo") or _as_found_from_here(algo, saved)
     return merge({"algo": named}, inherited, own)
 

@@ -109,9 +109,14 @@ class Policy(nn.Module, ABC):
         if normal:
             noise[:, :normal] = random.standard_normal((rows, normal), np.float32)
 
+    @property
+    def has_usual_noise(self) -> bool:
+        """Whether its noise is that of this class's `draw_noise`, whose zeros give the greedy action."""
+        return type(self).draw_noise is Policy.draw_noise
+
     def normal_columns(self) -> list[int]:
         """The columns of the noise that are standard normal, to which `policy.noise_hold` applies."""
-        return list(range(self.spec.continuous)) if type(self).draw_noise is Policy.draw_noise else []
+        return list(range(self.spec.continuous)) if self.has_usual_noise else []
 
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
         """[B], in the units trained on."""

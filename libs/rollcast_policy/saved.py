@@ -1,5 +1,6 @@
 """A policy in one safetensors file, with all that is needed to rebuild it in the file's metadata."""
 
+import base64
 import contextlib
 import inspect
 import json
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -52,6 +54,7 @@ class SavedPolicy:
     path: Path = Path()  # that it was read from
     handover: dict[str, float] = field(default_factory=dict)  # see `Algorithm.handover`
     learned: Learned = field(default_factory=Learned)
+    data_sketch: Array = field(default_factory=lambda: np.zeros(0, np.uint32))  # of the episodes in `--data`
 
     def to_bytes(self) -> bytes:
         tensors = {name: t.cpu().contiguous().clone() for name, t in own_tensors(self.policy).items()}
@@ -66,6 +69,7 @@ class SavedPolicy:
             "origin": self.origin,
             "handover": json.dumps(self.handover),
             "learned_by": self.learned.algorithm,
+            "data_sketch": base64.b64encode(self.data_sketch.astype("<u4").tobytes()).decode(),
         }
         return safetensors.torch.save(tensors, metadata)
 
@@ -88,6 +92,7 @@ class SavedPolicy:
             steps = int(metadata["steps"])
             spec = EnvSpec.model_validate_json(metadata["spec"])
             handover = TypeAdapter(dict[str, float]).validate_json(metadata.get("handover", "{}"))
+            sketch = np.frombuffer(base64.b64decode(metadata.get("data_sketch", "")), "<u4")
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
@@ -106,7 +111,7 @@ class SavedPolicy:
             raise UsageError(
                 f"{path} no longer fits the network from {config.network_code}: {error}"
             ) from None
-        return cls(config, spec, steps, metadata["origin"], policy, path, handover, learned)
+        return cls(config, spec, steps, metadata["origin"], policy, path, handover, learned, sketch)
 
     def require_env(self, config: Config) -> None:
         """Call this before making the env of `config`, which may be this file's with some keys replaced."""

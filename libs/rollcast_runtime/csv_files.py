@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError, printable
 from rollcast_runtime.files import patiently, remove_file, replace_file
 from rollcast_runtime.runfolder import RunFolder
@@ -17,6 +18,8 @@ OWN_COLUMNS = FIRST_COLUMNS + TIME_COLUMNS
 """Those that progress.csv has whatever the algorithm."""
 REWARD_PER_STEP = "reward_per_step"
 """It has this one too, which gives a curve where episodes never end, unless the user logs the name."""
+HELD_OUT_LOSS = "held_out_loss"
+"""The column by which a run with no evaluations chooses its `best` policy."""
 
 csv.field_size_limit(2**31 - 1)  # or a long text that was logged could not be read back
 
@@ -93,13 +96,13 @@ def read_evaluations(folder: RunFolder) -> Evaluations:
     return evaluations
 
 
-def write_evaluations(folder: RunFolder, evaluations: Evaluations, best_by: str) -> None:
+def write_evaluations(folder: RunFolder, evaluations: Evaluations, config: Config) -> None:
     # The best goes first: if this process dies in between, the row is played again.
     rows = [
         {"steps": steps} | {column_name(key): value for key, value in evaluations[steps].as_row().items()}
         for steps in sorted(evaluations)
     ]
-    if (best := _best(rows, best_by)) is None:
+    if (best := _best(rows, config.eval.best_by, config.limits)) is None:
         remove_file(folder.best_policy)
     elif folder.policy_at(best).exists():
         policy = folder.policy_at(best).read_bytes()
@@ -114,24 +117,30 @@ def write_evaluations(folder: RunFolder, evaluations: Evaluations, best_by: str)
     )
 
 
-def cut_back(folder: RunFolder, steps: int, best_by: str) -> None:
+def cut_back(folder: RunFolder, steps: int, config: Config) -> None:
     """Forget the policies past `steps`, with their scores and videos."""
     for later in [saved for saved in folder.policy_steps() if saved > steps]:
         remove_file(folder.video_at(later))
         remove_file(folder.policy_at(later))
     evaluations = read_evaluations(folder)
     if max(evaluations, default=0) > steps:
-        write_evaluations(folder, {at: row for at, row in evaluations.items() if at <= steps}, best_by)
+        write_evaluations(folder, {at: row for at, row in evaluations.items() if at <= steps}, config)
 
 
-def _best(rows: list[dict[str, Any]], best_by: str) -> int | None:
+def _best(rows: list[dict[str, Any]], best_by: str, limits: dict[str, float]) -> int | None:
     """A tie goes to the higher return, and then to the later policy.
 
     A mean that leaves out most of its episodes may be that of the easy ones, so it ranks below all others.
+    Next come the `limits`: a policy ranks by how far it exceeds them, and only then by `best_by`.
     """
     key, sign = column_name(best_by.removeprefix("-")), -1 if best_by.startswith("-") else 1
+
+    def excess(row: dict[str, Any]) -> float:
+        costs = ((row.get(column_name(f"{name}:sum")) or 0, limit) for name, limit in limits.items())
+        return float(sum(max(cost - limit, 0) / (abs(limit) or 1) for cost, limit in costs))
+
     scored = [
-        (row["episodes"] >= row["dropped"], sign * row[key], row["mean_return"], row["steps"])
+        (row["episodes"] >= row["dropped"], -excess(row), sign * row[key], row["mean_return"], row["steps"])
         for row in rows
         if row.get(key) is not None
     ]

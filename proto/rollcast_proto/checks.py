@@ -62,6 +62,9 @@ class Checks:
             expect(name, columns[name], dtype, (steps, n, *shape))
         ends, inactive = columns["ends"], ~columns["active"]
         self._log(fragment, columns["actions"], ends, n)
+        if (executed := fragment.executed_actions) is not None:
+            expect("executed_actions", executed, _F32, columns["actions"].shape)
+            self._log(fragment, executed, ends, n)
         if ends[inactive].any() or columns["rewards"][inactive].any():
             raise ProtocolError("an inactive step has an end or a reward")
         finals = int(np.count_nonzero((ends == End.TERMINATED) | (ends == End.TRUNCATED)))

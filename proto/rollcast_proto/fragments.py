@@ -30,6 +30,10 @@ def joined_infos(fragments: Sequence[Fragment], ends: Array) -> list[dict[str, A
     return [infos[place] for place in places]
 
 
+def executed_actions(fragment: Fragment) -> Array:
+    return fragment.columns["actions"] if fragment.executed_actions is None else fragment.executed_actions
+
+
 def joined(parts: Sequence[Fragment]) -> Fragment:
     """The fragment of a group whose envs have each made their own, as if they had stepped together."""
 
@@ -54,6 +58,8 @@ def joined(parts: Sequence[Fragment]) -> Fragment:
         "files": {name: digest for part in parts for name, digest in part.files.items()},
         "step_seconds": sum(part.step_seconds for part in parts) / len(parts),
     }
+    if any(part.executed_actions is not None for part in parts):
+        whole["executed_actions"] = np.concatenate([executed_actions(part) for part in parts], 1)
     for name in ("first_state", "last_state", "seeds", "ages", "env_seconds"):
         whole[name] = join(name)
     for name in ("notes", "warnings"):

@@ -273,6 +273,7 @@ class Fragment(Message):
     final_states: Array | None  # [E, state size], before each reset
     seeds: Array  # [n] int64, the latest
     ages: Array  # [n] int64, steps since then
+    executed_actions: Array | None = None  # like the column `actions`, if an env has replaced any of those
     infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
     logged: dict[Name, float] = {}  # the means of what the simulator logged about all its envs
     fresh: list[Index] = []  # the rows whose running episodes were abandoned before this horizon

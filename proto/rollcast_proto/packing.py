@@ -15,6 +15,10 @@ from rollcast_proto.spaces import Array, EnvSpec, Part
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
+EXECUTED = "executed_action"
+"""The info key of the action that an env took in place of the policy's."""
+
+
 class BadValue(ValueError):
     """An observation, a reward or a mask that breaks its space."""
 
@@ -244,6 +248,26 @@ def pack_reward(reward: Any) -> float:
     if not abs(number := float(array.item())) <= LARGEST_REWARD:
         raise BadValue(f"the reward is {number}, which is no finite float32")
     return number
+
+
+def pack_action(spec: EnvSpec, action: Any, is_executed: bool = True) -> Array:
+    """An action in the env's own form, as a row on the wire. One that is yet to be executed is clipped."""
+    columns = []
+    for part in sorted(spec.action, key=lambda part: part.discrete):
+        try:
+            values = np.asarray(value_at(action, part.path), float).reshape(part.size) - (part.starts or 0)
+        except (KeyError, IndexError, TypeError, ValueError):
+            values = np.full(part.size, np.nan)
+        low, high = (0, np.subtract(part.sizes, 1)) if part.discrete else part.bounds()
+        nearest = np.clip(values.round() if part.discrete else values, low, high)
+        fits = np.allclose(values, nearest, 1e-5, 1e-9) or not (is_executed or part.discrete)
+        if not (fits and (np.abs(values) <= LARGEST_REWARD).all()):
+            raise UsageError(
+                f"{EXECUTED if is_executed else 'the action'} is {str(action)[:100]}, which is not in the "
+                f"action space ({part}). Give it in the form and the units of the policy's actions."
+            )
+        columns.append(nearest)
+    return np.concatenate(columns).astype(np.float32)
 
 
 def pack_mask(spec: EnvSpec, mask: Any) -> Array:

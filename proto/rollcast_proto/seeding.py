@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     OPPONENTS = 7
     SHARDS = 8
     HELD_NOISE = 9
+    STICKY_NOISE = 10
 
 
 def stream(seed: int, purpose: Purpose, index: int = 0, counter: int = 0) -> np.random.Generator:

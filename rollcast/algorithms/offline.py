@@ -3,6 +3,10 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from rollcast_config.algorithms import OfflineSettings, tables_of
 from rollcast_learner.algorithms.base import Algorithm, Presets
 from rollcast_learner.data.horizon import Horizon
@@ -10,8 +14,10 @@ from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
+from rollcast_runtime.csv_files import HELD_OUT_LOSS
 
 EVALUATIONS = 5
+HELD_OUT, HELD_OUT_ROWS = 0.1, 2048
 
 
 class Offline(Algorithm):
@@ -33,9 +39,15 @@ class Offline(Algorithm):
 
     @classmethod
     def derive(cls, config: Config) -> dict[str, Any]:
-        """No episode is played in training, so only evaluations show how it goes."""
+        """No episode is played in training, so only evaluations or held-out episodes show how it goes."""
         plays = config.env.id and not config.env.exclusive
-        return {"eval": {"every_steps": max(1, config.steps // EVALUATIONS)}} if plays else {}
+        if not plays and cls.held_out_loss is Offline.held_out_loss:
+            return {}
+        return (
+            {"eval": {"every_steps": max(1, config.steps // EVALUATIONS)}}
+            if plays
+            else {"held_out": HELD_OUT}
+        )
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
@@ -63,6 +75,18 @@ class Offline(Algorithm):
     def update(self, horizon: Horizon) -> None:
         for _ in range(self.config.horizon_steps):
             self.train()
+        if self.held_out is not None:
+            with torch.no_grad():
+                loss = self.held_out_loss(self.held_out, np.random.default_rng(0), HELD_OUT_ROWS)
+            if loss is not None:
+                self.log(HELD_OUT_LOSS, loss)
+
+    def held_out_loss(self, data: ReplayBuffer, random: np.random.Generator, rows: int) -> Tensor | None:
+        """The policy's loss on about so many `rows` of the held-out `data`. The least chooses `best`.
+
+        `random` is the same in every update, so that the losses can be compared.
+        """
+        return None
 
     @abstractmethod
     def train(self) -> None:

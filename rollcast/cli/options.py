@@ -56,7 +56,19 @@ LogLevel = Annotated[Level, Flag("The least level that is logged.")]
 At = Annotated[str, typer.Option("--at", help="Which policy.", metavar="best|last|STEPS")]
 EnvForm = Annotated[
     list[str] | None,
-    typer.Option("--set", help="Another form of the env, such as env.kwargs.size=9.", metavar="KEY=VALUE"),
+    typer.Option(
+        "--set", help="Another form of the env or the data, as in env.kwargs.size=9.", metavar="KEY=VALUE"
+    ),
+]
+Baseline = Annotated[
+    str | None,
+    typer.Option(
+        help="Play this on the same seeds, and compare.", metavar="RUN|FILE|random|FILE.py:FUNCTION"
+    ),
+]
+Data = Annotated[
+    str | None,
+    typer.Option("--data", help="Estimate from these logged episodes, with no env.", metavar="DATA"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -25,6 +25,8 @@ def evaluate(
     against: Annotated[
         str | None, typer.Option(help="In a game, who takes the other seats.", metavar="random|RUN")
     ] = None,
+    baseline: o.Baseline = None,
+    data: o.Data = None,
     video: Annotated[Path | None, typer.Option(help="Record the first episode as .mp4 or .gif.")] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
@@ -32,23 +34,41 @@ def evaluate(
     as_json: o.AsJson = False,
     trust: o.Trust = False,
 ) -> None:
-    """Play a trained policy, and print its scores."""
+    """Play a trained policy and print its scores, or estimate its return from logged data."""
     if watch:
         configure_logging("eval", logs.log_format, logs.log_level)
-        if video or against or play.env or play.config or play.at != "last":
+        if video or against or baseline or data or play.env or play.config or play.at != "last":
             raise UsageError(
                 "--watch plays every saved policy as the run's `eval` table says, so leave out "
-                "--at, --env, --against, --set and --video."
+                "--at, --env, --against, --baseline, --data, --set and --video."
             )
         leave_pid_1()
         from rollcast.results.watch import watch_run
 
         return watch_run(RunFolder(run).pinned(), episodes, play.seed, play.sample, lifetime.lifetime())
     show = o.result_printer("eval", logs.log_format, logs.log_level)
-    from rollcast.results import evaluation
+    from rollcast.results import judging
 
-    scores = evaluation.evaluate(run, episodes=episodes, against=against, video=video, **play.keywords())
+    scores = judging.evaluate(
+        run, episodes=episodes, against=against, baseline=baseline, data=data, video=video, **play.keywords()
+    )
     show(json.dumps(scores.as_dict()) if as_json else scores)
+
+
+def report(
+    run: o.RunPath,
+    play: o.PlayFlags,
+    out: Annotated[Path | None, typer.Option(help="RUN/report.html unless set.", metavar="FILE.html")] = None,
+    baseline: o.Baseline = None,
+    data: o.Data = None,
+    episodes: Annotated[int | None, typer.Option(help="How many to play; 100 unless set.", min=2)] = None,
+    trust: o.Trust = False,
+) -> None:
+    """Write one HTML file on a trained policy: the verdict, the curves, its limits and what it relies on."""
+    show = o.result_printer("report")
+    from rollcast.results.report import report as write
+
+    show(write(run, out, baseline=baseline, data=data, episodes=episodes, **play.keywords()))
 
 
 def diagnose(run: o.RunPath, at: o.At = "last", as_json: o.AsJson = False, trust: o.Trust = False) -> None:

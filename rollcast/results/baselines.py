@@ -130,6 +130,10 @@ class _Contest(Match):
         return played._replace(info={"player": name, "start": start, "outcome": outcome})
 
 
+def random_agent(agent: Agent) -> Agent:
+    return _Scripted(agent, _unchanged)
+
+
 class _Scripted(Agent):
     def __init__(self, agent: Agent, script: Script) -> None:
         super().__init__(agent.saved)

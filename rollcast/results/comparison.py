@@ -1,7 +1,6 @@
 """`rollcast compare`. Runs that differ only by seed are one experiment, known by the settings that differ."""
 
 import json
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.intervals import bootstrap_interval, interquartile_mean, mean_interval
 from rollcast_config.changes import LOG_NAME, read_changes
 from rollcast_config.reading import read_saved_settings
 from rollcast_config.settings import flatten
@@ -116,18 +116,6 @@ def last_value(run: Path, key: str) -> float | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """Student's 95% interval for their mean."""
-    if len(scores) < 2:
-        return None
-    # With t = √ν·tan θ, the density of θ is proportional to cos^(ν − 1) θ.
-    freedom, angles = len(scores) - 1, np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos(angles) ** (freedom - 1))
-    quantile = math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles))
-    mean, reach = statistics.fmean(scores), quantile * statistics.stdev(scores) / math.sqrt(len(scores))
-    return mean - reach, mean + reach
-
-
 def compare_runs(paths: Sequence[Path], key: str = "mean_return") -> list[dict[str, Any]]:
     """A row for each experiment, the highest score first, or with a leading minus on `key`, the lowest.
 
@@ -148,7 +136,9 @@ def compare_runs(paths: Sequence[Path], key: str = "mean_return") -> list[dict[s
                 "key": key,
                 "scores": scores,
                 "mean": statistics.fmean(scores) if scores else None,
-                "interval": interval(scores),
+                "interval": mean_interval(scores),
+                "iqm": float(interquartile_mean(np.array(scores))) if scores else None,
+                "iqm_interval": bootstrap_interval(scores),
             }
         )
     if not any(row["scores"] or row["failed"] == row["seeds"] for row in rows):
@@ -161,9 +151,13 @@ def _has_failed(run: Path) -> bool:
 
 
 def comparison_text(rows: list[dict[str, Any]]) -> str:
-    table = [["run", *rows[0]["settings"], "seeds", "steps", rows[0]["key"], "95% interval"]]
+    table = [
+        ["run", *rows[0]["settings"], "seeds", "steps", rows[0]["key"], "95% interval", "IQM", "95% interval"]
+    ]
     for row in rows:
-        reach = "{:.4g} to {:.4g}".format(*row["interval"]) if row["interval"] else ""
+        reaches = [
+            "{:.4g} to {:.4g}".format(*row[own]) if row[own] else "" for own in ("interval", "iqm_interval")
+        ]
         values = [
             Path(row["runs"][0]).resolve().name,
             *row["settings"].values(),
@@ -171,7 +165,7 @@ def comparison_text(rows: list[dict[str, Any]]) -> str:
             row["steps"],
             row["mean"],
         ]
-        table.append([*map(shown_value, values), reach])
+        table.append([*map(shown_value, values), reaches[0], shown_value(row["iqm"]), reaches[1]])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
     return printable("\n".join(lines))

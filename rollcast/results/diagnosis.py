@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rollcast.agent import load
+from rollcast.agent import Agent, load
 from rollcast.results.baselines import POLICY, RANDOM, SAMPLED, Outcome, Plays, play_all
 from rollcast_config.changes import LOG_NAME
 from rollcast_learner.health_warnings import LEAST_ERRORS, NO_BETTER, is_better
@@ -48,18 +48,22 @@ class Diagnosis:
 
 def diagnose(run: str | Path, *, at: str | int = "last", trust: bool = False) -> Diagnosis:
     """Play a trained policy beside random and constant ones, and read its run's logs."""
-    folder = Path(run)
+    with trusting(trust):
+        return diagnose_agent(Path(run), load(run, at))
+
+
+def diagnose_agent(folder: Path, agent: Agent) -> Diagnosis:
     rows = read_rows(folder / "progress.csv") if (folder / "progress.csv").is_file() else []
     logged = _from_logs(folder, rows)
-    with trusting(trust):
-        agent = load(run, at)
-        if agent.config.env.exclusive:
-            return Diagnosis(logged, {}, "an exclusive env gets no random actions")
-        if agent.spec.agents:
-            return Diagnosis(logged, {}, "this is a game. `rollcast eval --against random` plays it")
-        length = number_in(rows[-1]["mean_length"]) if rows else None
-        starts = int(np.clip(PLAYED_STEPS / length, LEAST_STARTS, MOST_STARTS)) if length else USUAL_STARTS
-        plays = play_all(agent, starts)
+    if not agent.config.env.id:
+        return Diagnosis(logged, {}, "the run has no env")
+    if agent.config.env.exclusive:
+        return Diagnosis(logged, {}, "an exclusive env gets no random actions")
+    if agent.spec.agents:
+        return Diagnosis(logged, {}, "this is a game. `rollcast eval --against random` plays it")
+    length = number_in(rows[-1]["mean_length"]) if rows else None
+    starts = int(np.clip(PLAYED_STEPS / length, LEAST_STARTS, MOST_STARTS)) if length else USUAL_STARTS
+    plays = play_all(agent, starts)
 
     found = {"env_fails": _env_fails(plays)}
     if not plays.cut_short and min(map(len, plays.outcomes.values())) >= LEAST_EVIDENCE:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +31,7 @@ from rollcast_proto.secrets import scrubbed
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_runtime import system
 from rollcast_runtime.guarding import GuardedEpisodes
-from rollcast_runtime.trust import remember, trusting
+from rollcast_runtime.trust import remember
 
 log = structlog.get_logger()
 
@@ -45,6 +44,7 @@ class Played(NamedTuple):
     length: int
     info: dict[str, Any]
     steps: Any = None  # whatever `Match.keep` needs
+    seed: int = 0  # the env's
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,14 @@ class Scores:
     lengths: list[int] = field(default_factory=list)
     infos: list[dict[str, Any]] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why each dropped episode was
+    seeds: list[int] = field(default_factory=list)  # the env's, for each of the `returns`
 
     def add(self, result: "Played | str") -> None:
         if isinstance(result, str):
             return self.faults.append(scrubbed(result))
         self.returns.append(result.score)
         self.lengths.append(result.length)
+        self.seeds.append(result.seed)
         self.infos.append(scrubbed(result.info))
 
     @property
@@ -96,6 +98,7 @@ class Scores:
         return {
             "returns": self.returns,
             "lengths": self.lengths,
+            "seeds": self.seeds,
             "mean_return": self.mean,
             "std_return": self.std,
             "dropped": len(self.faults),
@@ -129,8 +132,10 @@ class Match:
     @cached_property
     def config(self) -> Config:
         """The run's, with the env in the form that is evaluated."""
-        if other := sorted(self.settings.keys() - {"env", "eval", "atari"}):
-            raise UsageError(f"an evaluation can only set keys of env, eval and atari, not of {other[0]}.")
+        if other := sorted(self.settings.keys() - {"env", "eval", "atari", "limits"}):
+            raise UsageError(
+                f"an evaluation can only set keys of env, eval, atari and limits, not of {other[0]}."
+            )
         saved = self.agent.config.model_dump()
         form = validate(merge(saved, self.settings)).eval
         wrappers = {} if form.wrappers is None else {"wrappers": form.wrappers}
@@ -153,6 +158,11 @@ class Match:
             )
         return other.for_spec(sized_like(other.spec, self.agent.spec))
 
+    @property
+    def given(self) -> list[str]:
+        """The user's objects that a child must be handed."""
+        return given_names(self.config.model_dump())
+
     def seeds(self, episode: int) -> list[int]:
         """The env's seed, and that of the policy's noise."""
         seeds: list[int] = stream(self.seed, Purpose.EVALUATION, episode).integers(2**31, size=2).tolist()
@@ -162,7 +172,10 @@ class Match:
         """Play one episode to its end. The `observers` see its reset, and then each of its steps."""
         cap = time_limit(env) or self.config.eval.max_steps
         best_by = self.config.eval.best_by.removeprefix("-")
-        tracker = InfoTracker(list({*self.config.env.info_keys, best_by}))
+        costs = {
+            f"{key}:sum": 0.0 for key in self.config.limits
+        }  # which an env may report only when it has one
+        tracker = InfoTracker(list({*self.config.env.info_keys, *costs, best_by}))
         env_seed, noise_seed = self.seeds(episode)
         step, length = Step(*env.reset(seed=env_seed)), 0
         self.agent.seed(noise_seed)
@@ -179,9 +192,8 @@ class Match:
             step, length = player.step(step), length + 1
             step.over |= length >= cap
             tracker.add(step.info)
-        return Played(
-            player.score, length, success_of(step.info) | dict(sorted(tracker.finish().items())) | player.info
-        )
+        info = success_of(step.info) | dict(sorted((costs | tracker.finish()).items())) | player.info
+        return Played(player.score, length, info, seed=env_seed)
 
     def keep(self, played: Played) -> None:
         """Called in the caller's process with each episode's result, in order."""
@@ -199,8 +211,7 @@ def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> 
     match.opponent  # noqa: B018  (a mistake in it is the user's, and no fault of the env's)
     env, scores = match.config.env, Scores()
     most = 1 if env.exclusive else min(MOST_PLAYERS, env.concurrency or env.count)
-    given = given_names(match.config.model_dump())
-    results: Any = iter(GuardedEpisodes(partial(_play, match), episodes, most, env.step_timeout, given))
+    results: Any = iter(GuardedEpisodes(partial(_play, match), episodes, most, env.step_timeout, match.given))
     with contextlib.closing(results):
         for result in results:
             _take(result, match, scores)
@@ -277,30 +288,6 @@ def _made_env(match: Match, records: bool) -> Iterator[tuple[Env, list[Observer]
     else:
         with recording(match.config, streams, match.video) as (env, add_frame):
             yield env, [lambda step: None if step.over else add_frame()]
-
-
-def evaluate(
-    run: str | Path,
-    *,
-    at: str | int = "last",
-    env: str | Callable[..., Any] | None = None,
-    episodes: int | None = None,
-    seed: int | None = None,
-    sample: bool = False,
-    against: str | Path | None = None,
-    config: Mapping[str, Any] | None = None,
-    video: str | Path | None = None,
-    trust: bool = False,
-) -> Scores:
-    """Play a trained policy, as `rollcast eval` does. `config` may set keys of `env`, `eval` and `atari`."""
-    settings = settings_for(env, config)
-    if against is not None:
-        settings = merge(settings, {"eval": {"against": os.fspath(against)}})
-    file = None if video is None else Path(video).absolute()
-    with trusting(trust):
-        agent = load(run, at)
-        match = Match(agent, agent.config.seed if seed is None else seed, sample, settings, file)
-        return play_episodes(match, episodes or match.config.eval.episodes)
 
 
 def settings_for(env: str | Callable[..., Any] | None, config: Mapping[str, Any] | None) -> Settings:

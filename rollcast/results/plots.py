@@ -13,7 +13,7 @@ from rollcast.results.comparison import EVALUATED, find_experiments
 from rollcast_proto.errors import UsageError, missing_extra, printable
 from rollcast_proto.messages import SUCCESS
 from rollcast_proto.spaces import Array
-from rollcast_runtime.csv_files import REWARD_PER_STEP, column_name, number_in, read_rows
+from rollcast_runtime.csv_files import HELD_OUT_LOSS, REWARD_PER_STEP, column_name, number_in, read_rows
 
 _WINDOW = 100
 _POINTS = 400
@@ -92,7 +92,10 @@ def _panels(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
     panels = [key for key in keys or info_keys if key != "mean_return"]
     returns = [run.curves.get(prefix + "mean_return") for run in runs for prefix in ("", EVALUATED)]
     if not any(returns):
-        return list(dict.fromkeys([REWARD_PER_STEP, *panels]))
+        usual = [key for key in (REWARD_PER_STEP, HELD_OUT_LOSS) if key in found]
+        return list(dict.fromkeys([*usual[: REWARD_PER_STEP in usual or not panels], *panels])) or [
+            REWARD_PER_STEP
+        ]
     zero_sum = "elo" in panels and not any(curve[1].any() for curve in returns if curve)
     return panels if zero_sum else [_RETURN, *panels]
 

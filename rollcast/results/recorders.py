@@ -23,7 +23,7 @@ from rollcast_proto.gate import ActionGate, nest
 from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.messages import End
 from rollcast_proto.nesting import value_at
-from rollcast_proto.packing import BadValue, flat_mask, pack_part, pack_reward
+from rollcast_proto.packing import EXECUTED, BadValue, flat_mask, pack_action, pack_part, pack_reward
 from rollcast_proto.padding import array_parts, from_tables
 from rollcast_proto.spaces import EnvSpec, Part
 
@@ -64,7 +64,10 @@ class EpisodeRecorder:
             allowed = np.ones(sum(self._spec.choices), bool) if mask is None else flat_mask(mask).copy()
             self._infos[MASK].append(allowed)
         if step.choice:
-            self._actions.append(step.choice.actions[0].copy())
+            executed = step.info.get(EXECUTED)
+            self._actions.append(
+                step.choice.actions[0].copy() if executed is None else pack_action(self._spec, executed)
+            )
             self.rewards.append(step.reward)
             self._terminated = step.terminated
             for name, extra in step.choice.extras.items():

@@ -87,7 +87,7 @@ class Evaluator:
         self._log_events(steps, row)
         if settings.video and self._can_record:
             self._record(match, steps)
-        write_evaluations(self._folder, read_evaluations(self._folder) | {steps: row}, settings.best_by)
+        write_evaluations(self._folder, read_evaluations(self._folder) | {steps: row}, agent.config)
         log.info("evaluated", steps=steps, mean_return=mean and round(mean, 2))
 
     def _record(self, match: Match, steps: int) -> None:

@@ -13,6 +13,7 @@ from rollcast.run_settings import gather_settings, new_folder
 from rollcast.steering.tracking import _safe
 from rollcast.sweeps.search import Search
 from rollcast.sweeps.trials import Grid
+from rollcast_config.settings import validate
 from rollcast_env_server.factory import generators
 from rollcast_runtime import machine, source_files
 from rollcast_runtime.csv_files import Evaluation, read_evaluations, write_evaluations
@@ -58,7 +59,9 @@ def test_long_text_and_odd_names_stay_text_and_are_found(tmp_path):
     folder = RunFolder(tmp_path)
     for steps in (1, 2):
         row = Evaluation(1.0, 0.0, 1, 0, dict.fromkeys(names, steps))
-        write_evaluations(folder, read_evaluations(folder) | {steps: row}, names[0])
+        write_evaluations(
+            folder, read_evaluations(folder) | {steps: row}, validate({"eval": {"best_by": names[0]}})
+        )
     for file, prefix in (("progress.csv", ""), ("eval.csv", "eval.")):
         header = (tmp_path / file).read_text().partition("\n")[0].split(",")
         assert [name for name in header if "cmd" in name or "two" in name] == ["'=cmd|x", "two\\nlines"]

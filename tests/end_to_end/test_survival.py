@@ -277,7 +277,7 @@ def test_evaluations_of_abandoned_weights_are_cut_back(tmp_path):
     for _ in range(3):
         killed.update()
     write_evaluations(
-        folder, {steps: Evaluation(steps, 0.0, 1, 0, {}) for steps in folder.policy_steps()}, "mean_return"
+        folder, {steps: Evaluation(steps, 0.0, 1, 0, {}) for steps in folder.policy_steps()}, killed.config
     )
     assert rollcast.load(tmp_path, "best").steps == 640
     LocalRun(tmp_path, *settings, "steps=2048").finish(1)

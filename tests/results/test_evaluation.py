@@ -7,7 +7,8 @@ import pytest
 
 import rollcast
 from benchmarks import runs
-from rollcast.results.comparison import interval
+from rollcast.intervals import mean_interval
+from rollcast_config.settings import validate
 from rollcast_runtime.csv_files import Evaluation, write_evaluations
 from rollcast_runtime.runfolder import RunFolder
 from tests.support.cluster import rollcast as command
@@ -54,17 +55,17 @@ def test_the_best_policy_follows_its_key(local, best_by, steps):
     rows = {
         at: Evaluation(-at, 0.0, 1, 0, {"cost": cost}) for at, cost in {128: 2.0, 256: 3.0, 384: 1.0}.items()
     }
-    write_evaluations(RunFolder(run.out), rows, best_by)
+    write_evaluations(RunFolder(run.out), rows, validate({"eval": {"best_by": best_by}}))
     assert rollcast.load(run.out, "best").steps == steps
 
 
 def test_a_policy_that_lost_most_of_its_episodes_is_not_the_best(local):
     (run := local(env("Dial"), *SMALL, "steps=256", "eval.every_steps=128")).finish()
     rows = {128: Evaluation(5.0, 0.0, 9, 1, {}), 256: Evaluation(9.0, 0.0, 1, 9, {})}
-    write_evaluations(RunFolder(run.out), rows, "mean_return")
+    write_evaluations(RunFolder(run.out), rows, run.config)
     assert rollcast.load(run.out, "best").steps == 128
 
 
 @pytest.mark.parametrize(("scores", "reach"), [([0, 2], 12.706), ([-1, 1, 3], 4.303 * 2 / 3**0.5)])
 def test_intervals_follow_students_table(scores, reach):
-    assert interval(scores) == pytest.approx((1 - reach, 1 + reach), rel=1e-3)
+    assert mean_interval(scores) == pytest.approx((1 - reach, 1 + reach), rel=1e-3)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from rollcast.algorithms.bc.settings import BcSettings
@@ -11,6 +12,7 @@ from rollcast.algorithms.ppo.policy import ActorCritic
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import EnvSpec
@@ -35,6 +37,10 @@ class BC(Offline):
     def train(self) -> None:
         batch = self.lessons.draw(self.dataset, self.policy, self.random, self.config.bc.batch)
         self.gradient_step(self.optimiser, self.loss, batch, self.config.bc.lr)
+
+    def held_out_loss(self, data: ReplayBuffer, random: np.random.Generator, rows: int) -> Tensor:
+        batch = DemonstrationSampler().draw(data, self.policy, random, rows).slices(1)[0].to(self.device)
+        return cloning_errors(self.policy, batch, batch.actions).mean()
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:

@@ -19,6 +19,7 @@ from rollcast.algorithms.ppo.scaling import ValueHead
 from rollcast_learner.algorithms.base import Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch
+from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.networks.trunks import RecurrentEncoder
 from rollcast_policy.policy import Policy
 from rollcast_proto.config import Config
@@ -110,6 +111,21 @@ class IQL(Offline):
         if (advantages := self.handed_back("advantages")) is not None:
             self.advantage_size.lerp_(advantages.square().mean().sqrt().clamp(min=1e-12), 0.01)
 
+    def held_out_loss(self, data: ReplayBuffer, random: np.random.Generator, rows: int) -> Tensor:
+        """The policy's own loss, with weights that sum to 1, since their size moves with the critics."""
+        data.sequence = self.dataset.sequence
+        batch = data.sample(random, rows, self.config.iql.gamma).to(self.device)
+        heads, values, _ = self.policy.evaluate(batch.observations, batch.masks, batch.actions)
+        taken = torch.minimum(*self.targets(self.policy.inputs(batch.observations), batch.actions))
+        weights = batch.weights * self._weights(taken - values)
+        errors = self.policy.distribution.imitation_errors(heads, batch.masks, batch.actions)
+        loss: Tensor = (weights * errors).sum() / weights.sum().clamp(min=1e-30)
+        return loss
+
+    def _weights(self, advantages: Tensor) -> Tensor:
+        log_weights: Tensor = self.config.iql.sharpness * advantages.detach() / self.advantage_size
+        return log_weights.clamp(max=MOST_LOG_WEIGHT).exp()
+
     @compiled
     def loss(self, batch: Batch) -> Tensor:
         iql, policy = self.config.iql, self.policy
@@ -127,9 +143,8 @@ class IQL(Offline):
         misses = iql.expectile * above * above + (1 - iql.expectile) * below * below
         value_loss = (batch.weights * misses).mean()
 
-        log_weights = iql.sharpness * advantages.detach() / self.advantage_size
         errors = policy.distribution.imitation_errors(heads, batch.masks, batch.actions)
-        imitation_loss = (batch.weights * log_weights.clamp(max=MOST_LOG_WEIGHT).exp() * errors).mean()
+        imitation_loss = (batch.weights * self._weights(advantages) * errors).mean()
 
         self.hand_back("advantages", advantages.detach())
         self.log("critic_loss", critic_loss)

@@ -12,7 +12,7 @@ import torch
 
 from rollcast.algorithms.off_policy.goals import CheckedRules, require_goals
 from rollcast.algorithms.off_policy.scaling import RewardSize
-from rollcast_config.algorithms import replay_table
+from rollcast_config.algorithms import Linear, replay_table
 from rollcast_config.resolve import MANY_ENVS
 from rollcast_learner.algorithms.base import Algorithm, Presets
 from rollcast_learner.data.batch import Batch
@@ -51,9 +51,18 @@ class OffPolicy(Algorithm):
 
     @classmethod
     def derive(cls, config: Config) -> dict[str, Any]:
-        """With many envs, an update takes no more gradient steps than it would with fewer."""
+        """With many envs, an update takes no more gradient steps than it would with fewer.
+
+        Limits must hold for the greedy policy, so its costs set the last prices, while it comes to rest.
+        """
         rate = cls._replay_settings(config).updates_per_step * min(1.0, MANY_ENVS / config.env.count)
-        return {replay_table(cls): {"updates_per_step": rate}} if config.env.count > MANY_ENVS else {}
+        derived: dict[str, Any] = (
+            {replay_table(cls): {"updates_per_step": rate}} if config.env.count > MANY_ENVS else {}
+        )
+        if config.limits:
+            derived.setdefault(replay_table(cls), {})["lr"] = Linear(cls._replay_settings(config).lr, 0.0)
+            derived["rollout"] = {"greedy_from": config.steps * 3 // 4}
+        return derived
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:

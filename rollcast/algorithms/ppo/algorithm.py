@@ -54,8 +54,10 @@ LEAST_START_ENTROPY = 0.1  # of a uniform choice's
 WARMUP_FACTOR = 10
 """A critic that trains alone takes so much longer steps than a good actor could bear."""
 NOVELTY_SHARE, MOST_NOVELTY_STEPS, LEAST_NOVELTY_UPDATES = 0.4, 120_000, 8
+STICKY_FACTOR = 1.25
 SHORT_RUN = 50_000
 """A run of up to so many steps has no time to unlearn what the bonus has taught it."""
+NARROWING_SHARE, LAST_STD_SHARE = 0.6, 0.04
 STD_STEPS, MOST_STD_SPEED = 300_000, 10
 """In a run of so many steps, a standard deviation has time to shrink as far as a task needs."""
 
@@ -152,6 +154,7 @@ class PPO(Algorithm):
         has_time = config.steps > SHORT_RUN and exploring >= LEAST_NOVELTY_UPDATES * config.horizon_steps
         if config.ppo.novelty and has_time:
             derived["ppo"]["novelty_steps"] = exploring
+            derived["rollout"] = {"sticky_steps": round(STICKY_FACTOR * exploring)}
         if config.rollout.lag > 1 and not isinstance(config.ppo.clip, Linear):
             # The policy takes lag + 1 updates before it sees what the first did, and would overshoot.
             derived["ppo"]["clip"] = config.ppo.clip * 2 / (config.rollout.lag + 1)
@@ -159,7 +162,7 @@ class PPO(Algorithm):
             derived["ppo"]["std_speed"] = min(max(STD_STEPS / config.steps, 1.0), MOST_STD_SPEED)
         is_free = config.policy.recurrent == "none" and not config.rollout.whole_episodes
         if config.init_from and is_free and config.env.count <= MANY_ENVS:
-            derived["rollout"] = {"horizon": max(config.rollout.horizon, FINE_TUNING_HORIZON)}
+            derived.setdefault("rollout", {})["horizon"] = max(config.rollout.horizon, FINE_TUNING_HORIZON)
         return derived
 
     @classmethod
@@ -221,6 +224,7 @@ class PPO(Algorithm):
             for brake in self._brakes:
                 brake.follow(self.latest("approx_kl"), ppo.steady_kl)
             self._imitate()
+            self._bound_std(horizon)
         elif not horizon.number:
             self._rescale_logits(data)
 
@@ -305,6 +309,17 @@ class PPO(Algorithm):
         for _ in range(ppo.epochs * self.config.horizon_steps // ppo.minibatch):
             batch = self.lessons.draw(self.dataset, self.policy, self.random, ppo.minibatch)
             self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, ppo.imitation_lr)
+
+    def _bound_std(self, horizon: Horizon) -> None:
+        """Sticky noise needs a wide Gaussian. Limits need a narrow one at last, as they hold the mean."""
+        config, log_std = self.config, self.policy.distribution.log_std
+        if log_std is None:
+            return
+        steps, first = (horizon.number + 1) * config.horizon_steps, config.policy.initial_std
+        if steps < config.rollout.sticky_steps:
+            log_std.data.clamp_(min=math.log(first * (1 - steps / config.rollout.sticky_steps)))
+        elif config.limits and (left := config.remaining_share(horizon.number)) < NARROWING_SHARE:
+            log_std.data.clamp_(max=math.log(first * LAST_STD_SHARE ** (1 - left / NARROWING_SHARE)))
 
     def _minibatches(self, horizon: Horizon) -> tuple[Minibatches, Array]:
         """The horizon with all columns but advantages and targets, and its present values [T, N]."""

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from rollcast_config.algorithms import Linear, OffPolicySettings
-from rollcast_proto.config import NonNegative
+from rollcast_proto.config_types import NonNegative
 
 
 class SacSettings(OffPolicySettings):

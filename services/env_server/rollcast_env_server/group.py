@@ -144,6 +144,8 @@ class Group:
             self._state[...] = self._answer[STATE]
         if outcome.ends is not None:
             self._note_ends(t, outcome, outcome.ends)
+        if outcome.executed:
+            self._executed |= {(t, row): action for row, action in outcome.executed.items()}
         for name, value in outcome.logged.items() if outcome.logged else ():
             self._logged.setdefault(name, []).append(value)
         if outcome.active is not None:
@@ -198,6 +200,7 @@ class Group:
         self._finals = [[final[:0]] for final in self.envs.finals]
         self._final_states = [] if self._state is None else [self._state[:0]]
         self._infos: dict[tuple[int, int], dict[str, Any]] = {}  # by step and row
+        self._executed: dict[tuple[int, int], Array] = {}
         self._logged: dict[str, list[float]] = {}
         self._seconds = 0.0
         self._errors: Array | None = None
@@ -240,6 +243,10 @@ class Group:
         envs.warnings += envs.step_infos.complaints() if envs.step_infos else []
         over = np.argwhere(self._columns["ends"] >= End.TERMINATED)
         to_host = envs.arrays.to_host
+        actions = to_host(self._columns["actions"])
+        executed = actions.copy() if self._executed else actions
+        for place, action in self._executed.items():
+            executed[place] = action
         fragment = Fragment(
             incarnation=self._grant.incarnation,
             group=self.number,
@@ -247,7 +254,8 @@ class Group:
             horizon=self.horizon,
             frames=[to_host(frames) for frames in self._frames],
             finals=[to_host(envs.arrays.joined(kept)) for kept in self._finals],
-            columns=self._columns | {"actions": to_host(self._columns["actions"])},
+            columns=self._columns | {"actions": actions},
+            executed_actions=executed if self._executed else None,
             first_state=self._first_state,
             last_state=None if state is None else state.copy(),
             final_states=None if state is None else np.concatenate(self._final_states),

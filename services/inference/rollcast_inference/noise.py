@@ -10,6 +10,9 @@ from rollcast_proto.seeding import Purpose, Streams
 from rollcast_proto.spaces import Array
 
 HOLD_RATIO = 4
+STICKY_PERIOD, STICKY_HOLDS = 128, (8, 16, 32, 64)
+STICKY_SHARE, STICKY_SCALE = 0.5, 1.5
+"""Of the envs at first, and of their noise, which must reach one bound from a mean at the other."""
 BLOCK_NUMBERS = 4096
 """A group's noise is drawn for several steps of a horizon at once, up to about so many numbers."""
 
@@ -26,6 +29,7 @@ class ActionNoise:
         self._config = config = policy.config
         self._fresh_streams = Streams(config.seed, Purpose.ACTIONS)
         self._held_streams = Streams(config.seed, Purpose.HELD_NOISE)
+        self._sticky_streams = Streams(config.seed, Purpose.STICKY_NOISE)
         self._columns = np.array(policy.normal_columns(), np.int64)
         self._holds = []
         hold = config.policy.noise_hold
@@ -68,4 +72,25 @@ class ActionNoise:
                 ]
                 held += np.array(values)[draws - draws[0]]
             noise[..., self._columns] = (noise[..., self._columns] + held) * self._scale
+        rollout, run_steps = self._config.rollout, self._config.env.count * self._config.agents.acting
+        for period in np.unique(steps // STICKY_PERIOD).tolist() if rollout.sticky_steps else ():
+            share = STICKY_SHARE * (1 - period * STICKY_PERIOD * run_steps / rollout.sticky_steps)
+            if share > 0 and len(self._columns):
+                within = np.flatnonzero(steps // STICKY_PERIOD == period)
+                sticky, held = self._sticky_noise(group, period, share)
+                noise[np.ix_(within, sticky, self._columns)] = held[steps[within] % STICKY_PERIOD]
+        if rollout.greedy_from and policy.has_usual_noise:
+            noise *= np.clip(3 * (1 - steps * run_steps / rollout.greedy_from), 0, 1)[:, None, None]
         return noise
+
+    def _sticky_noise(self, group: int, period: int, share: float) -> tuple[Array, Array]:
+        """The envs [S] that hold their Gaussian noise in this period, and that noise [steps, S, columns].
+
+        A long run of one action reaches what no dithering does, as in Dabney et al. 2021.
+        """
+        random, envs = self._sticky_streams.at(group, period), len(self._config.group_envs(group))
+        sticky = np.flatnonzero(random.random(envs) < share)
+        holds = random.choice(STICKY_HOLDS, len(sticky))
+        draws = (np.arange(STICKY_PERIOD)[:, None] + random.integers(holds)) // holds
+        values = random.standard_normal((draws.max(initial=0) + 1, len(sticky), len(self._columns)))
+        return sticky, STICKY_SCALE * values[draws, np.arange(len(sticky))]

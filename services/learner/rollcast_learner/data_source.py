@@ -33,7 +33,7 @@ class DataSource(EnvSource):
         if provenance.spec is None:
             report = self._describe(config).model_copy(update={"files": {}, "unrepeatable": None})
             if config.data and not report.spec.agents:
-                report.spec = widened_by_data(config.data, report.spec)
+                report.spec = widened_by_data(config, report.spec)
             provenance.admit(report, accept_new_code=False)
 
     def acts_on_gpu(self) -> bool:

@@ -21,7 +21,9 @@ from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.observations import ObservationStatistics
 from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.datasets.loading import Loaded
 from rollcast_learner.health_warnings import HealthWarnings
+from rollcast_learner.limits import Limits
 from rollcast_policy.contract import plain_attributes, require_same_acting
 from rollcast_policy.policy import Policy
 from rollcast_policy.randomness import borrowed_globals
@@ -46,7 +48,7 @@ class PolicyLearner:
         prefix: str,
         device: torch.device,
         steps: AgentSteps | None,
-        data: ReplayBuffer | None,
+        data: Loaded | None,
         compiling: Compiling,
         ranks: Ranks,
     ) -> None:
@@ -58,6 +60,7 @@ class PolicyLearner:
         self.steps = steps
         self.statistics = ObservationStatistics(config, role.spec, policy)
         self.health = HealthWarnings(config, role.spec)
+        self.limits = Limits(config) if config.limits else None
         self._policy = policy
         self._seed = config.seed
         self._name = kind.__name__
@@ -68,7 +71,7 @@ class PolicyLearner:
             self._losses.algorithm = self.algorithm
             self.algorithm._agent_names = [seat.name for seat in role.seats]
             if data is not None:
-                self.algorithm.dataset = data
+                self.algorithm.dataset, self.algorithm.held_out = data.buffer, data.held_out
             self._set_up()
             self.algorithm_state = AlgorithmState(self.algorithm)
             self._carrier = Carrier(self.algorithm, self.algorithm_state.snapshot().values["self"]["keys"])
@@ -102,14 +105,26 @@ class PolicyLearner:
         with borrowed_globals(stream(self._seed, Purpose.GLOBALS, counter=horizon.number + 1)):
             with users_code(f"{self._name}.rewards"):
                 horizon.rewards = self._checked_rewards(self.algorithm.rewards(horizon), horizon)
+            prices = self._charge_costs(horizon, self.limits) if self.limits else {}
             with users_code(f"{self._name}.update"):
                 self.algorithm.update(horizon)
         if self._built is not None:
             require_same_acting(self._policy, self._built)
-        metrics = self._losses.metrics.means()
+        metrics = self._losses.metrics.means() | prices
         self.statistics.add(horizon)
         self.health.add(horizon, metrics)
         return {self.prefix + name: value for name, value in metrics.items()}
+
+    def _charge_costs(self, horizon: Horizon, limits: Limits) -> dict[str, float]:
+        """A replay buffer charges as it draws, so that old steps pay today's prices."""
+        logged = limits.update(horizon)
+        if self.buffer is None:
+            for key, price in limits.prices.items():
+                horizon.rewards = horizon.rewards - price * horizon.infos[key] * horizon.valid
+        for buffer in (self.buffer, self.algorithm.dataset):
+            if buffer is not None:
+                buffer.prices = limits.prices
+        return logged
 
     def _set_up(self) -> None:
         algorithm = self.algorithm

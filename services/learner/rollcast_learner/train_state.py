@@ -20,7 +20,7 @@ from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.episodes import Results, RunningReturns
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
-from rollcast_learner.datasets.loading import data_by_policy, load_data
+from rollcast_learner.datasets.loading import Loaded, data_by_policy, load_data
 from rollcast_learner.league import League
 from rollcast_learner.memory_needs import require_memory
 from rollcast_learner.policy_learner import PolicyLearner
@@ -86,6 +86,7 @@ class TrainState:
         source = start_from(config.init_from, self.policy) if new and config.init_from else None
         self.compiling = Compiling(config)
         data, self.data_sha256 = self._load_data(device, new) if config.data else ([], "")
+        self.data_sketch = data[0].sketch if len(data) == 1 else np.zeros(0, np.uint32)
         self.learners = self._make_learners(device, data)
         self.columns = [own.prefix + name for own in self.learners for name in own.algorithm.columns]
         if source is not None:
@@ -95,7 +96,7 @@ class TrainState:
             carry_over(source, type(self.learners[0].algorithm), heirs)
         if new and not (source and source.steps):
             for learner, dataset in zip(self.learners, data, strict=False):
-                learner.statistics.add_data(dataset)
+                learner.statistics.add_data(dataset.buffer)
 
         plays = spec.agents and not is_offline(config.algo)
         self._returns = RunningReturns(config.env.count, len(spec.agents)) if plays else None
@@ -164,11 +165,16 @@ class TrainState:
         """The health warnings that hold now, by kind. With several policies, a kind has its one's prefix."""
         fault = self.compiling.record.suspect or self.compiling.record.fault
         slower = {"compiled_step": f"{fault}. Plain torch has taken over, which is slower"} if fault else {}
-        return slower | {
-            learner.prefix + kind: f"{learner.role.name}: {text}" if learner.prefix else text
-            for learner in self.learners
-            for kind, text in learner.health.current().items()
-        }
+        limits, late = self.learners[0].limits, self.done or self.version >= 0.8 * self.config.horizons
+        return (
+            slower
+            | (limits.warnings(late) if limits else {})
+            | {
+                learner.prefix + kind: f"{learner.role.name}: {text}" if learner.prefix else text
+                for learner in self.learners
+                for kind, text in learner.health.current().items()
+            }
+        )
 
     def handover(self) -> dict[str, float]:
         """With several policies, the settings that they have learned may differ, so there are none."""
@@ -313,7 +319,7 @@ class TrainState:
             self._restore(self._kept)
             self.whole = True
 
-    def _load_data(self, device: torch.device, new: bool) -> tuple[list[ReplayBuffer], str]:
+    def _load_data(self, device: torch.device, new: bool) -> tuple[list[Loaded], str]:
         """Each policy's data set, and one hash of them all."""
         provenance = self.run.provenance
         sets = zip(data_by_policy(self.config, self.spec), members_of(self.policy), strict=True)
@@ -326,9 +332,9 @@ class TrainState:
             provenance.note("the release that began the run took other steps from the same data set")
             provenance.data = first.sha256
         joined = hashlib.sha256("".join(own.sha256 for own in loaded).encode()).hexdigest()
-        return [own.buffer for own in loaded], joined if others else first.sha256
+        return loaded, joined if others else first.sha256
 
-    def _make_learners(self, device: torch.device, data: list[ReplayBuffer]) -> list[PolicyLearner]:
+    def _make_learners(self, device: torch.device, data: list[Loaded]) -> list[PolicyLearner]:
         listed = roles(self.config, self.spec)
         learners = []
         hidden_column = 0
@@ -349,6 +355,7 @@ class TrainState:
             parts[f"{learner.prefix}observations"] = learner.statistics
             parts[f"{learner.prefix}open_steps"] = learner.steps
             parts[f"{learner.prefix}health"] = learner.health
+            parts[f"{learner.prefix}limits"] = learner.limits
         return {name: part for name, part in parts.items() if part is not None}
 
     def _score_policies(self, games: Horizon, results: Results) -> None:

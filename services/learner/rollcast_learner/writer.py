@@ -28,7 +28,7 @@ from rollcast_policy.weights import weights_sha256
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.secrets import scrubbed
 from rollcast_proto.spaces import Array
-from rollcast_runtime.csv_files import REWARD_PER_STEP, TIME_COLUMNS, cut_back
+from rollcast_runtime.csv_files import HELD_OUT_LOSS, REWARD_PER_STEP, TIME_COLUMNS, cut_back
 from rollcast_runtime.files import remove_file, replace_file, write_json
 from rollcast_runtime.runfolder import RunFolder
 
@@ -127,8 +127,8 @@ class RunWriter(Writer):
     def warnings(self) -> dict[str, str]:
         """The health warnings that hold now, by kind."""
         state, config = self._state, self._config
-        # Other first weights, a rival who learns too, or a curriculum: the first scores are no yardstick.
-        if config.init_from or state.spec.agents or state.timeline.env_at(state.version):
+        # Other first weights, limits, a rival who learns, or a curriculum: the first scores are no yardstick.
+        if config.init_from or config.limits or state.spec.agents or state.timeline.env_at(state.version):
             return state.warnings()
         late = self._run.steps >= LEAST_PATIENCE and (state.done or 2 * state.version >= config.horizons)
         step_gain = state.learners[0].health.step_gain.estimate()
@@ -241,8 +241,18 @@ class RunWriter(Writer):
         if every and run.steps // every > (run.steps - config.horizon_steps) // every:
             self.require_folder()
             self._save_policy(self._folder.policy_at(run.steps))
+        if not every:
+            self._keep_if_best([value for name, value in metrics.items() if name.endswith(HELD_OUT_LOSS)])
         values = self._state.timeline.values_at(run.version + config.rollout.lag, undecided=True)
         return UpdateResult(row, episodes, run.callback_state, values)
+
+    def _keep_if_best(self, held_out_losses: list[float]) -> None:
+        """A game has a loss for each policy. A resumed run comes to the same losses, and saves the same."""
+        least, best = self._run.least_held_out_loss, self._folder.best_policy
+        if held_out_losses and (least is None or sum(held_out_losses) < least or not best.exists()):
+            self.require_folder()
+            self._save_policy(best)
+            self._run.least_held_out_loss = sum(held_out_losses)
 
     def _answer(self, result: UpdateResult) -> None:
         """What the callbacks ask for counts only if they all return."""
@@ -266,7 +276,7 @@ class RunWriter(Writer):
             self._settings_files.rewrite()
             self.evidence.digests.open()
             self._save_policy(self._folder.last_policy)
-            cut_back(self._folder, self._run.steps, self._config.eval.best_by)
+            cut_back(self._folder, self._run.steps, self._config)
             self._logs = RunLogs(self._folder, self._run, self._state.columns)
             remove_file(self._folder / "summary.json")
         return self._logs
@@ -313,6 +323,7 @@ class RunWriter(Writer):
             self._run.origin,
             state.policy,
             handover=state.handover(),
+            data_sketch=state.data_sketch,
         )
         replace_file(path, saved.to_bytes(), urgent=urgent)
 

@@ -21,7 +21,7 @@ from rollcast_proto.arguments import untagged
 from rollcast_proto.config import Config
 from rollcast_proto.errors import ForbiddenAction, LateMask, NoSuchAttribute, RollcastError, TooManyItems
 from rollcast_proto.messages import ActionHistory, End, EnvChange, RestartPoint
-from rollcast_proto.packing import BadValue, pack_mask, padding_frame
+from rollcast_proto.packing import BadValue, pack_action, pack_mask, padding_frame
 from rollcast_proto.restart import checksum
 from rollcast_proto.schema import INFOS, env_columns, ungrouped
 from rollcast_proto.secrets import learn_secrets, scrubbed
@@ -50,6 +50,7 @@ class Outcome:
     ends: Array | None = None  # [n] uint8, or None if nothing ended
     active: Array | None = None  # [n] bool, or None if every env took its action
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, for episodes that are over
+    executed: dict[int, Array] | None = None  # by row, the actions that envs took in place of the policy's
     logged: dict[str, float] | None = None  # the simulator's own numbers about all its envs
 
 
@@ -225,6 +226,10 @@ class Envs(ABC):
             self._infos_judged = True
             self.warnings += filter(None, [self._trackers[row].complaint()])
         return success_of(last) | self._trackers[row].finish()
+
+    def _note_executed(self, row: int, action: Any, outcome: Outcome) -> None:
+        if action is not None:
+            outcome.executed = (outcome.executed or {}) | {row: pack_action(self._spec, action)}
 
     def _keep_final_mask(self, row: int, read: Callable[[], Any]) -> None:
         """No action follows a last observation, so an env may give no usable mask. Then all is allowed."""

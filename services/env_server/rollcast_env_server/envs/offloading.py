@@ -29,6 +29,7 @@ from rollcast_proto.config import AtariConfig, Config, EnvConfig
 from rollcast_proto.errors import RollcastError
 from rollcast_proto.games import MASK
 from rollcast_proto.messages import SUCCESS, Waiting
+from rollcast_proto.packing import EXECUTED
 from rollcast_proto.secrets import learn_secrets
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime import system
@@ -98,7 +99,7 @@ class _Worker:
     ) -> None:
         self._build = partial(build_env, config, atari, streams=streams)
         self._masked = masked
-        self._read = (MASK, SUCCESS, LIFE_LOST, *config.info_keys, *config.step_keys)
+        self._read = (MASK, SUCCESS, EXECUTED, LIFE_LOST, *config.info_keys, *config.step_keys)
         self.env: Any = None
 
     def call(self, name: str, *arguments: Any) -> Any:

@@ -20,6 +20,7 @@ from rollcast_proto.games import MASK
 from rollcast_proto.gate import ActionGate
 from rollcast_proto.messages import End
 from rollcast_proto.packing import (
+    EXECUTED,
     LARGEST_REWARD,
     BadValue,
     observation_writer,
@@ -89,6 +90,8 @@ class SingleEnvs(Envs):
                     self._read_info(row, info, terminated or truncated, outcome)
                 elif info and MASK in info:
                     self._read_mask(row, info)
+                if info and EXECUTED in info:
+                    self._note_executed(row, info[EXECUTED], outcome)
                 if terminated or truncated:
                     if self.masks is not None and not terminated:
                         self._keep_final_mask(row, partial(self._mask_readers[row], info))

@@ -17,7 +17,7 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import LateMask, NoSuchAttribute, RollcastError
 from rollcast_proto.games import MASK
 from rollcast_proto.messages import SUCCESS, End
-from rollcast_proto.packing import BadValue, pack_part
+from rollcast_proto.packing import EXECUTED, BadValue, pack_part
 from rollcast_proto.restart import MAX_REPLAY_STEPS
 from rollcast_proto.spaces import Array, EnvSpec
 
@@ -129,6 +129,10 @@ class VectorEnvs(Envs):
             self.step_infos.read_batch(info)
             for row in np.flatnonzero(over).tolist() if "final_info" in info else ():
                 self.step_infos.read(row, info_of(info["final_info"], row))
+        if EXECUTED in info or EXECUTED in info.get("final_info", ()):
+            for row in range(self.count):
+                own = info.get("final_info", info) if over[row] else info
+                self._note_executed(row, info_of(own, row).get(EXECUTED), outcome)
         self._read_masks(observations, info, last=None if batch.resets_at_once else over)
         if self._lives and info[LIFE_LOST].any():
             outcome.ends = info[LIFE_LOST] * np.uint8(End.LIFE_LOST)

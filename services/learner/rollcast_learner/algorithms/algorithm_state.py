@@ -111,7 +111,9 @@ class AlgorithmState:
                 self._first_shared.pop(path, None)
 
     def _attributes(self) -> dict[str, Any]:
-        left_out = _GIVEN.union(self._algorithm.transient, ["dataset"] if self._algorithm.config.data else [])
+        left_out = _GIVEN.union(
+            self._algorithm.transient, ["dataset", "held_out"] if self._algorithm.config.data else []
+        )
         return {name: value for name, value in vars(self._algorithm).items() if name not in left_out}
 
     def _class_attributes(self) -> dict[str, Any]:

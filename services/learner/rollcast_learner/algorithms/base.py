@@ -84,6 +84,8 @@ class Algorithm(Configurable, ABC):
     """Whether a data set must have rewards and the ends of its episodes."""
     dataset: ReplayBuffer | None = None
     """With `--data`, its steps. They are there in `setup`, and are not checkpointed."""
+    held_out: ReplayBuffer | None = None
+    """The steps that the setting `held_out` keeps out of `dataset`."""
 
     def __init__(self, config: Config, policy: Policy, device: torch.device, backend: Backend) -> None:
         self.config = config

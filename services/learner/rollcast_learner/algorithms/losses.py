@@ -30,7 +30,8 @@ from rollcast_learner.data.batch import Batch, Sliceable, sliced
 from rollcast_policy.compiler.guard import Guard, Trace
 from rollcast_policy.compiler.program import LiveSettings
 from rollcast_policy.randomness import borrowed_globals, watching_globals
-from rollcast_proto.config import Config, Table
+from rollcast_proto.config import Config
+from rollcast_proto.config_types import Table
 from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_runtime.csv_files import require_free

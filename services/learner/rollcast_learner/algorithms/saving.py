@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_proto.config import Table
+from rollcast_proto.config_types import Table
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec, Part
 from rollcast_runtime.variables import code_mark, mark_of

@@ -11,7 +11,7 @@ import numpy as np
 from rollcast_policy.compiler.comparison import acting_difference
 from rollcast_proto import mapping
 from rollcast_proto.config import Config
-from rollcast_proto.fragments import joined_infos, places_by_fragment
+from rollcast_proto.fragments import executed_actions, joined_infos, places_by_fragment
 from rollcast_proto.messages import End, Fragment
 from rollcast_proto.packing import padding_frame
 from rollcast_proto.schema import EXTRAS, INFOS, Schema, grouped, ungrouped
@@ -75,6 +75,9 @@ class Horizon:
             self.fresh[[first + row for row in fragment.fresh]] = True
         self.episode_infos = joined_infos(fragments, self.ends)
 
+        if any(own.executed_actions is not None for own in fragments):
+            self.executed_actions: Array = np.concatenate([executed_actions(own) for own in fragments], 1)
+
         logged = [fragment.logged for fragment in fragments]
         self.logged = {
             name: statistics.fmean(own[name] for own in logged if name in own)
@@ -130,6 +133,8 @@ class Horizon:
         """Make each column an attribute, and add what follows from the columns alone."""
         vars(self).update(grouped(columns))
         self.number = number
+        self.executed_actions = self.actions
+        """The `actions`, but for those that the env has replaced and reported as `executed_action`."""
         self.raw_rewards = columns["rewards"]
         """The env's own, which make the scores."""
         self.env_rewards: Array = np.sign(self.raw_rewards) if clips else self.raw_rewards

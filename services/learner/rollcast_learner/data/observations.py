@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from rollcast_config.algorithms import OffPolicySettings, algorithm_class, tables_of
+from rollcast_config.algorithms import is_off_policy
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_policy.networks.normaliser import Moments, Normaliser, RobustMoments
@@ -28,8 +28,7 @@ class ObservationStatistics:
 
     def __init__(self, config: Config, spec: EnvSpec, policy: Policy) -> None:
         self._config = config
-        tables = tables_of(algorithm_class(config.algo)).values()
-        self._replays = any(issubclass(table, OffPolicySettings) for table in tables)  # so every step counts
+        self._replays = is_off_policy(config.algo)  # so every step counts
         self._ages = np.zeros(1, np.int64)  # [N], from the first horizon on
         self._frames = frames = config.env.frame_stack
         floats = config.policy.convolve_floats

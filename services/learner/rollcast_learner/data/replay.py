@@ -16,7 +16,7 @@ from rollcast_learner.data.samplers import Sampler
 from rollcast_policy.networks.sequences import History, Observed
 from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
-from rollcast_proto.schema import grouped
+from rollcast_proto.schema import INFOS, grouped
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.machine import size_text, usable_memory
 
@@ -52,6 +52,8 @@ class ReplayBuffer(Rows):
         self.hindsight: Hindsight | None = None
         self.sequence = 0
         """For a recurrent policy, the steps that are drawn together."""
+        self.prices: Mapping[str, float] = {}
+        """By info key, what each unit of it takes off a batch's rewards, under `limits`."""
         self._key = key
         self._horizon_steps = config.horizon_steps
         self._time = 0
@@ -96,7 +98,7 @@ class ReplayBuffer(Rows):
         return buffer
 
     def add(self, horizon: Horizon, states: Array | None = None, /, **columns: Array) -> None:
-        """Keep the horizon's valid steps, with `horizon.rewards`, and their values in `columns` [T, N, ...].
+        """Keep the valid steps, with their `rewards`, their `executed_actions` and `columns` [T, N, ...].
 
         `states` are a recurrent policy's, before each step.
         """
@@ -115,8 +117,9 @@ class ReplayBuffer(Rows):
         self._envs = valid.shape[1]  # in a game, one for each of the policy's agents in each env
         ages = horizon.ages(self._ages, horizon.cleared | ~valid)
         arrays = require_columns(columns, valid.shape, {*_BOOKKEEPING, *self._frames.names})
-        arrays |= horizon.columns("actions", "masks", "next_masks", "rewards", "terminated")
+        arrays |= horizon.columns("masks", "next_masks", "rewards", "terminated")
         arrays |= {
+            "actions": horizon.executed_actions,
             "age": ages[:-1],
             "place": self._time * self._envs + np.arange(valid.size).reshape(valid.shape),
         }
@@ -209,6 +212,8 @@ class ReplayBuffer(Rows):
         rewards, terminated = self.column("rewards", steps), self.column("terminated", steps)
         if self.hindsight and goals:
             self.hindsight.relabel(self, goals, steps, rewards, terminated)
+        for key, price in self.prices.items():
+            rewards -= price * self.column(f"{INFOS}.{key}", steps)
         powers = (gamma ** np.arange(n_step + 1)).astype(np.float32)
         total, last, ended, counts = rewards[:, 0], rows, terminated[:, 0], np.ones(len(rows), np.int64)
         for step in range(1, n_step):

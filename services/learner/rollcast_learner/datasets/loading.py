@@ -1,7 +1,7 @@
 """`--data`: from a name to a replay buffer that holds its steps."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -13,18 +13,18 @@ import torch
 from rollcast_config.algorithms import algorithm_class
 from rollcast_config.roles import roles
 from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.datasets.array_files import NEXT, ArrayFiles
 from rollcast_learner.datasets.arrays import EXTRA, INFO, Misfit
-from rollcast_learner.datasets.joins import episode_order, gaps_in
-from rollcast_learner.datasets.npz_files import NEXT, NpzFile
-from rollcast_learner.datasets.spaces import require_declared
+from rollcast_learner.datasets.holdout import split
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps
 from rollcast_proto.bounds import grown, with_bounds
-from rollcast_proto.config import ColumnsConfig, Config, EnvConfig
+from rollcast_proto.columns import HDF5_SUFFIXES, TABLE_SUFFIXES, ColumnsConfig, data_files, is_table
+from rollcast_proto.config import Config, EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.gym_spaces import MOST_TEXT_BYTES, TRIAL_BOUND
-from rollcast_proto.packing import padding_frame, widened_for
-from rollcast_proto.padding import array_parts, item_counts, label
-from rollcast_proto.spaces import Array, EnvSpec, Part
+from rollcast_proto.packing import padding_frame
+from rollcast_proto.padding import item_counts
+from rollcast_proto.spaces import Array, EnvSpec
 
 log = structlog.get_logger()
 
@@ -38,6 +38,8 @@ class Loaded(NamedTuple):
     buffer: ReplayBuffer
     sha256: str  # of the steps, in whichever form the file has them
     reread: bool  # it is the data that the run began with, but an earlier release took other steps from it
+    held_out: ReplayBuffer | None
+    sketch: Array  # by which the episodes in `buffer` are known again
 
 
 def spec_of(
@@ -47,23 +49,18 @@ def spec_of(
     env: EnvConfig | None = None,
 ) -> EnvSpec:
     """The spaces of a run that has no env. `earlier` are those of the run that it starts from."""
-    with _reading(name) as reader:
-        spec = reader.spec(columns or ColumnsConfig(), env or EnvConfig(), earlier)
+    columns, env = columns or ColumnsConfig(), env or EnvConfig()
+    with reading(name, columns, env.step_keys) as reader:
+        spec = reader.spec(columns, env, earlier)
     open_ended = [part for part in spec.observation if part.padded and part.shape[0] == TRIAL_BOUND]
     bounds = {part.name: _FIRST_BOUNDS[part.kind] for part in open_ended}
-    return spec if env and env.max_items else with_bounds(spec, bounds)
+    return spec if env.max_items else with_bounds(spec, bounds)
 
 
-def widened_by_data(name: str, spec: EnvSpec) -> EnvSpec:
-    """`spec`, with 64 bits for each float32 Box in which the data set has more digits than that holds."""
-    with _reading(name) as reader:
-        first = next(reader.pieces(spec))
-
-        def values_of(part: Part) -> Array:
-            names = first.present([label("observations", own) for own in array_parts(part)])
-            return np.concatenate([np.zeros(0, np.float32), *(first.read(name).ravel() for name in names)])
-
-        return widened_for(spec, values_of)
+def widened_by_data(config: Config, spec: EnvSpec) -> EnvSpec:
+    assert config.data is not None
+    with reading(config.data, config.columns, config.env.step_keys) as reader:
+        return reader.widened(spec)
 
 
 def folder_name(policy: str) -> str:
@@ -94,7 +91,7 @@ def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
     needs = dict.fromkeys(spec.item_bounds, 0)
     for data, view in data_by_policy(config, spec):
         padded = [part for part in view.observation if part.padded]
-        with _reading(data) as reader:
+        with reading(data, config.columns) as reader:
             for piece in reader.pieces(view):
                 for part in padded:
                     sizes = (piece.room_needed(role, part) for role in ("observations", *NEXT))
@@ -118,8 +115,8 @@ def load_data(
     """
     assert config.data is not None
     needs_history = config.env.frame_stack > 1 or state_size > 0
-    with _reading(config.data) as reader:
-        require_declared(spec, config.columns)
+    with reading(config.data, config.columns, config.env.step_keys) as reader:
+        reader.require_declared(spec, config.columns)
         steps = reader.steps(spec, config.env.step_keys)
         sha256, count = steps.sha256(spec.observation), len(steps.ends)
         if began_with is None:
@@ -132,8 +129,8 @@ def load_data(
         )
         if spec.masked or config.policy.points_at is not None:
             steps.observed[MASKS] = _masks_of(steps, spec, config.policy.points_at)
-    if needs_history and steps.following is not None:
-        steps = _in_episode_order(steps, steps.following)
+    steps = steps.in_episode_order() if needs_history else steps
+    held, sketch = split(steps, spec, config.held_out)
     columns = _frame_numbers(steps, config.env.frame_stack) | steps.columns
     columns.setdefault("rewards", np.zeros(count, np.float32))
     if spec.masked:
@@ -145,15 +142,54 @@ def load_data(
         steps_back = np.arange(config.env.frame_stack)[::-1]
         for side, lead in (("seen", 0), ("reached", 1)):
             columns[side][steps_back > columns["age"][:, None] + lead] = len(frames[0]) - 1
-    return Loaded(ReplayBuffer.holding(config, spec, frames, columns, device), sha256, reread)
+    del steps  # whose columns would outlive their two halves
+    held_out = None
+    if held.any():
+        held_out = ReplayBuffer.holding(
+            config, spec, frames, _some_rows(dict(columns), held), torch.device("cpu")
+        )
+        columns = _some_rows(columns, ~held)
+    return Loaded(
+        ReplayBuffer.holding(config, spec, frames, columns, device), sha256, reread, held_out, sketch
+    )
+
+
+def logged_steps(name: str, columns: ColumnsConfig, spec: EnvSpec, info_keys: Sequence[str]) -> Steps:
+    """Whole episodes in order, for judging a policy with `spec`. Their actions may lie past its bounds."""
+    unbounded = [
+        part if part.discrete else part.changed(low=(None,) * part.size, high=(None,) * part.size)
+        for part in spec.action
+    ]
+    with reading(name, columns, info_keys) as reader:
+        steps = reader.steps(spec if spec.agents else spec.changed(action=unbounded), info_keys)
+        reader.require_understood()
+        if "rewards" not in steps.columns:
+            raise Misfit(
+                "it has no rewards. Name a table's in columns.reward, or save an array of that name."
+            )
+        if unclear := steps.unclear_order or steps.unclear_ends:
+            raise Misfit(unclear)
+    return steps.in_episode_order()
+
+
+def _some_rows(columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
+    """In place, a column at a time."""
+    for name, column in columns.items():
+        columns[name] = column[chosen]
+    places = np.arange(len(columns["place"]), dtype=np.int32)
+    return columns | {"place": places, "age": np.minimum(columns["age"], places)}
 
 
 @contextlib.contextmanager
-def _reading(name: str) -> Iterator[Reader]:
+def reading(name: str, columns: ColumnsConfig, info_keys: Sequence[str] = ()) -> Iterator[Reader]:
     try:
-        if Path(name).is_file():
-            yield NpzFile(Path(name))
-        elif name.lower().endswith(".npz"):
+        if is_table(name):
+            from rollcast_learner.datasets.tables import Table
+
+            yield Table(data_files(name), columns, info_keys)
+        elif files := data_files(name):
+            yield ArrayFiles(files)
+        elif name.lower().endswith((".npz", *TABLE_SUFFIXES, *HDF5_SUFFIXES)):
             raise Misfit("there is no such file.")
         else:
             from rollcast_learner.datasets.minari_sets import MinariSet
@@ -166,7 +202,10 @@ def _reading(name: str) -> Iterator[Reader]:
 def _require_what_is_needed(config: Config, steps: Steps, needs_history: bool) -> None:
     needs_rewards = algorithm_class(config.algo).needs_rewards
     if needs_rewards and "rewards" not in steps.columns:
-        raise Misfit(f"it has no array rewards, which {config.algo} needs. Save one, or use --algo bc.")
+        fix = (
+            "Name their column in columns.reward" if config.columns.actions else "Save an array of that name"
+        )
+        raise Misfit(f"it has no rewards, which {config.algo} needs. {fix}, or use --algo bc.")
     if (needs_rewards or needs_history) and steps.unclear_order:
         raise Misfit(steps.unclear_order)
     if needs_rewards and steps.unclear_ends:
@@ -202,13 +241,6 @@ def _masks_of(steps: Steps, spec: EnvSpec, points_at: str | None) -> Array:
                 )
             masks = masks & has_item
     return masks
-
-
-def _in_episode_order(steps: Steps, following: Array) -> Steps:
-    if not (steps.ends & (following >= 0)).any():
-        return steps
-    order = episode_order(following)
-    return steps.arranged(order, gaps_in(following, order))
 
 
 def _hash_of_format_3(reader: Reader, steps: Steps, spec: EnvSpec) -> str:

@@ -13,7 +13,8 @@ from rollcast_config.settings import flatten
 from rollcast_learner.datasets.arrays import EXTRA, INFO, Arrays, Misfit, blown_up, frames_of, require_allowed
 from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, original_space
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps, frame_bytes, require_room
-from rollcast_proto.config import ColumnsConfig, EnvConfig
+from rollcast_proto.columns import ColumnsConfig
+from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import TooManyItems, UsageError, missing_extra
 from rollcast_proto.games import MASK
 from rollcast_proto.gym_spaces import parts_of
@@ -22,7 +23,7 @@ from rollcast_proto.padding import array_parts, label
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 try:
-    import h5py  # type: ignore[import-untyped]  # noqa: F401  (Minari imports it late)
+    import h5py  # noqa: F401  (Minari imports it late)
     import minari
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_dataset import DATASET_ID_RE
@@ -98,9 +99,6 @@ class MinariSet(Reader):
         # A row that is marked as an end is one, even in the middle of what Minari calls an episode.
         marked, whole.ends = whole.ends, self._episode_ends
         return whole.arranged(np.arange(count), whole.ends | marked) if (marked > whole.ends).any() else whole
-
-    def require_understood(self) -> None:
-        """Minari's format gives each array its meaning."""
 
     def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
         """Runs up to that format read only the flags of an episode's last step."""

@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast_learner.datasets.arrays import Misfit, rows_of
-from rollcast_proto.config import ColumnsConfig, EnvConfig
+from rollcast_proto.columns import ColumnsConfig
+from rollcast_proto.config import EnvConfig
 from rollcast_proto.gym_spaces import TRIAL_BOUND, parts_of
 from rollcast_proto.nesting import value_at
 from rollcast_proto.padding import ITEMS, LENGTH, LINKS, label
@@ -99,6 +100,8 @@ def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
     """What `columns` says must hold of the run's spaces, whichever source those have."""
     parts = {label("observations", part): part for part in spec.observation}
     parts |= {label("actions", part): part for part in spec.action}
+    if columns.observations or columns.actions:
+        raise Misfit("columns.observations and columns.actions are for tables, and this is none. Unset them.")
     for name in columns.names:
         if name in columns.bounds and name in columns.choices:
             raise Misfit(f"{name} has both columns.bounds and columns.choices. Keep one.")
@@ -118,14 +121,18 @@ def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
 def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> Space | None:
     try:
         if name in columns.bounds:
+            if not name.startswith("actions"):
+                raise Misfit(f"columns.bounds has {name}, but only actions have bounds. Remove it.")
             low, high = (np.broadcast_to(np.float64(side), shape or 1) for side in columns.bounds[name])
-            return _action_box(name, low.reshape(shape), high.reshape(shape))
+            return action_box(name, low.reshape(shape), high.reshape(shape))
         if name in columns.choices:
             lists = (
                 columns.choices[name]
                 if isinstance(columns.choices[name][0], list)
                 else [columns.choices[name]]
             )
+            if any(options != list(range(options[0], options[0] + len(options))) for options in lists):
+                raise Misfit(f"the options of the array {name} must be whole numbers that count up by 1.")
             starts, sizes = np.array([(min(options), len(options)) for options in lists]).T
             starts, sizes = (np.broadcast_to(side, int(np.prod(shape))) for side in (starts, sizes))
             return _discrete(starts, sizes, shape)
@@ -169,10 +176,10 @@ def _action_space(name: str, array: Array, mask_width: int | None) -> Space:
             return _discrete(0 * sizes, sizes, shape)
         if not floats or sizes.max() <= _FEW_VALUES or all(abs(own[0]) <= 1 for own in values):
             raise _ambiguous(name, array, f"set columns.bounds.{name}=[LOW,HIGH]")
-    return _action_box(name, np.asarray(array.min(0), float), np.asarray(array.max(0), float))
+    return action_box(name, np.asarray(array.min(0), float), np.asarray(array.max(0), float))
 
 
-def _action_box(name: str, low: Array, high: Array) -> spaces.Box:
+def action_box(name: str, low: Array, high: Array) -> spaces.Box:
     coarse = (abs(low) > _LARGE) & (low < high) & (high - low < _LEAST_LEVELS * abs(low) / FLOAT32_INTEGERS)
     if coarse.any():
         raise Misfit(

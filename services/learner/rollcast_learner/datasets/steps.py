@@ -3,17 +3,23 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rollcast_learner.datasets.arrays import INFO, Arrays, Misfit
-from rollcast_proto.config import ColumnsConfig, EnvConfig
-from rollcast_proto.padding import item_counts
+from rollcast_learner.datasets.joins import episode_order, fingerprints, gaps_in
+from rollcast_learner.datasets.spaces import require_declared
+from rollcast_proto.columns import ColumnsConfig
+from rollcast_proto.config import EnvConfig
+from rollcast_proto.packing import widened_for
+from rollcast_proto.padding import array_parts, item_counts, label
 from rollcast_proto.spaces import Array, EnvSpec, Part
 from rollcast_runtime.machine import size_text, usable_memory
 
 MASKS = "masks"
+PROBABILITY = "probability"
+"""The extra that holds the probability with which each logged action was chosen."""
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Steps:
     unclear_order: str | None = None  # why the next row may not be the next step
     following: Array | None = None  # [N]: the row of the next step or -1, where rows may be out of order
     unjoined: int = 0  # the steps in mid-episode for which that is -1
+    partial: Array | None = None  # [N]: the rows of episodes that lack some of their steps
 
     @property
     def frames(self) -> list[Array]:
@@ -61,7 +68,29 @@ class Steps:
         """A copy with the rows in this `order`, in stretches with these `ends`."""
         frames = np.concatenate([order, self.reached()[order[ends]]])
         observed = {name: array[frames] for name, array in self.observed.items()}
-        return Steps(observed, {name: column[order] for name, column in self.columns.items()}, ends)
+        columns = {name: column[order] for name, column in self.columns.items()}
+        return Steps(observed, columns, ends, partial=None if self.partial is None else self.partial[order])
+
+    def in_episode_order(self) -> "Steps":
+        if self.following is None or not (self.ends & (self.following >= 0)).any():
+            return self
+        order = episode_order(self.following)
+        return self.arranged(order, gaps_in(self.following, order))
+
+    def starts(self) -> Array:
+        """The first row of each stretch."""
+        return np.flatnonzero(np.append(True, self.ends[:-1]))
+
+    def stretch_hashes(self, parts: Sequence[Part]) -> Array:
+        """For each stretch, 64 bits by which it is known in any file. `parts` are the observation's."""
+        starts = self.starts()
+        firsts = [
+            own[starts].astype(np.float32)
+            for own, part in zip(self.frames, parts, strict=True)
+            if not part.padded
+        ]
+        hashes: Array = np.add.reduceat(fingerprints([self.columns["actions"]]), starts)
+        return hashes + fingerprints([*firsts, np.diff(starts, append=len(self.ends)).astype(np.int32)])
 
 
 class Reader(ABC):
@@ -81,13 +110,26 @@ class Reader(ABC):
     @abstractmethod
     def steps(self, spec: EnvSpec, info_keys: Sequence[str]) -> Steps: ...
 
-    @abstractmethod
+    def widened(self, spec: EnvSpec) -> EnvSpec:
+        """`spec`, with 64 bits for each float32 Box in which the data has more digits than that holds."""
+        first = next(self.pieces(spec))
+
+        def values_of(part: Part) -> Array:
+            names = first.present([label("observations", own) for own in array_parts(part)])
+            return np.concatenate([np.zeros(0, np.float32), *(first.read(name).ravel() for name in names)])
+
+        return widened_for(spec, values_of)
+
+    def require_declared(self, spec: EnvSpec, columns: ColumnsConfig) -> None:
+        require_declared(spec, columns)
+
     def require_understood(self) -> None:
         """After `steps`, refuse an unread array that may change what the others mean."""
+        return None
 
-    @abstractmethod
     def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
-        """The steps whose hash a run of that format has recorded for this data."""
+        """A copy of the steps whose hash a run of that format has recorded for this data."""
+        return replace(steps, observed=dict(steps.observed))
 
 
 def require_room(size: int) -> None:

@@ -83,6 +83,7 @@ class RunState(BaseModel):
     seconds: float = 0.0
     timed_steps: int = 0
     timed_seconds: float = 0.0
+    least_held_out_loss: float | None = None  # that of the `best` policy
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
     pool: list[PastVersion] = []

@@ -1,8 +1,9 @@
-"""An `.npz` file with a row for each step. Its arrays are read one at a time, and never unpickled."""
+"""`.npz` and HDF5 files with a row for each step. Arrays are read one at a time, and never unpickled."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from rollcast_learner.datasets.arrays import Arrays, Misfit, blown_up, frames_of
 from rollcast_learner.datasets.joins import fingerprints, gaps_in, successors
 from rollcast_learner.datasets.spaces import part_of
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps, frame_bytes, require_room
-from rollcast_proto.config import ColumnsConfig, EnvConfig
+from rollcast_proto.columns import HDF5_SUFFIXES, ColumnsConfig
+from rollcast_proto.config import EnvConfig
+from rollcast_proto.errors import missing_extra
 from rollcast_proto.padding import array_parts, label
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
@@ -34,13 +37,16 @@ _INTERLEAVED = (
 )
 
 
-class NpzFile(Arrays, Reader):
-    def __init__(self, path: Path) -> None:
-        if not zipfile.is_zipfile(path):
-            raise Misfit("it is not a whole .npz file. Write one with numpy.savez.")
-        file = np.load(path, allow_pickle=False)
-        require_room(sum(member.file_size for member in file.zip.infolist()))
-        super().__init__(file)
+class ArrayFiles(Arrays, Reader):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        files = [_npz(path) if path.suffix.lower() not in HDF5_SUFFIXES else _hdf5(path) for path in paths]
+        for path, file in zip(paths, files, strict=True):
+            if different := sorted(set(file) ^ set(files[0])):
+                raise Misfit(
+                    f"only one of {paths[0].name} and {path.name} has {different[0]}. Save them alike."
+                )
+        self._files = files
+        super().__init__(files[0] if len(files) == 1 else _Joined(files))
 
     def spec(self, columns: ColumnsConfig, env: EnvConfig, earlier: EnvSpec | None) -> EnvSpec:
         """A part's space is what `columns` declares, or else the `earlier` run's, or else its array's."""
@@ -67,6 +73,9 @@ class NpzFile(Arrays, Reader):
         columns = self.columns(spec, info_keys)
         count = len(columns["actions"])
         terminated, ends, unclear = self._ends(count)
+        firsts = (next(name for name in file if name.startswith("actions")) for file in self._files)
+        lengths = [len(file[name]) for file, name in zip(self._files[:-1], firsts, strict=False)]
+        ends[np.cumsum(lengths, dtype=int) - 1] = True
         require_room(count * frame_bytes(spec))
         frames = [frames_of(self.read, "observations", part, count) for part in spec.observation]
         steps = Steps(dict(enumerate(frames)), columns | {"terminated": terminated}, ends, unclear)
@@ -84,7 +93,7 @@ class NpzFile(Arrays, Reader):
         return steps
 
     def require_understood(self) -> None:
-        harmless = "infos.", "infos/", "metadata/", _MASKS, _NEXT_MASKS
+        harmless = "infos.", "metadata.", "infos/", "metadata/", _MASKS, _NEXT_MASKS
         if unknown := [name for name in self.unread if not name.startswith(harmless)]:
             raise Misfit(
                 f"the run has no use for {', '.join(unknown[:20])}, which may change what its other arrays "
@@ -153,7 +162,9 @@ class NpzFile(Arrays, Reader):
             for side in (seen, reached)
         )
         steps.following, alike = successors(before, after, steps.ends)
-        steps.unjoined = int(np.count_nonzero((steps.following < 0) & ~steps.ends))
+        steps.partial = (steps.following < 0) & ~steps.ends
+        steps.unjoined = int(np.count_nonzero(steps.partial))
+        steps.partial[1:] |= steps.partial[:-1].copy()  # the rest of the episode may follow its gap
         steps.ends = gaps_in(steps.following, np.arange(count))
         if MASKS in seen:
             masks = reached.get(MASKS, seen[MASKS][alike] | (alike < 0)[:, None])
@@ -188,6 +199,54 @@ class NpzFile(Arrays, Reader):
             (name for name in self.names if name.startswith(f"{role}.")), key=lambda name: name.split(".")
         )
         return self.present([role]) or nested or [role]
+
+
+def _npz(path: Path) -> Mapping[str, Any]:
+    if not zipfile.is_zipfile(path):
+        raise Misfit(
+            "it is not a whole .npz file. Write one with numpy.savez, or if it is a table, end its name in "
+            ".csv, .parquet or .xlsx."
+        )
+    file: Any = np.load(path, allow_pickle=False)
+    require_room(sum(member.file_size for member in file.zip.infolist()))
+    return file  # type: ignore[no-any-return]
+
+
+def _hdf5(path: Path) -> Mapping[str, Any]:
+    """As D4RL writes it. A group's name goes before those of its arrays, with a dot."""
+    try:
+        import h5py
+
+        found: dict[str, Any] = {}
+        h5py.File(path, "r").visititems(found.__setitem__)
+    except ImportError:
+        raise missing_extra("an HDF5 file", "tables") from None
+    except OSError as error:
+        raise Misfit(f"it is not a whole HDF5 file ({error}). Copy it again.") from None
+    arrays = {name.replace("/", "."): own for name, own in found.items() if isinstance(own, h5py.Dataset)}
+    if linked := [name for name, own in arrays.items() if own.external or own.is_virtual]:
+        raise Misfit(f"{linked[0]} lies in other files. Save it inside this one.")
+    require_room(sum(own.nbytes for own in arrays.values()))
+    return arrays
+
+
+class _Joined(Mapping[str, Array]):
+    """The arrays of several files, one after another."""
+
+    def __init__(self, files: Sequence[Mapping[str, Any]]) -> None:
+        self._files = files
+
+    def __getitem__(self, name: str) -> Array:
+        return np.concatenate([file[name] for file in self._files])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files[0])
+
+    def __len__(self) -> int:
+        return len(self._files[0])
 
 
 def _looks_interleaved(limits: Array) -> bool:

@@ -1,0 +1,97 @@
+"""The `columns` table of the config: what a data set's columns or arrays mean."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import field_validator
+
+from rollcast_proto.config_types import Dotted, Listed, Table, key
+from rollcast_proto.errors import UsageError
+
+TABLE_SUFFIXES = ".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods"
+HDF5_SUFFIXES = ".hdf5", ".h5"
+
+
+def data_files(name: str) -> list[Path]:
+    """The file that `--data` names, or the files of its folder. A Minari data set has none."""
+    path = Path(name)
+    if not path.is_dir() or any((path / own).exists() for own in ("metadata.json", "data/metadata.json")):
+        return [path] if path.is_file() else []
+    known = {*TABLE_SUFFIXES, *HDF5_SUFFIXES, ".npz"} - {".txt"}
+    files = sorted(own for own in path.iterdir() if not own.name.startswith((".", "~$", "_")))
+    if inner := [own for own in files if own.is_dir()]:
+        raise UsageError(f"--data {name} has the folder {inner[0].name}. Put all of its files in one folder.")
+    files = [own for own in files if own.suffix.lower() in known]
+    if len(kinds := sorted({own.suffix.lower() for own in files})) > 1:
+        raise UsageError(f"--data {name} has {' and '.join(kinds)} files. Give a folder of one kind.")
+    return files
+
+
+def is_table(name: str) -> bool:
+    return any(file.suffix.lower() in TABLE_SUFFIXES for file in data_files(name))
+
+
+class ColumnsConfig(Table):
+    observations: Annotated[list[str], Listed] = key([], "A table's columns that the policy sees.")
+    actions: Annotated[list[str], Listed] = key([], "A table's columns that the policy chooses.")
+    reward: str | None = key(None, "The column of rewards. With a leading `-`, it holds costs.")
+    episode: str | None = key(None, "The column that names each row's episode. Unset, a file is one.")
+    time: str | None = key(None, "The column of dates or step numbers. Unset, the rows are in order.")
+    terminated: str | None = key(None, "The column that is true where nothing can follow a step.")
+    probability: str | None = key(None, "The column with the probability of each logged action.")
+    bounds: Annotated[dict[str, list[Any]], Dotted] = key(
+        {},
+        "For data with no env, the range of a Box action by its column or its array, as in "
+        "`{ valve = [25, 60] }`. For an array, either side may be a list with a bound for each element.",
+    )
+    choices: Annotated[dict[str, list[Any]], Dotted] = key(
+        {},
+        "Every option of a discrete action or observation, by its column or its array, as in "
+        '`{ fan = ["off", "on"] }`. An array may have such a list for each element.',
+    )
+    missing: Literal["refuse", "skip"] = key(
+        "refuse", "What to do about a table's row with a missing reading: `refuse` the table, or `skip` it."
+    )
+    gaps: Literal["refuse", "cut", "join"] = key(
+        "refuse",
+        "Where two rows are not one step apart in time: `refuse` the table, `cut` the episode there, or "
+        "`join` the rows as consecutive steps.",
+    )
+    decimal: Literal[".", ","] | None = key(None, "The decimal mark, where the numbers leave it open.")
+    day_first: bool | None = key(None, "Whether 01/02/2024 is in February, where the dates leave it open.")
+    sheet: str | None = key(None, "The sheet of a workbook, where several have the columns.")
+
+    @property
+    def names(self) -> list[str]:
+        """Those whose spaces are declared."""
+        return [*self.bounds, *self.choices]
+
+    def require_order_of(self, trained: "ColumnsConfig") -> None:
+        """A policy knows its inputs, its outputs and their options by their places alone."""
+        lists = {key: (getattr(self, key), getattr(trained, key)) for key in ("observations", "actions")}
+        lists |= {
+            f"choices.{name}": (own, trained.choices.get(name, [])) for name, own in self.choices.items()
+        }
+        for name, sides in lists.items():
+            ours, theirs = ([str(entry).casefold() for entry in side] for side in sides)
+            if any(entry in theirs and theirs.index(entry) != place for place, entry in enumerate(ours)):
+                raise UsageError(
+                    f"columns.{name} is {sides[0]}, but the policy was trained on {sides[1]}. "
+                    "Keep that order."
+                )
+
+    @field_validator("bounds")
+    @classmethod
+    def _ranges(cls, bounds: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        if any(len(sides) != 2 for sides in bounds.values()):
+            raise ValueError("it must give [low, high] for each action")
+        return bounds
+
+    @field_validator("choices")
+    @classmethod
+    def _distinct(cls, choices: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for entry in choices.values():
+            for options in entry if entry and isinstance(entry[0], list) else [entry]:
+                if not (isinstance(options, list) and 0 < len(options) == len(set(map(str, options)))):
+                    raise ValueError("it must list every option once")
+        return choices

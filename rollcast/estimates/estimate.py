@@ -1,0 +1,247 @@
+"""`rollcast eval --data`: a policy's return with its interval, and a verdict against the logged episodes."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.agent import Agent
+from rollcast.estimates.history import History, States
+from rollcast.estimates.simulator import LEAST_HIDDEN_SHARE, MEMBERS, Replay, Simulator
+from rollcast.intervals import Interval, limit_verdict, verdict_of
+from rollcast_learner.datasets.holdout import share_trained_on
+from rollcast_learner.datasets.loading import logged_steps
+from rollcast_policy.acting import Acting, Inputs
+from rollcast_proto.config import Config
+from rollcast_proto.errors import printable
+from rollcast_proto.packing import padding_frame
+from rollcast_proto.spaces import Array
+
+MEMBERS_QUANTILE, NORMAL_QUANTILE = 2.571, 1.96
+"""Student's for the six members, and the normal one, at 97.5%."""
+MOST_OUTSIDE = 0.2
+"""With more of the policy's steps outside the data, the verdict is `unclear` whatever the interval."""
+NEIGHBOURS, FAR = 8000, 1.5
+"""A step is outside if it is this many times further from the logged ones than they are from each other."""
+LEAST_CHANCE, LEAST_FAR_SCORE = 0.02, 3.0
+DOUBTED_SHARE = 0.12
+"""Of any gain. The members share errors that their spread does not show, and that grow with the change."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    estimate: float
+    interval: Interval
+    logged: float
+    verdict: str
+    gain: float
+    gain_interval: Interval
+    episodes: int
+    outside: float  # the share of the policy's steps that the data says nothing about
+    trained_on: float  # the share of the episodes that the policy was trained on
+    limits: dict[str, dict[str, Any]]  # by key, its `limit`, `estimate`, `interval`, `logged` and `verdict`
+    notes: list[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        line = "{} {:.4g} (95% interval {:.4g} to {:.4g}), against {:.4g} in the data".format
+        lines = [
+            line(f"{self.verdict}: estimated return", self.estimate, *self.interval, self.logged)
+            + f", over {self.episodes:,} episodes",
+            *(
+                line(
+                    f"limit of {own['limit']:g} {own['verdict']}: {key}",
+                    own["estimate"],
+                    *own["interval"],
+                    own["logged"],
+                )
+                for key, own in self.limits.items()
+            ),
+        ]
+        return printable("\n".join([*lines, *(textwrap.fill(note, 100) for note in self.notes)]))
+
+
+class Estimator:
+    """A model of one data set, for policies with the spaces of `agent`."""
+
+    def __init__(self, agent: Agent, data: str, config: Config, seed: int) -> None:
+        """`config` has the data's `columns`, and the `limits` whose costs are estimated too."""
+        self._limits, self._seed, spec = config.limits, seed, agent.spec
+        self._steps = logged_steps(data, config.columns, spec, list(config.limits))
+        self.history = history = History(self._steps, spec, list(config.limits), np.random.default_rng(seed))
+        with torch.no_grad():
+            self._simulator = simulator = Simulator(history, spec, seed)
+            self._logged = history.sums(history.outcomes)[simulator.episodes]
+            # The one policy whose return is known tests the model, when it is given other episodes' luck.
+            misses = simulator.replay(simulator.act_as_logged, shift=1).totals.mean(0) - self._logged
+            self._bias = (misses.mean(0).square() - misses.var(0) / len(misses)).clamp(min=0).sqrt()
+
+    @torch.no_grad()
+    def __call__(self, agent: Agent, sample: bool = False) -> Estimate:
+        history, simulator = self.history, self._simulator
+        trained_on = share_trained_on(self._steps, agent.spec, agent.saved.data_sketch)
+        replay = simulator.replay(_Policy(agent, history, self._seed if sample else None))
+        gains = replay.totals - self._logged
+        # Reweighting would reward a policy for the lucky actions that it has learned by heart.
+        if history.probabilities is not None and not (agent.spec.continuous or sample or trained_on):
+            gains += self._reweighted(agent, history.probabilities)[simulator.episodes]
+        outside = self._outside(replay)
+        reaches = self._reaches(gains, replay.steps, outside, trained_on)
+        by_outcome = zip(history.logged.mean(0).tolist(), gains.mean((0, 1)).tolist(), *reaches, strict=True)
+        (logged, gain, gain_reach, reach), *costs = by_outcome
+
+        is_known, limits = outside <= MOST_OUTSIDE, {}
+        for (key, limit), (cost, change, _, own_reach) in zip(self._limits.items(), costs, strict=True):
+            interval = _around(cost + change, own_reach)
+            verdict = limit_verdict(interval if is_known else None, limit)
+            limits[key] = {"limit": limit, "estimate": cost + change, "interval": interval}
+            limits[key] |= {"logged": cost, "verdict": verdict}
+        return Estimate(
+            estimate=logged + gain,
+            interval=_around(logged + gain, reach),
+            logged=logged,
+            verdict=verdict_of(_around(gain, max(gain_reach, reach)) if is_known else None),
+            gain=gain,
+            gain_interval=_around(gain, gain_reach),
+            episodes=len(history.logged),
+            outside=outside,
+            trained_on=trained_on,
+            limits=limits,
+            notes=self._notes(outside, trained_on),
+        )
+
+    def _reaches(self, gains: Tensor, steps: float, outside: float, trained_on: float) -> list[list[float]]:
+        """Half the width of each interval, for the gains and for the sums. `gains` is [K, E, outcomes]."""
+        history, by_episode, replayed = self.history, gains.mean(0), gains.shape[1]
+        logged = torch.from_numpy(history.logged)
+        share = replayed / len(logged)
+        of_gain = by_episode.var(0) / replayed
+        of_sum = (by_episode + share * self._logged).var(0) / replayed
+        of_sum += (1 - share) * logged.var(0) / len(logged)
+
+        # What an episode could gain or lose if nothing were known of it.
+        stakes = steps * (history.outcomes.std(0) + history.outcomes.mean(0).abs() * history.terminated.any())
+        doubted = DOUBTED_SHARE * (1 + trained_on) + outside / 2 + max(self._simulator.hidden_share, 0)
+        of_model = [
+            MEMBERS_QUANTILE * gains.mean(1).std(0) * math.sqrt(1 + 1 / MEMBERS),
+            self._bias,
+            doubted * by_episode.mean(0),
+            3 * outside**3 * stakes,
+            stakes / len(logged),  # for events too rare to be in the log
+        ]
+        squares = torch.stack(of_model).square().sum(0)
+        return [
+            (squares + (1 + trained_on) * NORMAL_QUANTILE**2 * own).sqrt().tolist()
+            for own in (of_gain, of_sum)
+        ]
+
+    def decisions(self, agent: Agent) -> Iterator[tuple[Tensor, Inputs, Tensor]]:
+        """Step by step through the whole episodes: their rows, what the policy is shown, and its actions."""
+        history, policy = self.history, _Policy(agent, self.history, None)
+        for step in range(int(history.lengths.max())):
+            rows, goes_on = history.starts + (history.lengths - 1).clamp(max=step), step < history.lengths
+            actions = policy(States(*(own[rows][None] for own in history.seen)), rows, rows)[0]
+            shown = [None if own is None else own[goes_on.numpy()] for own in policy.shown]
+            yield rows[goes_on], shown, actions[goes_on]
+
+    def _reweighted(self, agent: Agent, probabilities: Tensor) -> Tensor:
+        """[E, outcomes]: what makes the rewards doubly robust, in place of their unweighted residuals."""
+        history, weights = self.history, torch.zeros(len(probabilities))
+        for rows, _, actions in self.decisions(agent):
+            weights[rows] = (actions == history.actions[rows]).all(1) / probabilities[rows]
+        return history.sums((weights - 1)[:, None] * self._simulator.unseen_residuals())
+
+    def _outside(self, replay: Replay) -> float:
+        """The share of steps in a state that the data lacks, or with an action that was not tried there."""
+        history, simulator = self.history, self._simulator
+        random = torch.Generator().manual_seed(self._seed)
+        rows = torch.randperm(len(history.age), generator=random)[:NEIGHBOURS]
+        taken = torch.randperm(len(replay.actions), generator=random)[: NEIGHBOURS // 4]
+        (logged_scores, _), (scores, chances) = sides = [
+            simulator.strangeness(features, actions)
+            for features, actions in (
+                (simulator.features[rows], history.actions[rows]),
+                (replay.features[taken], replay.actions[taken]),
+            )
+        ]
+        logged, played = (
+            torch.cat([features, own.clamp(-9, 9) / 2], 1)
+            for features, (own, _) in zip(
+                (simulator.features[rows], replay.features[taken]), sides, strict=True
+            )
+        )
+        some = slice(NEIGHBOURS // 4)
+        same_episode = history.stretch[rows][some, None] == history.stretch[rows]
+        usual = torch.cdist(logged[some], logged).masked_fill(same_episode, math.inf).amin(1).quantile(0.99)
+        far = torch.cdist(played, logged).amin(1) > FAR * usual + 0.01
+        if scores.numel():
+            far |= (scores.abs() > logged_scores.abs().quantile(0.995, 0).clamp(min=LEAST_FAR_SCORE)).any(1)
+        options = torch.tensor(self._simulator.choices)
+        return float(
+            (far | (chances < (5 * LEAST_CHANCE / options).clamp(max=LEAST_CHANCE)).any(1)).float().mean()
+        )
+
+    def _notes(self, outside: float, trained_on: float) -> list[str]:
+        notes = []
+        if outside > MOST_OUTSIDE / 4:
+            notes.append(
+                f"In {outside:.0%} of its steps the policy leaves the data: it reaches states, or takes "
+                "actions, that the log lacks. Log more varied actions, or train a policy that keeps to these."
+            )
+        if trained_on >= 0.005:
+            notes.append(
+                f"The policy was trained on {trained_on:.0%} of these episodes, so it may have learned their "
+                "luck, and the interval is wider for that. Later data gives a fairer estimate."
+            )
+        if self._simulator.hidden_share > LEAST_HIDDEN_SHARE:
+            notes.append(
+                "Earlier actions have effects that the observations do not show, so the interval is wider. "
+                "Add the missing state to the observations."
+            )
+        if self.history.partial_stretches:
+            notes.append("Episodes with missing steps taught the model, but count in neither return.")
+        return notes
+
+
+def _around(centre: float, reach: float) -> Interval:
+    return centre - reach, centre + reach
+
+
+class _Policy:
+    """An agent as an `Actor` of one replay, with its frame stacks and its hidden states."""
+
+    def __init__(self, agent: Agent, history: History, sample_seed: int | None) -> None:
+        self._agent, self._coder, self._acting = agent, history.coder, Acting(agent.saved.policy)
+        self._random = None if sample_seed is None else np.random.default_rng(sample_seed)
+        self.shown: Inputs = []
+        """The latest masks, hidden states, and parts of the observations."""
+        self._stacks: list[Array] = []
+        self._state: Array | None = None
+
+    def __call__(self, states: States, features: Tensor, rows: Tensor) -> Tensor:
+        spec, env = self._agent.spec, self._agent.config.env
+        frames, masks = self._coder.observations(states)
+        if not self._stacks:
+            first = padding_frame(spec.observation, env) or frames
+            self._stacks = [
+                np.concatenate([np.broadcast_to(pad, own.shape)] * env.frame_stack, 1)
+                for own, pad in zip(frames, first, strict=True)
+            ]
+            size = self._acting.policy.state_size
+            self._state = np.zeros((len(frames[0]), size), np.float32) if size else None
+        self._stacks = [
+            np.concatenate([stack[:, own.shape[1] :], own], 1)
+            for stack, own in zip(self._stacks, frames, strict=True)
+        ]
+        self.shown = [masks, self._state, *self._stacks]
+        actions, self._state, _ = self._acting.decide(self._stacks, masks, self._state, self._random)
+        if spec.continuous:
+            actions[:, : spec.continuous] = actions[:, : spec.continuous].clip(*spec.action_bounds())
+        return torch.from_numpy(actions).view(*states.numbers.shape[:2], -1)

@@ -1,0 +1,205 @@
+"""A learned model of a history, which replays its episodes with other actions and the same luck.
+
+Each step adds the residual that the logged episode had at that step, as in Buesing et al. 2019 and Fröhlich
+et al. 2022. So the logged actions give the logged episode, and weather or prices need not be predicted.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollcast.estimates.ensemble import Ensemble, Targets, replayed
+from rollcast.estimates.history import History, States
+from rollcast_proto.spaces import EnvSpec
+
+MEMBERS = 6
+FIT_STEPS, CLONE_STEPS = 2400, 800
+PAST_STEPS = 4
+"""Where the observation hides some of the state, the model also sees this many earlier steps."""
+TESTED_STEPS, LEAST_HIDDEN_SHARE = 16, 0.03
+MOST_REPLAYED_STEPS = 60_000
+MOST_NOISE_GROWTH = 3.0
+MARGIN = 1.0
+"""A simulated number may pass the data's range by this share of that range."""
+
+Actor = Callable[[States, Tensor, Tensor], Tensor]
+"""Actions [K, B, width] for states, the features of those with their past, and the logged rows [B]."""
+
+
+class Replay(NamedTuple):
+    totals: Tensor  # [K, episodes, outcomes]
+    features: Tensor  # [M, ...]: a sample of the steps that were taken, each with its past
+    actions: Tensor  # [M, width]
+    steps: float  # the mean length
+
+
+class Simulator:
+    def __init__(self, history: History, spec: EnvSpec, seed: int) -> None:
+        self.history, self._spec, self._seed = history, spec, seed
+        self.choices = spec.choices
+        self._random = torch.Generator().manual_seed(seed)
+        boxes = history.actions[:, : spec.continuous].double()
+        self._action_mean, self._action_size = boxes.mean(0), _size(boxes)
+        self._outcome_mean, self._outcome_size = history.outcomes.mean(0), _size(history.outcomes)
+        low, high = (extreme(history.seen.numbers, 0).values for extreme in (torch.min, torch.max))
+        self._bounds = low - MARGIN * (high - low), high + MARGIN * (high - low)
+        stretches = int(history.stretch[-1]) + 1
+        drawn = torch.randint(stretches, (MEMBERS, stretches), generator=self._random)
+        counts = torch.stack([own.bincount(minlength=stretches) for own in drawn]).float()
+        self._counts = counts[:, history.stretch]
+        enough = int(history.horizons.cumsum(0).le(MOST_REPLAYED_STEPS).sum())
+        self.episodes = torch.randperm(len(history.starts), generator=self._random)[: max(enough, 60)]
+        """Those that are replayed."""
+
+        before, after = (own.options[history.knows_next].T for own in (history.seen, history.reached))
+        self._last_options = torch.tensor(history.coder.sizes, dtype=torch.int64) - 1
+        moved = [len((b - a).unique()) < len(b.unique()) for a, b in zip(before, after, strict=True)]
+        self._is_moved = torch.tensor(moved, dtype=torch.bool)
+        """For each variable with options, whether its change is predicted, as that has fewer values."""
+        self._depth = 0
+        self._fit()
+        if self._hidden_share() > LEAST_HIDDEN_SHARE:
+            self._depth = PAST_STEPS
+            self._fit()
+        self.hidden_share = self._hidden_share()
+        """Of the model's errors, the share that earlier actions still explain."""
+        seen = torch.ones(1, stretches)
+        seen[0, torch.randperm(stretches, generator=self._random)[: max(2, stretches // 8)]] = 0
+        chosen = Targets(self._boxes(history.actions), history.actions[:, spec.continuous :].long())
+        self.clone = Ensemble(
+            self.features, chosen, spec.choices, seen[:, history.stretch], CLONE_STEPS, seed
+        )
+        """Of whoever chose the logged actions."""
+        self.clone_noise = self.clone.noise(self.features, chosen)
+
+    def replay(self, act: Actor, shift: int = 0) -> Replay:
+        """With a `shift`, each episode has the luck of the one that lies so many episodes on."""
+        history, numbers = self.history, self.history.seen.numbers.shape[1]
+        starts, horizons = history.starts[self.episodes], history.horizons[self.episodes]
+        lucky = history.starts[(self.episodes + shift) % len(history.starts)]
+        states = States(*(own[starts].expand(MEMBERS, -1, -1) for own in history.seen))
+        now, past = self.features[starts].expand(MEMBERS, -1, -1).tensor_split([self._width], 2)
+        totals = torch.zeros(MEMBERS, len(starts), history.outcomes.shape[1]).double()
+        alive, steps, sample = torch.ones(MEMBERS, len(starts), dtype=torch.bool), 0, []
+        growth = torch.tensor([MOST_NOISE_GROWTH] * numbers + [1.0] * 2 * totals.shape[2])
+        for step in range(int(horizons.max())):
+            features = torch.cat([now, past], 2)
+            actions = act(states, features, (starts + step) % len(history.age))
+            inputs = self._inputs(features, actions, (horizons == step + 1).expand(MEMBERS, -1))
+            noise = self._noise.at((lucky + step) % len(history.age))
+            drawn, options = replayed(self._model(inputs), noise, growth)
+            ends = options[..., -1] > 0
+            totals += self._outcomes(drawn, ends) * alive[..., None]
+            kept = alive & (
+                torch.rand(alive.shape, generator=self._random) < 20_000 / MEMBERS / horizons.sum()
+            )
+            sample.append((features[kept], actions[kept]))
+            steps, alive = steps + int(alive.sum()), alive & ~ends & (step + 1 < horizons)
+            if not alive.any():
+                break
+            options = options[..., :-1] - self._is_moved * (self._last_options - states.options)
+            states = States(
+                (states.numbers + drawn[..., :numbers]).clamp(*self._bounds),
+                options.clamp(min=0).minimum(self._last_options),
+            )
+            before, now = now, history.coder.features(states)
+            past = torch.cat([now - before, self._action_features(actions), past], 2)[..., : past.shape[2]]
+        features, actions = map(torch.cat, zip(*sample, strict=True))
+        return Replay(totals, features, actions, steps / alive.numel())
+
+    def act_as_logged(self, states: States, features: Tensor, rows: Tensor) -> Tensor:
+        """An `Actor`: the clone, with the noise that the logged actions had."""
+        noise = self.clone_noise.at(rows.repeat(MEMBERS))
+        boxes, options = replayed(self.clone(features.flatten(0, 1)), noise, MOST_NOISE_GROWTH)
+        logged = self.history.actions[:, : self._spec.continuous]
+        boxes = (self._action_mean + self._action_size * boxes).clamp(logged.amin(0), logged.amax(0))
+        return torch.cat([boxes.float(), options], 2).view(*features.shape[:2], -1)
+
+    def unseen_residuals(self) -> Tensor:
+        """[N, outcomes]: what the members that never saw a step's episode did not expect of it."""
+        weights = (self._counts[..., None] == 0) + 1e-6
+        residuals = (weights * self._noise.residuals).sum(0) / weights.sum(0)
+        return self._outcomes(residuals, self.history.terminated) - self._outcome_mean
+
+    def strangeness(self, features: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """How unlike the logged actions these are: the Box elements' z-scores, and the options' chances."""
+        predicted = self.clone(features)
+        scores = (self._boxes(actions) - predicted.means[0]) / predicted.deviations[0]
+        options = actions[:, self._spec.continuous :].long()
+        chances = [
+            own[0].gather(1, options[:, [n]]).exp() for n, own in enumerate(predicted.log_probabilities)
+        ]
+        return scores, torch.cat([scores[:, :0], *chances], 1)
+
+    def _fit(self) -> None:
+        history = self.history
+        now = history.coder.features(history.seen)
+        self._width, moves = now.shape[1], torch.cat([now.roll(-1, 0) - now, self._taken], 1)
+        past = (moves.roll(lag, 0) * (history.age >= lag)[:, None] for lag in range(1, self._depth + 1))
+        self.features = torch.cat([now, *past], 1)
+        inputs = self._inputs(self.features, history.actions, history.is_last)
+        known, ended = history.knows_next[:, None], history.terminated[:, None]
+        outcomes = ((history.outcomes - self._outcome_mean) / self._outcome_size).float()
+        numbers = [(history.reached.numbers - history.seen.numbers).where(known, torch.nan)]
+        numbers += [
+            outcomes.where(own, torch.nan) for own in (~ended, ended)
+        ]  # since a failure may cost much
+        options = history.reached.options + self._is_moved * (self._last_options - history.seen.options)
+        targets = Targets(torch.cat(numbers, 1), torch.cat([options.where(known, -1), ended.long()], 1))
+        sizes = [*(1 + self._last_options * (1 + self._is_moved)).tolist(), 2]
+        used = history.usable
+        steps = min(FIT_STEPS, 300 + len(inputs) // 2)
+        self._model = Ensemble(
+            inputs[used],
+            Targets(*(own[used] for own in targets)),
+            sizes,
+            self._counts[:, used],
+            steps,
+            self._seed,
+        )
+        self._noise = self._model.noise(inputs, targets)
+        if not ended.any():
+            self._noise.quantiles[..., -1] = 0
+
+    def _hidden_share(self) -> float:
+        """The most that the earlier actions explain of any error that matters, in a linear fit."""
+        history, taken = self.history, self._taken
+        lags = range(1, min(TESTED_STEPS, int(history.lengths.max()) // 2) + 1)
+        if not lags:
+            return 0.0
+        x = torch.cat([taken.roll(lag, 0) * (history.age >= lag)[:, None] for lag in lags], 1)
+        x = torch.cat([x, self.features[:, : self._width], taken], 1).double()
+        errors, x = self._noise.residuals.mean(0).double(), x - x.mean(0)
+        errors -= errors.mean(0)
+        fitted = x @ torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ errors)
+        changes = (history.reached.numbers - history.seen.numbers)[history.knows_next].var(0).nan_to_num(1.0)
+        sizes = torch.cat([changes, torch.ones(errors.shape[1] - len(changes))])
+        shares = fitted.var(0) / (errors.var(0) + 0.01 * sizes + 1e-12)
+        return float(shares.max()) - 2 * x.shape[1] / len(x)
+
+    @property
+    def _taken(self) -> Tensor:
+        return self._action_features(self.history.actions)
+
+    def _inputs(self, features: Tensor, actions: Tensor, is_last: Tensor) -> Tensor:
+        return torch.cat([features, self._action_features(actions), is_last[..., None].float()], -1)
+
+    def _boxes(self, actions: Tensor) -> Tensor:
+        return ((actions[..., : self._spec.continuous] - self._action_mean) / self._action_size).float()
+
+    def _action_features(self, actions: Tensor) -> Tensor:
+        options = actions[..., self._spec.continuous :].long().unbind(-1)
+        hot = (2 * torch.eye(size)[own] for size, own in zip(self._spec.choices, options, strict=True))
+        return torch.cat([self._boxes(actions), *hot], -1)
+
+    def _outcomes(self, numbers: Tensor, ends: Tensor) -> Tensor:
+        """In their own units, from all of the model's numbers."""
+        going_on, ending = numbers[..., self.history.seen.numbers.shape[1] :].chunk(2, -1)
+        return self._outcome_mean + self._outcome_size * ending.where(ends[..., None], going_on)
+
+
+def _size(values: Tensor) -> Tensor:
+    """Each column's standard deviation. A constant column gets a tiny one, so that it stays constant."""
+    return (values - values.mean(0)).square().mean(0).sqrt().clamp(min=1e-6 * values.abs().amax(0) + 1e-12)
