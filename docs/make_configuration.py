@@ -75,7 +75,7 @@ place of its log of changes. Its keys are not settings, so `--set` and a file of
 
 PRESETS = """## Presets
 
-A preset follows the env's spaces, its interface, the device and your other settings. Only `atari` and `board` follow where an env comes from.
+A preset follows the env's spaces, its interface, the device and your other settings. Only `atari` follows where an env comes from.
 The labels run from the most general to the most specific, and each row that applies beats the rows above it. So a specific
 label beats a general one, whichever class gives it, and under one label a subclass beats its parent.
 

@@ -27,6 +27,7 @@ from rollcast_runtime.sockets import Network, Security
 from tests.support.cluster import rollcast as command
 
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")), ROOT / "proto/README.md"]
+HISTORY = ROOT / "docs/history.md"
 
 
 def blocks(language, page):
@@ -35,12 +36,26 @@ def blocks(language, page):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks("(?:console|python)", p)], ids=lambda page: page.name
+    "page", [p for p in PAGES if blocks("(?:console|python)", p) and p != HISTORY], ids=lambda page: page.name
 )
 def test_the_commands_and_programs_run(page, tmp_path):
+    follow(page, tmp_path)
+
+
+@pytest.mark.long
+def test_a_csv_file_becomes_a_report(tmp_path):
+    follow(HISTORY, tmp_path)
+    assert "Better than the logged episodes" in (tmp_path / "store.html").read_text()
+
+
+def follow(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for line in "".join(blocks("console", page)).replace("\\\n", "").splitlines():
-        done = command(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
+        program, *words = shlex.split(line, comments=True)
+        if program == "python":
+            subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
+            continue
+        done = command(*words, cwd=tmp_path)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     for program in blocks("python", page):
         assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=240).returncode == 0

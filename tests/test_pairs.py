@@ -38,6 +38,7 @@ FEATURES = {
     "env.vector": ["env.vector=true"],
     "env.frame_stack": ["env.frame_stack=2"],
     "env.step_keys": ["env.step_keys=cost"],
+    "limits": ["limits.cost=3"],
     "rollout.lag": ["rollout.lag=3"],
     "rollout.whole_episodes": ["rollout.whole_episodes=true"],
     "--data": [],

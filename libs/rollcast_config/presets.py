@@ -31,7 +31,8 @@ LABELS = {
     "machine": "`env.exclusive` without `env.vector`",
     "together": "games in which all act at once",
     "turns": "games of turns",
-    "board": "PettingZoo's classic games for two rivals",
+    "board": "games of turns and action masks for two, whose rewards sum to 0",
+    "cells": "the same, if their observations hold only whole numbers",
     "goals": "a goal env, unless it is exclusive",
     "gpu": "a GPU that acts",
     "pictures_on_gpu": "pictures, when a GPU acts",
@@ -48,7 +49,8 @@ NETWORKS: dict[str, Settings] = {
     "atari": {"env": {"frame_stack": 4}, "policy": {"normalize_pixels": True}},
     "robot": {"policy": {"hidden": [128, 128], "activation": "elu"}},
     "together": {"policy": {"hidden": [128, 128]}},
-    "board": {"policy": {"hidden": [256, 256], "activation": "relu", "normalize_obs": False}},
+    "board": {"policy": {"hidden": [256, 256], "activation": "relu"}},
+    "cells": {"policy": {"normalize_obs": False}},
     "own_network": {"policy": {"normalize_pixels": False}},
 }
 """The presets of every algorithm."""
@@ -75,7 +77,7 @@ class Inspected(Protocol):
     time_limit: int | None
     on_gpu: bool
     goals: bool
-    cooperative: bool
+    rivals: bool
 
 
 def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> list[Layer]:
@@ -83,7 +85,7 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
 
     A specific label beats a general one, whichever class gives it. Under one label, a subclass wins.
     """
-    cooperative = inspected is not None and inspected.cooperative
+    rivals = inspected is not None and inspected.rivals
     memory = asked.policy.recurrent != "none"
     continuous = not any(view.choices for view in spec.views)
     goals = inspected is not None and inspected.goals
@@ -101,7 +103,9 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
         "items": bool(spec.item_bounds),
         "graphs": any(part.is_edges for view in spec.views for part in view.observation),
         "pictures_on_gpu": cuda and asked.convolves(spec),
-        spec.family: not cooperative,
+        spec.family: True,
+        "board": rivals,
+        "cells": rivals and not any("float" in part.dtype for part in spec.views[0].observation),
         "machine": asked.env.exclusive and not asked.env.vector,
         "together": bool(spec.agents) and not spec.turns,
         "turns": spec.turns,

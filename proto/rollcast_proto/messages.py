@@ -147,7 +147,7 @@ class Report(Message):
     lasting: list[str] = []  # its attributes that outlive a seeded reset
     on_gpu: bool = False  # it gives tensors on a GPU
     goals: bool = False  # it has goals in its observation, and a `compute_reward` for them
-    cooperative: bool = False  # its players share one score
+    rivals: bool = False  # it is a game of turns and legal moves, in which one's gain is the other's loss
     shared: list[str] = []  # its classes' and modules' variables that playing changes
     waiting: Waiting | None = None
     unrepeatable: str | None = None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Array = NDArray[Any]
-Family = Literal["atari", "board", "robot", "other"]
+Family = Literal["atari", "robot", "other"]
 Size = Annotated[int, Field(ge=1)]
 
 DTYPE_NAMES = r"^(bool|u?int(8|16|32|64)|float(16|32|64))$"
@@ -182,8 +182,8 @@ def _listed(values: Any) -> str:
 
 
 def _stored_family(family: Any) -> Any:
-    """Files up to format 3 have two more."""
-    return "other" if family in ("classic", "mujoco") else family
+    """Files up to format 3 have three more."""
+    return "other" if family in ("classic", "mujoco", "board") else family
 
 
 class EnvSpec(BaseModel):

@@ -8,11 +8,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, Tuple
 from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.classic import tictactoe_v3
+from pettingzoo.utils import BaseWrapper
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 import rollcast
 from benchmarks import runs
-from rollcast_config.resolve import resolve
 from rollcast_config.settings import validate
 from rollcast_env_server.inspection.report import inspect_env
 from rollcast_learner.memory_needs import _needs
@@ -196,16 +197,32 @@ def test_init_from_matches_policies_by_name(local):
         local(*task, "agents.policies={a='a',b='b',c='d'}", f"init_from={source.out}")
 
 
-def test_a_cooperative_board_game_has_no_self_play():
-    settings = settings_for("pettingzoo.classic.tictactoe_v3:env")
-    report = inspect_env(validate(settings).env, validate(settings).atari, probe=False)
-    pools = [
-        resolve(
-            settings, report.spec, cuda=False, inspected=report.model_copy(update={"cooperative": together})
-        ).selfplay.pool
-        for together in (report.cooperative, True)
-    ]
-    assert pools == [16, 0]
+class OwnBoard(BaseWrapper):
+    """Tic-tac-toe inside a class of a user's own, who may pay both players the first one's reward."""
+
+    def __init__(self, together):
+        super().__init__(tictactoe_v3.env())
+        self.together = together
+
+    @property
+    def unwrapped(self):
+        return self
+
+    def step(self, action):
+        super().step(action)
+        if self.together and len(self.rewards) == 2:
+            self.rewards["player_2"] = self._cumulative_rewards["player_2"] = self.rewards["player_1"]
+
+
+def test_self_play_follows_the_rewards_and_not_the_games_name():
+    named, own, together = (
+        resolved(settings_for(*task))[0].model_dump(exclude={"env"})
+        for task in (
+            ["pettingzoo.classic.tictactoe_v3:env"],
+            *([f"{__name__}:OwnBoard", f"env.kwargs.together={flag}"] for flag in ("false", "true")),
+        )
+    )
+    assert named == own and (own["selfplay"]["pool"], together["selfplay"]["pool"]) == (16, 0)
 
 
 @pytest.mark.long

@@ -19,7 +19,9 @@ PLAIN = (
 def test_every_move_is_trained_on_once_with_the_reward_that_came_while_it_waited(local, length):
     """With five stones, taken one by one, `second` loses on `first`'s last move, anywhere in a horizon."""
     kwargs = {"stones": [5], "limited": True}
-    run = local(game("Nim"), "env.count=1", f"rollout.horizon={length}", env={"kwargs": kwargs})
+    run = local(
+        game("Nim"), "env.count=1", f"rollout.horizon={length}", "selfplay.pool=0", env={"kwargs": kwargs}
+    )
     split, moves = run.state.learners[0].steps.split, [[], []]
 
     def watched(games):

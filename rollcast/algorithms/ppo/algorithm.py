@@ -343,7 +343,7 @@ class PPO(Algorithm):
         return [
             weight * own.advantages(horizon, self.policy, data.relevance)
             for own in self._novelties
-            if weight > 0
+            if weight > 0 and own.is_of_use(horizon)
         ]
 
     def _estimate(

@@ -33,6 +33,11 @@ def counted_parts(policy: Policy) -> list[int]:
     ]
 
 
+def _pays_for_surviving(horizon: Horizon) -> bool:
+    rewards = horizon.raw_rewards[horizon.valid & ~horizon.terminated]
+    return bool(horizon.terminated.any() and rewards.size and 0 < rewards.min() == rewards.max())
+
+
 class Novelty:
     def __init__(self, policy: Policy) -> None:
         places, frames = counted_parts(policy), policy.config.env.frame_stack
@@ -40,8 +45,14 @@ class Novelty:
         numbers = frames * sum(policy.spec.observation[place].size for place in places)
         self.frequencies = torch.randn(width, FEATURES) / math.sqrt(numbers)
         self.phases = 2 * math.pi * torch.rand(FEATURES)
+        self.has_use = True
         self.visits = np.eye(FEATURES)
         """The sum of φφᵀ over every step so far, so that φᵀ·visits⁻¹·φ is about one over a count."""
+
+    def is_of_use(self, horizon: Horizon) -> bool:
+        """Where every step pays the same until a failure, acting is free, and the novel thing is to fail."""
+        self.has_use = self.has_use if horizon.number else not _pays_for_surviving(horizon)
+        return self.has_use
 
     @torch.no_grad()
     def advantages(self, horizon: Horizon, policy: Policy, relevance: Array) -> Array:

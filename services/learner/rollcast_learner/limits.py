@@ -16,14 +16,11 @@ from rollcast_proto.spaces import Array
 
 FIRST_PRICE, LEAST_PRICE, MOST_PRICE = 0.3, 0.01, 1000.0
 """As multiples of the price at which a typical cost outweighs a typical difference between rewards."""
-import os
-
-INTEGRAL_GAIN = float(os.environ.get("KI", 20))
-"""How far the logarithm of a price would move over a whole run, if the cost stayed at twice its limit."""
-PROPORTIONAL_GAIN = float(os.environ.get("KP", 2))
-FORESIGHT = float(os.environ.get("KF", 2))
-MOST_PACE = float(os.environ.get("PACE", 0.3))
-MOST_EXCESS = 1.0
+INTEGRAL_GAIN, MOST_PACE = 20.0, 0.3
+"""Over a whole run, a price's logarithm moves by this times the relative excess, counted up to the second."""
+PROPORTIONAL_GAIN = 1.5
+FORESIGHT = 2.0
+"""How far a cost's trend is carried on, in multiples of the difference between its two windows."""
 MARGIN = 0.03
 """Training aims this share below each limit."""
 WINDOW = 0.02
@@ -64,7 +61,7 @@ class Limits:
             return {}
         means, earlier = self._recent[:, 1:] / self._recent[:, :1]
         self._largest = np.maximum(self._largest, np.abs(means))
-        excess = np.clip((means - self._limits) / self._scales + MARGIN, -1, MOST_EXCESS)
+        excess = np.clip((means - self._limits) / self._scales + MARGIN, -1, 1)
         bounds = math.log(LEAST_PRICE), math.log(MOST_PRICE)
         # A cost that will soon reach its limit at its present pace needs no other price, and would overshoot.
         coming = np.clip(

@@ -18,7 +18,7 @@ from rollcast_proto.gate import ActionGate
 from rollcast_proto.gym_spaces import has_unsorted_choices, parts_of
 from rollcast_proto.messages import SUCCESS, End
 from rollcast_proto.packing import BadValue, pack_mask, pack_part, pack_reward, pointed_mask, widened
-from rollcast_proto.spaces import Array, EnvSpec, Family, Kind, Part
+from rollcast_proto.spaces import Array, EnvSpec, Kind, Part
 
 
 def is_game(env: Any) -> bool:
@@ -245,8 +245,6 @@ def _given_mask(observation: Any, info: Any) -> Any:
 
 def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, config: EnvConfig) -> EnvSpec:
     """`state` is an example of what a central critic sees, if there is one."""
-    classic = type(game.unwrapped).__module__.startswith("pettingzoo.classic.")
-    family: Family = "board" if classic and len(game.possible_agents) == 2 else "other"
     infos_have_masks = any(isinstance(info, Mapping) and MASK in info for info in first.infos.values())
     central = () if state is None else _state_parts(game, state)
     kinds: dict[EnvSpec, list[str]] = {}
@@ -259,7 +257,7 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, co
         own = tuple(part for part in seen if not part.is_under(MASK))
         points = any(part.is_pointed_at(config.points_at) for part in own)
         masked = (infos_have_masks or own != seen or points) and any(part.discrete for part in action)
-        spec = EnvSpec(family=family, observation=own or seen, action=action, masked=masked)
+        spec = EnvSpec(family="other", observation=own or seen, action=action, masked=masked)
         spec = spec.changed(unsorted_choices=has_unsorted_choices(game.action_space(agent)))
         kinds.setdefault(spec, []).append(str(agent))
     listed = []
@@ -270,7 +268,7 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, co
             )
         listed.append(Kind(agents=tuple(agents), spec=spec.changed(observation=spec.observation + central)))
     return EnvSpec(
-        family=family, agents=tuple(map(str, game.possible_agents)), kinds=tuple(listed), turns=turns
+        family="other", agents=tuple(map(str, game.possible_agents)), kinds=tuple(listed), turns=turns
     )
 
 

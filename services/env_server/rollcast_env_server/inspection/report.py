@@ -28,6 +28,7 @@ from rollcast_env_server.inspection.probing import (
     kept_state,
     require_reset_step,
 )
+from rollcast_env_server.inspection.rivalry import are_rivals
 from rollcast_env_server.inspection.sizes import find_bounds
 from rollcast_env_server.inspection.waits import OverlapTrial, could_share, users_classes, waiting_share
 from rollcast_proto.config import AtariConfig, EnvConfig
@@ -154,6 +155,7 @@ class _Inspection:
                 if steps == PROBE_STEPS:
                     self._try_repeating(env, self._probe, traits, report)
             report.waiting = self._judge_waiting(env, report, memory, bool(used), steps == PROBE_STEPS)
+            report.rivals = traits.can_be_probed and are_rivals(env, spec, partial(self._beat, False))
         if not traits.is_pure:  # such an env would also be slow to compile for another batch
             if self._config.vector and steps is not None:
                 self._try_batch(spec, steps == PROBE_STEPS)
@@ -275,7 +277,6 @@ def _first_report(env: Env, spec: EnvSpec, traits: Traits) -> Report:
         on_gpu=tensors is not None and getattr(tensors.device, "type", None) == "cuda",
         versions=_library_versions(spec, traits),
         goals=spec.goal_parts is not None and goal_layer(env) is not None,
-        cooperative="hanabi" in module,
         time_limit=traits.time_limit,
         unrepeatable=None if traits.can_be_probed else traits.unrepeatable,
     )

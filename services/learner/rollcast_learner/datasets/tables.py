@@ -167,8 +167,8 @@ class Table(Reader):
         if not fits or len(owners) != len(names):
             raise Misfit(
                 f"columns.{role} is {listed(self._roles[role])}, but the run's {role} are "
-                f"({', '.join(map(str, parts))}). List a column for each element, in order. For a Dict, begin "
-                "each column's name with its key."
+                f"({', '.join(map(str, parts))}). List a column for each element, in order. For a Dict, "
+                "begin each column's name with its key."
             )
         return layout
 

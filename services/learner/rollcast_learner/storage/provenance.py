@@ -14,7 +14,7 @@ from rollcast_runtime.source_files import Hashes
 log = structlog.get_logger()
 
 _CODE_FIX = "If the change is meant, resume the run with --set env.accept_new_code=true."
-_REPORTED = ("spec", "generators", "time_limit", "on_gpu", "goals", "cooperative", "lasting")
+_REPORTED = ("spec", "generators", "time_limit", "on_gpu", "goals", "rivals", "lasting")
 """What the first env server's report defines for the run."""
 
 
@@ -28,7 +28,7 @@ class Provenance(BaseModel):
     time_limit: int | None = None
     on_gpu: bool = False
     goals: bool = False
-    cooperative: bool = False
+    rivals: bool = False
     repeatable: bool = True
     lasting: list[str] = []
     waiting: Waiting | None = None
