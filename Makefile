@@ -64,5 +64,5 @@ gpu-check: $(GPU_VENV)/.all
 	touch $@
 
 .venv/.all: .venv/.core
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[atari,mujoco,plot,onnx,pettingzoo,mlflow,wandb,optuna,ray,jax,sb3,minari,tables,dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[atari,mujoco,plot,onnx,pettingzoo,mlflow,wandb,optuna,ray,jax,sb3,minari,tables,serve,c,dev]'
 	touch $@

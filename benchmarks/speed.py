@@ -29,6 +29,8 @@ from benchmarks.workloads import MARK, WARM_UPDATES, WORKLOADS, Workload
 PEERS = {
     "sbx": ["sbx-rl==0.28.0", "gymnasium[mujoco]"],
     "d3rlpy": ["d3rlpy==2.8.1"],
+    "vw": ["vowpalwabbit==9.11.9", "numpy"],
+    "ray-serve": ["ray[serve]==2.61.0", "onnxruntime"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", "six"],
     "sample-factory": [
         "sample-factory==2.1.1",

@@ -26,11 +26,13 @@ from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
 from rollcast.collectors.vector_env import VectorEnv as VectorEnv
 from rollcast.configuration import config as config
 from rollcast.importing.models import import_model as import_model
+from rollcast.results.c_export import export as export
 from rollcast.results.diagnosis import diagnose as diagnose
 from rollcast.results.judging import evaluate as evaluate
 from rollcast.results.plots import plot as plot
 from rollcast.results.recording import record as record
 from rollcast.results.report import report as report
+from rollcast.serving.serve import serve as serve
 from rollcast.steering.callbacks import Update as Update
 from rollcast.training import Run as Run
 from rollcast.training import fork as fork

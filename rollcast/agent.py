@@ -324,15 +324,19 @@ def _mask_in(obs: Any) -> Any:
     return obs.get(MASK) if isinstance(obs, Mapping) else None
 
 
-def read_policy(run: str | Path, at: str | int = "last") -> SavedPolicy:
+def find_policy(run: str | Path, at: str | int = "last") -> Path:
     if Path(run).is_file():
-        return SavedPolicy.read(Path(run))
+        return Path(run)
     if at not in ("last", "best"):
         try:
             at = validate({"eval": {"every_steps": at}}).eval.every_steps
         except UsageError:
             raise UsageError(f"--at must be best, last or a number of steps, not {at!r}.") from None
-    return SavedPolicy.read(RunFolder(Path(run)).find_policy(at))
+    return RunFolder(Path(run)).find_policy(at)
+
+
+def read_policy(run: str | Path, at: str | int = "last") -> SavedPolicy:
+    return SavedPolicy.read(find_policy(run, at))
 
 
 def load(run: str | Path, at: str | int = "last", *, trust: bool = False) -> Agent:

@@ -12,6 +12,7 @@ _BEGINNINGS = {
     ".onnx": rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]",
     ".png": rb"\x89PNG",
     ".svg": rb".*<svg",
+    ".c": rb"/\* Written by Rollcast",
     ".html": rb'<!doctype html>.{0,200}<meta name="generator" content="Rollcast">',
     ".pdf": rb"%PDF",
     ".jpg": rb"\xff\xd8",

@@ -40,6 +40,7 @@ LABELS = {
     "long_memory": '`policy.recurrent = "long"`',
     "own_network": "`policy.factory`",
     "fine_tuning": "`--init-from`",
+    "live": "`serve --learn`",
 }
 """When a preset applies, from the most general to the most specific."""
 
@@ -66,6 +67,7 @@ ROLLOUTS: dict[str, Settings] = {
     "together": {"steps": 3_000_000, "env": {"count": 16, "group_size": 8}},
     "turns": {"steps": 1_000_000, "env": {"count": 64, "group_size": 32}},
     "board": {"steps": 500_000, "selfplay": {"pool": 16, "latest_share": 0.9}},
+    "live": {"steps": 10**12, "env": {"count": 1}, "rollout": {"horizon": 64, "lag": 1}},
 }
 """The presets of every algorithm that steps envs. An offline algorithm's steps are gradient steps."""
 
@@ -114,7 +116,8 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
         "memory": memory,
         "long_memory": asked.policy.recurrent == "long",
         "own_network": bool(asked.policy.factory),
-        "fine_tuning": bool(asked.init_from),
+        "fine_tuning": bool(asked.init_from) and not asked.live,
+        "live": asked.live,
     }
     algorithm = algorithm_class(asked.algo)
     own_presets = [(f" of {owner.__name__}", _own_presets(owner)) for owner in reversed(algorithm.__mro__)]

@@ -263,6 +263,19 @@ def _check(config: Config, spec: EnvSpec) -> None:
             f"{'a game' if spec.agents else config.algo} does not allow. Unset them. To measure a trained "
             "policy's costs, give them to `rollcast eval` with --set."
         )
+    unfit = {
+        "policy.recurrent": config.policy.recurrent != "none",
+        "limits": config.limits,
+        "env.step_keys": config.env.step_keys,
+        "eval.every_steps": config.eval.every_steps,
+        "another env.count than 1": config.env.count != 1,
+        "rollout.lag = 0": not config.rollout.lag,
+    }
+    if config.live and any(unfit.values()):
+        raise UsageError(
+            f"--learn cannot train with {next(key for key, is_set in unfit.items() if is_set)}. "
+            "Do without that, or use --log, and then train with --data."
+        )
     if config.rollout.greedy_from and not is_off_policy(config.algo):
         raise UsageError(f"{config.algo} learns from its own noise, so unset rollout.greedy_from.")
     if config.held_out and not is_offline(config.algo):

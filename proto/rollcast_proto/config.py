@@ -377,6 +377,7 @@ class Config(Table):
     inference: InferenceConfig = InferenceConfig()
     # Resolved facts; see `FACTS`.
     extensions: list[Extension] = Field(default=[])  # until step `at`, schedules aimed at `planned` steps
+    live: bool = False  # it learns from the log of `serve`
     changes: str | None = None  # the log of a steered run's changes, which a new run makes again
     repeats: str | None = (
         None  # the digests of the run whose config.toml was given, which a new run must match
@@ -437,6 +438,7 @@ FACTS = {
     "env.gives_state": "Set policy.central_critic instead.",
     "agents.acting": "It follows from the game.",
     "extensions": "To extend a run, resume it with a larger --steps.",
+    "live": "Use rollcast serve --learn.",
     "changes": "Use --change, or repeat a steered run with --config RUN/config.toml.",
     "repeats": "To repeat a run, use --config RUN/config.toml.",
 }

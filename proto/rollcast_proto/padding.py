@@ -52,6 +52,17 @@ def to_wire(part: Part, arrays: Sequence[Any], frames: int = 1, torch: Any = Non
     return library.where(present, library.concatenate(columns, 2), 0.0)
 
 
+def from_wire(part: Part, frames: Array) -> list[Array]:
+    """The inverse of `to_wire`, for any part."""
+    if part.kind == "items":
+        return from_tables(part, frames)
+    if part.kind == "text":
+        return [np.array([row.tobytes().rstrip(b"\0").decode(errors="replace") for row in frames])]
+    if part.channels_last:
+        frames = np.moveaxis(frames.reshape(-1, *part.shape[:-3], part.shape[-1], *part.shape[-3:-1]), -3, -1)
+    return [(frames + part.starts if part.kind == "choice" else frames).reshape(-1, *part.shape)]
+
+
 def from_tables(part: Part, tables: Array) -> list[Array]:
     """The inverse of `to_wire` for items. The arrays are only as wide as the longest row needs."""
     length, *others = array_parts(part)

@@ -44,7 +44,14 @@ def build_app() -> typer.Typer:
         *(training.train, training.fork, training.sweep, results.evaluate, results.status, results.plot),
         *(results.compare, results.export, results.check, results.config, results.diagnose, results.verify),
         *(results.report, results.reproduce, results.track, data.record, data.import_model),
-        *(services.learner, services.inference, services.env_server, supervise, services.keygen),
+        *(
+            services.serve,
+            services.learner,
+            services.inference,
+            services.env_server,
+            supervise,
+            services.keygen,
+        ),
     ):
         name = {"evaluate": "eval", "import_model": "import"}.get(command.__name__)
         app.command(name)(o.as_command(command))

@@ -169,18 +169,23 @@ def plot(
 
 def export(
     run: o.RunPath,
-    onnx: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")],
+    onnx: Annotated[Path | None, typer.Option(help="The ONNX file to write.", metavar="FILE")] = None,
+    c: Annotated[
+        Path | None, typer.Option("--c", help="Write policy.h and policy.c here.", metavar="DIR")
+    ] = None,
     at: o.At = "last",
     agent: Annotated[
         str | None, typer.Option(help="In a game, this agent's policy. Unset, a file for each policy.")
     ] = None,
     trust: o.Trust = False,
 ) -> None:
-    """Write the greedy policy as ONNX, once ONNX Runtime has been seen to agree with it."""
+    """Write the greedy policy as ONNX or as C, once the result has been seen to agree with it."""
+    if not (onnx or c):
+        raise UsageError("say what to write, with --onnx FILE or --c DIR.")
     show = o.result_printer("export", log_level="info")
-    from rollcast.results.export import export_onnx
+    from rollcast.results.c_export import export as write
 
-    show(export_onnx(run, onnx.absolute(), at, agent))
+    show(write(run, onnx=onnx, c=c, at=at, agent=agent))
 
 
 def compare(

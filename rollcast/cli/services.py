@@ -12,7 +12,9 @@ from rollcast.flags import Changes, Device, Flag, MaxTime, parse_changes
 from rollcast.launch import services
 from rollcast.launch.options import deadline_after
 from rollcast.run_settings import new_folder
+from rollcast.serving.serve import ServeOptions, run_server
 from rollcast.steering.tracking import tracked
+from rollcast_config.reading import parse_assignments
 from rollcast_learner.options import LearnerOptions
 from rollcast_runtime.address import Address, Place
 from rollcast_runtime.keys import generate_key
@@ -109,6 +111,14 @@ def env_server(
     works = [partial(work, _numbered(options, number)) for number in range(workers)]
     preloaded = services.WITH_TORCH if own_inference else services.WITHOUT_TORCH
     raise typer.Exit(services.keep_running("env-server", works, preloaded))
+
+
+def serve(
+    options: ServeOptions, logs: o.LogFlags, assignments: o.Assignments = None, trust: o.Trust = False
+) -> None:
+    """Answer requests for a policy's actions over HTTP, and log them or learn from their rewards."""
+    logs.options().set_up("serve")
+    raise typer.Exit(run_server(options, parse_assignments(assignments or ()), logs.options(), trust))
 
 
 def keygen(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:

@@ -42,9 +42,9 @@ def export_onnx(run: Path, path: Path, at: str = "last", agent: str | None = Non
 def _export(saved: Agent, path: Path) -> str:
     require_replaceable(path, ".onnx")  # before the conversion, which is slow
     module, random = Portable(saved).eval().requires_grad_(False), np.random.default_rng(0)
-    model = _convert(module, [torch.from_numpy(array) for array in module.example(3, random)])
-    about = _about(saved)
-    model.metadata_props.add(key="rollcast", value=json.dumps(about))
+    model = convert(module, [torch.from_numpy(array) for array in module.example(3, random)])
+    metadata = about(saved)
+    model.metadata_props.add(key="rollcast", value=json.dumps(metadata))
     data = model.SerializeToString()
     session = open_session(data)
     if any(isinstance(port.shape[0], int) for port in session.get_inputs()):
@@ -57,11 +57,11 @@ def _export(saved: Agent, path: Path) -> str:
     ports = [("input", session.get_inputs()), ("output", session.get_outputs())]
     lines = [f"  {way} {p.name}: {p.type} {p.shape}" for way, items in ports for p in items]
     return "\n".join(
-        [str(path), *lines, "The caller must:", *(f"  - {duty}" for duty in about["caller_must"])]
+        [str(path), *lines, "The caller must:", *(f"  - {duty}" for duty in metadata["caller_must"])]
     )
 
 
-def _about(saved: Agent) -> dict[str, Any]:
+def about(saved: Agent) -> dict[str, Any]:
     """The file's metadata. `caller_must` has what training did around the policy, and the file does not."""
     config, spec = saved.config, saved.spec
     env = without_secrets(config.env.model_dump(mode="json"))
@@ -88,8 +88,9 @@ def _about(saved: Agent) -> dict[str, Any]:
     return {"env": env["id"], "steps": saved.steps, **kept, "atari": atari, "caller_must": must}
 
 
-def _convert(module: Portable, example: list[Tensor]) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+def convert(module: Portable, example: list[Tensor], any_batch: bool = True) -> Any:
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
@@ -99,7 +100,7 @@ def _convert(module: Portable, example: list[Tensor]) -> Any:
                 tuple(example),
                 input_names=module.input_names,
                 output_names=module.output_names,
-                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                dynamic_shapes=(tuple({0: batch} for _ in example),) if any_batch else None,
                 dynamo=True,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -1,5 +1,7 @@
 """A policy as one torch module that takes and gives the env's own values, which is what an export holds."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -107,6 +109,16 @@ class Portable(nn.Module):
             states = [torch.where(valid[:, None], decision.state, state)]
         actions = torch.where(valid[:, None], actions, self._legal_actions(actions, mask))
         return *self._gate.leaves(actions), *states, valid
+
+    @cached_property
+    @torch.no_grad()
+    def ports(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """By name, an example with one row of each input, and of each output."""
+        inputs = self.example(1, np.random.default_rng(0))
+        outputs = [own.numpy() for own in self(*map(torch.from_numpy, inputs))]
+        return dict(zip(self.input_names, inputs, strict=True)), dict(
+            zip(self.output_names, outputs, strict=True)
+        )
 
     def _legal_actions(self, like: Tensor, mask: Tensor | None) -> Tensor:
         """A file cannot raise, so it gives the middle of each Box, and the first option that is allowed."""

@@ -65,6 +65,9 @@ class DQN(rollcast.OffPolicy):
                 "anchor": {"start": 4.0, "end": 1.5},
             }
         },
+        "live": {
+            "dqn": {"lr": 5e-4, "epsilon": {"start": 0.3, "end": 0.01, "fraction": 3e-9}, "warmup_steps": 64}
+        },
     }
     columns = ("q_loss", "mean_q", "epsilon", "lr")
     network_keys = ("dqn.dueling",)

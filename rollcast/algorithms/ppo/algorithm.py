@@ -118,6 +118,10 @@ class PPO(Algorithm):
                 "saturation_coef": 0.0,
             },
         },
+        "live": {
+            "rollout": {"horizon": 256},
+            "ppo": {"anneal_lr": False, "lr": 1e-3, "minibatch": 64, "epochs": 4, "novelty": 0.0},
+        },
     }
     columns = (
         "policy_loss",
@@ -161,7 +165,7 @@ class PPO(Algorithm):
         if config.policy.robust_scaling and not config.init_from:
             derived["ppo"]["std_speed"] = min(max(STD_STEPS / config.steps, 1.0), MOST_STD_SPEED)
         is_free = config.policy.recurrent == "none" and not config.rollout.whole_episodes
-        if config.init_from and is_free and config.env.count <= MANY_ENVS:
+        if config.init_from and is_free and not config.live and config.env.count <= MANY_ENVS:
             derived.setdefault("rollout", {})["horizon"] = max(config.rollout.horizon, FINE_TUNING_HORIZON)
         return derived
 

@@ -53,6 +53,7 @@ class SoftActorCritic(OffPolicy):
                 "anchor": {"start": 15.0, "end": 5.0},
             }
         },
+        "live": {"off_policy": {"lr": 3e-4, "updates_per_step": 0.5}},
     }
     columns = ("critic_loss", "actor_loss", "alpha", "entropy", "mean_q")
     headline = ("mean_q", "alpha", "entropy")

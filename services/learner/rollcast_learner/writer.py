@@ -157,6 +157,11 @@ class RunWriter(Writer):
             self._draft()
             self._commit()
 
+    def publish_policy(self) -> None:
+        """Write the last policy now, for a server that watches it, and not only with the next checkpoint."""
+        with contextlib.suppress(PermissionError):
+            self._save_policy(self._folder.last_policy, urgent=False)
+
     def saving_seconds(self) -> float:
         """How long the checkpoint in progress has taken so far. Any thread may call this."""
         began = self._saving_since

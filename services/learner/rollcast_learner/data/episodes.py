@@ -64,6 +64,8 @@ class EpisodeTally:
             strict=True,
         )
         episodes = [Episode(*fields) for fields in ended if fields[2]]
+        if horizon.episodes is not None:
+            episodes = [Episode(0, score, length, {}) for score, length in horizon.episodes]
         self._recent.extend((episode.score, episode.length) for episode in episodes[-RECENT:])
         for key, value in (item for episode in episodes for item in episode.info.items()):
             if isinstance(value, int | float):

@@ -60,6 +60,8 @@ class Horizon:
     next_seen: Array | None = None
     """[N, K]: the frames of the observation that the next horizon starts with, if it shares them."""
     acting_difference = 0
+    episodes: list[tuple[float, int]] | None = None
+    """The score and the length of each episode that ends, where a column holds pieces of many."""
 
     def __init__(
         self, config: Config, spec: EnvSpec, fragments: Sequence[Fragment], copied: Copied = lambda _: None

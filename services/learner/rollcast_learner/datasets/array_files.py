@@ -37,14 +37,8 @@ _INTERLEAVED = (
 )
 
 
-class ArrayFiles(Arrays, Reader):
-    def __init__(self, paths: Sequence[Path]) -> None:
-        files = [_npz(path) if path.suffix.lower() not in HDF5_SUFFIXES else _hdf5(path) for path in paths]
-        for path, file in zip(paths, files, strict=True):
-            if different := sorted(set(file) ^ set(files[0])):
-                raise Misfit(
-                    f"only one of {paths[0].name} and {path.name} has {different[0]}. Save them alike."
-                )
+class ArraySet(Arrays, Reader):
+    def __init__(self, *files: Mapping[str, Any]) -> None:
         self._files = files
         super().__init__(files[0] if len(files) == 1 else _Joined(files))
 
@@ -199,6 +193,14 @@ class ArrayFiles(Arrays, Reader):
             (name for name in self.names if name.startswith(f"{role}.")), key=lambda name: name.split(".")
         )
         return self.present([role]) or nested or [role]
+
+
+def open_arrays(paths: Sequence[Path]) -> ArraySet:
+    files = [_hdf5(path) if path.suffix.lower() in HDF5_SUFFIXES else _npz(path) for path in paths]
+    for path, file in zip(paths, files, strict=True):
+        if different := sorted(set(file) ^ set(files[0])):
+            raise Misfit(f"only one of {paths[0].name} and {path.name} has {different[0]}. Save them alike.")
+    return ArraySet(*files)
 
 
 def _npz(path: Path) -> Mapping[str, Any]:

@@ -13,9 +13,11 @@ import torch
 from rollcast_config.algorithms import algorithm_class
 from rollcast_config.roles import roles
 from rollcast_learner.data.replay import ReplayBuffer
-from rollcast_learner.datasets.array_files import NEXT, ArrayFiles
+from rollcast_learner.datasets import decision_log
+from rollcast_learner.datasets.array_files import NEXT, open_arrays
 from rollcast_learner.datasets.arrays import EXTRA, INFO, Misfit
 from rollcast_learner.datasets.holdout import split
+from rollcast_learner.datasets.served_steps import ServedSteps
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps
 from rollcast_proto.bounds import grown, with_bounds
 from rollcast_proto.columns import HDF5_SUFFIXES, TABLE_SUFFIXES, ColumnsConfig, data_files, is_table
@@ -183,12 +185,14 @@ def _some_rows(columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
 @contextlib.contextmanager
 def reading(name: str, columns: ColumnsConfig, info_keys: Sequence[str] = ()) -> Iterator[Reader]:
     try:
-        if is_table(name):
+        if Path(name, decision_log.FILE).is_file():
+            yield ServedSteps(Path(name))
+        elif is_table(name):
             from rollcast_learner.datasets.tables import Table
 
             yield Table(data_files(name), columns, info_keys)
         elif files := data_files(name):
-            yield ArrayFiles(files)
+            yield open_arrays(files)
         elif name.lower().endswith((".npz", *TABLE_SUFFIXES, *HDF5_SUFFIXES)):
             raise Misfit("there is no such file.")
         else:
