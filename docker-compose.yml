@@ -1,5 +1,5 @@
 # docker compose up --scale env-server=8
-# docs/deployment.md explains the variables, the GPU override and the monitoring profile.
+# docs/deployment.md explains the variables, the GPU override and the profiles.
 name: rollcast
 
 # Compose would restart a service after a permanent error too, so `rollcast supervise` restarts them instead.
@@ -66,6 +66,16 @@ services:
     command: [eval, --watch]
     volumes: [state:/state:ro, runs:/runs]
     healthcheck: { disable: true }
+
+  serve:
+    <<: *service
+    profiles: [serving]
+    build: *torch-image
+    command: [serve, --watch]
+    volumes: [state:/state:ro, runs:/runs:ro]
+    ports: ["127.0.0.1:${SERVE_PORT:-8000}:8080"]
+    restart: on-failure
+    stop_grace_period: 20s
 
   prometheus:
     profiles: [monitoring]

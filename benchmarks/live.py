@@ -11,6 +11,7 @@ import asyncio
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -118,6 +119,10 @@ async def play(task, address, count, seed, folder):
     np.savez(folder / "stream.npz", contexts=contexts, means=means, noise=noise, told=told)
 
 
+def has_started(server, log):
+    return server.poll() is not None or "serving" in log.read_text()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*", default=["linear", "curved", "cartpole"])
@@ -133,10 +138,7 @@ def main() -> None:
             flags = "--learn", folder / "run", "--reward-wait", REWARD_WAIT, *runs.sets(*options.set)
             server = runs.start("serve", file, "--http", address, *flags, log=folder / "log")
             try:
-                runs.wait_for(
-                    lambda: server.poll() is not None or "serving" in (folder / "log").read_text(),
-                    "the server",
-                )  # noqa: B023
+                runs.wait_for(partial(has_started, server, folder / "log"), "the server")
                 assert server.poll() is None, (folder / "log").read_text()
                 asyncio.run(play(task, address, options.decisions, options.seed, folder))
             finally:

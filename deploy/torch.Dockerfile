@@ -1,4 +1,4 @@
-# The learner, inference and the evaluator. Build from the repository's root.
+# The learner, inference, the evaluator and `serve`. Build from the repository's root.
 FROM python:3.11.11-slim-bookworm
 
 # pip's options for finding torch. The default gives the CPU image. Empty gives the CUDA image:
@@ -10,7 +10,7 @@ COPY constraints.txt ./
 RUN pip install --no-cache-dir -c constraints.txt $TORCH_SOURCE torch
 RUN useradd --uid 1000 --create-home rollcast && install -d -o rollcast /keys /runs /state /work
 COPY . .
-RUN pip install --no-cache-dir -c constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt '.[serve]'
 
 # Only the evaluator needs simulators. They come last, since a change to an ARG repeats every later step.
 ARG SIMULATORS=""

@@ -15,6 +15,7 @@ from typer.main import get_command
 import rollcast
 from benchmarks.runs import ROOT
 from rollcast.cli.app import build_app
+from rollcast.serving.metrics import Metrics
 from rollcast_config.reading import read_settings
 from rollcast_config.settings import check_settings
 from rollcast_env_server.metrics import ServerMetrics
@@ -103,6 +104,7 @@ def test_every_metric_message_and_export_is_documented():
     for make in (
         ServerMetrics,
         Replica,
+        Metrics,
         Reporter,
         Health,
         lambda r: Network(Inbox(), Security(), 1, r).close(),

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Checks the run that the variables ask for, and leaves its flags, its code and a key in STATE.
+# Checks the run that the variables ask for, and leaves its flags, its code, a key and a token in STATE.
 # No other service has a variable, so Compose never recreates one because a variable was left out.
 set -eu
 
@@ -17,6 +17,7 @@ fi
 rollcast config >/dev/null
 
 [ -f "$STATE/run.key" ] || rollcast keygen "$STATE/run.key" >/dev/null
+[ -f "$STATE/serve.token" ] || (umask 077 && python -c "import secrets; print(secrets.token_hex())" >"$STATE/serve.token")
 mkdir -p "$STATE/code"
 chmod -R u+w "$STATE/code"
 find "$STATE/code" -mindepth 1 -delete

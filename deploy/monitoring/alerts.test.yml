@@ -133,3 +133,25 @@ tests:
             exp_annotations:
               summary: "a has the health warning no_reward. `rollcast status` names the likely fix."
       - { alertname: RollcastNotLearning, eval_time: 3m, exp_alerts: [] }
+
+  - name: a server's own failures count, and its callers' mistakes do not
+    interval: 1m
+    input_series:
+      - { series: 'rollcast_serve_refusals_total{run="a", status="400"}', values: 0+5x6 }
+      - { series: 'rollcast_serve_refusals_total{run="a", status="507"}', values: 0 0 0 0 9 9 9 }
+      - { series: 'rollcast_serve_stale{run="a"}', values: 0 0 0 1 1 1 1 }
+    alert_rule_test:
+      - { alertname: RollcastServeFailing, eval_time: 3m, exp_alerts: [] }
+      - { alertname: RollcastServeStale, eval_time: 3m, exp_alerts: [] }
+      - alertname: RollcastServeFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { run: a, severity: critical }
+            exp_annotations:
+              summary: "A server of a turns sound requests away. Look at its load and its log's disk."
+      - alertname: RollcastServeStale
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { run: a, severity: warning }
+            exp_annotations:
+              summary: "A server of a has refused a new policy, or lost its learner. Its log says why."

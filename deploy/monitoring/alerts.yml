@@ -56,3 +56,18 @@ groups:
         labels: { severity: info }
         annotations:
           summary: "{{ $labels.run }} has {{ $value }} env servers with no group. Scale them down."
+
+      - alert: RollcastServeFailing
+        expr: |
+          sum by (run) (increase(rollcast_serve_refusals_total{status=~"429|5.."}[5m])) > 0
+          or sum by (run) (increase(rollcast_serve_failed_writes_total[5m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A server of {{ $labels.run }} turns sound requests away. Look at its load and its log's disk."
+
+      - alert: RollcastServeStale
+        expr: rollcast_serve_stale == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "A server of {{ $labels.run }} has refused a new policy, or lost its learner. Its log says why."

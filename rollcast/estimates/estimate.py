@@ -241,7 +241,7 @@ class _Policy:
             for stack, own in zip(self._stacks, frames, strict=True)
         ]
         self.shown = [masks, self._state, *self._stacks]
-        actions, self._state, _ = self._acting.decide(self._stacks, masks, self._state, self._random)
+        actions, self._state, *_ = self._acting.decide(self._stacks, masks, self._state, self._random)
         if spec.continuous:
             actions[:, : spec.continuous] = actions[:, : spec.continuous].clip(*spec.action_bounds())
         return torch.from_numpy(actions).view(*states.numbers.shape[:2], -1)

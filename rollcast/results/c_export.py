@@ -166,7 +166,7 @@ def _rename(model: Any, old: str, new: str) -> None:
 
 
 def _without_allocation(source: str) -> tuple[str, list[tuple[str, str, str]]]:
-    """The generator's code with nothing public, whose temporaries are in a struct of the caller's, and those."""
+    """The generator's code with nothing public, and its temporaries, which move to the caller's struct."""
     source = re.sub(
         r"/\*.*?\*/\n?|^extern const .*?;\n|^_Bool network_load.*?^}\n",
         "",

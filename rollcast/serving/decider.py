@@ -142,7 +142,7 @@ class Decider:
             answer.set_exception(result) if isinstance(result, Refusal) else answer.set_result(result)
 
     def _next_batch(self) -> list[_Asked]:
-        """Of one policy, with each session and each id once, so that a session's requests keep their order."""
+        """Of one policy, with each session and each id once. So a session's requests keep their order."""
         batch: list[_Asked] = []
         later: list[_Asked] = []
         taken: set[object] = set()
@@ -151,7 +151,8 @@ class Decider:
             fits = len(batch) < BATCH_SIZES[-1] and self.policies.of(asked.agent) is first
             if asked.session or asked.id:
                 keys = {asked.session, (asked.id,)} - {None, (None,)}
-                fits, _ = fits and taken.isdisjoint(keys), taken.update(keys)
+                fits &= taken.isdisjoint(keys)
+                taken |= keys
             (batch if fits else later).append(asked)
         self._asked = later
         return batch

@@ -121,7 +121,8 @@ def _nested(leaves: Sequence[tuple[Part, Schema]], depth: int = 0) -> Schema:
     }
     if first.nesting[depth] == "tuple":
         ordered = [branches.get(str(place), {}) for place in range(1 + max(map(int, branches)))]
-        return {"type": "array", "prefixItems": ordered, "minItems": len(ordered)}
+        # Many tools misread `prefixItems`, which would also say that they come in this order.
+        return _array({"anyOf": ordered}, (len(ordered),)) | {"description": "One of each, in this order."}
     return {"type": "object", "properties": branches, "required": list(branches)}
 
 

@@ -110,7 +110,7 @@ def _frame(part: Part, observation: Any) -> Array:
             value = value_at(observation, part.path)
             value = value if part.kind == "text" else _numbers(part, field, value, part.shape)
             if part.kind == "vector":
-                return value.astype(part.wire_dtype).reshape(part.wire_shape)  # type: ignore[no-any-return]
+                return value.astype(part.wire_dtype).reshape(part.wire_shape)
         alone = part.model_copy(update={"path": part.path[-1:], "nesting": part.nesting[-1:]})
         holder = value if not part.path or part.nesting[-1] == "graph" else {part.path[-1]: value}
         return pack_part(alone, holder).astype(part.wire_dtype)

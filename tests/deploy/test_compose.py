@@ -12,6 +12,7 @@ from benchmarks import runs
 from benchmarks.runs import ROOT
 from rollcast_runtime.files import read_json
 from tests.support.programs import attempt, docker, output, require_engine, tool
+from tests.support.serving import Client
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -59,14 +60,14 @@ def compose(built):
     compose.check("down", "--volumes")
     yield compose
     print(compose("logs", "--tail", 40).stdout)
-    compose.check("down", "--volumes", "--timeout", 1)
+    compose.check("--profile", "serving", "down", "--volumes", "--timeout", 1)
 
 
 @pytest.mark.deploy
 def test_compose_accepts_the_files():
-    files = ["-f", "docker-compose.yml", "-f", "deploy/compose.gpu.yml", "--profile", "monitoring"]
+    files = ["-f", "docker-compose.yml", "-f", "deploy/compose.gpu.yml", "--profile", "*"]
     services = yaml.safe_load(output(tool("docker-compose", *files, "config")))["services"]
-    assert services.keys() == SERVICES | {"prometheus", "grafana"}
+    assert services.keys() == SERVICES | {"prometheus", "grafana", "serve"}
     assert services["inference"]["environment"]["ROLLCAST_DEVICE"] == "cuda"
     assert all(
         Path(v["source"]).exists() for s in services.values() for v in s["volumes"] if v["type"] == "bind"
@@ -125,6 +126,25 @@ def test_a_run_that_fails_later_ends_every_service(compose, tmp_path):
     done = compose("up", seconds=180, CODE=str(code))
     assert done.stderr.count("ZeroDivisionError: the callback gave up") == 1
     assert compose.ends() == {f"{service}-1": int(service == "learner") for service in SERVICES}
+
+
+@pytest.mark.containers
+def test_the_server_follows_the_run_and_outlives_it(compose):
+    with runs.reserved_port() as address:
+        variables = {"STEPS": "20k", "SERVE_PORT": str(address.port)}
+    compose.check("--profile", "serving", "up", "--build", "--detach", seconds=3000, **variables)
+    runs.wait_for(
+        lambda: compose.containers("serve")[0]["State"]["Health"]["Status"] == "healthy", "the probe", 300, 1
+    )
+    token = compose.check("exec", "serve", "cat", "/state/serve.token").strip()
+    assert Client(address).post("/act", observation=[0] * 4)[0] == 401
+    client = Client(address, Authorization=f"Bearer {token}")
+    runs.wait_for(
+        lambda: client.ok("/act", observation=[0] * 4)["version"] >= 20_000, "the last policy", 300, 1
+    )
+    runs.wait_for(lambda: compose.ends()["learner-1"] == 0, "the run's end", every=1)
+    compose.check("--profile", "serving", "stop", "serve")
+    assert compose.containers("serve")[0]["State"]["ExitCode"] == 143
 
 
 @pytest.mark.containers

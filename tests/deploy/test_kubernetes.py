@@ -78,9 +78,14 @@ def api(tmp_path):
 
 @pytest.mark.deploy
 def test_every_component_is_admitted_and_a_run_can_be_edited(api):
-    run = Run(api, "all", "learner-gpus", "own-env", "monitoring", "network-policy")
+    run = Run(api, "all", "learner-gpus", "serving", "own-env", "monitoring", "network-policy")
     run.apply()
-    wait_for(lambda: len(run.pods()) == 4, "the pods")
+    wait_for(lambda: len(run.pods()) == 5, "the pods")
+    [server] = run.pods("rollcast-serve")[0]["spec"]["containers"]
+    assert (
+        server["image"] == "rollcast-own-env:0.1.0"
+        and server["envFrom"][0]["configMapRef"]["name"] != "rollcast-flags"
+    )
     [learner] = run.pods("rollcast-learner")
     first, evaluator = learner["spec"]["containers"]
     assert first["command"][0] == "torchrun" and first["resources"]["limits"]["nvidia.com/gpu"] == "2"

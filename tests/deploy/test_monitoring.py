@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import urllib.parse
+from functools import partial
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from benchmarks import runs
 from benchmarks.runs import ROOT
 from tests.support.cluster import get
 from tests.support.programs import output, tool
+from tests.support.serving import serve
 
 pytestmark = pytest.mark.deploy
 
@@ -83,11 +85,17 @@ def test_the_dashboard_has_data_and_the_stall_alert_follows_the_replica(cluster)
         "inference": cluster.worker("inference"),
         "env-server": cluster.worker("env-server"),
     }
-    prometheus = Prometheus(cluster, services)
     cluster.wait_for_updates(2)
+    services["serve"], client = serve(cluster, cluster.out)
+    services["serve"].http = client.address
+    prometheus = Prometheus(cluster, services)
+
+    def has_data(query):
+        return client.ok("/act", observation=[0] * 4) and prometheus.values(query.replace("$run", "compose"))
+
     panels = json.loads((MONITORING / "grafana/dashboards/rollcast.json").read_text())["panels"]
     for query in (target["expr"] for panel in panels for target in panel["targets"]):
-        runs.wait_for(lambda q=query: prometheus.values(q.replace("$run", "compose")), query, every=0.5)
+        runs.wait_for(partial(has_data, query), query, every=0.5)
         assert not prometheus.values(query.replace("$run", "another"))
     assert not prometheus.firing()
 

@@ -1,4 +1,4 @@
-"""A policy as C: a program of a user's gets the actions of `Agent.act`, also on a microcontroller's compiler."""
+"""A policy as C: a user's program gets the actions of `Agent.act`, and it builds for a microcontroller."""
 
 import re
 import shutil
@@ -84,9 +84,10 @@ def test_a_users_program_gets_the_agents_actions_and_a_nan_leaves_the_memory_alo
 def test_it_links_for_a_cortex_m4_within_the_sizes_that_it_prints(tmp_path, task):
     printed = rollcast.export(saved(tmp_path, *task), c=tmp_path)
     flash, ram = (int(own.replace(",", "")) for own in re.findall(r"([\d,]+) bytes", printed))
-    main = "static policy_state s; policy_input i; policy_output o; int main(void) { return policy_act(&s, &i, &o); }"
+    main = "static policy_state s; policy_input i; policy_output o;"
+    main += "int main(void) { return policy_act(&s, &i, &o); }"
     (tmp_path / "main.c").write_text(
-        f'#include "policy.h"\n{main}\nchar fits[sizeof s < {ram} * 1.2 + 64 ? 1 : -1];\n'
+        f'#include "policy.h"\n{main}\nchar fits[sizeof s < {ram * 6 // 5 + 64} ? 1 : -1];\n'
     )
     flags = [*STRICT, *c_export._MICROCONTROLLER, "--specs=nano.specs", "--specs=nosys.specs"]
     subprocess.run(["arm-none-eabi-gcc", *flags, "main.c", "policy.c", "-lm"], cwd=tmp_path, check=True)

@@ -97,7 +97,8 @@ for binary in (True, False):
         inputs.append(http.InferInput(port["name"], shape := [2, *port["shape"][1:]], port["datatype"]))
         inputs[-1].set_data_from_numpy(np.full(shape, 0.25, np.float32), binary)
     outputs = None if binary else [http.InferRequestedOutput("next_state", False)]
-    result = client.infer("policy", inputs, outputs=outputs, headers=auth, request_compression_algorithm="gzip")
+    options = dict(outputs=outputs, headers=dict(auth), request_compression_algorithm="gzip")
+    result = client.infer("policy", inputs, **options)
     print(*result.as_numpy("next_state")[1])
 """
     printed = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, check=True).stdout
@@ -131,7 +132,7 @@ def test_schemathesis_finds_no_server_error(cluster, tmp_path):
 @pytest.mark.long
 @pytest.mark.exact
 def test_no_decision_is_lost_or_doubled_and_the_weights_repeat_through_kills(cluster, tmp_path):
-    """Callers repeat each request until it is answered. The reward is 1 for the action that the context names."""
+    """Callers repeat each request until it is answered. The context names the action that pays."""
     file, address, ids = policy_file(tmp_path / "p"), cluster.port(), iter(range(10**9))
     flags = "--set", "rollout.horizon=32", "--set", "checkpoint.every_seconds=0.5"
 
@@ -161,6 +162,7 @@ def test_no_decision_is_lost_or_doubled_and_the_weights_repeat_through_kills(clu
                 process.kill()
                 process.wait()
                 process, _ = serve(cluster, file, "--learn", cluster.out, *flags, address=address)
+    cluster.wait_for_updates(len(played) // 32)
     assert Client(address).ok("/act", observation=SEEN)["version"] > 0
     process.terminate()
     assert process.wait(60) == 143
@@ -170,6 +172,9 @@ def test_no_decision_is_lost_or_doubled_and_the_weights_repeat_through_kills(clu
     assert sorted(logged) == sorted(played)
 
     shutil.copytree(cluster.out / "log", tmp_path / "again/log")
-    serve(cluster, file, "--learn", tmp_path / "again", *flags, "--set", f"steps={cluster.summary['steps']}")
-    again = runs.wait_for(lambda: runs.read_json(tmp_path / "again/summary.json"), "the second learner")
+    process, _ = serve(cluster, file, "--learn", tmp_path / "again", *flags)
+    runs.wait_for(lambda: runs.updates(tmp_path / "again") == len(played) // 32, "the second learner")
+    process.terminate()
+    process.wait()
+    again = runs.read_json(tmp_path / "again/summary.json")
     assert cluster.summary["exact"] and again["weights_sha256"] == cluster.summary["weights_sha256"]

@@ -64,7 +64,7 @@ class LogSource(EnvSource):
         """The server takes them from the run's last policy."""
 
     def _horizon(self, rows: list[Any]) -> Horizon:
-        """One column, with each session's steps in a row. Where a session goes on later, it is bootstrapped."""
+        """One column, with each session's steps in a row. One that goes on later is bootstrapped."""
         spec, state, every = self._spec, self._state, bytes([1] * sum(self._spec.choices))
         columns = {
             name: np.zeros((len(rows), *own.shape), own.dtype) for name, own in state.schema.columns.items()

@@ -30,7 +30,9 @@ CREATE TABLE IF NOT EXISTS decisions (
     reward REAL, is_default INTEGER DEFAULT 0, ending INTEGER DEFAULT 0, previous INTEGER, next INTEGER,
     closed INTEGER, score REAL, length INTEGER
 );
-CREATE TABLE IF NOT EXISTS observations (number INTEGER PRIMARY KEY, mask BLOB, frames BLOB, last_frames BLOB);
+CREATE TABLE IF NOT EXISTS observations (
+    number INTEGER PRIMARY KEY, mask BLOB, frames BLOB, last_frames BLOB
+);
 CREATE INDEX IF NOT EXISTS by_session ON decisions (session, number) WHERE session IS NOT NULL;
 CREATE UNIQUE INDEX IF NOT EXISTS by_closing ON decisions (closed) WHERE closed IS NOT NULL;
 CREATE INDEX IF NOT EXISTS unrewarded ON decisions (time) WHERE reward IS NULL;
@@ -204,7 +206,7 @@ class DecisionLog:
         return True, row["session"] if is_latest else None
 
     def close_overdue(self) -> int:
-        """Gives how many got the default reward. Time in which no server was there to be told does not count."""
+        """Gives how many got the default reward. Time in which no server was running does not count."""
         now, found = time.time(), []
         for lack, seconds in zip(("reward IS NULL", "next IS NULL AND ending = 0"), self._waits, strict=True):
             due = now - seconds if now - seconds > self._opened else 0
@@ -238,7 +240,8 @@ class DecisionLog:
             row = self._run(
                 "SELECT d.next, d.reward + coalesce(p.score, 0), 1 + coalesce(p.length, 0) FROM decisions d "
                 "LEFT JOIN decisions p ON p.number = d.previous WHERE d.number = ? AND d.closed IS NULL AND "
-                "d.reward IS NOT NULL AND (d.ending OR d.next) AND (d.previous IS NULL OR p.closed IS NOT NULL)",
+                "d.reward IS NOT NULL AND (d.ending OR d.next) "
+                "AND (d.previous IS NULL OR p.closed IS NOT NULL)",
                 (number,),
             ).fetchone()
             if row is None:

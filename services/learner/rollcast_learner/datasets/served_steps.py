@@ -19,7 +19,8 @@ from rollcast_proto.spaces import EnvSpec
 
 _ROWS = """
 SELECT d.number, d.previous, d.next, d.ending, d.reward, d.log_prob, d.executed_action IS NOT NULL,
-    coalesce(d.executed_action, d.action), o.mask, o.frames, coalesce(n.frames, o.last_frames, o.frames), n.mask
+    coalesce(d.executed_action, d.action), o.mask, o.frames,
+    coalesce(n.frames, o.last_frames, o.frames), n.mask
 FROM decisions d JOIN observations o USING (number) LEFT JOIN observations n ON n.number = d.next
 WHERE d.reward IS NOT NULL ORDER BY d.session, d.number
 """

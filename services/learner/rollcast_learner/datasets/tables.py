@@ -72,8 +72,8 @@ class Table(Reader):
         for part, places in self._layout("actions", spec.action):
             for element, place in enumerate(places if not part.discrete else ()):
                 own = np.array(part.bounds(), np.float32)[:, element].tolist()
-                if (said := self._bounds(name := columns.actions[place])) and np.float32(
-                    said
+                if (said := self._bounds(name := columns.actions[place])) and np.array(
+                    said, np.float32
                 ).tolist() != own:
                     raise Misfit(f"columns.bounds.{name} is {said}, but the env has {own}. Unset it.")
 
