@@ -10,6 +10,8 @@ from rollcast_proto.errors import UsageError
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods"
 HDF5_SUFFIXES = ".hdf5", ".h5"
+_NOTES = ".md", ".pdf", ".toml", ".yaml", ".yml", ".py", ".ipynb", ".png", ".html", ".ini", ".db", ".lock"
+"""Files in a folder of tables that hold no steps. Any other might, and so is not passed over."""
 
 
 def data_files(name: str) -> list[Path]:
@@ -21,8 +23,11 @@ def data_files(name: str) -> list[Path]:
     files = sorted(own for own in path.iterdir() if not own.name.startswith((".", "~$", "_")))
     if inner := [own for own in files if own.is_dir()]:
         raise UsageError(f"--data {name} has the folder {inner[0].name}. Put all of its files in one folder.")
-    files = [own for own in files if own.suffix.lower() in known]
-    if len(kinds := sorted({own.suffix.lower() for own in files})) > 1:
+    if any(own.suffix.lower() in known & set(TABLE_SUFFIXES) for own in files):
+        files = [own for own in files if not (own.suffix.lower() in _NOTES or own.stem.lower() == "readme")]
+    else:
+        files = [own for own in files if own.suffix.lower() in known]
+    if len(kinds := sorted({own.suffix.lower() or own.name for own in files})) > 1:
         raise UsageError(f"--data {name} has {' and '.join(kinds)} files. Give a folder of one kind.")
     return files
 

@@ -44,13 +44,24 @@ class Ensemble:
     """Each member is a least-squares fit plus a network, and learns from its own resample of the episodes."""
 
     def __init__(
-        self, inputs: Tensor, targets: Targets, sizes: Sequence[int], counts: Tensor, steps: int, seed: int
+        self,
+        inputs: Tensor,
+        targets: Targets,
+        sizes: Sequence[int],
+        counts: Tensor,
+        steps: int,
+        seed: int,
+        seen: int | None = None,
     ) -> None:
-        """`counts` [K, N] are the rows' weights. A member stops where it best predicts those of weight 0."""
+        """`counts` [K, N] are the rows' weights. A member stops where it best predicts those of weight 0.
+
+        The network takes only the first `seen` inputs, and the least-squares fit all.
+        """
+        self._seen = seen or inputs.shape[1]
         self._random = torch.Generator().manual_seed(seed)
         self._sizes, self._numbers = list(sizes), targets.numbers.shape[1]
         self._linear, self._scale = _least_squares(inputs, targets.numbers, counts)
-        widths = [inputs.shape[1], *[WIDTH] * DEPTH, 2 * self._numbers + sum(sizes)]
+        widths = [self._seen, *[WIDTH] * DEPTH, 2 * self._numbers + sum(sizes)]
         self._layers = [
             tensor.requires_grad_()
             for a, b in itertools.pairwise(widths)
@@ -64,7 +75,8 @@ class Ensemble:
 
     def __call__(self, inputs: Tensor) -> Prediction:
         """`inputs` are [K, B, features], or [B, features] for every member."""
-        x = inputs = inputs.clamp(-_MOST_INPUT, _MOST_INPUT).expand(len(self._linear), -1, -1)
+        inputs = inputs.clamp(-_MOST_INPUT, _MOST_INPUT).expand(len(self._linear), -1, -1)
+        x = inputs[..., : self._seen]
         for place in range(0, len(self._layers), 2):
             x = torch.baddbmm(self._layers[place + 1], x.relu() if place else x, self._layers[place])
         means, spreads, *logits = x.split([self._numbers, self._numbers, *self._sizes], 2)

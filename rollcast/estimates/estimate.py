@@ -1,5 +1,6 @@
 """`rollcast eval --data`: a policy's return with its interval, and a verdict against the logged episodes."""
 
+import contextlib
 import math
 import textwrap
 from collections.abc import Iterator
@@ -68,6 +69,17 @@ class Estimate:
         return printable("\n".join([*lines, *(textwrap.fill(note, 100) for note in self.notes)]))
 
 
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """The networks are small, and on a busy machine torch's threads would wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Estimator:
     """A model of one data set, for policies with the spaces of `agent`."""
 
@@ -76,7 +88,7 @@ class Estimator:
         self._limits, self._seed, spec = config.limits, seed, agent.spec
         self._steps = logged_steps(data, config.columns, spec, list(config.limits))
         self.history = history = History(self._steps, spec, list(config.limits), np.random.default_rng(seed))
-        with torch.no_grad():
+        with torch.no_grad(), _on_one_thread():
             self._simulator = simulator = Simulator(history, spec, seed)
             self._logged = history.sums(history.outcomes)[simulator.episodes]
             # The one policy whose return is known tests the model, when it is given other episodes' luck.
@@ -84,6 +96,7 @@ class Estimator:
             self._bias = (misses.mean(0).square() - misses.var(0) / len(misses)).clamp(min=0).sqrt()
 
     @torch.no_grad()
+    @_on_one_thread()
     def __call__(self, agent: Agent, sample: bool = False) -> Estimate:
         history, simulator = self.history, self._simulator
         trained_on = share_trained_on(self._steps, agent.spec, agent.saved.data_sketch)
@@ -92,7 +105,7 @@ class Estimator:
         # Reweighting would reward a policy for the lucky actions that it has learned by heart.
         if history.probabilities is not None and not (agent.spec.continuous or sample or trained_on):
             gains += self._reweighted(agent, history.probabilities)[simulator.episodes]
-        outside = self._outside(replay)
+        outside = 1 - (1 - self._outside(replay)) * (1 - replay.overrun)
         reaches = self._reaches(gains, replay.steps, outside, trained_on)
         by_outcome = zip(history.logged.mean(0).tolist(), gains.mean((0, 1)).tolist(), *reaches, strict=True)
         (logged, gain, gain_reach, reach), *costs = by_outcome
@@ -145,7 +158,7 @@ class Estimator:
     def decisions(self, agent: Agent) -> Iterator[tuple[Tensor, Inputs, Tensor]]:
         """Step by step through the whole episodes: their rows, what the policy is shown, and its actions."""
         history, policy = self.history, _Policy(agent, self.history, None)
-        for step in range(int(history.lengths.max())):
+        for step in range(history.longest):
             rows, goes_on = history.starts + (history.lengths - 1).clamp(max=step), step < history.lengths
             actions = policy(States(*(own[rows][None] for own in history.seen)), rows, rows)[0]
             shown = [None if own is None else own[goes_on.numpy()] for own in policy.shown]
@@ -192,8 +205,9 @@ class Estimator:
         notes = []
         if outside > MOST_OUTSIDE / 4:
             notes.append(
-                f"In {outside:.0%} of its steps the policy leaves the data: it reaches states, or takes "
-                "actions, that the log lacks. Log more varied actions, or train a policy that keeps to these."
+                f"In {outside:.0%} of its steps the policy leaves the data: it reaches states or takes "
+                "actions that the log lacks, or outlasts its episodes. Log more varied actions, or train a "
+                "policy that keeps to these."
             )
         if trained_on >= 0.005:
             notes.append(

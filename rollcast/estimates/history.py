@@ -16,6 +16,8 @@ LEAST_EPISODES = 20
 MOST_ROWS = 200_000
 """The models learn from a random sample of the episodes, with about this many steps."""
 MOST_FEATURES = 1024
+MOST_OVERRUN = 3
+"""Where the data shows no time limit, a replay may last this many times its longest episode."""
 MOST_LEVELS, LEAST_ROWS_PER_LEVEL = 32, 50
 """A number with so few values, such as a flag or the hour, is predicted as a choice among them."""
 
@@ -136,6 +138,7 @@ class History:
         self.starts, self.lengths, self.horizons = (
             torch.from_numpy(own[whole]) for own in (lasts + 1 - lengths, lengths, horizons)
         )
+        self.longest = int(self.lengths.max())
         self.usable = self.knows_next | self.terminated | self.is_last
         """Before a gap, nothing tells whether the episode went on."""
 
@@ -160,6 +163,6 @@ def _horizons(lengths: Array, timed_out: Array, whole: Array, random: np.random.
     """Each episode's time limit. One that terminated gets that of a random episode which lasted as long."""
     limits = np.sort(lengths[timed_out])
     if not len(limits) or limits[-1] < lengths[whole].max():
-        limits = np.append(limits, lengths[whole].max())
+        limits = np.append(limits, MOST_OVERRUN * lengths[whole].max())
     drawn = random.integers(limits.searchsorted(lengths).clip(max=len(limits) - 1), len(limits))
     return np.where(timed_out, lengths, limits[drawn])

@@ -4,7 +4,9 @@ Each step adds the residual that the logged episode had at that step, as in Bues
 et al. 2022. So the logged actions give the logged episode, and weather or prices need not be predicted.
 """
 
+import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -18,7 +20,8 @@ MEMBERS = 6
 FIT_STEPS, CLONE_STEPS = 2400, 800
 PAST_STEPS = 4
 """Where the observation hides some of the state, the model also sees this many earlier steps."""
-TESTED_STEPS, LEAST_HIDDEN_SHARE = 16, 0.03
+LATE_STEPS, LEAST_HIDDEN_SHARE = 16, 0.03
+"""If that is not enough, its linear part also sees this many earlier actions, and the sum of them all."""
 MOST_REPLAYED_STEPS = 60_000
 MOST_NOISE_GROWTH = 3.0
 MARGIN = 1.0
@@ -33,6 +36,7 @@ class Replay(NamedTuple):
     features: Tensor  # [M, ...]: a sample of the steps that were taken, each with its past
     actions: Tensor  # [M, width]
     steps: float  # the mean length
+    overrun: float  # the share of the steps that come later than the longest logged episode's end
 
 
 class Simulator:
@@ -49,7 +53,7 @@ class Simulator:
         drawn = torch.randint(stretches, (MEMBERS, stretches), generator=self._random)
         counts = torch.stack([own.bincount(minlength=stretches) for own in drawn]).float()
         self._counts = counts[:, history.stretch]
-        enough = int(history.horizons.cumsum(0).le(MOST_REPLAYED_STEPS).sum())
+        enough = int(history.horizons.clamp(max=history.longest).cumsum(0).le(MOST_REPLAYED_STEPS).sum())
         self.episodes = torch.randperm(len(history.starts), generator=self._random)[: max(enough, 60)]
         """Those that are replayed."""
 
@@ -58,13 +62,17 @@ class Simulator:
         moved = [len((b - a).unique()) < len(b.unique()) for a, b in zip(before, after, strict=True)]
         self._is_moved = torch.tensor(moved, dtype=torch.bool)
         """For each variable with options, whether its change is predicted, as that has fewer values."""
-        self._depth = 0
+        self._depth, self._sees_late = 0, False
+        self._lags = min(LATE_STEPS, history.longest // 2)
         self._fit()
         if self._hidden_share() > LEAST_HIDDEN_SHARE:
             self._depth = PAST_STEPS
             self._fit()
         self.hidden_share = self._hidden_share()
         """Of the model's errors, the share that earlier actions still explain."""
+        if self.hidden_share > LEAST_HIDDEN_SHARE:
+            self._sees_late = True
+            self._fit()
         seen = torch.ones(1, stretches)
         seen[0, torch.randperm(stretches, generator=self._random)[: max(2, stretches // 8)]] = 0
         chosen = Targets(self._boxes(history.actions), history.actions[:, spec.continuous :].long())
@@ -82,21 +90,22 @@ class Simulator:
         states = States(*(own[starts].expand(MEMBERS, -1, -1) for own in history.seen))
         now, past = self.features[starts].expand(MEMBERS, -1, -1).tensor_split([self._width], 2)
         totals = torch.zeros(MEMBERS, len(starts), history.outcomes.shape[1]).double()
-        alive, steps, sample = torch.ones(MEMBERS, len(starts), dtype=torch.bool), 0, []
+        alive, steps, sample = torch.ones(MEMBERS, len(starts), dtype=torch.bool), [], []
+        earlier = torch.zeros(*alive.shape, 1 + self._lags, self._taken.shape[1])
+        kept_share = 20_000 / MEMBERS / horizons.clamp(max=history.longest).sum()
         growth = torch.tensor([MOST_NOISE_GROWTH] * numbers + [1.0] * 2 * totals.shape[2])
         for step in range(int(horizons.max())):
             features = torch.cat([now, past], 2)
             actions = act(states, features, (starts + step) % len(history.age))
-            inputs = self._inputs(features, actions, (horizons == step + 1).expand(MEMBERS, -1))
+            inputs = self._inputs(features, actions, (horizons == step + 1).expand(MEMBERS, -1), earlier)
             noise = self._noise.at((lucky + step) % len(history.age))
             drawn, options = replayed(self._model(inputs), noise, growth)
             ends = options[..., -1] > 0
             totals += self._outcomes(drawn, ends) * alive[..., None]
-            kept = alive & (
-                torch.rand(alive.shape, generator=self._random) < 20_000 / MEMBERS / horizons.sum()
-            )
+            kept = alive & (torch.rand(alive.shape, generator=self._random) < kept_share)
             sample.append((features[kept], actions[kept]))
-            steps, alive = steps + int(alive.sum()), alive & ~ends & (step + 1 < horizons)
+            steps.append(int(alive.sum()))
+            alive = alive & ~ends & (step + 1 < horizons)
             if not alive.any():
                 break
             options = options[..., :-1] - self._is_moved * (self._last_options - states.options)
@@ -105,9 +114,15 @@ class Simulator:
                 options.clamp(min=0).minimum(self._last_options),
             )
             before, now = now, history.coder.features(states)
-            past = torch.cat([now - before, self._action_features(actions), past], 2)[..., : past.shape[2]]
+            taken = self._action_features(actions)
+            past = torch.cat([now - before, taken, past], 2)[..., : past.shape[2]]
+            if self._sees_late:
+                newest = torch.stack([earlier[:, :, 0] + taken, taken], 2)
+                earlier = torch.cat([newest, earlier[:, :, 1:-1]], 2)
         features, actions = map(torch.cat, zip(*sample, strict=True))
-        return Replay(totals, features, actions, steps / alive.numel())
+        return Replay(
+            totals, features, actions, sum(steps) / alive.numel(), sum(steps[history.longest :]) / sum(steps)
+        )
 
     def act_as_logged(self, states: States, features: Tensor, rows: Tensor) -> Tensor:
         """An `Actor`: the clone, with the noise that the logged actions had."""
@@ -139,7 +154,7 @@ class Simulator:
         self._width, moves = now.shape[1], torch.cat([now.roll(-1, 0) - now, self._taken], 1)
         past = (moves.roll(lag, 0) * (history.age >= lag)[:, None] for lag in range(1, self._depth + 1))
         self.features = torch.cat([now, *past], 1)
-        inputs = self._inputs(self.features, history.actions, history.is_last)
+        inputs = self._inputs(self.features, history.actions, history.is_last, self._earlier)
         known, ended = history.knows_next[:, None], history.terminated[:, None]
         outcomes = ((history.outcomes - self._outcome_mean) / self._outcome_size).float()
         numbers = [(history.reached.numbers - history.seen.numbers).where(known, torch.nan)]
@@ -158,6 +173,7 @@ class Simulator:
             self._counts[:, used],
             steps,
             self._seed,
+            seen=self.features.shape[1] + self._taken.shape[1] + 1,
         )
         self._noise = self._model.noise(inputs, targets)
         if not ended.any():
@@ -166,10 +182,9 @@ class Simulator:
     def _hidden_share(self) -> float:
         """The most that the earlier actions explain of any error that matters, in a linear fit."""
         history, taken = self.history, self._taken
-        lags = range(1, min(TESTED_STEPS, int(history.lengths.max()) // 2) + 1)
-        if not lags:
+        if not self._lags:
             return 0.0
-        x = torch.cat([taken.roll(lag, 0) * (history.age >= lag)[:, None] for lag in lags], 1)
+        x = self._late_features(self._earlier, history.is_last | history.terminated)
         x = torch.cat([x, self.features[:, : self._width], taken], 1).double()
         errors, x = self._noise.residuals.mean(0).double(), x - x.mean(0)
         errors -= errors.mean(0)
@@ -183,8 +198,22 @@ class Simulator:
     def _taken(self) -> Tensor:
         return self._action_features(self.history.actions)
 
-    def _inputs(self, features: Tensor, actions: Tensor, is_last: Tensor) -> Tensor:
-        return torch.cat([features, self._action_features(actions), is_last[..., None].float()], -1)
+    @cached_property
+    def _earlier(self) -> Tensor:
+        """[N, 1 + lags, features]: the sum of each step's earlier actions, and then the latest of them."""
+        taken, age = self._taken, self.history.age
+        sums = taken.double().cumsum(0) - taken
+        lagged = (taken.roll(lag, 0) * (age >= lag)[:, None] for lag in range(1, self._lags + 1))
+        return torch.stack([(sums - sums[torch.arange(len(age)) - age]).float(), *lagged], 1)
+
+    def _late_features(self, earlier: Tensor, is_last: Tensor) -> Tensor:
+        """The sum counts apart at an episode's last step, where a task may pay for all of it."""
+        total = earlier[..., 0, :] / math.sqrt(self.history.longest)
+        return torch.cat([earlier[..., 1:, :].flatten(-2), total, total * is_last[..., None]], -1)
+
+    def _inputs(self, features: Tensor, actions: Tensor, is_last: Tensor, earlier: Tensor) -> Tensor:
+        late = [self._late_features(earlier, is_last)] if self._sees_late else []
+        return torch.cat([features, self._action_features(actions), is_last[..., None].float(), *late], -1)
 
     def _boxes(self, actions: Tensor) -> Tensor:
         return ((actions[..., : self._spec.continuous] - self._action_mean) / self._action_size).float()

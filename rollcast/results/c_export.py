@@ -91,7 +91,7 @@ class _Program:
         except ImportError:
             raise missing_extra("rollcast export --c", "c") from None
         inputs, outputs = module.ports
-        model = convert(module, list(map(torch.from_numpy, inputs.values())), any_batch=False)
+        model = _folded(convert(module, list(map(torch.from_numpy, inputs.values())), any_batch=False))
         for number, port in enumerate((*model.graph.input, *model.graph.output)):
             _rename(model, port.name, f"port{number}")  # or a user's key could end a comment in the C code
         try:
@@ -156,6 +156,18 @@ def _field(port: str, example: Array, frames: int) -> dict[str, Any]:
         "dtype": example.dtype,
         "is_observation": port.startswith("observation"),
     }
+
+
+def _folded(model: Any) -> Any:
+    """With whatever follows from the weights alone computed now, so that it lies in flash and not in RAM."""
+    import onnxruntime  # only now, since `compiler.graph` must first turn its telemetry off
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as scratch:
+        options.optimized_model_filepath = str(Path(scratch, "folded.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return type(model).FromString(Path(options.optimized_model_filepath).read_bytes())
 
 
 def _rename(model: Any, old: str, new: str) -> None:

@@ -55,8 +55,14 @@ def find_experiments(paths: Sequence[Path], brief: bool = False) -> list[Experim
     If `brief`, experiments are set against only those with the same env and algorithm.
     """
     groups: dict[str, tuple[list[Path], dict[str, Any]]] = {}
+    data_names: dict[str, str] = {}
     for path in {run.resolve(): run for given in paths for run in _runs_in(given)}.values():
         settings = _read_settings(path)
+        if sha256 := (read_json(path / "summary.json") or {}).get(
+            "data_sha256"
+        ):  # the content tells them apart
+            name = f"{settings.get('data')} ({sha256[:8]})"
+            settings["data"] = data_names.setdefault(sha256, name)
         groups.setdefault(json.dumps(settings, sort_keys=True), ([], settings))[0].append(path)
     everyone = [settings for _, settings in groups.values()]
     experiments = []
@@ -142,7 +148,10 @@ def compare_runs(paths: Sequence[Path], key: str = "mean_return") -> list[dict[s
             }
         )
     if not any(row["scores"] or row["failed"] == row["seeds"] for row in rows):
-        raise UsageError(f"no run has a number under {key!r}. Name a column of progress.csv, or eval.COLUMN.")
+        raise UsageError(
+            f"no run has a number under {key!r}. Name a column of progress.csv, or eval.COLUMN. "
+            "For runs with no env, use --key=-held_out_loss."
+        )
     return sorted(rows, key=lambda row: (row["mean"] is None, row["failed"] > 0, -sign * (row["mean"] or 0)))
 
 

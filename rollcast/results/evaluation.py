@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -45,6 +45,7 @@ class Played(NamedTuple):
     info: dict[str, Any]
     steps: Any = None  # whatever `Match.keep` needs
     seed: int = 0  # the env's
+    reported: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Scores:
     infos: list[dict[str, Any]] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why each dropped episode was
     seeds: list[int] = field(default_factory=list)  # the env's, for each of the `returns`
+    reported: set[str] = field(default_factory=set)  # the keys of `limits` that some step's info had
 
     def add(self, result: "Played | str") -> None:
         if isinstance(result, str):
@@ -61,6 +63,7 @@ class Scores:
         self.returns.append(result.score)
         self.lengths.append(result.length)
         self.seeds.append(result.seed)
+        self.reported.update(result.reported)
         self.infos.append(scrubbed(result.info))
 
     @property
@@ -172,9 +175,7 @@ class Match:
         """Play one episode to its end. The `observers` see its reset, and then each of its steps."""
         cap = time_limit(env) or self.config.eval.max_steps
         best_by = self.config.eval.best_by.removeprefix("-")
-        costs = {
-            f"{key}:sum": 0.0 for key in self.config.limits
-        }  # which an env may report only when it has one
+        costs = {f"{key}:sum": 0.0 for key in self.config.limits}  # an env may report only those it has
         tracker = InfoTracker(list({*self.config.env.info_keys, *costs, best_by}))
         env_seed, noise_seed = self.seeds(episode)
         step, length = Step(*env.reset(seed=env_seed)), 0
@@ -192,8 +193,10 @@ class Match:
             step, length = player.step(step), length + 1
             step.over |= length >= cap
             tracker.add(step.info)
-        info = success_of(step.info) | dict(sorted((costs | tracker.finish()).items())) | player.info
-        return Played(player.score, length, info, seed=env_seed)
+        tracked = tracker.finish()
+        info = success_of(step.info) | dict(sorted((costs | tracked).items())) | player.info
+        reported = [key for key in self.config.limits if f"{key}:sum" in tracked]
+        return Played(player.score, length, info, seed=env_seed, reported=reported)
 
     def keep(self, played: Played) -> None:
         """Called in the caller's process with each episode's result, in order."""

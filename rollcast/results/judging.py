@@ -75,8 +75,10 @@ class Judged(Scores):
             sums = [info[f"{key}:sum"] for info in self.infos]
             interval = mean_interval(sums)
             found[key] = {"limit": limit, "estimate": float(np.mean(sums)), "interval": interval}
+            reported = any(key in own.reported for own in (self, self.baseline) if own)
             found[key] |= {
-                "verdict": limit_verdict(interval, limit),
+                "reported": reported,
+                "verdict": limit_verdict(interval if reported else None, limit),
                 "over": float(np.mean(np.array(sums) > limit)),
             }
             found[key] |= {"baseline": self.baseline.info[f"{key}:sum"]} if self.baseline else {}
@@ -95,6 +97,8 @@ class Judged(Scores):
             lines.append(
                 f"limit of {own['limit']:g} {own['verdict']}: {key} {own['estimate']:.4g}"
                 f"{_shown(own['interval'])}, and over the limit in {own['over']:.0%} of the episodes"
+                + ". No step's info had this key: check its spelling, or have the env report 0"
+                * (not own["reported"])
             )
         if self.baseline is not None:
             lines.append(f"baseline: {str(self.baseline).splitlines()[0]}")

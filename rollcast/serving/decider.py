@@ -40,6 +40,7 @@ class _Asked:
     agent: str | None
     frames: list[Array]
     mask: Array | None
+    game: str | None  # the session, as a game's agents share it
     session: str | None
     reset: bool
     id: str | None
@@ -66,6 +67,8 @@ class Decider:
         self._random = np.random.default_rng() if sample else None
         room = MOST_SESSION_BYTES // max(own.session_bytes for own in policies.by_name.values())
         self.sessions = Recent[Memory](min(most_sessions, room), session_seconds)
+        self._players = Recent[set[str | None]](most_sessions, session_seconds)
+        """By a game's session, the agents that have acted in its episode."""
         self._answers = Recent[tuple[int, bytes]](REMEMBERED_IDS, session_seconds)
         self._ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self._asked: list[_Asked] = []
@@ -84,11 +87,13 @@ class Decider:
             mask = observation.get(MASK)
         if mask is None and reader.spec.masked and self.policies.whole.config.policy.points_at is None:
             raise Refusal(400, "mask", "is missing, and this policy was trained with masks. Give the env's.")
-        if agent and session:  # each of a game's agents has its own memory
+        if game := agent and session:  # each of a game's agents has its own memory
             session = orjson.dumps([session, agent]).decode()
         frames, allowed = reader.frames(observation), reader.mask(mask)
         reset, id = flag_in(fields, "reset"), name_in(fields, "id")
-        self._asked.append(_Asked(agent, frames, allowed, session, reset, id, answer := self._promise()))
+        self._asked.append(
+            _Asked(agent, frames, allowed, game, session, reset, id, answer := self._promise())
+        )
         return answer
 
     def reward(self, body: bytes) -> Answer:
@@ -150,7 +155,7 @@ class Decider:
         for asked in self._asked:
             fits = len(batch) < BATCH_SIZES[-1] and self.policies.of(asked.agent) is first
             if asked.session or asked.id:
-                keys = {asked.session, (asked.id,)} - {None, (None,)}
+                keys = {asked.game or asked.session, (asked.id,)} - {None, (None,)}
                 fits &= taken.isdisjoint(keys)
                 taken |= keys
             (batch if fits else later).append(asked)
@@ -194,6 +199,8 @@ class Decider:
                 self.decisions.add(Decision(id, asked.session, asked.reset, *made))
             elif asked.id:
                 self._answers.set(id, (asked.checksum, answer))
+            if asked.game and (players := self._players_before(asked)) is not None:
+                effects.append(partial(self._players.set, asked.game, players | {asked.agent}))
             if asked.session and served.remembers:
                 state = None if choice.state is None else choice.state[row].copy()
                 memory = Memory(seen[row] if served.frames > 1 else None, state)
@@ -221,7 +228,14 @@ class Decider:
         other = Refusal(409, "id", "has been used for another request. Give each decision an id of its own.")
         return first[1] if first[0] == asked.checksum else other
 
+    def _players_before(self, asked: _Asked) -> set[str | None] | None:
+        """A `reset` starts a game's next episode, unless this agent has yet to act in the present one."""
+        players = self._players.get(asked.game) if asked.game else None
+        return set() if asked.reset and (players is None or asked.agent in players) else players
+
     def _memory(self, served: Served, asked: _Asked) -> Memory | Refusal:
+        if asked.game and (players := self._players_before(asked)) is not None:
+            asked.reset = asked.agent not in players
         if not (served.remembers and asked.session) or asked.reset:
             return Memory(None, np.zeros(served.state_size, np.float32))
         return self.sessions.get(asked.session) or Refusal(
@@ -233,7 +247,7 @@ class Decider:
         try:
             is_new, ended = self.decisions.add_outcome(outcome)
         except Conflict as error:
-            return Refusal(404 if error.is_unknown else 409, "id", str(error))
+            return Refusal(error.status, error.field, str(error))
         effects += [self._metrics.rewards.inc] * is_new
         effects += [partial(self.sessions.forget, ended)] if ended else []
         return orjson.dumps({"id": outcome.id})

@@ -64,9 +64,9 @@ def infer(
             own["name"]: (own.get("parameters") or {}).get("binary_data", all_binary)
             for own in request.get("outputs") or [{"name": key} for key in portable.output_names]
         }
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise Refusal(
-            400, "body", f"is no request of the Open Inference Protocol ({error!r:.200})."
+            400, "inputs", "must be a list of tensors, each with its name, datatype, shape and data."
         ) from None
     if not wanted.keys() <= set(portable.output_names):
         raise Refusal(400, "outputs", f"must be among {', '.join(portable.output_names)}.")

@@ -67,7 +67,9 @@ class Served:
             self.spec.masked,
             self.reader.unread,
             self.frames,
+            self.frames > 1 and self.agent.config.env.frame_padding,
             self.state_size,
+            self.agent.config.policy.recurrent,
             names,
         )
 

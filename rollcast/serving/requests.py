@@ -159,9 +159,9 @@ def _items(part: Part, field: str, observation: Any) -> Any:
         items = value_at(observation, part.path)
         if not part.stacked and not isinstance(items, list):
             raise TypeError
-        return (
-            stacked(items) if part.stacked else [with_arrays(own, ()) for own in items[: part.shape[0] + 1]]
-        )
+        if not part.stacked and len(items) > part.shape[0]:
+            raise Refusal(400, field, f"has {len(items)} items, and the policy takes up to {part.shape[0]}.")
+        return stacked(items) if part.stacked else [with_arrays(own, ()) for own in items]
     graph = value_at(observation, part.path[:-1])
     graph = dict(zip(GraphInstance._fields, graph, strict=False)) if isinstance(graph, list) else graph
     if not part.is_edges:

@@ -14,6 +14,7 @@ from rollcast.flags import Algo, ConfigFile, Flag, parse_duration, with_groups
 from rollcast.launch.signals import caught_signals
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError, missing_extra
+from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.address import Address
 from rollcast_runtime.event_loops import outside_event_loop
 from rollcast_runtime.logs import configure_logging
@@ -91,6 +92,7 @@ def run_server(options: ServeOptions, assigned: Settings, service: ServiceOption
             )
         if run:
             run.require_ours()
+            _require_same_spaces(options, policies.whole.spec)
         if place:
             stack.enter_context(RunFolder(Path(place)).lock("server"))
             decisions = DecisionLog(Path(place), policies.of(None).spec, *waits, options.default_reward)
@@ -136,6 +138,18 @@ def _start_learner(
         learner.poll(_POLL_SECONDS)
         learner.keep_alive()
     return learner
+
+
+def _require_same_spaces(options: ServeOptions, live: EnvSpec) -> None:
+    """A run goes on from its own weights. POLICY may be gone by then, but may not be another task's."""
+    from rollcast.agent import load
+
+    if Path(str(options.policy)).exists():
+        given = load(str(options.policy), options.at).spec
+        if (given.observation, given.action) != (live.observation, live.action):
+            raise UsageError(
+                f"{options.learn} has {live}, but {options.policy} has {given}. Give --learn a new folder."
+            )
 
 
 def _read_token(file: Path | None) -> str | None:

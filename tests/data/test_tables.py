@@ -112,11 +112,19 @@ def with_cell(table, row, column, value):
         (lambda t: t.rename(columns={"price": "tariff"}), "no column named 'price'.*'tariff'"),
         (lambda t: t.rename(columns={"too_warm": "price"}), "2 columns named 'price'"),
         (lambda t: t[:0], "no rows"),
+        (lambda t: t.assign(time=(t.hour + 22) % 24), "seems to pass midnight"),
+        (lambda t: t[t.hour < 8].assign(time=(t.time - pd.Timedelta(hours=2)).dt.time), "pass midnight"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_row_and_column(table, change, message):
     with pytest.raises(UsageError, match=message):
         loaded(as_csv(change(table), lambda text: "Title\n" + text.replace("\n", "\n\n", 1)))
+
+
+def test_no_file_of_a_folder_is_passed_over(table):
+    table.to_csv(Path(as_folder(table), "older.csv.gz"))
+    with pytest.raises(UsageError, match=r"\.csv and \.gz files"):
+        loaded("parts")
 
 
 def test_marks_that_may_separate_thousands_are_asked_about(table):

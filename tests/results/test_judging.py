@@ -74,6 +74,7 @@ def test_a_baseline_plays_the_same_seeds_so_luck_cancels(tmp_path):
         judged = rollcast.evaluate(policy, baseline=baseline, episodes=6, config={"limits": {WEAR: 2}})
         assert judged.std > 2 and judged.gain_interval == pytest.approx((1, 1), abs=1e-4)
         assert (judged.verdict, judged.costs[WEAR]["verdict"]) == ("better", "exceeded")
+    assert rollcast.evaluate(policy, config={"limits": {"waer": 2}}).costs["waer"]["verdict"] == "unclear"
     worst = rollcast.evaluate(policy, baseline="random", episodes=6).as_dict()["worst"]
     assert worst == sorted(worst, key=lambda pair: pair["gain"])
     assert worst[0]["return"] == pytest.approx(5 * Tank().reset(seed=worst[0]["seed"])[0][1] - 3, abs=1e-4)
@@ -101,6 +102,28 @@ def test_an_estimate_covers_the_truth_and_gives_no_verdict_outside_the_data(tmp_
     assert [own.verdict for own in found.values()] == ["better", "worse", "unclear"]
     assert [own.limits[WEAR]["verdict"] for own in found.values()] == ["exceeded", "kept", "unclear"]
     assert found[0.5].gain == pytest.approx(2, abs=0.15) and "leaves the data" in str(found[1.9])
+
+
+def test_an_action_counts_even_if_it_pays_long_after_and_no_observation_shows_it(tmp_path):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame(random.normal(0, 0.4, (2000, 3)), columns=["level", "luck", "flow"])
+    data["episode"] = data.index // 20
+    data["reward"] = data.flow - 3 * data.groupby("episode").flow.shift(8).fillna(0)
+    found = rollcast.evaluate(constant(tmp_path, 0.3), data=data, config={"columns": COLUMNS})
+    assert found.estimate == pytest.approx(0.3 * (20 - 3 * 12), abs=0.7) and found.verdict != "better"
+
+
+def test_a_policy_that_outlasts_every_logged_episode_pays_for_it(tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for episode in range(150):
+        left = 4 + random.random()
+        while left > 0:
+            flow = random.uniform(0.05, 1)
+            rows.append((episode, left, 0.0, flow, -0.3 - flow**2, (left := left - flow) <= 0))
+    data = pd.DataFrame(rows, columns=["episode", "level", "luck", "flow", "reward", "done"])
+    config = {"columns": COLUMNS | {"terminated": "done"}}
+    found = rollcast.evaluate(constant(tmp_path, 0.2), data=data, config=config)
+    assert found.estimate < found.logged and found.outside > 0.2
 
 
 def test_actions_that_never_varied_give_no_verdict(tmp_path):

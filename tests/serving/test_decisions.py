@@ -156,6 +156,26 @@ def test_a_session_never_goes_on_with_an_empty_memory_or_takes_a_repeat_twice(tm
     assert desk(**step, session="a") == (410, "session") and desk(**step, session="b")["action"]
 
 
+def test_the_first_move_of_a_game_starts_every_agent_afresh(tmp_path):
+    desk = Desk(tmp_path, MIX, "env.kwargs={game=true,action='box'}", "policy.recurrent=gru")
+    seen = rollcast.make_env(desk.file).envs["left"].reset(seed=0)[0]
+
+    def game(*resets):
+        turns = zip(["left", "right"] * 2, [*resets, False, False], strict=True)
+        asked = ({"observation": seen, "session": 1, "agent": name, "reset": own} for name, own in turns)
+        return [answer["action"] for answer in desk.together(*asked)]
+
+    assert (first := game(True, False)) == game(True, True) == game(True, False) and first[1] != first[3]
+
+
+def test_an_outcome_that_the_log_could_not_keep_is_refused(tmp_path):
+    desk = Desk(tmp_path, "CartPole-v1", log=True)
+    desk(observation=[0] * 4, mask=[1, 0], id=1, session=1, reset=True)
+    assert desk(id=1, reward=1, executed_action=1) == (400, "executed_action")
+    assert desk(id=1, reward=1, truncated=True) == desk(id=1, reward=1, truncated=True) == {"id": "1"}
+    assert desk(id=1, reward=1, truncated=True, observation=[1] * 4) == (409, "id")
+
+
 def test_rewards_in_any_order_or_never_join_into_episodes(tmp_path, monkeypatch):
     desk = Desk(tmp_path, "Pendulum-v1", log=True)
     for id, (session, reset) in enumerate(["a1", "b1", "a0", "b0", "a0", "a0", "b1"]):

@@ -114,6 +114,11 @@ class Numbers:
         return pc.replace_substring_regex(pc.replace_substring_regex(text, _TRUE, "1"), _FALSE, "0")
 
 
+def require_flags(cells: Any) -> None:
+    if not _is_numeric(cells):
+        require(_matches(_given(cells), rf"{_TRUE}|{_FALSE}|^[\d.,]+$"), "which is not true, false, 1 or 0")
+
+
 def are_numbers(options: Sequence[Any]) -> bool:
     return all(isinstance(option, int | float) for option in options)
 

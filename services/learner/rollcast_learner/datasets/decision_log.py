@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast_proto.errors import UsageError
+from rollcast_proto.gate import ActionGate
 from rollcast_proto.messages import End
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.runfolder import FORMAT, require_format
@@ -67,9 +68,9 @@ class LogFull(OSError):
 
 
 class Conflict(Exception):
-    def __init__(self, text: str, is_unknown: bool = False) -> None:
+    def __init__(self, text: str, status: int = 409, field: str = "id") -> None:
         super().__init__(text)
-        self.is_unknown = is_unknown
+        self.status, self.field = status, field
 
 
 def open_log(folder: Path) -> tuple[sqlite3.Connection, EnvSpec]:
@@ -177,17 +178,33 @@ class DecisionLog:
 
     def add_outcome(self, outcome: Outcome) -> tuple[bool, str | None]:
         """Gives whether it is new, and the session whose latest decision it has ended, if there is one."""
-        if not (row := self._run("SELECT * FROM decisions WHERE id = ?", (outcome.id,)).fetchone()):
-            raise Conflict("names no decision in the log.", is_unknown=True)
+        query = (
+            "SELECT decisions.*, mask, last_frames FROM decisions JOIN observations USING (number) "
+            "WHERE id = ?"
+        )
+        if not (row := self._run(query, (outcome.id,)).fetchone()):
+            raise Conflict("names no decision in the log.", 404)
         if row["is_default"]:
             raise Conflict("names a decision that was closed with --default-reward. Raise --reward-wait.")
-        if row["reward"] is not None:
-            if row["reward"] != outcome.reward or (outcome.terminated and row["ending"] != End.TERMINATED):
-                raise Conflict(
-                    f"names a decision that already has its outcome, with the reward {row['reward']}."
-                )
-            return False, None
         number, executed = row["number"], outcome.executed_action
+        if row["reward"] is not None:
+            differing = {
+                "reward": row["reward"] != outcome.reward,
+                "terminated": outcome.terminated and row["ending"] != End.TERMINATED,
+                "truncated": outcome.truncated and not row["ending"],
+                "observation": _blob(outcome.last_frames) not in (None, row["last_frames"]),
+                "executed_action": executed is not None and executed.tobytes() != row["executed_action"],
+            }
+            if fields := ", ".join(field for field, differs in differing.items() if differs):
+                raise Conflict(f"names a decision that already has its outcome, which differs in: {fields}.")
+            return False, None
+        masks = rows_in([row["mask"]], bool) if row["mask"] else None
+        if executed is not None and not ActionGate(self._spec).allows(executed[None], masks)[0]:
+            raise Conflict(
+                "is one that the decision's mask ruled out, so no policy could learn it. Mend the mask.",
+                400,
+                "executed_action",
+            )
         self._update(
             number, reward=outcome.reward, executed_action=None if executed is None else executed.tobytes()
         )

@@ -20,6 +20,8 @@ MOST_STEP_RATIO = 1.5
 MOST_ROUNDING = 1e-5
 """Float32 holds a column if it rounds by less than this share of the column's range."""
 
+_DAYS = 24.0, 86_400e6
+"""In hours, and in the microseconds in which times are read."""
 _SKIP = 'Fill it in, or set columns.missing="skip" to leave such rows out'
 
 
@@ -89,6 +91,8 @@ class TableRows:
                 self._numbers[count - len(rows) : count] = rows
                 for (role, place, name), own, listed in zip(numeric, batch, options, strict=False):
                     with self._naming(name, own, count - len(rows)):
+                        if role == "terminated" and not listed:
+                            cells.require_flags(own)
                         read = cells.positions(own, listed, numbers) if listed else numbers(own)
                         cells.require(~(abs(read) > LARGEST_REWARD), "which is infinite. Mend the reading")
                     self.values[role][count - len(rows) : count, place] = read
@@ -218,9 +222,12 @@ class TableRows:
                 f"{self.where(row)} and {self.where(row + 1)} have the same {columns.time}, in one episode. "
                 f"Delete one of them, or {fix}."
             )
-        if columns.gaps == "join" or ends.all():
+        if ends.all():
             return np.zeros(len(times), bool)
         usual = np.quantile(steps[~ends], 0.5, method="lower", overwrite_input=True)
+        self._refuse_midnight(times, steps, lasts, usual)
+        if columns.gaps == "join":
+            return np.zeros(len(times), bool)
         gaps: Array = ~ends & ((steps > usual * MOST_STEP_RATIO) | (steps < usual / MOST_STEP_RATIO))
         if columns.gaps == "refuse" and gaps.any():
             row = int(gaps.argmax())
@@ -230,6 +237,21 @@ class TableRows:
                 'there, set columns.gaps="cut". If no decision was taken, set columns.gaps="join".'
             )
         return gaps
+
+    def _refuse_midnight(self, times: Array, steps: Array, lasts: Array, usual: float) -> None:
+        """With times of day and no dates, a night shift would be sorted from midnight."""
+        for day in (own for own in _DAYS if 0 <= times.min() <= times.max() < own):
+            ends = np.flatnonzero(lasts)
+            starts = np.append(0, ends[:-1] + 1)
+            spans_midnight = times[starts] + day - times[ends] <= usual * MOST_STEP_RATIO
+            crosses = spans_midnight & (np.maximum.reduceat(steps * ~lasts, starts) > max(day / 4, 2 * usual))
+            runs_on = spans_midnight & (self._order[starts] == self._order[ends] + 1) & (ends - starts > 1)
+            crosses |= runs_on & (2 * runs_on.sum() > spans_midnight.sum())
+            if crosses.any():
+                raise Misfit(
+                    f"the episode of {self.where(int(starts[crosses.argmax()]))} seems to pass midnight, and "
+                    f"{self._columns.time} has no dates. Give each row's date too."
+                )
 
 
 def _without_blanks(rows: Array, batch: list[Any]) -> Array:
