@@ -364,7 +364,7 @@ def make_env(
         made = unfit.enter_context(env_for(config))
         _spec_in(made, config, saved)
         unfit.pop_all()
-    return made.game if isinstance(made, Game) else made
+    return made.unwrapped.game if isinstance(made.unwrapped, Game) else made
 
 
 def _spec_in(env: Env, config: Config, saved: SavedPolicy) -> EnvSpec:
