@@ -35,7 +35,8 @@ def fetch_status(target: str) -> dict[str, Any]:
         status = read_json(Path(target, "status.json"))
         if not (isinstance(status, dict) and "env_servers" in status):
             raise UsageError(
-                f"{target} holds no run. Give a run's --out folder, or its learner's --http address."
+                f"{target} holds no run with a status. Give a run's --out folder, or its learner's --http "
+                "address. A run with --debug has only its summary.json."
             )
         if status["status"] == "running" and not is_live(status):
             status |= {"status": "stopped", "waiting_for": "its learner, which has gone silent"}

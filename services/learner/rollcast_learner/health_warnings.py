@@ -34,8 +34,8 @@ WARNINGS = {
     "idle_policy": (
         "the policy has settled on doing nothing, or on one action whatever it observes, for {steps:,} "
         "steps. That is a common trap where acting costs at once and pays later. Unless one action is best, "
-        "raise the discount (gamma), explore more (ppo.entropy_coef, policy.noise_hold), or start episodes "
-        "where acting already pays"
+        "train PPO for over 50k steps, so that it explores first, raise the discount (gamma), or start "
+        "episodes where acting already pays"
     ),
 }
 
@@ -69,6 +69,8 @@ def is_better(scores: Array, others: Array) -> bool:
     beaten = (np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")) / 2
     chance = math.sqrt((len(scores) + len(others) + 1) / (12 * len(scores) * len(others)))  # Mann and Whitney
     gain = scores.mean() - others.mean()
+    if scores.min() >= others.max():  # a few lucky first episodes must not put a perfect score out of reach
+        error = min(error, np.append(scores, others).std() * math.sqrt(1 / len(scores) + 1 / len(others)))
     return bool(
         gain > LEAST_ERRORS * error or (gain > -error and beaten.mean() / len(others) - 0.5 > 3 * chance)
     )
