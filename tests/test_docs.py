@@ -76,7 +76,7 @@ def test_the_tutorial_shows_its_env_as_it_is():
 
 def test_configs_are_valid():
     assert all(check_settings(tomllib.loads(text)) for page in PAGES for text in blocks("toml", page))
-    assert all(read_settings(file)["env"]["id"] for file in ROOT.glob("examples/**/*.toml"))
+    assert all(read_settings(file).keys() & {"env", "columns"} for file in ROOT.glob("examples/**/*.toml"))
 
 
 def anchors(page):

@@ -75,7 +75,7 @@ def test_a_file_as_people_save_it_is_the_clean_one(log):
         ("observations", lambda x: x[1:], "observations has 599 rows.*600"),
         ("observations", lambda x: None, "no array observations"),
         ("rewards", lambda x: with_row(x, 3, 1e300), "rewards has inf in row 3"),
-        ("rewards", lambda x: None, "no array rewards, which iql needs"),
+        ("rewards", lambda x: None, "no rewards, which iql needs"),
         ("actions", lambda x: with_row(x, 5, 2.5), "actions has 2.5 in row 5.*bounds, -2 to 2"),
         ("actions", lambda x: x.astype(str), "actions holds <U.* not numbers"),
         ("actions", lambda x: x.astype(object), "actions holds Python objects"),

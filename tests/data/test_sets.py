@@ -183,7 +183,9 @@ def test_extras_in_an_npz_keep_their_dtypes_and_follow_their_rows():
 def test_a_recording_keeps_the_extras_of_its_decisions(monkeypatch):
     def greedy(policy, observations, masks, state):
         extras = {"seen/twice": 2 * observations[0].double(), "left": observations[0][:, 0] < 0}
-        return SimpleNamespace(actions=torch.zeros(len(observations[0]), 1), state=None, extras=extras)
+        return SimpleNamespace(
+            actions=torch.zeros(len(observations[0]), 1), log_probs=None, state=None, extras=extras
+        )
 
     agent = rollcast.Agent.new("CartPole-v1")
     agent.save("agent.safetensors")

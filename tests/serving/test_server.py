@@ -102,7 +102,7 @@ for binary in (True, False):
     print(*result.as_numpy("next_state")[1])
 """
     printed = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, check=True).stdout
-    state = rollcast.load(tmp_path / "p").act([0.25] * 4, np.full(64, 0.25))[1]
+    state = rollcast.load(tmp_path / "p").act([0.25] * 4, np.full(128, 0.25))[1]
     assert np.array(printed.split(), float) == pytest.approx(np.tile(state, 2), abs=1e-5)
     if shutil.which("node"):
         node = ["node", runs.ROOT / "examples/call_server.mjs", f"http://{client.address}"]

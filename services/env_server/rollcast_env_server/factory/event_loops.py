@@ -16,6 +16,12 @@ class _InOwnLoop:
     env: Any
     own_loop: OwnLoop
 
+    def __getattr__(self, name: str) -> Any:
+        """The user never asked for this wrapper, so it hides nothing of their env."""
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         return self.own_loop.call(self.env.reset, seed=seed, options=options)
 
