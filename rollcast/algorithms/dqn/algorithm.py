@@ -66,7 +66,12 @@ class DQN(rollcast.OffPolicy):
             }
         },
         "live": {
-            "dqn": {"lr": 5e-4, "epsilon": {"start": 0.3, "end": 0.01, "fraction": 3e-9}, "warmup_steps": 64}
+            "dqn": {
+                "lr": 1e-3,
+                "epsilon": {"start": 0.2, "end": 0.01, "fraction": 1e-9},
+                "warmup_steps": 64,
+                "updates_per_step": 0.125,
+            }
         },
     }
     columns = ("q_loss", "mean_q", "epsilon", "lr")
