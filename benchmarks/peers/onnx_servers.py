@@ -50,7 +50,7 @@ def with_ray(file, port):
             seen = np.float32([(await request.json())["observation"]])
             return {"action": self.session.run(["action"], {"observation": seen})[0][0].tolist()}
 
-    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
+    ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False)
     serve.start(http_options={"port": port}, logging_config={"enable_access_log": False})
     serve.run(Policy.bind())
     threading.Event().wait()
