@@ -38,7 +38,10 @@ def describe(policies: Policies, has_log: bool, has_token: bool) -> Schema:
         "id": _NAME | {"description": "Names this decision. A repeated request gets the same answer."},
     }
     if sizes := sorted({sum(own.spec.choices) for own in served} - {0}):
-        masks = [_array({"enum": [0, 1, False, True]}, (size,)) for size in sizes]
+        masks = [
+            _array({"enum": [0, 1, False, True]}, (size,)) | {"contains": {"enum": [1, True]}}
+            for size in sizes
+        ]
         act["mask"] = _either(masks) | {
             "description": "The allowed options of each discrete element in turn."
         }
