@@ -225,7 +225,7 @@ class TableRows:
         if ends.all():
             return np.zeros(len(times), bool)
         usual = np.quantile(steps[~ends], 0.5, method="lower", overwrite_input=True)
-        self._refuse_midnight(times, steps, lasts, usual)
+        self._refuse_midnight(times, steps, lasts, float(usual))
         if columns.gaps == "join":
             return np.zeros(len(times), bool)
         gaps: Array = ~ends & ((steps > usual * MOST_STEP_RATIO) | (steps < usual / MOST_STEP_RATIO))
