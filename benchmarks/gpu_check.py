@@ -43,7 +43,8 @@ def main() -> None:
     if gpus:
         os.environ["TEST_ON_GPU"] = "1"
     flags = ["--device", device.type, "--rounds", 1]
-    tests = [sys.executable, "-m", "pytest", "tests/cuda", "-q", "-n", "4" if gpus else "2", "--tb=short"]
+    workers = min(12, os.cpu_count())  # each holds a CUDA context
+    tests = [sys.executable, "-m", "pytest", "tests/cuda", "-q", "-n", str(workers), "--tb=short"]
     parts = {"The CUDA tests, with the same weights through kills": tests}
     for name in options.workloads:
         parts[f"Speed on {name}"] = module(
