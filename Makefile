@@ -5,7 +5,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-long test-deploy test-containers test-windows test-spawn lint benchmark gpu-wheels gpu-check
+.PHONY: train test test-long test-deploy test-containers test-windows test-spawn lint docs benchmark gpu-wheels gpu-check
 
 train: .venv/.core
 	$(BIN)/rollcast train $(ENV) $(ARGS)
@@ -36,6 +36,11 @@ lint: .venv/.all
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 -p rollcast_runtime
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	$(BIN)/python docs/make_site.py
+	$(BIN)/zensical build --clean --strict
+	@echo "To read and search it at http://127.0.0.1:8000, run: $(BIN)/python -m http.server -b 127.0.0.1 -d build/site"
+
 benchmark: .venv/.all
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.features
@@ -61,6 +66,10 @@ gpu-check: $(GPU_VENV)/.all
 .venv/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
+	touch $@
+
+.venv/.docs: .venv/.core
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[docs]'
 	touch $@
 
 .venv/.all: .venv/.core

@@ -94,6 +94,12 @@ def test_links_lead_somewhere():
             )
 
 
+def test_every_page_is_in_the_sites_navigation():
+    listed = set(re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text()))
+    written = {name for name in listed if not name.startswith("reference/")}
+    assert written == {page.relative_to(ROOT).as_posix() for page in PAGES}
+
+
 def test_the_configuration_page_is_in_step():
     maker = runpy.run_path(ROOT / "docs/make_configuration.py")
     assert maker["PAGE"].read_text() == maker["page"](), "run: python docs/make_configuration.py"
