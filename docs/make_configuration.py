@@ -1,17 +1,19 @@
-"""Writes configuration.md from the code. A test fails if the page is out of step."""
+"""Writes configuration.md from the docstrings of the config keys. A test fails if the page is out of step."""
 
+import ast
+import inspect
 import json
+from itertools import pairwise
 from pathlib import Path
-
-from pydantic import BaseModel
 
 import rollcast
 from rollcast_config import presets
 from rollcast_config.algorithms import algorithm_class, config_model
 from rollcast_config.built_in import BUILT_IN
 from rollcast_config.reading import MAX_FILE_BYTES
-from rollcast_config.settings import MAX_DEPTH, flatten
-from rollcast_proto.config import FACTS
+from rollcast_config.settings import MAX_DEPTH
+from rollcast_proto.config import Config
+from rollcast_proto.config_types import Table
 
 PAGE = Path(__file__).with_name("configuration.md")
 
@@ -19,15 +21,15 @@ INTRODUCTION = f"""# Configuration
 
 <!-- Written by make_configuration.py. -->
 
-A run needs no settings, since a [preset](#presets) for its kind of env fills them in. This prints every setting that a
-run would get, with two of them changed:
+This page lists every hyperparameter and setting. A run needs none of them, since a [preset](#presets) for its kind of
+env provides the defaults. This command prints every setting that a run would get, with two of them changed:
 
 ```console
 rollcast config CartPole-v1 --set ppo.lr=3e-4 --set 'policy.hidden=[128,128]'
 ```
 
 `train` takes the same flags. The value after `--set KEY=` is TOML, a Python literal or a bare word. You can also keep
-settings in a file, and pass it with `--config`. Flags beat the file, and the file beats the preset.
+settings in a file, and pass it with `--config`:
 
 ```toml
 steps = "500k"
@@ -39,96 +41,134 @@ id = "CartPole-v1"
 lr = 3e-4
 ```
 
-A file is TOML or YAML, in UTF-8 or UTF-16, of at most {MAX_FILE_BYTES // 1024} KiB and {MAX_DEPTH} levels.
-A count may be written `1e6`, `1_000_000` or `1M`. The presets change some of the defaults below. A file that Rollcast wrote
-begins with its `format`, by which a later release reads it as it was meant.
+A config file is TOML or YAML, in UTF-8 or UTF-16, with at most {MAX_FILE_BYTES // 1024} KiB and {MAX_DEPTH} levels of nesting. A count may be written
+as `1e6`, `1_000_000` or `1M`.
 
-Any number with a decimal point in an algorithm's table may be a linear schedule instead. With
-`ppo.clip = {{ start = 0.2, end = 0.05, fraction = 0.5 }}`, the clip falls over the first half of `steps`, and then
-stays. Without `fraction` it takes the whole run. A schedule moves once for each horizon.
+Any float in an algorithm's table may be a linear schedule, which is updated once per horizon. With
+`ppo.clip = {{ start = 0.2, end = 0.05, fraction = 0.5 }}`, the clip range falls over the first half of `steps`, and then
+stays constant. The tables below write that as 0.2 → 0.05 over 50%. Without `fraction`, a schedule spans the whole run.
 
 ## Where a value comes from
 
-With `--why`, each value is printed on one line with its origin. In Python, `rollcast.config(...).origins` has the same by key.
+`--why` prints each value with its origin. In Python, `rollcast.config(...).origins` has the same information.
 
 ```console
 rollcast config Hopper-v5 --algo sac --steps 50k --why
 ```
 
-In this table, each origin beats those above it.
+Each origin in this table overrides those above it.
 
 | origin | the value comes from |
 |---|---|
 | `default` | the tables below |
-| `preset pictures`, `preset pictures of PPO` | a [preset](#presets), named by its label and by the class that gives it, if one does |
-| `derived` | a rule that follows other settings or the env, such as the one for `env.group_size`, or an algorithm's `derive` |
+| `preset pictures`, `preset pictures of PPO` | a [preset](#presets), named by its label and by the class that defines it, if any |
+| `derived` | a rule that depends on other settings or on the env, such as an algorithm's `derive` |
 | `inherited` | the policy of `--init-from`. After `bc`, `iql` or `distil`, the inherited `algo` is `ppo` |
 | `file` | `--config`, the `config` argument in Python, or the `config.toml` of the run in `--out` |
-| `flag` | `--set`, another flag or its `ROLLCAST_` variable, or another argument in Python |
+| `flag` | `--set`, another flag or its `ROLLCAST_` environment variable, or another argument in Python |
 
-Two rules replace even a value that you gave, which then shows as `derived`: `env.group_size` is lowered to `env.count`,
-and `eval.video` turns evaluations on.
+Two `derived` rules override even your own value: `env.group_size` is lowered to `env.count`, and `eval.video` turns
+evaluations on.
 
-A run's own `config.toml` ends with the table `resolved`. It holds what Rollcast needs to repeat that run, such as the
-place of its log of changes. Its keys are not settings, so `--set` and a file of your own refuse them.
+A run's own `config.toml` also has a `format`, by which later releases interpret it, and a table `resolved`, which
+Rollcast needs to repeat the run. Only Rollcast sets them.
+
+Each built-in algorithm reads the table with its name, and OAC also reads `sac`. The presets change some of the defaults
+below.
 """
 
 PRESETS = """## Presets
 
-A preset follows the env's spaces, its interface, the device and your other settings. Only `atari` follows where an env comes from.
-The labels run from the most general to the most specific, and each row that applies beats the rows above it. So a specific
-label beats a general one, whichever class gives it, and under one label a subclass beats its parent.
+A preset is a set of defaults with a label. Which labels apply depends on the env's spaces and interface, the device and
+your other settings. Only `atari` depends on where an env comes from, and nothing depends on the number of cores.
 
-A preset's `env.group_size` is lowered to make four groups, and raised to make at most 64. On a GPU it grows sooner, to make
-32 groups of up to 32 envs. Vector envs other than Atari's get larger groups too, and
-[more than 64 envs](simulators.md#defaults-for-many-envs) change some defaults. No default follows the number of cores.
+| label | applies to |
+|---|---|
+{labels}
 
-| label | for | algorithms | settings |
-|---|---|---|---|"""
+In the next table, each row that applies overrides the rows above it. A specific label therefore overrides a general
+one, and under one label a subclass overrides its parent. `off_policy` stands for the running algorithm's table.
 
-Config = config_model("ppo")
+| label | algorithms | settings |
+|---|---|---|
+{settings}
+
+A preset's `env.group_size` is adjusted to make between 4 and 64 groups. On a GPU it grows sooner, to make 32 groups of
+up to 32 envs. Vector envs other than Atari's get larger groups too, and
+[more than 64 envs](simulators.md#defaults-for-many-envs) change some other defaults.
+"""
 
 
 def shown(value: object) -> str:
+    if isinstance(value, dict) and "start" in value:
+        value = rollcast.Linear(**value)
     if isinstance(value, rollcast.Linear):
-        return f"from {float(value)} to {value.end}, over {value.fraction:.0%} of the run"
+        span = f" over {100 * value.fraction:g}%" if value.fraction < 1 else ""
+        return f"{float(value)} → {value.end}{span}"
     return "unset" if value in (None, "") else json.dumps(value)
 
 
-def table(model: type[BaseModel], prefix: str) -> list[str]:
-    fields = {
-        name: field
-        for name, field in model.model_fields.items()
-        if not isinstance(field.default, BaseModel) and prefix + name not in FACTS
+def descriptions(model: type[Table]) -> dict[str, str]:
+    """The docstring of each key that this class declares itself."""
+    [definition] = ast.parse(inspect.getsource(model)).body
+    return {
+        key.target.id: " ".join(docstring.value.value.split())
+        for key, docstring in pairwise(definition.body)
+        if isinstance(key, ast.AnnAssign) and isinstance(docstring, ast.Expr)
     }
-    rows = [
-        f"| `{prefix}{name}` | {shown(field.default)} | {field.description} |"
-        for name, field in fields.items()
+
+
+def section(model: type[Table], tables: dict[str, Table]) -> str:
+    """The keys that `model` declares, with their defaults in each of the `tables` that inherit them."""
+    rows = []
+    for key, description in descriptions(model).items():
+        names = ", ".join(f"`{f'{name}.{key}'.lstrip('.')}`" for name in tables)
+        defaults = [shown(getattr(table, key)) for table in tables.values()]
+        default = ", ".join(defaults) if len(set(defaults)) > 1 else defaults[0]
+        rows.append(f"| {names} | {default} | {description} |\n")
+    heading = ", ".join(tables) or "Top level"
+    return f"## {heading}\n\n| key | default | meaning |\n|---|---|---|\n{''.join(rows)}"
+
+
+def key_sections() -> list[str]:
+    tables = {name: value for name, value in config_model("ppo")() if isinstance(value, Table)}
+    ancestors = dict.fromkeys(model for table in tables.values() for model in reversed(type(table).__mro__))
+    return [section(Config, {"": Config()})] + [
+        section(model, {name: table for name, table in tables.items() if isinstance(table, model)})
+        for model in ancestors
+        if issubclass(model, Table) and descriptions(model)
     ]
-    return [f"## {prefix.rstrip('.') or 'Top level'}", "", "| key | default | |", "|---|---|---|", *rows, ""]
 
 
 def preset_owners() -> list[tuple[str, dict]]:
     """Each set of presets, parents first, with the built-in algorithms that have it."""
     algorithms = list(map(algorithm_class, BUILT_IN))
-    owners = [("all", presets.NETWORKS), ("all but the offline ones", presets.ROLLOUTS)]
+    owners = [("all", presets.NETWORKS), ("all but BC, IQL", presets.ROLLOUTS)]
     for owner in dict.fromkeys(owner for algorithm in algorithms for owner in reversed(algorithm.__mro__)):
         users = ", ".join(algorithm.__name__ for algorithm in algorithms if issubclass(algorithm, owner))
         owners.append((users, vars(owner).get("presets", {})))
     return owners
 
 
+def listed(preset: dict, prefix: str = "") -> str:
+    return ", ".join(
+        listed(value, f"{key}.")
+        if isinstance(value, dict) and not prefix
+        else f"`{prefix}{key}` {shown(value)}"
+        for key, value in preset.items()
+    )
+
+
 def page() -> str:
-    lines = [INTRODUCTION, *table(Config, "")]
-    for name, field in Config.model_fields.items():
-        lines += table(type(field.default), f"{name}.") if isinstance(field.default, BaseModel) else []
-    lines.append(PRESETS)
-    for label, meaning in presets.LABELS.items():
-        for users, held in preset_owners():
-            if label in held:
-                listed = ", ".join(f"`{key}` {shown(value)}" for key, value in flatten(held[label]))
-                lines.append(f"| `{label}` | {meaning} | {users} | {listed} |")
-    return "\n".join(lines) + "\n"
+    labels = [f"| `{label}` | {meaning} |" for label, meaning in presets.LABELS.items()]
+    settings = [
+        f"| `{label}` | {users} | {listed(owned[label])} |"
+        for label in presets.LABELS
+        for users, owned in preset_owners()
+        if label in owned
+    ]
+    preset_section = PRESETS.format(labels="\n".join(labels), settings="\n".join(settings))
+    return "\n".join([INTRODUCTION, *key_sections(), preset_section])
 
 
 if __name__ == "__main__":

@@ -72,46 +72,39 @@ class AlgorithmSettings(Table):
 class OffPolicySettings(AlgorithmSettings):
     """What every algorithm with a replay buffer has."""
 
-    gamma: float = Field(0.99, ge=0, le=1, description="The discount.")
-    n_step: int = Field(1, ge=1, le=10_000, description="Rewards that are summed before a target bootstraps.")
-    batch: int = Field(256, ge=1, description="Transitions per gradient step.")
-    buffer: int = Field(1_000_000, ge=1, description="Transitions kept.")
-    warmup_steps: int = Field(1000, ge=0, description="Steps of uniform actions before training starts.")
-    updates_per_step: float = Field(1.0, gt=0, le=10_000, description="Gradient steps per env step.")
-    recency: float = Field(
-        0.0,
-        ge=0,
-        le=100,
-        description="Without `priority`, draw the newest row e to this power times as often as the oldest.",
-    )
-    priority: float = Field(
-        0.0,
-        ge=0,
-        le=2,
-        description="Draw a transition by its error to this power, such as 0.5; 0 is uniform.",
-    )
-    priority_correction: float = Field(
-        Linear(0.4, 1.0), ge=0, le=1, description="The power of the weights that undo `priority`'s bias."
-    )
-    hindsight: float = Field(
-        0.0, ge=0, le=1, description="In a goal env, the share of a batch that gets a goal which was reached."
-    )
-    sequence: int = Field(
-        16, ge=1, le=10_000, description="With memory, steps that are trained together, after as many again."
-    )
-    demonstrations: float = Field(
-        Linear(0.9, 0.1),
-        ge=0,
-        le=1,
-        description="With `data`, the chance that a batch of it follows each batch.",
-    )
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount factor."""
+    n_step: int = Field(1, ge=1, le=10_000)
+    """The number of rewards in an n-step return."""
+    batch: int = Field(256, ge=1)
+    """The batch size, in transitions."""
+    buffer: int = Field(1_000_000, ge=1)
+    """The capacity of the replay buffer, in transitions."""
+    warmup_steps: int = Field(1000, ge=0)
+    """The number of env steps with uniformly random actions before training starts."""
+    updates_per_step: float = Field(1.0, gt=0, le=10_000)
+    """The update-to-data ratio: gradient steps per env step."""
+    recency: float = Field(0.0, ge=0, le=100)
+    """Without `priority`, the newest transition is sampled exp(`recency`) times as often as the oldest."""
+    priority: float = Field(0.0, ge=0, le=2)
+    """The exponent of the TD error in prioritised replay. Try 0.5, or leave it at 0 to sample uniformly."""
+    priority_correction: float = Field(Linear(0.4, 1.0), ge=0, le=1)
+    """The exponent of the importance weights that correct the bias of prioritised replay."""
+    hindsight: float = Field(0.0, ge=0, le=1)
+    """In a goal env, the share of each batch that is relabelled with an achieved goal."""
+    sequence: int = Field(16, ge=1, le=10_000)
+    """The sequence length for recurrent training, in steps. The burn-in is equally long."""
+    demonstrations: float = Field(Linear(0.9, 0.1), ge=0, le=1)
+    """With `data`, the probability that a batch of demonstrations follows each replay batch."""
 
 
 class OfflineSettings(AlgorithmSettings):
     """What every algorithm that trains on a data set alone has."""
 
-    batch: int = Field(256, ge=1, description="Rows of the data per gradient step.")
-    lr: float = Field(Linear(1e-3, 0.0), ge=0, description="Adam's learning rate.")
+    batch: int = Field(256, ge=1)
+    """The batch size, in rows of the dataset."""
+    lr: float = Field(Linear(1e-3, 0.0), ge=0)
+    """Adam's learning rate."""
 
 
 def _admits_float(annotation: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rollcast_proto.config import MOST_ITEMS, EnvConfig
+from rollcast_proto.env_config import MAX_ITEMS, EnvConfig
 from rollcast_proto.errors import TooManyItems
 from rollcast_proto.spaces import EnvSpec, Kind
 
@@ -33,7 +33,7 @@ def sized_like(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
 def grown(spec: EnvSpec, config: EnvConfig, overflow: TooManyItems) -> EnvSpec:
     """`spec` with twice the room in the parts that overflowed. A bound that the user has set stays."""
     bounds = {name: 2 * spec.item_bounds[name] for name in overflow.names}
-    if config.max_items or not bounds or max(bounds.values()) > MOST_ITEMS:
+    if config.max_items or not bounds or max(bounds.values()) > MAX_ITEMS:
         raise overflow
     return with_bounds(spec, bounds)
 

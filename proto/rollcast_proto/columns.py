@@ -1,21 +1,23 @@
-"""The `columns` table of the config: what a data set's columns or arrays mean."""
+"""The `columns` table of the config: what a dataset's columns or arrays mean."""
+
+# ruff: noqa: RUF012  (pydantic copies mutable defaults)
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
-from rollcast_proto.config_types import Dotted, Listed, Table, key
+from rollcast_proto.config_types import Dotted, Listed, Table
 from rollcast_proto.errors import UsageError
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm", ".xls", ".ods"
 HDF5_SUFFIXES = ".hdf5", ".h5"
 _NOTES = ".md", ".pdf", ".toml", ".yaml", ".yml", ".py", ".ipynb", ".png", ".html", ".ini", ".db", ".lock"
-"""Files in a folder of tables that hold no steps. Any other might, and so is not passed over."""
+"""Files that a folder of tables may also hold. Any other kind might contain data, so it is not ignored."""
 
 
 def data_files(name: str) -> list[Path]:
-    """The file that `--data` names, or the files of its folder. A Minari data set has none."""
+    """The file that `--data` names, or the files of its folder. A Minari dataset has none."""
     path = Path(name)
     if not path.is_dir() or any((path / own).exists() for own in ("metadata.json", "data/metadata.json")):
         return [path] if path.is_file() else []
@@ -37,42 +39,45 @@ def is_table(name: str) -> bool:
 
 
 class ColumnsConfig(Table):
-    observations: Annotated[list[str], Listed] = key([], "A table's columns that the policy sees.")
-    actions: Annotated[list[str], Listed] = key([], "A table's columns that the policy chooses.")
-    reward: str | None = key(None, "The column of rewards. With a leading `-`, it holds costs.")
-    episode: str | None = key(None, "The column that names each row's episode. Unset, a file is one.")
-    time: str | None = key(None, "The column of dates or step numbers. Unset, the rows are in order.")
-    terminated: str | None = key(None, "The column that is true where nothing can follow a step.")
-    probability: str | None = key(None, "The column with the probability of each logged action.")
-    bounds: Annotated[dict[str, list[Any]], Dotted] = key(
-        {},
-        "For data with no env, the range of a Box action by its column or its array, as in "
-        "`{ valve = [25, 60] }`. For an array, either side may be a list with a bound for each element.",
-    )
-    choices: Annotated[dict[str, list[Any]], Dotted] = key(
-        {},
-        "Every option of a discrete action or observation, by its column or its array, as in "
-        '`{ fan = ["off", "on"] }`. An array may have such a list for each element.',
-    )
-    missing: Literal["refuse", "skip"] = key(
-        "refuse", "What to do about a table's row with a missing reading: `refuse` the table, or `skip` it."
-    )
-    gaps: Literal["refuse", "cut", "join"] = key(
-        "refuse",
-        "Where two rows are not one step apart in time: `refuse` the table, `cut` the episode there, or "
-        "`join` the rows as consecutive steps.",
-    )
-    decimal: Literal[".", ","] | None = key(None, "The decimal mark, where the numbers leave it open.")
-    day_first: bool | None = key(None, "Whether 01/02/2024 is in February, where the dates leave it open.")
-    sheet: str | None = key(None, "The sheet of a workbook, where several have the columns.")
+    observations: Annotated[list[str], Listed] = []
+    """The table's columns that the policy observes."""
+    actions: Annotated[list[str], Listed] = []
+    """The table's columns that the policy chooses."""
+    reward: str | None = None
+    """The column of rewards. A leading `-` marks it as costs."""
+    episode: str | None = None
+    """The column that identifies each row's episode. If unset, each file is one episode."""
+    time: str | None = None
+    """The column of dates or step numbers. If unset, the rows must be in order."""
+    terminated: str | None = None
+    """The column that is true at a terminal step."""
+    probability: str | None = None
+    """The column with the logging policy's probability of each action."""
+    bounds: Annotated[dict[str, list[Any]], Dotted] = {}
+    """For data with no env, the range of each Box action by its column or array, as in `{ valve = [25, 60]
+    }`. For an array, either bound may be a list with one value per element."""
+    choices: Annotated[dict[str, list[Any]], Dotted] = {}
+    """The possible values of each discrete action or observation by its column or array, as in `{ fan =
+    ["off", "on"] }`. An array may have one such list per element."""
+    missing: Literal["refuse", "skip"] = "refuse"
+    """What to do if a row lacks a value: `refuse` the table, or `skip` the row."""
+    gaps: Literal["refuse", "cut", "join"] = "refuse"
+    """What to do if two rows are not one time step apart: `refuse` the table, `cut` the episode there, or
+    `join` the rows as consecutive steps."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, if the numbers are ambiguous."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 means 1 February, if the dates are ambiguous."""
+    sheet: str | None = None
+    """The workbook's sheet to read, if several have the columns."""
 
     @property
     def names(self) -> list[str]:
-        """Those whose spaces are declared."""
+        """The columns whose bounds or choices are declared."""
         return [*self.bounds, *self.choices]
 
     def require_order_of(self, trained: "ColumnsConfig") -> None:
-        """A policy knows its inputs, its outputs and their options by their places alone."""
+        """Refuse reordered columns or choices, since a trained policy knows them only by position."""
         lists = {key: (getattr(self, key), getattr(trained, key)) for key in ("observations", "actions")}
         lists |= {
             f"choices.{name}": (own, trained.choices.get(name, [])) for name, own in self.choices.items()

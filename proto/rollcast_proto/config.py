@@ -1,10 +1,15 @@
-"""The settings that every run has. Each algorithm adds a table of its own."""
+"""The settings that every run has. Each algorithm adds a table of its own.
+
+A key's docstring is its description in docs/configuration.md.
+"""
+
+# ruff: noqa: RUF012  (pydantic copies mutable defaults)
 
 import math
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import Field
 
 from rollcast_proto.columns import ColumnsConfig
 from rollcast_proto.config_types import (
@@ -14,322 +19,99 @@ from rollcast_proto.config_types import (
     Fraction,
     Listed,
     NonNegative,
-    Positive,
     Real,
     Table,
     Whole,
     Wrappers,
-    key,
 )
-from rollcast_proto.spaces import EnvSpec, Part
+from rollcast_proto.env_config import AtariConfig as AtariConfig
+from rollcast_proto.env_config import EnvConfig as EnvConfig
+from rollcast_proto.policy_config import EMBEDDING_WIDTH as EMBEDDING_WIDTH
+from rollcast_proto.policy_config import NETWORK_CODE as NETWORK_CODE
+from rollcast_proto.policy_config import Activation as Activation
+from rollcast_proto.policy_config import PolicyConfig as PolicyConfig
+from rollcast_proto.spaces import EnvSpec
 
 Settings = dict[str, Any]
 """The keys that a user set, nested like `Config`. Presets fill in the rest."""
 
-MOST_ITEMS = 1 << 20
-
-
-class EnvConfig(Table):
-    id: str = key("", "A Gymnasium id, `module:Id`, `module:factory` or `path/to/file.py:factory`.")
-    kwargs: Arguments = key({}, "Keyword arguments for the env or its factory.")
-    wrappers: Wrappers = key(
-        [],
-        'Innermost first, each `{ name = "module:Class", ... }`. Lists reach it as tuples, '
-        "or as arrays where it is annotated so.",
-    )
-    vector: bool = key(
-        False, "Each group is one simulator: a Gymnasium `VectorEnv`, or an rsl_rl, gymnax or Brax env."
-    )
-    exclusive: bool = key(
-        False, "A process makes the env once, and gives it the policy's actions alone. Not exact."
-    )
-    count: Count = key(16, "The number of envs. Unset, fewer if a horizon's observations would pass 1 GiB.")
-    # In groups of four, a quick env pays little for the calls, and a slow one spreads over the cores.
-    group_size: Count = key(4, "Envs stepped together. Unset, it follows `env.count`.")
-    max_episode_steps: Count | None = key(None, "A time limit in agent steps, in place of the env's own.")
-    frame_stack: Annotated[Count, Field(le=4096)] = key(
-        1, "How many of the latest observations the policy sees."
-    )
-    frame_padding: Literal["first", "zeros"] | list[Real] = key(
-        "first",
-        "What fills a stack at an episode's start: copies of the `first` frame, `zeros`, or a list of one "
-        "frame's numbers. The list leaves out images and discrete parts, which are padded with zeros.",
-    )
-    max_items: Annotated[Count, Field(le=MOST_ITEMS)] | None = key(
-        None,
-        "The most items, nodes or edges of an observation, and the most bytes of a text whose space sets no "
-        "small limit. Unset, Rollcast guesses a bound and doubles it whenever that is too low.",
-    )
-    add_timestep: bool = key(False, "Append the elapsed steps to a 1-D observation.")
-    info_keys: Annotated[list[str], Listed] = key(
-        [], "Logged per episode: `key` (its last value), `key:max`, `:min`, `:sum`, `:mean` or `:trace`."
-    )
-    step_keys: Annotated[list[str], Listed] = key(
-        [], "Info keys whose number at every step reaches horizons and batches, as `infos[key]`; 0 if absent."
-    )
-    generators: Annotated[list[Literal["numpy", "python", "torch"]], Listed] = key(
-        [], "Global random generators of which each env gets its own stream. Unset, those that it uses."
-    )
-    concurrency: Count | None = key(
-        None,
-        "The most envs of a server that are in a step at once. Unset, all if they mostly wait, and else one.",
-    )
-    same_seed: Count = key(
-        1, "With `rollout.whole_episodes`, so many neighbouring envs start each episode from the same seed."
-    )
-    step_timeout: Positive = key(60.0, "Seconds that one `step` or `reset` may take.")
-    max_faults: Whole = key(5, "Faults in a row, of one env or group, that the run survives.")
-    replay: bool = key(True, "Rebuild a lost group by replaying it. If false, it starts fresh episodes.")
-    accept_new_code: bool = key(False, "Resume although your env's or network's code has changed. Not exact.")
-    # Resolved facts; see `FACTS`.
-    item_bounds: dict[str, Count] = Field(default={})  # without `max_items`, the first guesses
-    points_at: str | None = None  # `policy.points_at`, so that the env masks the options with no item
-    gives_state: bool = False  # `policy.central_critic`, so that a game sends its state with each step
-
-    @field_validator("info_keys")
-    @classmethod
-    def _reductions(cls, keys: list[str]) -> list[str]:
-        for name in keys:
-            if name.partition(":")[2] not in ("", "max", "min", "sum", "mean", "trace"):
-                raise ValueError(f"{name!r} must end in :max, :min, :sum, :mean or :trace, or have no colon")
-            if name in ("r", "l", "t"):
-                raise ValueError("r, l and t are monitor.csv's own columns; rename the key in the env")
-        return list(dict.fromkeys(keys))
-
-    @field_validator("step_keys")
-    @classmethod
-    def _once_each(cls, keys: list[str]) -> list[str]:
-        return list(dict.fromkeys(keys))
-
-
-def _stickiness(value: Any) -> Any:
-    return 0.25 * value if isinstance(value, bool) else value
-
-
-class AtariConfig(Table):
-    size: Annotated[Count, Field(ge=16)] = key(84, "The side of the square grey frame.")
-    frame_skip: Count = key(4, "Emulator frames per step.")
-    sticky_actions: Annotated[Fraction | None, BeforeValidator(_stickiness)] = key(
-        None, "The chance that a frame repeats the last action; true is 0.25. Unset, the id's own."
-    )
-    life_loss: bool = key(True, "A lost life ends the episode for GAE and memory, not for scores.")
-    clip_rewards: bool = key(True, "Train on the sign of the reward. Scores stay raw.")
-
 
 class RolloutConfig(Table):
-    horizon: Count = key(64, "Steps of every env per update. Unset, fewer for hundreds of envs.")
-    lag: Annotated[Whole, Field(le=8)] = key(
-        0, "How many updates old the weights that act may be. Above 0, envs go on while the learner trains."
-    )
-    whole_episodes: bool = key(
-        False,
-        "Each env plays one episode in a horizon. Unless set, the horizon is then the env's time limit.",
-    )
-    sticky_steps: Whole = key(
-        0,
-        "For this many steps, a fading share of the envs hold the noise of their Box actions. "
-        "Unset, a little longer than `ppo.novelty_steps`.",
-    )
-    greedy_from: Whole = key(
-        0,
-        "The step from which envs get no noise, which fades over the preceding third; 0 is never. "
-        "It is for off-policy algorithms. Unset, with `limits`, 75% of the run.",
-    )
-
-
-MOST_ONE_HOT = 1024
-LEAST_EMBEDDED_OPTIONS = 32
-EMBEDDING_WIDTH = 32
-
-NETWORK_CODE = ("factory", "recurrent", "head")
-"""The keys of `policy` that may name a user's code."""
-
-Activation = Literal["tanh", "relu", "leaky_relu", "elu", "silu", "gelu"]
-
-
-def _core(name: str) -> str:
-    if name not in ("none", "lstm", "gru", "long") and ":" not in name:
-        raise ValueError("it must be none, lstm, gru, long, or your own RecurrentCore as file.py:Class")
-    return name
-
-
-class PolicyConfig(Table):
-    hidden: Annotated[list[Count], Listed] = key([64, 64], "Widths of the hidden layers.")
-    critic_hidden: Annotated[list[Count], Listed] = key(
-        [],
-        "Other widths for a critic that shares no layer with the actor. An off-policy one then has ReLU.",
-    )
-    activation: Activation | None = key(
-        None,
-        "Of the hidden layers: `tanh`, `relu`, `leaky_relu`, `elu`, `silu` or `gelu`. "
-        "Unset, `relu`, but for PPO without pictures `tanh`, or with `robust_scaling` `elu` in the actor.",
-    )
-    layer_norm: bool = key(False, "Normalise each hidden layer before its activation.")
-    critic_only: Annotated[list[str], Listed] = key(
-        [],
-        "Keys of the observation that only the critic sees. Acting and the export do not need them. "
-        "Unset, a vector env's `critic` and the keys that begin with `privileged`.",
-    )
-    recurrent: Annotated[str, AfterValidator(_core)] = key(
-        "none",
-        "The recurrent core: `none`, `lstm`, `gru`, `long` for long delays, "
-        "or your own `RecurrentCore` as `file.py:Class`.",
-    )
-    recurrent_size: Count = key(64, "The width of the recurrent core.")
-    recurrent_place: Literal["before", "after"] | None = key(
-        None,
-        "The core comes `before` the hidden layers, beside the observation, or `after` them. Unset, after "
-        "for PPO's policy and before for the off-policy ones.",
-    )
-    head: str | None = key(None, "Your own `ActionHead`, as `file.py:Class` or `module:Class`.")
-    initial_std: Positive = key(1.0, "The deviation that PPO's Gaussian actions start with.")
-    squash: bool | None = key(
-        None, "Box actions pass through tanh, and are not clipped. Unset, true for SAC and false for PPO."
-    )
-    full_gain_inputs: Whole = key(
-        0,
-        "With more inputs than this, PPO's first layer starts smaller, by the root of the ratio, "
-        "so that their noise does not drown it; 0 is never.",
-    )
-    noise_hold: Count = key(
-        1, "While training, parts of a Box action's noise last for up to so many steps, to explore further."
-    )
-    normalize_obs: bool = key(True, "Standardise Box observations by running statistics, bar pictures.")
-    clip_obs: Positive = key(10.0, "Without `robust_scaling`, the largest size of a standardised number.")
-    normalize_pixels: bool = key(False, "With `normalize_obs`, standardise pictures too, pixel by pixel.")
-    robust_scaling: bool = key(
-        False,
-        "Scale observations, and the built-in algorithms' values, in a way that no change of units, "
-        "runaway state or rare large reward upsets.",
-    )
-    scale_actions: bool = key(True, "PPO's Gaussian spans a Box's finite bounds, as if they were ±1.")
-    convolve_floats: bool = key(
-        True, "Convolve Boxes of any range that have a picture's shape, such as depth."
-    )
-    convolve_tables: bool = key(
-        False, "Convolve every Box from 0 to 1 with sides of 16 or more. If false, it is as any other Box."
-    )
-    picture_features: Whole = key(
-        0,
-        "If set, a picture of 36 pixels or more has the Nature CNN and a ReLU layer so wide, as in "
-        "Stable-Baselines3.",
-    )
-    embed_choices: bool = key(
-        True,
-        "Embed a discrete observation whose elements have many options each, in place of a wide one-hot.",
-    )
-    points_at: str | None = key(
-        None, "The key of a Sequence or a Graph whose items or nodes are the options of the Discrete action."
-    )
-    item_width: Annotated[Count, Field(le=8192)] = key(
-        32, "The features of each item, node and edge, and of a text."
-    )
-    item_layers: Annotated[Whole, Field(le=64)] = key(
-        1, "Rounds in which items hear of each other. Unset, one for sets, and three for graphs."
-    )
-    attention_heads: Whole = key(0, "With so many heads, a set's items attend to each other; 0 is pooling.")
-    central_critic: bool = key(
-        False, "In a game, the critic also sees `env.state()`, or else every agent's observation."
-    )
-    factory: str | None = key(None, "`module:function` or `file.py:function` that builds your encoder.")
-    raw_inputs: bool | Annotated[list[str], Listed] = key(
-        False, "Keys that reach `policy.factory` as the env gave them, with integers as int64; true is all."
-    )
-    compile: bool = key(True, "Replay recorded steps. If false, plain torch acts and trains, more slowly.")
-
-    @property
-    def own_code(self) -> dict[str, str]:
-        """By key, the parts of the network that are the user's."""
-        return {key: name for key in NETWORK_CODE if ":" in (name := getattr(self, key) or "")}
-
-    @property
-    def standard_pixels(self) -> bool:
-        return self.normalize_obs and self.normalize_pixels
-
-    def convolves(self, part: Part) -> bool:
-        """Whether the built-in encoder takes this part for an image."""
-        if part.kind == "image" and (part.high[0] != 1 or self.convolve_tables):
-            return True
-        return self.convolve_floats and part.image_shape is not None
-
-    def embeds(self, part: Part) -> bool:
-        many = sum(part.sizes) > max(MOST_ONE_HOT, LEAST_EMBEDDED_OPTIONS * part.size)
-        return part.kind == "choice" and many and self.embed_choices and not self.factory
-
-    def leaves_raw(self, part: Part) -> bool:
-        keys = self.raw_inputs
-        return keys if isinstance(keys, bool) else any(part.is_under(key) for key in keys)
-
-    def input_width(self, part: Part) -> int:
-        """About how many features one frame of it is to the first layer, or as much work."""
-        if part.padded:
-            return part.shape[0] * (1 if part.kind == "text" else self.item_width)
-        if self.embeds(part) or self.leaves_raw(part):
-            return part.size * (EMBEDDING_WIDTH if self.embeds(part) else 1)
-        return sum(part.sizes) or part.size
-
-    def hides(self, part: Part) -> bool:
-        """Whether this part of the observation is kept from the actor."""
-        return part.central or any(part.is_under(key) for key in self.critic_only)
+    horizon: Count = 64
+    """The rollout length: steps per env per update. The default is shorter with hundreds of envs."""
+    lag: Annotated[Whole, Field(le=8)] = 0
+    """How many updates the acting policy trails the learner by. Above 0, rollouts overlap with training."""
+    whole_episodes: bool = False
+    """Each env runs exactly one episode per horizon. `rollout.horizon` then defaults to its time limit."""
+    sticky_steps: Whole = 0
+    """The number of initial env steps with [sticky noise](built-in.md#exploration) on Box actions. The
+    default is 1.25 times the default `ppo.novelty_steps`."""
+    greedy_from: Whole = 0
+    """The env step from which an off-policy algorithm acts without exploration noise, which fades over the
+    preceding third. 0 means never. With `limits`, the default is 75% of the run."""
 
 
 class AgentsConfig(Table):
-    policies: dict[str, str] = key(
-        {},
-        'A policy\'s name for each agent, as in `{ "adversary_*" = "hunter" }`. '
-        "Unset, those with the same spaces share one.",
-    )
-    acting: Count = 1  # a resolved fact: the agent steps that one step of an env counts as
+    policies: dict[str, str] = {}
+    """Maps agents to policy names, as in `{ "adversary_*" = "hunter" }`. By default, agents with the same
+    spaces share a policy."""
+    acting: Count = 1  # how many agent steps one env step counts as; see `FACTS`
 
 
 class SelfPlayConfig(Table):
-    pool: Whole = key(0, "The most past versions that are kept as opponents; 0 is no self-play.")
-    every_steps: Count = key(20_000, "Steps between two versions that join the pool.")
-    latest_share: Fraction = key(0.5, "The share of games in which the latest version plays both sides.")
+    pool: Whole = 0
+    """The maximum number of past policies that are kept as opponents. 0 turns self-play off."""
+    every_steps: Count = 20_000
+    """The interval at which the current policy joins the pool, in env steps."""
+    latest_share: Fraction = 0.5
+    """The share of games in which the current policy plays both sides."""
 
 
 class EvalConfig(Table):
-    every_steps: Whole = key(0, "Save and play a policy at each multiple of this; 0 is never.")
-    episodes: Count = key(10, "Episodes per evaluation.")
-    sample: bool = key(False, "In those evaluations, sample actions instead of taking the likeliest.")
-    video: bool = key(
-        False, "Each evaluation also records an episode. Without `every_steps`, a run then has ten."
-    )
-    max_steps: Count = key(27_000, "The step cap that ends a stuck game, if the env has no time limit.")
-    kwargs: Arguments = key({}, "Laid over `env.kwargs` in evaluations.")
-    wrappers: Wrappers | None = key(None, "In place of `env.wrappers` in evaluations; `[]` is none.")
-    against: str | None = key(
-        None, "In a game, who takes the other seats: `random`, or a run or a policy file."
-    )
-    best_by: str = key(
-        "mean_return", "What chooses the `best` policy: this, or an info key. With a leading `-`, the lowest."
-    )
+    every_steps: Whole = 0
+    """The interval at which a policy is saved and evaluated, in steps. 0 means never."""
+    episodes: Count = 10
+    """The number of episodes per evaluation."""
+    sample: bool = False
+    """Evaluate with sampled actions instead of greedy ones."""
+    video: bool = False
+    """Record a video of one episode per evaluation. Without `every_steps`, a run has ten evaluations."""
+    max_steps: Count = 27_000
+    """An evaluation episode's time limit in steps, if the env has none."""
+    kwargs: Arguments = {}
+    """Overrides of `env.kwargs` for evaluation."""
+    wrappers: Wrappers | None = None
+    """Replaces `env.wrappers` for evaluation. `[]` means no wrappers."""
+    against: str | None = None
+    """The opponent in a game's evaluations: `random`, a run or a policy file."""
+    best_by: str = "mean_return"
+    """The metric that selects the `best` policy: `mean_return` or an info key. A leading `-` minimises it."""
 
 
 class CheckpointConfig(Table):
-    every_seconds: NonNegative = key(60.0, "The least time between checkpoints; 0 is every update.")
-    keep: Count = key(3, "Checkpoints kept.")
-    accept_damage: bool = key(False, "Resume without the replay chunks that are damaged. Not exact.")
+    every_seconds: NonNegative = 60.0
+    """The minimum time between checkpoints, in seconds. 0 saves after every update."""
+    keep: Count = 3
+    """The number of checkpoints to keep."""
+    accept_damage: bool = False
+    """Resume without the damaged chunks of the replay buffer. The run is not exact."""
 
 
 class LearnerConfig(Table):
-    threads: Annotated[Count, Field(le=1024)] = key(
-        1,
-        "Slices of a shard, each for one thread of a CPU. Unset, more for large networks and minibatches.",
-    )
-    shards: Annotated[Count, Field(le=1024)] = key(
-        1, "Parts of a minibatch. Any number of learners that divides it gives the same weights."
-    )
-    precision: Literal["float32", "bfloat16"] = key(
-        "float32", "Of the hidden layers in a gradient step: `float32` or `bfloat16`."
-    )
-    tf32: bool = key(
-        False, "On a GPU, let the learner's float32 products round to ten bits, which is quicker."
-    )
+    threads: Annotated[Count, Field(le=1024)] = 1
+    """The number of slices per shard, each computed by one CPU thread. The default grows with the network and
+    the minibatch."""
+    shards: Annotated[Count, Field(le=1024)] = 1
+    """The number of shards per minibatch. Any number of learners that divides it gives the same weights."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The precision of the hidden layers in a gradient step: `float32` or `bfloat16`."""
+    tf32: bool = False
+    """On a GPU, let the learner use TF32 matrix products, which are faster and less precise."""
 
 
 class InferenceConfig(Table):
-    slots: Count = key(1, "Groups per forward pass. Unset, as many as suit the network and the device.")
+    slots: Count = 1
+    """The number of groups per forward pass. The default depends on the network and the device."""
 
 
 class Extension(Table):
@@ -338,32 +120,32 @@ class Extension(Table):
 
 
 class Config(Table):
-    algo: str = key(
-        "ppo",
-        "`ppo`, `sac`, `crossq`, `oac`, `dqn`, `bc`, `iql`, `distil`, "
-        "or your own as `file.py:Class` or `module:Class`.",
-    )
-    steps: Count = key(
-        300_000, "Steps to train for, rounded up to whole horizons. Unset, more for hundreds of envs."
-    )
-    seed: Whole = key(0, "The seed of every random number in the run.")
-    init_from: str | None = key(
-        None, "A run or a policy file that gives the first weights, and the network's settings."
-    )
-    data: str | None = key(
-        None, "A table, an `.npz`, an HDF5 file or a Minari data set: for `bc` and `iql`, or demonstrations."
-    )
-    held_out: Annotated[Fraction, Field(le=0.5)] = key(
-        0.0, "The share of `data` that is kept out of training, to choose `best`. Unset, 0.1 with no env."
-    )
-    limits: Annotated[dict[str, Real], Dotted] = key(
-        {}, "By info key, the most that it may sum to in an episode, on average, as in `{ cost = 25 }`."
-    )
-    callbacks: Annotated[list[str], Listed] = key([], "`file.py:function`s, called after every update.")
-    stop_at: Real | None = key(None, "Stop once `mean_return` reaches this, over ten episodes or more.")
-    track: Annotated[list[Literal["mlflow", "wandb"]], Listed] = key(
-        [], "Trackers that get the run's curves."
-    )
+    """All of a run's settings. A key such as `ppo.lr` is the attribute `config.ppo.lr`."""
+
+    algo: str = "ppo"
+    """The algorithm: `ppo`, `sac`, `crossq`, `oac`, `dqn`, `bc`, `iql`, `distil`, or your own as
+    `file.py:Class` or `module:Class`."""
+    steps: Count = 300_000
+    """The run's length in env steps, or in gradient steps for offline algorithms, rounded up to whole
+    horizons. The default is larger with hundreds of envs."""
+    seed: Whole = 0
+    """The seed of every random number in the run."""
+    init_from: str | None = None
+    """A run or a policy file that provides the initial weights and the network's settings."""
+    data: str | None = None
+    """The dataset for `bc` and `iql`, or demonstrations: a table, an `.npz`, an HDF5 file or a Minari
+    dataset."""
+    held_out: Annotated[Fraction, Field(le=0.5)] = 0.0
+    """The share of `data` that is kept as a validation set, to select `best`. With no env, the default is
+    0.1."""
+    limits: Annotated[dict[str, Real], Dotted] = {}
+    """Constraints on costs: for each info key, its maximum mean sum per episode, as in `{ cost = 25 }`."""
+    callbacks: Annotated[list[str], Listed] = []
+    """Functions to call after every update, each as `file.py:function`."""
+    stop_at: Real | None = None
+    """Stop early once `mean_return` reaches this value, over ten episodes or more."""
+    track: Annotated[list[Literal["mlflow", "wandb"]], Listed] = []
+    """The experiment trackers that receive the run's metrics: `mlflow` or `wandb`."""
     env: EnvConfig = EnvConfig()
     atari: AtariConfig = AtariConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -375,13 +157,11 @@ class Config(Table):
     checkpoint: CheckpointConfig = CheckpointConfig()
     learner: LearnerConfig = LearnerConfig()
     inference: InferenceConfig = InferenceConfig()
-    # Resolved facts; see `FACTS`.
-    extensions: list[Extension] = Field(default=[])  # until step `at`, schedules aimed at `planned` steps
-    live: bool = False  # it learns from the log of `serve`
-    changes: str | None = None  # the log of a steered run's changes, which a new run makes again
-    repeats: str | None = (
-        None  # the digests of the run whose config.toml was given, which a new run must match
-    )
+    # Set by Rollcast; see `FACTS`.
+    extensions: list[Extension] = []  # until step `at`, schedules aimed at `planned` steps
+    live: bool = False  # the run learns from the log of `serve`
+    changes: str | None = None  # the path of a log of mid-run changes, which a new run applies again
+    repeats: str | None = None  # the path of an earlier run's digests, which this run must match
 
     if TYPE_CHECKING:
 
@@ -402,7 +182,7 @@ class Config(Table):
 
     @property
     def network_code(self) -> str:
-        """For messages, what builds the network."""
+        """The name of whatever builds the network, for error messages."""
         return " and ".join(self.policy.own_code.values()) or self.algo
 
     def convolves(self, spec: EnvSpec) -> bool:
@@ -420,7 +200,7 @@ class Config(Table):
         return max(0, horizon - self.rollout.lag)
 
     def remaining_share(self, horizon: int) -> float:
-        """How much of the run lay ahead at `horizon`, by the plan of that time."""
+        """The share of the run that remained at `horizon`, ignoring any later extension."""
         return 1 - horizon / math.ceil(self.planned_steps(horizon) / self.horizon_steps)
 
     def planned_steps(self, horizon: int) -> int:
@@ -452,7 +232,7 @@ OPERATIONAL = (
     "env.accept_new_code",
     "checkpoint",
     "eval",
-    "data",  # it may move, since the run holds it to its hash
+    "data",  # the dataset may move, since the run checks its hash
     "changes",
     "repeats",
     "callbacks",
@@ -463,7 +243,7 @@ OPERATIONAL = (
 
 
 def is_under(key: str, *names: str) -> bool:
-    """Whether a dotted key is one of these names, or lies in one of these tables."""
+    """Whether a dotted key is one of these names, or is inside one of these tables."""
     return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 

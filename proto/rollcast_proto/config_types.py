@@ -1,4 +1,4 @@
-"""What the config's tables are made of: the types of their keys, which accept values as people write them."""
+"""The base class of the config's tables, and the types of their keys, which accept values such as `1M`."""
 
 import re
 from decimal import Decimal
@@ -31,7 +31,7 @@ def read_number(value: Any) -> Any:
 
 
 def _by_dotted_name(value: Any) -> Any:
-    """TOML and `--set` read the name `actions.arm` as a table in a table."""
+    """Flatten nested tables, since TOML and `--set` read a name such as `actions.arm` as one."""
     if not isinstance(value, dict):
         return value
     flat: dict[str, Any] = {}
@@ -55,11 +55,7 @@ Listed = BeforeValidator(_listed)
 Dotted = BeforeValidator(_by_dotted_name)
 
 
-def key(default: Any, description: str) -> Any:
-    return Field(default, description=description)
-
-
-def _named(value: Any) -> Any:
+def _wrapper_tables(value: Any) -> Any:
     if not isinstance(value := _listed(value), list | tuple):
         return value
     entries = [{"name": entry} if isinstance(entry, str) else entry for entry in value]
@@ -68,13 +64,13 @@ def _named(value: Any) -> Any:
     return entries
 
 
-def _meaningful(value: Any) -> Any:
+def _check_tags(value: Any) -> Any:
     untagged(value)
     return value
 
 
-Arguments = Annotated[dict[str, Any], AfterValidator(_meaningful)]
-Wrappers = Annotated[list[dict[str, Any]], BeforeValidator(_named), AfterValidator(_meaningful)]
+Arguments = Annotated[dict[str, Any], AfterValidator(_check_tags)]
+Wrappers = Annotated[list[dict[str, Any]], BeforeValidator(_wrapper_tables), AfterValidator(_check_tags)]
 
 
 class Table(BaseModel):

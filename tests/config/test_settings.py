@@ -9,13 +9,15 @@ import pytest
 import tomli_w
 
 import rollcast as api
+from benchmarks.runs import ROOT
 from rollcast.flags import parse_duration
 from rollcast.run_settings import gather_settings
 from rollcast.sweeps.trials import parse_varied
+from rollcast_config.algorithms import config_model
 from rollcast_config.migrations import MIGRATIONS
 from rollcast_config.reading import MAX_FILE_BYTES, read_settings
 from rollcast_config.resolve import resolve
-from rollcast_config.settings import nested, to_toml
+from rollcast_config.settings import known_keys, nested, to_toml
 from rollcast_proto.config import FACTS
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import FORMAT
@@ -300,3 +302,12 @@ def test_the_python_functions_show_and_check_their_options():
     for option in ({"device": "tpu"}, {"max_time": "soon"}):
         with pytest.raises(UsageError, match=r"tpu|soon"):
             api.fork("parent", "child", **option)
+
+
+def test_the_manual_describes_every_key():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8").partition("## Presets")[0]
+    rows = [line.split(" | ")[0] for line in page.splitlines() if line.startswith("| `")]
+    described = {key for row in rows for key in row.split("`")[1::2]}
+    keys = set(known_keys(config_model("ppo")))
+    tables = {key.rpartition(".")[0] for key in keys}
+    assert keys - tables <= described
