@@ -17,7 +17,7 @@ from rollcast_policy.networks.items import NOWHERE
 from rollcast_proto.spaces import EnvSpec
 
 MASKED = -1e30  # finite, so that 0 × it is 0 in the entropy
-_ALLOWED_OVERSHOOT = 0.1
+_ALLOWED_OVERSHOOT = 0.1  # in standard deviations
 _LEAST_CHANCE = 0.002  # shared among an element's options
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _LEAST_DEVIATION = 0.1  # of a clone, which would otherwise leave nothing to explore with
@@ -91,8 +91,8 @@ class ActionDistribution(Categoricals):
         self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32), persistent=False)
         self.register_buffer("reach", torch.tensor(reach, dtype=torch.float32), persistent=False)
         bounds = spec.action_bounds() if self._means else (np.zeros(1), np.zeros(1))
-        for name, bound, side in zip(("lowest", "highest"), bounds, (-1, 1), strict=True):
-            limit = np.clip((bound - centre) / reach + side * _ALLOWED_OVERSHOOT, -1e30, 1e30)
+        for name, bound in zip(("lowest", "highest"), bounds, strict=True):
+            limit = np.clip((bound - centre) / reach, -1e30, 1e30)
             self.register_buffer(name, torch.tensor(limit, dtype=torch.float32), persistent=False)
 
     def evaluate(self, heads: Tensor, masks: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +114,7 @@ class ActionDistribution(Categoricals):
         """[B]: the negative log-likelihood of `actions`, up to a constant, as if a Box's had some noise."""
         terms = []
         if self._means:
-            log_std, margin = self._log_std(heads), _ALLOWED_OVERSHOOT + 1e-5
+            log_std, margin = self._log_std(heads), 1e-5
             misses = squared_misses(
                 heads[:, : self._means], self.to_unit(actions), self.lowest + margin, self.highest - margin
             )
@@ -138,14 +138,16 @@ class ActionDistribution(Categoricals):
         return total(terms)
 
     def saturation(self, heads: Tensor, masks: Tensor | None) -> Tensor:
-        """[B]: how far the heads are past where sampling could still find another action, squared.
+        """[B]: the squared distance past the point where sampling can still find another action.
 
-        That is a mean beyond its bounds, or an option that has all but no chance.
+        That is a mean beyond its bounds, or a discrete action with almost no probability. The distance of
+        a mean is in standard deviations, so that a narrowing Gaussian keeps sampling inside the bounds.
         """
         terms = []
         if self._means:
             means = heads[:, : self._means]
-            beyond = (means - self.highest).relu() + (self.lowest - means).relu()
+            distance = (means - self.highest).relu() + (self.lowest - means).relu()
+            beyond = (distance * torch.exp(-self._log_std(heads).detach()) - _ALLOWED_OVERSHOOT).relu()
             terms.append((beyond * beyond).sum(1))
         if self._grid.size:
             options = self._grid.shape[1]
@@ -178,8 +180,7 @@ class ActionDistribution(Categoricals):
 
     def clipped(self, values: Tensor, columns: slice) -> Tensor:
         """These Box `columns`, in the Gaussian's units, as the env would get them."""
-        low, high = self.lowest[columns] + _ALLOWED_OVERSHOOT, self.highest[columns] - _ALLOWED_OVERSHOOT
-        return torch.maximum(torch.minimum(values, high), low)
+        return torch.maximum(torch.minimum(values, self.highest[columns]), self.lowest[columns])
 
     def _log_std(self, heads: Tensor) -> Tensor:
         return heads[:, self.width :] if self.log_std is None else self.log_std
