@@ -1,4 +1,4 @@
-"""A trained policy and its env, with no service running."""
+"""A trained policy and its env in the caller's own process, with no service running."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -44,12 +44,19 @@ _CPU = torch.device("cpu")
 
 
 class Agent:
-    """A policy that takes the observations of `make_env`. Its normaliser is frozen."""
+    """A policy for inference in your own process, from `rollcast.load` or `Agent.new`.
+
+    It takes observations as the env from `rollcast.make_env` returns them. Its observation normaliser is
+    frozen. A built-in network is compiled at the first call of `act`.
+    """
 
     def __init__(self, saved: SavedPolicy) -> None:
         self.config = saved.config
+        """The settings that the policy was trained with."""
         self.spec = saved.spec
+        """The env's observation and action spaces."""
         self.steps = saved.steps
+        """The number of env steps that the policy was trained for."""
         self._acting = Acting(saved.policy.eval())
         self._frames = frames = saved.config.env.frame_stack
         self._parts = [
@@ -58,7 +65,7 @@ class Agent:
         self.saved = saved
         self._gate = ActionGate(saved.spec)
         self.policies: dict[str, Agent] = {}
-        """In a game, an agent for each policy, by the policy's name."""
+        """In a multi-agent game, an `Agent` for each policy, by the policy's name."""
         self._by_name: dict[str, Agent] = {}
         if isinstance(saved.policy, MultiAgentPolicy):
             for role, member in zip(saved.policy.roles, saved.policy.members, strict=True):
@@ -68,7 +75,10 @@ class Agent:
 
     @property
     def module(self) -> Policy:
-        """Whoever holds it may train it or hook into it, so from here on plain torch acts."""
+        """The policy's torch module, which you may train, hook into or replace.
+
+        Once you have accessed it, the agent acts with plain torch, which is slower but follows your changes.
+        """
         for own in (self, *self.policies.values()):
             own._acting.compiles = False
         return self._acting.policy
@@ -80,14 +90,19 @@ class Agent:
 
     @classmethod
     def new(cls, env: Any, config: Mapping[str, Any] | str | Path | None = None) -> "Agent":
-        """An untrained agent, with the weights that `train` would start from."""
+        """Make an untrained agent, with the weights that `train` would start from.
+
+        Args:
+            env: The env, as for `train`.
+            config: Settings, as a nested dictionary or a config file.
+        """
         settings = gather_settings(env, config)
         resolved, spec = resolve_for_env(settings, cuda=False)
         policy = build_policy(resolved, spec, initialise=True)
         return cls(SavedPolicy(resolved, spec, 0, str(Path.cwd()), policy))
 
     def save(self, file: str | Path) -> None:
-        """Write a file for `load`, `eval`, `export` and `--init-from`."""
+        """Write the policy to `file` as safetensors, for `load`, `eval`, `export` and `--init-from`."""
         saved = replace(
             self.saved, config=self.config, spec=self.spec, steps=self.steps, policy=self._acting.policy
         )
@@ -96,7 +111,10 @@ class Agent:
             replace_file(Path(file), data)
 
     def resized(self, max_items: int) -> "Agent":
-        """The same agent for up to so many items, nodes and edges. One that points has as many options."""
+        """Return the same agent for sets and graphs of up to `max_items` items, nodes and edges.
+
+        If its action chooses an item, the action space grows to match.
+        """
         if self.policies:
             raise UsageError("resize the agent of one policy, which agent.of(name) gives.")
         bounds = {part.name: max_items for part in self.spec.observation if part.kind == "items"}
@@ -105,7 +123,7 @@ class Agent:
         return self.for_spec(with_bounds(self.spec, bounds).changed(action=action))
 
     def for_spec(self, spec: EnvSpec) -> "Agent":
-        """`spec` may differ from its own in what no weight depends on."""
+        """Return the same agent for `spec`, which may differ only in ways that no weight depends on."""
         if spec == self.spec:
             return self
         policy = build_policy(self.config, spec)
@@ -114,19 +132,20 @@ class Agent:
         return Agent(replace(self.saved, spec=spec, policy=policy))
 
     def for_env(self, env: Env, config: Config) -> "Agent":
-        """The agent for an env that `env_for(config)` has made, if that has the spaces that it needs."""
+        """Return the same agent for an `env` that was built from `config`. Its spaces must be compatible."""
         return self.for_spec(_spec_in(env, config, self.saved))
 
     def seed(self, seed: int | None) -> None:
-        """Seed the noise of `act(sample=True)`."""
+        """Seed the sampling of `act(sample=True)`. A `seed` of None takes fresh entropy."""
         self._random = np.random.default_rng(seed)
         for own in self.policies.values():
             own._random = self._random
 
     def of(self, agent: Any) -> "Agent":
-        """What acts for this one of a game's agents, or under this policy's name.
+        """In a multi-agent game, return the `Agent` of one player.
 
-        With one policy, the name may be None.
+        Args:
+            agent: The name of a player or of a policy. It may be None if there is only one policy.
         """
         if agent is None and len(self.policies) < 2:
             return next(iter(self.policies.values()), self)
@@ -134,7 +153,7 @@ class Agent:
             known = (
                 f"Pass agent= one of {', '.join(self._by_name)}"
                 if self.policies
-                else "It is no game's, so leave that out"
+                else "It is not a multi-agent policy, so leave out agent="
             )
             raise UsageError(f"this policy cannot act for the agent {agent!r}. {known}.")
         return found
@@ -148,10 +167,17 @@ class Agent:
         sample: bool = False,
         agent: Any = None,
     ) -> tuple[Any, Array | None]:
-        """An action for `env.step`, and the state for the next call. Pass None at an episode's start.
+        """Choose an action for one observation.
 
-        `mask` is the env's action mask; without it every action is allowed. In a game, `obs` is that of
-        `agent`, and may hold the mask.
+        Args:
+            obs: The observation. A NaN or an infinity in it raises `UsageError`.
+            state: The hidden state from the previous call, or None at the start of an episode.
+            mask: The env's action mask. Without one, every action is allowed.
+            sample: Sample from the policy's distribution, instead of acting deterministically.
+            agent: In a multi-agent game, the player who acts. Its `obs` may then hold the mask.
+
+        Returns:
+            The action for `env.step`, and the next hidden state, which is None for a feedforward policy.
         """
         if (own := self.of(agent)) is not self:
             return own.act(obs, state, _mask_in(obs) if mask is None else mask, sample=sample)
@@ -159,7 +185,7 @@ class Agent:
         return action, None if choice.state is None else choice.state[0]
 
     def choose(self, obs: Any, state: Array | None, mask: Any, sample: bool) -> tuple[Any, Choice]:
-        """`act` for one policy, with all that it decided."""
+        """Like `act` for a single policy, but return its whole output in place of the hidden state."""
         masks = self._masks(None if mask is None else [mask], 1)
         choice = self._decide([obs], state, masks, sample)
         return self._gate(choice.actions, masks)[0], choice
@@ -173,10 +199,15 @@ class Agent:
         sample: bool = False,
         agent: Any = None,
     ) -> tuple[Any, Array | None]:
-        """`act` for B observations: a list of them, or arrays [B, ...] as a vector env gives them.
+        """Choose actions for a batch of B observations. `sample` and `agent` are as for `act`.
 
-        The actions are as a vector env takes them. The state is [B, size], or a list of rows. At its
-        episode's start, a row is zeros or None.
+        Args:
+            obs: A list of observations, or arrays [B, ...] as a vector env returns them.
+            state: The hidden states, as [B, size] or a list of rows. A new episode's row is zeros or None.
+            mask: An action mask for each observation.
+
+        Returns:
+            The actions as a vector env takes them, and the next hidden states.
         """
         if (own := self.of(agent)) is not self:
             mask = [_mask_in(row) for row in self._rows(obs)] if mask is None else mask
@@ -194,17 +225,22 @@ class Agent:
         agent: Any = None,
         env_state: Any = None,
     ) -> float:
-        """The critic's value, in the units trained on: scaled or clipped if the rewards were.
+        """Return the critic's value of one observation. `obs`, `state` and `agent` are as for `act`.
 
-        `mask` is as for `act`. A central critic needs `env_state` too.
+        For SAC this is the lower Q-value of the deterministic action, and for DQN the highest Q-value. It is
+        in the units of the training rewards, so it is scaled or clipped if they were. `policy.robust_scaling`
+        leaves it in the rewards' own units.
+
+        Args:
+            mask: The env's action mask, which SAC and DQN need if the env has one.
+            env_state: The game's global state, which a centralised critic needs.
         """
         own = self.of(agent)
         observations = own._observations([obs], acting=False)
         if (part := own.spec.observation[-1]).central:
             try:
-                observations[-1] = pack_part(part, {STATE: flat_state(env_state)}).astype(part.wire_dtype)[
-                    None
-                ]
+                packed = pack_part(part, {STATE: flat_state(env_state)})
+                observations[-1] = packed.astype(part.wire_dtype)[None]
             except ValueError:
                 raise UsageError(
                     f"this critic is central, so pass env_state= of the shape {part.shape}: env.state(), "
@@ -219,11 +255,11 @@ class Agent:
             ).item()
 
     def tensors(self, obs: Any) -> list[Tensor]:
-        """B observations, as for `act_batch`, in the form that the methods of `module` take."""
+        """Convert a batch `obs`, as for `act_batch`, to the tensors that the methods of `module` take."""
         return list(map(to_tensor, self._observations(self._rows(obs), acting=True)))
 
     def observe(self, obs: Any) -> None:
-        """Set the normaliser's statistics to those of these B observations, and count them as its `steps`."""
+        """Set the normaliser's statistics to those of the batch `obs`, and `steps` to the batch's size."""
         frames = self.config.env.frame_stack
         parts = self._observations(self._rows(obs), acting=False)
         for normaliser, part in zip(self.module.inputs.parts, parts, strict=True):
@@ -244,7 +280,7 @@ class Agent:
         return _rows_of(obs)
 
     def _observations(self, rows: Sequence[Any], acting: bool) -> list[Array]:
-        """For `acting`, the parts that only the critic sees are not read."""
+        """Pack the observations as arrays. When `acting`, the critic-only parts stay zero."""
         arrays = []
         try:
             for part, shape, hidden in self._parts:
@@ -298,7 +334,7 @@ def _require_finite(array: Array, what: str) -> None:
         where = f", in row {row}" if len(array) > 1 else ""
         raise UsageError(
             f"{what} holds a NaN or an infinity{where}, so the policy cannot act on it. "
-            "Mend the reading, or take a safe action of your own."
+            "Fix the reading, or take a safe action of your own."
         )
 
 
@@ -340,9 +376,12 @@ def read_policy(run: str | Path, at: str | int = "last") -> SavedPolicy:
 
 
 def load(run: str | Path, at: str | int = "last", *, trust: bool = False) -> Agent:
-    """The agent of a run's folder or of a policy file. `at` is `last`, `best` or a number of steps.
+    """Load a trained policy as an `Agent`. No service needs to be running.
 
-    Code that it names, and that you never have, runs only with `trust`.
+    Args:
+        run: A run's folder, or a policy file.
+        at: `"last"`, `"best"`, or a number of steps, which picks the first policy saved at or after it.
+        trust: Allow code that the policy names, but that you have never named yourself.
     """
     with trusting(trust):
         return Agent(read_policy(run, at))
@@ -351,24 +390,28 @@ def load(run: str | Path, at: str | int = "last", *, trust: bool = False) -> Age
 def make_env(
     run: str | Path, *, env: str | Callable[..., Any] | None = None, trust: bool = False, **kwargs: Any
 ) -> Any:
-    """One env with the run's preprocessing, or for a game the PettingZoo env with the run's wrappers.
+    """Make one env with a run's wrappers and preprocessing. For a multi-agent game, it is a PettingZoo env.
 
-    `env` swaps its id, and `kwargs`, such as `render_mode`, reach it.
+    Args:
+        run: A run's folder, or a policy file.
+        env: Another env to use, named as for `train`. It must have the same spaces.
+        trust: Allow code that the run names, but that you have never named yourself.
+        **kwargs: Arguments for the env, such as `render_mode`.
     """
     with trusting(trust):
         saved, named = read_policy(run), name_env(env)
         remember({"env": {"id": named}})
         config = _with_env(saved.config, named, kwargs)
         saved.require_env(config)
-    with contextlib.ExitStack() as unfit:
-        made = unfit.enter_context(env_for(config))
+    with contextlib.ExitStack() as on_error:
+        made = on_error.enter_context(env_for(config))
         _spec_in(made, config, saved)
-        unfit.pop_all()
+        on_error.pop_all()
     return made.unwrapped.game if isinstance(made.unwrapped, Game) else made
 
 
 def _spec_in(env: Env, config: Config, saved: SavedPolicy) -> EnvSpec:
-    """The live env's spaces count, since its code or its settings may have changed since the training."""
+    """Check the live env's spaces, since its code or its settings may have changed since training."""
     if config.env.frame_stack > 1:
         env = env.env  # type: ignore[attr-defined]
     lacks_masks = not saved.config.env.id and saved.spec.choices

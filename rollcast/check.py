@@ -1,4 +1,4 @@
-"""`rollcast check` and `rollcast config`: what Rollcast makes of an env, before any training."""
+"""`rollcast check`: test an env with random actions before any training."""
 
 import contextlib
 import itertools
@@ -58,18 +58,17 @@ class Findings:
 
     def __str__(self) -> str:
         lines = [f"{name:<14}{fact}" for name, fact in self.facts.items()]
-        remarks = [f"problem: {text}" for text in self.problems] + [
-            f"warning: {text}" for text in self.warnings
-        ]
+        remarks = [f"problem: {text}" for text in self.problems]
+        remarks += [f"warning: {text}" for text in self.warnings]
         return printable("\n".join([*lines, "", *(remarks or ["no problems found"])]))
 
 
 def check_guarded(settings: Settings) -> Findings:
     """`check_env` in a child process, since the env may hang, or end its process."""
     received: list[Findings] = []
-    playing_seconds = validate(settings).env.step_timeout + _PLAY_GRACE_SECONDS
+    rollout_seconds = validate(settings).env.step_timeout + _PLAY_GRACE_SECONDS
     with contextlib.suppress(EnvLost):
-        received.extend(guarded("check", partial(_send_findings, settings), playing_seconds))
+        received.extend(guarded("check", partial(_send_findings, settings), rollout_seconds))
     if not received:
         raise RollcastError("the env hung, or ended its process, as it started. Its output is above.")
     if len(received) == 1:
@@ -81,10 +80,10 @@ def check_guarded(settings: Settings) -> Findings:
 
 
 def _send_findings(settings: Settings, send: Callable[[Findings], None]) -> None:
-    send(check_env(settings, before_playing=send))
+    send(check_env(settings, before_rollout=send))
 
 
-def check_env(settings: Settings, before_playing: Callable[[Findings], None] = lambda _: None) -> Findings:
+def check_env(settings: Settings, before_rollout: Callable[[Findings], None] = lambda _: None) -> Findings:
     settings = with_exclusive_size(settings)
     asked = validate(settings)
     report = inspect_env(asked.env, asked.atari, probe=True)
@@ -95,24 +94,23 @@ def check_env(settings: Settings, before_playing: Callable[[Findings], None] = l
     findings.facts = {
         "env": config.env.id,
         **_spaces(config, spec),
-        "preset": f"{config.algo}, {config.env.count} envs × {config.rollout.horizon} steps a horizon",
+        "preset": f"{config.algo}, {config.env.count} envs × {config.rollout.horizon} steps per horizon",
     }
     if not configured_traits(config.env).can_be_probed:
         findings.facts["played"] = "no, since env.exclusive is set"
-        before_playing(findings)
+        before_rollout(findings)
     else:
         with contextlib.closing(build_env(config.env, config.atari)) as env:
-            before_playing(findings)
-            seconds = _play(env, config, spec, findings)
-            _judge_waiting(config, report, seconds, findings)
-            if not (
-                spec.agents or config.env.vector or takes(type(traits_of(env).simulator).reset, "options")
-            ):
+            before_rollout(findings)
+            seconds = _roll_out(env, config, spec, findings)
+            _report_waiting(config, report, seconds, findings)
+            is_single = not (spec.agents or config.env.vector)
+            if is_single and not takes(type(traits_of(env).simulator).reset, "options"):
                 findings.warnings.append(
                     "the env's `reset` takes no `options`. Rollcast passes none, but other tools do: "
                     "write `def reset(self, *, seed=None, options=None)`."
                 )
-        _judge_repeatability(report, findings)
+        _report_repeatability(report, findings)
     if config.policy.own_code or config.algo not in BUILT_IN:
         _check_network(config, spec, findings)
     return findings
@@ -128,8 +126,8 @@ def _spaces(config: Config, spec: EnvSpec) -> dict[str, str]:
     return facts
 
 
-def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> list[float]:
-    """Gives the time that each step took."""
+def _roll_out(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> list[float]:
+    """Roll out random actions, and add to `findings`. Returns the duration of each step."""
     steps, episodes, seconds = 0, 0, []
     tracker, complaint = InfoTracker(config.env.info_keys), None
     with warnings.catch_warnings(record=True) as caught:
@@ -154,7 +152,7 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> list[f
             if isinstance(error, BadValue):
                 text = f"at step {steps}, {error}. {error.fix}"
             else:
-                text = f"the env raised at step {steps}. Mend this:\n{traceback.format_exc()}"
+                text = f"the env raised at step {steps}. Fix this:\n{traceback.format_exc()}"
             if episodes or steps > HEALTHY_STEPS:  # as in a run, only faults in a row are fatal
                 findings.warnings.append(f"a run survives a rare fault, but is then not exact: {text}")
             else:
@@ -176,7 +174,7 @@ def _play(env: Env, config: Config, spec: EnvSpec, findings: Findings) -> list[f
     return seconds
 
 
-def _judge_waiting(config: Config, report: Report, seconds: list[float], findings: Findings) -> None:
+def _report_waiting(config: Config, report: Report, seconds: list[float], findings: Findings) -> None:
     if (waiting := report.waiting) is None or not seconds:
         return
     count, rollout = config.env.count, config.rollout
@@ -196,7 +194,7 @@ def _judge_waiting(config: Config, report: Report, seconds: list[float], finding
         )
 
 
-def _judge_repeatability(report: Report, findings: Findings) -> None:
+def _report_repeatability(report: Report, findings: Findings) -> None:
     findings.facts["repeatable"] = "unknown" if report.fault else "no" if report.unrepeatable else "yes"
     if report.unrepeatable:
         findings.warnings.append(f"the env is not repeatable: {report.unrepeatable}. {_REPEATABLE_FIX}")
@@ -216,7 +214,7 @@ def _judge_repeatability(report: Report, findings: Findings) -> None:
         findings.facts["generators"] = f"{', '.join(report.generators)}: each env gets a stream of its own"
     if report.fault and not findings.problems:
         findings.problems.append(
-            f"the env failed once, and then not again: {report.fault}. Find what varies."
+            f"the env failed once, and then not again: {report.fault}. Look for unseeded randomness."
         )
 
 

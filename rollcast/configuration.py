@@ -26,11 +26,14 @@ from rollcast_runtime.trust import require_trust, trusting
 
 @dataclass(frozen=True)
 class ResolvedConfig:
-    """As text, it is the TOML that the command prints, with no secrets."""
+    """The result of `rollcast.config`."""
 
     config: Config
-    origins: dict[str, str] = field(repr=False)  # by dotted key, such as `flag` or `preset pictures of PPO`
+    """Every setting."""
+    origins: dict[str, str] = field(repr=False)
+    """Where each value came from, by dotted key: for example `default`, `flag`, or a preset."""
     text: str = field(repr=False)
+    """The TOML that `rollcast config` prints, without secrets. `str()` returns it too."""
 
     def __str__(self) -> str:
         return self.text
@@ -45,7 +48,15 @@ def config(
     why: bool = False,
     trust: bool = False,
 ) -> ResolvedConfig:
-    """What `train` would resolve from the same arguments. With `why`, the text has each value's origin."""
+    """Resolve the settings that `train` would use with the same arguments, without training.
+
+    Args:
+        config: Settings, as a nested dictionary or a TOML or YAML file.
+        out: A run's folder. If it has a checkpoint, the result is what resuming would use.
+        device: The device to resolve the defaults for, as for `train`.
+        why: Add each value's origin to the text.
+        trust: Allow code that a saved run names, but that you have never named yourself.
+    """
     with trusting(trust), outside_event_loop():
         return describe_config(
             gather_layers(**vars(keys)), None if out is None else Path(out), parse_device(device), why
@@ -62,7 +73,7 @@ def describe_config(given: list[Layer], out: Path | None, device: str, why: bool
         with keeping_exclusive_envs():
             cuda = choose_device(device_for(device, merged(given), None)).type == "cuda"
             layers, _ = resolve_new_run(given, cuda)
-        # No step has been taken, and only stepping shows all of an env's generators and items.
+        # These are left out, since only stepping the env reveals all its random generators and item counts.
         unknown = [
             key for key in ("env.generators", *FACTS) if layers.origin(key.split(".")) not in (FILE, FLAG)
         ]
@@ -90,7 +101,7 @@ def _toml_key(name: str) -> str:
 
 
 def _toml_value(value: Any) -> str:
-    """On one line, which `tomli_w` does not offer for tables and lists."""
+    """The value as one line of TOML. `tomli_w` would spread tables and lists over several."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_toml_key(key)} = {_toml_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

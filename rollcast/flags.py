@@ -21,10 +21,10 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Flag:
-    """In a parameter's annotation, its form on the command line. It can also be set as `ROLLCAST_<NAME>`.
+    """An annotation that makes a parameter a command-line flag, and the variable `ROLLCAST_<NAME>`.
 
-    The flag has the parameter's name, unless `name` gives another. One in capitals is a positional argument.
-    `more` goes to Typer.
+    The flag has the parameter's name, unless `name` gives another. A name in capitals makes a positional
+    argument. `more` is passed to Typer.
     """
 
     def __init__(
@@ -35,14 +35,18 @@ class Flag:
         self.details = {"help": help + " Repeatable." * repeatable, "metavar": metavar, **more}
 
     def __repr__(self) -> str:
-        """As `help(rollcast.train)` shows it."""
+        """The help text, which `help(rollcast.train)` then shows in the signature."""
         return repr(self.details["help"])
 
 
-def with_groups(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, where each parameter that is a dataclass is replaced by that class's fields.
+PlainFlag = functools.partial(Flag, envvar=None)
+"""A flag with no environment variable."""
 
-    Whatever follows a keyword-only field is keyword-only too.
+
+def with_groups(function: Callable[..., T]) -> Callable[..., T]:
+    """Wrap `function` so that callers pass the fields of each dataclass parameter in its place.
+
+    Every parameter after a keyword-only field becomes keyword-only too.
     """
     own = inspect.signature(function)
     groups: dict[str, Any] = {
@@ -90,7 +94,7 @@ def parse_count(value: int | float | str | None, name: str) -> int | None:
 
 
 def parse_changes(change: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]:
-    """By dotted key, the values of the `--change` flags, or of a dict that may be nested."""
+    """The `--change` flags, or a nested dictionary, as values by dotted key."""
     if isinstance(change, Mapping):
         return dict(flatten(change))
     return dict(split_assignment(text, "--change") for text in change or ())
@@ -100,18 +104,20 @@ EnvName = Annotated[
     str | Callable[..., Any] | None,
     Flag("A Gymnasium id, module:Id, module:factory or path/to/file.py:factory.", "ENV", name="ENV"),
 ]
-Steps = Annotated[int | float | str | None, Flag("Steps to train for: 1e6, 1_000_000 or 1M.", "N")]
+Steps = Annotated[int | float | str | None, Flag("Env steps to train for: 1e6, 1_000_000 or 1M.", "N")]
 Algo = Annotated[
     str | type | None,
-    Flag("The algorithm; ppo unless set.", "ppo|sac|crossq|oac|dqn|bc|iql|distil|FILE.py:CLASS"),
+    Flag("The algorithm. Default: ppo.", "ppo|sac|crossq|oac|dqn|bc|iql|distil|FILE.py:CLASS"),
 ]
 ConfigFile = Annotated[
     Mapping[str, Any] | str | Path | None, Flag("A TOML or YAML file of settings.", "FILE")
 ]
 Changes = Annotated[
     Mapping[str, Any] | Sequence[str] | None,
-    Flag("From here on, another rate, coefficient or clip.", "KEY=VALUE", repeatable=True),
+    Flag("Change a hyperparameter from now on, as in ppo.lr=1e-4.", "KEY=VALUE", repeatable=True),
 ]
-EnvServers = Annotated[int | None, Flag("One a core, and at most one a group, unless set.", "N", min=0)]
+EnvServers = Annotated[
+    int | None, Flag("Env servers. Default: one per core, at most one per group.", "N", min=0)
+]
 MaxTime = Annotated[float | str | None, Flag("Save and stop after this long, such as 8h.", "TIME")]
 Device = Annotated[str, Flag("Where the network runs.", "auto|cpu|cuda|cuda:N", callback=parse_device)]

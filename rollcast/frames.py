@@ -9,12 +9,12 @@ from rollcast_runtime.files import replace_file
 
 
 def is_frame(data: Any) -> bool:
-    """Of pandas, Polars, Arrow or any other library with Arrow's stream interface."""
+    """Whether `data` is a DataFrame of pandas, Polars or any library with Arrow's stream interface."""
     return hasattr(data, "__arrow_c_stream__")
 
 
 def saved_frame(frame: Any, folder: Path) -> Path:
-    """The file is named by its content, so another frame never replaces the one that a run began with."""
+    """Save it as Parquet, named by its hash, so that no other frame replaces the one a run began with."""
     try:
         import pyarrow as pa
         import pyarrow.parquet

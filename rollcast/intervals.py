@@ -1,4 +1,4 @@
-"""95% intervals, and the verdicts that they allow."""
+"""95% confidence intervals, and the verdicts that follow from them."""
 
 import math
 import statistics
@@ -13,15 +13,15 @@ RESAMPLES = 10_000
 
 
 def mean_interval(scores: Sequence[float]) -> Interval | None:
-    """Student's, for their mean."""
+    """Student's t interval for the mean of the scores."""
     if len(scores) < 2:
         return None
     # With t = √ν·tan θ, the density of θ is proportional to cos^(ν − 1) θ.
     freedom, angles = len(scores) - 1, np.linspace(0, math.pi / 2, 100_001)
     mass = np.cumsum(np.cos(angles) ** (freedom - 1))
     quantile = math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles))
-    mean, reach = statistics.fmean(scores), quantile * statistics.stdev(scores) / math.sqrt(len(scores))
-    return mean - reach, mean + reach
+    mean, margin = statistics.fmean(scores), quantile * statistics.stdev(scores) / math.sqrt(len(scores))
+    return mean - margin, mean + margin
 
 
 def interquartile_mean(scores: Array) -> Array:
@@ -32,7 +32,7 @@ def interquartile_mean(scores: Array) -> Array:
 
 
 def bootstrap_interval(scores: Sequence[float]) -> Interval | None:
-    """The percentile bootstrap's, for their interquartile mean."""
+    """The percentile bootstrap interval for the interquartile mean of the scores."""
     if len(scores) < 2:
         return None
     resamples = np.random.default_rng(0).choice(sorted(scores), (RESAMPLES, len(scores)))

@@ -28,7 +28,7 @@ class LocalSource(EnvSource):
     def __init__(
         self, folder: RunFolder, device: torch.device, deadline: float = math.inf, probe: bool = True
     ) -> None:
-        """It stops at the `deadline`. Without `probe`, a new run's env is taken to be repeatable."""
+        """Collection stops at `deadline`. Without `probe`, a new run's env is assumed to be repeatable."""
         super().__init__(folder)
         self.groups: list[Group] = []
         self._device = device
@@ -75,7 +75,7 @@ class LocalSource(EnvSource):
             self.engine.load(version)
 
     def rebuild_groups(self) -> None:
-        """Make every env anew and replay it, as after the loss of all env servers."""
+        """Recreate every env and replay its actions, as after the loss of all env servers."""
         self.close()
         state, horizon = self._state, self._state.version
         self._overflows: dict[int, TooManyItems] = {}  # by group

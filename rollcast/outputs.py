@@ -1,4 +1,4 @@
-"""A file that a command writes for the user replaces only one of its own kind."""
+"""Writing output files. An existing file is overwritten only if it has the same format."""
 
 import contextlib
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollcast_proto.errors import UsageError
 
-_BEGINNINGS = {
+_SIGNATURES = {
     ".safetensors": rb'.{8}\{"__metadata__":\{.*"origin":',
     ".onnx": rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]",
     ".png": rb"\x89PNG",
@@ -27,12 +27,12 @@ _READ_BYTES = 1 << 22
 
 
 def require_replaceable(path: Path, kind: str) -> None:
-    """`kind` is the usual suffix of what is to be written. The file is known by its content, not its name."""
+    """Refuse an existing file unless its content has the format `kind`, which is a suffix such as `.png`."""
     if not path.is_file():
         return
     with path.open("rb") as file:
         beginning = file.read(_READ_BYTES)
-    if beginning and not re.match(_BEGINNINGS.get(kind.lower(), b"(?!)"), beginning, re.DOTALL):
+    if beginning and not re.match(_SIGNATURES.get(kind.lower(), b"(?!)"), beginning, re.DOTALL):
         raise UsageError(
             f"{path} exists, and is not a {kind} file that this would write. Choose another name."
         )
@@ -40,7 +40,7 @@ def require_replaceable(path: Path, kind: str) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, kind: str) -> Iterator[None]:
-    """Write the file inside this. Its folder is made, and a failure becomes a UsageError."""
+    """A context for writing `path`. It creates the folder, and turns a failure into a UsageError."""
     require_replaceable(path, kind)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

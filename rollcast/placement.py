@@ -1,4 +1,4 @@
-"""What `train` makes of a machine's GPUs, from a first look at the env."""
+"""Whether a run should use a GPU, judging by its env and the size of its network."""
 
 import platform
 from typing import NamedTuple
@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 SMALL_WORK = "using the CPU, which is quicker for so small a network. To use the GPU, give --device cuda"
 _CPUS = ("x86_64", "AMD64", "aarch64", "arm64", "ARM64")
-"""As each system names them, since a run may come from another."""
+"""Every operating system's names for CPUs, since a run may have begun on another system."""
 
 
 class Placement(NamedTuple):
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 
 
 def find_placement(settings: Settings, folder: RunFolder | None) -> Placement:
-    """A run that has begun stays on its kind of device, since another would compute other bits."""
+    """A run that has begun stays on its kind of device, since another kind would round differently."""
     for checkpoint in reversed(folder.checkpoints() if folder else []):
         if state := (read_json(checkpoint / "state.json") or {}).get("state"):
             on_cpu = state["device"].startswith((*_CPUS, platform.machine()))
@@ -36,13 +36,13 @@ def find_placement(settings: Settings, folder: RunFolder | None) -> Placement:
         return Placement(True, True)
     try:
         layers, report = resolve_new_run([Layer(FILE, settings)], cuda=False)
-    except RollcastError:  # the run will say so, or its env servers have an env that this machine lacks
+    except RollcastError:  # the run will report it, or only its env servers have the env
         return Placement(True, False)
     return Placement(report.on_gpu or not is_small_work(layers.config, report.spec), report.on_gpu)
 
 
 def device_for(name: str, settings: Settings, folder: RunFolder | None) -> str:
-    """The `--device` to use, where `auto` also weighs the work."""
+    """The `--device` to use, where `auto` picks the CPU for a small workload."""
     from rollcast_policy.devices import usable_gpus
 
     if name == "auto" and not usable_gpus():

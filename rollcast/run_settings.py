@@ -1,4 +1,4 @@
-"""The settings of a run, from its flags, its file and the user's objects. Flags beat the file."""
+"""The settings of a run, from its flags, its config file and the user's objects. Flags override the file."""
 
 import os
 import re
@@ -32,7 +32,7 @@ class RunKeys:
     env: EnvName = None
     _: KW_ONLY
     steps: Steps = None
-    seed: Annotated[int | str | None, Flag("The run's seed; 0 unless set.", "S")] = None
+    seed: Annotated[int | str | None, Flag("The run's seed. Default: 0.", "S")] = None
     algo: Algo = None
     config: ConfigFile = None
     init_from: Annotated[
@@ -40,14 +40,15 @@ class RunKeys:
     ] = None
     data: Annotated[
         str | Path | None,
-        Flag("A table, .npz, HDF5 or Minari set: for bc and iql, or demonstrations.", "DATA"),
+        Flag("A dataset (table, .npz, HDF5 or Minari) for bc and iql, or as demonstrations.", "DATA"),
     ] = None
     teacher: Annotated[
         str | Path | None, Flag("The run or the policy file that --algo distil learns from.", "RUN")
     ] = None
     stop_at: Annotated[float | None, Flag("Stop once the mean return reaches this.", "RETURN")] = None
     track: Annotated[
-        str | Sequence[str] | None, Flag("Send the curves to a tracker.", "mlflow|wandb", repeatable=True)
+        str | Sequence[str] | None,
+        Flag("Log metrics to an experiment tracker.", "mlflow|wandb", repeatable=True),
     ] = None
 
     def settings(self, **flags: Any) -> Settings:
@@ -66,7 +67,7 @@ def gather_layers(
     teacher: str | os.PathLike[str] | None = None,
     **flags: Any,
 ) -> list[Layer]:
-    """The settings of the file and of the flags, checked. `flags` are top-level keys; None is not given."""
+    """The checked settings of the file and of the flags. `flags` are top-level keys, and None means unset."""
     given = with_names(
         merge(
             parse_assignments(assignments or ()),
@@ -86,8 +87,8 @@ def gather_layers(
     settings = check_settings(merge(with_names(base), given))
     algo = settings.get("algo", "ppo")
     if teacher is not None and algo in BUILT_IN and algo != "distil":
-        raise UsageError(f"--teacher is for --algo distil, and {algo} would not use it. Add that.")
-    if "data" in settings and Path(settings["data"]).exists():  # so that the run goes on from any folder
+        raise UsageError(f"--teacher is for --algo distil, and {algo} would not use it. Add --algo distil.")
+    if "data" in settings and Path(settings["data"]).exists():  # so the run can resume from any folder
         settings["data"] = str(Path(settings["data"]).absolute())
     if not (is_offline(algo) or entry(settings, ["env", "id"])):
         raise UsageError(
@@ -97,7 +98,7 @@ def gather_layers(
     for key, text in find_secrets(settings):
         if text == HIDDEN:
             raise UsageError(
-                f"{key} has {HIDDEN} in place of its secret. Give that, as in --set {key}=VALUE."
+                f"{key} has {HIDDEN} in place of its secret. Supply it, as in --set {key}=VALUE."
             )
     remember(settings)
     return [
@@ -108,7 +109,7 @@ def gather_layers(
 
 
 def first_look(settings: Settings) -> tuple[Settings, Report]:
-    """The settings of a new run, and its env's report. It takes no step, so it may use more generators."""
+    """A new run's settings, and its env's report. The env is not stepped, so generators may be missed."""
     from rollcast_policy.inheritance import new_run_layers
 
     settings = merged(new_run_layers([Layer(FILE, settings)]))
@@ -116,7 +117,7 @@ def first_look(settings: Settings) -> tuple[Settings, Report]:
 
 
 def describe_run(config: Config) -> Report:
-    """Its env's report, with no step taken, or without an env its data set's spaces."""
+    """Inspect the run's env without stepping it. With no env, report the dataset's spaces."""
     from rollcast_env_server.inspection.report import inspect_env
     from rollcast_learner.datasets.loading import spec_of
     from rollcast_policy.saved import read_source
@@ -124,13 +125,13 @@ def describe_run(config: Config) -> Report:
     if config.env.id:
         return inspect_env(config.env, config.atari, probe=False, may_step=False)
     if not config.data:
-        raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
+        raise UsageError(f"{config.algo} trains on a dataset. Give one with --data.")
     earlier = read_source(config.init_from).spec.views[0] if config.init_from else None
     return Report(spec=spec_of(config.data, config.columns, earlier, config.env), versions={})
 
 
 def resolve_for_env(settings: Settings, cuda: bool) -> tuple[Config, EnvSpec]:
-    """What a new run would make of these settings."""
+    """The config and the spaces that a new run would have with these settings."""
     layers, report = resolve_new_run([Layer(FILE, settings)], cuda)
     return layers.config, report.spec
 
@@ -144,7 +145,7 @@ def resolve_new_run(given: Sequence[Layer], cuda: bool) -> tuple[Layers, Report]
 
 
 def new_folder(settings: Settings) -> Path:
-    """Where a run goes without `--out`. It is made here, so that no other command can choose it too."""
+    """The folder of a run without `--out`. It is created at once, so that no other command chooses it."""
     named = settings["env"]["id"] or Path(settings.get("data", "data")).stem
     name = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", named)[-1].removeprefix(f"{SCRIPT}:")).strip("-.")
     number = 1
@@ -198,7 +199,7 @@ def name_env(env: Any) -> Any:
 
 
 def given_names(settings: Settings) -> list[str]:
-    """The objects that the processes of a run with these settings must be handed."""
+    """The names of the script's objects that must be sent to the run's processes."""
     wrappers = [own for table in ("env", "eval") for own in entry(settings, [table, "wrappers"]) or ()]
     references = [settings.get("algo"), settings["env"]["id"]]
     references += [entry(settings, ["policy", key]) for key in NETWORK_CODE]

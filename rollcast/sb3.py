@@ -17,7 +17,11 @@ except ImportError:
 
 
 class VecEnv(base_vec_env.VecEnv):
-    """Takes the arguments of `rollcast.VectorEnv`. Wrap it in `VecMonitor` for episode statistics."""
+    """A Stable-Baselines3 `VecEnv` whose envs run on env servers. It needs the `sb3` extra.
+
+    It takes the arguments of `rollcast.VectorEnv`, except `autoreset_mode`, and its methods are those of its
+    base class. Wrap it in `VecMonitor` for episode statistics.
+    """
 
     def __init__(
         self, env: str | Callable[..., Env], num_envs: int = 1, servers: int | None = None, **kwargs: Any

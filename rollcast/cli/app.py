@@ -10,6 +10,7 @@ import typer
 
 from rollcast.cli import data, results, services, training
 from rollcast.cli import options as o
+from rollcast.flags import PlainFlag
 from rollcast.launch.services import keep_running
 from rollcast_proto.errors import RollcastError, disk_trouble
 from rollcast_runtime.logs import configure_logging
@@ -43,15 +44,8 @@ def build_app() -> typer.Typer:
     for command in (
         *(training.train, training.fork, training.sweep, results.evaluate, results.status, results.plot),
         *(results.compare, results.export, results.check, results.config, results.diagnose, results.verify),
-        *(results.report, results.reproduce, results.track, data.record, data.import_model),
-        *(
-            services.serve,
-            services.learner,
-            services.inference,
-            services.env_server,
-            supervise,
-            services.keygen,
-        ),
+        *(results.report, results.reproduce, results.track, data.record, data.import_model, services.serve),
+        *(services.learner, services.inference, services.env_server, supervise, services.keygen),
     ):
         name = {"evaluate": "eval", "import_model": "import"}.get(command.__name__)
         app.command(name)(o.as_command(command))
@@ -59,7 +53,7 @@ def build_app() -> typer.Typer:
 
 
 def run_command(arguments: list[str]) -> int:
-    """Gives the exit status."""
+    """Run one command, and return its exit status."""
     try:
         build_app()(arguments, prog_name="rollcast")
     except SystemExit as end:
@@ -74,13 +68,11 @@ def run_command(arguments: list[str]) -> int:
 
 
 def supervise(
-    command: Annotated[list[str], typer.Argument(help="After --, what would follow `rollcast`.")],
-    mark: Annotated[
-        Path | None, typer.Option(help="Make this file when it has ended for good.", metavar="FILE")
-    ] = None,
+    command: Annotated[list[str], PlainFlag("After --, the arguments of `rollcast`.", name="COMMAND")],
+    mark: Annotated[Path | None, PlainFlag("Create this file when the service exits with 0.", "FILE")] = None,
     log_format: o.LogFormat = o.Format.text,
 ) -> None:
-    """Run a service, and start it again if it crashes. An error that it reports itself is final."""
+    """Run a service, and restart it if it crashes. An error that the service reports itself is final."""
     configure_logging("supervise", log_format)
     status = 0
     try:

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-
 from rollcast.cli import options as o
-from rollcast.flags import ConfigFile
+from rollcast.flags import ConfigFile, PlainFlag
 from rollcast.run_settings import gather_settings
 from rollcast_config.settings import split_facts
 from rollcast_proto.errors import UsageError
@@ -14,34 +12,30 @@ from rollcast_proto.errors import UsageError
 
 def record(
     run: o.RunPath,
-    out: Annotated[str, typer.Option(help="A new folder, or an id such as hopper/mine-v0.", metavar="DATA")],
-    play: o.PlayFlags,
-    episodes: Annotated[int, typer.Option(help="How many.", min=1)] = 100,
+    out: Annotated[str, PlainFlag("A new folder, or a Minari id such as hopper/mine-v0.", "DATA")],
+    rollout: o.RolloutFlags,
+    episodes: Annotated[int, PlainFlag("The number of episodes.", min=1)] = 100,
     trust: o.Trust = False,
 ) -> None:
-    """Play a trained policy, and write its episodes as a Minari data set."""
+    """Roll out a trained policy, and save its episodes as a Minari dataset."""
     show = o.result_printer("record")
     from rollcast.results import recording
 
-    recorded = recording.record(run, out, episodes=episodes, **play.keywords())
+    recorded = recording.record(run, out, episodes=episodes, **rollout.keywords())
     show(f"{recorded.path}\n{recorded.scores}")
 
 
 def import_model(
-    model: Annotated[Path, typer.Argument(help="The zip from `model.save`.", metavar="MODEL.zip")],
-    out: Annotated[Path, typer.Option(help="The policy file to write.", metavar="FILE")],
-    env: Annotated[str | None, typer.Option(help="The env that it was trained on.")] = None,
-    normaliser: Annotated[
-        Path | None, typer.Option(help="Its saved VecNormalize. That needs --trust.", metavar="FILE")
-    ] = None,
-    no_normaliser: Annotated[
-        bool, typer.Option("--no-normaliser", help="Its observations were not normalised.")
-    ] = False,
+    model: Annotated[Path, PlainFlag("The zip from `model.save`.", "MODEL.zip", name="MODEL")],
+    out: Annotated[Path, PlainFlag("The policy file to write.", "FILE")],
+    env: Annotated[str | None, PlainFlag("The env that the model was trained on.")] = None,
+    normaliser: Annotated[Path | None, PlainFlag("The saved VecNormalize. Needs --trust.", "FILE")] = None,
+    no_normaliser: Annotated[bool, PlainFlag("The model's observations were not normalised.")] = False,
     config: ConfigFile = None,
-    assignments: o.EnvForm = None,
+    assignments: o.EnvOverrides = None,
     trust: o.Trust = False,
 ) -> None:
-    """Make a policy file of a model from Stable-Baselines3 or sb3-contrib."""
+    """Convert a model from Stable-Baselines3 or sb3-contrib to a policy file."""
     if normaliser and no_normaliser:
         raise UsageError("--normaliser and --no-normaliser contradict each other. Give one of them.")
     show = o.result_printer("import")

@@ -13,14 +13,14 @@ from rollcast_proto.errors import RollcastError, printable
 from rollcast_runtime.streams import scrub_output, use_utf8, write_line
 
 _POSTPONE_SECONDS = 0.02
-_MOST_POSTPONEMENTS = 250
+_MAX_POSTPONEMENTS = 250
 _postponements = itertools.count()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     """An import can swallow KeyboardInterrupt or turn it into another error, so Ctrl-C waits for its end."""
     importing = any(outer.f_code.co_name == "_find_and_load" for outer, _ in traceback.walk_stack(frame))
-    if not importing or next(_postponements) >= _MOST_POSTPONEMENTS:
+    if not importing or next(_postponements) >= _MAX_POSTPONEMENTS:
         raise KeyboardInterrupt
     again = threading.Timer(_POSTPONE_SECONDS, _thread.interrupt_main)
     again.daemon = True
@@ -40,7 +40,7 @@ def main() -> None:
         from rollcast.cli.app import run_command
 
         arguments = sys.argv[1:]
-        del sys.argv[1:]  # the user's code may parse them, and they are not its own
+        del sys.argv[1:]  # so that user code which parses sys.argv does not see Rollcast's flags
         sys.exit(run_command(arguments))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

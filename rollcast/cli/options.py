@@ -1,4 +1,4 @@
-"""Flags that only the command line has, and the step from a function's signature to Typer's."""
+"""Flags that only the command line has, and the conversion of a function's `Flag`s for Typer."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from rollcast.flags import Flag, parse_duration, with_groups
+from rollcast.flags import Flag, PlainFlag, parse_duration, with_groups
 from rollcast.run_settings import RunKeys
 from rollcast_config.reading import parse_assignments
 from rollcast_runtime.address import Address
@@ -38,39 +38,33 @@ def _trust_for_command(context: typer.Context, trust: bool) -> bool:
     return trust
 
 
-RunPath = Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")]
-Out = Annotated[Path | None, Flag("The run's folder. The same one resumes.", "DIR")]
+RunPath = Annotated[Path, PlainFlag("A run's folder.", "RUN", name="RUN")]
+Out = Annotated[Path | None, Flag("The run's folder. If it holds a run, that run resumes.", "DIR")]
 Assignments = Annotated[
     list[str] | None, Flag("One setting, such as ppo.lr=1e-3.", "KEY=VALUE", name="set", repeatable=True)
 ]
 Trust = Annotated[
     bool,
     Flag(
-        "Run the code that a run or a policy file names, though you never have. It is remembered.",
+        "Allow the code that someone else's run or policy file names, and remember that.",
         callback=_trust_for_command,
     ),
 ]
 LearnerAddress = Annotated[str, Flag("The learner's --bind address.", "HOST:PORT")]
-LogFormat = Annotated[Format, Flag("How logs are written.")]
-LogLevel = Annotated[Level, Flag("The least level that is logged.")]
-At = Annotated[str, typer.Option("--at", help="Which policy.", metavar="best|last|STEPS")]
-EnvForm = Annotated[
+LogFormat = Annotated[Format, Flag("The format of the logs.")]
+LogLevel = Annotated[Level, Flag("The lowest level that is logged.")]
+At = Annotated[
+    str, PlainFlag("Which saved policy. STEPS picks the first at or after that step.", "best|last|STEPS")
+]
+EnvOverrides = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set", help="Another form of the env or the data, as in env.kwargs.size=9.", metavar="KEY=VALUE"
-    ),
+    PlainFlag("Override a setting of the env or the data, as in env.kwargs.size=9.", "KEY=VALUE", name="set"),
 ]
 Baseline = Annotated[
-    str | None,
-    typer.Option(
-        help="Play this on the same seeds, and compare.", metavar="RUN|FILE|random|FILE.py:FUNCTION"
-    ),
+    str | None, PlainFlag("Compare with this policy, on the same seeds.", "RUN|FILE|random|FILE.py:FUNCTION")
 ]
-Data = Annotated[
-    str | None,
-    typer.Option("--data", help="Estimate from these logged episodes, with no env.", metavar="DATA"),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Data = Annotated[str | None, PlainFlag("Estimate the return from this dataset, with no env.", "DATA")]
+AsJson = Annotated[bool, PlainFlag("Print JSON.", name="json")]
 
 
 def address(text: str | None, name: str) -> Address | None:
@@ -80,7 +74,7 @@ def address(text: str | None, name: str) -> Address | None:
 def result_printer(
     role: str, log_format: str = "text", log_level: str = "warning"
 ) -> Callable[[object], None]:
-    """For a command that runs a user's code. From now on, only what this prints reaches standard output."""
+    """Reserve standard output for the returned function, so that user code cannot print among results."""
     configure_logging(role, log_format, log_level)
     return functools.partial(print, file=reserve_stdout())
 
@@ -91,19 +85,17 @@ class RunFlags(RunKeys):
 
 
 @dataclass(kw_only=True)
-class PlayFlags:
-    """The episodes that a trained policy plays."""
+class RolloutFlags:
+    """The flags of a command that rolls out a trained policy."""
 
-    seed: Annotated[int | None, typer.Option(help="Chooses the episodes; the run's unless set.", min=0)] = (
-        None
-    )
-    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of the likeliest.")] = False
+    seed: Annotated[int | None, PlainFlag("The episodes' seed. Default: the run's.", min=0)] = None
+    sample: Annotated[bool, PlainFlag("Sample actions instead of acting deterministically.")] = False
     at: At = "last"
-    env: Annotated[str | None, typer.Option(help="Play another env with the same spaces.")] = None
-    config: EnvForm = None
+    env: Annotated[str | None, PlainFlag("Use another env with the same spaces.")] = None
+    config: EnvOverrides = None
 
     def keywords(self) -> dict[str, Any]:
-        """As `rollcast.evaluate` and `rollcast.record` take them."""
+        """The flags as arguments of `rollcast.evaluate` and `rollcast.record`."""
         return vars(self) | {"config": parse_assignments(self.config or ())}
 
 
@@ -121,9 +113,7 @@ class ServiceFlags(LogFlags):
     http: Annotated[str | None, Flag("Serve /healthz, /readyz and /metrics here.", "HOST:PORT")] = None
     key: Annotated[Path | None, Flag("The run's key, from `rollcast keygen`.", "FILE")] = None
     insecure: Annotated[bool, Flag("Allow other hosts without a key.")] = False
-    peer_timeout: Annotated[float, Flag("Seconds of silence that lose a peer.", "SECONDS", min=0.5)] = (
-        PEER_TIMEOUT
-    )
+    peer_timeout: Annotated[float, Flag("Timeout for a silent peer.", "SECONDS", min=0.5)] = PEER_TIMEOUT
 
     def options(self) -> ServiceOptions:
         security = Security(Key.read(self.key) if self.key else None, self.insecure)
@@ -144,7 +134,7 @@ class LifetimeFlags:
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
-    """The function as Typer needs it."""
+    """Expand the function's groups, and turn each `Flag` into Typer's option or argument."""
     command = with_groups(function)
     parameters = [p.replace(annotation=_for_typer(p)) for p in inspect.signature(command).parameters.values()]
     vars(command)["__signature__"] = inspect.Signature(parameters)
@@ -154,8 +144,6 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 
 def _for_typer(parameter: inspect.Parameter) -> Any:
     kind, flag = get_args(parameter.annotation)
-    if not isinstance(flag, Flag):
-        return parameter.annotation
     if flag.repeatable:
         kind = list[str] | None
     elif len(get_args(kind)) > 2:  # of the several types that Python may pass, a command line has only text

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rollcast.cli import options as o
-from rollcast.flags import Algo, ConfigFile, Device, EnvName, MaxTime
+from rollcast.flags import Algo, ConfigFile, Device, EnvName, MaxTime, PlainFlag
 from rollcast.run_settings import gather_layers, gather_settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.logs import configure_logging
@@ -18,61 +18,63 @@ from rollcast_runtime.system import leave_pid_1
 
 def evaluate(
     run: o.RunPath,
-    play: o.PlayFlags,
+    rollout: o.RolloutFlags,
     lifetime: o.LifetimeFlags,
     logs: o.LogFlags,
-    episodes: Annotated[int | None, typer.Option(help="The run's eval.episodes unless set.", min=1)] = None,
-    against: Annotated[
-        str | None, typer.Option(help="In a game, who takes the other seats.", metavar="random|RUN")
-    ] = None,
+    episodes: Annotated[int | None, PlainFlag("Episodes to run. Default: eval.episodes.", min=1)] = None,
+    against: Annotated[str | None, PlainFlag("In a multi-agent game, the opponents.", "random|RUN")] = None,
     baseline: o.Baseline = None,
     data: o.Data = None,
-    video: Annotated[Path | None, typer.Option(help="Record the first episode as .mp4 or .gif.")] = None,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Play each policy that a run saves, into eval.csv.")
-    ] = False,
+    video: Annotated[Path | None, PlainFlag("Record the first episode as .mp4 or .gif.")] = None,
+    watch: Annotated[bool, PlainFlag("Evaluate each policy that the run saves, into eval.csv.")] = False,
     as_json: o.AsJson = False,
     trust: o.Trust = False,
 ) -> None:
-    """Play a trained policy and print its scores, or estimate its return from logged data."""
+    """Evaluate a trained policy in its env, or estimate its return from logged data."""
     if watch:
         configure_logging("eval", logs.log_format, logs.log_level)
-        if video or against or baseline or data or play.env or play.config or play.at != "last":
+        if video or against or baseline or data or rollout.env or rollout.config or rollout.at != "last":
             raise UsageError(
-                "--watch plays every saved policy as the run's `eval` table says, so leave out "
+                "--watch evaluates every saved policy as the run's `eval` table says, so leave out "
                 "--at, --env, --against, --baseline, --data, --set and --video."
             )
         leave_pid_1()
         from rollcast.results.watch import watch_run
 
-        return watch_run(RunFolder(run).pinned(), episodes, play.seed, play.sample, lifetime.lifetime())
+        return watch_run(RunFolder(run).pinned(), episodes, rollout.seed, rollout.sample, lifetime.lifetime())
     show = o.result_printer("eval", logs.log_format, logs.log_level)
     from rollcast.results import judging
 
     scores = judging.evaluate(
-        run, episodes=episodes, against=against, baseline=baseline, data=data, video=video, **play.keywords()
+        run,
+        episodes=episodes,
+        against=against,
+        baseline=baseline,
+        data=data,
+        video=video,
+        **rollout.keywords(),
     )
     show(json.dumps(scores.as_dict()) if as_json else scores)
 
 
 def report(
     run: o.RunPath,
-    play: o.PlayFlags,
-    out: Annotated[Path | None, typer.Option(help="RUN/report.html unless set.", metavar="FILE.html")] = None,
+    rollout: o.RolloutFlags,
+    out: Annotated[Path | None, PlainFlag("The file. Default: RUN/report.html.", "FILE.html")] = None,
     baseline: o.Baseline = None,
     data: o.Data = None,
-    episodes: Annotated[int | None, typer.Option(help="How many to play; 100 unless set.", min=2)] = None,
+    episodes: Annotated[int | None, PlainFlag("Episodes to run. Default: 100.", min=2)] = None,
     trust: o.Trust = False,
 ) -> None:
-    """Write one HTML file on a trained policy: the verdict, the curves, its limits and what it relies on."""
+    """Write an HTML report on a trained policy: verdict, learning curves, cost limits and key inputs."""
     show = o.result_printer("report")
     from rollcast.results.report import report as write
 
-    show(write(run, out, baseline=baseline, data=data, episodes=episodes, **play.keywords()))
+    show(write(run, out, baseline=baseline, data=data, episodes=episodes, **rollout.keywords()))
 
 
 def diagnose(run: o.RunPath, at: o.At = "last", as_json: o.AsJson = False, trust: o.Trust = False) -> None:
-    """Say why a run does not learn: play it beside random and constant actions, and read its logs."""
+    """Explain why a run does not learn, from its logs and a comparison with random and constant actions."""
     show = o.result_printer("diagnose")
     from rollcast.results.diagnosis import diagnose as examine
 
@@ -85,7 +87,7 @@ def config(
     out: o.Out = None,
     max_time: MaxTime = None,
     device: Device = "auto",
-    why: Annotated[bool, typer.Option("--why", help="Print each value with its origin.")] = False,
+    why: Annotated[bool, PlainFlag("Print each value with its origin.")] = False,
     trust: o.Trust = False,
 ) -> None:
     """Print the config that `train` would resolve from the same flags, as TOML."""
@@ -102,7 +104,7 @@ def check(
     assignments: o.Assignments = None,
     trust: o.Trust = False,
 ) -> None:
-    """Look an env over: its spaces, its preset, mistakes in its API, its speed, and whether it repeats."""
+    """Check an env: its spaces, preset, API mistakes, speed, and whether a seed makes it deterministic."""
     show = o.result_printer("check", log_level="info")
     from rollcast.check import check_guarded
 
@@ -117,10 +119,7 @@ def verify(
     log_level: o.LogLevel = o.Level.info,
     trust: o.Trust = False,
 ) -> None:
-    """Train again between a run's kept checkpoints, in a scratch folder.
-
-    Exit 1 if that gives other weights.
-    """
+    """Retrain between a run's checkpoints in a scratch folder, and exit 1 if the weights differ."""
     show = o.result_printer("verify", log_level=log_level)
     from rollcast.results.verification import verify_run
 
@@ -130,12 +129,8 @@ def verify(
 
 
 def status(
-    target: Annotated[
-        str, typer.Argument(help="A run's folder, or its learner's --http.", metavar="RUN|URL")
-    ],
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Until the run is over. Exit 1 unless it has finished.")
-    ] = False,
+    target: Annotated[str, PlainFlag("A run's folder, or its learner's --http.", "RUN|URL", name="TARGET")],
+    wait: Annotated[bool, PlainFlag("Wait for the run to end, and exit 1 unless it finished.")] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Show a run's progress, its servers and its bottleneck."""
@@ -147,19 +142,14 @@ def status(
 
 
 def plot(
-    runs: Annotated[
-        list[Path], typer.Argument(help="Runs that differ only by seed share a band.", metavar="RUN...")
-    ],
-    out: Annotated[
-        Path | None, typer.Option(help="A .png, .svg or .pdf; plot.png in the first run unless set.")
-    ] = None,
-    x: Annotated[str, typer.Option("--x", help="The horizontal axis.", metavar="steps|time")] = "steps",
+    runs: Annotated[list[Path], PlainFlag("Runs, or the folders of sweeps.", "RUN...", name="RUNS")],
+    out: Annotated[Path | None, PlainFlag("A .png, .svg or .pdf. Default: RUN/plot.png.")] = None,
+    x: Annotated[str, PlainFlag("The horizontal axis.", "steps|time")] = "steps",
     key: Annotated[
-        list[str] | None,
-        typer.Option(help="A column of progress.csv, or eval.COLUMN; the info keys unless set."),
+        list[str] | None, PlainFlag("A column of progress.csv, or eval.COLUMN. Default: the info keys.")
     ] = None,
 ) -> None:
-    """Plot returns, evaluations, and any other column."""
+    """Plot learning curves. Runs that differ only by seed share a median and a band."""
     from rollcast.results.plots import plot as draw
 
     out = out or runs[0] / "plot.png"
@@ -169,17 +159,13 @@ def plot(
 
 def export(
     run: o.RunPath,
-    onnx: Annotated[Path | None, typer.Option(help="The ONNX file to write.", metavar="FILE")] = None,
-    c: Annotated[
-        Path | None, typer.Option("--c", help="Write policy.h and policy.c here.", metavar="DIR")
-    ] = None,
+    onnx: Annotated[Path | None, PlainFlag("The ONNX file to write.", "FILE")] = None,
+    c: Annotated[Path | None, PlainFlag("Write policy.h and policy.c here.", "DIR")] = None,
     at: o.At = "last",
-    agent: Annotated[
-        str | None, typer.Option(help="In a game, this agent's policy. Unset, a file for each policy.")
-    ] = None,
+    agent: Annotated[str | None, PlainFlag("In a game, this agent's policy. Default: every policy.")] = None,
     trust: o.Trust = False,
 ) -> None:
-    """Write the greedy policy as ONNX or as C, once the result has been seen to agree with it."""
+    """Export the deterministic policy as ONNX or C, after checking that the export agrees with torch."""
     if not (onnx or c):
         raise UsageError("say what to write, with --onnx FILE or --c DIR.")
     show = o.result_printer("export", log_level="info")
@@ -189,13 +175,11 @@ def export(
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(help="Runs, or the folders of sweeps.", metavar="RUN...")],
-    key: Annotated[
-        str, typer.Option(help="The score: a column of progress.csv, or eval.COLUMN.")
-    ] = "mean_return",
+    runs: Annotated[list[Path], PlainFlag("Runs, or the folders of sweeps.", "RUN...", name="RUNS")],
+    key: Annotated[str, PlainFlag("The score: a column of progress.csv, or eval.COLUMN.")] = "mean_return",
     as_json: o.AsJson = False,
 ) -> None:
-    """Show the settings that differ between runs, and their scores with intervals across seeds."""
+    """Show the settings that differ between runs, and their scores with confidence intervals over seeds."""
     from rollcast.results.comparison import compare_runs, comparison_text
 
     rows = compare_runs(runs, key)
@@ -204,28 +188,24 @@ def compare(
 
 def reproduce(
     run: o.RunPath,
-    fault: Annotated[int | None, typer.Option(help="Which one in RUN/faults; the latest unless set.")] = None,
-    env: Annotated[
-        str | None, typer.Option(help="The env's name here, if the run's does not lead to it.")
-    ] = None,
-    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger where it fails.")] = False,
+    fault: Annotated[int | None, PlainFlag("A fault's number in RUN/faults. Default: the latest.")] = None,
+    env: Annotated[str | None, PlainFlag("The env's name on this machine, if it differs.")] = None,
+    pdb: Annotated[bool, PlainFlag("Open the debugger where the env fails.")] = False,
     trust: o.Trust = False,
 ) -> None:
-    """Play the steps that led to an env's fault or crash again, in this process. Exit 1 if it fails again."""
-    from rollcast.results.reproduction import reproduce as play_again
+    """Replay the actions that led to an env's fault or crash, in this process. Exit 1 if it fails again."""
+    from rollcast.results.reproduction import reproduce as replay
 
     configure_logging("reproduce", o.Format.text, o.Level.warning)
-    raise typer.Exit(play_again(RunFolder(run).pinned(), fault, env, pdb))
+    raise typer.Exit(replay(RunFolder(run).pinned(), fault, env, pdb))
 
 
 def track(
     run: o.RunPath,
-    to: Annotated[
-        list[str] | None, typer.Option(help="The run's own unless set.", metavar="mlflow|wandb")
-    ] = None,
+    to: Annotated[list[str] | None, PlainFlag("The tracker. Default: the run's own.", "mlflow|wandb")] = None,
     log_format: o.LogFormat = o.Format.text,
 ) -> None:
-    """Send a tracker whatever it lacks of a run's curves."""
+    """Upload a run's metrics to MLflow or Weights & Biases, from where the last upload stopped."""
     from rollcast.steering.tracking import track_run
 
     configure_logging("track", log_format, o.Level.warning)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rollcast.cli import options as o
-from rollcast.flags import Changes, Device, Flag, MaxTime, parse_changes
+from rollcast.flags import Changes, Device, Flag, MaxTime, PlainFlag, parse_changes
 from rollcast.launch import services
 from rollcast.launch.options import deadline_after
 from rollcast.run_settings import new_folder
@@ -30,15 +30,17 @@ def learner(
     out: o.Out = None,
     max_time: MaxTime = None,
     change: Changes = None,
-    bind: Annotated[str, Flag("Where workers join.", "HOST:PORT")] = DEFAULT_LEARNER,
+    bind: Annotated[str, Flag("The address that workers connect to.", "HOST:PORT")] = DEFAULT_LEARNER,
     device: Device = "auto",
-    expect_env_servers: Annotated[int, Flag("Wait up to 30 s for so many.", "N")] = 1,
-    expect_replicas: Annotated[int, Flag("Wait up to 30 s for so many.", "N")] = 1,
-    linger: Annotated[float, Flag("At the end, tell latecomers for so long; may be inf.", "SECONDS")] = 3.0,
+    expect_env_servers: Annotated[int, Flag("Wait up to 30 s for this many env servers.", "N")] = 1,
+    expect_replicas: Annotated[int, Flag("Wait up to 30 s for this many inference replicas.", "N")] = 1,
+    linger: Annotated[
+        float, Flag("Stay to tell late workers that the run is over; may be inf.", "SECONDS")
+    ] = 3.0,
     create_key: Annotated[bool, Flag("Make the --key file if it is missing.")] = False,
     trust: o.Trust = False,
 ) -> None:
-    """Run the learner alone, or under torchrun one of several. Workers join it, in any order."""
+    """Run a learner, or one of several under torchrun. Workers may connect to it in any order."""
     place = Place.from_torchrun()
     if place and place.rank:  # torchrun gives all ranks the same flags
         own = _numbered(replace(service, key=None).options(), place.local_rank)
@@ -69,8 +71,10 @@ def inference(
     service: o.ServiceFlags,
     lifetime: o.LifetimeFlags,
     learner: o.LearnerAddress = DEFAULT_LEARNER,
-    bind: Annotated[str | None, Flag("Where env servers ask; any free port unless set.", "HOST:PORT")] = None,
-    advertise: Annotated[str | None, Flag("How they reach --bind, behind NAT.", "HOST:PORT")] = None,
+    bind: Annotated[str | None, Flag("The address to listen on. Default: any port.", "HOST:PORT")] = None,
+    advertise: Annotated[
+        str | None, Flag("The address that env servers use, behind NAT.", "HOST:PORT")
+    ] = None,
     device: Device = "auto",
 ) -> None:
     """Run one inference replica."""
@@ -90,7 +94,7 @@ def env_server(
         Flag("Run N servers and restart any that dies. Their --http ports count up.", "N", min=1),
     ] = None,
     own_inference: Annotated[
-        bool, Flag("Host a replica for this server's groups, on --device. It needs torch.")
+        bool, Flag("Host an inference replica for this server's envs, on --device. It needs torch.")
     ] = False,
     device: Device = "cpu",
 ) -> None:
@@ -116,18 +120,18 @@ def env_server(
 def serve(
     options: ServeOptions, logs: o.LogFlags, assignments: o.Assignments = None, trust: o.Trust = False
 ) -> None:
-    """Answer requests for a policy's actions over HTTP, and log them or learn from their rewards."""
+    """Serve a policy over HTTP, and optionally log its decisions or learn from their rewards."""
     logs.options().set_up("serve")
     raise typer.Exit(run_server(options, parse_assignments(assignments or ()), logs.options(), trust))
 
 
-def keygen(file: Annotated[Path, typer.Argument(help="Where to write it.")]) -> None:
+def keygen(file: Annotated[Path, PlainFlag("The key file to write.", name="FILE")]) -> None:
     """Make the key that lets services on different hosts trust each other."""
     generate_key(file)
     print(f"Wrote {file}. Give every service --key with this file, and keep it secret.")
 
 
 def _numbered(options: ServiceOptions, number: int) -> ServiceOptions:
-    """For one of several processes with the same flags, whose --http ports count up."""
+    """The options of one of several processes that share their flags. Their --http ports count up."""
     http = options.http
     return replace(options, http=http and Address(http.host, http.port and http.port + number))

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rollcast.cli import options as o
-from rollcast.flags import Device, EnvServers, Flag, MaxTime, Steps
+from rollcast.flags import Device, EnvServers, Flag, MaxTime, PlainFlag, Steps
 from rollcast.launch.options import LaunchOptions, TrainOptions, quietened
 from rollcast.sweeps.trials import SweepOptions, first_env, parse_varied
 from rollcast_config.algorithms import is_offline
@@ -40,45 +40,40 @@ def train(
         progress=not quiet,
     )
     options.service.set_up("train")
-    _end(*launch(run.settings(), out, options), options)
+    _summarise_and_exit(*launch(run.settings(), out, options), options)
 
 
 def fork(
     run: o.RunPath,
-    out: Annotated[Path, typer.Option(help="The new run's folder. The same one resumes.", metavar="DIR")],
+    out: Annotated[Path, PlainFlag("The fork's folder. If it holds this fork, that resumes.", "DIR")],
     launching: LaunchOptions,
     logs: o.LogFlags,
-    at: Annotated[
-        str | None, typer.Option(help="Where they part; RUN's last checkpoint unless set.", metavar="STEPS")
-    ] = None,
+    at: Annotated[str | None, PlainFlag("Where to branch. Default: the last checkpoint.", "STEPS")] = None,
     steps: Steps = None,
     trust: o.Trust = False,
 ) -> None:
-    """Train a new run that is RUN up to a step: weights, optimiser, envs and logs. RUN stays as it is."""
+    """Branch a new run from RUN at a given step, and train it. RUN is not modified."""
     from rollcast.launch.launcher import launch_fork
 
     options = TrainOptions(**vars(launching), service=logs.options())
     options.service.set_up("fork")
-    _end(*launch_fork(run, out, at, steps, options), options)
+    _summarise_and_exit(*launch_fork(run, out, at, steps, options), options)
 
 
 def sweep(
     run: o.RunFlags,
-    out: Annotated[Path, typer.Option(help="The sweep's folder. The same one resumes.", metavar="DIR")],
+    out: Annotated[Path, PlainFlag("The sweep's folder. If it holds this sweep, that resumes.", "DIR")],
     search: SweepOptions,
     logs: o.LogFlags,
     vary: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A key's values, as [1e-4,3e-4], or as a range {low=1e-4,high=1e-2,log=true}. Repeatable.",
-            metavar="KEY=VALUES",
-        ),
+        PlainFlag("A list, or a range like {low=1e-4,high=1e-2,log=true}.", "KEY=VALUES", repeatable=True),
     ] = None,
     by: Annotated[
         str | None,
-        typer.Option(
-            help="The score: a column of progress.csv, or eval.COLUMN. A leading - seeks the lowest. "
-            "Unset, mean_return, which for bc and iql is the evaluation's."
+        PlainFlag(
+            "The score: a column of progress.csv, or eval.COLUMN. A leading - minimises it. "
+            "Default: mean_return, or eval.mean_return for offline algorithms."
         ),
     ] = None,
     max_time: MaxTime = None,
@@ -86,7 +81,7 @@ def sweep(
     device: Device = "auto",
     trust: o.Trust = False,
 ) -> None:
-    """Train a run for each seed and each choice of settings, into DIR/results.csv."""
+    """Search over hyperparameters and seeds, and write DIR/results.csv. --max-time limits each run."""
     from rollcast.sweeps.sweep import SweepPlan, run_sweep
 
     configure_logging("sweep", logs.log_format, logs.log_level)
@@ -110,9 +105,9 @@ def sweep(
     print(report)
 
 
-def _end(folder: RunFolder, status: int, options: TrainOptions) -> None:
+def _summarise_and_exit(folder: RunFolder, status: int, options: TrainOptions) -> None:
     if options.progress and (summary := read_json(folder / "summary.json")):
         write_line(sys.stdout, json.dumps({"out": str(folder.path), **summary}, indent=2))
         if summary["status"] == "interrupted" and options.service.log_format == "text":
-            write_line(sys.stderr, f"To go on, run the same command with --out {folder.path}")
+            write_line(sys.stderr, f"To resume, run the same command with --out {folder.path}")
     raise typer.Exit(status)

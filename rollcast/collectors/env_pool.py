@@ -1,4 +1,4 @@
-"""`EnvPool`: games played side by side by an agent with memory, as in the Practical RL course."""
+"""`EnvPool`: rollouts of several envs for a recurrent agent, as in the Practical RL course."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from rollcast_proto.packing import pack_reward
 from rollcast_proto.spaces import Array
 
 
-class MemoryAgent(Protocol):
+class RecurrentAgent(Protocol):
     def get_initial_state(self, batch_size: int, /) -> Sequence[Any]: ...
 
     def step(self, state: Any, observations: Any, /) -> tuple[Sequence[Any], Any]: ...
@@ -21,8 +21,19 @@ class MemoryAgent(Protocol):
 
 
 class EnvPool:
+    """Collects fixed-length rollouts of several envs for a recurrent agent.
+
+    It follows the class from the Practical RL course, and adds env ids and `evaluate`.
+
+    Args:
+        agent: An object with `get_initial_state(batch_size)`, `step(state, observations)`, which returns the
+            next hidden state and a readout, and `sample_actions(readout)`.
+        make_env: A function that makes an env, or an env id.
+        n_parallel_games: The number of envs.
+    """
+
     def __init__(
-        self, agent: MemoryAgent, make_env: Callable[[], Env] | str, n_parallel_games: int = 1
+        self, agent: RecurrentAgent, make_env: Callable[[], Env] | str, n_parallel_games: int = 1
     ) -> None:
         self.agent = agent
         self.make_env: Callable[[], Env] = (
@@ -31,12 +42,18 @@ class EnvPool:
         self.envs = [self.make_env() for _ in range(n_parallel_games)]
         self.prev_observations = [np.array(env.reset()[0]) for env in self.envs]
         self.prev_memory_states = agent.get_initial_state(n_parallel_games)
+        """The agent's hidden states, from which the next `interact` starts."""
         self.just_ended = [False] * n_parallel_games
 
     def interact(self, n_steps: int = 100, verbose: bool = False) -> tuple[Array, Array, Array, Array]:
-        """Take `n_steps` − 1 ticks, and give observations, actions, rewards and is_alive [games, n_steps, …].
+        """Advance every env `n_steps` − 1 times. With `verbose`, print each reset.
 
-        The last column holds the observation to bootstrap from, which the next call starts with.
+        The time step after an episode's end shows its last observation, has `is_alive` false, and resets that
+        env and its hidden state.
+
+        Returns:
+            `(observations, actions, rewards, is_alive)`, each `[games, n_steps, …]`. The last column holds
+                the observation to bootstrap from, which the next call starts with.
         """
         if n_steps < 1:
             raise ValueError(f"n_steps must be 1 or more, not {n_steps}.")
@@ -52,7 +69,7 @@ class EnvPool:
             for game, env in enumerate(self.envs):
                 if self.just_ended[game]:
                     observation, self.just_ended[game] = env.reset()[0], False
-                    memory = self._forget(memory, game)
+                    memory = self._reset_memory(memory, game)
                     if verbose:
                         print(f"env {game} reloaded")
                 else:
@@ -63,7 +80,7 @@ class EnvPool:
         return np.stack([*observations, np.array(self.prev_observations)], 1), actions, rewards, is_alive
 
     def evaluate(self, n_games: int = 1) -> list[float]:
-        """The scores of whole games, played on another env. The pool is not disturbed."""
+        """Return the scores of `n_games` whole episodes. They run on a separate env, outside the pool."""
         scores = []
         with contextlib.closing(self.make_env()) as env:
             for _ in range(n_games):
@@ -77,6 +94,7 @@ class EnvPool:
         return scores
 
     def close(self) -> None:
+        """Close every env."""
         for env in self.envs:
             env.close()
 
@@ -86,8 +104,8 @@ class EnvPool:
         memory = [_detached(part) for part in memory]  # or the autograd graph would grow for ever
         return memory, np.asarray(actions.cpu() if hasattr(actions, "cpu") else actions)
 
-    def _forget(self, memory: Sequence[Any], game: int) -> list[Any]:
-        """A copy, since the agent and the caller may still hold the original."""
+    def _reset_memory(self, memory: Sequence[Any], game: int) -> list[Any]:
+        """Reset one env's hidden state in a copy, since the agent or the caller may hold the original."""
         copies = [part.clone() if hasattr(part, "clone") else np.array(part) for part in memory]
         for part, initial in zip(copies, self.agent.get_initial_state(1), strict=True):
             part[game] = _detached(initial)[0]

@@ -1,4 +1,4 @@
-"""`PathCollector` and `rollout`: whole paths for off-policy code, as in rlkit and Optimistic Actor-Critic."""
+"""`PathCollector` and `rollout`: off-policy trajectories, as in rlkit and Optimistic Actor-Critic."""
 
 import copy
 from collections import deque
@@ -48,12 +48,30 @@ def rollout(
     optimistic_exploration: bool = False,
     optimistic_exploration_kwargs: Mapping[str, Any] | None = None,
 ) -> Path:
-    """One path, from a reset to the episode's end or to `max_path_length` steps."""
+    """Collect one path (a trajectory), from a reset to the end of the episode, as rlkit's `rollout` does.
+
+    Args:
+        env: A Gymnasium env.
+        agent: A policy with `reset()`, and `get_action(obs)`, which returns an action and an info dictionary.
+        max_path_length: The step limit.
+        render: Call `env.render` at every step.
+        render_kwargs: The arguments of `env.render`.
+        optimistic_exploration: Explore as Optimistic Actor-Critic does, instead of calling `get_action`.
+        optimistic_exploration_kwargs: `policy`, the critics `qfs`, and `hyper_params` with `beta_UB` and
+            `delta`. `policy(obs)` returns six values, of which the second is the pre-tanh mean and the fifth
+            is the standard deviation.
+
+    Returns:
+        A dictionary of `observations`, `actions`, `next_observations`, `rewards`, `terminals`, `agent_infos`
+            and `env_infos`. Unlike in rlkit, a time limit is not terminal.
+    """
     optimism = optimistic_exploration_kwargs if optimistic_exploration else None
-    return _walk(env, agent, max_path_length, (render_kwargs or {}) if render else None, optimism, None)[0]
+    return _run_episode(
+        env, agent, max_path_length, (render_kwargs or {}) if render else None, optimism, None
+    )[0]
 
 
-def _walk(
+def _run_episode(
     env: Env,
     agent: PathPolicy,
     length: float,
@@ -61,7 +79,7 @@ def _walk(
     optimism: Mapping[str, Any] | None,
     seed: int | None,
 ) -> tuple[Path, bool]:
-    """Also says whether the env ended the path."""
+    """Returns the path, and whether the episode ended."""
     observation, _ = env.reset() if seed is None else env.reset(seed=seed)
     agent.reset()
     seen, over = [copy.deepcopy(observation)], False
@@ -91,10 +109,16 @@ def _columns(array: Array) -> Array:
 
 
 class PathCollector:
-    """Seeds each path from the env's own random stream.
+    """Collects paths (trajectories) from one env, like `MdpPathCollector` in rlkit.
 
-    A repeatable env forgets all else at a seeded reset, so between paths that stream is its whole
-    state, and a snapshot needs no pickled simulator.
+    Unlike the original, it seeds each path from the env's own random generator. Between paths, that generator
+    is the whole state of a deterministic env, so snapshots work without pickling the simulator.
+
+    Args:
+        env: A Gymnasium env.
+        max_num_epoch_paths_saved: How many of an epoch's latest paths to keep. None keeps them all.
+        render: Call `env.render` at every step.
+        render_kwargs: The arguments of `env.render`.
     """
 
     def __init__(
@@ -118,6 +142,14 @@ class PathCollector:
         optimistic_exploration: bool = False,
         optimistic_exploration_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Path]:
+        """Collect paths in the format of `rollout`, which also explains the two exploration arguments.
+
+        Args:
+            policy: The policy, as for `rollout`.
+            max_path_length: The step limit of each path.
+            num_steps: The step budget of all the paths together, which is never exceeded.
+            discard_incomplete_paths: Drop the last path if only the budget cut it short.
+        """
         if max_path_length < 1:
             raise ValueError(f"max_path_length must be 1 or more, not {max_path_length}.")
         if optimistic_exploration and not optimistic_exploration_kwargs:
@@ -128,7 +160,9 @@ class PathCollector:
         paths, left = [], num_steps
         while left > 0:
             seed = int(self._env.np_random.integers(2**31))
-            path, over = _walk(self._env, policy, min(max_path_length, left), self._render, optimism, seed)
+            path, over = _run_episode(
+                self._env, policy, min(max_path_length, left), self._render, optimism, seed
+            )
             length = len(path["actions"])
             if discard_incomplete_paths and not over and length < max_path_length:
                 break
@@ -140,28 +174,26 @@ class PathCollector:
         return paths
 
     def get_epoch_paths(self) -> deque[Path]:
+        """Return the paths that were kept in this epoch."""
         return self._epoch_paths
 
     def end_epoch(self, epoch: int) -> None:
+        """Forget this epoch's paths. `epoch` is ignored."""
         self._epoch_paths = deque(maxlen=self._epoch_paths.maxlen)
 
     def get_diagnostics(self) -> dict[str, float]:
-        """The path lengths are those of this epoch's saved paths, and are left out while it has none."""
+        """Return the total steps and paths, and statistics of this epoch's path lengths, if it has any."""
         figures: dict[str, float] = {
             "num steps total": self._num_steps_total,
             "num paths total": self._num_paths_total,
         }
         if lengths := [len(path["actions"]) for path in self._epoch_paths]:
-            summary = {
-                "Mean": np.mean(lengths),
-                "Std": np.std(lengths),
-                "Max": max(lengths),
-                "Min": min(lengths),
-            }
-            figures |= {f"path length {name}": float(value) for name, value in summary.items()}  # type: ignore[arg-type]
+            for name in ("Mean", "Std", "Max", "Min"):
+                figures[f"path length {name}"] = float(getattr(np, name.lower())(lengths))
         return figures
 
     def get_snapshot(self) -> dict[str, Any]:
+        """Return the collector's state: its counters, this epoch's paths and the env's random generators."""
         return {
             "num_steps_total": self._num_steps_total,
             "num_paths_total": self._num_paths_total,
@@ -171,6 +203,7 @@ class PathCollector:
         }
 
     def restore_from_snapshot(self, snapshot: Mapping[str, Any]) -> None:
+        """Continue from a `snapshot` that `get_snapshot` returned."""
         self._num_steps_total = snapshot["num_steps_total"]
         self._num_paths_total = snapshot["num_paths_total"]
         self._epoch_paths = deque(snapshot["epoch_paths"], maxlen=self._epoch_paths.maxlen)
@@ -179,3 +212,4 @@ class PathCollector:
 
 
 MdpPathCollector = PathCollector
+"""rlkit's name for `PathCollector`."""

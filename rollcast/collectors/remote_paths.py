@@ -20,7 +20,17 @@ from rollcast_runtime.processes import Child, to_parent
 
 
 class RemotePathCollector:
-    """Calls run in the child in the order in which they were made. Only collecting does not block."""
+    """A `PathCollector` in a child process, which collects while you train. The original used Ray.
+
+    Calls run in the order in which you make them, and all but `async_collect_new_paths` block. The methods
+    for epochs, diagnostics and snapshots, and the last three arguments, are those of `PathCollector`.
+
+    Args:
+        env_id: The env's name, as for `rollcast train`.
+        seed: The seed of the env, and of Python's, NumPy's and torch's generators in the child.
+        policy_producer: A function that makes the policy. With `deterministic=True`, it must return a policy
+            that holds the weights in its `stochastic_policy`.
+    """
 
     def __init__(
         self,
@@ -34,6 +44,7 @@ class RemotePathCollector:
         self._process = Child("path collector", _serve)
         self._calls = ThreadPoolExecutor(1, "remote-paths")
         self.close = weakref.finalize(self, _stop, self._process, self._calls)
+        """Call it to end the child process. Leaving a `with` block does so too."""
         try:
             self._call(
                 "start", env_id, seed, policy_producer, max_num_epoch_paths_saved, render, render_kwargs
@@ -50,7 +61,12 @@ class RemotePathCollector:
         deterministic_pol: bool,
         pol_state_dict: Mapping[str, Any],
     ) -> Future[list[Path]]:
-        """The weights are copied before this returns, so training may go on changing them."""
+        """Start `PathCollector.collect_new_paths` with the first three arguments, and return a future.
+
+        Args:
+            deterministic_pol: Collect with the deterministic policy.
+            pol_state_dict: The policy's weights. They are copied at once, so training may keep changing them.
+        """
         return self._call(
             "collect", max_path_length, num_steps, discard_incomplete_paths, deterministic_pol, pol_state_dict
         )
@@ -71,10 +87,11 @@ class RemotePathCollector:
         self._call("restore_from_snapshot", snapshot).result()
 
     def get_global_pkg_rng_state(self) -> dict[str, Any]:
-        """The child's global random states: Python's, NumPy's and torch's."""
+        """Return the states of Python's, NumPy's and torch's global generators in the child."""
         return dict(self._call("get_random").result())
 
     def set_global_pkg_rng_state(self, state: Mapping[str, Any]) -> None:
+        """Restore a `state` that `get_global_pkg_rng_state` returned."""
         self._call("set_random", state).result()
 
     def __enter__(self) -> "RemotePathCollector":
@@ -88,6 +105,7 @@ class RemotePathCollector:
 
 
 RemoteMdpPathCollector = RemotePathCollector
+"""Optimistic Actor-Critic's name for `RemotePathCollector`."""
 
 
 def _exchange(process: Child, request: bytes) -> Any:

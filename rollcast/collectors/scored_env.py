@@ -1,4 +1,4 @@
-"""One env of `make_vec_envs`. This is all of it that runs on an env server, so it needs no torch."""
+"""One env of `make_vec_envs`, with its wrappers. It runs on an env server, so it must not import torch."""
 
 import json
 import time
@@ -58,15 +58,12 @@ class Monitor(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         reward = pack_reward(reward)
-        self._score = self._score + reward
-        self._length = self._length + 1
+        self._score += reward
+        self._length += 1
         if terminated or truncated:
             self._playing = False
-            episode = {
-                "r": round(self._score, 6),
-                "l": self._length,
-                "t": round(time.time() - self._started, 6),
-            }
+            seconds = time.time() - self._started
+            episode = {"r": round(self._score, 6), "l": self._length, "t": round(seconds, 6)}
             info = {**info, "episode": episode}
             if self._file:
                 with self._file.open("ab") as file:

@@ -1,4 +1,4 @@
-"""`make_vec_envs`: vector envs that speak in tensors, as the pytorch-a2c-ppo-acktr family expects."""
+"""`make_vec_envs`: vector envs that take and return tensors, as the pytorch-a2c-ppo-acktr family expects."""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +34,23 @@ def make_vec_envs(
     allow_early_resets: bool = True,
     num_frame_stack: int | None = None,
 ) -> "TorchEnvs":
-    """`num_processes` envs, env i seeded with `seed + i`. One runs in this process; more, on env servers."""
+    """Make parallel envs that take and return tensors, as in pytorch-a2c-ppo-acktr.
+
+    Observations must be a Box. Vectors are standardised and clipped to ±10. Images are (C, H, W), from 0 to
+    255. Atari games get DeepMind's preprocessing, with clipped rewards and an episode for each life.
+
+    Args:
+        env_name: The env's name, as for `rollcast train`, or a function that makes one.
+        seed: Env i is seeded with `seed + i`.
+        num_processes: The number of envs. A single env runs in this process, and more run on env servers.
+        gamma: With vector observations, scale rewards by the standard deviation of this discounted return.
+        log_dir: A folder for each env's `<i>.monitor.csv`.
+        add_timestep: Append the elapsed steps to vector observations, if the env has a time limit.
+        device: The device of the observations.
+        allow_early_resets: Allow `reset` in the middle of an episode.
+        num_frame_stack: The number of frames to stack, padded with zeros at the start of an episode. The
+            default is 4 for images and 1 for vectors.
+    """
     make = functools.partial(make_scored_env, env_name, add_timestep, allow_early_resets)
     mode = AutoresetMode.SAME_STEP
     envs = (
@@ -56,6 +72,8 @@ def make_vec_envs(
 
 
 class TorchEnvs:
+    """The envs from `make_vec_envs`. Unlike in the original, a later step never alters a returned tensor."""
+
     def __init__(
         self, envs: Any, seed: int, gamma: float | None, device: torch.device, frames: int | None
     ) -> None:
@@ -83,6 +101,7 @@ class TorchEnvs:
         self._stack = torch.zeros(self.num_envs, *low.shape, device=device)
 
     def reset(self) -> Tensor:
+        """Reset every env, and return the observations as floats on `device`."""
         observations, _ = self._envs.reset(seed=self._seed)
         self._seed = None
         self._returns = np.zeros(self.num_envs)
@@ -90,17 +109,25 @@ class TorchEnvs:
         return self._stack.clone()
 
     def step(self, actions: Tensor | Array) -> Step:
+        """Step every env with its row of `actions`. An env whose episode ends is reset in the same step.
+
+        Returns:
+            `(obs, reward, done, infos)`, with `reward` as [N, 1] on the CPU. Each info has
+                `TimeLimit.truncated`. At an episode's end it also has the stacked `terminal_observation`, and
+                `bad_transition` after a time limit. After a whole game, `episode` has raw `r`, `l` and `t`.
+        """
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: Tensor | Array) -> None:
+        """Send the `actions`, and return without waiting."""
         array = actions.detach().cpu().numpy() if isinstance(actions, Tensor) else np.asarray(actions)
         self._actions = array.reshape(self.num_envs, *self.action_space.shape).astype(self.action_space.dtype)
         if isinstance(self._envs, VectorEnv):
             self._envs.step_async(self._actions)
 
     def step_wait(self) -> Step:
-        """`infos[i]` has `TimeLimit.truncated`, and at an end a stacked `terminal_observation`."""
+        """Wait for the results of `step_async`, and return them as `step` does."""
         remote = isinstance(self._envs, VectorEnv)
         step = self._envs.step_wait() if remote else self._envs.step(self._actions)
         observations, rewards, terminated, truncated, batched = step
@@ -114,22 +141,19 @@ class TorchEnvs:
                 info["bad_transition"] = True
             self._stack[env] = 0
         self._stack = self._push(self._stack, frames)
-        return (
-            self._stack.clone(),
-            torch.tensor(self._scale(rewards, done), dtype=torch.float32)[:, None],
-            done,
-            infos,
-        )
+        scaled = torch.tensor(self._scale(rewards, done), dtype=torch.float32)
+        return self._stack.clone(), scaled[:, None], done, infos
 
     def train(self) -> None:
+        """Resume updating the running statistics."""
         self.training = True
 
     def eval(self) -> None:
-        """Freeze the statistics of observations and of returns."""
+        """Freeze the statistics of observations and, unlike in the original, those of returns too."""
         self.training = False
 
     def state_dict(self) -> dict[str, Array]:
-        """The running statistics."""
+        """Return the running statistics, for `load_state_dict`."""
         return {
             f"{name}.{k}": v.copy()
             for name, moments in self._moments().items()
@@ -141,6 +165,7 @@ class TorchEnvs:
             moments.restore({key: np.array(state[f"{name}.{key}"]) for key in moments.state()})
 
     def save(self, path: str | Path) -> None:
+        """Write the running statistics to `path`, for `load`."""
         safetensors.numpy.save_file(self.state_dict(), path)
 
     def load(self, path: str | Path) -> None:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from rollcast.collectors.fleet import Fleet
+from rollcast.collectors.server_pool import ServerPool
 from rollcast_config.settings import check_settings, refuse_facts, validate
 from rollcast_env_server.factory.build import Env
 from rollcast_env_server.hosted.values import Columns, join_columns, to_wire
@@ -28,12 +28,29 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
-    """Behaves as `gymnasium.vector.SyncVectorEnv` does, with its envs shared out among `servers` processes.
+    """A Gymnasium vector env whose envs step in parallel on env servers. It uses no event loop.
 
-    `env` is named as for `rollcast train`, or is a function that makes one. With `bind`, nothing is
-    started: the constructor waits for `servers` of `rollcast env-server --learner HOST:PORT` to join.
-    `config` may hold the `env` table, and an `atari` table to turn on Atari preprocessing. Other
-    keywords, such as `render_mode`, go to each env.
+    It behaves like `gymnasium.vector.SyncVectorEnv`, including seeding, the three autoreset modes and
+    `reset_mask`, with these limits:
+
+    - Nothing is pickled over a socket. Numbers, text, dates, arrays, containers and spaces arrive intact, and
+      any other object arrives as its `repr`.
+    - Each info key should keep one type, because its first value on each server sets the dtype.
+    - An env's exception is raised with its traceback. The caller owns the seeds, so nothing is replayed.
+      If a server is lost, or a step exceeds `env.step_timeout` times the server's number of envs, the call
+      raises, and you must make a new vector env.
+
+    Args:
+        env: The env's name, as for `rollcast train`. Without `bind`, it may be any function that makes one.
+        num_envs: The number of envs.
+        servers: The number of env servers. The default is one per core, or 1 with `bind`.
+        autoreset_mode: Gymnasium's autoreset mode.
+        bind: `HOST:PORT`. Start no servers, and wait for `rollcast env-server --learner HOST:PORT` to join.
+        key: A key file from `rollcast keygen`, for servers that join through `bind`.
+        insecure: Let other hosts join without a key.
+        config: Settings with an `env` table. An `atari` table, even an empty one, adds Atari preprocessing.
+        join_timeout: The seconds to wait for the servers to join.
+        **kwargs: Arguments for each env, such as `render_mode`.
     """
 
     _separate_infos = False
@@ -83,10 +100,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         security = Security(Key.read(Path(key)) if key else None, insecure)
         address = Address.parse(bind, "bind") if bind else None
         factory = None if isinstance(env, str) else env
-        self._fleet = Fleet(hosts, factory, address, security, join_timeout, asked.env.step_timeout)
-        first, *others = self._fleet.descriptions
+        self._servers = ServerPool(hosts, factory, address, security, join_timeout, asked.env.step_timeout)
+        first, *others = self._servers.descriptions
         if any(other["spaces"] != first["spaces"] for other in others):
-            self._fleet.close()
+            self._servers.close()
             raise UsageError(
                 "the env servers' envs have different spaces. Give every host the same env code."
             )
@@ -98,8 +115,8 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     @property
     def server_pids(self) -> list[int]:
-        """The processes that this vector env started."""
-        return self._fleet.pids
+        """The process ids of the servers that this vector env started."""
+        return self._servers.pids
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -108,6 +125,7 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Reset the envs, or those in `options["reset_mask"]`. With one `seed`, env i gets `seed + i`."""
         count = self.num_envs
         if isinstance(seed, int | np.integer):
             seed = range(seed, seed + count)
@@ -125,49 +143,54 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
         return self._reset(seeds, own)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step every env with its row of `actions`, and return Gymnasium's five batched results."""
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
+        """Send the `actions`, and return without waiting."""
         cuts = (partial(_cut, share, self.num_envs) for share in self._shares)
-        self._fleet.send("step", [(map_leaves(cut, self.single_action_space, actions),) for cut in cuts])
+        self._servers.send("step", [(map_leaves(cut, self.single_action_space, actions),) for cut in cuts])
 
     def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        observations, *columns, infos = zip(*self._fleet.receive(), strict=True)
+        """Wait for the results of `step_async`."""
+        observations, *columns, infos = zip(*self._servers.receive(), strict=True)
         rewards, terminated, truncated = map(np.concatenate, columns)
         joined = _join(self.single_observation_space, observations)
         return joined, rewards, terminated, truncated, self._join_infos(infos)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute, or the result of calling it."""
+        """Return each env's attribute `name`. If it is a method, call it with `args` and `kwargs`."""
         return tuple(self.ask("call", range(self.num_envs), name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return each env's attribute `name`."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple gives each env its own value."""
+        """Set the attribute `name` of every env. A list or tuple of `values` gives each env its own."""
         values = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"there are {len(values)} values for {self.num_envs} envs.")
-        self._fleet.send("set_attr", [([*range(s.stop - s.start)], name, values[s]) for s in self._shares])
-        self._fleet.receive()
+        self._servers.send("set_attr", [([*range(s.stop - s.start)], name, values[s]) for s in self._shares])
+        self._servers.receive()
 
     def render(self) -> tuple[Any, ...]:
+        """Return each env's rendered frame."""
         return self.call("render")
 
     def ask(self, method: str, envs: Sequence[int], *arguments: Any) -> list[Any]:
-        """Call one of the protocol's per-env methods on some envs, and give their results in that order."""
+        """Call a per-env `method` of the wire protocol on `envs`, and return the results in that order."""
         chosen = [[env for env in envs if share.start <= env < share.stop] for share in self._shares]
         rows = [[env - share.start for env in mine] for share, mine in zip(self._shares, chosen, strict=True)]
-        self._fleet.send(method, [(mine, *arguments) if mine else None for mine in rows])
-        results = [result for results in self._fleet.receive() for result in results]
+        self._servers.send(method, [(mine, *arguments) if mine else None for mine in rows])
+        results = [result for results in self._servers.receive() for result in results]
         by_env = dict(zip((env for mine in chosen for env in mine), results, strict=True))
         return [by_env[env] for env in envs]
 
     def close_extras(self, **kwargs: Any) -> None:
-        if fleet := getattr(self, "_fleet", None):
-            fleet.close()
+        if servers := getattr(self, "_servers", None):
+            servers.close()
 
     def __enter__(self) -> "VectorEnv":
         return self
@@ -177,10 +200,10 @@ class VectorEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def _reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, dict[Any, Any]]:
         """`options` has an entry for each server."""
-        self._fleet.send(
+        self._servers.send(
             "reset", [(seeds[share], own) for share, own in zip(self._shares, options, strict=True)]
         )
-        observations, infos = zip(*self._fleet.receive(), strict=True)
+        observations, infos = zip(*self._servers.receive(), strict=True)
         return _join(self.single_observation_space, observations), self._join_infos(infos)
 
     def _join_infos(self, shares: Sequence[dict[Any, Any] | Columns]) -> dict[Any, Any]:
@@ -219,7 +242,7 @@ def _cut(share: slice, count: int, leaf: spaces.Space[Any], actions: Any) -> Any
 
 
 class SeparateInfoVectorEnv(VectorEnv):
-    """Its infos map each env's number to that env's own info."""
+    """A vector env whose infos map each env's index to that env's own info dictionary."""
 
     _separate_infos = True
 
@@ -230,8 +253,7 @@ class SeparateInfoVectorEnv(VectorEnv):
 
 
 def step_infos(infos: Any, terminated: Any, truncated: Any) -> list[tuple[dict[Any, Any], Any]]:
-    """From separate infos, under same-step autoreset: each env's step info in Stable-Baselines3's form,
-    and its reset info."""
+    """Split each env's same-step autoreset info into Stable-Baselines3's step info and reset info."""
     pairs = []
     for env, (terminal, cut) in enumerate(zip(terminated.tolist(), truncated.tolist(), strict=True)):
         info, reset_info = infos[env], None

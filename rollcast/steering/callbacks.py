@@ -1,4 +1,4 @@
-"""What a callback is given, and how a run's are called: the config's first, and then those from Python."""
+"""The `Update` that callbacks receive, and their calling: first the config's, then those from Python."""
 
 import copy
 import json
@@ -28,31 +28,38 @@ from rollcast_runtime.variables import Reach, code_mark, mark_of
 log = structlog.get_logger()
 
 
-LEAST_EPISODES = 10
-"""`stop_at` waits for so many, since one lucky episode proves nothing."""
-_STEERS = {"set", "set_env", "stop", "state"}
+MIN_EPISODES = 10
+"""`stop_at` waits for this many, since one lucky episode proves nothing."""
+_STEERING_NAMES = {"set", "set_env", "stop", "state"}
 """A callback whose code has none of these names only watches, so what it keeps cannot change the run."""
 _POLL_SECONDS = 0.02
 _REMINDER_SECONDS = 30.0
 
 
-EvaluationOf = Callable[[int], Evaluation]
-"""Gives the scores of the policy that was saved at these steps, once they are known."""
+Evaluator = Callable[[int], Evaluation]
+"""Waits for the scores of the policy that was saved at the given step, and returns them."""
 
 
 class Update:
-    """One update, just after it. What the callbacks ask for takes effect once they have all returned."""
+    """What a callback receives after each update: the run's progress, and methods that steer it.
 
-    def __init__(
-        self, config: Config, folder: RunFolder, result: UpdateResult, evaluator: EvaluationOf
-    ) -> None:
+    Changes take effect once all the callbacks have returned.
+    """
+
+    def __init__(self, config: Config, folder: RunFolder, result: UpdateResult, evaluator: Evaluator) -> None:
         self.number: int = result.metrics["update"]
+        """The number of updates so far."""
         self.steps: int = result.metrics["steps"]
+        """The number of env steps so far."""
         self.path: Path = folder.path
+        """The run's folder."""
         self.metrics = {name: value for name, value in result.metrics.items() if value is not None}
-        """The row of progress.csv, less its empty cells."""
+        """This update's row of progress.csv, without its empty cells.
+
+        `mean_return`, `is_success` and each of `env.info_keys` are means over the last 100 episodes.
+        """
         self.state = copy.deepcopy(result.state)
-        """Yours to keep things in, as JSON. It is checkpointed."""
+        """A dictionary for the callbacks' own data. It must fit JSON, and is saved in every checkpoint."""
         self._config = config
         self._folder = folder
         self._result = result
@@ -61,7 +68,7 @@ class Update:
 
     @cached_property
     def episodes(self) -> list[dict[str, Any]]:
-        """Those that ended in this update's horizon: each one's `env`, `return`, `length` and info keys."""
+        """The episodes that ended in this update's rollout, with `env`, `return`, `length` and info keys."""
         return [
             {**info, "env": env, "return": score, "length": length}
             for env, score, length, info in self._result.episodes
@@ -69,21 +76,30 @@ class Update:
 
     @property
     def config(self) -> Config:
-        """The run's settings, with every schedule and change as it now stands."""
+        """The run's settings, with the current values of all schedules and changes."""
         asked = {key: value for key, value in self._answer.changes.items() if not key.startswith(ATTRIBUTE)}
         return with_values(self._config, self._result.values | asked)
 
     def set(self, key: str, value: float) -> None:
-        """Change one of the algorithm's rates, coefficients or clips, such as `ppo.lr`."""
+        """Change a floating-point hyperparameter of the algorithm.
+
+        Args:
+            key: Its dotted key, such as `ppo.lr`. One that cannot change mid-run raises `UsageError`.
+            value: The new value, which replaces any schedule. `ppo.anneal_lr` still anneals a new `ppo.lr`.
+        """
         self._answer.changes[key] = checked_value(self._config, key, value)
 
     def set_env(self, **attributes: Any) -> None:
-        """Set attributes of every env, from its next episode on."""
+        """Set the given `attributes` of every env, from its next episode on.
+
+        Each is set on the innermost of the env and its wrappers that has it. If none has it, the run ends
+        with an error, and the change is withdrawn so that the run can resume.
+        """
         for name, value in attributes.items():
             self.set(ATTRIBUTE + name, value)
 
     def log(self, name: str, value: Any) -> None:
-        """Put a number or text into a column of this update's row."""
+        """Write `value`, a number or text, to the column `name` of this update's row of progress.csv."""
         require_free(name)
         if not isinstance(value, str):
             if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
@@ -92,17 +108,18 @@ class Update:
         self.metrics[name] = self._answer.logs[name] = int(value) if isinstance(value, bool) else value
 
     def stop(self) -> None:
-        """End the run after this update, as `finished`."""
+        """End the run after this update, as `finished`. It resumes only if you raise its `steps`."""
         self._answer.stop = True
 
     def evaluation(self) -> dict[str, Any] | None:
-        """The latest saved policy's row of eval.csv, or None if no policy has been saved yet.
+        """Return the latest saved policy's row of eval.csv, or None if no policy has been saved yet.
 
-        It waits for that row, so the answer never depends on timing. The info keys are also under `info`.
+        This needs `eval.every_steps`. It waits for the row, so the result never depends on timing. The info
+        keys' means are also under `info`.
         """
         if not self._config.eval.every_steps:
             raise UsageError(
-                "update.evaluation() needs policies to be saved and played. Set eval.every_steps."
+                "update.evaluation() needs policies to be saved and evaluated. Set eval.every_steps."
             )
         if not (saved := [steps for steps in self._folder.policy_steps() if steps <= self.steps]):
             return None
@@ -129,12 +146,12 @@ Callback = Callable[[Update], object]
 
 def make_callbacks(
     folder: RunFolder,
-    evaluator: EvaluationOf,
+    evaluator: Evaluator,
     config: Config,
     passed: Sequence[Callback] = (),
     caller: Callbacks | None = None,
 ) -> Callbacks | None:
-    """For the learner. Those from Python are `passed` if they are in this process, or else a `caller`'s."""
+    """Combine the config's callbacks with Python's: `passed` in this process, or `caller` in the parent."""
     callbacks = [load_object(reference, "callbacks") for reference in config.callbacks]
     if config.stop_at is not None:
         callbacks.append(stop_at_return)
@@ -148,12 +165,14 @@ def call_all(
     callbacks: Sequence[Callback],
     config: Config,
     folder: RunFolder,
-    evaluator: EvaluationOf,
+    evaluator: Evaluator,
     result: UpdateResult,
 ) -> CallbackAnswer:
     update = Update(config, folder, result, evaluator)
     reaches = [Reach([callback]) for callback in callbacks]
-    steering = [callback for callback, reach in zip(callbacks, reaches, strict=True) if reach.names & _STEERS]
+    steering = [
+        callback for callback, reach in zip(callbacks, reaches, strict=True) if reach.names & _STEERING_NAMES
+    ]
     before = Reach(steering).marks()
     for callback in steering if result.rehearsal else callbacks:
         with users_code(f"the callback {_name(callback)}"):
@@ -169,10 +188,7 @@ def _name(callback: Callback) -> str:
 
 
 def stop_at_return(update: Update) -> None:
-    if (
-        update.metrics["episodes"] >= LEAST_EPISODES
-        and update.metrics["mean_return"] >= update._config.stop_at
-    ):
+    if update.metrics["episodes"] >= MIN_EPISODES and update.metrics["mean_return"] >= update._config.stop_at:
         update.stop()
 
 
@@ -185,7 +201,7 @@ def require_callables(callbacks: Sequence[object]) -> None:
 def await_evaluation(
     folder: RunFolder, steps: int, meanwhile: Callable[[], object] = lambda: None
 ) -> Evaluation:
-    """Wait for another process to play the policy. `meanwhile` may raise, to give up."""
+    """Wait for another process to evaluate the policy. `meanwhile` may raise, to give up."""
     remind_at = time.monotonic() + _REMINDER_SECONDS
     while (found := read_evaluations(folder).get(steps)) is None:
         if time.monotonic() > remind_at:
@@ -209,7 +225,7 @@ def ask_parent(result: UpdateResult) -> CallbackAnswer:
 
 
 class CallbackHost:
-    """Callbacks that were passed from Python run in the caller's process, so that closures work."""
+    """Runs the callbacks that were passed from Python in the caller's process, so that closures work."""
 
     def __init__(self, callbacks: Sequence[Callback], folder: RunFolder) -> None:
         self._callbacks = callbacks
@@ -217,8 +233,8 @@ class CallbackHost:
         self.cause: BaseException | None = None
         """The exception of the callback that ended the run."""
 
-    def serve(self, learner: Connection, seconds: float, evaluator: EvaluationOf) -> None:
-        """Answer the learner, if it asks within so many seconds."""
+    def serve(self, learner: Connection, seconds: float, evaluator: Evaluator) -> None:
+        """Answer the learner, if it asks within `seconds`."""
         try:
             if learner.poll(seconds):
                 learner.send(self._answer(learner.recv(), evaluator))
@@ -229,7 +245,7 @@ class CallbackHost:
     def _config(self) -> Config:
         return validate(read_settings(self._folder / "config.toml"))
 
-    def _answer(self, result: UpdateResult, evaluator: EvaluationOf) -> CallbackAnswer | RollcastError:
+    def _answer(self, result: UpdateResult, evaluator: Evaluator) -> CallbackAnswer | RollcastError:
         try:
             return call_all(self._callbacks, self._config, self._folder, evaluator, result)
         except RollcastError as error:
@@ -238,7 +254,7 @@ class CallbackHost:
 
 
 def _one_after_another(first: Callbacks | None, second: Callbacks, result: UpdateResult) -> CallbackAnswer:
-    """A rehearsal leaves the second out: it lives on in the caller's process, and would remember it."""
+    """A rehearsed update skips `second`, whose variables in the caller's process would keep its effects."""
     early = first(result) if first else CallbackAnswer(result.state)
     if result.rehearsal:
         return early

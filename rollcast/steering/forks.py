@@ -1,7 +1,7 @@
-"""`rollcast fork`: a new run that is its parent up to a step, and then goes its own way.
+"""`rollcast fork`: a new run that shares its parent's history up to a step.
 
 The fork starts from the parent's last checkpoint at or before that step, or from the start if none is
-kept. Training repeats, so it arrives at the step in the parent's very weights, as the parent's digests show.
+kept. Training is deterministic, so it reaches that step with the parent's weights, which the digests confirm.
 """
 
 import shutil
@@ -31,7 +31,7 @@ def prepare_fork(
     changes: Mapping[str, Any],
     until: int | None = None,
 ) -> Settings:
-    """Fill `out`, and give the settings that train it, perhaps `until` a step. The parent is only read."""
+    """Copy the parent's state to `out`, and return the fork's settings. `until` adds an early stop."""
     asked = {
         "parent": str(parent.path.resolve()),
         "at": at,
@@ -43,7 +43,7 @@ def prepare_fork(
         return config.model_dump(exclude_none=True) | ({"steps": steps} if steps else {})
     if out.checkpoints() or out.path.resolve().is_relative_to(parent.path.resolve()):
         raise UsageError(f"{out.path} holds another run, or lies inside one. Choose another --out.")
-    if not again:  # otherwise a copy was cut short, and is made anew
+    if not again:  # otherwise an interrupted copy is redone
         out.require_ours()
     if not (paths := parent.checkpoints()):
         raise UsageError(f"{parent.path} has no checkpoint. Give the --out folder of a run.")
@@ -69,7 +69,7 @@ def prepare_fork(
     start = None
     if earlier := [path for path in paths if _steps_of(path) <= version * config.horizon_steps]:
         start = newest if earlier[-1] == paths[-1] else Checkpoints(parent).require(earlier[-1])
-    _require_evidence(parent, config, start, version)
+    _require_digests(parent, config, start, version)
     summary = read_json(parent / "summary.json") or {}
     inexact = summary.get("inexact_reasons", newest.state.provenance.inexact)
     config = config.model_copy(update={"changes": str(out.pinned() / LOG_NAME) if timeline.changes else None})
@@ -84,7 +84,7 @@ def prepare_fork(
             start.state.config = config
             start.state.changes = timeline.changes
             start.state.asked_changes = {}
-            start.state.steering = {}  # a fork may go its way with other callbacks
+            start.state.steering = {}  # a fork may use other callbacks
             _copy(parent, out, start)
     return config.model_dump(exclude_none=True)
 
@@ -93,20 +93,20 @@ def _steps_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def _require_evidence(parent: RunFolder, config: Config, start: Checkpoint | None, version: int) -> None:
-    """What lies between the checkpoint and the fork is trained again, and must be seen to be the same."""
+def _require_digests(parent: RunFolder, config: Config, start: Checkpoint | None, version: int) -> None:
+    """The updates between the checkpoint and the fork are retrained, so each needs a digest to compare."""
     redone = set(range(start.state.version + 1 if start else 1, version + 1))
     unknown_start = start is None and not version and config.init_from
     if unknown_start or not redone <= read_digests(parent / DIGESTS).keys():
         kept = ", ".join(str(_steps_of(path)) for path in parent.checkpoints())
         raise UsageError(
             f"{parent.path} has neither a checkpoint at that step nor digests up to it, so a fork "
-            f"there could not be shown to be its parent. Fork --at one of: {kept}."
+            f"there could not be checked against it. Fork --at one of: {kept}."
         )
 
 
 def _extended(config: Config, version: int, steps: int | None) -> Config:
-    """Up to `version`, schedules still aim where the parent's did."""
+    """The config with another length. Up to `version`, schedules keep the parent's planned length."""
     if steps is None or steps == config.steps:
         return config
     at = version * config.horizon_steps
@@ -120,13 +120,13 @@ def _extended(config: Config, version: int, steps: int | None) -> Config:
 
 
 def _inherited(changes: list[Change], config: Config, version: int) -> list[Change]:
-    """Later ones were answers to what the parent went on to do."""
+    """The parent's changes up to the fork. Later ones reacted to training that the fork does not share."""
     last = (version + config.rollout.lag) * config.horizon_steps
     return [change for change in changes if change.key != STOP and change.step <= last]
 
 
 def _copy(parent: RunFolder, out: RunFolder, start: Checkpoint) -> None:
-    """The checkpoint goes last, so that a fork which has one is whole. The logs are cut back to it."""
+    """The checkpoint is copied last, so a fork that has one is complete. Resuming trims the logs to it."""
     for name in [name for name in _LOGS if (parent / name).exists()]:
         shutil.copyfile(parent / name, out / name)
     if (parent / "tensorboard").is_dir():

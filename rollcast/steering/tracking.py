@@ -35,8 +35,8 @@ from rollcast_runtime.system import redirect
 log = structlog.get_logger()
 
 _POLL_SECONDS = 2.0
-_MOST_POLL_SECONDS = 60.0
-_LAST_SECONDS = 60.0
+_MAX_POLL_SECONDS = 60.0
+_FINISH_SECONDS = 60.0
 """How long the end of a run waits for its trackers."""
 Scalars = Mapping[str, float]
 """A row's numbers by column. `steps` is always among them."""
@@ -45,18 +45,18 @@ _FILES = {"progress.csv": "", "eval.csv": "eval/"}
 
 @contextlib.contextmanager
 def tracked(settings: Settings, folder: RunFolder, log_format: str) -> Iterator[None]:
-    """Have a run followed for as long as this lasts, if it has trackers."""
+    """A context during which a child process uploads the run's metrics, if the run has trackers."""
     if not (names := settings.get("track", _saved_settings(folder).get("track"))):
         yield
         return
     require_clients(names)
-    # It finishes when its connection ends, so it also outlives a kill of this process just long enough.
+    # The child finishes when its connection closes, so it uploads the last rows even if we are killed.
     follower = Child("track", partial(_follow, folder.pinned(), names, log_format), outlives=True)
     try:
         yield
     finally:
         follower.connection.close()
-        if follower.poll(_LAST_SECONDS) is None:
+        if follower.poll(_FINISH_SECONDS) is None:
             follower.kill()
             log.warning(f"a tracker is stuck. To send it the rest, run: rollcast track {folder.path}")
 
@@ -64,12 +64,12 @@ def tracked(settings: Settings, folder: RunFolder, log_format: str) -> Iterator[
 def _follow(folder: RunFolder, names: Sequence[str], log_format: str) -> None:
     configure_logging("track", log_format, "warning")
     redirect(1, 2)  # standard output is for the run's summary
-    feeds = [_Feed(folder, name) for name in dict.fromkeys(names)]
+    uploaders = [_Uploader(folder, name) for name in dict.fromkeys(names)]
     pause = _POLL_SECONDS
     while not wait([to_parent()], pause):
-        failed = [feed for feed in feeds if not feed.attempt()]
-        pause = min(2 * pause, _MOST_POLL_SECONDS) if failed else _POLL_SECONDS
-    if trouble := _finish(feeds, folder):
+        failed = [uploader for uploader in uploaders if not uploader.attempt()]
+        pause = min(2 * pause, _MAX_POLL_SECONDS) if failed else _POLL_SECONDS
+    if trouble := _finish(uploaders, folder):
         log.warning(trouble)
 
 
@@ -82,23 +82,23 @@ def require_clients(names: Sequence[str]) -> None:
 
 
 def track_run(folder: RunFolder, names: Sequence[str]) -> None:
-    """Send what is new."""
+    """Upload the rows that the trackers have not received yet."""
     if not (names := names or _saved_settings(folder).get("track", [])):
         raise UsageError(f"{folder.path} has no tracker. Name one, as in --to mlflow.")
     if not (folder / "progress.csv").exists():
         raise UsageError(f"{folder.path} holds no run. Give the --out folder of one.")
     require_clients(names)
-    if trouble := _finish([_Feed(folder, name) for name in dict.fromkeys(names)], folder):
+    if trouble := _finish([_Uploader(folder, name) for name in dict.fromkeys(names)], folder):
         raise RollcastError(trouble)
 
 
-def _finish(feeds: list["_Feed"], folder: RunFolder) -> str | None:
-    if failed := [feed.name for feed in feeds if not feed.attempt(last=True)]:
+def _finish(uploaders: list["_Uploader"], folder: RunFolder) -> str | None:
+    if failed := [uploader.name for uploader in uploaders if not uploader.attempt(last=True)]:
         return f"{failed[0]} lacks some of the run. To send it the rest, run: rollcast track {folder.path}"
     return None
 
 
-class _Feed:
+class _Uploader:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.name = name
         self._folder = folder
@@ -125,7 +125,7 @@ class _Feed:
         new = {name: self._rows(name, record.get(name, 0)) for name in _FILES}
         if self._tracker is None and any(new.values()):
             self._tracker = TRACKERS[self.name](self._folder, _saved_settings(self._folder), record.get("id"))
-            self._note("id", self._tracker.id)
+            self._save_progress("id", self._tracker.id)
         if self._tracker is None:
             return
         for name, rows in new.items():
@@ -134,7 +134,7 @@ class _Feed:
                 for steps in [int(row["steps"]) for row in rows if name == "eval.csv"]:
                     if self._folder.video_at(steps).exists():
                         self._tracker.send_video(steps, self._folder.video_at(steps))
-                self._note(name, rows[-1]["steps"])
+                self._save_progress(name, rows[-1]["steps"])
         if last:
             self._tracker.close((read_json(self._folder / "summary.json") or {}).get("status", "interrupted"))
 
@@ -150,7 +150,7 @@ class _Feed:
             if int(row["steps"]) > after_steps
         ]
 
-    def _note(self, key: str, value: Any) -> None:
+    def _save_progress(self, key: str, value: Any) -> None:
         records = read_json(self._folder / "tracking.json") or {}
         records.setdefault(self.name, {})[key] = value
         write_json(self._folder / "tracking.json", records)
@@ -175,7 +175,7 @@ class Tracker(Protocol):
 
 
 class Mlflow:
-    """It follows MLFLOW_TRACKING_URI, and MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID."""
+    """MLflow, configured by MLFLOW_TRACKING_URI, and MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID."""
 
     def __init__(self, folder: RunFolder, settings: Settings, id: str | None) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -217,13 +217,11 @@ class Mlflow:
         self._client.log_artifact(self.id, str(path), "videos")
 
     def close(self, status: str) -> None:
-        self._client.set_terminated(
-            self.id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED")
-        )
+        self._client.set_terminated(self.id, status.upper() if status in ("finished", "failed") else "KILLED")
 
 
 class Wandb:
-    """It follows variables such as WANDB_PROJECT and WANDB_MODE. Its files go in the run's folder."""
+    """Weights & Biases, configured by variables such as WANDB_PROJECT. Its files go in the run's folder."""
 
     def __init__(self, folder: RunFolder, settings: Settings, id: str | None) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

@@ -1,1 +1,1 @@
-"""`rollcast sweep`: many runs, over a grid of settings or an Optuna search."""
+"""`rollcast sweep`: many runs, for a grid search, an Optuna search or population-based training."""

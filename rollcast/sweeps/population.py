@@ -1,7 +1,7 @@
 """Population-based training (Jaderberg et al. 2017), made of forks and logged changes.
 
 Each member of each generation is a trial, whose run is a fork of one in the generation before. The trials
-follow from the seed and the scores in population.json, so a sweep that is killed chooses the same again.
+follow from the seed and the scores in population.json, so a resumed sweep makes the same choices.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.files import read_json, write_json
 
-LEAST_FACTOR, MOST_FACTOR = 1.2, 2.5
-LEAST_UPDATES = 2
-"""Of a generation. At lag 1, a change applies only from the second."""
+MIN_FACTOR, MAX_FACTOR = 1.2, 2.5
+MIN_UPDATES = 2
+"""The shortest generation. At lag 1, a change applies only from the second update."""
 
 
 class Population:
@@ -42,7 +42,7 @@ class Population:
                 "--population needs the same steps for all, and --vary for a setting that can change in "
                 f"mid-run: {', '.join(changeable_keys(self._config))}."
             )
-        self._count = max(1, min(generations, self._config.horizons // LEAST_UPDATES))
+        self._count = max(1, min(generations, self._config.horizons // MIN_UPDATES))
         self._scores: dict[str, float | None] = read_json(folder / "population.json") or {}
         self._generations = [
             [
@@ -60,7 +60,7 @@ class Population:
             if all(self._score(trial) == -math.inf for trial in members):
                 return
             for parent in self._generations[-2] if len(self._generations) > 1 else ():
-                with contextlib.suppress(FileNotFoundError):  # what mattered of it is in its forks
+                with contextlib.suppress(FileNotFoundError):  # its forks have copies of its logs
                     shutil.rmtree(self._folder / parent.run_name(parent.seeds[0]))
             if len(self._generations) == self._count:
                 return
@@ -74,14 +74,14 @@ class Population:
         write_json(self._folder / "population.json", self._scores)
 
     def lineage(self) -> list[Trial]:
-        """The winner, after its ancestors."""
+        """The winner's ancestors, oldest first, and then the winner."""
         line = [max(self._generations[-1], key=self._score)]
         while parent := line[0].parent:
             line.insert(0, parent)
         return line
 
     def _offspring(self, members: list[Trial]) -> list[Trial]:
-        """The better half goes on as it is. The others become changed copies of the best quarter."""
+        """The better half continues unchanged. The others become perturbed copies of the best quarter."""
         generation, size = len(self._generations), len(members)
         random = self._random(generation)
         ranked = sorted((t for t in members if self._score(t) > -math.inf), key=self._score, reverse=True)
@@ -97,10 +97,8 @@ class Population:
         return offspring
 
     def _perturbed(self, key: str, value: Any, random: np.random.Generator) -> Any:
-        """It may leave its first range. A number such as a discount moves by its distance from 1."""
-        factor = math.exp(
-            random.choice([-1, 1]) * random.uniform(math.log(LEAST_FACTOR), math.log(MOST_FACTOR))
-        )
+        """Scale a value at random. For one that cannot exceed 1, such as a discount, scale 1 − value."""
+        factor = math.exp(random.choice([-1, 1]) * random.uniform(math.log(MIN_FACTOR), math.log(MAX_FACTOR)))
         if not isinstance(value, int | float):
             return value
         near_one = value > 0.5 and not self._allows(key, 1.001)

@@ -17,10 +17,10 @@ from rollcast_runtime.files import read_json, write_json
 
 PRUNER = f"{__name__}:prune"
 TRIAL_FILE = "trial.json"
-"""In the folder of a run that may be pruned: its trial's number, the score that counts, and if it was."""
+"""A file in each run that may be pruned, with the trial's `number`, the score `by`, and `pruned`."""
 
 RUNGS = 4
-"""A run is judged after each quarter of its steps, against the median of the finished trials there."""
+"""After each quarter of its steps, a run is compared with the finished trials' median at that point."""
 _RANDOM_TRIALS = 5
 _UNPRUNED_TRIALS = 3
 
@@ -35,9 +35,9 @@ class Search:
     def __iter__(self) -> Iterator[Trial]:
         study = self._study.study
         for number in [past.number for past in study.trials if not past.state.is_finished()]:
-            yield self._drawn(self._study.trial(number))
+            yield self._sample(self._study.trial(number))
         while len(study.trials) < self._count:
-            yield self._drawn(study.ask())
+            yield self._sample(study.ask())
 
     def so_far(self) -> list[Trial]:
         drawn = [past for past in self._study.study.trials if past.params.keys() == self._varied.keys()]
@@ -51,10 +51,10 @@ class Search:
         else:
             study.tell(trial.number, statistics.fmean(numbers))
 
-    def _drawn(self, trial: Any) -> Trial:
-        """A trial that was begun before keeps its values. Each draw has a seed, so a kill moves none."""
+    def _sample(self, trial: Any) -> Trial:
+        """Sample a trial's values, or keep those it has. Each draw is seeded, so a resumed sweep agrees."""
         self._seed_sampler(trial.number, 0)
-        trial.relative_params  # noqa: B018  (those that are drawn together)
+        trial.relative_params  # noqa: B018  (samples the parameters that are drawn jointly)
         for place, (key, space) in enumerate(self._varied.items(), 1):
             self._seed_sampler(trial.number, place)
             if isinstance(space, list):
@@ -77,22 +77,22 @@ class Search:
 
 
 def prune(update: Update) -> None:
-    """A callback. Outside its sweep, as when a trial is repeated from its config.toml, it does nothing."""
+    """The pruning callback. Outside its sweep, as when a trial's config.toml is rerun, it does nothing."""
     horizons = update.config.horizons
     rung = update.number * RUNGS // horizons
     if rung == (update.number - 1) * RUNGS // horizons or rung >= RUNGS:
         return
-    if not (ticket := read_json(update.path / TRIAL_FILE)):
+    if not (record := read_json(update.path / TRIAL_FILE)):
         return
-    key = ticket["by"].removeprefix("-")
+    key = record["by"].removeprefix("-")
     row = (update.evaluation() or {}) if key.startswith(EVALUATED) else update.metrics
     if (score := row.get(key.removeprefix(EVALUATED))) is not None:
         study = _Study(update.path.parent)
-        trial = study.trial(ticket["number"])
+        trial = study.trial(record["number"])
         if rung not in study.study.trials[trial.number].intermediate_values:
-            trial.report(-score if ticket["by"].startswith("-") else score, rung)
+            trial.report(-score if record["by"].startswith("-") else score, rung)
         if trial.should_prune():
-            write_json(update.path / TRIAL_FILE, ticket | {"pruned": True})
+            write_json(update.path / TRIAL_FILE, record | {"pruned": True})
             update.stop()
 
 
@@ -105,7 +105,7 @@ class _Study:
             raise missing_extra("--trials", "optuna") from None
         self.optuna = optuna
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        lock: Any = FileLock(folder / ".optuna.lock")  # Optuna's own outlive a process that is killed
+        lock: Any = FileLock(folder / ".optuna.lock")  # Optuna's own locks outlive a killed process
         backend = JournalFileBackend(str(folder / "optuna.log"), lock)
         self._storage = optuna.storages.JournalStorage(backend)
         self.study = optuna.create_study(

@@ -1,6 +1,6 @@
 """Training a sweep's runs, some at a time, and keeping its results.csv.
 
-Everything is in the sweep's folder, so the same command goes on after a kill.
+Everything is in the sweep's folder, so the same command resumes it after a kill.
 """
 
 import contextlib
@@ -57,13 +57,13 @@ class SweepPlan(SweepOptions):
 
 
 def run_sweep(plan: SweepPlan) -> tuple[int, str]:
-    """Run to the end or to a signal. Gives the exit status, and after the end a report."""
+    """Run until the end or a signal. Returns the exit status, and a report if the sweep ended."""
     if plan.population and (plan.trials or plan.seeds > 1):
         raise UsageError("--population chooses its own trials and seeds, so leave out --trials and --seeds.")
     envs = [settings["env"] for settings in _checked_variants(plan)]
     exclusive = any(env.get("exclusive") for env in envs)
-    may_be_machine = not all(env.get("vector") for env in envs)
-    if exclusive and (may_be_machine or plan.jobs is None):
+    may_be_hardware = not all(env.get("vector") for env in envs)
+    if exclusive and (may_be_hardware or plan.jobs is None):
         if (plan.jobs or 1) > 1:
             log.warning("the env is exclusive, so the runs train one at a time, whatever --jobs says")
         plan = replace(plan, jobs=1)
@@ -82,7 +82,7 @@ def _checked_variants(plan: SweepPlan) -> Iterator[Settings]:
 
 
 def _choose_trials(plan: SweepPlan) -> Trials:
-    """A population or a grid that is refused leaves the folder free."""
+    """The folder is claimed last, so that a refused population or grid leaves it empty."""
     folder, seeds = plan.folder.path, [plan.settings.get("seed", 0) + number for number in range(plan.seeds)]
     if plan.trials:
         _claim_folder(plan)
@@ -104,7 +104,7 @@ def _claim_folder(plan: SweepPlan) -> None:
     asked, path = without_secrets(asked), plan.folder / "sweep.json"
     if not path.exists():
         if any(not file.name.startswith(".") for file in plan.folder.path.iterdir()):
-            raise UsageError(f"{plan.folder.path} holds something else than a sweep. Choose another --out.")
+            raise UsageError(f"{plan.folder.path} holds something other than a sweep. Choose another --out.")
         write_json(path, asked)
     elif _identity(with_secrets(read_json(path), asked)) != _identity(asked):
         raise UsageError(
@@ -120,7 +120,7 @@ def _identity(asked: dict[str, Any]) -> str:
 
 
 def _train_run(settings: Settings, trial: Trial, out: Path, options: TrainOptions, trust: bool) -> int:
-    """In a process of its own, here or on a node of a Ray cluster."""
+    """Train one run. This is called in a child process, or on a node of a Ray cluster."""
     options.service.set_up("train")
     remember(settings)
     with trusting(trust):
@@ -163,7 +163,7 @@ class _Sweep:
         try:
             while not caught:
                 while len(active) < self._jobs and (trial := next(waiting, None)):
-                    active.append(self._carry_out(trial))
+                    active.append(self._train_trial(trial))
                 if not active:
                     break
                 active = [work for work in active if next(work, False) is None]
@@ -175,7 +175,7 @@ class _Sweep:
                 job.close(_SAVING_SECONDS)
             rows = self._write_results()
         if not caught:
-            self._conclude(rows)
+            self._raise_if_failed(rows)
 
     def report(self) -> str:
         if not isinstance(self._trials, Population):
@@ -189,8 +189,8 @@ class _Sweep:
             lines.append(f"from step {trial.parent.until if trial.parent else 0:,}: {values}")
         return "\n".join(lines)
 
-    def _carry_out(self, trial: Trial) -> Iterator[None]:
-        """Train its runs in turn, and yield whenever there is nothing to do but wait."""
+    def _train_trial(self, trial: Trial) -> Iterator[None]:
+        """Train the trial's runs in turn, and yield while waiting for them."""
         scores: list[float | None] = []
         for seed in trial.seeds:
             run = self._run(trial, seed)
@@ -239,9 +239,9 @@ class _Sweep:
     def _status(self, run: RunFolder) -> str:
         if run.path in self._errors:
             return "failed"
-        ticket = read_json(run / TRIAL_FILE)
-        # Before format 3 a ticket lacks the key, and the run has a column instead.
-        if run.is_finished() and ticket and ticket.get("pruned", last_value(run.path, "pruned")):
+        record = read_json(run / TRIAL_FILE)
+        # Before format 3 a record lacks the key, and the run has a column instead.
+        if run.is_finished() and record and record.get("pruned", last_value(run.path, "pruned")):
             return "pruned"
         return str((read_json(run / "summary.json") or {}).get("status", "interrupted"))
 
@@ -263,7 +263,7 @@ class _Sweep:
             replace_file(self._plan.folder / "results.csv", csv_lines(lines))
         return rows
 
-    def _conclude(self, rows: list[dict[str, Any]]) -> None:
+    def _raise_if_failed(self, rows: list[dict[str, Any]]) -> None:
         finished = [row for row in rows if row["status"] == "finished"]
         if not finished and self._errors:
             error = next(iter(self._errors.values()))

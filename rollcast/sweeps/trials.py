@@ -1,45 +1,36 @@
-"""What a sweep tries, and the grid, which tries everything."""
+"""A sweep's options and trials, and grid search."""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, Protocol
 
-from rollcast.flags import Flag
+from rollcast.flags import Flag, PlainFlag
 from rollcast_config.reading import split_assignment
 from rollcast_config.settings import flatten, nested, refuse_facts
 from rollcast_proto.errors import UsageError
 from rollcast_proto.secrets import has_secrets
 
-MOST_TRIALS = 100_000
+MAX_TRIALS = 100_000
 
 Varied = dict[str, Any]
 """By key: a list of values, or a range with `low`, `high` and perhaps `log`."""
-
-
-_flag = partial(Flag, envvar=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions:
     """With neither `trials` nor `population`, a sweep tries the whole grid."""
 
-    seeds: Annotated[int, _flag("Runs for each trial, counting up from --seed.", min=1, max=10_000)] = 1
+    seeds: Annotated[int, PlainFlag("Seeds per trial, counting up from --seed.", min=1, max=10_000)] = 1
     trials: Annotated[
-        int | None, _flag("Search with Optuna, instead of trying the grid.", min=1, max=MOST_TRIALS)
+        int | None, PlainFlag("Search with Optuna for this many trials.", min=1, max=MAX_TRIALS)
     ] = None
     population: Annotated[
-        int | None,
-        _flag(
-            "Train so many side by side, and replace the worse by changed copies of the best.",
-            min=2,
-            max=1000,
-        ),
+        int | None, PlainFlag("Use population-based training, with this many members.", min=2, max=1000)
     ] = None
-    generations: Annotated[int, _flag("How often a population is judged.", min=1, max=1000)] = 10
-    jobs: Annotated[int | None, _flag("Runs at a time: 1, or all that Ray can hold.", min=1)] = None
+    generations: Annotated[int, PlainFlag("How often the population is ranked.", min=1, max=1000)] = 10
+    jobs: Annotated[int | None, PlainFlag("Parallel runs. Default: 1, or all that fit on Ray.", min=1)] = None
     ray: Annotated[str | None, Flag("Have this Ray cluster train the runs.", "ADDRESS")] = None
 
 
@@ -47,8 +38,8 @@ class SweepOptions:
 class Trial:
     number: int
     values: dict[str, Any]
-    seeds: list[int]  # those of its runs that are trained one after another
-    parent: "Trial | None" = None  # whose run it is a fork of
+    seeds: list[int]  # one run for each, trained in turn
+    parent: "Trial | None" = None  # the trial that this one is forked from
     until: int | None = None  # the step at which it stops early
 
     def run_name(self, seed: int) -> str:
@@ -57,7 +48,7 @@ class Trial:
 
 class Trials(Protocol):
     def __iter__(self) -> Iterator[Trial | None]:
-        """Those that are still to be finished, or None while the next depends on one that is training."""
+        """The unfinished trials. It yields None while the next trial depends on one that is training."""
 
     def so_far(self) -> list[Trial]:
         """Every trial that has begun, with all its seeds."""
@@ -96,7 +87,7 @@ def first_env(varied: Varied) -> str | None:
 
 
 def is_whole(space: Mapping[str, Any]) -> bool:
-    """Whether a range gives whole numbers."""
+    """Whether a range yields integers."""
     return isinstance(space["low"], int) and isinstance(space["high"], int)
 
 
@@ -108,12 +99,12 @@ def _is_range(table: Any) -> bool:
 
 
 class Grid:
-    """Each run is a trial of its own, so that seeds can train side by side."""
+    """Grid search. Each seed is yielded as a separate trial, so that seeds can train in parallel."""
 
     def __init__(self, varied: Varied, seeds: list[int]) -> None:
-        if (count := math.prod(map(len, varied.values()))) > MOST_TRIALS:
+        if (count := math.prod(map(len, varied.values()))) > MAX_TRIALS:
             raise UsageError(
-                f"the grid has {count:,} trials, past {MOST_TRIALS:,}. Vary less, or search with --trials."
+                f"the grid has {count:,} trials, past {MAX_TRIALS:,}. Vary less, or search with --trials."
             )
         points = (dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values()))
         self._trials = [Trial(number, values, seeds) for number, values in enumerate(points)]

@@ -36,7 +36,7 @@ class ServerLost(RollcastError):
     pass
 
 
-class Fleet:
+class ServerPool:
     def __init__(
         self,
         hosts: Sequence[m.Host],
@@ -46,7 +46,7 @@ class Fleet:
         join_timeout: float,
         step_timeout: float,
     ) -> None:
-        """One server per entry of `hosts`: started here, or with `bind`, joining from anywhere."""
+        """There is one server per entry of `hosts`. They start here, or with `bind` join from any host."""
         security = security if bind else security.with_own_key(encrypts=False)
         self._inbox = Inbox()
         self._network = network = Network(self._inbox, security, PEER_TIMEOUT, CollectorRegistry())
@@ -77,12 +77,12 @@ class Fleet:
         return [process.pid for process in self._processes]
 
     def send(self, method: Any, arguments: Sequence[tuple[Any, ...] | None]) -> None:
-        """Start a call on each server, bar those whose `arguments` are None."""
+        """Start a call on each server, except those whose `arguments` are None."""
         if self._broken or not self.close.alive:
             raise ServerLost(self._broken or "this vector env is closed.")
         self._number += 1
         self._asked = [index for index, own in enumerate(arguments) if own is not None]
-        # All are built first, since a server that wakes may take this core.
+        # Build every call before sending any, since a server that wakes may preempt this process.
         calls = [
             m.Call(number=self._number, method=method, arguments=to_wire(arguments[i])) for i in self._asked
         ]
@@ -101,12 +101,12 @@ class Fleet:
             for event in events:
                 self._handle(event, results)
             if events == [Tick()]:
-                self._look_for_deaths()
-            waited += min(time.monotonic() - began, 1.0)  # a pause of this process is no hang of theirs
+                self._check_alive()
+            waited += min(time.monotonic() - began, 1.0)  # time while this process is suspended is no hang
             joining = len(self._peers) < len(self._hosts)
             what = f"{len(self._hosts) - len(self._peers)} more env servers to join at {self._router.address}"
             if waited > timeout:
-                raise self._break(
+                raise self._mark_broken(
                     f"gave up after {timeout:g} s of waiting for {what if joining else 'the envs'}"
                 )
             if joining and waited > remind_at:
@@ -122,7 +122,7 @@ class Fleet:
 
     def _handle(self, event: object, results: dict[int, m.Result]) -> None:
         if isinstance(event, PeerLost):
-            raise self._break(f"the env server {self._names[event.peer]} was lost")
+            raise self._mark_broken(f"the env server {self._names[event.peer]} was lost")
         if not isinstance(event, Received):
             return
         peer, message = event.peer, event.message
@@ -130,7 +130,7 @@ class Fleet:
             if isinstance(message, m.Result) and message.number == self._number:
                 results[self._peers.index(peer)] = message
             elif isinstance(message, m.Leave):
-                raise self._break(f"the env server {self._names[peer]} was told to stop")
+                raise self._mark_broken(f"the env server {self._names[peer]} was told to stop")
         elif isinstance(message, m.ServerHello) and len(self._peers) < len(self._hosts):
             self._router.follow(peer)
             self._router.send(peer, self._hosts[len(self._peers)])
@@ -141,13 +141,15 @@ class Fleet:
                 peer, m.Refused(reason="this is a VectorEnv, and it has all the servers that it needs.")
             )
 
-    def _look_for_deaths(self) -> None:
+    def _check_alive(self) -> None:
         self._router.probe()
         for process in self._processes:
             if process.poll() is not None:
-                raise self._break(f"the env server with pid {process.pid} died with status {process.poll()}")
+                raise self._mark_broken(
+                    f"the env server with pid {process.pid} died with status {process.poll()}"
+                )
 
-    def _break(self, cause: str) -> ServerLost:
+    def _mark_broken(self, cause: str) -> ServerLost:
         self._broken = f"{cause}. Its envs' state is gone: make a new vector env, and reset it."
         return ServerLost(self._broken)
 
@@ -159,16 +161,12 @@ class Fleet:
 
 
 def _call_pickled(factory: bytes, /, **kwargs: Any) -> Any:
-    """It is unpickled late, so that a factory that fails to load is reported like one that fails to run."""
+    """Unpickle only when called, so that a factory that fails to load is reported like one that raises."""
     return cloudpickle.loads(factory)(**kwargs)
 
 
 def _shut_down(
-    owner: int,
-    network: Network,
-    routers: list[Router],
-    peers: list[bytes],
-    processes: list[Child],
+    owner: int, network: Network, routers: list[Router], peers: list[bytes], processes: list[Child]
 ) -> None:
     if os.getpid() != owner:  # a fork of the caller must leave them alone
         return
