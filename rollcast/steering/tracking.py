@@ -217,7 +217,8 @@ class Mlflow:
         self._client.log_artifact(self.id, str(path), "videos")
 
     def close(self, status: str) -> None:
-        self._client.set_terminated(self.id, status.upper() if status in ("finished", "failed") else "KILLED")
+        ending = {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED")
+        self._client.set_terminated(self.id, ending)
 
 
 class Wandb:
