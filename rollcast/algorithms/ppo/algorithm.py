@@ -15,20 +15,15 @@ import torch
 from torch import Tensor
 
 from rollcast.algorithms.anchor import Anchor
+from rollcast.algorithms.ppo.action_noise import clamp_log_std, logit_scale
 from rollcast.algorithms.ppo.cloning import DemonstrationSampler, cloning_errors
+from rollcast.algorithms.ppo.defaults import PRESETS, derived_settings
 from rollcast.algorithms.ppo.minibatches import Minibatches, evaluate
 from rollcast.algorithms.ppo.novelty import Novelty, counted_parts
 from rollcast.algorithms.ppo.policy import ActorCritic
-from rollcast.algorithms.ppo.scaling import (
-    Critic,
-    ReturnScaler,
-    RewardScaler,
-    ValueHead,
-)
+from rollcast.algorithms.ppo.scaling import Critic, ReturnScaler, RewardScaler, ValueHead
 from rollcast.algorithms.ppo.settings import PpoSettings
 from rollcast_config.algorithms import Linear
-from rollcast_config.resolve import MANY_ENVS
-from rollcast_config.settings import merge
 from rollcast_learner.algorithms.base import Algorithm, Presets, compiled
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.data.batch import Batch, require_columns
@@ -39,90 +34,40 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 
-MOST_LOG_WEIGHT = 4.6
+MAX_LOG_WEIGHT = 4.6
 """No stale step weighs more than about 100 fresh ones, as in Hilton et al."""
 KL_MARGIN = 1.5
 """How far past `target_kl` a minibatch may go, as in Stable-Baselines3."""
-LEAST_LR_SHARE = 0.05
-MOST_GATHERED = 1 << 20
-MANY_ENVS_MINIBATCHES = 16
-MANY_ENVS_EPOCHS = 5
-FINE_TUNING_HORIZON = 128
-LEAST_WARMUP = 4  # updates
-MOST_DOUBLINGS = 12
-LEAST_START_ENTROPY = 0.1  # of a uniform choice's
-WARMUP_FACTOR = 10
-"""A critic that trains alone takes so much longer steps than a good actor could bear."""
-NOVELTY_SHARE, MOST_NOVELTY_STEPS, LEAST_NOVELTY_UPDATES = 0.4, 120_000, 8
-STICKY_FACTOR = 1.25
-SHORT_RUN = 50_000
-"""A run of up to so many steps has no time to unlearn what the bonus has taught it."""
-NARROWING_SHARE, LAST_STD_SHARE = 0.6, 0.04
-STD_STEPS, MOST_STD_SPEED = 300_000, 10
-"""In a run of so many steps, a standard deviation has time to shrink as far as a task needs."""
-
-_ROBUST = {
-    "policy": {"robust_scaling": True},
-    "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1},
-}
+MIN_LR_SHARE = 0.05
+MAX_GATHERED_FLOATS = 1 << 20
+WARMUP_LR_FACTOR = 10
+"""A critic that trains alone can take much larger steps than a good actor could bear."""
 
 
 def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """The surrogate [B] that PPO raises."""
+    """The clipped surrogate objective [B], which PPO maximises."""
     return torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
 
 
-class KlBrake:
-    """The share of the learning rate that holds updates to a KL divergence. Larger networks need less."""
+class KlController:
+    """Lowers the learning rate for as long as an update's KL divergence is above a target."""
 
     def __init__(self) -> None:
         self.share = 1.0
 
-    def follow(self, divergence: float, wanted: float) -> None:
-        factor = min(max(math.sqrt(wanted / max(divergence, 1e-12)), 2 / 3), 1.2)
-        self.share = min(max(self.share * factor, LEAST_LR_SHARE), 1.0)
+    def adapt(self, divergence: float, target: float) -> None:
+        factor = min(max(math.sqrt(target / max(divergence, 1e-12)), 2 / 3), 1.2)
+        self.share = min(max(self.share * factor, MIN_LR_SHARE), 1.0)
 
 
 class PPO(Algorithm):
+    """Proximal policy optimisation, the default algorithm. It is on-policy, and takes any action space.
+
+    A subclass usually overrides `loss`, `evaluate`, `rewards` or `advantages_and_targets`.
+    """
+
     Settings = PpoSettings
-    presets: ClassVar[Presets] = {
-        "continuous": {"ppo": {"entropy_coef": 0.0}},
-        "low_dimensional": merge(_ROBUST, {"ppo": {"novelty": 1.0}}),
-        # The noise of many inputs would drown the first layer, and among so many every observation is novel.
-        "high_dimensional": merge(_ROBUST, {"policy": {"full_gain_inputs": 12}, "ppo": {"steady_kl": 0.03}}),
-        "many_actions": {  # whose noises, and whose changes in an update, add up
-            "policy": {"initial_std": 0.4},
-            "ppo": {"lr": 5e-4, "epochs": 10, "recompute_every": 2},
-        },
-        "long_run": {"rollout": {"horizon": 128}},  # envs run in step, so this sees more of an episode
-        "items": {"env": {"count": 64}, "rollout": {"horizon": 32}, "ppo": {"epochs": 4, "lr": 1e-3}},
-        "pictures": {"ppo": {"epochs": 4, "lr": 5e-4}},
-        "atari": {"ppo": {"epochs": 3, "normalize_reward": False}},
-        "robot": {"policy": {"initial_std": 0.6}, "ppo": {"epochs": 3, "lr": 2e-3}},
-        "machine": {"ppo": {"novelty": 0.0}},
-        "together": {"ppo": {"epochs": 5, "minibatch": 768, "gamma": 0.95, "gae_lambda": 0.8}},
-        "turns": {"ppo": {"epochs": 4, "minibatch": 512}},
-        "board": {"ppo": {"lr": 2e-3, "entropy_coef": 0.15, "normalize_reward": False}},
-        "pictures_on_gpu": {"env": {"count": 64}},
-        "memory": {"rollout": {"horizon": 32}},
-        "long_memory": {"rollout": {"horizon": 128}, "ppo": {"minibatch": 512}},
-        "fine_tuning": {
-            "policy": {"noise_hold": 1},
-            "ppo": {
-                "lr": 3e-4,
-                "target_kl": 0.01,
-                "novelty": 0.0,
-                "critic_warmup": 8000,
-                "anchor": Linear(0.5, 0.0),
-                "entropy_coef": 0.0,
-                "saturation_coef": 0.0,
-            },
-        },
-        "live": {
-            "rollout": {"horizon": 256},
-            "ppo": {"anneal_lr": False, "lr": 1e-3, "minibatch": 64, "epochs": 4, "novelty": 0.0},
-        },
-    }
+    presets: ClassVar[Presets] = PRESETS
     columns = (
         "policy_loss",
         "value_loss",
@@ -143,31 +88,7 @@ class PPO(Algorithm):
 
     @classmethod
     def derive(cls, config: Config) -> dict[str, Any]:
-        minibatch, epochs = min(config.ppo.minibatch, config.horizon_steps), config.ppo.epochs
-        if config.env.count > MANY_ENVS:
-            minibatch = max(minibatch, config.horizon_steps // MANY_ENVS_MINIBATCHES)
-            epochs = min(epochs, MANY_ENVS_EPOCHS)
-        if config.policy.recurrent != "none":
-            minibatch = max(minibatch, config.rollout.horizon)
-        warmup = config.ppo.critic_warmup and max(
-            config.ppo.critic_warmup, LEAST_WARMUP * config.horizon_steps
-        )
-        warmup = min(warmup, config.steps // 4)
-        derived: dict[str, Any] = {"ppo": {"minibatch": minibatch, "epochs": epochs, "critic_warmup": warmup}}
-        exploring = min(round(NOVELTY_SHARE * config.steps), MOST_NOVELTY_STEPS)
-        has_time = config.steps > SHORT_RUN and exploring >= LEAST_NOVELTY_UPDATES * config.horizon_steps
-        if config.ppo.novelty and has_time:
-            derived["ppo"]["novelty_steps"] = exploring
-            derived["rollout"] = {"sticky_steps": round(STICKY_FACTOR * exploring)}
-        if config.rollout.lag > 1 and not isinstance(config.ppo.clip, Linear):
-            # The policy takes lag + 1 updates before it sees what the first did, and would overshoot.
-            derived["ppo"]["clip"] = config.ppo.clip * 2 / (config.rollout.lag + 1)
-        if config.policy.robust_scaling and not config.init_from:
-            derived["ppo"]["std_speed"] = min(max(STD_STEPS / config.steps, 1.0), MOST_STD_SPEED)
-        is_free = config.policy.recurrent == "none" and not config.rollout.whole_episodes
-        if config.init_from and is_free and not config.live and config.env.count <= MANY_ENVS:
-            derived.setdefault("rollout", {})["horizon"] = max(config.rollout.horizon, FINE_TUNING_HORIZON)
-        return derived
+        return derived_settings(config)
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
@@ -202,45 +123,41 @@ class PPO(Algorithm):
             self.lessons = DemonstrationSampler()
         explores = self.config.ppo.novelty and self.config.ppo.novelty_steps and counted_parts(self.policy)
         self._novelties = [Novelty(self.policy)] if explores else []
-        self._brakes = [KlBrake()] if self.config.ppo.steady_kl else []
+        self._kl_controllers = [KlController()] if self.config.ppo.steady_kl else []
         self.reward_scaler = ReturnScaler() if isinstance(self.policy.critic, ValueHead) else RewardScaler()
         self._anneals = self.config.ppo.anneal_lr and not isinstance(self.config.ppo.lr, Linear)
 
     def update(self, horizon: Horizon) -> None:
+        """Estimate the horizon's advantages, and train on its minibatches for several epochs."""
         ppo, valid = self.config.ppo, horizon.valid
-        lr = ppo.lr * (self.config.remaining_share(horizon.number) if self._anneals else 1.0)
-        lr *= math.prod(brake.share for brake in self._brakes)
-        self.log("lr", lr)
+        self.log("lr", lr := self._learning_rate(horizon))
         rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
         if not valid.any():
             return
         data, values = self._minibatches(horizon)
-        estimate = partial(self._estimate, horizon, data, rewards, self._novelty_advantages(horizon, data))
+        estimate = partial(self._set_advantages, horizon, data, rewards, self._bonuses(horizon, data))
         returns = estimate(values, first=True)
 
-        warming = horizon.number * self.config.horizon_steps < ppo.critic_warmup
+        critic_only = horizon.number * self.config.horizon_steps < ppo.critic_warmup
         for epoch in range(ppo.epochs):
             if epoch and ppo.recompute_every and epoch % ppo.recompute_every == 0:
                 estimate(data.values(self.for_each_slice), first=False)
-            if not self._train_epoch(data, lr, warming):
+            if not self._train_epoch(data, lr, critic_only):
                 break
-        if not warming:
-            for brake in self._brakes:
-                brake.follow(self.latest("approx_kl"), ppo.steady_kl)
-            self._imitate()
-            self._bound_std(horizon)
+        if not critic_only:
+            self._after_epochs(horizon)
         elif not horizon.number:
             self._rescale_logits(data)
 
         if ppo.target_kl is not None:
             self.log("epochs", epoch + 1)
-        spread, unexplained = float(returns[valid].var()), float((returns - values)[valid].var())
-        self.log("explained_variance", 1 - unexplained / spread if spread else 0.0)
+        variance, unexplained = float(returns[valid].var()), float((returns - values)[valid].var())
+        self.log("explained_variance", 1 - unexplained / variance if variance else 0.0)
 
     def advantages_and_targets(
         self, horizon: Horizon, rewards: Array, values: Array, next_values: Array
     ) -> tuple[Array, Array]:
-        """All are [T, N]. The targets are what the critic should say."""
+        """The advantages by GAE, and the critic's targets. Every array is [steps, envs]."""
         ppo = self.config.ppo
         # An invalid step gets no error and passes none back, which makes the step before it a truncation.
         rewards = np.where(horizon.valid, rewards, values)
@@ -257,8 +174,8 @@ class PPO(Algorithm):
     def evaluate(self, batch: Batch) -> None:
         """Run the policy over a minibatch, before `loss` sees it.
 
-        With BatchNorm or dropout, a ratio to the probabilities of acting would mostly measure those. So the
-        weights that acted are run again, on the same rows and with the same dropout.
+        With batch norm or dropout, a ratio to the stored probabilities would mostly measure those layers'
+        noise. So the weights that acted are run again, on the same rows and with the same dropout mask.
         """
         if (acting := self.acting_policy) is not None:
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
@@ -270,6 +187,7 @@ class PPO(Algorithm):
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
+        """The clipped policy loss, the value loss and the regularisers, for an evaluated minibatch."""
         batch.require_current("log_probs", "values")
         ppo = self.config.ppo
         log_ratio = batch.log_probs - batch.old_log_probs
@@ -300,30 +218,30 @@ class PPO(Algorithm):
 
     @compiled
     def imitation_loss(self, batch: Batch) -> Tensor:
-        """For a batch of demonstrations."""
+        """The behaviour-cloning loss for a batch of demonstrations."""
         loss = cloning_errors(self.policy, batch, batch.actions).mean()
         self.log("imitation_loss", loss)
         return loss
 
+    def _learning_rate(self, horizon: Horizon) -> float:
+        lr = self.config.ppo.lr * (self.config.remaining_share(horizon.number) if self._anneals else 1.0)
+        return float(lr * math.prod(controller.share for controller in self._kl_controllers))
+
+    def _after_epochs(self, horizon: Horizon) -> None:
+        for controller in self._kl_controllers:
+            controller.adapt(self.latest("approx_kl"), self.config.ppo.steady_kl)
+        self._imitate()
+        if (log_std := self.policy.distribution.log_std) is not None:
+            clamp_log_std(log_std, self.config, horizon.number)
+
     def _imitate(self) -> None:
-        """In steps of their own, so that no weight has to be found for them beside PPO's loss."""
+        """Demonstrations get gradient steps of their own, so that they need no weight beside PPO's loss."""
         ppo = self.config.ppo
         if self.dataset is None or not ppo.imitation_lr:
             return
         for _ in range(ppo.epochs * self.config.horizon_steps // ppo.minibatch):
             batch = self.lessons.draw(self.dataset, self.policy, self.random, ppo.minibatch)
             self.gradient_step(self.imitation_optimiser, self.imitation_loss, batch, ppo.imitation_lr)
-
-    def _bound_std(self, horizon: Horizon) -> None:
-        """Sticky noise needs a wide Gaussian. Limits need a narrow one at last, as they hold the mean."""
-        config, log_std = self.config, self.policy.distribution.log_std
-        if log_std is None:
-            return
-        steps, first = (horizon.number + 1) * config.horizon_steps, config.policy.initial_std
-        if steps < config.rollout.sticky_steps:
-            log_std.data.clamp_(min=math.log(first * (1 - steps / config.rollout.sticky_steps)))
-        elif config.limits and (left := config.remaining_share(horizon.number)) < NARROWING_SHARE:
-            log_std.data.clamp_(max=math.log(first * LAST_STD_SHARE ** (1 - left / NARROWING_SHARE)))
 
     def _minibatches(self, horizon: Horizon) -> tuple[Minibatches, Array]:
         """The horizon with all columns but advantages and targets, and its present values [T, N]."""
@@ -333,15 +251,15 @@ class PPO(Algorithm):
         proximal, values = horizon.log_probs, horizon.values
         if self.config.rollout.lag:
             proximal, values = data.reevaluate(self.for_each_slice)
-        weights = np.exp(np.minimum(proximal - horizon.log_probs, MOST_LOG_WEIGHT))
+        weights = np.exp(np.minimum(proximal - horizon.log_probs, MAX_LOG_WEIGHT))
         data.set_columns(**require_columns(self.batch_columns(horizon), horizon.valid.shape))
         for anchor in self._anchors:
             data.set_columns(first_heads=data.heads_of(anchor.start))
         data.set_columns(old_log_probs=proximal, weights=weights)
         return data, values
 
-    def _novelty_advantages(self, horizon: Horizon, data: Minibatches) -> list[Array]:
-        """While the bonus lasts, [T, N] in units of the standard deviation of the reward's advantages."""
+    def _bonuses(self, horizon: Horizon, data: Minibatches) -> list[Array]:
+        """The novelty bonus's advantages [T, N] while it lasts, in standard deviations of the reward's."""
         ppo = self.config.ppo
         weight = ppo.novelty * (1 - horizon.number * self.config.horizon_steps / max(ppo.novelty_steps, 1))
         return [
@@ -350,7 +268,7 @@ class PPO(Algorithm):
             if weight > 0 and own.is_of_use(horizon)
         ]
 
-    def _estimate(
+    def _set_advantages(
         self,
         horizon: Horizon,
         data: Minibatches,
@@ -359,7 +277,7 @@ class PPO(Algorithm):
         values: Array,
         first: bool,
     ) -> Array:
-        """Give the minibatches their advantages and targets. Gives the returns [T, N]."""
+        """Set the minibatches' advantages and value targets, and return the returns [T, N]."""
         estimator = partial(self.advantages_and_targets, horizon, rewards)
         critic = Critic(self.policy.critic, values, data.next_values(values), self.config.ppo.gamma)
         columns, returns = self.reward_scaler.estimate(
@@ -374,37 +292,25 @@ class PPO(Algorithm):
 
     @torch.no_grad()
     def _rescale_logits(self, data: Minibatches) -> None:
-        """Scale the logits of the built-in head, which changes no greedy action.
-
-        A clone is so sure that it would never explore, and Q-values as logits would play at random.
-        """
+        """Scale the logits of the built-in head before fine-tuning, which changes no greedy action."""
         if self.spec.continuous or self.config.policy.head:
             return
         batch = next(data.epoch(self.random)).slices(1)[0].to(self.device)
         evaluate(self.policy, batch)
-
-        def entropy(factor: float) -> Tensor:
-            _, entropies = self.policy.distribution.evaluate(factor * batch.heads, batch.masks, batch.actions)
-            return entropies.mean()
-
-        least, most = (
-            share * entropy(1e-6) for share in (LEAST_START_ENTROPY, self.config.ppo.start_entropy)
-        )
-        factor = 1.0
-        for _ in range(MOST_DOUBLINGS):
-            now = entropy(factor)
-            factor *= 0.5 if now < least else 2 if now > most * 1.001 else 1
+        factor = logit_scale(self.policy.distribution, batch, self.config.ppo.start_entropy)
         for policy in (self.policy, *(anchor.start for anchor in self._anchors)):
             for parameter in policy.actor.parameters():
                 parameter.mul_(factor)
 
-    def _train_epoch(self, data: Minibatches, lr: float, warming: bool) -> bool:
-        """Gives False if `target_kl` has cut it short."""
+    def _train_epoch(self, data: Minibatches, lr: float, critic_only: bool) -> bool:
+        """Returns False if `target_kl` has cut the epoch short."""
         ppo = self.config.ppo
-        optimiser, lr = (self.warmup_optimiser, WARMUP_FACTOR * lr) if warming else (self.optimiser, lr)
+        optimiser, lr = (
+            (self.warmup_optimiser, WARMUP_LR_FACTOR * lr) if critic_only else (self.optimiser, lr)
+        )
         # Between two steps the caches are cold, so a whole epoch is gathered at once where that is small.
         floats = self.config.horizon_steps * sum(part.size for part in self.spec.observation)
-        gathers_ahead = floats * self.config.env.frame_stack <= MOST_GATHERED
+        gathers_ahead = floats * self.config.env.frame_stack <= MAX_GATHERED_FLOATS
         log_std = self.policy.distribution.log_std if ppo.std_speed != 1 else None
         before = None if log_std is None else log_std.detach().clone()
         for minibatch in list(data.epoch(self.random)) if gathers_ahead else data.epoch(self.random):
