@@ -15,7 +15,7 @@ from rollcast_proto.spaces import Array
 
 TRIES = COMPARED_STEPS
 """A number that lies on a ReLU's kink, or a tie between two actions, may fall either way by rounding alone.
-That is an accident of one batch, so a small difference counts once so many in a row have shown one."""
+That is an accident of one batch, so a small difference counts once this many batches in a row show one."""
 
 _TOLERANCE = 2e-3
 _FLOOR = 1e-2
@@ -23,7 +23,7 @@ _FLOOR = 1e-2
 
 
 class Difference(enum.IntEnum):
-    """They add up, and `TRIES` is a fault."""
+    """The size of a difference. Sizes add up, and a sum of `TRIES` is a fault."""
 
     NONE = 0
     SMALL = 1
@@ -60,16 +60,16 @@ def difference(compiled: Sequence[Array], plain: Sequence[Array]) -> Difference:
 
 
 def acting_difference(errors: Array | None) -> int:
-    """Of a fragment's `acting_errors`. A step's outputs are each judged alone."""
+    """The summed difference in a fragment's `acting_errors`. Each output of a step is judged alone."""
     steps = () if errors is None else errors
     return sum(max(difference_in(step[:, [place]]) for place in range(step.shape[1])) for step in steps)
 
 
 def first_trained_horizon(config: Config) -> int:
-    """The first in which the policy acts, and after which there is a gradient step."""
+    """The first horizon in which the policy acts, and after which there is a gradient step."""
     return int(algorithm_class(config.algo).warmup_steps(config)) // config.horizon_steps
 
 
 def is_compared(horizons_trained: int) -> bool:
-    """The first horizon that is trained on, and ever fewer of the later ones."""
+    """True for the first horizon that is trained on, and for ever fewer of the later ones."""
     return horizons_trained in (2, 16, 64) or (horizons_trained >= 0 and horizons_trained % 256 == 0)

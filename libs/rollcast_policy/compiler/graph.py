@@ -31,8 +31,8 @@ PIECE = "Piece"
 
 _OPSET = 18
 _IR_VERSION = 8
-_MOST_NODES = 30_000
-"""More, as from very long sequences, would take longer to compile than most runs gain."""
+_MAX_NODES = 30_000
+"""A larger graph, as from very long sequences, would take longer to compile than most runs gain."""
 
 
 def _model_class() -> Any:
@@ -117,8 +117,8 @@ class Graph:
         return self.constant(values, torch.int64)
 
     def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        if len(self.nodes) >= _MOST_NODES:
-            raise Unsupported(f"more than {_MOST_NODES:,} operations")
+        if len(self.nodes) >= _MAX_NODES:
+            raise Unsupported(f"more than {_MAX_NODES:,} operations")
         self.nodes[name := f"value{len(self.nodes)}"] = Node(kind, inputs, attributes)
         return name
 

@@ -43,8 +43,8 @@ _INERT = (
 _WITH_ATTRIBUTES_ALONE = (object, SimpleNamespace, threading.local)
 _LOOKS_UP_BY_VALUE = {"getattr", "vars", "__dict__", "attrgetter", "globals"}
 _MODULE_REGISTERS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_MOST_ITEMS = 4096
-_MOST_BYTES = 1 << 20
+_MAX_ITEMS = 4096
+_MAX_BYTES = 1 << 20
 """Looking through a larger container or array before each step would cost more than compiling gains."""
 
 
@@ -145,13 +145,13 @@ class Guard:
 
     def _enter_buffer(self, buffer: Any) -> None:
         values = np.asarray(buffer)
-        if values.nbytes > _MOST_BYTES or values.dtype == object:
+        if values.nbytes > _MAX_BYTES or values.dtype == object:
             self.unwatched = f"an array of {values.size:,} {values.dtype}"
         else:
             self._numbers.append(buffer.tobytes if isinstance(buffer, np.ndarray) else partial(bytes, buffer))
 
     def _enter_container(self, container: Any) -> None:
-        if len(container) > _MOST_ITEMS:
+        if len(container) > _MAX_ITEMS:
             self.unwatched = f"a {type(container).__name__} of {len(container):,} items"
         elif isinstance(container, tuple):
             for item in container:

@@ -20,10 +20,10 @@ Operands = Sequence[Tensor | None]
 
 
 class Program:
-    """`function`, for inputs shaped like `examples`. Python's numbers in it are fixed as they are now.
+    """`function`, compiled for inputs shaped like `examples`. Python numbers in it become constants.
 
-    It reads weights where they lie, so it follows changes to them in place. A `frozen` one instead copies
-    them into the layout that is quickest, which convolutions need, and holds only until they change.
+    It reads the weights' own memory, so it follows in-place changes. A `frozen` program instead copies
+    them into the quickest layout, which convolutions need, and is valid only until they change.
     """
 
     def __init__(self, function: Function, examples: Operands, frozen: bool = False) -> None:
@@ -90,7 +90,7 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class LiveSettings:
-    """Settings that move, as tensors: a program fixes Python's numbers, but reads a tensor anew each time."""
+    """Scheduled settings, as tensors: a program fixes Python's numbers, but reads a tensor anew each time."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config

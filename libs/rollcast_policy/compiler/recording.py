@@ -1,4 +1,4 @@
-"""Watching a function run once, and writing down each operation that torch carries out."""
+"""Traces a function: it runs once, and each operation that torch dispatches is added to a graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,12 +76,12 @@ class Recording(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if self.problem is None:
             try:
-                self._write_down(func.overloadpacket.__name__, args, kwargs or {}, result)
+                self._trace(func.overloadpacket.__name__, args, kwargs or {}, result)
             except Exception as error:  # torch has done it, so whatever stands in the way is ours
                 self.problem = str(error)
         return result
 
-    def _write_down(self, operation: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _trace(self, operation: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if operation in _CONSTANTS or (operation == "lift_fresh" and self.given_numbers):
             return self._remember(result, self.graph.constant(result))
         translation = OPERATORS.get(operation.removesuffix("_") if operation in _IN_PLACE else operation)

@@ -1,4 +1,4 @@
-"""A GRU and an LSTM in operations that a recording can write down, and in few of them for each step.
+"""A GRU and an LSTM in operations that can be traced, and in few of them for each step.
 
 Autograd would take three times as many, and would add up the weights' gradients step by step. Here a step
 back in time is linear in the gradient, and its coefficients are computed for all steps at once.

@@ -1,7 +1,7 @@
 """The distribution of an action: a diagonal Gaussian for its Box elements, and a categorical for each other.
 
 Its parameters are `heads`, one row for each observation: the Gaussian's means, then the logits of every
-option, and then, if a user's head gives them, the log standard deviations.
+discrete choice, and then, if a user's head gives them, the log standard deviations.
 """
 
 import math
@@ -18,13 +18,13 @@ from rollcast_proto.spaces import EnvSpec
 
 MASKED = -1e30  # finite, so that 0 × it is 0 in the entropy
 _ALLOWED_OVERSHOOT = 0.1  # in standard deviations
-_LEAST_CHANCE = 0.002  # shared among an element's options
+_MIN_PROBABILITY = 0.002  # divided among an element's choices
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-_LEAST_DEVIATION = 0.1  # of a clone, which would otherwise leave nothing to explore with
+_MIN_STD = 0.1  # of a cloned policy, which could otherwise not explore
 
 
 def squared_misses(means: Tensor, targets: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
-    """[B, A]. Actions are clipped, so a mean past the bound at which its target lies has not missed it."""
+    """Squared errors [B, A]. Actions are clipped, so a mean past a target that is at a bound has none."""
     above = (means - targets).relu() * (targets < high)
     below = (targets - means).relu() * (targets > low)
     return above * above + below * below
@@ -118,14 +118,14 @@ class ActionDistribution(Categoricals):
             misses = squared_misses(
                 heads[:, : self._means], self.to_unit(actions), self.lowest + margin, self.highest - margin
             )
-            spread = (misses + _LEAST_DEVIATION**2) * torch.exp(-2 * log_std)
+            spread = (misses + _MIN_STD**2) * torch.exp(-2 * log_std)
             terms.append((0.5 * spread + log_std).sum(1))
         if self._grid.size:
             terms.append(-chosen(self._log_p(heads, masks), actions[:, self._means :]).sum((0, 1)))
         return total(terms)
 
     def divergence(self, heads: Tensor, others: Tensor, masks: Tensor | None) -> Tensor:
-        """[B]: the KL divergence of `heads` from `others`, at the present standard deviation."""
+        """[B]: the KL divergence of `heads` from `others`, at the current standard deviation."""
         terms = []
         if self._means:
             z = (heads[:, : self._means] - others[:, : self._means]) * torch.exp(
@@ -152,7 +152,7 @@ class ActionDistribution(Categoricals):
         if self._grid.size:
             options = self._grid.shape[1]
             log_p = self._log_p(heads, masks)
-            lacking = (math.log(_LEAST_CHANCE / options) - log_p).relu() * (log_p > NOWHERE / 2)
+            lacking = (math.log(_MIN_PROBABILITY / options) - log_p).relu() * (log_p > NOWHERE / 2)
             terms.append((lacking * lacking).sum((0, 1)) * (1 / options))
         return total(terms)
 
@@ -166,7 +166,7 @@ class ActionDistribution(Categoricals):
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
     def sample(self, heads: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
-        """Actions [B, width]. The likeliest option under Gumbel noise is a sample of the categorical."""
+        """Actions [B, width]. The largest logit under Gumbel noise is a sample of the categorical."""
         if self._means:
             log_std, logits = self._log_std(heads), self.width - self._means
             noise = noise * (nn.functional.pad(log_std, (0, logits)) if logits else log_std).exp()

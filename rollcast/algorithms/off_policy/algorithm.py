@@ -30,7 +30,10 @@ DRAWN_BYTES = 1 << 19
 
 
 class OffPolicy(Algorithm):
-    """Define `make_policy`, `train`, and `Settings` as a subclass of `OffPolicySettings`."""
+    """The base class of off-policy algorithms, which keeps a replay buffer and draws batches from it.
+
+    A subclass defines `make_policy`, `train`, and `Settings` as a subclass of `OffPolicySettings`.
+    """
 
     trains_games = True
     presets: ClassVar[Presets] = {
@@ -53,7 +56,7 @@ class OffPolicy(Algorithm):
     def derive(cls, config: Config) -> dict[str, Any]:
         """With many envs, an update takes no more gradient steps than it would with fewer.
 
-        Limits must hold for the greedy policy, so its costs set the last prices, while it comes to rest.
+        Limits must hold for the greedy policy, so the run ends greedy, with a falling learning rate.
         """
         rate = cls._replay_settings(config).updates_per_step * min(1.0, MANY_ENVS / config.env.count)
         derived: dict[str, Any] = (
@@ -127,7 +130,7 @@ class OffPolicy(Algorithm):
                     self.imitate(shown)
 
     def batches(self, count: int) -> Iterator[Batch]:
-        """Those that one update trains on."""
+        """The `count` batches that one update trains on."""
         settings, buffer = self._replay_settings(self.config), self.buffer
         together = 1
         if not (self._samples_by_errors or buffer.sequence):  # drawing small ones costs mostly calls
@@ -145,10 +148,10 @@ class OffPolicy(Algorithm):
         """Take the gradient steps for one batch, which is as `ReplayBuffer.batch` describes it."""
 
     def imitate(self, batch: Batch) -> None:
-        """Learn the actions of a batch of demonstrations, which `train` has just had."""
+        """Learn the actions of a batch of demonstrations, on which `train` has just been called."""
 
     def _without_forgotten(self, batch: Batch) -> Batch:
-        """The rows of a blow-up that has been cured get no weight, and no reward that could overflow."""
+        """Rows that the reward scale has forgotten get no weight, and no reward that could overflow."""
         first = self._reward_size.first_kept if self._reward_size else 0
         if first > self.buffer.oldest and hasattr(batch, "rows"):
             kept = batch.rows >= first
@@ -173,7 +176,7 @@ class OffPolicy(Algorithm):
                 f"the batches of --data lack your columns ({', '.join(columns)}). Set "
                 f"{replay_table(type(self))}.demonstrations=0, and draw from self.dataset yourself."
             )
-        buffer.add(horizon, self._memory_states(horizon) if buffer.sequence else None, **columns)
+        buffer.add(horizon, self._hidden_states(horizon) if buffer.sequence else None, **columns)
 
     def _check_goal_rules(self, horizon: Horizon, hindsight: Hindsight) -> None:
         rules, name = hindsight.rules, type(self).__name__
@@ -199,7 +202,7 @@ class OffPolicy(Algorithm):
         return rewards
 
     @torch.no_grad()
-    def _memory_states(self, horizon: Horizon) -> Array:
+    def _hidden_states(self, horizon: Horizon) -> Array:
         """[T, N, size]: the hidden state before each step."""
         state, parts = self.tensors(horizon.first_state), self.tensors(horizon.observations)
         states = []
@@ -210,7 +213,7 @@ class OffPolicy(Algorithm):
 
     @property
     def _samples_by_errors(self) -> bool:
-        """A user's own sampler may."""
+        """Whether the sampler needs TD errors, as a user's own may."""
         is_built_in = type(self.buffer.sampler) in (Sampler, PrioritySampler)
         return bool(self._replay_settings(self.config).priority) or not is_built_in
 

@@ -1,4 +1,4 @@
-"""The unit in which an off-policy algorithm counts rewards, under `policy.robust_scaling`."""
+"""The scale by which an off-policy algorithm divides rewards, under `policy.robust_scaling`."""
 
 import math
 
@@ -11,14 +11,14 @@ from rollcast_policy.cuda import on_device
 from rollcast_policy.policy import Policy
 from rollcast_proto.spaces import Array
 
-MOST_UNITS = 30
-"""No reward is larger, as the first of a sparse kind would otherwise be."""
+MAX_SCALED_REWARD = 30
+"""No scaled reward is larger than this, though the first of a sparse kind would otherwise be."""
 INHERITED_STEPS = 10_000
 OUTGROWN = 100
-"""Steps are forgotten once their mean reward was so many times the largest in a later stretch. A blow-up has
-that, and a rare large cost, which is one step among thousands, does not."""
+"""Steps are forgotten if their mean reward was this many times the largest in a later stretch. That is true
+of a state that diverged, and not of a rare large cost, which is one step among thousands."""
 STRETCH_STEPS = 1000, 10_000
-"""A stretch has at least the first, and then ends once it has an episode for each env, or has the second."""
+"""A stretch's shortest and longest length. Between them, it ends once it has an episode for each env."""
 
 
 class _Sizes:
@@ -46,8 +46,8 @@ class _Stretch:
 class RewardSize:
     """Keeps the policy's buffer `reward_unit` at the root mean square of the rewards so far.
 
-    A state that has run away counts for as little here as it does in the losses. Once a blow-up has been
-    cured, its steps are forgotten, or they would set the critics' scale for good.
+    A diverging state has the same low weight here as in the losses. Once the policy no longer lets the state
+    diverge, those steps are forgotten, or they would set the critics' scale for good.
     """
 
     def __init__(self, policy: Policy, data: ReplayBuffer | None = None) -> None:
@@ -86,5 +86,5 @@ class RewardSize:
 
     def _show(self, policy: Policy) -> None:
         if (sizes := self._sizes).squares:
-            unit = max(math.sqrt(sizes.squares / sizes.steps), sizes.largest / MOST_UNITS, 1e-30)
+            unit = max(math.sqrt(sizes.squares / sizes.steps), sizes.largest / MAX_SCALED_REWARD, 1e-30)
             policy.get_buffer("reward_unit").fill_(unit)

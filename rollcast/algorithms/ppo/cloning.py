@@ -14,20 +14,20 @@ from rollcast_policy.networks.sequences import Observed, Past
 from rollcast_proto.spaces import Array
 
 SEQUENCE = 32
-"""With a recurrent policy, gradients reach back over so many steps of a data set."""
+"""With a recurrent policy, this is the sequence length for a dataset."""
 
 
 def cloning_errors(policy: ActorCritic, batch: Batch, actions: Tensor) -> Tensor:
-    """[B]: how unlikely the policy finds `actions` in the batch's rows."""
+    """The negative log-likelihood [B] of `actions` in the batch's rows, up to a constant."""
     heads = policy.heads(batch.observations, batch.masks, actions)
     return policy.distribution.imitation_errors(heads, batch.masks, actions)
 
 
 class DemonstrationSampler:
-    """Batches of a data set. For a recurrent policy, several readers go through its episodes in order."""
+    """Draws batches from a dataset. For a recurrent policy, several cursors read its episodes in order."""
 
     def __init__(self) -> None:
-        self.rows = np.zeros(0, np.int64)  # [N]: where each reader goes on
+        self.rows = np.zeros(0, np.int64)  # [N]: the next row of each cursor
         self.states = np.zeros((0, 0), np.float32)
 
     def draw(
@@ -56,9 +56,9 @@ class _Sequences:
 
     def slices(self, count: int) -> list[Batch]:
         slices = []
-        for readers in np.array_split(np.arange(len(self.states)), min(count, len(self.states))):
-            batch = _observed(self.data, self.rows[:, readers].ravel())
-            past = Past(to_tensor(self.states[readers], self.device), self.cleared[:, readers])
+        for cursors in np.array_split(np.arange(len(self.states)), min(count, len(self.states))):
+            batch = _observed(self.data, self.rows[:, cursors].ravel())
+            past = Past(to_tensor(self.states[cursors], self.device), self.cleared[:, cursors])
             batch.observations = Observed(batch.observations, past)
             slices.append(batch)
         return slices

@@ -1,4 +1,4 @@
-"""A horizon as PPO's minibatches, and the passes over it that need no gradient. Rows are flat [T × N]."""
+"""PPO's minibatches of a horizon, and the forward passes that need no gradient. Rows are flat [T × N]."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ ForEachSlice = Callable[[Callable[[Batch], None], Sliceable], None]
 
 
 def evaluate(policy: ActorCritic, batch: Batch) -> None:
-    """Add what the policy now makes of a batch: `heads`, `log_probs`, `entropy`, `values` and `features`."""
+    """Run the policy, and add to the batch `heads`, `log_probs`, `entropy`, `values` and `features`."""
     observations = batch.observations
     batch.heads, batch.values, batch.features = policy.evaluate(observations, batch.masks, batch.actions)
     if getattr(getattr(observations, "past", None), "trained", None) is not None:
@@ -39,7 +39,7 @@ def standardise(advantages: Array) -> Array:
 
 
 class Minibatches:
-    """Only valid steps are ever in a minibatch."""
+    """Draws minibatches from the valid steps of one horizon."""
 
     def __init__(
         self,
@@ -63,17 +63,17 @@ class Minibatches:
         self._standardises = not config.policy.robust_scaling
 
     def set_columns(self, **columns: Array) -> None:
-        """Give every later minibatch its rows of these arrays [T, N, ...]."""
+        """Add columns [T, N, ...], of which every later minibatch gets its rows."""
         for name, column in columns.items():
             flat = _flat(column)
             self._columns[name] = flat.astype(np.float32) if flat.dtype.kind == "f" else flat
 
     def epoch(self, random: np.random.Generator | None) -> Iterator["Batch | Sequences"]:
-        """The minibatches of one pass, shuffled by `random`."""
+        """The minibatches of one epoch, shuffled by `random`."""
         return self._of_sequences(random) if self._policy.state_size else self._of_steps(random)
 
     def reevaluate(self, for_each_slice: ForEachSlice) -> tuple[Array, Array]:
-        """Log-probabilities and values [T, N] under the present weights."""
+        """Log-probabilities and values [T, N] under the current weights."""
         log_probs = self._horizon.log_probs.copy()
         values = self._horizon.values.copy()
 
@@ -90,7 +90,7 @@ class Minibatches:
 
     @torch.no_grad()
     def heads_of(self, other: ActorCritic) -> Array:
-        """[T, N, width]: those of another policy with the same network."""
+        """The distribution parameters [T, N, width] of another policy with the same architecture."""
         rows, found = [], []
         for minibatch in self.epoch(None):
             rows.append((whole := minibatch.slices(1)[0]).rows)
@@ -101,7 +101,7 @@ class Minibatches:
         return heads.reshape(*self._horizon.valid.shape, -1)
 
     def values(self, for_each_slice: ForEachSlice) -> Array:
-        """Values [T, N] under the present weights."""
+        """Values [T, N] under the current weights."""
         if self._policy.state_size:
             return self.reevaluate(for_each_slice)[1]
         return self._values_of(self._seen, None).reshape(self._horizon.valid.shape)
@@ -128,7 +128,7 @@ class Minibatches:
 
     @torch.no_grad()
     def _values_of(self, index: Array, states: Array | None) -> Array:
-        """[B], for the observations that have the frames `index` [B, K]."""
+        """The values [B] of the observations whose frames are numbered in `index` [B, K]."""
         found = []
         for first in range(0, len(index), size := max(self._size, 256)):
             state = None if states is None else to_tensor(states[first : first + size], self._device)
@@ -140,7 +140,7 @@ class Minibatches:
         valid = self._horizon.valid
         order = np.flatnonzero(valid)
         if random is not None and len(order):
-            # The places of invalid steps go to the first of the others again, so that shapes never change.
+            # Valid steps are repeated in place of the invalid ones, so that shapes never change.
             size = (
                 min(valid.size, -(-len(order) // self._size) * self._size)
                 if self._horizon.padded
@@ -161,7 +161,7 @@ class Minibatches:
     def cut_sequences(self, envs: Array, count: int) -> list[Batch]:
         """The sequences of these envs, in up to `count` slices.
 
-        The places of a slice's invalid steps go evenly to its others, so that shapes never change.
+        A slice's valid steps are repeated evenly in place of its invalid ones, so that shapes never change.
         """
         horizon = self._horizon
         assert horizon.first_state is not None

@@ -1,4 +1,4 @@
-"""A bonus for rarely seen observations, which keeps a young policy from settling for doing nothing.
+"""A bonus for rarely seen observations, which keeps an untrained policy from settling for doing nothing.
 
 It has advantages of its own, which are added to the reward's. So it needs no unit, and the critic never
 learns it. The bonus is the elliptical one of Henaff et al. 2022, on random Fourier features.
@@ -23,7 +23,7 @@ _RIDGE = 1e-3
 
 
 def counted_parts(policy: Policy) -> list[int]:
-    """The parts of the observation that are short lists of numbers, and that the actor sees."""
+    """The places of the observation's low-dimensional vector parts that the actor sees."""
     settings = policy.config.policy
     return [
         place
@@ -50,13 +50,13 @@ class Novelty:
         """The sum of φφᵀ over every step so far, so that φᵀ·visits⁻¹·φ is about one over a count."""
 
     def is_of_use(self, horizon: Horizon) -> bool:
-        """Where every step pays the same until a failure, acting is free, and the novel thing is to fail."""
+        """False if every step pays the same until a failure, since the bonus would then reward failing."""
         self.has_use = self.has_use if horizon.number else not _pays_for_surviving(horizon)
         return self.has_use
 
     @torch.no_grad()
     def advantages(self, horizon: Horizon, policy: Policy, relevance: Array) -> Array:
-        """[T, N], standardised. Call this once for each horizon."""
+        """The bonus's standardised advantages [T, N]. Call this once for each horizon."""
         seen, reached = (
             self._features(own, policy) for own in (horizon.observations, horizon.next_observations)
         )
@@ -80,7 +80,7 @@ class Novelty:
         return weighed_and_standardised(advantages, relevance, horizon.valid)
 
     def _features(self, observations: list[Array], policy: Policy) -> Tensor:
-        """[T × N, FEATURES]."""
+        """The random Fourier features [T × N, FEATURES]."""
         flat = [part.reshape(-1, *part.shape[2:]) for part in observations]
         inputs = policy.inputs(on_device(flat, policy.action_centre.device))
         numbers = torch.cat([inputs[place].flatten(1).float() for place in counted_parts(policy)], 1)

@@ -43,7 +43,7 @@ class ActorCritic(Policy):
         settings = self.config.policy
         if critic and settings.critic_hidden:
             settings = settings.model_copy(update={"hidden": settings.critic_hidden})
-        # tanh would saturate. ReLU fits values best, but can leave an actor's options without a gradient.
+        # tanh would saturate. ReLU fits values best, but can leave an actor's logits without a gradient.
         usual: Activation = ("relu" if critic else "elu") if settings.robust_scaling else "tanh"
         layers = hidden_layers(settings, inputs, "relu" if self.config.convolves(self.spec) else usual)
         if settings.hidden and 0 < settings.full_gain_inputs < inputs:
@@ -78,7 +78,7 @@ class ActorCritic(Policy):
         return Decision(actions, log_probs, self.values_of(values), state)
 
     def log_prob(self, observations: Observations, actions: Tensor, masks: Tensor | None = None) -> Tensor:
-        """[B], with gradients, for cloning a teacher's `actions`. A hidden state is taken to be zeros."""
+        """The log-probabilities [B] of `actions`, with gradients. The hidden state is zeros."""
         heads = self.heads(Observed(observations, Past(None)), masks, actions)
         return self.distribution.evaluate(heads, masks, actions)[0]
 
@@ -90,7 +90,7 @@ class ActorCritic(Policy):
         return output
 
     def values_of(self, outputs: Tensor) -> Tensor:
-        """What the critic's outputs [B] stand for, in the units of the rewards that it is trained on."""
+        """The values [B] that the critic's outputs stand for, in the units of its training rewards."""
         head = self.critic
         return head.mean + head.deviation * outputs if isinstance(head, ValueHead) else outputs
 

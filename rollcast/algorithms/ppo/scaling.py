@@ -1,4 +1,4 @@
-"""How PPO keeps its numbers near 1: by scaling the rewards, or with `policy.robust_scaling` the returns."""
+"""Keeps value targets near 1, by normalising the rewards, or with `policy.robust_scaling` the returns."""
 
 import math
 from collections.abc import Callable
@@ -15,17 +15,17 @@ from rollcast_proto.spaces import Array
 
 RECENT_UPDATES = 8
 OUTGROWN = 100
-"""Rewards are forgotten once their mean size in an update was so many times the range of all recent ones.
-A blow-up has that, and a rare large cost, which is one step among thousands, does not."""
-LEAST_RELEVANCE = 0.1
-"""States of less weight than this have no say in the scale of the values."""
-MOST_SPREAD = 3.0
-MOST_NORM = 5.0
-_LEAST_DEVIATION = 1e-4  # of the mean, since values are float32
+"""Old rewards are forgotten if their mean magnitude in an update was this many times the recent range.
+That is true of a state that diverged, and not of a rare large cost, which is one step among thousands."""
+MIN_RELEVANCE = 0.1
+"""States with a lower weight than this do not count towards the scale of the values."""
+MAX_SPREAD = 3.0
+MAX_NORM = 5.0
+_MIN_STD = 1e-4  # of the mean, since values are float32
 
 
 class Critic(NamedTuple):
-    """What the critic makes of a horizon."""
+    """The critic's output layer, and its values for a horizon."""
 
     head: Any
     values: Array  # [T, N]
@@ -38,7 +38,7 @@ Estimator = Callable[[Array, Array], tuple[Array, Array]]
 
 
 class RewardScaler:
-    """Divides rewards by the running deviation of the discounted return."""
+    """Divides rewards by the running standard deviation of the discounted return."""
 
     def __init__(self) -> None:
         self.returns = np.zeros(1)  # [N], from the first horizon on
@@ -63,13 +63,13 @@ class RewardScaler:
         relevance: Callable[[], Array],
         first: bool,
     ) -> tuple[dict[str, Array], Array]:
-        """The columns for the minibatches, and the returns. An update's `first` may fit the scale."""
+        """The minibatches' columns, and the returns. The `first` call of an update may refit the scale."""
         advantages, returns = estimator(critic.values, critic.next_values)
         return {"advantages": advantages, "targets": returns}, returns
 
 
 class ValueHead(Dense):
-    """Its output is a standardised value, as in PopArt (van Hasselt et al. 2016)."""
+    """A critic's output layer that predicts standardised values, as in PopArt (van Hasselt et al. 2016)."""
 
     mean: Tensor
     deviation: Tensor
@@ -81,31 +81,31 @@ class ValueHead(Dense):
 
     @torch.no_grad()
     def rescale(self, mean: float, deviation: float, values: Array, level: float) -> None:
-        """Take this scale. The `values` [B] that it gives keep their differences, and get the mean `level`.
+        """Adopt a new scale. The predicted `values` [B] keep their differences, and get the mean `level`.
 
-        The differences shrink if they are far too large for the scale, as after a blow-up has been cured,
-        or if the weights would grow so large that any step of the layers below would throw them about.
+        The differences shrink if they are far too large for the scale, as after a state has stopped
+        diverging, or if the weights would grow so large that they amplified every change in the layers below.
         """
         old_mean, old_deviation = self.mean.item(), self.deviation.item()
         self.mean.fill_(mean)
-        self.deviation.fill_(max(deviation, _LEAST_DEVIATION * abs(mean), 1e-30) if deviation or mean else 1)
+        self.deviation.fill_(max(deviation, _MIN_STD * abs(mean), 1e-30) if deviation or mean else 1)
         mean, deviation = self.mean.item(), self.deviation.item()
         norm = self.weight.norm().item() * old_deviation
-        divisor = max(deviation, values.std(dtype=np.float64) / MOST_SPREAD, norm / MOST_NORM)
+        divisor = max(deviation, values.std(dtype=np.float64) / MAX_SPREAD, norm / MAX_NORM)
         shift = (old_mean - values.mean(dtype=np.float64)) / divisor + (level - mean) / deviation
         self.weight.mul_(old_deviation / divisor)
         self.bias.mul_(old_deviation / divisor).add_(shift)
 
 
 class ReturnScaler:
-    """Leaves the rewards as they are, and standardises the targets by their recent sizes."""
+    """Leaves the rewards as they are, and standardises the value targets by their recent statistics."""
 
     def __init__(self) -> None:
-        self.limits = np.zeros(2)  # the least and the most that a value can be
-        self.heaviest = 0.0  # the largest mean size in an update, since rewards were last forgotten
+        self.limits = np.zeros(2)  # the lowest and the highest possible value
+        self.heaviest = 0.0  # the largest mean magnitude in an update, since rewards were last forgotten
         # A row for each recent update:
         self.recent_limits = np.zeros((0, 2))
-        self.target_moments = np.zeros((0, 2))  # the mean and the deviation
+        self.target_moments = np.zeros((0, 2))  # the mean and the standard deviation
 
     def scale(self, horizon: Horizon, gamma: float) -> Array:
         return horizon.rewards
@@ -123,14 +123,14 @@ class ReturnScaler:
             self.add_rewards(horizon.rewards[valid], values[valid], gamma)
         advantages, returns = estimator(*self.corrected(horizon, values, next_values, gamma))
         if first:
-            near = valid & (weights > LEAST_RELEVANCE)
+            near = valid & (weights > MIN_RELEVANCE)
             self.fit(head, returns[near], values[near])
         targets = (returns - head.mean.item()) / head.deviation.item()
         advantages = weighed_and_standardised(advantages, weights, valid)
         return {"advantages": advantages, "targets": targets, "relevance": weights}, returns
 
     def add_rewards(self, rewards: Array, values: Array, gamma: float) -> None:
-        """No value lies past that of the worst or the best reward, paid for ever. Both arrays are [B]."""
+        """Bound the values by the worst and the best reward, as if paid for ever. Both arrays are [B]."""
         reach = rewards / max(1 - gamma, 1e-6)
         if not len(self.recent_limits):  # a critic from --init-from knows of more rewards than these
             reach = np.concatenate([reach, values])
@@ -142,15 +142,15 @@ class ReturnScaler:
         self.heaviest = max(self.heaviest, float(np.abs(reach).mean()))
 
     def limited(self, values: Array) -> Array:
-        """Where a state runs away, each guess at a time limit would feed a wilder one."""
+        """Clip values to the limits, or in a diverging state each bootstrap would feed a larger one."""
         return np.clip(values.astype(np.float64), *self.limits)
 
     def corrected(
         self, horizon: Horizon, values: Array, next_values: Array, gamma: float
     ) -> tuple[Array, Array]:
-        """Both within the limits. If their errors are mostly one constant, that is taken out.
+        """Clip both to the limits, and remove a constant offset if it dominates their TD errors.
 
-        Such an error fades by only 1 − γ a step, and until then it drowns the advantages.
+        Such an offset decays by only 1 − γ a step, and until then it drowns the advantages.
         """
         values, next_values = self.limited(values), self.limited(next_values)
         discounts = gamma * ~horizon.terminated
@@ -160,7 +160,7 @@ class ReturnScaler:
         return self.limited(values + shift), self.limited(next_values + shift)
 
     def fit(self, head: ValueHead, targets: Array, values: Array) -> None:
-        """Both are [B], for a new horizon. Statistics that the limits have made impossible are dropped."""
+        """Rescale the head to a new horizon's targets [B], dropping statistics that lie past the limits."""
         (least, most), (means, deviations) = self.limits, self.target_moments.T
         possible = (least <= means) & (means <= most) & (deviations <= most - least)
         latest = [targets.mean(), targets.std()]
@@ -171,12 +171,12 @@ class ReturnScaler:
 
 
 def weighed_and_standardised(advantages: Array, weights: Array, valid: Array) -> Array:
-    """All are [T, N]. By the whole horizon, as a minibatch's deviation would shrink a rare large one."""
+    """Standardise advantages [T, N] by the horizon, since by a minibatch a rare large one would shrink."""
     weighed = weights * (advantages - np.average(advantages[valid], weights=weights[valid] ** 2))
     standard: Array = weighed / (math.sqrt(np.square(weighed[valid]).mean()) or 1.0)
     return standard
 
 
 def _span(values: Array) -> Array:
-    """The least and the most, which take in 0, the value of an episode that has ended."""
+    """The minimum and the maximum, widened to include 0, which is the value of a terminal state."""
     return np.array([values.min(initial=0), values.max(initial=0)])

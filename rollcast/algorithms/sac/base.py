@@ -25,13 +25,13 @@ from rollcast_proto.spaces import EnvSpec
 
 WARMUP_LR_FACTOR = 3
 WARMUP_TAU = 0.05
-"""While the actor rests, nothing exploits the critics' errors, so they may learn so much faster."""
+"""While the actor is frozen, nothing exploits the critics' errors, so they can learn this much faster."""
 SMALL_VALUE = 0.5
-"""In units of reward. Under `relative_values`, smaller values count as if they were this large."""
+"""In units of the scaled reward. Under `relative_values`, smaller values count as if they were this large."""
 SCORED_DRAWS = 4
 """Discrete elements that are sampled learn by their score function, with the other draws as its baseline."""
 WARMED_ACTOR_SHARE = 0.1
-"""Of the learning rate. No anchor holds an actor in rare states, where larger steps let it drift."""
+"""The actor's share of the learning rate after a warm-up. Larger steps let it drift in rare states."""
 
 
 class SoftActorCritic(OffPolicy):
@@ -100,7 +100,7 @@ class SoftActorCritic(OffPolicy):
 
     @property
     def _draws(self) -> int:
-        """The actor's samples for each row of its loss."""
+        """The number of actions that the actor's loss samples for each row."""
         return SCORED_DRAWS if self.policy.sampled else 1
 
     def train_critics(self, batch: Batch) -> None:
@@ -113,7 +113,7 @@ class SoftActorCritic(OffPolicy):
             anchor.note_errors(self.handed_back("errors"))
 
     def train_actor(self, batch: Batch) -> None:
-        """It starts gently after a warm-up. It gives way to demonstrations, or it would undo them at once."""
+        """One step of the actor, at a lower learning rate after a warm-up or beside demonstrations."""
         settings = self._replay_settings(self.config)
         if not self.warming:
             share = 1 if self.dataset is None else (1 - settings.demonstrations) ** 2
@@ -132,7 +132,7 @@ class SoftActorCritic(OffPolicy):
 
     @compiled
     def imitation_loss(self, batch: Batch) -> Tensor:
-        """For a batch of demonstrations."""
+        """The behaviour-cloning loss for a batch of demonstrations."""
         policy = self.policy
         shown = policy.to_unit(batch.actions)
         heads = policy.heads_for(policy.inputs(batch.observations), batch.masks)(given=shown)
@@ -148,7 +148,7 @@ class SoftActorCritic(OffPolicy):
         return fixed
 
     def _sizes(self, values: Tensor) -> Tensor | float:
-        """What the losses divide by, so that the many states with large costs do not drown the good ones.
+        """The divisors of the losses, so that the many states with large costs do not drown the good ones.
 
         It ignores the targets, so a value still settles at their mean, even with rare large costs.
         A positive value counts as small: with a rare reward, those few states are all that there is to learn.
@@ -160,7 +160,7 @@ class SoftActorCritic(OffPolicy):
     def both_values(
         self, batch: Batch, seen: list[Tensor], reached: list[Tensor], next_actions: Actions
     ) -> list[Tensor]:
-        """Set the batch's `q_values`, from its `features`. Gives the targets' values of what comes next."""
+        """Set the batch's `q_values`, from its `features`. Returns the target networks' next values."""
         taken = self.policy.for_critics(self.policy.to_unit(batch.actions))
         batch.q_values = self.policy.critics.of_features(seen, batch.features, taken)
         with torch.no_grad():

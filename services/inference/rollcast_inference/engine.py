@@ -1,4 +1,4 @@
-"""The pure function at the heart of a replica, (version, inputs) → outputs, and what goes into one pass."""
+"""A replica's pure function, (version, inputs) → outputs, and the batching of requests for it."""
 
 import hashlib
 from collections import deque
@@ -24,7 +24,7 @@ from rollcast_proto.spaces import Array
 
 
 class Batcher:
-    """Holds one exchange per key, so the queue is bounded.
+    """The queue of requests. It holds one exchange for each key, and so is bounded.
 
     An env always takes the same row of a pass: its own row in the slot of its group g, which is g mod slots.
     """
@@ -47,9 +47,9 @@ class Batcher:
         return True
 
     def take(self, loaded: Iterable[int]) -> list[Exchange]:
-        """Whatever fits one pass of the `loaded` version whose work has waited longest.
+        """A batch for one forward pass, for the `loaded` version whose requests have waited longest.
 
-        It never waits to fill up.
+        It never waits for a batch to fill up.
         """
         queues = [queue for version in loaded if (queue := self._queues.get(version))]
         if not queues:
@@ -91,7 +91,7 @@ class Engine:
         self._weights = [FlatWeights(policy.to(device).requires_grad_(False)) for policy in self._policies]
         self._settings = [LiveSettings(config, device) for _ in self._policies]
         self.versions: dict[int, Policy] = {}
-        """Oldest first."""
+        """The loaded policies by version, oldest first."""
         self._latest: Array = np.zeros(0, np.uint8)
         self._changes: list[EnvChange | None] = [None] * len(self._policies)
         cuda = device.type == "cuda"
@@ -128,9 +128,9 @@ class Engine:
         self.versions[weights.version] = policy
 
     def answer(self, batcher: Batcher) -> list[Exchange]:
-        """Fill the outputs of the next batch that can be answered, or give none.
+        """Fill the outputs of the next batch that can be answered, and return that batch.
 
-        With two lanes, a second batch is left running, which the next call gives.
+        With two lanes, a second batch is left running, which the next call returns.
         """
         idle, running = self._idle, self._running
         while idle and batcher.waiting and (batch := batcher.take(self.versions)):

@@ -45,7 +45,7 @@ def explore(
     state: Tensor | None,
     *observations: Tensor,
 ) -> list[Tensor]:
-    """One pass, with its decision laid out in the `tables`."""
+    """One forward pass, with its decision laid out in the `tables`."""
     decision = policy.explore(observations, masks, state, noise)
     columns = decision.columns() | ({} if decision.state is None else {STATE: decision.state})
     pieces: list[list[Tensor]] = [[] for _ in tables.widths]
@@ -124,7 +124,7 @@ class Lane:
             self._launch(self._in_torch)
 
     def finish(self) -> list[Exchange]:
-        """Fill the outputs of the batch of `start`, and give it."""
+        """Fill the outputs of the batch of `start`, and return it."""
         for exchange, slot in zip(self._batch, self._filled, strict=False):
             exchange.errors = None
             for table, rows in zip(exchange.outputs, slot.outputs, strict=False):
@@ -143,7 +143,7 @@ class Lane:
         count = len(self._config.group_envs(exchange.group))
 
         def draw(spec: EnvSpec, masks: Array | None) -> Array:
-            """For the whole group, so that a row gets the same in any company."""
+            """Draw for the whole group, so that a row's action is the same in any batch."""
             allowed = np.ones((count, sum(spec.choices)), bool)
             allowed[rows] = True if masks is None else masks
             return uniform_actions(spec, random, count, None if masks is None else allowed)[rows]

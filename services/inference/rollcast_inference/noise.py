@@ -12,16 +12,16 @@ from rollcast_proto.spaces import Array
 HOLD_RATIO = 4
 STICKY_PERIOD, STICKY_HOLDS = 128, (8, 16, 32, 64)
 STICKY_SHARE, STICKY_SCALE = 0.5, 1.5
-"""Of the envs at first, and of their noise, which must reach one bound from a mean at the other."""
+"""The first share of envs with sticky noise, and its scale, which must span the action's range."""
 BLOCK_NUMBERS = 4096
-"""A group's noise is drawn for several steps of a horizon at once, up to about so many numbers."""
+"""A group's noise is drawn for several steps of a horizon at once, up to about this many numbers."""
 
 
 class ActionNoise:
-    """With `policy.noise_hold`, each normal column is a sum of equal parts, each redrawn at its own pace.
+    """Exploration noise. With `policy.noise_hold`, a Gaussian is a sum of terms with different lifetimes.
 
-    With a hold of 64 they last for 1, 4, 16 and 64 steps. That is close to pink noise. Noise that
-    lasts explores further than white noise (Eberhard et al. 2023; for PPO, Hollenstein et al. 2024).
+    With a hold of 64 they last for 1, 4, 16 and 64 steps, which is close to pink noise. Such correlated
+    noise explores further than white noise (Eberhard et al. 2023; for PPO, Hollenstein et al. 2024).
     The sum is still standard normal at every step, and any replica can work it out from any step on.
     """
 
@@ -41,7 +41,7 @@ class ActionNoise:
         self._blocks: dict[tuple[int, int], tuple[int, Array]] = {}  # by group and bits of rows
 
     def at(self, policy: Policy, exchange: Exchange) -> Array:
-        """[rows, noise_width]."""
+        """The noise [rows, noise_width] for the exchange's step."""
         key, step = (exchange.group, exchange.row_bits), exchange.step
         first, block = self._blocks.get(key) or (step, ())
         if not 0 <= step - first < len(block):
@@ -57,7 +57,7 @@ class ActionNoise:
         self._blocks.clear()
 
     def _draw(self, policy: Policy, group: int, steps: Array) -> Array:
-        """[steps, envs, noise_width]."""
+        """A group's noise [steps, envs, noise_width]."""
         envs = len(self._config.group_envs(group))
         rows = np.zeros((len(steps) * envs, policy.noise_width), np.float32)
         policy.draw_noise(self._fresh_streams.at(group, steps[0]), rows)

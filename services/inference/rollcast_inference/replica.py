@@ -38,7 +38,7 @@ class Replica:
         queue.set_function(lambda: len(self._batcher.waiting))
 
     def begin(self, start: Start) -> str:
-        """Forget any earlier run, get ready for this one, and give the answer to the probe."""
+        """Forget any earlier run, get ready for this one, and return the answer to the probe."""
         work_on(self.device)
         self._engine = Engine(start, self.device)
         self._batcher = self._engine.make_batcher()
@@ -52,7 +52,7 @@ class Replica:
         self._version.set(weights.version)
 
     def ask(self, exchange: Exchange) -> bool:
-        """False if it is stale."""
+        """Queue a request. Returns False if it is stale."""
         return self._batcher.add(exchange)
 
     def exchange_for(self, request: Request) -> Exchange:
@@ -62,7 +62,7 @@ class Replica:
         self._batcher.cancel(key)
 
     def answered(self) -> list[Exchange]:
-        """The next batch. Call this until it gives none, since a second batch may be running."""
+        """The next batch. Call this until it returns none, since a second batch may be running."""
         if batch := self._engine.answer(self._batcher):
             rows = 0
             for exchange in batch:

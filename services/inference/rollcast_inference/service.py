@@ -33,7 +33,7 @@ from rollcast_runtime.system import leave_pid_1
 log = structlog.get_logger()
 
 _BURST_SECONDS = 0.002
-"""While more work waits, replies are kept for so long, since waking ZeroMQ's thread for each costs more."""
+"""While more work waits, replies are held this long, since waking ZeroMQ's thread for each costs more."""
 
 
 def serve(

@@ -26,18 +26,18 @@ from rollcast_proto.config import Config
 Differentiate = Callable[..., list[Tensor]]
 """From a slice's share and its batch's leaves to the gradients."""
 Replay = Callable[[float, Sequence[Any]], Job]
-"""Copies a slice's share and its arrays into place, and gives what computes on them.
+"""Copies a slice's share and its arrays into place, and returns the job that computes on them.
 
 NumPy lets go of the GIL for each copy, so threads that copied side by side would keep waking each other.
 """
-_MOST_SHAPES = {"cpu": 64, "cuda": 8}
+_MAX_SHAPES = {"cpu": 64, "cuda": 8}
 """Each graph keeps the memory of a whole backward pass."""
 _REPLAYABLE = {type(None), np.ndarray, Tensor}
 
 
 @dataclass
 class _Record:
-    """It is checkpointed, since each choice changes the bits that follow."""
+    """The decisions about compiling. They are checkpointed, since each changes the bits that follow."""
 
     fault: str | None = None  # why torch has taken over
     good_updates: int = 0  # up to the latest in which every comparison agreed
@@ -138,8 +138,8 @@ class Recordings:
         return self._bound.get(key)
 
     def _make_room(self) -> bool:
-        """For one more shape. A graph gives the bits that torch gives, so on a GPU the first ones stay."""
-        most = _MOST_SHAPES[self._device.type]
+        """Make room for one more shape. On a GPU the first graphs stay, as torch gives the same bits."""
+        most = _MAX_SHAPES[self._device.type]
         if self._on_gpu:
             return len(self._bound) < most
         if len(self._programs) >= most:

@@ -33,7 +33,7 @@ from rollcast_proto.spaces import Array, Part
 
 Objective = Callable[[Batch], Tensor]
 Seeding = Callable[[int], AbstractContextManager[None]]
-"""Gives the shard with this number its own random numbers."""
+"""A context in which the shard with this number has its own random numbers."""
 Forms = Mapping[str, tuple[int, ...]]
 """The shape of each tensor that a loss hands back. -1 stands for a slice's rows."""
 
@@ -138,7 +138,7 @@ class GradientStep:
             self._metrics.add_vector(self.logged, self._total.metrics.clone())
 
     def handed_back(self, name: str) -> Tensor | None:
-        """From its latest step. Every rank must ask."""
+        """What the loss handed back in the latest step. Every rank must call this."""
         pieces = [(shard, own[name]) for shard, own in self._handed if name in own]
         if self._ranks.size > 1:
             every = self._ranks.gather([(shard, piece.tolist()) for shard, piece in pieces])
@@ -147,7 +147,7 @@ class GradientStep:
         return torch.cat([piece for _, piece in pieces]) if pieces else None
 
     def _compare(self, name: str, shapes: int, objective: Objective, slices: list[Slice]) -> None:
-        """The largest difference on any rank counts."""
+        """Run the step both compiled and in torch. The largest difference on any rank counts."""
         self._differences.clear()
         self._add(objective, slices, Mode.COMPARED)
         largest = max(self._ranks.gather(max(self._differences, default=0)))
@@ -302,7 +302,7 @@ def _add_quietly(total: Any, other: Any) -> None:
 
 
 def with_input_gradients(batch: Batch) -> Batch:
-    """A copy, whose loss may penalise its gradient with respect to the observations."""
+    """A copy of the batch, so that a loss may penalise its gradient with respect to the observations."""
 
     def marked(part: Any) -> Any:
         if isinstance(part, list):
@@ -324,5 +324,5 @@ def _checksum(shapes: Any) -> int:
 
 @np.errstate(all="ignore")
 def _is_finite(vector: Array) -> bool:
-    """In one quick pass. A huge one counts as not finite, which costs only a comparison."""
+    """One quick pass, in which a huge norm counts as not finite. That only costs a comparison."""
     return math.isfinite(vector.dot(vector))

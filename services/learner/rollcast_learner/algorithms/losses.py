@@ -1,4 +1,4 @@
-"""`Algorithm.gradient_step`: each loss is tried, and tried again whenever what it reads is replaced."""
+"""Implements `Algorithm.gradient_step`. A loss is traced once, and again when what it reads is replaced."""
 
 import contextlib
 from collections import Counter
@@ -39,11 +39,11 @@ from rollcast_runtime.variables import is_library
 
 log = structlog.get_logger()
 
-_MOST_RECORDINGS = 3
-"""In one update. A loss whose inputs are replaced more often is quicker in plain torch."""
+_MAX_RECORDINGS = 3
+"""The most recordings of one loss in an update. A loss that needs more is quicker in plain torch."""
 
 Undoing = Callable[[], Callable[[], bool]]
-"""Notes all state. Calling what it gives puts the state back, and tells whether any had changed."""
+"""Snapshots all state. The function that it returns restores that, and says whether any had changed."""
 
 
 class _Prepared(NamedTuple):
@@ -53,7 +53,7 @@ class _Prepared(NamedTuple):
 
 @contextlib.contextmanager
 def _jittered(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Moves the weights for a while, since a term of a loss may be 0 at first, as a new critic is."""
+    """Perturbs the weights for a while, since a term of a loss may be 0 at first, as a new critic is."""
     kept, generator = [own.detach().clone() for own in parameters], torch.Generator().manual_seed(0)
     for own in parameters:
         own.data.add_(torch.randn(own.shape, generator=generator).to(own), alpha=0.01)
@@ -87,7 +87,7 @@ class Losses:
         self._recordings: Counter[Any] = Counter()  # in this update; the first step counts as one
 
     def begin_update(self, number: int, values: Mapping[str, float]) -> None:
-        """`values` are those of the settings that move."""
+        """`values` are those of the scheduled settings."""
         if self._live.set(values):
             self._prepared.clear()
         self._show(with_values(self._config, values))
@@ -144,7 +144,7 @@ class Losses:
         stale = prepared is None or ((first or self._is_users) and not prepared.guard.holds())
         if stale or first:
             self._recordings[key] += 1
-        if promised and self._recordings[key] > _MOST_RECORDINGS:
+        if promised and self._recordings[key] > _MAX_RECORDINGS:
             self._unmark(name, "what it reads is replaced from step to step")
             return self.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
         if prepared is None or stale:
@@ -175,7 +175,7 @@ class Losses:
         log.info(f"{name} runs in plain torch, since {why}")
 
     def _is_sliceable(self, name: str, optimiser: Optimiser, objective: Objective, batch: Sliceable) -> bool:
-        """Whether its slices add up to the whole. That is judged once, so a resume cannot judge otherwise."""
+        """Whether the slices' losses add up to the batch's. The verdict is saved, so a resume keeps it."""
         count = slice_count(self._config, self._device)
         judged = self._compiling.record.sliceable
         if count == 1 or name in judged:

@@ -13,10 +13,11 @@ from rollcast_proto.errors import UsageError
 
 
 class Optimiser:
-    """Adam, for these modules and tensors. Make it in `setup`; each `gradient_step` gives its learning rate.
+    """Adam, for the given modules and tensors. Create it in `setup`, and pass it to `gradient_step`.
 
-    One that `adopts` also trains the algorithm's modules and parameters that no optimiser was given, such
-    as a subclass's. It calls torch's fused kernel, as `torch.optim` costs a second to load and more per step.
+    The learning rate is an argument of `gradient_step`. With `adopts`, the optimiser also trains the
+    algorithm's parameters that belong to no optimiser, such as those that a subclass adds. It calls torch's
+    fused kernel, since `torch.optim` takes a second to import and is slower per step.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Optimiser:
         self._make_moments([name for name, tensor in named.items() if tensor.requires_grad])
 
     def bind(self) -> "AdamStep":
-        """For the parameters that require gradients now, where they lie now. The others rest, as in torch."""
+        """For the parameters that require gradients now, where they lie now. The others are skipped."""
         chosen = {name: tensor for name, tensor in self._named.items() if tensor.requires_grad}
         self._make_moments(chosen)
         return AdamStep(
@@ -72,7 +73,7 @@ class Optimiser:
         )
 
     def reset(self) -> None:
-        """Forget the moments and the count of steps, as after the parameters have been drawn anew."""
+        """Forget the moments and the count of steps, as after the parameters have been reinitialised."""
         torch._foreach_zero_([*self._means.values(), *self._squares.values(), self._counts])
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a loss is computed over."""
+"""The batch that a loss is computed over, and its slices."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -25,27 +25,30 @@ _SOURCES = "rollcast_sources"
 
 
 class Batch(SimpleNamespace):
-    """Named arrays [B, ...], or lists or dicts of them. A loss gets them as tensors."""
+    """A minibatch: named arrays [B, ...], or lists or dictionaries of them, as attributes.
+
+    A loss receives the arrays as tensors on the learner's device.
+    """
 
     def __len__(self) -> int:
         return next((len(leaf) for leaf in self.leaves() if getattr(leaf, "ndim", 0)), 0)
 
     def to(self, device: torch.device) -> "Batch":
-        """The same with tensors on `device`, in the dtypes of `inputs`."""
+        """A copy with tensors on `device`, in the dtypes of `inputs`."""
         return self.with_leaves(on_device(self.inputs(), device))
 
     def slices(self, count: int) -> list["Batch"]:
-        """Its rows in up to `count` parts."""
+        """The batch, split by rows into up to `count` parts."""
         return [self] if count == 1 else [self.with_leaves(own) for own, _ in _cut(self.leaves(), count)]
 
     def mark_derived(self, name: str, *sources: str) -> None:
-        """Note that the tensors under `name` stand in a loss for these columns, as they are now."""
+        """Record that the column `name` was computed from the columns `sources`, as they are now."""
         marks = {source: _marks(getattr(self, source, None)) for source in sources}
         for tensor in _tensors(getattr(self, name)):
             vars(tensor)[_SOURCES] = marks
 
     def require_current(self, *names: str) -> None:
-        """Raise if one of these columns is still as it was derived, while one that it stands for is not."""
+        """Raise if one of these columns is stale, because a column that it was computed from has changed."""
         for name in names:
             for tensor in _tensors(getattr(self, name, None)):
                 for source, marks in vars(tensor).get(_SOURCES, {}).items():
@@ -57,7 +60,7 @@ class Batch(SimpleNamespace):
                         )
 
     def leaves(self) -> list[Any]:
-        """Every value, with lists and dicts opened."""
+        """Every value, with lists and dictionaries flattened."""
         return [leaf for value in vars(self).values() for leaf in _opened(value)]
 
     def inputs(self) -> list[Any]:

@@ -28,16 +28,16 @@ def stack_frames(frames: Any, index: Any) -> Any:
 
 
 class Horizon:
-    """T steps of N envs. Arrays are NumPy's, [T, N, ...], and follow the timestep contract of `End`.
+    """The rollout that one update trains on: T steps of N envs, as NumPy arrays [T, N, ...].
 
     Each frame is held once, in `frames`. `seen[t, n]` lists the frames of the observation that step t
-    acted on, and `reached[t, n]` those of the one it led to, which at an episode's end is the true last.
+    acted on, and `reached[t, n]` those of the next, which at an episode's end is the final observation.
     """
 
     padded = False
     """Whether many of its steps may be invalid, as in a game or with `rollout.whole_episodes`."""
     env_attributes: dict[str, Any]
-    """Those that have been set by this horizon, for the episodes that begin in it. `TrainState` adds them."""
+    """The env attributes that are set for the episodes that begin in this horizon."""
 
     # The columns of the step's schema:
     actions: Array
@@ -89,7 +89,7 @@ class Horizon:
         depth, (steps, count) = config.env.frame_stack, self.ends.shape
         has_final = (self.ends == End.TERMINATED) | self.truncated
         final_places = places_by_fragment(has_final, sizes)
-        regular_frames = (depth + steps) * count  # the true last frames and any padding come after these
+        regular_frames = (depth + steps) * count  # the final frames and any padding come after these
         padding = padding_frame(spec.observation, config.env)
         self.frames = _pools(fragments, padding, copied)
         restarts = (self.ends >= End.TERMINATED) | ~self.active
@@ -123,7 +123,7 @@ class Horizon:
 
     @classmethod
     def empty(cls, schema: Schema, number: int) -> Self:
-        """One of no steps, for a run that trains on a data set alone."""
+        """A horizon with no steps, for a run that trains on a dataset alone."""
         steps = 0, schema.config.env.count
         columns = {name: np.zeros((*steps, *own.shape), own.dtype) for name, own in schema.columns.items()}
         frames = [np.zeros((0, *part.wire_shape), part.wire_dtype) for part in schema.spec.observation]
@@ -138,10 +138,10 @@ class Horizon:
         self.executed_actions = self.actions
         """The `actions`, but for those that the env has replaced and reported as `executed_action`."""
         self.raw_rewards = columns["rewards"]
-        """The env's own, which make the scores."""
+        """The env's own rewards, from which the returns are reported."""
         self.env_rewards: Array = np.sign(self.raw_rewards) if clips else self.raw_rewards
         self.rewards = self.env_rewards.copy()
-        """Those to train on. The learner puts what `Algorithm.rewards` gives here."""
+        """The rewards to train on, which are what `Algorithm.rewards` has returned."""
         self.terminated = (self.ends == End.TERMINATED) | (self.ends == End.LIFE_LOST)
         self.truncated = self.ends == End.TRUNCATED
         self.valid = self.active & (self.ends != End.FAULT)
@@ -151,12 +151,12 @@ class Horizon:
         self.fresh = np.zeros(self.ends.shape[1], bool)
         """[N]: the envs whose episodes were abandoned before this horizon."""
         self.episode_infos = []
-        """One for each episode that ended, in (step, env) order, or none if all would be empty."""
+        """An info for each episode that ended, in (step, env) order, or none if all would be empty."""
         self.logged = {}
         """What the simulator logged about all its envs, as means over the horizon."""
 
     def columns(self, *names: str) -> dict[str, Array]:
-        """Those of these columns that it has, and all infos and extras, by their names in the schema."""
+        """The named columns that exist, and all infos and extras, by their names in the schema."""
         fields = {name: getattr(self, name) for name in (*names, INFOS, EXTRAS)}
         return {name: column for name, column in ungrouped(fields).items() if column is not None}
 
@@ -192,7 +192,7 @@ class Horizon:
 
     @cached_property
     def next_observations(self) -> list[Array]:
-        """What each step led to. At an episode's end that is its true last observation."""
+        """The observation that each step led to. At an episode's end, that is its final observation."""
         return self._by_step(self.reached)
 
     def _by_step(self, index: Array) -> list[Array]:
@@ -218,7 +218,7 @@ def _stack_index(restarts: Array, depth: int, padding: int | None) -> Array:
 
 
 def _pools(fragments: Sequence[Fragment], padding: list[Array] | None, copied: Copied) -> list[Array]:
-    """For each part, the regular frames, flat [(K + T) × N], then the true last frames and any padding."""
+    """For each part, the regular frames, flat [(K + T) × N], then the final frames and any padding."""
     pools, regular = [], []
     steps, count = len(fragments[0].frames[0]), sum(len(fragment.seeds) for fragment in fragments)
     for part, first in enumerate(fragments[0].frames):
