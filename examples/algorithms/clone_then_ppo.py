@@ -18,7 +18,7 @@ def teacher(observation):
 
 
 def play(choose, episodes):
-    """Every observation and action, and the mean return."""
+    """Roll out a policy, and return its observations, its actions and its mean return."""
     env = gym.make(ENV)
     observations, actions, total = [], [], 0.0
     for episode in range(episodes):
@@ -37,7 +37,7 @@ observations, actions, score = play(teacher, 20)
 print(f"the teacher scores {score:.0f}")
 
 agent = rollcast.Agent.new(ENV)
-agent.observe(observations)  # sets the normaliser
+agent.observe(observations)  # fits the observation statistics
 inputs = agent.tensors(observations)
 targets = torch.tensor(actions, dtype=torch.float32)[:, None]
 optimiser = torch.optim.Adam(agent.module.parameters(), 1e-3)

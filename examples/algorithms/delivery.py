@@ -1,4 +1,4 @@
-"""An env with a cost beside its reward: a van is paid for distance, and is fined for speed, most in town."""
+"""An env with a cost beside its reward: a van earns for distance, and is fined for speed, more so in town."""
 
 import gymnasium as gym
 import numpy as np

@@ -26,7 +26,7 @@ class LanguageModel(rollcast.Policy):
         self.model = peft.inject_adapter_in_model(lora, model)  # which freezes all the other weights
 
     def forward(self, tokens, places):
-        """Log-probabilities [B, P, vocabulary] of the token after each of the `places` [B, P]."""
+        """Log-probabilities [B, P, vocabulary] of the token after each position in `places` [B, P]."""
         hidden = self.model.get_decoder()(tokens.long().clamp(min=0), use_cache=False).last_hidden_state
         return self.model.lm_head(hidden[torch.arange(len(tokens))[:, None], places]).log_softmax(2)
 

@@ -11,14 +11,14 @@ LENGTH, TURNS = 32, 3
 
 @functools.cache
 def load_tokenizer(name):
-    """From a file, or by a model's name on Hugging Face."""
+    """Load a tokenizer from a file, or by a model's name on Hugging Face."""
     return (
         tokenizers.Tokenizer.from_file if name.endswith(".json") else tokenizers.Tokenizer.from_pretrained
     )(name)
 
 
 class Guessing(gym.Env):
-    """The right number pays 1. An answer that is no number, or that the hints have ruled out, costs 0.25."""
+    """The right number earns 1. An answer that is not a number, or that the hints rule out, costs 0.25."""
 
     def __init__(self, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct"):
         self.tokenizer = load_tokenizer(tokenizer)

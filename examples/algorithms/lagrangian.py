@@ -1,4 +1,4 @@
-"""PPO-Lagrangian (Ray et al. 2019): the most reward whose mean cost in an episode stays within a limit.
+"""PPO-Lagrangian (Ray et al. 2019): maximise the return, while the mean episode cost stays within a limit.
 
 rollcast train examples/algorithms/delivery.py:Delivery --algo examples/algorithms/lagrangian.py:Lagrangian
 """
@@ -12,9 +12,9 @@ import rollcast
 class Lagrangian(rollcast.PPO):
     class Settings(rollcast.AlgorithmSettings):
         limit: float = 10.0
-        margin: float = 0.1  # it aims so far below the limit, since the price swings about its goal
-        gain: float = 0.5  # how far the price jumps with the excess, as a share of the limit
-        lr: float = 0.05  # and how far that moves it for good, in each update
+        margin: float = 0.1  # aim this share below the limit, since the cost oscillates around its target
+        gain: float = 0.5  # the proportional gain of the Lagrange multiplier, `price`
+        lr: float = 0.05  # its integral gain, per update
 
     presets = {"any": {"env": {"step_keys": ["cost"], "info_keys": ["cost:sum"]}}}
 

@@ -1,4 +1,4 @@
-"""Random network distillation (Burda et al. 2018): PPO, with a bonus for observations that are new.
+"""Random network distillation (Burda et al. 2018): PPO, with an intrinsic reward for novel observations.
 
 rollcast train MountainCarContinuous-v0 --algo examples/algorithms/rnd.py:RND
 """
@@ -15,7 +15,7 @@ def network(inputs):
 
 class RND(rollcast.PPO):
     class Settings(rollcast.AlgorithmSettings):
-        weight: float = 0.3  # of the bonus: --set rnd.weight=0.1
+        weight: float = 0.3  # the weight of the bonus: --set rnd.weight=0.1
 
     def setup(self):
         super().setup()
@@ -24,7 +24,7 @@ class RND(rollcast.PPO):
         self.predictor = network(inputs)
 
     def surprise(self, observations):
-        """[B]: how badly the predictor knows the fixed, random target's answer."""
+        """The predictor's error [B] against the fixed, random target network."""
         x = torch.cat([part.flatten(1) for part in self.policy.inputs(observations)], 1)
         return (self.predictor(x) - self.target(x)).square().mean(1)
 

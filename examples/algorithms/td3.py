@@ -1,4 +1,4 @@
-"""TD3 (Fujimoto et al. 2018), written from nothing but `rollcast.Algorithm`.
+"""TD3 (Fujimoto et al. 2018), written from scratch on `rollcast.Algorithm`.
 
 rollcast train Pendulum-v1 --algo examples/algorithms/td3.py:TD3 --steps 20k
 
@@ -40,7 +40,7 @@ class Critics(nn.Module):
 
 
 class NoisyPolicy(rollcast.Policy):
-    """What the replicas run. The critics stay in the learner."""
+    """The policy that the inference replicas run. The critics stay in the learner."""
 
     def __init__(self, config, spec):
         super().__init__(config, spec)

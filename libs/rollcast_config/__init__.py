@@ -1,1 +1,1 @@
-"""From what a user types to a whole config: files, flags, presets, and changes in mid-run."""
+"""Builds a complete config from files, flags and presets, and tracks changes to it during a run."""

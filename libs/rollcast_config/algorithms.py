@@ -1,4 +1,4 @@
-"""From `algo` to its class, and to its tables in a config, whose numbers may follow schedules."""
+"""Finds the class that `algo` names, and its tables of hyperparameters, which may follow schedules."""
 
 import difflib
 import functools
@@ -25,9 +25,10 @@ from rollcast_runtime.usercode import load_object
 
 
 class Linear(float):
-    """A setting that goes from `start` to `end` over the first `fraction` of a run, and then stays.
+    """A linear schedule for a hyperparameter, such as a learning rate.
 
-    As a number it is `start`.
+    The value moves from `start` to `end` over the first `fraction` of a run, and then stays constant. Used
+    as a float, the schedule equals `start`.
     """
 
     end: float
@@ -40,7 +41,7 @@ class Linear(float):
         return schedule
 
     def at(self, done: float) -> float:
-        """The value once this share of the run is done."""
+        """Return the value once the share `done` of the run is complete."""
         return float(self) + (self.end - self) * min(1.0, done / self.fraction)
 
     def as_table(self) -> dict[str, float]:
@@ -48,7 +49,10 @@ class Linear(float):
 
 
 class AlgorithmSettings(Table):
-    """An algorithm's own settings. Write each as an annotated attribute with a default."""
+    """The base class for an algorithm's hyperparameters, which become a table of the config.
+
+    Declare each as an annotated attribute with a default. Any float also accepts a `Linear` schedule.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -70,7 +74,7 @@ class AlgorithmSettings(Table):
 
 
 class OffPolicySettings(AlgorithmSettings):
-    """What every algorithm with a replay buffer has."""
+    """The hyperparameters of every algorithm with a replay buffer."""
 
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount factor."""
@@ -99,7 +103,7 @@ class OffPolicySettings(AlgorithmSettings):
 
 
 class OfflineSettings(AlgorithmSettings):
-    """What every algorithm that trains on a data set alone has."""
+    """The hyperparameters of every offline algorithm, which trains on a dataset alone."""
 
     batch: int = Field(256, ge=1)
     """The batch size, in rows of the dataset."""
@@ -121,7 +125,7 @@ def _schedule(table: Mapping[str, Any], check: ValidatorFunctionWrapHandler) -> 
         raise ValueError("a schedule's fraction must be above 0, and at most 1")
     try:
         check(table["start"])
-        if table["end"]:  # even a setting that must be positive may fade to 0
+        if table["end"]:  # even a setting that must be positive may decay to 0
             check(table["end"])
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"]) from None
@@ -132,7 +136,7 @@ Tables = dict[str, type[AlgorithmSettings]]
 
 
 def algorithm_class(algo: object) -> Any:
-    """A subclass of `rollcast.Algorithm`."""
+    """Load the subclass of `rollcast.Algorithm` that `algo` names."""
     if isinstance(algo, str) and algo in BUILT_IN:
         return BUILT_IN[algo].algorithm()
     if not isinstance(algo, str) or ":" not in algo:
@@ -153,9 +157,10 @@ def algorithm_class(algo: object) -> Any:
 
 @functools.cache
 def tables_of(algorithm: type) -> Tables:
-    """A table for each class in the algorithm's ancestry that has `Settings` of its own.
+    """Return a table for each class in the algorithm's ancestry that defines `Settings`.
 
-    It takes the class's `table`, or its name in lower case. One that subclasses an ancestor's extends that.
+    The table's name is the class's `table`, or its name in lower case. `Settings` that subclass an
+    ancestor's extend that ancestor's table.
     """
     tables: Tables = {}
     for ancestor in reversed(algorithm.__mro__):
@@ -191,7 +196,7 @@ def is_off_policy(algo: str) -> bool:
 
 
 def is_offline(algo: str) -> bool:
-    """Whether it trains on a data set alone. For a built-in one, that is known without torch."""
+    """Whether the algorithm trains on a dataset alone. For a built-in one, this does not import torch."""
     tables = [BUILT_IN[algo].table()] if algo in BUILT_IN else tables_of(algorithm_class(algo)).values()
     return any(issubclass(table, OfflineSettings) for table in tables)
 
@@ -207,9 +212,9 @@ def own_tables(config: Config) -> Settings:
 
 
 def config_model(algo: Any) -> type[Config]:
-    """Every config has the built-in tables, so one file can serve several algorithms.
+    """Return the config class for `algo`. A user's table replaces a built-in table of the same name.
 
-    A user's table takes the place of one with its name.
+    The class has every built-in algorithm's table, so that one file can serve several algorithms.
     """
     return _model(None if isinstance(algo, str) and algo in BUILT_IN else algorithm_class(algo))
 

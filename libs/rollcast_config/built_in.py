@@ -1,11 +1,11 @@
-"""The algorithms that have short names. The `rollcast` package enters its own as it is imported."""
+"""The registry of built-in algorithms, which the `rollcast` package fills when it is imported."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
 class BuiltIn(NamedTuple):
-    """Each gives a class. The table is loaded apart, so that checking a config needs no torch."""
+    """Loaders for an algorithm's class and its settings. They are separate, as the settings need no torch."""
 
     algorithm: Callable[[], Any]
     table: Callable[[], Any]
@@ -15,4 +15,4 @@ BUILT_IN: dict[str, BuiltIn] = {}
 
 
 class Configurable:
-    """The base of `rollcast.Algorithm`, by which a config knows one."""
+    """A marker base of `rollcast.Algorithm`, so that this layer can recognise one without importing it."""

@@ -1,4 +1,4 @@
-"""Changes to a live run, as data: what callbacks see and answer, what may change, and the log of it."""
+"""Mid-run changes: which keys may change, the log of changes, and the callbacks' input and output."""
 
 import difflib
 import json
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from rollcast_config.algorithms import Linear, algorithm_class, tables_of
 from rollcast_config.settings import known_keys, nested, storable, validate, value_of
@@ -18,25 +18,25 @@ from rollcast_runtime.files import replace_file
 
 LOG_NAME = "changes.jsonl"
 ATTRIBUTE = "env.attributes."
-"""Before the name of an attribute of every env."""
+"""The prefix of a key that sets an attribute on every env."""
 STOP = "stop"
-"""Its value is the `steps` that the run was aiming at, so a longer run goes past it."""
+"""The key of an early stop. Its value is the run's `steps` at the time, so an extended run ignores it."""
 
 
 class Change(BaseModel):
-    step: int  # the first one that it applies to
+    step: int  # the first step to which the change applies
     key: str
     value: Any
     by: Literal["callback", "user"] = "user"
 
 
 def stop_at_step(step: int) -> Change:
-    """It ends a run there, whatever the run aims at, while its schedules stay those of the whole."""
+    """Make a change that ends any run at this step, while the schedules still span the full run."""
     return Change(step=step, key=STOP, value=2**63 - 1, by="callback")
 
 
 def checked_value(config: Config, key: str, value: Any) -> Any:
-    """`value` as the log holds it. Raises UsageError unless `key` can take it in mid-run."""
+    """Return `value` in its logged form. Raises UsageError unless `key` can be changed to it in mid-run."""
     if key.startswith(ATTRIBUTE) and key != ATTRIBUTE:
         return storable(key, value)
     if key not in (changeable := changeable_keys(config)):
@@ -52,7 +52,7 @@ def checked_value(config: Config, key: str, value: Any) -> Any:
 
 
 def changeable_keys(config: Config) -> list[str]:
-    """The algorithm's rates, coefficients and clips: its floats, and those that are unset."""
+    """The algorithm's float hyperparameters, such as its learning rate, including those that are unset."""
     return [
         f"{name}.{key}"
         for name, table in tables_of(algorithm_class(config.algo)).items()
@@ -72,7 +72,7 @@ def read_changes(path: Path) -> list[Change]:
     for number, line in enumerate(lines, 1):
         try:
             changes += [Change.model_validate(json.loads(line))] if line.strip() else []
-        except (ValueError, ValidationError):
+        except ValueError:
             raise UsageError(
                 f"{path}, line {number}: a change must look like "
                 '{"step": 1024, "key": "ppo.lr", "value": 0.001}.'
@@ -95,10 +95,10 @@ def write_changes(path: Path, changes: list[Change]) -> None:
 @dataclass
 class UpdateResult:
     metrics: dict[str, Any]  # the row of progress.csv
-    episodes: list[Any]  # each is its env, its score, its length and its info
+    episodes: list[Any]  # each has its env, its return, its length and its info
     state: dict[str, Any]
     values: dict[str, float]  # as from `Timeline.values_at`
-    rehearsal: bool = False  # only the digest of this update is kept, so only callbacks that steer are called
+    rehearsal: bool = False  # only this update's digest is kept, so only callbacks that steer are called
 
 
 @dataclass
@@ -107,7 +107,7 @@ class CallbackAnswer:
     changes: dict[str, Any] = field(default_factory=dict)
     logs: dict[str, Any] = field(default_factory=dict)
     stop: bool = False
-    # Of the callbacks that can change the run: a checksum of each one's code, and of their variables.
+    # For the callbacks that can change the run: checksums of their code, and of their variables.
     steering: dict[str, int] = field(default_factory=dict)
     marks_before: dict[str, int] = field(default_factory=dict)
     marks_after: dict[str, int] = field(default_factory=dict)
@@ -115,4 +115,4 @@ class CallbackAnswer:
 
 Callbacks = Callable[[UpdateResult], CallbackAnswer]
 CallbacksMaker = Callable[[Config], Callbacks | None]
-"""None if a run with this config has no callbacks."""
+"""Builds a run's callbacks, or returns None if it has none."""

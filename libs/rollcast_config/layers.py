@@ -24,7 +24,7 @@ def merged(layers: Sequence[Layer]) -> Settings:
 
 
 class Layers:
-    """`defaults` lie under `chosen`, and in each list a later layer beats an earlier one."""
+    """A stack of layers: `chosen` overrides `defaults`, and a later layer overrides an earlier one."""
 
     def __init__(self, defaults: Sequence[Layer], chosen: Sequence[Layer]) -> None:
         self.defaults = list(defaults)
@@ -38,11 +38,11 @@ class Layers:
             self._add(self.defaults, key, value)
 
     def require(self, key: str, value: Any) -> None:
-        """As `derive`, for a value that also replaces a chosen one."""
+        """Like `derive`, but the value also overrides one that the user chose."""
         self._add(self.chosen, key, value)
 
     def origin(self, path: Sequence[str]) -> str:
-        """Of the value at `path`. A derived layer that repeats the value below it is not the origin."""
+        """The origin of the value at `path`, ignoring a derived layer that repeats the value below it."""
         origin, below = DEFAULT, entry(type(self.config)().model_dump(include={path[0]}), path, _ABSENT)
         for layer in (*self.defaults, *self.chosen):
             value = entry(layer.settings, path, _ABSENT)
@@ -53,5 +53,5 @@ class Layers:
     def _add(self, layers: list[Layer], key: str, value: Any) -> None:
         layers.append(Layer(DERIVED, nested(key, value)))
         copy = with_values(self.config, {key: value})
-        # A copy keeps the sizes that its original has cached, such as `horizon_steps`.
+        # Rebuilt, since a copy keeps its original's cached properties, such as `horizon_steps`.
         self.config = copy.model_construct(**{name: getattr(copy, name) for name in type(copy).model_fields})

@@ -1,6 +1,7 @@
-"""Stored configs, brought up to date as they are read. So a key's default can be today's best."""
+"""Upgrades stored configs as they are read, so that defaults can change without affecting old runs."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 from rollcast_config.settings import FACTS_TABLE, flatten, merge, refuse_facts, split_facts
@@ -8,42 +9,32 @@ from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.runfolder import FORMAT, require_format
 
-
-def _to_format_2(settings: Settings) -> Settings:
-    policy: Settings = {"scale_actions": False, "convolve_floats": False, "normalize_pixels": False}
-    policy |= {"noise_hold": 1, "full_gain_inputs": 0}
-    return merge({"policy": policy, "ppo": {"recompute_every": 0}}, settings)
-
-
-def _to_format_3(settings: Settings) -> Settings:
-    return merge(
-        {
-            "policy": {"convolve_tables": True, "robust_scaling": False, "embed_choices": False},
-            "ppo": {"saturation_coef": 0.0},
-        },
-        settings,
-    )
-
-
-def _to_format_4(settings: Settings) -> Settings:
-    return merge({"ppo": {"novelty": 0.0, "steady_kl": 0.0, "std_speed": 1.0}}, settings)
-
-
-MIGRATIONS: dict[int, Callable[[Settings], Settings]] = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4}
-"""Each gives the keys that its format added the values which mean what a run did before."""
+MIGRATIONS: dict[int, Settings] = {
+    2: {
+        "policy": {"scale_actions": False, "convolve_floats": False, "normalize_pixels": False}
+        | {"noise_hold": 1, "full_gain_inputs": 0},
+        "ppo": {"recompute_every": 0},
+    },
+    3: {
+        "policy": {"convolve_tables": True, "robust_scaling": False, "embed_choices": False},
+        "ppo": {"saturation_coef": 0.0},
+    },
+    4: {"ppo": {"novelty": 0.0, "steady_kl": 0.0, "std_speed": 1.0}},
+}
+"""For the keys that each format added, the values that reproduce what earlier runs did."""
 
 
 def migrate(settings: Settings, format: int) -> Settings:
     for number in range(format + 1, FORMAT + 1):
-        settings = MIGRATIONS[number](settings)
+        settings = merge(copy.deepcopy(MIGRATIONS[number]), settings)
     return settings
 
 
 def migrate_file(content: Mapping[str, Any]) -> Settings:
-    """The settings in a config file, with the resolved facts of one that Rollcast wrote.
+    """Return a config file's settings, including the resolved keys (`FACTS`) if Rollcast wrote the file.
 
-    Such a file has its `format` from format 3 on. Until format 4 its facts stood among the settings, and
-    `extensions` was always one of them.
+    Such a file states its `format` from format 3 on. Before format 4, the resolved keys were mixed with the
+    settings, and always included `extensions`.
     """
     settings = dict(content)
     has_facts_inline = settings.get("extensions") == [] or {"extensions", "inference"} <= settings.keys()

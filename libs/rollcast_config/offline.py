@@ -1,4 +1,4 @@
-"""Whether a run trains on a data set alone, which decides its processes before any has opened the run."""
+"""Finds out whether a run is offline. That decides which processes to start, before any opens the run."""
 
 from rollcast_config.algorithms import is_offline
 from rollcast_config.reading import find_saved_settings
@@ -8,7 +8,7 @@ from rollcast_runtime.trust import require_trust
 
 
 def trains_offline(settings: Settings, folder: RunFolder) -> bool:
-    """A run that goes on keeps its algorithm if that is not given again."""
+    """Whether the run trains on a dataset alone. A resumed run keeps its algorithm unless one is given."""
     if "algo" in settings:
         return is_offline(settings["algo"])
     saved = find_saved_settings(folder.path)

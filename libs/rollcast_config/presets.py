@@ -63,7 +63,7 @@ ROLLOUTS: dict[str, Settings] = {
     "items": {"env": {"group_size": 16}},
     "atari": {"steps": 10_000_000, "env": {"group_size": 4}},
     "robot": {"steps": 10_000_000, "env": {"count": 1024}},
-    "machine": {"rollout": {"horizon": 256}},  # at lag 1, an update has that long before the machine waits
+    "machine": {"rollout": {"horizon": 256}},  # at lag 1, the machine waits if an update takes longer
     "together": {"steps": 3_000_000, "env": {"count": 16, "group_size": 8}},
     "turns": {"steps": 1_000_000, "env": {"count": 64, "group_size": 32}},
     "board": {"steps": 500_000, "selfplay": {"pool": 16, "latest_share": 0.9}},
@@ -73,7 +73,7 @@ ROLLOUTS: dict[str, Settings] = {
 
 
 class Inspected(Protocol):
-    """What a first look at an env has found, beside its spaces."""
+    """What the inspection of an env found, besides its spaces. `messages.Report` describes the fields."""
 
     generators: list[str]
     time_limit: int | None
@@ -85,18 +85,16 @@ class Inspected(Protocol):
 def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> list[Layer]:
     """The presets for this env, given the algorithm and the network that the user asked for.
 
-    A specific label beats a general one, whichever class gives it. Under one label, a subclass wins.
+    A specific label overrides a general one, whichever class defines it. Under one label, a subclass wins.
     """
     rivals = inspected is not None and inspected.rivals
-    memory = asked.policy.recurrent != "none"
-    continuous = not any(view.choices for view in spec.views)
     goals = inspected is not None and inspected.goals
     numbers = sum(part.size for part in spec.observation if part.kind == "vector")
     is_high = spec.continuous >= SEVERAL_ACTIONS and numbers >= MANY_OBSERVATIONS and not goals
     is_plain = spec.family == "other" and not spec.agents and not asked.convolves(spec)
     applies = {
         "any": True,
-        "continuous": continuous,
+        "continuous": not any(view.choices for view in spec.views),
         "low_dimensional": is_plain and not is_high,
         "high_dimensional": is_plain and is_high,
         "many_actions": is_plain and is_high and spec.continuous >= MANY_ACTIONS,
@@ -113,7 +111,7 @@ def preset_layers(asked: Config, spec: EnvSpec, cuda: bool, inspected: Inspected
         "turns": spec.turns,
         "goals": goals and not asked.env.exclusive,
         "gpu": cuda,
-        "memory": memory,
+        "memory": asked.policy.recurrent != "none",
         "long_memory": asked.policy.recurrent == "long",
         "own_network": bool(asked.policy.factory),
         "fine_tuning": bool(asked.init_from) and not asked.live,

@@ -1,4 +1,4 @@
-"""Settings as people really write them: TOML or YAML files, and `KEY=VALUE` on the command line."""
+"""Reads settings from TOML and YAML files, and from `KEY=VALUE` on the command line."""
 
 import ast
 import contextlib
@@ -43,19 +43,19 @@ def read_settings(path: Path, algo: str | None = None) -> Settings:
 
 
 def read_saved_settings(folder: Path) -> Settings:
-    """A run's config.toml, unchecked, so that its algorithm's code is not needed."""
+    """Read a run's config.toml without checking it, so that the algorithm's code is not needed."""
     return migrate_file(_parse(_read_text(folder / "config.toml"), toml=True))
 
 
 def find_saved_settings(folder: Path) -> Settings:
-    """As `read_saved_settings`, but empty if the file is missing, damaged or not this user's to read."""
-    with contextlib.suppress(OSError, ValueError, UsageError):
+    """Like `read_saved_settings`, but return nothing if the file is missing, damaged or unreadable."""
+    with contextlib.suppress(OSError, ValueError):
         return read_saved_settings(folder)
     return {}
 
 
 def _with_logs_found(settings: Settings, path: Path) -> Settings:
-    """A run's config.toml names its log in full, for copies of it, but the log moves with its folder."""
+    """Find the run's digests and log of changes. The stored path is wrong once the folder has moved."""
     is_runs = path.name == "config.toml"
     if is_runs and path.with_name(DIGESTS).is_file():
         settings = settings | {"repeats": str(path.with_name(DIGESTS))}
@@ -83,7 +83,7 @@ def _parse(text: str, toml: bool) -> Any:
         return _parse_toml(text) if toml else _parse_yaml(text)
     except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
         cause = str(error).replace('"<unicode string>", ', "")
-        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:  # it comes from web pages, and looks right
+        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:  # invisible, and pasted from web pages
             line = text.count("\n", 0, place) + 1
             cause += f" Line {line} has a no-break space: type a plain one there."
         raise UsageError(cause) from None
@@ -147,7 +147,7 @@ def parse_assignments(texts: Iterable[str]) -> Settings:
 
 
 def split_assignment(text: str, flag: str) -> tuple[str, Any]:
-    """The value is TOML, a Python literal, or else a bare word."""
+    """Split `KEY=VALUE`. The value is read as TOML, as a Python literal, or else as a bare word."""
     key, equals, raw = (piece.strip() for piece in text.partition("="))
     if not equals or not key:
         raise UsageError(f"{flag} takes KEY=VALUE, such as ppo.lr=3e-4, not {text!r}.")
@@ -159,7 +159,7 @@ def split_assignment(text: str, flag: str) -> tuple[str, Any]:
 
 
 class _Words(ast.NodeTransformer):
-    """Reads TOML's and YAML's words inside a Python literal."""
+    """Reads TOML's and YAML's constants, such as `true`, inside a Python literal."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         words = {"null": None, "true": True, "false": False, "inf": float("inf")}

@@ -1,62 +1,58 @@
-"""From a user's settings to a whole, consistent config, for a new run and for one that goes on.
-
-Nothing here depends on servers or cores.
-"""
+"""Completes a user's settings into a config, for a new or a resumed run, regardless of servers and cores."""
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rollcast_config.algorithms import algorithm_class, is_off_policy, is_offline
+from rollcast_config.algorithms import algorithm_class
+from rollcast_config.compatibility import check_config
 from rollcast_config.layers import DERIVED, FILE, Layer, Layers, merged
 from rollcast_config.presets import Inspected, preset_layers
-from rollcast_config.roles import check_agents
 from rollcast_config.settings import flatten, merge, validate, value_of
 from rollcast_proto.config import FACTS, OPERATIONAL, Config, Extension, Settings, is_under
 from rollcast_proto.errors import UsageError
-from rollcast_proto.packing import padding_frame
 from rollcast_proto.secrets import without_secrets
 from rollcast_proto.spaces import EnvSpec
 from rollcast_runtime.usercode import users_code
 
 CUDA_ROWS = 4096
 CPU_ROWS = 64
-CPU_PASS_PRODUCTS = 300_000
-"""On a CPU a forward pass takes as many groups as cost less than calling it: so many rows, or products."""
-GPU_PRODUCTS = 10_000_000
-"""A pass over a minibatch with fewer products than this takes a CPU core well under a millisecond."""
-LEAST_CPU_ROWS = 8
-"""With fewer, a pass through a large network spends most of its time on fetching the weights."""
+CPU_PASS_MULTIPLIES = 300_000
+"""Up to `CPU_ROWS` rows and this many multiplications, a forward pass costs less than the call itself."""
+GPU_MULTIPLIES = 10_000_000
+"""A pass over a minibatch with fewer multiplications takes a CPU core well under a millisecond."""
+MIN_CPU_ROWS = 8
+"""With fewer rows, a pass through a large network spends most of its time fetching the weights."""
 
-MOST_HORIZON_BYTES = 1 << 30
+MAX_HORIZON_BYTES = 1 << 30
 """A run holds several horizons at once, so this keeps the defaults within a laptop's memory."""
 
 MANY_ENVS = 64
-"""With more than this, the horizon, the batches and the run's length follow the number of envs."""
-LEAST_HORIZON = 24
-MOST_DEFAULT_UPDATES = 200
+"""Above this many envs, the default horizon, batch size and run length depend on their number."""
+MIN_HORIZON = 24
+MAX_DEFAULT_UPDATES = 200
 VIDEOS = 10
 LIMIT_EVALUATIONS, LIMIT_EPISODES = 10, 40
 
-LEAST_GROUPS = 4
-MOST_GROUPS = 64
+MIN_GROUPS = 4
+MAX_GROUPS = 64
 
-SLICE_PRODUCTS = 1_000_000
+SLICE_MULTIPLIES = 1_000_000
 SLICE_IMAGES = 8
-"""A slice of a minibatch has a fixed cost of about that of a pass with so many products, or images."""
+"""The overhead of one slice of a minibatch, in multiplications and in images."""
 SLICE_ROWS = 128
 RECURRENT_SLICE_ROWS = 1024
-"""The fewest in a slice. A sequence's steps cost a slice much the same, however few sequences it has."""
-MOST_SLICES = 8
+"""The minimum rows per slice. Unrolling costs a slice about the same, however few sequences it has."""
+MAX_SLICES = 8
 
 
 def resolve(settings: Settings, spec: EnvSpec, *, cuda: bool, inspected: Inspected | None = None) -> Config:
-    """Fill in the presets, and the keys whose defaults follow from others."""
+    """Fill in the presets, and the keys whose defaults depend on other keys."""
     return resolve_layers([Layer(FILE, settings)], spec, cuda, inspected).config
 
 
 def resolve_layers(given: Sequence[Layer], spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> Layers:
-    """Lay the defaults of a new run under the `given` layers. Each sees those that come before it."""
+    """Add a new run's defaults below the `given` layers. Each default may depend on the earlier ones."""
     acting = Layer(DERIVED, {"agents": {"acting": 1 if spec.turns else max(1, len(spec.agents))}})
     found = {
         "env": {"generators": list(inspected.generators if inspected else [])},
@@ -89,18 +85,18 @@ def resolve_layers(given: Sequence[Layer], spec: EnvSpec, cuda: bool, inspected:
     layers.derive("inference.slots", _default_slots(layers.config, spec, cuda))
     layers.derive("learner.threads", 1 if cuda else _default_threads(layers.config, spec))
     layers.require("env.item_bounds", {} if layers.config.env.max_items else spec.item_bounds)
-    _check(layers.config, spec)
+    check_config(layers.config, spec)
     return layers
 
 
 def resume(saved: Config, settings: Settings, done_steps: int) -> Config:
-    """The config that goes on from `saved`. Keys that `settings` leaves out keep their saved values."""
+    """Return the config with which to resume `saved`. Keys that `settings` omits keep their saved values."""
     return resume_layers(saved, [Layer(FILE, settings)], done_steps).config
 
 
 def resume_layers(saved: Config, given: Sequence[Layer], done_steps: int) -> Layers:
     if (algo := merged(given).get("algo", saved.algo)) != saved.algo:  # the two may have different tables
-        raise _other_settings([f"algo (was {saved.algo!r}, now {algo!r})"])
+        raise _mismatch_error([f"algo (was {saved.algo!r}, now {algo!r})"])
     layers = Layers([Layer(FILE, saved.model_dump(exclude_none=True))], given)
     _reconcile(layers)
     asked = layers.config
@@ -117,22 +113,22 @@ def resume_layers(saved: Config, given: Sequence[Layer], done_steps: int) -> Lay
     if not changed and layers.config.horizons < saved.horizons:
         changed.append(f"steps (was {saved.steps}, now {asked.steps}; it can only grow)")
     if changed:
-        raise _other_settings(changed)
+        raise _mismatch_error(changed)
     if layers.config.horizons > saved.horizons and done_steps:
         layers.require("extensions", [*saved.extensions, Extension(at=done_steps, planned=saved.steps)])
     return layers
 
 
-def _other_settings(changed: list[str]) -> UsageError:
+def _mismatch_error(changed: list[str]) -> UsageError:
     return UsageError(
         f"this folder holds a run with other settings: {', '.join(changed)}. "
-        "To change a rate or a coefficient from here on, use --change. Otherwise use another --out, "
+        "To change a hyperparameter such as the learning rate, use --change. Otherwise use another --out, "
         "with --init-from to start from this run's weights."
     )
 
 
 def exclusive_size(settings: Settings) -> Settings:
-    """An exclusive env is made only once, so its size must be known before anyone has looked at it."""
+    """Fix an exclusive env's count and group size. It is made only once, so this precedes its inspection."""
     env = settings.get("env", {})
     if not env.get("exclusive"):
         return {}
@@ -140,7 +136,7 @@ def exclusive_size(settings: Settings) -> Settings:
     size = min(count, env.get("group_size", count if env.get("vector") else 1))
     if count % size or (size > 1 and not env.get("vector")):
         raise UsageError(
-            f"with env.exclusive, each group is the one env of a server, so env.group_size cannot be {size}. "
+            f"with env.exclusive, each group is one server's only env, so env.group_size cannot be {size}. "
             "Unset it, or for a vector env make it divide env.count."
         )
     return {"env": {"count": count, "group_size": size}}
@@ -169,13 +165,13 @@ def _reconcile(layers: Layers) -> None:
 def _horizon_for_many_envs(config: Config) -> int:
     """A shorter horizon keeps updates frequent."""
     count, horizon = config.env.count, config.rollout.horizon
-    return max(min(horizon, LEAST_HORIZON), horizon * 2 * MANY_ENVS // max(count, 2 * MANY_ENVS))
+    return max(min(horizon, MIN_HORIZON), horizon * 2 * MANY_ENVS // max(count, 2 * MANY_ENVS))
 
 
 def _steps_for_many_envs(config: Config) -> int:
     """More steps keep the number of updates up."""
     count = config.env.count
-    return max(config.steps, min(MOST_DEFAULT_UPDATES, count // 4) * count * config.rollout.horizon)
+    return max(config.steps, min(MAX_DEFAULT_UPDATES, count // 4) * count * config.rollout.horizon)
 
 
 def _privileged_keys(config: Config, spec: EnvSpec) -> list[str]:
@@ -185,44 +181,44 @@ def _privileged_keys(config: Config, spec: EnvSpec) -> list[str]:
 
 
 def _fitting_count(config: Config, spec: EnvSpec) -> int:
-    """The preset's envs, or fewer where each shows so much that a horizon of them would be huge."""
+    """The preset's number of envs, or fewer if their observations would make a horizon too large."""
     frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
-    count = min(config.env.count, MOST_HORIZON_BYTES // (frame * config.rollout.horizon))
+    count = min(config.env.count, MAX_HORIZON_BYTES // (frame * config.rollout.horizon))
     return max(1, count // config.env.same_seed) * config.env.same_seed
 
 
 def _default_group_size(config: Config, spec: EnvSpec, cuda: bool, inspected: Inspected | None) -> int:
-    """Enough groups to give many cores one each, and none so small that calls cost more than its steps.
+    """Make enough groups for many cores, but none so small that call overhead outweighs its steps.
 
-    The preset's size is what takes a usual env of its kind a few hundred microseconds to step.
+    For a typical env of its kind, a group of the preset's size takes a few hundred microseconds to step.
     """
     count, preferred = config.env.count, config.env.group_size
     if inspected and inspected.on_gpu:
         return count
     if config.env.vector and spec.family != "atari":  # any size steps about as fast
-        return math.ceil(count / min(MOST_GROUPS, max(2, count // 1024)))
+        return math.ceil(count / min(MAX_GROUPS, max(2, count // 1024)))
     if cuda:  # each step of a group is a message, and each server needs a second group to step meanwhile
-        return min(math.ceil(count / LEAST_GROUPS), max(preferred, min(32, count // 32)))
-    return min(math.ceil(count / LEAST_GROUPS), max(preferred, math.ceil(count / MOST_GROUPS)))
+        return min(math.ceil(count / MIN_GROUPS), max(preferred, min(32, count // 32)))
+    return min(math.ceil(count / MIN_GROUPS), max(preferred, math.ceil(count / MAX_GROUPS)))
 
 
 def is_small_work(config: Config, spec: EnvSpec) -> bool:
-    """Whether a CPU would be done with a gradient step before a GPU had been sent it."""
-    return _is_dense(config, spec) and 0 < _batch_rows(config) * _products(config, spec) < GPU_PRODUCTS
+    """Whether a CPU would finish a gradient step in the time that launching it on a GPU takes."""
+    return _is_dense(config, spec) and 0 < _batch_rows(config) * _multiplies(config, spec) < GPU_MULTIPLIES
 
 
 def _is_dense(config: Config, spec: EnvSpec) -> bool:
-    """Whether `_products` tells the network's cost."""
+    """Whether the network is an MLP, whose cost `_multiplies` can estimate."""
     return not (config.convolves(spec) or config.policy.factory)
 
 
 def _batch_rows(config: Config) -> int:
-    """The rows of a gradient step, or 0 if the algorithm does not tell."""
+    """The batch size, or 0 if the algorithm does not declare one."""
     key = algorithm_class(config.algo).batch_key(config)
     return int(value_of(config, key)) if key else 0
 
 
-def _products(config: Config, spec: EnvSpec) -> int:
+def _multiplies(config: Config, spec: EnvSpec) -> int:
     """About how many multiplications one row takes through one dense network."""
     inputs = config.env.frame_stack * sum(map(config.policy.input_width, spec.views[0].observation))
     recurrent = [] if config.policy.recurrent == "none" else [8 * config.policy.recurrent_size]
@@ -232,104 +228,17 @@ def _products(config: Config, spec: EnvSpec) -> int:
 def _default_slots(config: Config, spec: EnvSpec, cuda: bool) -> int:
     if cuda:
         return max(1, min(config.groups, CUDA_ROWS // config.env.group_size))
-    rows = min(CPU_ROWS, CPU_PASS_PRODUCTS // _products(config, spec)) if _is_dense(config, spec) else 0
+    rows = min(CPU_ROWS, CPU_PASS_MULTIPLIES // _multiplies(config, spec)) if _is_dense(config, spec) else 0
     # On a CPU there are usually two servers or more, and each pays for every slot, filled or not.
-    return max(1, min(config.groups // 2, max(LEAST_CPU_ROWS, rows) // config.env.group_size))
+    return max(1, min(config.groups // 2, max(MIN_CPU_ROWS, rows) // config.env.group_size))
 
 
 def _default_threads(config: Config, spec: EnvSpec) -> int:
-    """A power of two, to share out evenly. With n slices, the time is the work over n plus n fixed costs."""
+    """Choose n slices to minimise work / n + n × overhead, as a power of two that divides evenly."""
     rows = _batch_rows(config) // config.learner.shards
     if config.convolves(spec):
         worth = math.sqrt(rows / SLICE_IMAGES)
     else:
         least = SLICE_ROWS if config.policy.recurrent == "none" else RECURRENT_SLICE_ROWS
-        worth = min(rows // least, math.sqrt(rows * _products(config, spec) / SLICE_PRODUCTS))
-    return int(2 ** math.floor(math.log2(max(1, min(worth, MOST_SLICES)))))
-
-
-def _check(config: Config, spec: EnvSpec) -> None:
-    """Refuse a config that does not suit this env."""
-    algorithm = algorithm_class(config.algo)
-    _check_keys(config, spec)
-    _check_seeds(config)
-    padding_frame(spec.observation, config.env)  # which refuses a list of the wrong length
-    for view in spec.views:
-        _check_items(config, view)
-    check_agents(config, spec)
-    if config.limits and (spec.agents or is_offline(config.algo) or config.algo == "distil"):
-        raise UsageError(
-            "limits are kept by trying one agent's actions and pricing their costs, which "
-            f"{'a game' if spec.agents else config.algo} does not allow. Unset them. To measure a trained "
-            "policy's costs, give them to `rollcast eval` with --set."
-        )
-    unfit = {
-        "policy.recurrent": config.policy.recurrent != "none",
-        "limits": config.limits,
-        "env.step_keys": config.env.step_keys,
-        "eval.every_steps": config.eval.every_steps,
-        "another env.count than 1": config.env.count != 1,
-        "rollout.lag = 0": not config.rollout.lag,
-    }
-    if config.live and any(unfit.values()):
-        raise UsageError(
-            f"--learn cannot train with {next(key for key, is_set in unfit.items() if is_set)}. "
-            "Do without that, or use --log, and then train with --data."
-        )
-    if config.rollout.greedy_from and not is_off_policy(config.algo):
-        raise UsageError(f"{config.algo} learns from its own noise, so unset rollout.greedy_from.")
-    if config.held_out and not is_offline(config.algo):
-        raise UsageError(f"held_out is for bc and iql, and {config.algo} would not use it. Unset it.")
-    if spec.agents and not algorithm.trains_games:
-        raise UsageError(
-            f"{config.algo} cannot train several agents, which {config.env.id} has. Choose another --algo."
-        )
-    with users_code(f"{config.algo}'s check"):
-        for view in spec.views:
-            algorithm.check(config, view)
-
-
-def _check_seeds(config: Config) -> None:
-    env = config.env
-    if env.same_seed == 1:
-        return
-    if not config.rollout.whole_episodes:
-        raise UsageError("env.same_seed needs episodes that start together. Set rollout.whole_episodes=true.")
-    if env.vector:
-        raise UsageError("env.same_seed cannot seed the envs inside a vector env. Unset it, or env.vector.")
-    if env.count % env.same_seed:
-        raise UsageError(
-            f"env.same_seed is {env.same_seed}, but it must divide env.count, which is {env.count}."
-        )
-
-
-def _check_items(config: Config, spec: EnvSpec) -> None:
-    policy = config.policy
-    if policy.points_at is not None:
-        if not any(
-            part.is_pointed_at(policy.points_at) and not policy.hides(part) for part in spec.observation
-        ):
-            raise UsageError(
-                f"policy.points_at is {policy.points_at!r}, which is no Sequence or Graph that the actor "
-                f"sees. The env has {spec}. Give its key, or `observation` if it is the whole."
-            )
-        if spec.continuous or len(spec.choices) != 1:
-            raise UsageError(f"policy.points_at needs one Discrete action, but the env has {spec}. Unset it.")
-    if policy.attention_heads and policy.item_width % policy.attention_heads:
-        raise UsageError(
-            f"policy.attention_heads must divide policy.item_width, which is {policy.item_width}."
-        )
-
-
-def _check_keys(config: Config, spec: EnvSpec) -> None:
-    parts = [part for view in spec.views for part in view.observation if part.path and not part.central]
-    raw = config.policy.raw_inputs
-    if raw and not config.policy.factory:
-        raise UsageError("policy.raw_inputs is for a network of your own. Set policy.factory, or unset it.")
-    named = [("critic_only", key) for key in config.policy.critic_only]
-    for setting, key in named + [("raw_inputs", key) for key in (raw if isinstance(raw, list) else ())]:
-        if not any(part.is_under(key) for part in parts):
-            names = ", ".join(dict.fromkeys(part.name for part in parts)) or "none, since it is not a Dict"
-            raise UsageError(f"policy.{setting} has {key!r}, but the observation's keys are: {names}.")
-    if any(all(map(config.policy.hides, view.observation)) for view in spec.views):
-        raise UsageError("policy.critic_only hides the whole observation from the actor. Leave it a key.")
+        worth = min(rows // least, math.sqrt(rows * _multiplies(config, spec) / SLICE_MULTIPLIES))
+    return int(2 ** math.floor(math.log2(max(1, min(worth, MAX_SLICES)))))

@@ -19,7 +19,7 @@ from rollcast_runtime.runfolder import FORMAT
 
 MAX_DEPTH = 32
 FACTS_TABLE = "resolved"
-"""The table of a config.toml that holds the run's resolved facts."""
+"""The table of a config.toml that holds the keys which Rollcast sets (`FACTS`)."""
 _OTHER_NAMES = {
     "learning_rate": "lr", "n_steps": "horizon", "batch_size": "minibatch", "n_envs": "count",
     "num_envs": "count", "n_timesteps": "steps", "total_timesteps": "steps", "n_epochs": "epochs",
@@ -35,7 +35,7 @@ def _is_table(value: Any) -> bool:
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
-    """Lay each layer over those before it, table by table."""
+    """Merge nested settings recursively. A later layer overrides an earlier one."""
     merged: Settings = {}
     for layer in layers:
         for key, value in layer.items():
@@ -53,12 +53,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def check_settings(settings: Mapping[str, Any]) -> Settings:
-    """Check each key and value alone, and give them back in their proper types."""
+    """Check each key and value separately, and return them converted to their proper types."""
     return _typed(_plain(_without_blanks(settings), "", 0)).model_dump(exclude_unset=True)
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
-    """A config with the tables of the built-in algorithms, and of the one that `settings` names."""
+    """Build a config, with the tables of the built-in algorithms and of the one that `settings` names."""
     config = _typed(settings)
     # An env server is not sent the policy's table.
     following = {"gives_state": config.policy.central_critic, "points_at": config.policy.points_at}
@@ -89,7 +89,7 @@ def value_of(config: Config, key: str) -> Any:
 
 
 def entry(settings: Any, path: Sequence[str], default: Any = None) -> Any:
-    """What nested settings hold at `path`. They need not have been checked."""
+    """The value at `path` in nested settings, which need not have been checked."""
     for name in path:
         if not isinstance(settings, Mapping) or name not in settings:
             return default
@@ -98,7 +98,7 @@ def entry(settings: Any, path: Sequence[str], default: Any = None) -> Any:
 
 
 def split(settings: Mapping[str, Any], pattern: Mapping[str, Any]) -> tuple[Settings, Settings]:
-    """The settings whose keys `pattern` lacks, and those whose keys it has. Merged, they are `settings`."""
+    """Split `settings` in two: the keys that `pattern` lacks, and the keys that it has."""
     outside, inside = dict(settings), {}
     for name in [name for name in settings if name in pattern]:
         if _is_table(settings[name]) and _is_table(pattern[name]):
@@ -109,13 +109,13 @@ def split(settings: Mapping[str, Any], pattern: Mapping[str, Any]) -> tuple[Sett
 
 
 def split_facts(settings: Mapping[str, Any]) -> tuple[Settings, Settings]:
-    """The user's keys, and the run's resolved facts."""
+    """Split `settings` into the user's keys and those that Rollcast sets."""
     own, facts = split(settings, unflatten(FACTS))
     return own, {name: value for name, value in facts.items() if value != {}}
 
 
 def refuse_facts(settings: Settings) -> Settings:
-    """Gives back settings that a user has written, unless they set one of the resolved facts."""
+    """Return a user's settings, or raise if they include a key that only Rollcast sets."""
     for key, advice in FACTS.items():
         if entry(settings, key.split(".")) is not None:
             raise UsageError(f"{key} is not a setting, since Rollcast resolves it. Remove it. {advice}")
@@ -173,7 +173,7 @@ def storable(key: str, value: Any) -> Any:
 
 
 def known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    """Those that a user may set, and their tables."""
+    """The dotted keys that a user may set, and the names of their tables."""
     for name, field in model.model_fields.items():
         if prefix + name not in FACTS:
             yield prefix + name
@@ -187,7 +187,7 @@ def _explain(key: str, kind: str, message: str, value: Any) -> str:
     if isinstance(value, str) and value.startswith("lin_"):
         return (
             f"{key} is {value!r}, but it must be a number. For a schedule, write "
-            f"{{ start = {value[4:]}, end = 0 }}; ppo.anneal_lr already lowers ppo.lr so."
+            f"{{ start = {value[4:]}, end = 0 }}; ppo.anneal_lr already does that for ppo.lr."
         )
     message = message.removeprefix("Value error, ").replace("Input should", "it must")
     return f"{key} is {scrubbed(repr(value))[:80]}, but {message}."
@@ -204,6 +204,6 @@ def _suggestion(key: str, keys: list[str]) -> str:
 
 
 def to_toml(config: Config | Settings) -> str:
-    """A file that `--config` reads back. `config` may be a dump of one, with no None in it."""
+    """Format a config, or its dump with no None in it, as a file that `--config` can read."""
     own, facts = split_facts(config.model_dump(exclude_none=True) if isinstance(config, Config) else config)
     return tomli_w.dumps({"format": FORMAT} | own | ({FACTS_TABLE: facts} if facts else {}))

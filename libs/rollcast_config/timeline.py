@@ -1,4 +1,4 @@
-"""The settings and env attributes that move as a run goes on, as a function of the horizon alone."""
+"""The values of scheduled and changed settings and env attributes, as a function of the horizon's number."""
 
 import bisect
 from collections.abc import Collection, Mapping
@@ -17,13 +17,13 @@ _PLACE = itemgetter(0, 1)
 
 class _Entry(NamedTuple):
     horizon: int
-    by_user: bool  # callbacks have their turn first, so at one horizon the user's change wins
+    by_user: bool  # sorts after a callback's change, so the user's wins within one horizon
     value: Any
 
 
 class Timeline:
     def __init__(self, config: Config, changes: list[Change] | None = None) -> None:
-        """New changes are appended to the list `changes`, which may also reach into the future."""
+        """New changes are appended to the list `changes`, which may already hold future ones."""
         self._config = config
         values = {key: value_of(config, key) for key in changeable_keys(config)}
         self._schedules = {key: value for key, value in values.items() if isinstance(value, Linear)}
@@ -39,9 +39,9 @@ class Timeline:
         return min([self._config.horizons, *stops])
 
     def values_at(self, horizon: int, undecided: bool = False) -> dict[str, float]:
-        """By key, every setting that has a schedule, or has been changed by then.
+        """The value of every setting that has a schedule, or has been changed by this horizon.
 
-        If the horizon is `undecided`, its own changes are left out, as they were when they were first made.
+        `undecided` omits the horizon's own changes, which gives the values seen by whoever made them.
         """
         done = 1 - self._config.remaining_share(horizon)
         values = {key: schedule.at(done) for key, schedule in self._schedules.items()}
@@ -49,7 +49,7 @@ class Timeline:
         return values | {key: entry.value for key, entry in changed.items()}
 
     def made_by(self, by: Literal["callback", "user"], horizon: int) -> list[tuple[str, int, Any]]:
-        """Their latest change to each key by then."""
+        """The latest change to each key up to this horizon, of those made by callbacks or by the user."""
         found = []
         for key, entries in sorted(self._by_key.items()):
             places = reversed(range(bisect.bisect(entries, (horizon, True), key=_PLACE)))
@@ -59,14 +59,14 @@ class Timeline:
         return found
 
     def env_at(self, horizon: int) -> EnvChange | None:
-        """Every attribute that has been set by then."""
+        """Every env attribute that has been set by this horizon."""
         if not (changed := self._latest(horizon, attributes=True)):
             return None
         values = {key.removeprefix(ATTRIBUTE): entry.value for key, entry in changed.items()}
         return EnvChange(horizon=max(entry.horizon for entry in changed.values()), values=values)
 
     def env_changes(self, first_step: int, horizon: int) -> list[EnvChange]:
-        """All that envs need to know which were seeded from their step `first_step` on, up to `horizon`."""
+        """The changes up to `horizon` that affect envs which were seeded at `first_step` or later."""
         found: list[EnvChange] = []
         while change := self.env_at(found[-1].horizon - 1 if found else horizon):
             found.append(change)

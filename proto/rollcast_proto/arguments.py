@@ -1,7 +1,7 @@
-"""Python values, such as those of `env.kwargs`, in a form that TOML, JSON and the wire all hold.
+"""Encodes Python values, such as those of `env.kwargs`, in a form that TOML, JSON and the wire all support.
 
-Text, numbers, booleans, lists and tables with text keys stand for themselves. Any other value is a table
-with one key, `"$python" = [kind, ...]`.
+Strings, numbers, booleans, lists and dictionaries with string keys are unchanged. Any other value becomes a
+table with one key, `"$python" = [kind, ...]`.
 """
 
 import datetime
@@ -13,7 +13,7 @@ import numpy as np
 TAG = "$python"
 
 Kinds = Mapping[str, Callable[..., Any]]
-"""By kind, what makes the value from its items."""
+"""For each kind, the function that builds a value from its items."""
 
 KINDS: Kinds = {
     "none": lambda: None,
@@ -28,7 +28,7 @@ KINDS: Kinds = {
 
 
 def tagged(value: Any) -> dict[str, list[Any]] | None:
-    """The tagged form of `value`, with its items as they are, or None if it needs none or has none."""
+    """Encode the outermost level of `value`. Returns None if it needs no tag, or cannot be encoded."""
     if value is None:
         return {TAG: ["none"]}
     if isinstance(value, tuple):
@@ -50,7 +50,7 @@ def is_tagged(value: Any) -> bool:
 
 
 def untagged(value: Any, kinds: Kinds = KINDS) -> Any:
-    """The value that the user meant. Raises ValueError for a tagged form that stands for none."""
+    """Decode a value recursively. Raises ValueError for a malformed tag."""
     if type(value) is list:
         return [untagged(item, kinds) for item in value]
     if type(value) is np.ndarray and not value.flags.writeable:  # as it comes off the wire

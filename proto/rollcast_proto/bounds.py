@@ -8,7 +8,7 @@ from rollcast_proto.spaces import EnvSpec, Kind
 
 
 def with_bounds(spec: EnvSpec, bounds: Mapping[str, int]) -> EnvSpec:
-    """`spec`, in which the padded parts that `bounds` names have those bounds."""
+    """Return `spec` with new bounds for the padded parts that `bounds` names."""
     if spec.kinds:
         kinds = [Kind(agents=kind.agents, spec=with_bounds(kind.spec, bounds)) for kind in spec.kinds]
         return spec.changed(kinds=kinds)
@@ -22,7 +22,7 @@ def with_bounds(spec: EnvSpec, bounds: Mapping[str, int]) -> EnvSpec:
 
 
 def sized_like(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
-    """`spec` with the bounds of `other`, and with as many options to point at."""
+    """Return `spec` with the bounds of `other`, and its action space, which for a pointer follows them."""
     if spec.kinds:
         pairs = zip(spec.kinds, other.kinds, strict=True)
         kinds = [Kind(agents=own.agents, spec=sized_like(own.spec, like.spec)) for own, like in pairs]
@@ -31,7 +31,7 @@ def sized_like(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
 
 
 def grown(spec: EnvSpec, config: EnvConfig, overflow: TooManyItems) -> EnvSpec:
-    """`spec` with twice the room in the parts that overflowed. A bound that the user has set stays."""
+    """Double the bounds of the parts that overflowed. If the user has set the bound, raise `overflow`."""
     bounds = {name: 2 * spec.item_bounds[name] for name in overflow.names}
     if config.max_items or not bounds or max(bounds.values()) > MAX_ITEMS:
         raise overflow
@@ -39,5 +39,5 @@ def grown(spec: EnvSpec, config: EnvConfig, overflow: TooManyItems) -> EnvSpec:
 
 
 def padding_to(spec: EnvSpec, config: EnvConfig) -> EnvConfig:
-    """The config keeps the bounds that a run began with. This copy builds envs that pad as `spec` does."""
+    """Copy `config`, which keeps the run's initial bounds, so that its envs pad as `spec` does."""
     return config if config.max_items else config.model_copy(update={"item_bounds": spec.item_bounds})

@@ -15,7 +15,7 @@ _F32, _F64, _I64, _BOOL = map(np.dtype, ("f4", "f8", "i8", "?"))
 
 
 def expect(name: str, array: Array | None, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> None:
-    """A `shape` of None means that the array must be absent."""
+    """Check an array's dtype and shape. A `shape` of None means that the array must be absent."""
     if array is None or shape is None:
         if array is not None or shape is not None:
             raise ProtocolError(f"{name} must be {'absent' if shape is None else 'present'}")
@@ -46,7 +46,7 @@ class Checks:
         expect("state", request.state, _F32, self._state_shape(n))
 
     def reply(self, reply: Reply, n: int) -> None:
-        """`n` rows were asked for."""
+        """Check the reply to a request for `n` rows."""
         if reply.errors is not None:
             expect("errors", reply.errors, _F64, (n, len(self._tables.places), 2))
         if len(reply.outputs) != len(self._tables.widths):

@@ -1,4 +1,4 @@
-"""Messages to frames and back. Nothing else in Rollcast touches the bytes."""
+"""Encodes messages as ZeroMQ frames, and decodes them. Nothing else in Rollcast touches the bytes."""
 
 import functools
 import math
@@ -16,11 +16,11 @@ from rollcast_proto.messages import MESSAGES, PROTOCOL_VERSION, Message, Record,
 from rollcast_proto.spaces import Array
 
 FRAME_BYTES = 1 << 20
-"""The most that one frame holds: small enough not to hold up heartbeats on a slow link."""
+"""The maximum size of a frame, which is small enough not to delay heartbeats on a slow link."""
 INLINE_BYTES = 1 << 15
 MESSAGE_BYTES = 1 << 33
 
-_LEAST_COMPRESSED = 1 << 10
+_MIN_COMPRESSED = 1 << 10
 _COMPRESSION_LEVEL = 1
 _INLINE, _FRAMED, _SPILLED = 1, 2, 3
 _DTYPES = tuple(map(np.dtype, "? u1 i1 <u2 <i2 <u4 <i4 <u8 <i8 <f2 <f4 <f8".split()))  # noqa: SIM905
@@ -53,7 +53,7 @@ def _chunks(data: memoryview) -> list[Frame]:
 
 
 def _compressed(chunk: Frame) -> Frame:
-    """A frame that is shorter than its chunk is known by that to be compressed."""
+    """Compress a chunk if that shrinks it. The receiver recognises a compressed frame by its length."""
     smaller = zstandard.compress(chunk, _COMPRESSION_LEVEL)
     return smaller if len(smaller) < len(chunk) else chunk
 
@@ -67,9 +67,9 @@ def _chunk_of(frame: Frame, size: int) -> Frame:
 
 
 def encode(message: Message, compress: bool = False) -> list[Frame]:
-    """The header, then the chunks of each large array. Chunks are views: send them before reuse.
+    """Return the header, and then the chunks of each large array. `compress` compresses images losslessly.
 
-    With `compress`, images shrink without loss.
+    The chunks are views, so send them before you reuse the arrays.
     """
     frames: list[Frame] = []
 
@@ -77,7 +77,7 @@ def encode(message: Message, compress: bool = False) -> list[Frame]:
         if isinstance(value, np.ndarray):
             description = _describe(value.dtype, value.shape)
             shrinks = (
-                compress and value.dtype == np.uint8 and value.ndim > 2 and value.size >= _LEAST_COMPRESSED
+                compress and value.dtype == np.uint8 and value.ndim > 2 and value.size >= _MIN_COMPRESSED
             )
             if value.nbytes <= INLINE_BYTES and not shrinks:
                 return msgpack.ExtType(_INLINE, description + value.tobytes())
@@ -129,7 +129,7 @@ def decode(frames: Sequence[bytes]) -> Message:
         version, kind, fields = header
         if type(version) is not int or rest:
             raise ProtocolError("the header has no version, or frames are left over")
-        # A refusal keeps its form in every version, so that a stranger can be told why.
+        # A refusal keeps its form in every version, so that any peer can be told why.
         if version != PROTOCOL_VERSION and kind != Refused.__name__:
             raise VersionMismatch(f"it speaks protocol {version}, and its peer protocol {PROTOCOL_VERSION}")
         message: Message = MESSAGES[kind].__pydantic_validator__.validate_python(fields)

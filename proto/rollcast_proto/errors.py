@@ -11,11 +11,11 @@ _PACKAGES = {
     "mujoco": "gymnasium[mujoco]",
     "pettingzoo": "pettingzoo mpe2",
 }
-"""The extras that an env server may need, without Rollcast's own need of torch."""
+"""The packages of each extra that an env server may need. Installing the extra itself would add torch."""
 
 
 class RollcastError(RuntimeError):
-    """The run or the command failed. The text names the cause."""
+    """A run or a command failed. The message gives the cause, and the command exits with status 1."""
 
     exit_status = 1
 
@@ -27,7 +27,7 @@ class RollcastError(RuntimeError):
 
 
 class UsageError(RollcastError, ValueError):
-    """Bad usage or config. The text names the cause and the fix."""
+    """An argument or a setting is wrong. The message gives the fix, and the command exits with status 2."""
 
     exit_status = 2
 
@@ -37,7 +37,7 @@ class DiskError(RollcastError):
 
 
 class NoSuchAttribute(UsageError):
-    """A change names attributes that the env lacks. That is no fault of the env's."""
+    """A change names attributes that the env lacks. This does not count as an env fault."""
 
     def __init__(self, text: str, names: Sequence[str] = ()) -> None:
         super().__init__(text)
@@ -45,16 +45,16 @@ class NoSuchAttribute(UsageError):
 
 
 class TooManyItems(UsageError):
-    """An observation is past its bound. To go on would drop the very episodes that are largest."""
+    """An observation exceeds its bound. Skipping it would bias training against the largest episodes."""
 
     def __init__(self, text: str, names: Collection[str] = ()) -> None:
-        """`names` are those of the parts that lack room."""
+        """`names` are the parts that overflowed."""
         super().__init__(text)
         self.names = sorted(names)
 
 
 class LateMask(UsageError):
-    """An env that began with no action masks has given one. That is no passing fault of the env's."""
+    """An env that began with no action masks has given one. Retrying, as after an env fault, cannot help."""
 
     def __init__(self, text: str = "") -> None:
         super().__init__(
@@ -65,7 +65,7 @@ class LateMask(UsageError):
 
 
 class ForbiddenAction(UsageError):
-    """A policy chose an action that the env must not get. That is no fault of the env's."""
+    """A policy chose an action that the env must not get. This does not count as an env fault."""
 
 
 class ProtocolError(ValueError):
@@ -78,13 +78,13 @@ def printable(text: str) -> str:
 
 
 def disk_trouble(error: OSError, where: object) -> str:
-    """What went wrong with a write. Only a full disk is called one."""
-    fix = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
+    """Describe a failed write. The advice to free space is given only if the disk is full."""
+    fix = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Fix that"
     return f"cannot write to {where}: {error.strerror or error}. {fix}, and run the same command again."
 
 
 def advice_in_image(packages: str = "its package") -> str:
-    """In one of Rollcast's images, where pip is of no use, a sentence on how to add packages."""
+    """A sentence on how to add packages to a Rollcast container image, or nothing outside of one."""
     return (
         f" Build the images again, with {packages} in SIMULATORS." if "ROLLCAST_IMAGE" in os.environ else ""
     )

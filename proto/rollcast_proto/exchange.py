@@ -1,6 +1,6 @@
-"""What some envs of a group and a replica hand each other at each step, in arrays that both reuse.
+"""The reusable buffers through which a group and an inference replica pass observations and actions.
 
-A replica in the group's own process reads and fills them where they lie. Only the inference service needs
+A replica in the group's own process reads and writes the buffers in place. Only the inference service needs
 messages: a `Request` carries an exchange's inputs there, and a `Reply` brings its outputs back.
 """
 
@@ -19,21 +19,21 @@ Key = tuple[int, int]
 
 
 class Exchange:
-    """The inputs stay as they are from the moment that a group asks until it has its answer."""
+    """The buffers for some rows of one group. The inputs must not change while an answer is pending."""
 
     change: EnvChange | None = None
-    """That of the version, in the answer for a horizon's first step."""
+    """The version's env attributes, which come with the answer for a horizon's first step."""
     errors: Array | None = None
     """How far the compiled pass was from torch's, if they were compared."""
     asked = 0.0
-    """When, by `time.perf_counter`."""
+    """The time of the request, by `time.perf_counter`."""
     peer = b""
     """In the inference service, the server that asked."""
     actions_on_gpu: Any = None
     """In place of the outputs' actions, if the observations are tensors on a GPU."""
 
     def __init__(self, first: Request, outputs: list[Array]) -> None:
-        """It keeps the arrays of the `first` request as its inputs. `outputs` are `OutputTables`."""
+        """The `first` request's arrays become the inputs. `outputs` are laid out by `OutputTables`."""
         self.first = first
         self.group = first.group
         self.key: Key = first.group, first.row
@@ -81,7 +81,7 @@ class OutputTables:
             forms[STATE] = "float32", (outputs.state_size,)
         self.widths = dict.fromkeys([dtype for dtype, _ in forms.values()], 0)
         self.places: dict[str, tuple[int, int | slice]] = {}
-        """By name, the table and the columns in it."""
+        """For each output, the number of its table and its columns there."""
         self._shapes = {name: shape for name, (_, shape) in forms.items() if len(shape) > 1}
         for name, (dtype, shape) in forms.items():
             first = self.widths[dtype]

@@ -1,4 +1,4 @@
-"""Laying fragments of the same horizon side by side."""
+"""Joins fragments of the same horizon along the env axis."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +8,17 @@ import numpy as np
 from rollcast_proto.messages import End, Fragment
 from rollcast_proto.spaces import Array
 
-MOST_NOTES = 8
+_MAX_NOTES = 8
 
 
 def places_by_fragment(flags: Array, sizes: Sequence[int]) -> Array:
-    """For each true one of `flags` [T, N] in (step, env) order, its place in (fragment, step, env) order."""
+    """For each true flag [T, N] in (step, env) order, return its index in (fragment, step, env) order."""
     fragment_of_env = np.repeat(np.arange(len(sizes)), sizes)
     return np.argsort(np.argsort(fragment_of_env[np.nonzero(flags)[1]], kind="stable"))
 
 
 def joined_infos(fragments: Sequence[Fragment], ends: Array) -> list[dict[str, Any]]:
-    """One for each episode that is over in `ends` [T, N], or none if all would be empty."""
+    """Return the info of each episode that finishes in `ends` [T, N], or none if all are empty."""
     if not any(own.infos for own in fragments):
         return []
     infos = [
@@ -35,7 +35,7 @@ def executed_actions(fragment: Fragment) -> Array:
 
 
 def joined(parts: Sequence[Fragment]) -> Fragment:
-    """The fragment of a group whose envs have each made their own, as if they had stepped together."""
+    """Join the single-env fragments of a group into the fragment that lockstep would have produced."""
 
     def join(name: str, axis: int = 0) -> Any:
         arrays = [getattr(part, name) for part in parts]
@@ -63,5 +63,5 @@ def joined(parts: Sequence[Fragment]) -> Fragment:
     for name in ("first_state", "last_state", "seeds", "ages", "env_seconds"):
         whole[name] = join(name)
     for name in ("notes", "warnings"):
-        whole[name] = list(dict.fromkeys(text for part in parts for text in getattr(part, name)))[:MOST_NOTES]
+        whole[name] = list(dict.fromkeys(text for part in parts for text in getattr(part, name)))[:_MAX_NOTES]
     return max(parts, key=lambda part: part.seconds).model_copy(update=whole)

@@ -16,8 +16,8 @@ import numpy as np
 from rollcast_proto.spaces import Array, EnvSpec
 
 ACTS, FIRST = range(2)
-"""An agent's turn: whether it acts now, and whether for the first time since it joined. An agent that has
-just ended shows its last observation, and the observations of other agents who do not act mean nothing."""
+"""The columns of an agent's turn: whether it acts now, and whether for the first time since it joined.
+An agent that does not act has a meaningless observation, unless it has just ended and shows its last."""
 
 MASK = "action_mask"
 """The key of an agent's mask, in its observation or its info."""
@@ -30,7 +30,7 @@ NOBODY = -1
 
 
 class Seat:
-    """Where one agent's things are among the game's."""
+    """The position of one agent's observation, mask and action within the game's arrays."""
 
     def __init__(self, game: EnvSpec, name: str) -> None:
         self.name = name
@@ -51,7 +51,7 @@ class Seat:
 
 
 def flat_state(state: Any) -> Array:
-    """An array stays as it is. A dict's values are joined in the order of their keys."""
+    """Turn a game's state into one array. A dictionary's values are concatenated in key order."""
     if isinstance(state, Mapping):
         state = tuple(state[key] for key in sorted(state, key=str))
     if isinstance(state, tuple):
@@ -61,7 +61,7 @@ def flat_state(state: Any) -> Array:
 
 
 def team_of(agent: str) -> str:
-    """`adversary_2` is of the team `adversary`."""
+    """The team of an agent, such as `adversary` for `adversary_2`."""
     return re.sub(r"[_ -]?\d+$", "", agent) or "agent"
 
 

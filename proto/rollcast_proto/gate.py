@@ -1,4 +1,4 @@
-"""The gate that every action passes on its way from a policy to an env, or to whoever called the policy."""
+"""Checks and converts every action on its way from a policy to an env, or to the policy's caller."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +17,11 @@ class ActionGate:
     """Turns wire actions [n, width] into the env's own, inside its space and its mask.
 
     A Box is clipped to its bounds. A number that is not finite, an index that the space lacks and an action
-    that the mask forbids have no nearest right action, so they are refused.
+    that the mask forbids have no nearest valid action, so they are refused.
     """
 
     def __init__(self, spec: EnvSpec, torch: Any = None, device: Any = None) -> None:
-        """It works on NumPy's arrays, or given the module `torch`, on tensors on the `device`."""
+        """The gate works on NumPy arrays, or on tensors on the `device` if the module `torch` is given."""
         self._spec = spec
         self._boxes = spec.continuous
         self._elements = len(spec.choices)
@@ -42,10 +42,10 @@ class ActionGate:
             self._readers.append(self._reader(part, slice(first, first + part.size)))
 
     def __deepcopy__(self, memo: object) -> "ActionGate":
-        return self  # which never changes
+        return self  # a gate is immutable
 
     def __call__(self, actions: Any, masks: Any) -> list[Any]:
-        """An action for each of n envs. `masks` is [n, options], or None if all are allowed."""
+        """Return an action for each of n envs. `masks` is [n, options], or None if all are allowed."""
         self._require_allowed(actions, masks)
         parts = self._spec.action
         if not self._nested:
@@ -54,30 +54,30 @@ class ActionGate:
         return [nest(list(zip(parts, row, strict=True))) for row in zip(*columns, strict=True)]
 
     def batch(self, actions: Any, masks: Any) -> Any:
-        """One action for a vector env, whose leaves are [n, ...]."""
+        """Return one action for a vector env, whose leaves are [n, ...]."""
         self._require_allowed(actions, masks)
         if not self._nested:
             return self._readers[0](actions)
         return nest(list(zip(self._spec.action, self.leaves(actions), strict=True)))
 
     def allows(self, actions: Any, masks: Any) -> Any:
-        """[n]: which rows would pass."""
+        """Return which rows [n] are valid actions."""
         finite = self._library.isfinite(actions).all(1)
         if not self._spec.choices:
             return finite
         return finite & (self._chosen(actions, masks).sum(1) == len(self._spec.choices))
 
     def leaves(self, actions: Any) -> list[Any]:
-        """Each part of actions that it `allows`, as [n, ...] in the env's dtype."""
+        """Split valid actions into their parts, each as [n, ...] in the env's dtype."""
         return [read(actions) for read in self._readers]
 
     def _chosen(self, actions: Any, masks: Any) -> Any:
-        """[n, options]: the allowed options that the actions name, of which each element has one at most."""
+        """One-hot encode the discrete elements as [n, options], with zeros for a forbidden choice."""
         chosen = actions[:, self._columns] == self._options
         return chosen if masks is None else chosen & masks
 
     def _require_allowed(self, actions: Any, masks: Any) -> None:
-        """As `allows(...).all()`, in half the time."""
+        """Raise unless `allows(...).all()`, which would take twice as long."""
         spec, count = self._spec, self._library.count_nonzero
         rows, width = actions.shape
         if (not self._boxes or count(self._library.isfinite(actions)) == rows * width) and (
@@ -88,7 +88,7 @@ class ActionGate:
         if not self._library.isfinite(actions[row]).all():
             why = "is not finite. Look for an overflow in the network, or in a huge observation"
         elif self.allows(actions, None)[row]:
-            why = "its mask forbids. A policy must choose among the options that are true in `masks`"
+            why = "its mask forbids. A policy must choose among the actions that are true in `masks`"
         else:
             why = f"is outside the space. Each choice is an index from 0, of {list(spec.choices)} options"
         raise ForbiddenAction(f"the policy chose the action {actions[row].tolist()}, which {why}.")
@@ -125,7 +125,7 @@ def _rows(part: Part, batch: Array) -> list[Any]:
 
 
 def nest(leaves: list[tuple[Part, Any]], depth: int = 0) -> Any:
-    """Each part's value, inside the dicts and tuples of the env's space."""
+    """Nest the parts' values in the dictionaries and tuples of the env's space."""
     first, value = leaves[0]
     if depth == len(first.path):
         return value

@@ -1,4 +1,4 @@
-"""From Gymnasium's spaces to the flat lists of parts that the services work with."""
+"""Converts Gymnasium's spaces to the flat lists of parts that the services work with."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +12,10 @@ from rollcast_proto.nesting import KeyPath, leaves, value_at
 from rollcast_proto.spaces import FLOAT32_INTEGERS, Array, Part, image_layout
 
 TRIAL_BOUND = 1 << 12
-"""For a padded part whose size nobody has looked at yet."""
+"""The provisional bound of a padded part, until the env has been inspected."""
 MOST_TEXT_BYTES = 512
 """A Text whose space allows more gets its bound as a Sequence does."""
-_LEAST_ACTION_LEVELS = 256
+_MIN_ACTION_LEVELS = 256
 _MINIGRID_CODES = (11, 6, 4)  # objects, colours and states
 
 
@@ -53,7 +53,7 @@ def _bounded(part: Part, config: EnvConfig) -> Part:
 
 
 def _as_codes(part: Part) -> Part:
-    """MiniGrid declares its grid of codes as a picture."""
+    """Treat MiniGrid's grid as discrete codes, although the env declares it as an image."""
     if (part.name, part.kind, part.dtype, part.shape[2:]) != ("image", "vector", "uint8", (3,)):
         return part
     codes: dict[str, Any] = {"sizes": _MINIGRID_CODES * (part.size // 3), "starts": (0,) * part.size}
@@ -132,11 +132,11 @@ def _box(space: spaces.Box, role: str) -> dict[str, Any]:
 
 def _require_float32_actions(space: spaces.Box) -> None:
     low, high = space.low.astype(float), space.high.astype(float)
-    coarse = (low < high) & (high - low < _LEAST_ACTION_LEVELS * np.abs(low) / FLOAT32_INTEGERS)
+    coarse = (low < high) & (high - low < _MIN_ACTION_LEVELS * np.abs(low) / FLOAT32_INTEGERS)
     if space.dtype.itemsize > 2 and space.dtype != np.float32 and coarse.any():
         raise UsageError(
             f"an action lies between {low[coarse][0]} and {high[coarse][0]}, which a policy's float32 can "
-            "hardly tell apart. Let the env take an offset from there, and add it by itself."
+            "hardly tell apart. Let the env take an offset from the lower bound as its action instead."
         )
 
 

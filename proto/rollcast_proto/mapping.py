@@ -1,4 +1,4 @@
-"""Large arrays that are mapped apart from the heap, so that they hold memory only while they need it."""
+"""Memory-mapped arrays for large data, which occupy memory only while they need it."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ LARGE_LOG_BYTES = 1 << 22
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-    """A large one takes memory as it is written, and the system has that back once it is dropped."""
+    """Like `np.zeros`, but a large array takes memory as it is written, and returns it to the system."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, mmap.mmap(-1, size)) if size > LARGE_BYTES else np.zeros(shape, dtype)
 
@@ -37,7 +37,7 @@ def joined_log(pieces: Sequence[Array]) -> Array:
 
 
 def page_out(array: Array) -> None:
-    """If it is a view of a mapped file, stop holding that in this process's memory. Its values stay."""
+    """If the array is a view of a mapped file, release that file's pages. The values stay readable."""
     while isinstance(base := array.base, np.ndarray):
         array = base
     if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):

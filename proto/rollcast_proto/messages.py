@@ -23,7 +23,7 @@ SUCCESS = "is_success"
 """The info key that every episode reports, if its env gives it."""
 
 COMPARED_STEPS = 3
-"""Where a replica compares its compiled pass with torch's, it does so for a horizon's first so many steps."""
+"""How many of a horizon's first steps a replica uses when it compares its compiled pass with torch's."""
 
 Index = Annotated[int, Field(strict=True, ge=0, lt=2**62)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -40,7 +40,7 @@ class End(IntEnum):
     """
 
     NONE = 0
-    LIFE_LOST = 1  # terminal for returns and memory, but the game and its frame stack go on
+    LIFE_LOST = 1  # terminal for returns and the hidden state, but the game and its frame stack go on
     TERMINATED = 2
     TRUNCATED = 3
     FAULT = 4  # step t is void, and the episode was cut short before it
@@ -52,7 +52,7 @@ class Record(BaseModel):
 
 class Message(Record):
     incarnation: Index = 0
-    """The life of the learner that this belongs to; 0 until a worker has heard from it."""
+    """A random id that changes whenever the learner restarts; 0 until a worker has heard from it."""
 
 
 FOR_ENV_SERVERS = {"seed", "steps", "env", "atari", "rollout", "agents"}
@@ -62,7 +62,7 @@ _FOR_REPLICAS = FOR_ENV_SERVERS | {"algo", "policy", "inference", "selfplay"}
 def worker_settings(config: Config, replica: bool = False) -> Settings:
     """What a worker needs of `config`, besides the algorithm's tables.
 
-    Defaults are left out, so a key that it lacks matters only if it is set.
+    Defaults are left out, so a key that an older worker does not know matters only if it is set.
     """
     return config.model_dump(include=_FOR_REPLICAS if replica else FOR_ENV_SERVERS, exclude_defaults=True)
 
@@ -97,7 +97,7 @@ class RestartPoint(Record):
 class EnvChange(Record):
     """Every attribute that has been set on the envs, as of a horizon.
 
-    They reach an env just before its next seeded reset, which comes at its first episode end from then on.
+    The attributes reach an env just before its next seeded reset, which is at its next episode end.
     """
 
     horizon: Index
@@ -105,13 +105,13 @@ class EnvChange(Record):
 
 
 class Waiting(Record):
-    """What is known about an env that spends its steps waiting. No bit of a run depends on it."""
+    """What is known about an env that spends its steps waiting. The trained weights do not depend on it."""
 
     is_async: bool = False
-    share: float | None = None  # of a step's time, if that has been measured
+    share: float | None = None  # the share of a step that is spent waiting, if it has been measured
     hazard: str | None = "it has not been tried"  # why its instances must not overlap within a process
-    could_share: bool = False  # a trial found no hazard, but its code has the means for one
-    process_bytes: Index = 0  # that importing and building it took
+    could_share: bool = False  # a trial found no hazard, but the env's code could share state
+    process_bytes: Index = 0  # the memory that importing and building the env took
 
 
 # Joining and leaving
@@ -147,8 +147,8 @@ class Report(Message):
     lasting: list[str] = []  # its attributes that outlive a seeded reset
     on_gpu: bool = False  # it gives tensors on a GPU
     goals: bool = False  # it has goals in its observation, and a `compute_reward` for them
-    rivals: bool = False  # it is a game of turns and legal moves, in which one's gain is the other's loss
-    shared: list[str] = []  # its classes' and modules' variables that playing changes
+    rivals: bool = False  # it is a turn-based, two-player, zero-sum game with action masks
+    shared: list[str] = []  # the class and module variables that stepping it changes
     waiting: Waiting | None = None
     unrepeatable: str | None = None
     fault: str | None = None
@@ -190,7 +190,7 @@ class Refused(Message):
 class Failure(Message):
     reason: str
     usage: bool
-    attributes: list[Name] = []  # that a change names, and that cannot be set
+    attributes: list[Name] = []  # the env attributes that a change names, but that cannot be set
     unfit: bool = False  # the run is sound, but this worker cannot serve it
 
 
@@ -225,7 +225,7 @@ class Heartbeat(Message):
 
 
 class ActionHistory(Record):
-    """How m envs of a group came to where they are: each was seeded, and then took its share of L steps."""
+    """The seeds and actions that reproduce the state of m envs of a group, over at most L steps."""
 
     rows: Array  # [m] int64, in the group
     seeds: Array  # [m] int64
@@ -243,7 +243,7 @@ class Fault(Message):
 
 
 class Overflow(Message):
-    """An observation was past its bound in the horizon that the group owes, so the group is dropped."""
+    """An observation exceeded its bound in the group's current horizon, so the server drops the group."""
 
     group: Index
     lease: Index
@@ -254,7 +254,7 @@ class Overflow(Message):
 class CrashReport(Message):
     group: Index | None  # None if the env died while it was being inspected
     horizon: Index
-    traceback: str  # empty if the server ended without a word, which may have been a kill from outside
+    traceback: str  # empty if the server died silently, as when it is killed from outside
     place: tuple[int, int] | None = None  # the step and the group's row, if an env was being stepped
     history: ActionHistory | None = None
 
@@ -277,9 +277,7 @@ class Fragment(Message):
     infos: list[dict[str, Any]] = []  # one per end from TERMINATED on, or none if all would be empty
     logged: dict[Name, float] = {}  # the means of what the simulator logged about all its envs
     fresh: list[Index] = []  # the rows whose running episodes were abandoned before this horizon
-    acting_errors: Array | None = (
-        None  # [COMPARED_STEPS, n, outputs, 2]: step t's `errors` add to row t mod 3
-    )
+    acting_errors: Array | None = None  # [COMPARED_STEPS, n, outputs, 2]: row t mod 3 sums step t's `errors`
     notes: list[str] = []  # why this fragment makes the run inexact
     warnings: list[str] = []  # for the user
     files: dict[str, Name] = {}  # as in `Report`, whenever an env has imported more
@@ -295,11 +293,11 @@ class Fragment(Message):
 class Weights(Message):
     version: Index
     values: Array  # [size] uint8: the bytes of the policy's tensors
-    settings: dict[Name, float] = {}  # by key, those that a schedule or a change has moved
+    settings: dict[Name, float] = {}  # the current values of scheduled and changed settings
     change: EnvChange | None = None  # for the horizon that this version acts in
-    compiled: bool = True  # if not, plain torch acts with it
+    compiled: bool = True  # if false, this version acts in plain torch
     frozen: list[tuple[Index, Index]] = []  # ranges of `values` that are the same in every version
-    partial: bool = False  # `values` leaves those out, since the replica has had them
+    partial: bool = False  # `values` leaves those out, since the replica already has them
 
     def without_frozen(self) -> "Weights":
         if not self.frozen:
@@ -349,7 +347,7 @@ class Reply(Message):
     lease: Index
     step: Index
     outputs: list[Array]  # [n, width] each, as the `OutputTables` lay them out
-    change: EnvChange | None = None  # that of the version, in the reply for a horizon's first step
+    change: EnvChange | None = None  # the version's env attributes, at a horizon's first step
     errors: Array | None = None  # [n, outputs, 2] float64: a compiled pass's `squared_errors`, if compared
 
 

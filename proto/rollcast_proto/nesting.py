@@ -1,4 +1,4 @@
-"""The one walk over nested observations, actions, masks and infos, and over the spaces that describe them.
+"""Tree operations on nested observations, actions, masks and infos, and on the spaces that describe them.
 
 A mapping, a tuple and a list have branches, as do Gymnasium's Dict and Tuple. Anything else is a leaf.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 KeyPath = tuple[Any, ...]
 IsLeaf = Callable[[Any], bool]
-"""Picks the containers that a walk does not enter. By default those are lists, which stand for arrays."""
+"""Selects the containers to treat as leaves. By default those are lists, which stand for arrays."""
 
 
 def _is_list(value: Any) -> bool:
@@ -25,7 +25,7 @@ def _keys(tree: Any, is_leaf: IsLeaf) -> Any:
 
 
 def map_leaves(change: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = _is_list) -> Any:
-    """`tree` with `change(leaf, ...)` for each leaf. It also gets what the `others` hold in that place."""
+    """Apply `change` to each leaf of `tree`, together with the matching leaves of the `others`."""
     if (keys := _keys(tree, is_leaf)) is None:
         return change(tree, *others)
     values = [map_leaves(change, tree[k], *[other[k] for other in others], is_leaf=is_leaf) for k in keys]

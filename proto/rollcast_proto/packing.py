@@ -1,4 +1,4 @@
-"""Between an env's own observations, actions and masks and the arrays on the wire."""
+"""Converts an env's own observations, actions and masks to the arrays on the wire."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -14,13 +14,12 @@ from rollcast_proto.spaces import Array, EnvSpec, Part
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
-
 EXECUTED = "executed_action"
 """The info key of the action that an env took in place of the policy's."""
 
 
 class BadValue(ValueError):
-    """An observation, a reward or a mask that breaks its space."""
+    """An observation, a reward or a mask that does not fit its space."""
 
     fix = "Make the env keep to its spaces."
 
@@ -28,7 +27,7 @@ class BadValue(ValueError):
 class SeveralRewards(BadValue):
     fix = (
         "If each is another agent's, make the env a game: a PettingZoo ParallelEnv, whose observations, "
-        "actions and rewards are dicts by agent. If one agent has several aims, combine them with a "
+        "actions and rewards are dicts by agent. If one agent has several objectives, combine them with a "
         "gymnasium.RewardWrapper in env.wrappers."
     )
 
@@ -52,7 +51,7 @@ def pack_batch(part: Part, observations: Any, count: int) -> Array:
 
 
 def widened(spec: EnvSpec, observation: Any) -> EnvSpec:
-    """Many a Box is float32 only by default, and its env gives doubles. Large ones then keep their digits."""
+    """Mark as `wide` each Box that is declared as float32, but whose values would lose digits in it."""
 
     def values_of(part: Part) -> Array:
         if part.kind == "items":
@@ -65,7 +64,7 @@ def widened(spec: EnvSpec, observation: Any) -> EnvSpec:
 
 
 def widened_for(spec: EnvSpec, values_of: Callable[[Part], Array]) -> EnvSpec:
-    """As `widened`, for any number of each part's values."""
+    """Like `widened`, but judged by any number of values for each part."""
 
     def loses_digits(part: Part) -> bool:
         values: Array = values_of(part) if part.kind in ("vector", "items") and not part.wide else np.zeros(0)
@@ -83,7 +82,7 @@ def widened_for(spec: EnvSpec, values_of: Callable[[Part], Array]) -> EnvSpec:
     goals = [
         part for part in parts if part.name in ("achieved_goal", "desired_goal") and part.kind == "vector"
     ]
-    if len({part.wire_dtype for part in goals}) > 1:  # in hindsight, either stands for the other
+    if len({part.wire_dtype for part in goals}) > 1:  # hindsight substitutes one for the other
         parts = tuple(part.changed(wide=True, dtype="float64") if part in goals else part for part in parts)
     return spec if parts == spec.observation else spec.changed(observation=parts)
 
@@ -93,7 +92,7 @@ def _leaf(part: Part, observation: Any) -> Array:
 
 
 def _entry(part: Part, observation: Any) -> Any:
-    """For a graph's nodes or edges, the graph."""
+    """The part's value in the observation. For a graph's nodes or edges, that is the whole graph."""
     try:
         return value_at(observation, part.path[:-1] if part.nesting[-1:] == ("graph",) else part.path)
     except (KeyError, IndexError, TypeError):
@@ -157,7 +156,7 @@ def _require_room(part: Part, count: int, unit: str) -> None:
 
 
 def pointed_mask(part: Part, observation: Any, options: int) -> Array:
-    """The options that have an item. With no item at all, the first is allowed."""
+    """A pointer's action mask, which allows each item that is present, or the first action if none is."""
     mask: Array = np.arange(options) < max(1, _items_of(part, _entry(part, observation))[1])
     return mask
 
@@ -210,7 +209,7 @@ def observation_writer(parts: Sequence[Part]) -> Callable[[Sequence[Array], int,
 
 
 def padding_frame(parts: Sequence[Part], env: EnvConfig) -> list[Array] | None:
-    """By part, as on the wire, what stands before an episode's first frame. None is that frame itself."""
+    """The wire arrays that pad a frame stack at an episode's start. None means the first frame is used."""
     if env.frame_stack == 1 or env.frame_padding == "first":
         return None
     frame = [np.zeros(part.wire_shape, part.wire_dtype) for part in parts]
@@ -246,12 +245,12 @@ def pack_reward(reward: Any) -> float:
             f"the reward must be one number, but it is {reward!r}"
         )
     if not abs(number := float(array.item())) <= LARGEST_REWARD:
-        raise BadValue(f"the reward is {number}, which is no finite float32")
+        raise BadValue(f"the reward is {number}, which is not a finite float32")
     return number
 
 
 def pack_action(spec: EnvSpec, action: Any, is_executed: bool = True) -> Array:
-    """An action in the env's own form, as a row on the wire. One that is yet to be executed is clipped."""
+    """Convert an env's action to a wire row. An action that has yet to be executed is clipped."""
     columns = []
     for part in sorted(spec.action, key=lambda part: part.discrete):
         try:
@@ -288,7 +287,7 @@ def pack_masks(spec: EnvSpec, masks: Any, rows: Array) -> Array:
 
 
 def stacked_masks(masks: Sequence[Any]) -> Any:
-    """Each env's mask as a vector env's, with the same nesting."""
+    """Stack single envs' masks into a vector env's, with the same nesting."""
     return map_leaves(
         lambda *rows: None if rows[0] is None else np.stack(rows), *masks, is_leaf=_holds_scalars
     )
@@ -327,7 +326,7 @@ def _holds_scalars(value: Any) -> bool:
 
 
 def uniform_actions(spec: EnvSpec, random: np.random.Generator, rows: int, masks: Array | None) -> Array:
-    """Actions [rows, width], each as likely as any other that is allowed."""
+    """Sample actions [rows, width] uniformly from those that the masks allow."""
     centre, reach = spec.action_span()
     columns = [centre + reach * (2 * random.random((rows, spec.continuous), np.float32) - 1)]
     if spec.choices:

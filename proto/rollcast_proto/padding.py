@@ -1,4 +1,4 @@
-"""Observations as rectangular arrays of the env's own values, which exports take and data sets hold.
+"""Observations as rectangular arrays of the env's own values, for exported policies and datasets.
 
 A Sequence, or a Graph's nodes or edges, is several arrays: its `length` [B], for edges their `links`
 [B, bound, 2], and each field of its `items` [B, bound, ...]. Any other part is one array.
@@ -22,7 +22,7 @@ def label(role: str, part: Part) -> str:
 
 @cache
 def array_parts(part: Part) -> tuple[Part, ...]:
-    """A part for each of its arrays, with the path in the observation and the shape of one item."""
+    """Describe each of a part's arrays, by its path in the observation and the shape of one item."""
     if part.kind != "items":
         return (part,)
     outer = tuple("dict" if holder == "graph" else holder for holder in part.nesting)
@@ -35,7 +35,7 @@ def array_parts(part: Part) -> tuple[Part, ...]:
 
 
 def to_wire(part: Part, arrays: Sequence[Any], frames: int = 1, torch: Any = None) -> Any:
-    """[B, ...] from a part's arrays, which are tensors if the module `torch` is given. Padding becomes 0."""
+    """Join a part's arrays, or tensors if `torch` is given, into its wire form, with zeros as padding."""
     library, constant = (np, np.array) if torch is None else (torch, torch.tensor)
     first, *others = arrays
     if part.kind != "items":
@@ -77,6 +77,6 @@ def from_tables(part: Part, tables: Array) -> list[Array]:
 
 
 def item_counts(part: Part, wire: Array) -> Array:
-    """[B]: how many items each row of a padded part has, or how many bytes other than zero."""
+    """Count the items, or the non-zero bytes of a text, in each row of a padded part."""
     counts: Array = np.count_nonzero(wire if part.kind == "text" else wire[..., 0], -1)
     return counts

@@ -21,7 +21,7 @@ def checksum(frames: Iterable[Array]) -> int:
 
 
 def rows_of(point: RestartPoint, rows: slice) -> RestartPoint:
-    """The point of some of a group's envs. It has no checksum, since that covers the whole group."""
+    """Cut a restart point down to some of its envs. The checksum is lost, as it covers the whole group."""
     first = len(point.ends) - int(point.ages[rows].max())
     return RestartPoint(
         seeds=point.seeds[rows],
@@ -35,7 +35,7 @@ def rows_of(point: RestartPoint, rows: slice) -> RestartPoint:
 
 
 def advance(point: RestartPoint | None, fragment: Fragment) -> RestartPoint | None:
-    """The point at the end of `fragment`, from the one at its start; None if the log falls short."""
+    """Advance a restart point to the end of `fragment`. Returns None if the envs cannot be replayed."""
     length = int(fragment.ages.max())
     earlier = length - len(fragment.columns["ends"])
     if length > MAX_REPLAY_STEPS or earlier > (len(point.ends) if point else 0):

@@ -2,7 +2,7 @@
 
 Allocating, checking, sending, joining and storing steps are loops over these columns, so a new one is one
 line here. A dot in a name groups columns: `infos.cost` reaches a horizon and a batch as `infos["cost"]`.
-Observations are the parts of the spec, and lie apart from the columns, since stacks share their frames.
+Observations are stored separately from the columns, since consecutive frame stacks share their frames.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ STATE = "state"
 
 
 class Column(BaseModel):
-    """One env's value at one step."""
+    """The dtype and shape of one env's value at one step."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -42,7 +42,7 @@ class PolicyOutputs(BaseModel):
 
 
 def env_columns(config: Config, spec: EnvSpec) -> Columns:
-    """What an env shows after each step, besides its observation, its reward and its end."""
+    """The columns that an env fills at each step, besides its reward and its end."""
     by_agent = (len(spec.agents),) if spec.agents else ()
     columns = {f"{INFOS}.{key}": Column(dtype="float64", shape=by_agent) for key in config.env.step_keys}
     if spec.masked:  # of the observation that the step led to, which at an episode's end is the true last
@@ -71,7 +71,7 @@ class Schema:
 
 
 def grouped(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """`columns` with a dict for each group."""
+    """Gather dotted columns such as `infos.cost` into a dictionary for each group."""
     fields: dict[str, Any] = {INFOS: {}, EXTRAS: {}}
     for name, column in sorted(columns.items()):  # so that every learner has one order
         group, _, key = name.partition(".")

@@ -1,16 +1,16 @@
-"""Recognising a secret: by the key that it stands under, or by its form inside a text."""
+"""Recognises a secret by its key, or by its pattern inside a string."""
 
 import functools
 import re
 from collections.abc import Iterator
 from enum import IntEnum
 
-SHORTEST = 6
+MIN_SECRET_LENGTH = 6
 """A shorter number or text would also be found in ordinary numbers and words."""
 
 
 class Suspicion(IntEnum):
-    """What a key says of its value."""
+    """How strongly a key suggests that its value is a secret."""
 
     NONE = 0
     UNLESS_A_NAME = 1  # `goal_key` may name a part of the observation, and `weather_key` may unlock an API
@@ -42,7 +42,7 @@ _HARMLESS = re.compile(
 _WORD = r"([A-Z]?[a-z]{1,14}|[A-Z]{1,5})\d?|\d{1,2}"
 _CAMEL_CASE = r"[A-Z]?[a-z]{2,12}([A-Z][a-z]{1,11}){1,2}"
 _NAME = re.compile(rf"(?!(?i:.*(secret|passw)))(({_WORD})([_./]({_WORD}))*|{_CAMEL_CASE}|.{{1,5}})")
-"""Such as `name`, `robot0_eef_pos` or `ArrowUp`."""
+"""An ordinary identifier, such as `name`, `robot0_eef_pos` or `ArrowUp`."""
 
 _TOKENS = (
     r"sk-[\w-]{16,}", r"[sr]k_(live|test)_\w{10,}", r"(gh[pousr]|hf|gsk|npm|r8)_[A-Za-z0-9]{20,}",
@@ -70,14 +70,14 @@ _LABEL = re.compile(
 _QUOTED = re.compile(r"""b?(["'])(?P<secret>(\\.|(?!\1)[^\\\n])+)\1""")
 _BARE = re.compile(r"""((Bearer|Basic|Token) )?(?P<secret>[^\s&;"']*[^\s&;"',.)\]}])""")
 _FIELD = re.compile(r"""(?P<secret>\{[^}\n]*\}|[^;\n"']+(?=;)|[^\s;"']+)""")
-"""Of a connection string, such as `Server=db;Password=two words;`."""
+"""A field of a connection string, such as `Server=db;Password=two words;`."""
 _PLACEHOLDER = re.compile(r"\$?\{[\w.\[\]!:]*\}?|\$[A-Z_]+|%s|<.*|self\..*|None|True|False|VALUE|str")
 _NUMBER = re.compile(r"-?\d{1,5}|-?\d*\.\d+(e-?\d+)?")
 
 
 @functools.lru_cache(4096)
 def suspicion_of(key: str) -> Suspicion:
-    """Whatever its style: `api_key`, `apiKey`, `X-API-Key` or `env.kwargs.HF_TOKEN`."""
+    """Judge a key in any style, such as `api_key`, `apiKey`, `X-API-Key` or `env.kwargs.HF_TOKEN`."""
     words = re.sub(r"(?<=[a-z\d])(?=[A-Z])|[- ]", "_", key.rpartition(".")[2]).lower()
     if _HARMLESS.search(words):
         return Suspicion.NONE
@@ -87,16 +87,16 @@ def suspicion_of(key: str) -> Suspicion:
 
 
 def is_secret(value: object, suspicion: Suspicion) -> bool:
-    """Whether all of `value` is one. A password of digits is read as a number, but a small one is an id."""
+    """Whether all of `value` is a secret. A long integer may be a password, but a short one is an id."""
     if not suspicion or not isinstance(value, str | int):
         return False
     if isinstance(value, int):
-        return len(str(value)) >= SHORTEST
+        return len(str(value)) >= MIN_SECRET_LENGTH
     return bool(value) and (suspicion is Suspicion.CERTAIN or not _NAME.fullmatch(value))
 
 
 def secret_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where `text` holds a secret that shows by its form. The spans may overlap."""
+    """Find the spans of `text` that match a secret's pattern. They may overlap."""
     for form in _FORMS:
         yield from (found.span("secret") for found in form.finditer(text))
     for label in _LABEL.finditer(text):
@@ -105,7 +105,7 @@ def secret_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _labelled_span(text: str, label: re.Match[str], suspicion: Suspicion) -> tuple[int, int] | None:
-    """The value of `key=value`, `key: value` or `--key value`, unless it only stands in for one."""
+    """The value of `key=value`, `key: value` or `--key value`, unless it is a placeholder."""
     if label["sign"] == " " and not (label["key"].startswith("--") and suspicion is Suspicion.CERTAIN):
         return None
     is_field = label["sign"] == "=" and text.endswith((";", "; "), 0, label.start())

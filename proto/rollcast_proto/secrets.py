@@ -1,7 +1,7 @@
-"""Keeping keys and passwords out of what is shared.
+"""Redacts API keys and passwords from whatever is shared.
 
-Settings leave through `without_secrets`, whose result depends on them alone. Any other text leaves through
-`scrubbed`, which also hides every secret that this process has seen in its settings or its environment.
+Settings go through `without_secrets`, whose result depends on them alone. Any other text goes through
+`scrubbed`, which also hides every secret that this process has seen in settings or environment variables.
 """
 
 import contextlib
@@ -14,29 +14,29 @@ from typing import Any, TypeVar, cast
 from urllib.parse import quote, quote_plus, unquote
 
 from rollcast_proto.arguments import TAG, is_tagged
-from rollcast_proto.secret_forms import SHORTEST, Suspicion, is_secret, secret_spans, suspicion_of
+from rollcast_proto.secret_forms import MIN_SECRET_LENGTH, Suspicion, is_secret, secret_spans, suspicion_of
 
 HIDDEN = "<secret>"
-"""What stands in a secret's place."""
+"""The placeholder for a redacted secret."""
 
 T = TypeVar("T")
 
-_DISTINCT = 12
+_UNIQUE_LENGTH = 12
 """A secret of this length is no ordinary word, so it is hidden wherever else it occurs."""
 
 _PATH = re.compile(r"(~|\.{0,2}|[A-Za-z]:)([/\\][^/\\+=]+)+[/\\]?|[\w/\\-]+\.(key|pem|json)")
-"""Such a variable, as PWD or ROLLCAST_KEY, only says where something is."""
+"""An environment variable that holds a path, such as PWD or ROLLCAST_KEY, is not a secret."""
 
 _known: frozenset[str] = frozenset()
 _variables_seen = 0
 
 Visit = Callable[[Any, str, Suspicion], Any]
-"""Gets a text or a number, its dotted key and what that key says of it, and gives what takes its place."""
+"""Takes a string or a number, its dotted key and that key's suspicion, and returns the replacement."""
 
 
 def without_secrets(settings: Any) -> Any:
-    """Of a URL or a connection string, only the password is hidden."""
-    repeated = {text for _, text in find_secrets(settings) if len(text) >= _DISTINCT}
+    """Redact the secrets in `settings`. In a URL or a connection string, only the password is hidden."""
+    repeated = {text for _, text in find_secrets(settings) if len(text) >= _UNIQUE_LENGTH}
 
     def hide(value: Any, path: str, suspicion: Suspicion) -> Any:
         return HIDDEN if is_secret(value, suspicion) else _hide_text(repeated, value, path, suspicion)
@@ -45,7 +45,7 @@ def without_secrets(settings: Any) -> Any:
 
 
 def with_secrets(value: Any, source: Any) -> Any:
-    """`value` with what is hidden in it taken from the same place in `source`, as far as that has it."""
+    """Restore the redacted secrets in `value` from the same positions in `source`, where it has them."""
     if isinstance(value, dict) and isinstance(source, dict):
         return {key: with_secrets(item, source.get(key)) for key, item in value.items()}
     if isinstance(value, list) and isinstance(source, list) and len(value) == len(source):
@@ -57,7 +57,7 @@ def with_secrets(value: Any, source: Any) -> Any:
 
 
 def find_secrets(settings: Any) -> list[tuple[str, str]]:
-    """Each one's dotted key, and its text. That is `HIDDEN` for one that has been taken out."""
+    """List each secret's dotted key and text. The text is `HIDDEN` if it has already been redacted."""
     found: list[tuple[str, str]] = []
 
     def note(value: Any, path: str, suspicion: Suspicion) -> None:
@@ -77,23 +77,23 @@ def has_secrets(settings: Any) -> bool:
 
 
 def learn_secrets(settings: Any) -> None:
-    """From now on, `scrubbed` hides those that these hold, also as Python, JSON and URLs quote them."""
+    """Make `scrubbed` hide the secrets in `settings`, also as Python, JSON and URLs would quote them."""
     global _known
     for _, text in find_secrets(settings):
         url_forms = quote(text, "", errors="replace"), quote_plus(text, errors="replace"), unquote(text)
         forms = {text, text.strip(), repr(text)[1:-1], json.dumps(text)[1:-1], *url_forms}
-        if len(text) >= SHORTEST and text != HIDDEN:
-            _known |= {form for form in forms if len(form) >= SHORTEST}
+        if len(text) >= MIN_SECRET_LENGTH and text != HIDDEN:
+            _known |= {form for form in forms if len(form) >= MIN_SECRET_LENGTH}
 
 
 def scrubbed(value: T) -> T:
-    """A text, or the texts in lists and tables, with no secrets. Numbers stay, and JSON stays JSON."""
+    """Redact a string, or the strings in nested containers. Numbers are kept, and JSON stays valid."""
     _learn_from_environment()
     return cast(T, _walk(value, partial(_hide_text, _known)))
 
 
 def _learn_from_environment() -> None:
-    """An env may read its key from a variable, which a `.env` file may set at any time."""
+    """Learn the secrets in environment variables, to which a `.env` file may add at any time."""
     global _variables_seen
     if len(os.environ) != _variables_seen:
         _variables_seen = len(os.environ)
@@ -107,7 +107,7 @@ def _walk(value: Any, visit: Visit, path: str = "", suspicion: Suspicion = Suspi
         return {TAG: [*form[:1], *items]}
     if isinstance(value, Mapping):
         inherited = suspicion if suspicion is Suspicion.CERTAIN else Suspicion.NONE
-        named = {"value": _beside(value.get("name") or value.get("key"))}  # as in a container's variables
+        named = {"value": _after_name(value.get("name") or value.get("key"))}  # as in a container's variables
         return {
             key: _walk(
                 item,
@@ -122,15 +122,15 @@ def _walk(value: Any, visit: Visit, path: str = "", suspicion: Suspicion = Suspi
         said = [Suspicion.NONE] + [
             suspicion_of(item)
             if isinstance(item, str) and item[:2] == "--"
-            else _beside(len(value) == 2 and item)
+            else _after_name(len(value) == 2 and item)
             for item in value
         ]
         return [_walk(item, visit, path, max(suspicion, own)) for own, item in zip(said, value, strict=False)]
     return visit(value, path, suspicion)
 
 
-def _beside(name: Any) -> Suspicion:
-    """What a name says of the value beside it. That may be just another name, as in a list of keys."""
+def _after_name(name: Any) -> Suspicion:
+    """How suspicious a name makes the value after it, which may just be another name in a list of keys."""
     is_credential = isinstance(name, str) and suspicion_of(name) is Suspicion.CERTAIN
     return Suspicion.UNLESS_A_NAME if is_credential else Suspicion.NONE
 
@@ -164,5 +164,5 @@ def _occurrences(text: str, known: Iterable[str]) -> Iterator[tuple[int, int]]:
         if secret in text:
             # A short one may be part of an ordinary word or number, or of HIDDEN itself.
             short = rf"(?<![A-Za-z\d<])(?<!\d\.){re.escape(secret)}(?![A-Za-z\d])"
-            pattern = re.escape(secret) if len(secret) >= _DISTINCT else short
+            pattern = re.escape(secret) if len(secret) >= _UNIQUE_LENGTH else short
             yield from (found.span() for found in re.finditer(pattern, text))

@@ -25,7 +25,7 @@ def stream(seed: int, purpose: Purpose, index: int = 0, counter: int = 0) -> np.
 
 
 class Streams:
-    """`stream` for a per-step path: it moves one generator instead of building one each time."""
+    """A faster `stream` for use at every step, which repositions one generator instead of building many."""
 
     def __init__(self, seed: int, purpose: Purpose) -> None:
         self._generator = stream(seed, purpose)

@@ -57,10 +57,10 @@ class Part(BaseModel):
     # Per element for `choice` and `bits`.
     sizes: tuple[Size, ...] = ()
     starts: tuple[int, ...] = ()
-    wide: bool = False  # float32 would lose its digits, so it has 64 bits until it is centred or looked up
+    wide: bool = False  # float32 would lose digits, so it keeps 64 bits until it is centred or embedded
     channels_last: bool = False
     central: bool = False  # a game's whole state, which only the critic sees
-    fields: tuple["Part", ...] = ()  # of one of `items`
+    fields: tuple["Part", ...] = ()  # the fields of one item, for `items`
     stacked: bool = False  # the env gives each field as an array with a row for each item
 
     @model_validator(mode="after")
@@ -101,7 +101,7 @@ class Part(BaseModel):
 
     @property
     def form(self) -> "Part":
-        """Without what no weight depends on. An observation's forms must agree, and no more."""
+        """This part without the details that no weight depends on. Parts of equal form are compatible."""
         if self.padded:
             fields = tuple(field.form for field in self.fields)
             return self.changed(shape=(1, *self.shape[1:]), fields=fields, wide=False)
@@ -120,10 +120,7 @@ class Part(BaseModel):
 
     @cached_property
     def image_shape(self) -> tuple[int, int, int] | None:
-        """(C, H, W), for a Box that is shaped like an image.
-
-        A small oblong with no channels is a table.
-        """
+        """(C, H, W) if this Box is shaped like an image. A small oblong with no channels is a table."""
         if self.kind not in ("vector", "image") or not (layout := image_layout(self.shape)):
             return None
         height, width, _ = layout
@@ -144,7 +141,7 @@ class Part(BaseModel):
         return f"{self.name}.".startswith(f"{key}.")
 
     def is_pointed_at(self, key: str | None) -> bool:
-        """Whether `policy.points_at` means this Sequence, or these nodes. A whole one is `observation`."""
+        """Whether `policy.points_at` names this Sequence or Graph, which if unnested is `observation`."""
         own = self.path[:-1] if self.nesting[-1:] == ("graph",) else self.path
         return (
             self.kind == "items" and not self.is_edges and key == (".".join(map(str, own)) or "observation")
@@ -173,7 +170,7 @@ class Part(BaseModel):
 
 
 def _listed(values: Any) -> str:
-    """One number if all are equal."""
+    """Format values as a list, or as one number if all are equal."""
     texts = [
         f"{value:.9g}" if float(np.float32(value)) != value else str(np.float32(value)) for value in values
     ]
@@ -182,15 +179,16 @@ def _listed(values: Any) -> str:
 
 
 def _stored_family(family: Any) -> Any:
-    """Files up to format 3 have three more."""
+    """Map the three families that only files up to format 3 have to `other`."""
     return "other" if family in ("classic", "mujoco", "board") else family
 
 
 class EnvSpec(BaseModel):
-    """All that the learner and the replicas know about the env.
+    """An env's observation and action spaces, each as a flat tuple of parts.
 
-    On the wire an action is one float32 row: every Box element, unclipped, and then every discrete
-    element as an index from 0. A mask is one bool row with the options of every discrete element.
+    This is all that the learner and the inference replicas know about the env. An action is one float32 row:
+    every Box element, unclipped, and then every discrete element as an index from 0. A mask is one bool row
+    with the choices of every discrete element in turn.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -209,7 +207,7 @@ class EnvSpec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _join_kinds(cls, fields: Any) -> Any:
-        """A game's own observation and action follow from those of its agents."""
+        """Derive a game's observation and action from those of its agents."""
         if not (isinstance(fields, dict) and fields.get("kinds")):
             return fields
         kinds = [Kind.model_validate(kind) for kind in fields["kinds"]]
@@ -235,7 +233,7 @@ class EnvSpec(BaseModel):
 
     @property
     def form(self) -> Any:
-        """What two reports of one env agree in, though each may have padded to other bounds."""
+        """The properties on which two reports of one env must agree, even if their padding differs."""
         views = [([part.form for part in view.observation], view.action, view.masked) for view in self.views]
         return self.family, self.sticky_actions, self.agents, self.turns, views
 
@@ -244,25 +242,28 @@ class EnvSpec(BaseModel):
 
     @cached_property
     def item_bounds(self) -> dict[str, int]:
-        """By name, the most that each padded part holds."""
+        """The maximum length of each set, graph or text, by name."""
         parts = [part for view in self.views for part in view.observation if part.padded]
         return {part.name: part.shape[0] for part in parts}
 
     @cached_property
     def continuous(self) -> int:
+        """The number of Box elements in an action."""
         return sum(part.size for part in self.action if not part.discrete)
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
+        """The number of choices for each discrete element of an action."""
         return tuple(size for part in self.action for size in part.sizes)
 
     @cached_property
     def action_width(self) -> int:
+        """The number of Box and discrete elements in an action."""
         return self.continuous + len(self.choices)
 
     @cached_property
     def goal_parts(self) -> tuple[int, int] | None:
-        """The places of `achieved_goal` and `desired_goal`, if the observation has both, in one shape."""
+        """The indices of `achieved_goal` and `desired_goal`, if the observation has both, in one shape."""
         places = {part.path: place for place, part in enumerate(self.observation)}
         achieved, desired = places.get(("achieved_goal",)), places.get(("desired_goal",))
         if achieved is None or desired is None:
@@ -274,15 +275,12 @@ class EnvSpec(BaseModel):
         return (achieved, desired) if one == other else None
 
     def action_bounds(self) -> tuple[Array, Array]:
-        """The bounds of the continuous columns."""
+        """The lower and upper bounds of the action's Box elements."""
         pairs = [part.bounds() for part in self.action if not part.discrete]
         return np.concatenate([low for low, _ in pairs]), np.concatenate([high for _, high in pairs])
 
     def action_span(self) -> tuple[Array, Array]:
-        """The centre of each continuous column, and how far its bounds lie from that.
-
-        A column with an infinite bound has 0 and 1.
-        """
+        """The centre and half-range of each Box element of the action, or 0 and 1 if it is unbounded."""
         if not self.continuous:
             return np.zeros(0, np.float32), np.ones(0, np.float32)
         low, high = self.action_bounds()
