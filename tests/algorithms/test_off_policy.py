@@ -214,6 +214,24 @@ def test_a_users_columns_and_sampler_go_through_a_resume(local, tmp_path):
     assert whole.algorithm.buffer.sampler.heard.shape == (32,)
 
 
+@pytest.mark.parametrize("task", ["sac", "dqn"])
+def test_a_users_sampler_gets_each_batchs_errors_before_it_draws_the_next(local, task):
+    calls = []
+
+    class Recording(rollcast.Sampler):
+        def draw(self, buffer, random, count):
+            calls.append(("draw", count))
+            return super().draw(buffer, random, count)
+
+        def set_errors(self, buffer, rows, errors):
+            calls.append(("errors", len(errors)))
+
+    run = local(*TASKS[task], f"{task}.batch=32", f"{task}.warmup_steps=0", f"{task}.updates_per_step=0.1")
+    run.algorithm.buffer.sampler = Recording()
+    run.update()
+    assert len(calls) > 2 and calls == [("draw", 32), ("errors", 32)] * (len(calls) // 2)
+
+
 @pytest.mark.parametrize("mode", [None, "NextStep", "SameStep", "Disabled"])
 def test_step_keys_reach_horizons_and_batches(local, mode):
     task = (f"{OWN}:lines", "env.vector=true", f"env.kwargs.mode={mode}") if mode else (f"{OWN}:Line",)

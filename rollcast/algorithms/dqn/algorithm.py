@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015), with double, dueling and n-step targets."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +11,6 @@ import rollcast
 from rollcast.algorithms.dqn.policy import QPolicy, best_allowed
 from rollcast.algorithms.dqn.settings import DqnSettings
 
-GATHERED_BYTES = 1 << 19
 IMITATION_MARGIN = 0.8
 
 
@@ -118,17 +116,6 @@ class DQN(rollcast.OffPolicy):
         super().update(horizon)
         self.log("epsilon", self.config.dqn.epsilon)
         self.log("lr", self.config.dqn.lr)
-
-    def batches(self, count: int) -> Iterator[rollcast.Batch]:
-        """A step on small observations is so quick that drawing each batch apart would show."""
-        dqn = self.config.dqn
-        at_once = max(1, GATHERED_BYTES // (dqn.batch * self.buffer.row_bytes * self.config.env.frame_stack))
-        if self.buffer.sequence or dqn.priority:  # each batch is then weighed, and drawn, by itself
-            at_once = 1
-        for first in range(0, count, at_once):
-            drawn = min(at_once, count - first)
-            rows = self.buffer.sample(self.random, drawn * dqn.batch, dqn.gamma, dqn.n_step)
-            yield from rows.slices(drawn)
 
     def train(self, batch: rollcast.Batch) -> None:
         dqn = self.config.dqn
