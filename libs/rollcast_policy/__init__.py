@@ -1,1 +1,1 @@
-"""Networks, distributions and the normaliser, shared by the learner, the replicas and loaded agents."""
+"""The policies' base class, networks and compiler, which the learner, replicas and loaded agents share."""

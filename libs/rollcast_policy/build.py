@@ -1,4 +1,4 @@
-"""Making a run's policy, with first weights that follow from its seed."""
+"""Building a run's policy, with initial weights that depend only on the run's seed."""
 
 import copy
 import weakref
@@ -23,9 +23,9 @@ _alive: weakref.WeakSet[Policy] = weakref.WeakSet()
 def build_policy(
     config: Config, spec: EnvSpec, *, initialise: bool = False, opponents: bool = False
 ) -> Policy:
-    """On the CPU. Without `initialise` it is ready to have weights loaded, not to be trained.
+    """Build the policy on the CPU. Pass `initialise` to train it, rather than to load weights into it.
 
-    With `opponents`, it has room for the past versions that self-play needs.
+    With `opponents`, the policy has slots for the past versions that self-play needs.
     """
     listed = roles(config, spec)
     with borrowed_globals(stream(config.seed, Purpose.WEIGHTS)), users_code(f"{config.algo}'s make_policy"):
@@ -42,7 +42,7 @@ def build_policy(
 
 
 def _unshared(members: list[Policy]) -> list[Policy]:
-    """A factory may return one module every time. Within a run that shares it, but other runs get copies."""
+    """Copy the members if they share tensors with another run's, as when a factory caches its module."""
     taken = {id(tensor) for policy in _alive for tensor in _tensors(policy)}
     if any(id(tensor) in taken for policy in members for tensor in _tensors(policy)):
         members = copy.deepcopy(members)
@@ -58,7 +58,7 @@ def _make(config: Config, spec: EnvSpec) -> Policy:
     policy = algorithm_class(config.algo).make_policy(config, spec)
     if not isinstance(policy, Policy):
         raise UsageError(
-            f"{config.algo}'s make_policy gave a {type(policy).__name__}. It must give a rollcast.Policy."
+            f"{config.algo}'s make_policy returned a {type(policy).__name__}, not a rollcast.Policy."
         )
     if config.policy.head and not any(isinstance(module, ActionHead) for module in policy.modules()):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Trying a policy on made-up observations, before anything depends on it."""
+"""Checking a policy on dummy observations, before a run depends on it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,16 +21,16 @@ from rollcast_runtime.usercode import users_code
 _ROWS = 3
 _EXTRA_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _EXTRA_DTYPES |= {torch.float16, torch.float32, torch.float64}
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def made_up_inputs(
     policy: Policy, rows: int, source: np.random.Generator
 ) -> tuple[list[Array], Array | None, Array | None]:
-    """Observations, masks and a state that the policy can take."""
+    """Return dummy observations, masks and a hidden state that are valid inputs for the policy."""
     spec, frames = policy.spec, policy.config.env.frame_stack
     observations = [made_up(part, rows, frames, source) for part in spec.observation]
-    for kind in spec.kinds:  # a game's arrays do not know what their agents' networks can take
+    for kind in spec.kinds:  # only each agent's own spec says which values are valid
         for place, part in zip(Seat(spec, kind.agents[0]).arrays, kind.spec.observation, strict=False):
             own = made_up(part, rows * len(kind.agents), 1, source)
             observations[place] = own.reshape(observations[place].shape)
@@ -44,17 +44,17 @@ def check_policy(policy: Policy) -> None:
     for method in ("greedy", "sample", "explore"):
         name = f"{type(policy).__name__}.{method}"
         with users_code(name):
-            decision, drew = _try(policy, method)
+            decision, drew = _probe(policy, method)
             _check_shapes(policy, name, decision)
             if drew and method == "greedy":
-                raise UsageError(f"{name} draws random numbers. Leave those to `sample`.")
-            if not torch.equal(decision.actions[0], _try(policy, method, other_rows=True)[0].actions[0]):
-                raise UsageError(f"{name}'s action for one row depends on the other rows. Treat each alone.")
+                raise UsageError(f"{name} draws random numbers. Only `sample` and `explore` may.")
+            if not torch.equal(decision.actions[0], _probe(policy, method, other_rows=True)[0].actions[0]):
+                raise UsageError(f"{name}'s action for one row depends on the other rows, and must not.")
 
 
 def outputs_of(policy: Policy) -> PolicyOutputs:
-    """What it gives as it collects training data."""
-    decision, draws = _try(policy, "explore")
+    """Describe the columns that the policy outputs during a rollout."""
+    decision, draws = _probe(policy, "explore")
     columns = {
         name: Column(dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape[1:])
         for name, tensor in decision.columns().items()
@@ -62,52 +62,52 @@ def outputs_of(policy: Policy) -> PolicyOutputs:
     return PolicyOutputs(columns=columns, state_size=policy.state_size, draws=draws)
 
 
-def draws_for_itself(policy: Policy, method: str) -> bool:
-    """Whether the method takes random numbers from a global generator, and not only from its `noise`."""
-    return _try(policy, method)[1]
+def uses_global_rng(policy: Policy, method: str) -> bool:
+    """Whether the method uses a global random generator, and not only its `noise` argument."""
+    return _probe(policy, method)[1]
 
 
 def plain_attributes(policy: Policy) -> dict[tuple[nn.Module, str], Any]:
-    """The numbers and text on its modules, which do not travel with its weights."""
+    """The numbers and strings on the policy's modules. These are not published with the weights."""
     return {
         (module, name): value
         for module in policy.modules()
         for name, value in vars(module).items()
-        if isinstance(value, int | float | str | None) and name not in _TORCHS_OWN
+        if isinstance(value, int | float | str | None) and name not in _MODULE_ATTRIBUTES
     }
 
 
 def require_same_acting(policy: Policy, built: Mapping[tuple[nn.Module, str], Any]) -> None:
-    """`built` are its `plain_attributes` as the replicas have them."""
+    """Refuse a policy that acts differently from the replicas, whose `plain_attributes` are `built`."""
     now = plain_attributes(policy)
-    moved = {key: value for key, value in now.items() if key not in built or built[key] != value}
-    moved = {key: value for key, value in moved.items() if key in built or hasattr(type(key[0]), key[1])}
-    if not moved:
+    changed = {key: value for key, value in now.items() if key not in built or built[key] != value}
+    changed = {key: value for key, value in changed.items() if key in built or hasattr(type(key[0]), key[1])}
+    if not changed:
         return
-    ours = _try(policy, "explore")[0]
-    for module, name in moved:
+    ours = _probe(policy, "explore")[0]
+    for module, name in changed:
         vars(module)[name] = built.get((module, name), getattr(type(module), name, None))
-    theirs = _try(policy, "explore")[0]
-    for (module, name), value in moved.items():
+    theirs = _probe(policy, "explore")[0]
+    for (module, name), value in changed.items():
         vars(module)[name] = value
     pairs = zip(*([*side.columns().values(), side.state] for side in (ours, theirs)), strict=True)
     if not all(a is b or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs):
-        names = ", ".join(f"{type(module).__name__}.{name}" for module, name in moved)
+        names = ", ".join(f"{type(module).__name__}.{name}" for module, name in changed)
         raise UsageError(
             f"the algorithm changes how its policy acts through {names}, but only tensors reach the "
-            "replicas. Make it a buffer, with register_buffer, and change that in place."
+            "inference replicas. Make it a buffer, with register_buffer, and change it in place."
         )
 
 
 def greedy_actions(policy: Policy) -> Tensor:
-    """On the CPU, for made-up observations that are the same for every policy with these spaces."""
-    actions: Tensor = _try(policy, "greedy")[0].actions
+    """Greedy actions on the CPU, for dummy observations that depend only on the spaces."""
+    actions: Tensor = _probe(policy, "greedy")[0].actions
     return actions.float().cpu()
 
 
 @torch.no_grad()
-def _try(policy: Policy, method: str, other_rows: bool = False) -> tuple[Any, bool]:
-    """The method's answer, and whether it drew from a global generator."""
+def _probe(policy: Policy, method: str, other_rows: bool = False) -> tuple[Any, bool]:
+    """Call the method on dummy inputs. Also return whether it used a global random generator."""
     source = stream(0, Purpose.PROBE)
     observations, masks, state = made_up_inputs(policy, _ROWS, source)
     noise = np.zeros((_ROWS, policy.noise_width), np.float32)
@@ -127,7 +127,7 @@ def _try(policy: Policy, method: str, other_rows: bool = False) -> tuple[Any, bo
 
 def _check_shapes(policy: Policy, name: str, decision: Any) -> None:
     if not isinstance(decision, Decision):
-        raise UsageError(f"{name} gave a {type(decision).__name__}. Give rollcast.Decision(actions).")
+        raise UsageError(f"{name} gave a {type(decision).__name__}. Return rollcast.Decision(actions).")
     needed = {"actions": [_ROWS, policy.spec.action_width]}
     needed |= {"state": [_ROWS, policy.state_size]} if policy.state_size else {}
     needed |= {field: [_ROWS] for field in ("log_probs", "values") if getattr(decision, field) is not None}
@@ -139,11 +139,11 @@ def _check_shapes(policy: Policy, name: str, decision: Any) -> None:
                 f"for {_ROWS} rows, {name} must give {field} of the shape {shape}, but it gave {given}."
             )
     if not isinstance(extras := decision.extras or {}, Mapping):
-        raise UsageError(f"{name} gave a {type(extras).__name__} as its extras. Give a dict of tensors.")
+        raise UsageError(f"{name} gave a {type(extras).__name__} as its extras. Return a dict of tensors.")
     for key, value in extras.items():
         is_tensor = isinstance(value, Tensor) and value.shape[:1] == (_ROWS,) and value.numel()
         if not (isinstance(key, str) and is_tensor and value.dtype in _EXTRA_DTYPES):
             raise UsageError(
                 f"for {_ROWS} rows, {name} gave the extra {key!r} as {str(value)[:200]}. Each extra needs a "
-                "text as its name, and a tensor with a row for each env, in a dtype that NumPy has."
+                "string as its name, and a tensor with a row for each env, in a dtype that NumPy has."
             )

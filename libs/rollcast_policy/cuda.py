@@ -1,4 +1,4 @@
-"""Arrays as tensors on a device. They reach a GPU with no waiting."""
+"""Moving NumPy arrays to a device as tensors. Copies to a GPU do not block."""
 
 import copy
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from torch import Tensor
 from rollcast_proto.spaces import Array
 
 _ALIGNMENT = 512
-"""That of a GPU's own allocations. A kernel may add in another order for an address that is less aligned."""
+"""The alignment of CUDA's own allocations. With less, a kernel may sum in a different order."""
 
 
 def to_tensor(array: Array, device: torch.device | str = "cpu") -> Tensor:
-    """`array` on a device. It goes to a GPU through pinned memory, without waiting.
+    """Convert `array` to a tensor on `device`. A copy to a GPU uses pinned memory, and does not block.
 
-    Floats are always copied: NumPy leaves their alignment to chance, and that can change a product's bits.
+    Floats are always copied, since NumPy's alignment varies, which can change the bits of a matrix product.
     """
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     if torch.device(device).type == "cuda":
@@ -26,7 +26,7 @@ def to_tensor(array: Array, device: torch.device | str = "cpu") -> Tensor:
 
 
 def on_device(value: Any, device: torch.device) -> Any:
-    """Arrays become tensors there, and so do those in a list. The rest stays."""
+    """Convert an array, or the arrays in a list, to tensors on `device`. Other values are unchanged."""
     if isinstance(value, np.ndarray):
         return to_tensor(value, device)
     if not isinstance(value, list):
@@ -42,7 +42,7 @@ def on_device(value: Any, device: torch.device) -> Any:
 
 
 class PinnedUpload:
-    """Room on a GPU for arrays like the `examples`, which travel there in one copy."""
+    """A GPU buffer for arrays shaped like `examples`, which are uploaded together in one copy."""
 
     def __init__(self, examples: Sequence[Array], device: torch.device) -> None:
         self._dtypes = [array.dtype for array in examples]
@@ -50,15 +50,15 @@ class PinnedUpload:
         *self._offsets, total = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
         self._bytes = torch.empty(total, dtype=torch.uint8, device=device)
         self._tensors = [
-            # With `data`, autograd does not take a change to one for a change to all.
+            # `.data` gives each view its own version counter in autograd.
             self._bytes[offset : offset + size].view(getattr(torch, dtype.name)).view(array.shape).data
             for array, dtype, offset, size in zip(examples, self._dtypes, self._offsets, sizes, strict=True)
         ]
 
     def send(self, arrays: Sequence[Array]) -> list[Tensor]:
-        """Gives the same tensors each time. It does not wait."""
+        """Start the upload, without blocking. Every call returns the same tensors."""
         if len(self._bytes):
-            # Torch hands out pinned memory again only once the copy from it is over.
+            # Torch reuses pinned memory only after the copy from it has finished.
             pinned = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=True)
             host = pinned.numpy()
             for array, dtype, offset in zip(arrays, self._dtypes, self._offsets, strict=True):
@@ -68,10 +68,10 @@ class PinnedUpload:
 
 
 def quick_view(tensor: Tensor) -> Any:
-    """The same memory, for small sums in place. On a CPU that is an array, whose calls cost far less."""
+    """A view for small in-place arithmetic. On a CPU it is a NumPy array, whose calls cost far less."""
     return tensor.numpy() if tensor.device.type == "cpu" else tensor
 
 
 def narrowed(value: Any) -> Any:
-    """An array of doubles as float32. Whatever else stays."""
+    """Cast a float64 array to float32. Other values are unchanged."""
     return value.astype(np.float32) if isinstance(value, np.ndarray) and value.dtype == np.float64 else value

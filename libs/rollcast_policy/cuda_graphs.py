@@ -16,23 +16,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 log = structlog.get_logger()
 
 _WARM_UP_CALLS = 2
-"""Libraries set themselves up in their first calls, which a graph cannot record."""
-_TORCHS_STREAMS = 32
+"""CUDA libraries initialise themselves in their first calls, which a graph cannot capture."""
+_STREAM_POOL_SIZE = 32
 
 _owners: defaultdict[int, dict[torch.cuda.Stream, weakref.ref[Any]]] = defaultdict(dict)
-"""By GPU, each stream that has been used, and its latest owner."""
+"""For each GPU, the streams that have been used, each with its latest owner."""
 
 
 def own_stream(owner: object) -> torch.cuda.Stream | None:
-    """A stream that no other owner gets while this one lives, or None if all are taken.
+    """Return a stream that is reserved for as long as `owner` lives, or None if all are taken.
 
-    Torch deals out the same few streams in turn, each with one cuBLAS workspace. Two graphs from one stream
-    would share that, and destroying either frees it under the other (pytorch#193402).
+    Torch cycles through a small pool of streams, each with one cuBLAS workspace. Two graphs from one stream
+    would share that workspace, and destroying either would free it (pytorch#193402).
     """
-    gc.collect()  # old graphs give their streams back, and one that was freed during a capture would spoil it
+    gc.collect()  # dead graphs release their streams, and freeing one during a capture would break it
     owners = _owners[torch.cuda.current_device()]
     released = [stream for stream, last in owners.items() if last() is None]
-    for stream in released or (torch.cuda.Stream() for _ in range(_TORCHS_STREAMS)):
+    for stream in released or (torch.cuda.Stream() for _ in range(_STREAM_POOL_SIZE)):
         if released or stream not in owners:
             owners[stream] = weakref.ref(owner)
             return stream
@@ -40,9 +40,9 @@ def own_stream(owner: object) -> torch.cuda.Stream | None:
 
 
 def captured(function: Callable[[], None], changes: Sequence[Tensor] = ()) -> Callable[[], None]:
-    """A call that does what `function` does, on the same memory. Where no graph can, it is `function`.
+    """Capture `function` as a CUDA graph, and return its replay, or `function` itself if that fails.
 
-    It is run a few times here. The tensors that it `changes` are then put back as they were.
+    Capturing runs the function a few times. The tensors that it `changes` are restored afterwards.
     """
     graph = torch.cuda.CUDAGraph()
     if (stream := own_stream(graph)) is None:
@@ -55,7 +55,7 @@ def captured(function: Callable[[], None], changes: Sequence[Tensor] = ()) -> Ca
         with torch.cuda.stream(stream), scattering:
             for _ in range(_WARM_UP_CALLS):
                 function()
-            _run_without_waiting(function)
+            _run_without_sync(function)
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 function()
     except RuntimeError as error:  # if the function itself is at fault, it will raise again
@@ -71,15 +71,15 @@ def captured(function: Callable[[], None], changes: Sequence[Tensor] = ()) -> Ca
 class _Replay:
     def __init__(self, graph: torch.cuda.CUDAGraph, function: Callable[[], None]) -> None:
         self._graph = graph
-        self._function = function  # which keeps alive the memory that the graph reads
+        self._function = function  # keeps alive the memory that the graph reads
 
     def __call__(self) -> None:
         self._graph.replay()
 
 
-def _run_without_waiting(function: Callable[[], object]) -> None:
-    """Raises if it waits for the GPU, as `item()` does. A recording that meets that is hard to undo."""
-    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+def _run_without_sync(function: Callable[[], object]) -> None:
+    """Raise if `function` synchronises, as `item()` does. A capture that fails so is hard to undo."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         function()
@@ -88,10 +88,10 @@ def _run_without_waiting(function: Callable[[], object]) -> None:
 
 
 def _scatter_waits() -> bool:
-    """In older torch, a deterministic `scatter_add` uploads its strides, which no graph can record."""
+    """Whether a deterministic `scatter_add` uploads its strides, as in older torch, and breaks a capture."""
     index = torch.zeros(2, 2, dtype=torch.int64, device="cuda")
     try:
-        _run_without_waiting(lambda: index.float().scatter_add(1, index, index.float()))
+        _run_without_sync(lambda: index.float().scatter_add(1, index, index.float()))
     except RuntimeError:
         return True
     return False

@@ -1,4 +1,4 @@
-"""Choosing a device, and making its arithmetic repeatable."""
+"""Choosing a device, and making its arithmetic deterministic."""
 
 import contextlib
 import os
@@ -22,11 +22,11 @@ log = structlog.get_logger()
 _UNREPEATABLE = r"(\S+).* does not have a deterministic implementation"
 
 unrepeatable_kernels: set[str] = set()
-"""Those that this process has run on a GPU, although their sums come out in any order."""
+"""The nondeterministic GPU kernels that this process has run."""
 
 
 def choose_device(name: str, place: int = 0) -> torch.device:
-    """`name` is `auto`, `cpu`, `cuda` or `cuda:N`. Without an N, it takes the GPU numbered `place`."""
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. Without an N, the GPU's index is `place`."""
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -42,34 +42,34 @@ def choose_device(name: str, place: int = 0) -> torch.device:
         )
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     device = torch.device("cuda", number)
-    if trouble := _try_out(device):
-        if "busy or unavailable" in trouble:  # on a CPU this process would compute other bits than the first
+    if error := _gpu_error(device):
+        if "busy or unavailable" in error:  # a CPU fallback would differ from the other processes
             raise UsageError(
-                f"another process holds the GPU, which seems to be in exclusive mode: {trouble}\n"
+                f"another process holds the GPU, which seems to be in exclusive mode: {error}\n"
                 "The learner and each replica are processes of their own. Give each a GPU, "
                 "start NVIDIA's MPS, have the compute mode set to DEFAULT, or use --device cpu."
             )
         if name != "auto":
             raise UsageError(
-                f"the GPU cannot run this torch: {trouble}\n"
+                f"the GPU cannot run this torch: {error}\n"
                 "Install a build of torch that suits the card and its driver, or use --device cpu."
             )
-        log.warning("using the CPU, since the GPU cannot run this torch", because=trouble)
+        log.warning("using the CPU, since the GPU cannot run this torch", because=error)
         return torch.device("cpu")
-    _make_repeatable()
+    _make_deterministic()
     return device
 
 
 def work_on(device: torch.device) -> None:
-    """Call this in the thread that computes."""
-    torch.set_num_threads(1)  # more would change the bits
+    """Prepare the calling thread to compute on `device`."""
+    torch.set_num_threads(1)  # more threads would change the bits
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """For a while only, since a replica may share the process."""
+    """Allow TF32 within the block only, since an inference replica may share the process."""
     if not allowed:
         yield
         return
@@ -89,7 +89,7 @@ def usable_gpus() -> int:
 
 
 def describe_device(device: torch.device) -> str:
-    """Whatever about this machine could change the bits of a result."""
+    """Describe the hardware and library versions that could change the bits of a result."""
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     if sys.platform != "linux":
@@ -97,8 +97,8 @@ def describe_device(device: torch.device) -> str:
     return f"{hardware}, torch {torch.__version__}, NumPy {np.__version__}, ONNX Runtime {RUNTIME_VERSION}"
 
 
-def _try_out(device: torch.device) -> str | None:
-    """Why it cannot compute. A card that is too old for this torch is still listed as available."""
+def _gpu_error(device: torch.device) -> str | None:
+    """Return the error from a small computation, if any. Torch lists even an unsupported GPU as available."""
     try:
         torch.cuda.set_device(device)
         ones = torch.ones(2, 2, device=device)
@@ -108,13 +108,13 @@ def _try_out(device: torch.device) -> str | None:
     return None
 
 
-def _make_repeatable() -> None:
+def _make_deterministic() -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
-    # With TF32, cuDNN would train an LSTM with ten bits of precision, while its cell acts with all.
+    # With TF32, cuDNN would train an LSTM with a ten-bit mantissa, while acting uses full float32.
     torch.backends.cudnn.allow_tf32 = False
-    # Where torch only warns, these three take their quicker way, which does not repeat.
+    # Under `warn_only`, these three attention backends use their faster, nondeterministic kernels.
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)

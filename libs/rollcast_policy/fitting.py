@@ -1,4 +1,4 @@
-"""Whether a trained policy can act in an env."""
+"""Checking that a trained policy's spaces are compatible with an env's."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,12 @@ _FIX = "Train it again with the env named, so that it takes the env's spaces."
 
 
 def spec_for_env(config: Config, trained: EnvSpec, env: EnvSpec, name: str) -> EnvSpec:
-    """The spaces with which the policy of `config` acts in the env `name`. A misfit is refused."""
+    """Return the spaces with which a policy acts in the env `name`, or raise if they are incompatible."""
     points = config.policy.points_at is not None
     if not config.env.id:
         if why := misfit(trained, env, points):
             raise UsageError(f"the policy was trained with no env, and does not fit {name}: {why}")
-        return fitted(trained, env)
+        return _adapted_spec(trained, env)
     if not same_spaces(trained, env, points):
         raise UsageError(
             f"{name}, as it is made here, has {env}, but the policy was trained on {trained}. "
@@ -29,7 +29,7 @@ def spec_for_env(config: Config, trained: EnvSpec, env: EnvSpec, name: str) -> E
 
 
 def same_spaces(one: EnvSpec, other: EnvSpec, points: bool) -> bool:
-    """Whether a policy for one can act in the other. If it `points`, it takes any number of options."""
+    """Whether a policy for one spec can act in the other. With `points`, any number of actions fits."""
 
     def form(spec: EnvSpec) -> object:
         seen = [[part.form for part in view.observation if not part.central] for view in spec.views]
@@ -39,10 +39,10 @@ def same_spaces(one: EnvSpec, other: EnvSpec, points: bool) -> bool:
 
 
 def misfit(trained: EnvSpec, env: EnvSpec, points: bool = False) -> str | None:
-    """Why a policy that was trained on a data set alone cannot act in an env, and the fix.
+    """Explain why a policy trained only on a dataset cannot act in an env, or return None if it can.
 
-    Its actions may span less than the env's bounds, but not more. If it `points`, it takes any number
-    of options.
+    The policy's action bounds may be narrower than the env's, but not wider. A policy that `points` at items
+    takes any number of actions.
     """
     if env.agents:
         return "it acts for one agent, and the env has several."
@@ -59,9 +59,8 @@ def misfit(trained: EnvSpec, env: EnvSpec, points: bool = False) -> str | None:
     if trained.continuous:
         (low, high), (least, most) = trained.action_bounds(), env.action_bounds()
         slack = _ROUNDING * np.abs([least, most])
-        beyond = (np.isfinite(low) & (low < least - slack[0])) | (
-            np.isfinite(high) & (high > most + slack[1])
-        )
+        beyond = np.isfinite(low) & (low < least - slack[0])
+        beyond |= np.isfinite(high) & (high > most + slack[1])
         if beyond.any():
             place = int(beyond.argmax())
             return (
@@ -72,10 +71,10 @@ def misfit(trained: EnvSpec, env: EnvSpec, points: bool = False) -> str | None:
     return None
 
 
-def fitted(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
-    """The spaces of a policy with no `misfit`, in the env's nesting and shapes, and with its masks.
+def _adapted_spec(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
+    """The spaces of a compatible policy, with the env's nesting, shapes and masks.
 
-    The actions' bounds, which the weights were trained for, stay.
+    The action bounds stay those that the weights were trained for.
     """
     observation = [
         ours.changed(wide=its.wide)
@@ -92,7 +91,7 @@ def fitted(trained: EnvSpec, env: EnvSpec) -> EnvSpec:
 
 
 def _alike(its: Part, ours: Part) -> bool:
-    if its.padded or ours.padded:  # no weight depends on the bound
+    if its.padded or ours.padded:  # no weight depends on the padded length
         fields = [
             [(field.name, field.size, field.sizes, field.starts) for field in part.fields]
             for part in (its, ours)

@@ -1,4 +1,4 @@
-"""`--init-from`: the settings that a new run takes from the policy that it starts from."""
+"""`--init-from`: the settings that a new run inherits from the policy that it starts from."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,47 +16,47 @@ from rollcast_proto.config import Settings
 from rollcast_runtime.trust import remember
 from rollcast_runtime.usercode import SCRIPT, find_file, load_module
 
-_SHAPING: Any = {
+_ARCHITECTURE_KEYS: Any = {
     "policy": True,
     "env": {"frame_stack", "frame_padding"},
     "atari": {"size"},
     "agents": {"policies"},
 }
-_OF_ONE_ALGORITHM = ("critic_hidden", "noise_hold")
+_ALGORITHM_SPECIFIC_KEYS = ("critic_hidden", "noise_hold")
 
 
 def new_run_layers(given: Sequence[Layer]) -> list[Layer]:
-    """The `given` layers of a new run, with all that must be known before its env is first made."""
+    """Add to a new run's `given` layers the settings that must be known before its env is first built."""
     settings = merged(given)
     inherited = [Layer(INHERITED, _inherited(settings))] if "init_from" in settings else []
     return [*inherited, *given, Layer(DERIVED, exclusive_size(settings))]
 
 
 def _inherited(settings: Settings) -> Settings:
-    """The algorithm, and the settings that shape the network, from `init_from`."""
+    """The algorithm and the network's architecture, as read from `init_from`."""
     saved = read_source(settings["init_from"])
     source = saved.config
     algo = settings.get("algo", "ppo" if is_offline(source.algo) or source.algo == "distil" else source.algo)
     ours, theirs = (tables_of(algorithm_class(name)).keys() for name in (algo, source.algo))
-    inherited = source.model_dump(include=_SHAPING, exclude_none=True)
+    inherited = source.model_dump(include=_ARCHITECTURE_KEYS, exclude_none=True)
     inherited["policy"].setdefault("activation", None)  # or this env's preset could choose another
     if algo != source.algo and not ours & theirs:
         inherited["policy"] = _for_another_algorithm(inherited["policy"], saved)
     keys = {key: value_of(source, key) for key in algorithm_class(source.algo).network_keys} | saved.handover
     own = unflatten({key: value for key, value in keys.items() if key.partition(".")[0] in ours})
     inherited["policy"] |= {
-        key: _as_found_from_here(name, saved) for key, name in source.policy.own_code.items()
+        key: _resolvable_reference(name, saved) for key, name in source.policy.own_code.items()
     }
     if source.columns.observations and "data" in settings and is_table(settings["data"]):
         inherited["columns"] = source.columns.model_dump(exclude_defaults=True)
         given = merge(inherited["columns"], settings.get("columns", {}))
         ColumnsConfig.model_validate(given).require_order_of(source.columns)
-    named = settings.get("algo") or _as_found_from_here(algo, saved)
+    named = settings.get("algo") or _resolvable_reference(algo, saved)
     return merge({"algo": named}, inherited, own)
 
 
-def _as_found_from_here(reference: str, saved: SavedPolicy) -> str:
-    """A name for the source's code by which every process of the new run finds it, from any folder."""
+def _resolvable_reference(reference: str, saved: SavedPolicy) -> str:
+    """Rewrite a reference to the source run's code, so that it resolves from the new run's folder."""
     source, _, name = reference.rpartition(":")
     if source in ("", SCRIPT) or Path(saved.origin) == Path.cwd():
         return reference
@@ -68,13 +68,13 @@ def _as_found_from_here(reference: str, saved: SavedPolicy) -> str:
     if all(find_file(place, [Path(saved.origin)]) != file for place in places):  # it is installed
         return reference
     absolute = f"{file.as_posix()}:{name}"
-    remember({"algo": absolute})  # reading the source has shown that the same code is trusted
+    remember({"algo": absolute})  # reading the source policy has already checked that it is trusted
     return absolute
 
 
 def _for_another_algorithm(policy: Settings, saved: SavedPolicy) -> Settings:
-    """What an unset key stood for is spelled out, since it may stand for something else there."""
-    policy = {key: value for key, value in policy.items() if key not in _OF_ONE_ALGORITHM}
+    """Make the defaults of unset keys explicit, since the new algorithm's defaults may differ."""
+    policy = {key: value for key, value in policy.items() if key not in _ALGORITHM_SPECIFIC_KEYS}
     if (actor := members_of(saved.policy)[0].actor_parts()) is None:
         return policy
     layers = [layer for layer in actor.modules["hidden"].children() if isinstance(layer, Dense)]

@@ -1,7 +1,7 @@
-"""A game's policies as one, which takes the game's observations and acts for every agent.
+"""A game's policies combined into one, which maps the joint observation to the joint action.
 
-Each policy runs for all its agents at every step, and each past version in play for all too, so that a
-pass always has the same shapes. The answers for agents who do not act are ignored.
+At every step, each policy and each active past version runs for all of its agents, so a forward pass always
+has the same shapes. The outputs for agents who do not act are ignored.
 """
 
 import copy
@@ -18,12 +18,12 @@ from rollcast_proto.games import ACTS, FIRST, NOBODY, SIDE, SLOT, two_sides
 from rollcast_proto.spaces import Array, EnvSpec
 
 MATCH_WIDTH = 2
-"""In self-play the state ends with 1 more than the side that a past version plays, or 3 for neither, and
-its slot. A new game's is 0, which is when they are drawn."""
+"""The columns that self-play appends to the hidden state: 1 + the side that a past version plays (3 for
+neither), and that version's slot. They are 0 in a new game, whose opponent is then sampled."""
 
 
 class PastVersions(nn.Module):
-    """Those that are in play. New games take the `offered` one, and the learner refills idle slots."""
+    """The opponents in self-play. New games use the `offered` slot, and the learner refills idle ones."""
 
     offered: Tensor
 
@@ -59,7 +59,7 @@ class MultiAgentPolicy(Policy):
             policy.initialise()
 
     def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
-        """The last column decides who plays a new game."""
+        """Fill in each role's noise. The last column samples the opponent of a new game."""
         first = 0
         for role, policy, width in zip(self.roles, self.members, self._noise_widths, strict=True):
             own = np.empty((len(noise) * len(role.seats), policy.noise_width), np.float32)
@@ -77,7 +77,7 @@ class MultiAgentPolicy(Policy):
         return columns
 
     def greedy(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Decision:
-        raise NotImplementedError("outside training, each of `members` acts by itself")
+        raise NotImplementedError("outside training, call each policy in `members` separately")
 
     def explore(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
@@ -89,9 +89,9 @@ class MultiAgentPolicy(Policy):
         extras = {SIDE: side.squeeze(1), SLOT: slot.squeeze(1)}
         hidden_states = []
         for number, role in enumerate(self.roles):
-            hidden = _piece(state, self.hidden_widths, number) if self.hidden_widths[number] else None
+            hidden = _role_columns(state, self.hidden_widths, number) if self.hidden_widths[number] else None
             own = self._act(
-                number, observations, hidden, _piece(noise, self._noise_widths, number), side, slot
+                number, observations, hidden, _role_columns(noise, self._noise_widths, number), side, slot
             )
             columns = own.columns()
             for name, found in by_agent.items():
@@ -109,12 +109,12 @@ class MultiAgentPolicy(Policy):
             actions, log_probs, values, torch.cat(hidden_states, 1) if hidden_states else None, extras
         )
 
-    def _match(self, state: Tensor | None, chance: Tensor) -> tuple[Tensor, Tensor]:
-        """For each game [B, 1]: the side that a past version plays, and its slot."""
+    def _match(self, state: Tensor | None, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """For each game, the side [B, 1] that a past version plays, and that version's slot [B, 1]."""
         if self.past is None or state is None:
-            return torch.full_like(chance, NOBODY), torch.zeros_like(chance)
+            return torch.full_like(uniform, NOBODY), torch.zeros_like(uniform)
         latest = self.config.selfplay.latest_share
-        drawn = torch.where(chance < latest, NOBODY, (chance > (1 + latest) / 2).float())
+        drawn = torch.where(uniform < latest, NOBODY, (uniform > (1 + latest) / 2).float())
         code, slot = state[:, -2:-1], state[:, -1:]
         kept = torch.where(code > 2, NOBODY, code - 1)
         return torch.where(code > 0, kept, drawn), torch.where(code > 0, slot, self.past.offered.float())
@@ -128,12 +128,12 @@ class MultiAgentPolicy(Policy):
         side: Tensor,
         slot: Tensor,
     ) -> Decision:
-        """One role's, in rows [B × its agents]."""
+        """Run the policy of role `number`, on B × (the role's agents) rows."""
         role, policy = self.roles[number], self.members[number]
         first, rows = role.seats[0], len(noise) * len(role.seats)
         places = [seat.row for seat in role.seats]
         observations = [_rows_of(joint[array], places) for array in first.arrays]
-        observations += [_for_each(joint[array], len(places)) for array in first.state_arrays]
+        observations += [_repeat_per_agent(joint[array], len(places)) for array in first.state_arrays]
         masks = None if first.mask_array is None else _rows_of(joint[first.mask_array], places)
         turns = _rows_of(joint[-1], [seat.number for seat in role.seats])
         if hidden is not None:
@@ -145,7 +145,7 @@ class MultiAgentPolicy(Policy):
         actions, after = decision.actions.float(), decision.state
         for place, version in enumerate(self.past.slots if self.past is not None else ()):
             opponent = version[number]  # type: ignore[index]
-            vars(opponent)["config"] = self.config  # or DQN's would keep its first ε
+            vars(opponent)["config"] = self.config  # otherwise a DQN opponent would keep its initial ε
             theirs = opponent.sample(*inputs)
             plays = torch.cat(
                 [(side == self._sides[seat.number]) & (slot == place) for seat in role.seats], 1
@@ -158,28 +158,28 @@ class MultiAgentPolicy(Policy):
 
 
 def members_of(policy: Policy) -> list[Policy]:
-    """The policies that are trained: a game's, or the one that is."""
+    """The policies that are trained: those of a game, or else `policy` itself."""
     return policy.members if isinstance(policy, MultiAgentPolicy) else [policy]
 
 
 def own_tensors(policy: Policy) -> dict[str, Tensor]:
-    """Its `state_dict`, less the past versions."""
+    """The policy's `state_dict`, without self-play's past versions."""
     is_team = isinstance(policy, MultiAgentPolicy)
     return {name: t for name, t in policy.state_dict().items() if not (is_team and name.startswith("past."))}
 
 
-def _piece(columns: Tensor | None, widths: Sequence[int], number: int) -> Tensor:
+def _role_columns(columns: Tensor | None, widths: Sequence[int], number: int) -> Tensor:
     assert columns is not None
     first = sum(widths[:number])
     return columns[:, first : first + widths[number]]
 
 
 def _rows_of(by_agent: Tensor, places: list[int]) -> Tensor:
-    """From [B, agents, ...] to [B × those at `places`, ...]."""
+    """Select the agents at `places`: from [B, agents, ...] to [B × len(places), ...]."""
     if places != list(range(by_agent.shape[1])):
         by_agent = torch.stack([by_agent[:, place] for place in places], 1)
     return by_agent.flatten(0, 1)
 
 
-def _for_each(state: Tensor, agents: int) -> Tensor:
+def _repeat_per_agent(state: Tensor, agents: int) -> Tensor:
     return state.unsqueeze(1).expand(-1, agents, *state.shape[1:]).flatten(0, 1)

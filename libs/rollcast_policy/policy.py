@@ -1,4 +1,4 @@
-"""The base of every policy: the torch module that acts, and whose weights the learner publishes."""
+"""The base class of every policy: the torch module that acts, and whose weights the learner publishes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -24,20 +24,26 @@ from rollcast_proto.spaces import Array, EnvSpec
 Observations = Sequence[Tensor]
 """One tensor [B, ...] for each part of the observation, as the env gave it. Images are [B, C, H, W]."""
 
-Remembering = TypeVar("Remembering", bound=Recurrent)
+RecurrentModule = TypeVar("RecurrentModule", bound=Recurrent)
 
 
 class Decision(NamedTuple):
-    """What a policy answers for B observations. Training finds all but the state in the horizon."""
+    """What a policy returns for B observations. Every field but `state` is stored in the horizon."""
 
-    actions: Tensor  # [B, action_width]: every Box element in the env's scale, then each discrete one's index
-    log_probs: Tensor | None = None  # [B]
-    values: Tensor | None = None  # [B]
-    state: Tensor | None = None  # [B, state_size], for a recurrent policy
-    extras: Mapping[str, Tensor] | None = None  # [B, ...] each, in any dtype
+    actions: Tensor
+    """[B, action_width]: every Box element in the env's units, and then each discrete element's index."""
+    log_probs: Tensor | None = None
+    """[B]: the log-probability of each action. If it is None, the horizon holds zeros."""
+    values: Tensor | None = None
+    """[B]: the critic's value of each observation. If it is None, the horizon holds zeros."""
+    state: Tensor | None = None
+    """[B, state_size]: a recurrent policy's hidden state after this step."""
+    extras: Mapping[str, Tensor] | None = None
+    """Any other tensors [B, ...], with the same keys at every step. They reach `horizon.extras` and
+    `batch.extras`."""
 
     def columns(self) -> dict[str, Tensor]:
-        """By their names in a step's schema. A missing log-probability or value is 0."""
+        """Return the fields that are stored with a step, under their names in the step's schema."""
         actions = self.actions.float()
         log_probs, values = (
             actions.new_zeros(len(actions)) if own is None else own.float()
@@ -47,61 +53,98 @@ class Decision(NamedTuple):
 
 
 class Actor(NamedTuple):
-    """What chooses a policy's actions, in a form that every built-in algorithm can take."""
+    """The part of a policy that chooses actions, in a form that every built-in algorithm can load.
 
-    modules: dict[str, nn.Module]  # the `encoder`, the `hidden` layers, and any `memory`, `pointer` or `head`
-    weight: Tensor | None = None  # of the last layer: a row for each Box element's mean, then for each option
-    bias: Tensor | None = None  # a user's head has neither
+    `Policy.actor_parts` returns one, which lets `--init-from` move an actor to a different algorithm.
+    """
+
+    modules: dict[str, nn.Module]
+    """The `encoder`, the `hidden` layers, and any `memory` (the recurrent core), `pointer` or `head`."""
+    weight: Tensor | None = None
+    """The last layer's weight, with a row for each Box element's mean and then for each discrete logit. It is
+    None with a user's head."""
+    bias: Tensor | None = None
+    """The last layer's bias. It is None with a user's head."""
     squashed: bool = False
-    span: tuple[Tensor, Tensor] | None = None  # the centre and the reach that the means are in units of
+    """Whether Box actions are bounded by tanh, rather than clipped."""
+    span: tuple[Tensor, Tensor] | None = None
+    """The centre and the half-range that scale the means to the env's units, if they are scaled."""
     log_std: Tensor | None = None
+    """The log standard deviation of each Box element, if it does not depend on the observation."""
 
     def tensors(self) -> dict[str, Tensor]:
-        """They share the policy's memory."""
+        """Return the actor's tensors by name. They share memory with the policy's."""
         last = {"weight": self.weight, "bias": self.bias}
         own = {name: tensor.detach() for name, tensor in last.items() if tensor is not None}
         return nn.ModuleDict(self.modules).state_dict() | own
 
 
 class Policy(nn.Module, ABC):
-    """Every method treats each row alone.
+    """The base class of the torch module that maps observations to actions.
 
-    `masks` is [B, options], true where an option is allowed, or None. `state` is [B, state_size], or None.
+    Build the networks in `__init__`, and define `greedy`. Define `sample` too, or the policy will not
+    explore. An algorithm creates its policy in `make_policy`, and the inference replicas run copies of it,
+    which receive only its parameters and buffers. Each row of a result must depend on that row alone.
+
+    The acting methods share these arguments:
+
+    - `observations` has a tensor [B, ...] for each part of the observation space, not yet normalised.
+    - `masks` is [B, discrete choices] and true where an action is allowed, or None if the env has no mask.
+    - `state` is the hidden state [B, state_size], or None if `state_size` is 0.
     """
 
     state_size = 0
+    """The width of the hidden state, which is zero at an episode's start. `make_encoder` and `make_trunk` add
+    their cores to it. Set it yourself only for a state that you compute yourself."""
     action_centre: Tensor
+    """The midpoint of each Box element's bounds, or 0 if a bound is infinite."""
     action_reach: Tensor
+    """Half of the range of each Box element, or 1 if a bound is infinite."""
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
+        """Call this first in your own `__init__`."""
         super().__init__()
         self.config = config
+        """The run's settings. During training, a scheduled hyperparameter has its current value."""
         self.spec = spec
+        """The env's observation and action spaces."""
         self.inputs = Inputs(config, spec)
+        """The module that preprocesses observations for an encoder. It normalises Boxes, scales images, and
+        one-hot encodes discrete values. The learner updates its statistics."""
         self.memories: list[Recurrent] = []
+        """The policy's modules that have a recurrent core."""
         self.noise_width = spec.continuous + sum(spec.choices)
+        """The number of columns of `noise`. By default each Box element and discrete choice has one."""
         centre, reach = spec.action_span()
         self.register_buffer("action_centre", torch.tensor(centre), persistent=False)
         self.register_buffer("action_reach", torch.tensor(reach), persistent=False)
 
     @abstractmethod
     def greedy(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Decision:
-        """The best actions. Evaluation and the export use this."""
+        """Return the best actions, deterministically. Evaluation and the export use this method."""
 
     def sample(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> Decision:
-        """Random actions, made from the `noise` of `draw_noise`."""
+        """Return sampled actions. By default, these are the greedy ones.
+
+        Take all randomness from `noise` [B, noise_width], which `draw_noise` has filled. A policy that calls
+        `torch.randn` instead still works, but is not compiled.
+        """
         return self.greedy(observations, masks, state)
 
     def explore(
         self, observations: Observations, masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> Decision:
-        """The actions that collect training data."""
+        """Return the actions for training rollouts. Override it if they should differ from `sample`'s."""
         return self.sample(observations, masks, state, noise)
 
     def draw_noise(self, random: np.random.Generator, noise: Array) -> None:
-        """Fill `noise` [B, noise_width]: normal for each Box element, then Gumbel for each option."""
+        """Fill the array `noise` [B, noise_width] from `random`, in place.
+
+        By default, each Box element gets standard normal noise, and then each discrete choice gets Gumbel
+        noise, so that `(logits + noise).argmax(1)` is a sample.
+        """
         rows, width = noise.shape
         normal = self.spec.continuous if self.spec.choices else width
         if normal < width:
@@ -111,39 +154,46 @@ class Policy(nn.Module, ABC):
 
     @property
     def has_usual_noise(self) -> bool:
-        """Whether its noise is that of this class's `draw_noise`, whose zeros give the greedy action."""
+        """Whether `draw_noise` is the default one, for which zero noise gives the greedy action."""
         return type(self).draw_noise is Policy.draw_noise
 
     def normal_columns(self) -> list[int]:
-        """The columns of the noise that are standard normal, to which `policy.noise_hold` applies."""
+        """Return the columns of the noise that are standard normal, which `policy.noise_hold` affects."""
         return list(range(self.spec.continuous)) if self.has_usual_noise else []
 
     def value(self, observations: Observations, state: Tensor | None) -> Tensor:
-        """[B], in the units trained on."""
+        """Return the critic's values [B], for `Agent.value`. Define it if your policy has a critic."""
         raise UsageError(f"{type(self).__name__} defines no `value`, so this agent has none.")
 
     def masked_value(self, observations: Observations, masks: Tensor | None, state: Tensor | None) -> Tensor:
-        """`value`, where only the actions in `masks` are allowed. A state-value critic needs no masks."""
+        """Return `value` when only the actions in `masks` are allowed. Override it for a Q-function."""
         return self.value(observations, state)
 
     def initialise(self) -> None:
-        """Replace the layers' own first weights. It runs only before training, as it may be slow."""
+        """Initialise the weights, if the layers' own initialisation does not suit.
+
+        It is called only before training, and not when weights will be loaded, so it may be slow.
+        """
 
     def actor_parts(self) -> Actor | None:
-        """None, if another algorithm cannot take its actor."""
+        """Return the actor for `--init-from` to move to another algorithm, or None if that cannot work."""
         return None
 
     def parts_to_fill(self) -> Actor | None:
-        """Where another algorithm's actor goes. Nothing else of this policy then decides its actions."""
+        """Return the `Actor` into which another algorithm's actor is copied, or None.
+
+        After the copy, that actor alone must decide the greedy actions.
+        """
         return self.actor_parts()
 
     def make_encoder(
         self, critic: bool = False, remembers: bool = False
     ) -> Encoder | UserEncoder | RecurrentEncoder:
-        """A new module from `self.inputs(observations)` to features [B, its `width`].
+        """Build a module that maps `self.inputs(observations)` to features [B, its `width`].
 
-        It convolves images, or is the user's `policy.factory`. Only a `critic`'s sees `policy.critic_only`.
-        One that `remembers` has the core of `policy.recurrent`, and in acting takes the inputs of `look`.
+        The module is the built-in encoder, with a CNN for images, or the user's `policy.factory`. With
+        `critic`, it also sees the parts in `policy.critic_only`. With `remembers`, it includes the core that
+        `policy.recurrent` names, and when the policy acts it needs the inputs from `look`.
         """
         parts = self.spec.observation
         seen = [place for place, part in enumerate(parts) if critic or not self.config.policy.hides(part)]
@@ -159,9 +209,11 @@ class Policy(nn.Module, ABC):
         place: str = "before",
         hidden: Callable[[int], nn.Sequential] | None = None,
     ) -> Trunk:
-        """A new encoder with hidden layers, and with any core `before` or `after` those.
+        """Build an encoder with hidden layers, and with the recurrent core if `policy.recurrent` is set.
 
-        `policy.recurrent_place` overrides the `place`. `hidden` makes other layers for so many inputs.
+        The module maps inputs to features [B, its `width`]. `place` puts the core `"before"` or `"after"` the
+        hidden layers, unless `policy.recurrent_place` is set. `hidden` is an optional function that builds
+        other hidden layers, given the width of their input.
         """
         settings = self.config.policy
         follows = settings.recurrent != "none" and (settings.recurrent_place or place) == "after"
@@ -171,29 +223,36 @@ class Policy(nn.Module, ABC):
         return self._with_state(trunk) if follows else trunk
 
     def make_pointer(self, features: int) -> Pointer | None:
-        """With `policy.points_at`, a new module that scores the items, given so many other features."""
+        """Build the module that scores the items of `policy.points_at`, or return None if that is unset.
+
+        `features` is the width of the features that the scores are conditioned on.
+        """
         if self.config.policy.points_at is None:
             return None
         return Pointer(self.config.policy, self.spec.observation, features, self.spec.choices[0])
 
     def make_head(self, features: int) -> ActionHead | None:
-        """With `policy.head`, a new one of the user's heads, for so many features."""
+        """Build the `ActionHead` of `policy.head` for `features` inputs, or return None if that is unset."""
         return make_head(self.config.policy, features, self.spec)
 
     def make_layers(self, inputs: int, outputs: int, critic: bool = False) -> nn.Sequential:
-        """New layers from [B, inputs] to [B, outputs], by `policy.hidden`, `activation` and `layer_norm`.
+        """Build an MLP from [B, inputs] to [B, outputs], with a linear last layer.
 
-        Those of a `critic` follow `policy.critic_hidden`, if that is set.
+        It follows `policy.hidden`, `policy.activation` and `policy.layer_norm`. With `critic`, it has ReLU
+        layers of the widths in `policy.critic_hidden`, if that is set.
         """
         layers = self._hidden_layers(inputs, critic)
         return layers.append(self.make_output(_width(layers, inputs), outputs))
 
     def make_output(self, inputs: int, outputs: int) -> Dense:
-        """A new last layer, which keeps its precision under `learner.precision`."""
+        """Build a linear output layer, which stays in float32 whatever `learner.precision` is."""
         return Dense(inputs, outputs)
 
     def look(self, observations: Observations, state: Tensor | None) -> tuple[Observed, Tensor | None]:
-        """The inputs for its encoders, and the state of their cores after these observations."""
+        """Preprocess observations, and advance every recurrent core by one step.
+
+        Returns the inputs for the encoders, and the next hidden state, which belongs in the `Decision`.
+        """
         if state is None:
             return self.inputs(observations), None
         inputs = self.inputs(Observed(observations, Past(state)))
@@ -207,7 +266,7 @@ class Policy(nn.Module, ABC):
             settings = settings.model_copy(update={"hidden": settings.critic_hidden, "activation": "relu"})
         return hidden_layers(settings, inputs, "relu")
 
-    def _with_state(self, module: Remembering) -> Remembering:
+    def _with_state(self, module: RecurrentModule) -> RecurrentModule:
         assert module.memory is not None
         module.offset = self.state_size
         self.state_size += module.memory.state_size
@@ -215,10 +274,11 @@ class Policy(nn.Module, ABC):
         return module
 
     def from_unit(self, actions: Tensor) -> Tensor:
-        """Box actions between -1 and 1, stretched to the env's bounds."""
+        """Scale Box actions from [-1, 1] to the env's bounds."""
         return self.action_centre + self.action_reach * actions
 
     def to_unit(self, actions: Tensor) -> Tensor:
+        """Scale Box actions from the env's bounds to [-1, 1]."""
         return (actions - self.action_centre) / self.action_reach.clamp(min=1e-30)
 
 

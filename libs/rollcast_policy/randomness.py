@@ -1,4 +1,4 @@
-"""The global random generators, which users' code draws from without a thought."""
+"""Seeding and restoring the global generators of torch, NumPy and Python, which users' code may use."""
 
 import contextlib
 import random
@@ -19,7 +19,7 @@ def seed_globals(source: np.random.Generator) -> None:
 
 @contextlib.contextmanager
 def borrowed_globals(source: np.random.Generator) -> Iterator[None]:
-    """Seed them for a while, and then put them back, for an env or a caller that shares the process."""
+    """Seed the global generators within the block. Restore them after, for other code in the process."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
@@ -33,7 +33,7 @@ def borrowed_globals(source: np.random.Generator) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_globals() -> Iterator[Callable[[], bool]]:
-    """Borrow them for a trial. Call what this gives, once, to learn whether anything has drawn from them."""
+    """Yield a function, to be called once, that tells whether the block has used a global generator."""
 
     def draws() -> tuple[float, ...]:
         on_gpu = torch.rand((), device="cuda").item() if torch.cuda.is_initialized() else 0.0

@@ -1,4 +1,4 @@
-"""A policy in one safetensors file, with all that is needed to rebuild it in the file's metadata."""
+"""Policy files: the weights in safetensors, with everything needed to rebuild the policy as metadata."""
 
 import base64
 import contextlib
@@ -38,9 +38,9 @@ _LEARNED = "learned/"
 
 @dataclass
 class Learned:
-    """What an algorithm has learned beside its policy, such as IQL's critics. Only `--init-from` reads it."""
+    """What an algorithm has trained besides its policy, such as IQL's critics, for `--init-from`."""
 
-    algorithm: str = ""  # the name of its class, if the file tells
+    algorithm: str = ""  # the algorithm's class name, if the file has it
     arrays: dict[str, Array] = field(default_factory=dict)  # named as in a checkpoint
 
 
@@ -51,10 +51,10 @@ class SavedPolicy:
     steps: int
     origin: str  # the folder that the run was started in, where its relative names resolve
     policy: Policy
-    path: Path = Path()  # that it was read from
+    path: Path = Path()  # the file that it was read from
     handover: dict[str, float] = field(default_factory=dict)  # see `Algorithm.handover`
     learned: Learned = field(default_factory=Learned)
-    data_sketch: Array = field(default_factory=lambda: np.zeros(0, np.uint32))  # of the episodes in `--data`
+    data_sketch: Array = field(default_factory=lambda: np.zeros(0, np.uint32))  # hashes of the episodes
 
     def to_bytes(self) -> bytes:
         tensors = {name: t.cpu().contiguous().clone() for name, t in own_tensors(self.policy).items()}
@@ -77,7 +77,7 @@ class SavedPolicy:
     def read(cls, path: Path) -> "SavedPolicy":
         if path.suffix.lower() == ".zip":
             raise UsageError(
-                f"{path} is no Rollcast policy. If it is a model of Stable-Baselines3, make one of it with: "
+                f"{path} is not a Rollcast policy. If it is a Stable-Baselines3 model, convert it with: "
                 f"rollcast import {path} --env ENV --out policy.safetensors"
             )
         try:
@@ -114,9 +114,9 @@ class SavedPolicy:
         return cls(config, spec, steps, metadata["origin"], policy, path, handover, learned, sketch)
 
     def require_env(self, config: Config) -> None:
-        """Call this before making the env of `config`, which may be this file's with some keys replaced."""
+        """Raise unless the env of `config` may be built. That may be this file's config, with changes."""
         if not config.env.id:
-            raise UsageError(f"{self.path} was trained on a data set, with no env. Name one with --env.")
+            raise UsageError(f"{self.path} was trained on a dataset, with no env. Name one with --env.")
         settings = config.model_dump(include={"env"})
         require_trust(settings, self.path, Path(self.origin), ENV_KEYS)
         for key, text in find_secrets(settings):
@@ -138,14 +138,14 @@ def _require_code(settings: Settings, path: Path, origin: str) -> None:
 
 
 def _with_runs_secrets(settings: Settings, path: Path) -> Any:
-    """A policy in a run's folder gets them back from the run's config.toml, if this user may read that."""
+    """Restore the secrets from the run's config.toml, if the policy is in a run that can be read."""
     if path.absolute().parent.name == "policies" and has_secrets(settings):
         return with_secrets(settings, find_saved_settings(path.absolute().parents[1]))
     return settings
 
 
 def _portable(config: Config) -> Config:
-    """A subclass that keeps a built-in algorithm's policy is saved as that, so it plays without its code."""
+    """Save a subclass that keeps a built-in policy as that algorithm, so it loads without its code."""
     maker = inspect.getattr_static(algorithm_class(config.algo), "make_policy")
     for name in BUILT_IN if config.algo not in BUILT_IN else ():
         if inspect.getattr_static(algorithm_class(name), "make_policy") is maker:
@@ -159,10 +159,10 @@ def _portable(config: Config) -> Config:
 
 @dataclass
 class SourcePolicies:
-    """By name, the policies that a run which is being opened starts from, or learns from."""
+    """The policies that a run reads while it is opened, for `--init-from` or `--teacher`, by name."""
 
-    places: dict[str, Path] = field(default_factory=dict)  # where to look in place of the name
-    read: dict[str, SavedPolicy] = field(default_factory=dict)  # each as it was last read
+    places: dict[str, Path] = field(default_factory=dict)  # paths that override the names
+    read: dict[str, SavedPolicy] = field(default_factory=dict)  # each policy as it was last read
 
 
 _sources: ContextVar[SourcePolicies | None] = ContextVar("sources", default=None)
@@ -178,7 +178,7 @@ def reading_sources(sources: SourcePolicies) -> Iterator[None]:
 
 
 def find_source(name: str | Path) -> Path:
-    """The file that `--init-from` or `--teacher` names: a policy file, or a run's last."""
+    """Find the file that `--init-from` or `--teacher` names: a policy file, or a run's last policy."""
     return Path(name) if Path(name).is_file() else RunFolder(Path(name)).find_policy()
 
 

@@ -1,4 +1,4 @@
-"""A policy's tensors as one vector of bytes, which is how they travel and what the run's hash covers."""
+"""A policy's tensors as one vector of bytes, which is what the learner publishes and hashes."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ from rollcast_proto.spaces import Array
 
 
 class FlatWeights:
-    """It holds the policy's `state_dict`, so integer buffers and the normaliser's statistics too."""
+    """Converts a policy's whole `state_dict`, including its buffers, to and from a vector of bytes."""
 
     def __init__(self, policy: nn.Module) -> None:
         self._policy = policy
         # The widest elements come first, so that each tensor's bytes are aligned for its dtype.
         ordered = sorted(policy.state_dict().items(), key=lambda item: -item[1].itemsize)
-        self._forms = {name: (tensor.dtype, tensor.shape) for name, tensor in ordered}
+        self._layout = {name: (tensor.dtype, tensor.shape) for name, tensor in ordered}
         self._sizes = [tensor.nbytes for _, tensor in ordered]
         self.size = sum(self._sizes)
         by_dtype = groupby((tensor for _, tensor in ordered), lambda tensor: tensor.dtype)
@@ -28,12 +28,12 @@ class FlatWeights:
     def tensors(self) -> dict[str, Tensor]:
         """Looked up each time, since an algorithm may replace a buffer, or give a parameter other `data`."""
         found = self._policy.state_dict()
-        if {name: (tensor.dtype, tensor.shape) for name, tensor in found.items()} != self._forms:
+        if {name: (tensor.dtype, tensor.shape) for name, tensor in found.items()} != self._layout:
             raise UsageError(
                 "the policy's tensors have changed in number, shape or dtype since make_policy built it, "
-                "so the replicas could not take them. Build it whole there."
+                "so the inference replicas could not load them. Create all of them in make_policy."
             )
-        return {name: found[name] for name in self._forms}
+        return {name: found[name] for name in self._layout}
 
     def read(self) -> Array:
         return self.join(self.tensors)
@@ -48,18 +48,18 @@ class FlatWeights:
         return self._split(torch.from_numpy(values))
 
     def join(self, named: Mapping[str, Tensor]) -> Array:
-        pieces = [named[name].reshape(-1).view(torch.uint8) for name in self._forms]
+        pieces = [named[name].reshape(-1).view(torch.uint8) for name in self._layout]
         return torch.cat(pieces).cpu().numpy()
 
     def frozen_ranges(self) -> dict[str, tuple[int, int]]:
-        """Where the bytes of the parameters lie that require no gradients now."""
+        """The byte range of each parameter that currently requires no gradient."""
         frozen = {
             name
             for name, tensor in self._policy.state_dict(keep_vars=True).items()
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         }
         ranges = pairwise(accumulate(self._sizes, initial=0))
-        return {name: own for name, own in zip(self._forms, ranges, strict=True) if name in frozen}
+        return {name: own for name, own in zip(self._layout, ranges, strict=True) if name in frozen}
 
     def are_finite(self, values: Array) -> bool:
         pieces = torch.from_numpy(values).split([size for _, size in self._runs])
@@ -68,12 +68,12 @@ class FlatWeights:
         )
 
     def _split(self, flat: Tensor) -> dict[str, Tensor]:
-        pieces = zip(self._forms.items(), flat.split(self._sizes), strict=True)
+        pieces = zip(self._layout.items(), flat.split(self._sizes), strict=True)
         return {name: piece.view(dtype).view(shape) for (name, (dtype, shape)), piece in pieces}
 
 
 def mismatch(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> str | None:
-    """How their tensors differ from ours in names or shapes, if they do."""
+    """Describe the first tensor whose name or shape differs, or return None if all match."""
     for name in [*ours, *theirs]:
         own, other = (list(side[name].shape) if name in side else "absent" for side in (ours, theirs))
         if own != other:

@@ -1,4 +1,4 @@
-"""The built-in algorithms, each written as a user's is. They are loaded when a config names them."""
+"""The built-in algorithms, which use the same interface as a user's. Each is imported on first use."""
 
 from functools import partial
 from pkgutil import resolve_name

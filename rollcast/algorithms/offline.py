@@ -1,4 +1,4 @@
-"""The base of the algorithms that train on a data set alone."""
+"""The base class of the algorithms that train only on a dataset."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -21,9 +21,10 @@ HELD_OUT, HELD_OUT_ROWS = 0.1, 2048
 
 
 class Offline(Algorithm):
-    """Define `make_policy`, `train`, and `Settings` as a subclass of `OfflineSettings`.
+    """The base class of offline algorithms, which train on a dataset and take no env steps.
 
-    The run's `steps` count the calls of `train`, and `rollout.horizon` of them make an update.
+    Define `make_policy`, `train`, and a nested class `Settings` that subclasses `OfflineSettings`. The run's
+    `steps` count the calls of `train`, and `rollout.horizon` calls make one update.
     """
 
     presets: ClassVar[Presets] = {
@@ -36,23 +37,19 @@ class Offline(Algorithm):
     }
     trains_games = True
     dataset: ReplayBuffer
+    """The transitions from `--data`. Call its `sample` to get a batch."""
 
     @classmethod
     def derive(cls, config: Config) -> dict[str, Any]:
-        """No episode is played in training, so only evaluations or held-out episodes show how it goes."""
-        plays = config.env.id and not config.env.exclusive
-        if not plays and cls.held_out_loss is Offline.held_out_loss:
-            return {}
-        return (
-            {"eval": {"every_steps": max(1, config.steps // EVALUATIONS)}}
-            if plays
-            else {"held_out": HELD_OUT}
-        )
+        """Turn on periodic evaluations, or with no env a held-out split, to measure progress."""
+        if config.env.id and not config.env.exclusive:
+            return {"eval": {"every_steps": max(1, config.steps // EVALUATIONS)}}
+        return {} if cls.held_out_loss is Offline.held_out_loss else {"held_out": HELD_OUT}
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
         if not config.data:
-            raise UsageError(f"{config.algo} trains on a data set. Give one with --data.")
+            raise UsageError(f"{config.algo} trains on a dataset. Give one with --data.")
         if config.eval.every_steps and not config.env.id:
             raise UsageError("an evaluation needs an env. Name one, or unset eval.every_steps.")
         if config.selfplay.pool:
@@ -73,6 +70,7 @@ class Offline(Algorithm):
         )
 
     def update(self, horizon: Horizon) -> None:
+        """Call `train` repeatedly, and then log the held-out loss. The horizon is empty."""
         for _ in range(self.config.horizon_steps):
             self.train()
         if self.held_out is not None:
@@ -82,12 +80,13 @@ class Offline(Algorithm):
                 self.log(HELD_OUT_LOSS, loss)
 
     def held_out_loss(self, data: ReplayBuffer, random: np.random.Generator, rows: int) -> Tensor | None:
-        """The policy's loss on about so many `rows` of the held-out `data`. The least chooses `best`.
+        """Return the policy's loss on about `rows` rows of the held-out `data`, or None if it has none.
 
-        `random` is the same in every update, so that the losses can be compared.
+        The policy with the lowest loss is saved as `best`. `random` starts from the same seed in every
+        update, so the losses are comparable.
         """
         return None
 
     @abstractmethod
     def train(self) -> None:
-        """Draw a batch from `self.dataset`, and take one gradient step."""
+        """Sample a batch from `self.dataset`, and take one gradient step."""

@@ -131,9 +131,9 @@ class TooWide(rollcast.ActionHead):
 @pytest.mark.parametrize(
     ("key", "name", "words"),
     [
-        ("recurrent", "Counts", "Keep all that it remembers in its state"),
+        ("recurrent", "Counts", "Keep all its memory in the state"),
         ("recurrent", "ForgetsInUnroll", "other outputs in a sequence"),
-        ("recurrent", "MixesRows", "Treat each row alone"),
+        ("recurrent", "MixesRows", "Treat each row independently"),
         ("recurrent", "Narrow", "as its `width` and `state_size` say"),
         ("recurrent", "Silent", "subclass of rollcast.RecurrentCore"),
         ("head", "Narrow", "subclass of rollcast.ActionHead"),

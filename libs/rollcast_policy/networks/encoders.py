@@ -1,4 +1,4 @@
-"""From a policy's inputs to one row of features, with a fitting encoder for each part."""
+"""The built-in encoder, which encodes each part of an observation and concatenates the features."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from rollcast_proto.spaces import Part, image_layout
 
 
 class _Convolutions(nn.Module):
-    """The Nature CNN (Mnih et al. 2015), or three small layers for images that it would shrink away."""
+    """The Nature CNN (Mnih et al. 2015), or three 3×3 layers for images that are too small for it."""
 
     def __init__(self, shape: tuple[int, ...], features: int) -> None:
         """`features` is `policy.picture_features`."""
@@ -38,7 +38,7 @@ class _Convolutions(nn.Module):
 
 
 class _FloatConvolutions(_Convolutions):
-    """For a Box that is an image by its shape alone. It comes standardised, in the env's own layout."""
+    """A CNN for a float Box that is shaped like an image. Its input is normalised, in the env's layout."""
 
     def __init__(self, part: Part, frames: int, features: int) -> None:
         layout = image_layout(part.shape)
@@ -78,10 +78,10 @@ def _encoder_for(config: Config, part: Part) -> nn.Module:
 
 
 class Encoder(nn.Module):
-    """Encodes each part, and joins the results into [B, width]. Items are seen in the light of the rest."""
+    """Maps the parts to features [B, width]. Each item of a set is encoded together with the other parts."""
 
     def __init__(self, config: Config, parts: Sequence[Part], inputs: Inputs, seen: Sequence[int]) -> None:
-        """`seen` are the places of the parts that it reads."""
+        """`seen` holds the indices of the parts to encode."""
         super().__init__()
         self._seen = [place for place in seen if parts[place].kind != "items"]
         self.parts = nn.ModuleList(_encoder_for(config, parts[place]) for place in self._seen)

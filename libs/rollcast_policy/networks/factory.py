@@ -1,4 +1,4 @@
-"""`policy.factory`: a user's torch module in place of the built-in encoder, held to its contract."""
+"""`policy.factory`: a user's torch module in place of the built-in encoder, and the checks on it."""
 
 import contextlib
 import threading
@@ -25,14 +25,14 @@ _CONTRACT = (
     "The factory takes the observation space and returns a torch.nn.Module that maps a batch of "
     "observations to a float32 tensor [batch, features]. With policy.raw_inputs, doubles stay doubles."
 )
-_ONE_AT_A_TIME = threading.Lock()
-"""The learner's threads share a module, and its `forward` may keep things on `self`."""
+_FORWARD_LOCK = threading.Lock()
+"""The learner's threads share one module, whose `forward` may store values on `self`."""
 _MODAL = (_BatchNorm, _DropoutNd)
 
 
 class UserEncoder(nn.Module):
     def __init__(self, config: Config, parts: Sequence[Part], inputs: Inputs, seen: Sequence[int]) -> None:
-        """`seen` are the places of the parts that it reads."""
+        """`seen` holds the indices of the parts to encode."""
         super().__init__()
         self._reference = str(config.policy.factory)
         self._seen = seen
@@ -44,78 +44,72 @@ class UserEncoder(nn.Module):
                 gym.spaces.Dict(dict(zip(self._names, spaces, strict=True))) if self._names else spaces[0]
             )
         except Exception:
-            raise self._broken(f"raised:\n{traceback.format_exc()}") from None
+            raise self._error(f"raised:\n{traceback.format_exc()}") from None
         if not isinstance(module, nn.Module):
-            raise self._broken(f"returned a {type(module).__name__}. ")
+            raise self._error(f"returned a {type(module).__name__}. ")
         self.module = module
-        _rest_frozen_norms(module)
+        _freeze_norm_statistics(module)
         self.has_modes = any(isinstance(inner, _MODAL) and inner.training for inner in module.modules())
-        """Whether it does otherwise in a gradient step than in acting, as BatchNorm and dropout do."""
+        """Whether the module behaves differently in training and in eval mode, as BatchNorm does."""
         examples = [_example(config, parts, inputs, seed) for seed in (0, 1)]
         self.width = self._check(*examples)
         if config.policy.normalize_obs:
-            self._check_standardised(
-                [
-                    isinstance(own, Normaliser) and part.kind == "vector"
-                    for own, part in zip(inputs.parts, parts, strict=True)
-                ],
-                examples[0],
-            )
+            boxes = [i for i in seen if isinstance(inputs.parts[i], Normaliser) and parts[i].kind == "vector"]
+            self._check_standardised(boxes, examples[0])
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
-        # Its own copies, so that the module may call `view`, or change them in place.
+        # The module gets contiguous copies, so it may call `view` or change them in place.
         plain = [inputs[place].clone(memory_format=torch.contiguous_format) for place in self._seen]
-        rests = self.has_modes and not (torch.is_grad_enabled() and plain[0].shape[0] > 1)
-        with _ONE_AT_A_TIME, _resting(self.module) if rests else contextlib.nullcontext():
+        evaluating = self.has_modes and not (torch.is_grad_enabled() and plain[0].shape[0] > 1)
+        with _FORWARD_LOCK, _eval_mode(self.module) if evaluating else contextlib.nullcontext():
             return self.module(dict(zip(self._names, plain, strict=True)) if self._names else plain[0])
 
     def _check(self, batch: list[Tensor], other: list[Tensor]) -> int:
         mixed = [torch.cat([x[:1], y[1:]]) for x, y in zip(batch, other, strict=True)]
         try:
-            first, again, beside_others = self._tried(batch), self._tried(batch), self._tried(mixed)
+            first, again, beside_others = self._probe(batch), self._probe(batch), self._probe(mixed)
         except Exception:
             given = ", ".join(str(list(batch[place].shape)) for place in self._seen)
-            raise self._broken(
+            raise self._error(
                 f"built a module that raised on input {given}:\n{traceback.format_exc()}"
             ) from None
         if not isinstance(first, Tensor):
-            raise self._broken(f"built a module that returns a {type(first).__name__}. ")
+            raise self._error(f"built a module that returns a {type(first).__name__}. ")
         if first.ndim != 2 or len(first) != 3 or first.dtype != torch.float32:
-            raise self._broken(f"built a module that gives {first.dtype} {list(first.shape)} for 3 rows. ")
+            raise self._error(f"built a module that gives {first.dtype} {list(first.shape)} for 3 rows. ")
         repeats, apart = torch.equal(first, again), torch.equal(first[0], beside_others[0])
         if not (repeats and apart) and not self.has_modes:
-            self.has_modes = True  # as with layers of its own that heed `training`
+            self.has_modes = True  # it may have custom layers that read `training`
             return self._check(batch, other)
         if not repeats:
-            raise self._broken(
+            raise self._error(
                 "built a module that answers the same input differently, even after .eval(). Draw random "
-                "numbers only while it is `training`, as dropout does, and keep what it counts in buffers. "
+                "numbers only while it is `training`, as dropout does, and keep any counters in buffers. "
             )
         if not apart:
-            raise self._broken(
+            raise self._error(
                 "built a module whose rows depend on each other, even after .eval(). Let BatchNorm track its "
                 "running statistics, or use LayerNorm. "
             )
         return int(first.shape[1])
 
-    def _check_standardised(self, standardised: list[bool], example: list[Tensor]) -> None:
-        """A module that looks ids up, or takes logarithms, fails on what a normaliser makes of them."""
-        boxes = [place for place in self._seen if standardised[place]]
+    def _check_standardised(self, boxes: list[int], example: list[Tensor]) -> None:
+        """Try negative inputs in the normalised `boxes`, which break an embedding or a logarithm."""
         batch = [torch.full_like(x, -2.5) if place in boxes else x for place, x in enumerate(example)]
         try:
-            trouble = None if self._tried(batch).isfinite().all() else "gives numbers that are not finite"
+            trouble = None if self._probe(batch).isfinite().all() else "gives numbers that are not finite"
         except Exception as error:
             trouble = f"raises {error!r}"
         if trouble and boxes:
             raise UsageError(
                 f"policy.factory {self._reference} built a module that {trouble} on negative inputs. "
-                "It would get those, since Boxes are standardised. For the env's own values, such as ids, "
+                "Those occur because Boxes are standardised. To get the env's raw values, such as ids, "
                 "name them in policy.raw_inputs, or set policy.normalize_obs=false."
             )
 
     @torch.no_grad()
-    def _tried(self, batch: Sequence[Tensor]) -> Any:
-        """Buffers that a pass moves on, as spectral norm's, are put back."""
+    def _probe(self, batch: Sequence[Tensor]) -> Any:
+        """Run a forward pass, and then restore any buffers that it has updated, as spectral norm does."""
         buffers = {name: tensor.clone() for name, tensor in self.named_buffers() if not is_lazy(tensor)}
         features = self(batch)
         for name, before in buffers.items():
@@ -123,12 +117,12 @@ class UserEncoder(nn.Module):
                 self.get_buffer(name).copy_(before)
         return features
 
-    def _broken(self, how: str) -> UsageError:
+    def _error(self, how: str) -> UsageError:
         return UsageError(f"policy.factory {self._reference} {how}{_CONTRACT}")
 
 
 @contextlib.contextmanager
-def _resting(module: nn.Module) -> Iterator[None]:
+def _eval_mode(module: nn.Module) -> Iterator[None]:
     training = [inner for inner in module.modules() if inner.training]
     for inner in training:
         inner.training = False
@@ -139,24 +133,19 @@ def _resting(module: nn.Module) -> Iterator[None]:
             inner.training = True
 
 
-def _rest_frozen_norms(module: nn.Module) -> None:
-    """The statistics of a frozen BatchNorm would otherwise move on."""
+def _freeze_norm_statistics(module: nn.Module) -> None:
+    """Put each frozen BatchNorm in eval mode, or its running statistics would still be updated."""
     for inner in module.modules():
-        if (
-            isinstance(inner, _BatchNorm)
-            and inner.affine
-            and not any(p.requires_grad for p in inner.parameters())
-        ):
+        is_affine_norm = isinstance(inner, _BatchNorm) and inner.affine
+        if is_affine_norm and not any(p.requires_grad for p in inner.parameters()):
             inner.eval()
 
 
 def _space_of(config: Config, part: Part, shape: tuple[int, ...]) -> gym.Space[Any]:
+    if part.kind == "text":
+        return gym.spaces.Box(0, 255, shape, np.int64)
     if part.padded:
-        return (
-            gym.spaces.Box(0, 255, shape, np.int64)
-            if part.kind == "text"
-            else gym.spaces.Box(-np.inf, np.inf, shape)
-        )
+        return gym.spaces.Box(-np.inf, np.inf, shape)
     if not config.policy.leaves_raw(part) or part.central:
         standard = part.kind == "vector" or (part.kind == "image" and config.policy.standard_pixels)
         return gym.spaces.Box(-np.inf, np.inf, shape) if standard else gym.spaces.Box(0.0, 1.0, shape)
@@ -164,11 +153,9 @@ def _space_of(config: Config, part: Part, shape: tuple[int, ...]) -> gym.Space[A
         return gym.spaces.Box(0, part.high[0] or 1, shape, part.wire_dtype.type)
     if part.discrete:
         sizes, starts = (np.resize(own, shape) for own in (part.sizes, part.starts))
-        return (
-            gym.spaces.MultiDiscrete(sizes, start=starts)
-            if shape
-            else gym.spaces.Discrete(int(sizes), start=int(starts))
-        )
+        if shape:
+            return gym.spaces.MultiDiscrete(sizes, start=starts)
+        return gym.spaces.Discrete(int(sizes), start=int(starts))
     if "float" in part.dtype:
         return gym.spaces.Box(-np.inf, np.inf, shape, part.wire_dtype.type)
     low, high = (bound.clip(-(2**62), 2**62).item() for bound in part.bounds()) if part.low else (0, 1)
@@ -176,7 +163,7 @@ def _space_of(config: Config, part: Part, shape: tuple[int, ...]) -> gym.Space[A
 
 
 def _example(config: Config, parts: Sequence[Part], inputs: Inputs, seed: int) -> list[Tensor]:
-    """Three rows. Whatever is scaled is uniform between 0 and 1."""
+    """Three dummy rows. The parts that are normalised are uniform between 0 and 1."""
     random, frames = np.random.default_rng(seed), config.env.frame_stack
     return [
         convert(torch.from_numpy(made_up(part, 3, frames, random)))

@@ -1,4 +1,4 @@
-"""From observations on the wire to the tensors that encoders read."""
+"""Preprocessing: from observations as they are sent to the tensors that encoders read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast_policy.networks.normaliser import LOST, Normaliser
+from rollcast_policy.networks.normaliser import UNRECOVERABLE, Normaliser
 from rollcast_policy.networks.sequences import History, Observed
 from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, EnvSpec, Part
@@ -30,7 +30,7 @@ class _Pixels(nn.Module):
 
 
 class StandardPixels(Normaliser):
-    """Each pixel by its own statistics, so a still background is 0 and a small moving thing is large."""
+    """Standardises each pixel separately, so a static background is 0 and a moving object stands out."""
 
     def __init__(self, part: Part, shape: tuple[int, ...]) -> None:
         super().__init__(shape)
@@ -59,13 +59,13 @@ class _Float(nn.Module):
         return x.float()
 
 
-class _Whole(nn.Module):
+class _Long(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.long()
 
 
 class _Raw(nn.Module):
-    """Back to the env's own values and layout."""
+    """Restores the env's own values and layout, for `policy.raw_inputs`."""
 
     starts: Tensor
 
@@ -86,7 +86,7 @@ class _Raw(nn.Module):
 
 
 class ItemNormaliser(Normaliser):
-    """Each number of an item by its statistics over all items, wherever they stood. Padding stays 0."""
+    """Standardises each numeric column over all items, whatever their position. Padding stays 0."""
 
     def __init__(self, columns: slice, robust: bool, clip: float, wide: bool) -> None:
         super().__init__((columns.stop - columns.start,), robust, clip, wide)
@@ -106,41 +106,41 @@ class ItemNormaliser(Normaliser):
 
 
 def number_columns(part: Part) -> slice:
-    """Those of an item's fields that are not choices."""
+    """The columns of an item that hold continuous fields."""
     first = 1 + 2 * part.is_edges
     return slice(first, first + sum(field.size for field in part.fields if field.kind != "choice"))
 
 
 class Inputs(nn.Module):
-    """Boxes and images are scaled or standardised, and choices made one-hot unless they are embedded."""
+    """Scales or standardises Boxes and images, and one-hot encodes discrete values that are not embedded."""
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__()
-        frames = config.env.frame_stack
+        frames, settings = config.env.frame_stack, config.policy
         self.parts = nn.ModuleList()
         self.shapes = []
         for part in spec.observation:
             shape = part.stacked_shape(frames)
-            scaling = config.policy.robust_scaling, config.policy.clip_obs, part.wide
-            if config.policy.leaves_raw(part) and not part.central:
+            scaling = settings.robust_scaling, settings.clip_obs, part.wide
+            if settings.leaves_raw(part) and not part.central:
                 self.parts.append(raw := _Raw(part, frames))
                 shape = raw.shape
-            elif part.kind == "text" or config.policy.embeds(part):
-                self.parts.append(_Whole())
+            elif part.kind == "text" or settings.embeds(part):
+                self.parts.append(_Long())
             elif (
                 part.kind == "items"
-                and config.policy.normalize_obs
+                and settings.normalize_obs
                 and (own := number_columns(part)).stop > own.start
             ):
                 self.parts.append(ItemNormaliser(own, *scaling))
-            elif part.kind == "image" and config.policy.standard_pixels:
+            elif part.kind == "image" and settings.standard_pixels:
                 self.parts.append(StandardPixels(part, shape))
             elif part.kind == "image":
                 self.parts.append(_Pixels(part))
             elif part.kind == "choice":
                 self.parts.append(_OneHot(part.sizes * frames))
                 shape = (sum(part.sizes) * frames,)
-            elif part.kind == "vector" and config.policy.normalize_obs:
+            elif part.kind == "vector" and settings.normalize_obs:
                 self.parts.append(Normaliser(shape, *scaling))
             else:
                 self.parts.append(_Float())
@@ -154,20 +154,21 @@ class Inputs(nn.Module):
         return Observed(scaled, past, raw=observations)
 
     def relevance(self, inputs: Sequence[Tensor]) -> Tensor:
-        """[B], from what `forward` gave: 1, or less by about the square of how far a state has run away.
+        """Loss weights [B] for the outputs of `forward`: 1, or about 1 / distance² in a diverged state.
 
-        The errors there would drown those of the states that can still be saved. A weight that follows from
-        the state alone leaves the best action in each state as it is.
+        The errors in diverged states would swamp those in recoverable ones. A weight that depends only on the
+        state does not change the best action in any state.
         """
         beyond = inputs[0].new_zeros(len(inputs[0]), dtype=torch.float32)
         for part, x in zip(self.parts, inputs, strict=True):
             if isinstance(part, Normaliser) and part.runs_away is not None:
-                beyond = torch.maximum(beyond, (x.detach().abs() * part.runs_away).flatten(1).amax(1) - LOST)
+                farthest = (x.detach().abs() * part.runs_away).flatten(1).amax(1)
+                beyond = torch.maximum(beyond, farthest - UNRECOVERABLE)
         return (-2 * beyond).exp()
 
 
 def made_up(part: Part, rows: int, frames: int, random: np.random.Generator) -> Array:
-    """So many observations' part as on the wire, which any network for it can take."""
+    """A dummy part for `rows` observations, in wire format, whose values are valid for any network."""
     uniform = random.random((rows, *part.stacked_shape(frames)))
     if part.padded:
         present = np.arange(part.shape[0]) < 1 + np.arange(rows)[:, None] % 3

@@ -1,4 +1,4 @@
-"""Encoders for what is padded: sets, graphs and text. Neither a weight nor an output depends on padding."""
+"""Encoders for padded observations: sets, graphs and text. No weight or output depends on the padding."""
 
 import math
 from collections.abc import Sequence
@@ -16,19 +16,19 @@ from rollcast_proto.config import PolicyConfig
 from rollcast_proto.spaces import Part
 
 NOWHERE = -1e9
-"""The score of an option or a key that has no item."""
+"""The logit or attention score of a padding position."""
 _TRIGRAMS = 4093  # a prime
 _TEXT_WIDTH = 32
 
 
 def pooled(features: Tensor, present: Tensor) -> Tensor:
-    """[B, 2W + 1]: the mean and the largest of `features` [B, N, W], which are 0 or more, and their count."""
+    """Pool non-negative `features` [B, N, W] into [B, 2W + 1]: their mean, maximum and log count."""
     count, kept = present.sum(1), features * present
     return torch.cat([kept.sum(1) / count.clamp(min=1), kept.amax(1), (count + 1).log()], 1)
 
 
 class Embeddings(nn.Module):
-    """From choices [..., K] to [..., K, width]. With `shared`, all have one table, as tokens would."""
+    """Embeds indices [..., K] as [..., K, width]. With `shared`, all K use one table, as tokens do."""
 
     firsts: Tensor
 
@@ -44,7 +44,7 @@ class Embeddings(nn.Module):
 
 
 class _Fields(nn.Module):
-    """A first layer for an item's numbers and choices, before its activation."""
+    """The first layer for an item's continuous and discrete fields, before its activation."""
 
     def __init__(self, part: Part, width: int) -> None:
         super().__init__()
@@ -60,15 +60,15 @@ class _Fields(nn.Module):
 
 
 class _Pooling(nn.Module):
-    """Each item hears what the whole set holds (Zaheer et al. 2017)."""
+    """A Deep Sets layer (Zaheer et al. 2017), which gives each item a summary of the whole set."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.whole = Dense(2 * width + 1, width, gain=0.5)
 
     def forward(self, items: Tensor, present: Tensor, edges: object) -> Tensor:
-        heard: Tensor = self.whole(pooled(items, present)).unsqueeze(1)
-        return heard
+        update: Tensor = self.whole(pooled(items, present)).unsqueeze(1)
+        return update
 
 
 class _Attention(nn.Module):
@@ -81,12 +81,12 @@ class _Attention(nn.Module):
         queries, keys, values = self.project(items).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
         scores = queries @ keys.transpose(2, 3) * keys.shape[-1] ** -0.5
         absent = (1 - present).transpose(1, 2).unsqueeze(1)
-        heard: Tensor = ((scores + NOWHERE * absent).softmax(3) @ values).transpose(1, 2).flatten(2)
-        return heard
+        update: Tensor = ((scores + NOWHERE * absent).softmax(3) @ values).transpose(1, 2).flatten(2)
+        return update
 
 
 class _Messages(nn.Module):
-    """Each edge makes a message of its features and both its nodes'. Half goes to each of them."""
+    """Message passing: an edge's message comes from its features and both nodes', and each gets half."""
 
     def __init__(self, part: Part, width: int) -> None:
         super().__init__()
@@ -96,43 +96,43 @@ class _Messages(nn.Module):
         self.received = Dense(4 * self._half + 2, width, gain=1.0)
 
     def forward(self, nodes: Tensor, present: Tensor, edges: Tensor) -> Tensor:
-        """All graphs of a batch are taken as one, so that whole rows are gathered and added up."""
+        """The batch is treated as one large graph, so that whole rows are gathered and summed."""
         (graphs, count, width), half = nodes.shape, self._half
-        there, firsts = edges[..., :1], torch.arange(graphs, device=nodes.device).view(-1, 1) * count
+        mask, firsts = edges[..., :1], torch.arange(graphs, device=nodes.device).view(-1, 1) * count
         # Each node has two rows: one as a source and one as a target, and later one for each half.
         sources, targets = (2 * (edges[..., column].long() + firsts).flatten() for column in (1, 2))
         ends = self.ends(nodes).view(-1, 2 * half)
         both = ends.index_select(0, sources) + ends.index_select(0, targets + 1)
-        messages = rough((both.view(graphs, -1, 2 * half) + self.fields(edges)) * there).relu().view(-1, half)
+        messages = rough((both.view(graphs, -1, 2 * half) + self.fields(edges)) * mask).relu().view(-1, half)
         places = torch.stack([targets, sources + 1], 1).flatten()
-        blank = messages.new_zeros(ends.shape[0], half)
-        degree = blank[:, :1].index_add(0, places, there.expand(-1, -1, 2).reshape(-1, 1).to(blank.dtype))
-        mean = blank.index_add(0, places, messages) / degree.clamp(min=1)
+        zeros = messages.new_zeros(ends.shape[0], half)
+        degree = zeros[:, :1].index_add(0, places, mask.expand(-1, -1, 2).reshape(-1, 1).to(zeros.dtype))
+        mean = zeros.index_add(0, places, messages) / degree.clamp(min=1)
         weights = self.received.weight.view(width, 2, -1)
-        heard: Tensor = self.received.bias
+        update: Tensor = self.received.bias
         for own, columns in zip(
-            (mean, _largest(blank, places, messages), (degree + 1).log()),
+            (mean, _scatter_max(zeros, places, messages), (degree + 1).log()),
             weights.split([half, half, 1], 2),
             strict=True,
         ):
-            heard = torch.addmm(heard, own.view(graphs * count, -1), columns.flatten(1).T)
-        return heard.view(graphs, count, width)
+            update = torch.addmm(update, own.view(graphs * count, -1), columns.flatten(1).T)
+        return update.view(graphs, count, width)
 
 
-def _largest(blank: Tensor, places: Tensor, rows: Tensor) -> Tensor:
-    """For each row of `blank`, the largest of the `rows` that have it as their place. None is below 0."""
-    largest = blank.scatter_reduce(0, places.unsqueeze(1).expand_as(rows), rows.detach(), "amax")
+def _scatter_max(zeros: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+    """A scatter-max of the non-negative `rows` into the rows `places` of the zero tensor `zeros`."""
+    largest = zeros.scatter_reduce(0, places.unsqueeze(1).expand_as(rows), rows.detach(), "amax")
     if not rows.requires_grad:
         return largest
     is_largest = (rows.detach() - largest.index_select(0, places)).sign() + 1  # quicker than torch's gradient
-    return blank.index_add(0, places, rows * is_largest) / blank.index_add(0, places, is_largest).clamp(min=1)
+    return zeros.index_add(0, places, rows * is_largest) / zeros.index_add(0, places, is_largest).clamp(min=1)
 
 
 class ItemEncoder(nn.Module):
-    """Features for each item of a set, or each node of a graph, in the light of a `context` vector."""
+    """Encodes each item of a set, or each node of a graph, together with a `context` vector."""
 
     def __init__(self, settings: PolicyConfig, parts: Sequence[Part], place: int, context: int) -> None:
-        """`place` is that of the items among the `parts`. A graph's edges follow its nodes."""
+        """`place` is the items' index in `parts`. A graph's edges are the part after its nodes."""
         super().__init__()
         self.width = width = settings.item_width
         self._place = place
@@ -149,7 +149,7 @@ class ItemEncoder(nn.Module):
                 self.others.append(_Attention(width, heads) if heads else _Pooling(width))
 
     def forward(self, inputs: Sequence[Tensor], context: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Their features [B, N, width], and whether they are there [B, N, 1]."""
+        """Return the items' features [B, N, width], and a mask [B, N, 1] that is 0 for padding."""
         rows, edges = inputs[self._place], inputs[self._place + self._is_graph]
         rows = trimmed(rows, rows[..., 0], self.training)
         edges = trimmed(edges, edges[..., 0], self.training) if self._is_graph else rows
@@ -164,7 +164,7 @@ class ItemEncoder(nn.Module):
 
 
 class Pointer(nn.Module):
-    """`policy.points_at`: a score for each option, from its item and the features of the whole."""
+    """`policy.points_at`: a pointer network, which scores each item given the observation's features."""
 
     def __init__(self, settings: PolicyConfig, parts: Sequence[Part], features: int, options: int) -> None:
         super().__init__()
@@ -173,16 +173,16 @@ class Pointer(nn.Module):
         self.items = ItemEncoder(settings, parts, place, features)
 
     def forward(self, inputs: Sequence[Tensor], features: Tensor, score: nn.Module) -> Tensor:
-        """[B, options], by the last layer `score`. With no item at all, the first option has a score."""
+        """Return logits [B, actions], with `score` as the last layer. An empty set allows action 0."""
         items, present = self.items(inputs, features)
-        there = present[:, : self._options, 0]
-        scores = score(items[:, : self._options]).squeeze(2) * there
-        absent = (1 - there) * (torch.arange(there.shape[1], device=there.device) > 0)
-        return functional.pad(scores + NOWHERE * absent, (0, self._options - there.shape[1]), value=NOWHERE)
+        mask = present[:, : self._options, 0]
+        scores = score(items[:, : self._options]).squeeze(2) * mask
+        absent = (1 - mask) * (torch.arange(mask.shape[1], device=mask.device) > 0)
+        return functional.pad(scores + NOWHERE * absent, (0, self._options - mask.shape[1]), value=NOWHERE)
 
 
 class TextEncoder(nn.Module):
-    """Each byte is embedded by itself, with the two before it, and with its place. Those are pooled."""
+    """Embeds each byte, the trigram that it ends and its position, and pools the sums over the text."""
 
     places: Tensor
 

@@ -21,7 +21,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class Dense(nn.Module):
-    """It starts as `nn.Linear` does. `gain` scales the orthogonal weights that PPO gives it instead."""
+    """A linear layer, initialised like `nn.Linear`. `gain` is for PPO's orthogonal initialisation."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Dense(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation is None and torch.is_autocast_enabled(x.device.type):
-            with torch.autocast(x.device.type, enabled=False):  # values and logits need all their bits
+            with torch.autocast(x.device.type, enabled=False):  # values and logits need full precision
                 return self.forward(x.float())
         y = functional.linear(x, self.weight, self.bias)
         if self.norm is not None:
@@ -50,7 +50,7 @@ class Dense(nn.Module):
 
 
 def hidden_layers(settings: PolicyConfig, inputs: int, usual: Activation) -> nn.Sequential:
-    """`usual` is the activation if `policy.activation` is unset."""
+    """Build the MLP of `policy.hidden`. `usual` is the activation if `policy.activation` is unset."""
     widths = pairwise([inputs, *settings.hidden])
     return nn.Sequential(
         *(Dense(*pair, settings.activation or usual, settings.layer_norm) for pair in widths)

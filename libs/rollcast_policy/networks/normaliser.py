@@ -1,4 +1,4 @@
-"""Running statistics, kept by the learner, and the frozen scaling that travels with the weights."""
+"""Observation normalisation: the learner's running statistics, and the scaling published with the weights."""
 
 from collections.abc import Mapping
 
@@ -11,37 +11,44 @@ from rollcast_proto.spaces import Array
 CLIP = 10.0
 EPSILON = 1e-8
 KNEE = 2.0
-"""Within so many deviations `compress` changes nothing."""
+"""The number of standard deviations within which `compress` is the identity."""
 
 EARLY_STEPS = 16
 EARLY_DEVIATIONS = 3.0
-RUNAWAY_RATIOS = 1.45, 1.8
-"""Of the root mean square to the mean distance. A ramp has 1.15, a normal distribution 1.25, and a number
-that grows a hundredfold by a steady factor has 1.5, or more if it does so only in some episodes."""
-LOST = 3.4
-"""A number that runs away counts as lost past this compressed size, which is five deviations."""
-MOST_REPEATS = 0.25
-"""A number that equals its neighbour in a batch more often, as a contact force does at 0, only has spikes."""
+DIVERGENCE_RATIOS = 1.45, 1.8
+"""The range of (root mean square / mean distance) in which a value starts to count as diverging. A ramp has
+1.15, a Gaussian 1.25, and hundredfold exponential growth 1.5, or more if only some episodes diverge."""
+UNRECOVERABLE = 3.4
+"""The compressed size (five standard deviations) beyond which a diverging value is unrecoverable."""
+MAX_REPEAT_SHARE = 0.25
+"""A value that repeats more often, as a contact force does at 0, has spikes and is not diverging."""
 _RESOLUTIONS = {False: 1e-7, True: 1e-14}  # of float32, and of a mean of doubles
 
 
 def compress(x: Tensor) -> Tensor:
-    """x up to the knee, and logarithmic beyond it, so that no two values become the same."""
+    """The identity up to `KNEE`, and logarithmic beyond it. Unlike clipping, it keeps values distinct."""
     inner = x.clamp(-KNEE, KNEE)
     return inner + inner * (1 / KNEE) * ((x - inner).abs() + 1).log()
 
 
 class RunningMoments:
-    """A mean and a variance, merged batch by batch in float64 (Chan et al. 1979)."""
+    """A running mean and variance, updated batch by batch in float64 (Chan et al. 1979).
+
+    Use it to normalise a quantity of your own, such as an intrinsic reward. If an algorithm keeps one on
+    `self`, it is checkpointed.
+    """
 
     def __init__(self, shape: tuple[int, ...] = (), prior: float = 1e-4) -> None:
-        """It starts as if it had seen `prior` standard normal rows."""
+        """`shape` is that of one sample. The statistics start as if from `prior` standard normal samples."""
         self.mean = np.zeros(shape)
+        """The mean of the samples so far."""
         self.variance = np.full(shape, float(prior > 0))
+        """The variance of the samples so far."""
         self.count = np.array(prior)
+        """The total weight of the samples so far, including the prior."""
 
     def add(self, batch: Array, weight: float = 1.0) -> None:
-        """`batch` is [B, *shape]."""
+        """Add a batch of samples [B, *shape], each of which counts as `weight` samples."""
         if not (rows := len(batch) * weight):
             return
         total = self.count + rows
@@ -53,25 +60,28 @@ class RunningMoments:
 
     @property
     def deviation(self) -> Array:
+        """The standard deviation. A small ε is added to the variance, so it is safe to divide by."""
         deviation: Array = np.sqrt(self.variance + EPSILON)
         return deviation
 
     def adopt(self, mean: Array, deviation: Array, rows: int) -> None:
-        """Go on as if so many rows had given these."""
+        """Replace the mean and the standard deviation, and count them as `rows` more samples."""
         self.mean, self.variance, self.count = mean, deviation**2, self.count + rows
 
     def state(self) -> dict[str, Array]:
+        """Return copies of the statistics, as `restore` takes them."""
         return {name: np.array(value) for name, value in vars(self).items()}
 
     def restore(self, state: Mapping[str, Array]) -> None:
+        """Load the statistics that `state` has returned."""
         vars(self).update({name: state[name] for name in vars(self)})
 
 
 class RobustMoments:
-    """Moments that follow any change of units, and that a number which runs away cannot spoil.
+    """Running statistics that work in any units, and that tolerate values which diverge.
 
-    Such a number's deviation is that of its wildest values, which would leave all that the policy can
-    still do something about at 0. So it gets the scale that it has in the first steps of episodes.
+    A diverging value's standard deviation reflects its extremes, which would scale all recoverable states to
+    about 0. Such a value is therefore scaled by its spread in the first steps of episodes.
     """
 
     def __init__(self, shape: tuple[int, ...], wide: bool = False) -> None:
@@ -82,7 +92,7 @@ class RobustMoments:
         self._repeats = RunningMoments(shape, prior=0)
 
     def add(self, batch: Array, weight: float = 1.0, ages: Array | None = None) -> None:
-        """`ages` [B] are the rows' steps within their episodes."""
+        """`ages` [B] is each row's step number within its episode."""
         self._all.add(batch, weight)
         self._early.add(batch if ages is None else batch[ages < EARLY_STEPS], weight)
         self._distances.add(np.abs(batch - self._early.mean), weight)
@@ -95,7 +105,7 @@ class RobustMoments:
 
     @property
     def deviation(self) -> Array:
-        """That of a number which has never changed is its size, so that its first change is not huge."""
+        """The standard deviation. A constant's is its magnitude, so that its first change is not huge."""
         deviation = self._true_deviation(self._all) * self._shrinkage()
         return np.select(
             [deviation > 0, np.abs(self._all.mean) > 1e-30], [deviation, np.abs(self._all.mean)], 1.0
@@ -103,7 +113,7 @@ class RobustMoments:
 
     @property
     def runs_away(self) -> Array:
-        return (self._shrinkage() < 0.5) & (self._repeats.mean < MOST_REPEATS)
+        return (self._shrinkage() < 0.5) & (self._repeats.mean < MAX_REPEAT_SHARE)
 
     def adopt(self, mean: Array, deviation: Array, rows: int) -> None:
         self._all.adopt(mean, deviation, rows)
@@ -130,19 +140,18 @@ class RobustMoments:
         }
 
     def _shrinkage(self) -> Array:
-        """What the deviation is multiplied by: 1, or less for a number that runs away."""
+        """The factor on the standard deviation: 1, or less for a value that diverges."""
         whole, early = self._true_deviation(self._all), EARLY_DEVIATIONS * self._true_deviation(self._early)
         with np.errstate(divide="ignore", invalid="ignore"):
             ratio = np.sqrt(1 + self._distances.variance / self._distances.mean**2)
-            runaway = np.interp(ratio, RUNAWAY_RATIOS, (0, 1))
+            runaway = np.interp(ratio, DIVERGENCE_RATIOS, (0, 1))
             return np.where((early > 0) & (early < whole), (early / whole) ** runaway, 1.0)
 
     def _true_deviation(self, moments: RunningMoments) -> Array:
-        """0 where it is only rounding."""
+        """The standard deviation, or 0 where it is only rounding error."""
         deviation = np.sqrt(moments.variance)
-        return np.where(
-            deviation > np.maximum(self._resolution * np.abs(moments.mean), 1e-30), deviation, 0.0
-        )
+        rounding = np.maximum(self._resolution * np.abs(moments.mean), 1e-30)
+        return np.where(deviation > rounding, deviation, 0.0)
 
 
 Moments = RunningMoments | RobustMoments
@@ -151,12 +160,12 @@ Moments = RunningMoments | RobustMoments
 class Normaliser(nn.Module):
     mean: Tensor
     deviation: Tensor
-    runs_away: Tensor | None  # 1 or 0 for each element
+    runs_away: Tensor | None  # 1 for each element that diverges, and otherwise 0
 
     def __init__(
         self, shape: tuple[int, ...], robust: bool = False, clip: float = CLIP, wide: bool = False
     ) -> None:
-        """A `robust` one compresses where the other clips. A `wide` one centres its input in float64."""
+        """With `robust`, outliers are compressed and not clipped. With `wide`, the mean is float64."""
         super().__init__()
         self._robust = robust
         self._clip = clip
@@ -167,27 +176,25 @@ class Normaliser(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         standard = (x - self.mean).float().div_(self.deviation)
-        return (
-            compress(standard.clamp_(-1e30, 1e30))
-            if self._robust
-            else standard.clamp_(-self._clip, self._clip)
-        )
+        if self._robust:
+            return compress(standard.clamp_(-1e30, 1e30))
+        return standard.clamp_(-self._clip, self._clip)
 
     def counted(self, frames: Array, ages: Array | None) -> tuple[Array, Array | None]:
-        """The rows that these frames [B, ...] add to its statistics, and the ages of those rows."""
+        """The samples that `frames` [B, ...] add to the statistics, and their steps within episodes."""
         return frames, ages
 
     def new_moments(self, frames: int) -> Moments:
-        """For one of the `frames` in a stack."""
+        """Create empty statistics for one frame of a stack of `frames`."""
         first, *rest = self.mean.shape
         shape = first // frames, *rest
         if self._robust:
             return RobustMoments(shape, self._wide)
-        # A prior at 0 would give a number that lies far from there a huge standard deviation.
+        # A prior at 0 would give a value with a large offset a huge standard deviation.
         return RunningMoments(shape, prior=0) if self._wide else RunningMoments(shape)
 
     def refresh(self, moments: Moments, frames: int) -> None:
-        """Take one frame's statistics for each of the `frames` in a stack."""
+        """Copy one frame's statistics into the buffers, repeated for a stack of `frames`."""
         self.mean.copy_(torch.from_numpy(np.concatenate([moments.mean] * frames)))
         self.deviation.copy_(torch.from_numpy(np.concatenate([moments.deviation] * frames)))
         if self.runs_away is not None and isinstance(moments, RobustMoments):

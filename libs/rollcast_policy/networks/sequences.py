@@ -1,4 +1,4 @@
-"""What came before a batch of observations, and how a recurrent core is run through that."""
+"""The hidden states and earlier steps that come with a batch, and how a recurrent core unrolls them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
@@ -16,19 +16,19 @@ from rollcast_proto.spaces import Array
 def unroll_pieces(core: RecurrentCore, x: Tensor, state: Tensor, cleared: Array) -> Tensor:
     """Cut sequences at episode ends and pad the pieces, so that a core can unroll them with no resets.
 
-    `x` and the outputs are flat [T × N]. `cleared` [T, N] is true where the state is zero after that step.
+    `x` and the outputs have T × N rows. `cleared` [T, N] is true where the state is reset after that step.
     """
     steps, count = cleared.shape
     starts = np.ones((count, steps), bool)
     starts[:, 1:] = cleared[:-1].T
     env, first = np.nonzero(starts)
     lengths = np.diff(env * steps + first, append=count * steps)
-    # Padding a crowd of short pieces to one long piece's length would be quadratic, so those part ways.
+    # Padding many short pieces to the length of a long one would be quadratic, so they are bucketed.
     wasteful = len(lengths) * lengths.max() > 3 * cleared.size
-    classes = np.ceil(np.log2(lengths) / 2) if wasteful else np.zeros(len(lengths))
+    buckets = np.ceil(np.log2(lengths) / 2) if wasteful else np.zeros(len(lengths))
     states = torch.cat([state, torch.zeros_like(state[:1])])
     outputs, places, offset = [], np.empty(cleared.size, np.int64), 0
-    for chosen in (classes == value for value in np.unique(classes)):
+    for chosen in (buckets == value for value in np.unique(buckets)):
         along = np.arange(lengths[chosen].max())[:, None]
         real = along < lengths[chosen]
         bundle = np.where(real, (first[chosen] + along) * count + env[chosen], 0)  # [L, P] rows of x
@@ -43,7 +43,7 @@ def unroll_pieces(core: RecurrentCore, x: Tensor, state: Tensor, cleared: Array)
 
 @dataclass
 class Arrays:
-    """Its fields are arrays, lists of them or None. A compiled loss gets them all as tensors."""
+    """A dataclass whose fields are arrays, lists of arrays or None. A compiled loss gets them as tensors."""
 
     def arrays(self) -> list[Any]:
         values = [getattr(self, own.name) for own in fields(self) if own.init]
@@ -58,20 +58,20 @@ class Arrays:
 
 @dataclass
 class Past(Arrays):
-    """The policy's state before one step of each row, or before the sequences that the rows lie in."""
+    """The hidden state before each row's single step, or before the sequences that contain the rows."""
 
-    state: Tensor | None  # [rows or sequences, the policy's state size]. None is zeros
-    cleared: Array | Tensor | None = None  # [T, sequences]: where the state is zero after a step
-    trained: Tensor | None = None  # the rows that a loss takes, if it leaves some out
-    inputs: list[Tensor] | None = None  # those of the sequences, if they are more than the rows themselves
-    places: Tensor | None = None  # and where the rows lie among those
-    # By offset, a core's output and state after one step.
+    state: Tensor | None  # [rows or sequences, the policy's state size], or None for zeros
+    cleared: Array | Tensor | None = None  # [T, sequences]: true where the state is reset after a step
+    trained: Tensor | None = None  # the rows that the loss uses, if not all
+    inputs: list[Tensor] | None = None  # the sequences' inputs, if they include more than the rows
+    places: Tensor | None = None  # the rows' indices in `inputs`
+    # A cache of each core's output and next state, by its offset.
     _steps: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def recall(
         self, core: RecurrentCore, offset: int, encode: Callable[[Any], Tensor], inputs: Any
     ) -> Tensor:
-        """A core's output for each row. `offset` is where its state lies within the policy's."""
+        """Return a core's output for each row. `offset` is its first column in the policy's state."""
         if offset in self._steps:
             return self._steps[offset][0]
         x, cleared = encode(inputs if self.inputs is None else self.inputs), self.cleared
@@ -83,8 +83,8 @@ class Past(Arrays):
         if cleared is None:
             self._steps[offset] = core(x, state)
             return self._steps[offset][0]
-        with torch.autocast(x.device.type, enabled=False):  # rounding would add up along a sequence
-            if isinstance(cleared, Tensor) and core._scans:  # which has the same shapes wherever episodes end
+        with torch.autocast(x.device.type, enabled=False):  # rounding errors would accumulate
+            if isinstance(cleared, Tensor) and core._scans:  # its shapes do not depend on episode ends
                 keep = (~cleared).float().unsqueeze(2)
                 outputs = core._scan(x.reshape(*cleared.shape, -1), state, keep).flatten(0, 1)
             else:
@@ -92,18 +92,18 @@ class Past(Arrays):
         return outputs if self.places is None else outputs.index_select(0, self.places)
 
     def next_state(self) -> Tensor:
-        """Once every core has been recalled for one step."""
+        """The policy's next hidden state. Call `recall` for every core first."""
         return torch.cat([self._steps[offset][1] for offset in sorted(self._steps)], 1)
 
 
 @dataclass
 class History(Arrays):
-    """The `Past` of B replayed observations, in a form that can be cut by rows as they are."""
+    """The sequences around B replayed observations. Unlike a `Past`, it can be sliced by rows."""
 
     parts: list[Any]  # [S, W, ...]: sequences of observations
-    states: Any  # [S, the policy's state size], before each, or None
-    sequences: Any  # [B], ascending: the one that each row lies in
-    steps: Any  # [B]: and where
+    states: Any  # [S, the policy's state size] before each sequence, or None
+    sequences: Any  # [B], ascending: each row's sequence
+    steps: Any  # [B]: each row's step in its sequence
 
     ndim = 1
 
@@ -129,10 +129,10 @@ class History(Arrays):
 
 
 class Observed(list[Any]):
-    """The parts of B observations, with the `past` that a recurrent core needs."""
+    """The list of the parts of B observations, with the `past` that a recurrent core needs."""
 
     def __init__(self, parts: Iterable[Any] = (), past: Any = None, raw: Any = None) -> None:
-        """`past` is a `Past`, a `History` or None. Once the parts are scaled, `raw` has the env's own."""
+        """`past` is a `Past`, a `History` or None. After preprocessing, `raw` has the original parts."""
         super().__init__(parts)
         self.past = past
         self.raw = raw

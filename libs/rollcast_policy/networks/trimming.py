@@ -1,6 +1,6 @@
-"""In a learner on a CPU, sets, graphs and texts are cut down to the places that some row of a batch uses.
+"""Trimming the padding that no row of a batch uses from sets, graphs and text, in a learner on a CPU.
 
-Acting keeps one shape, since a row's bits must not depend on the others, and so does a GPU's graph.
+Acting keeps a fixed shape, since a row's bits must not depend on the other rows. So does a CUDA graph.
 """
 
 import contextlib
@@ -15,21 +15,21 @@ from torch import Tensor
 from rollcast_proto.spaces import Array, Part
 
 Extents = Mapping[tuple[int, ...], int]
-"""By the shape of one observation's padded part, how many places a compiled loss keeps."""
+"""The trimmed lengths that a compiled loss uses, by the shape of one observation's padded part."""
 
 
 @dataclass
 class Trimming:
     extents: Extents
-    fixed: bool  # the extents are kept whatever the values, as a recording needs
-    outgrown: bool = False  # the loss has put something past them
+    fixed: bool  # use the extents whatever the data, since a recording needs fixed shapes
+    outgrown: bool = False  # the loss has added items beyond the extents
 
 
 _trimming: ContextVar[Trimming | None] = ContextVar("trimming", default=None)
 
 
 def trimmed(padded: Tensor, present: Tensor, training: bool) -> Tensor:
-    """`present` is [B, places], and not 0 where there is something. There may be gaps."""
+    """Drop the unused end of axis 1. `present` [B, positions] is 0 for padding, and may have gaps."""
     if not training or padded.device.type != "cpu":
         return padded
     trimming = _trimming.get() or Trimming({}, fixed=False)
@@ -40,13 +40,13 @@ def trimmed(padded: Tensor, present: Tensor, training: bool) -> Tensor:
         return padded[:, :used]
     if extent == padded.shape[1]:
         return padded
-    # If the loss has added items of its own, this index is out of range, and torch takes the step.
+    # If the loss has added items, this index is out of range, and the step falls back to torch.
     beyond = (present[:, extent:].float().abs().sum() > 0).long().view(1)
     return padded[None, :, :extent].index_select(0, beyond)[0]
 
 
 def extents_of(arrays: Iterable[Any], parts: Sequence[Part]) -> Extents:
-    """For the arrays that are shaped like these padded parts. They are rounded up, so that few occur."""
+    """Find the lengths in use in these padded `parts`, rounded up so that few shapes are compiled."""
     extents: dict[tuple[int, ...], int] = {}
     for array in (array for array in arrays if isinstance(array, np.ndarray)):
         for part in parts:
@@ -68,5 +68,5 @@ def trimming_to(extents: Extents, fixed: bool = True) -> Iterator[Trimming]:
 
 
 def _places_used(present: Array) -> int:
-    """Up to the last that any row of `present` [B, places] uses, and at least one."""
+    """The length up to the last position that any row of `present` [B, positions] uses, at least 1."""
     return int(np.flatnonzero(present.any(0)).max(initial=0)) + 1

@@ -1,4 +1,4 @@
-"""From inputs to features: an encoder, hidden layers, and a recurrent core before or after those."""
+"""From inputs to features: an encoder, hidden layers, and any recurrent core before or after them."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,12 @@ from rollcast_proto.errors import UsageError
 
 
 class Recurrent(nn.Module):
-    """A module whose `memory`, if it has one, is fed by its `encode`."""
+    """A module with an optional recurrent core, `memory`, whose input is the output of `encode`."""
 
     memory: RecurrentCore | None
     width: int
     offset = 0
-    """Where its state lies within the policy's."""
+    """The core's first column in the policy's hidden state."""
 
     def encode(self, inputs: Sequence[Tensor]) -> Tensor:
         raise NotImplementedError
@@ -25,15 +25,15 @@ class Recurrent(nn.Module):
     def recall(self, inputs: Sequence[Tensor]) -> Tensor:
         if (past := getattr(inputs, "past", None)) is None:
             raise UsageError(
-                "a recurrent network got observations without the steps before them. In acting, give it the "
-                "inputs from `look`. In a loss, keep the list batch.observations, and replace its items."
+                "a recurrent network got observations without the steps before them. When acting, pass it "
+                "the inputs from `look`. In a loss, edit the list batch.observations in place."
             )
         output: Tensor = past.recall(self.memory, self.offset, self.encode, inputs)
         return output
 
 
 class RecurrentEncoder(Recurrent):
-    """An encoder's features, and beside them a core's output."""
+    """An encoder whose features are concatenated with the output of a recurrent core."""
 
     def __init__(self, encoder: nn.Module, width: int, settings: PolicyConfig) -> None:
         super().__init__()
@@ -52,12 +52,12 @@ class RecurrentEncoder(Recurrent):
 
 
 class Trunk(Recurrent):
-    """An encoder, hidden layers, and then a core if there is one."""
+    """An encoder, hidden layers, and then an optional recurrent core."""
 
     def __init__(
         self, encoder: nn.Module, hidden: nn.Sequential, width: int, core: PolicyConfig | None
     ) -> None:
-        """`width` is that of the last hidden layer, and `core` has the settings of one that follows it."""
+        """`width` is that of the last hidden layer. `core` configures a core after it, if there is one."""
         super().__init__()
         self.encoder = encoder
         self.hidden = hidden
@@ -72,10 +72,10 @@ class Trunk(Recurrent):
         return self.encode(inputs) if self.memory is None else self.recall(inputs)
 
     def parts(self, **others: nn.Module | None) -> dict[str, nn.Module]:
-        """The `modules` of an `Actor`, with those `others` that there are."""
+        """The `modules` of an `Actor`: the trunk's own, and those of `others` that are not None."""
         named = {"encoder": self.encoder, "hidden": self.hidden, "memory": self.memory} | others
         return {name: module for name, module in named.items() if module is not None}
 
     def halves(self) -> tuple[nn.Module, nn.Sequential]:
-        """All up to its last recurrent layer, and the layers after that."""
+        """Split the trunk into everything up to its recurrent core, and the layers after that."""
         return (self.encoder, self.hidden) if self.memory is None else (self, nn.Sequential())

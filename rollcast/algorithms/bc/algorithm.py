@@ -1,4 +1,4 @@
-"""Behaviour cloning: PPO's actor, trained to take a data set's actions."""
+"""Behaviour cloning."""
 
 from typing import ClassVar
 
@@ -19,6 +19,11 @@ from rollcast_proto.spaces import EnvSpec
 
 
 class BC(Offline):
+    """Behaviour cloning: trains PPO's actor to imitate a dataset's actions, by maximum likelihood.
+
+    Its hyperparameters are in the config table `bc`.
+    """
+
     Settings = BcSettings
     presets: ClassVar[Presets] = {"high_dimensional": {"policy": {"hidden": [256, 256]}}}
     columns = ("imitation_loss",)
@@ -39,11 +44,13 @@ class BC(Offline):
         self.gradient_step(self.optimiser, self.loss, batch, self.config.bc.lr)
 
     def held_out_loss(self, data: ReplayBuffer, random: np.random.Generator, rows: int) -> Tensor:
+        """Return the imitation loss on about `rows` rows of the held-out data."""
         batch = DemonstrationSampler().draw(data, self.policy, random, rows).slices(1)[0].to(self.device)
         return cloning_errors(self.policy, batch, batch.actions).mean()
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
+        """Return the imitation loss: the negative log-likelihood of the batch's actions."""
         loss = cloning_errors(self.policy, batch, batch.actions).mean()
         self.log("imitation_loss", loss)
         return loss

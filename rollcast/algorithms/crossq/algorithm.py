@@ -1,8 +1,8 @@
-"""SAC with the batch-normalised critics of CrossQ (Bhatt et al. 2024), for learning from few steps.
+"""SAC with the batch-normalised critics of CrossQ (Bhatt et al. 2024), for sample efficiency.
 
-A critic sees each row and the one that it leads to in one batch, so both have the same normalisation. As in
-XQC, its weights keep a length of 1, and it has a target. It also predicts how a step changes the features,
-and its reward, which teaches it what actions do long before the values could.
+A critic gets the current and the next states in one batch, so both are normalised alike. As in XQC, it has
+unit-norm weights and a target network. An auxiliary loss makes it predict the reward and the change in
+features, which teaches it the effects of actions long before the TD loss could.
 """
 
 from typing import Any, ClassVar
@@ -24,16 +24,22 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
 
 GROUP_ROWS = 128
-"""So many transitions are normalised together, whichever thread or learner has them."""
-LEAST_GROUP_ROWS = 8
+"""The number of transitions that share batch statistics, whichever thread or learner has them."""
+MIN_GROUP_ROWS = 8
 MOMENTUM = 0.05
-REWARD_SHARE = 0.5
-"""In the predictions' loss, where all the features together count as 1."""
-MOST_PREDICTION = 4
-"""Times the values' loss. Where values are small, the predictions would otherwise take over the layers."""
+REWARD_WEIGHT = 0.5
+"""The reward's weight in the auxiliary loss, in which all features together have a weight of 1."""
+MAX_PREDICTION_RATIO = 4
+"""Caps the auxiliary loss at this multiple of the TD loss, or it would dominate when values are small."""
 
 
 class CrossQ(SoftActorCritic):
+    """CrossQ: SAC with batch-normalised critics, which learns from fewer env steps.
+
+    Its hyperparameters are in the config table `crossq`. You can override `evaluate`, `loss` and
+    `actor_loss`, as in `SAC`.
+    """
+
     Settings = CrossqSettings
     presets: ClassVar[Presets] = {
         "any": {
@@ -91,7 +97,7 @@ class CrossQ(SoftActorCritic):
             raise UsageError(
                 f"{config.algo} normalises its hidden layers, so policy.hidden needs one or more."
             )
-        if config.crossq.batch < (least := LEAST_GROUP_ROWS * config.learner.shards * config.learner.threads):
+        if config.crossq.batch < (least := MIN_GROUP_ROWS * config.learner.shards * config.learner.threads):
             raise UsageError(
                 f"crossq.batch is {config.crossq.batch}, which leaves too few rows to normalise in each of "
                 f"learner.shards × learner.threads slices. Raise it to {least}, or lower those."
@@ -102,15 +108,16 @@ class CrossQ(SoftActorCritic):
         self.predictors = nn.ModuleList()
         if self.config.crossq.prediction:
             critics: Any = self.policy.critics
-            # A twin's hidden layers do not see the last discrete element, so its predictor does.
+            # The last discrete element is no input of a critic, so the predictor gets it instead.
             inputs = critics.twins[0].head.weight.shape[1] + sum(self.spec.choices[-1:])
             self.predictors.extend(Dense(inputs, critics.encoder.width + 1) for _ in critics.twins).to(
                 self.device
             )
             self.critic_optimiser = Optimiser(critics, self.predictors, adopts=True)
-            self.recent_losses = torch.zeros(2)  # of the values, and of the predictions
+            self.recent_losses = torch.zeros(2)  # the TD loss and the auxiliary loss
 
     def train(self, batch: Batch) -> None:
+        """Update the critics and their targets, and on every `actor_every`-th batch the actor too."""
         crossq = self.config.crossq
         twins: Any = self.policy.critics.twins
         self.train_critics(batch)
@@ -127,18 +134,21 @@ class CrossQ(SoftActorCritic):
     def both_values(
         self, batch: Batch, seen: list[Tensor], reached: list[Tensor], next_actions: Actions
     ) -> list[Tensor]:
-        """It also hands back the moments that the critics have measured, and sets `prediction_errors`."""
+        """Set the batch's `q_values` and `prediction_errors`, and return the targets' next values.
+
+        It also hands back the critics' batch statistics, as `moments`.
+        """
         inputs, critics, targets = self.policy.inputs, self.policy.critics, self.targets
         actions = self.policy.for_critics(self.policy.to_unit(batch.actions))
         relevance = inputs.relevance(seen)
-        shares = [_shares(group) for group in _paired(relevance, inputs.relevance(reached))]
+        row_weights = [_row_weights(group) for group in _paired(relevance, inputs.relevance(reached))]
         with torch.no_grad():
             taken, features = actions.beside(targets.encoder(seen)), targets.encoder(reached)
-            hidden, _ = _measured_together(targets, taken, next_actions.beside(features), shares, 1)
+            hidden, _ = _joint_forward(targets, taken, next_actions.beside(features), row_weights, 1)
             next_values = targets.of_outputs(reached, features, next_actions, _outputs(targets, hidden))
             later = critics.encoder(reached)
         rows = actions.beside(batch.features), next_actions.beside(later)
-        hidden, moments = _measured_together(critics, *rows, shares, 0)
+        hidden, moments = _joint_forward(critics, *rows, row_weights, 0)
         batch.q_values = critics.of_outputs(seen, batch.features, actions, _outputs(critics, hidden))
         self.hand_back("moments", moments.unsqueeze(0))
         if self.predictors:
@@ -149,19 +159,19 @@ class CrossQ(SoftActorCritic):
             wanted = torch.cat([*map(_standardised, _groups(effects), _groups(relevance))])
             first, second = (head(x) - wanted for head, x in zip(self.predictors, hidden, strict=True))
             squares = (first * first + second * second) / 2
-            batch.prediction_errors = squares[:, :-1].mean(1) + REWARD_SHARE * squares[:, -1]
+            batch.prediction_errors = squares[:, :-1].mean(1) + REWARD_WEIGHT * squares[:, -1]
         return next_values
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
-        """The critics' loss, with that of their predictions."""
+        """Return the critics' TD loss, plus their auxiliary prediction loss."""
         loss: Tensor = super().loss(batch)
         if self.predictors:
-            missed = (batch.weights * batch.prediction_errors).mean()
-            self.log("prediction_loss", missed)
-            self.hand_back("losses", torch.stack([loss, missed]).unsqueeze(0))
-            most = MOST_PREDICTION * self.recent_losses[0] / (self.recent_losses[1] + 1e-30)
-            loss = loss + most.clamp(max=self.config.crossq.prediction) * missed
+            prediction_loss = (batch.weights * batch.prediction_errors).mean()
+            self.log("prediction_loss", prediction_loss)
+            self.hand_back("losses", torch.stack([loss, prediction_loss]).unsqueeze(0))
+            max_weight = MAX_PREDICTION_RATIO * self.recent_losses[0] / (self.recent_losses[1] + 1e-30)
+            loss = loss + max_weight.clamp(max=self.config.crossq.prediction) * prediction_loss
         return loss
 
 
@@ -173,14 +183,14 @@ def _paired(now: Tensor, later: Tensor) -> list[Tensor]:
     return [torch.cat(pair) for pair in zip(_groups(now), _groups(later), strict=True)]
 
 
-def _shares(relevance: Tensor) -> Tensor:
-    """[1, B]. A state that has run away counts for as little in the statistics as it does in the losses."""
+def _row_weights(relevance: Tensor) -> Tensor:
+    """Row weights [1, B] for batch statistics. A diverged state counts as little as it does in the losses."""
     weights = (relevance * relevance + 1e-30).unsqueeze(0)
     return weights / weights.sum()
 
 
 def _standardised(rows: Tensor, relevance: Tensor) -> Tensor:
-    centred, _, variance = centre(rows, _shares(relevance))
+    centred, _, variance = centre(rows, _row_weights(relevance))
     return centred * (variance + 1e-6).rsqrt()
 
 
@@ -188,14 +198,14 @@ def _outputs(critics: Any, hidden: list[Tensor]) -> list[Tensor]:
     return [twin.output(x) for twin, x in zip(critics.twins, hidden, strict=True)]
 
 
-def _measured_together(
-    critics: Any, taken: Tensor, following: Tensor, shares: list[Tensor], side: int
+def _joint_forward(
+    critics: Any, taken: Tensor, following: Tensor, row_weights: list[Tensor], side: int
 ) -> tuple[list[Tensor], Tensor]:
-    """Each twin's last hidden layer for `taken` (side 0) or `following` (side 1), and the moments."""
+    """Each critic's last hidden layer for `taken` (side 0) or `following` (1), and the joint statistics."""
     groups = _paired(taken, following)
     hidden, moments = [], []
     for twin in critics.twins:
-        measured = [twin.measure(*pair, side) for pair in zip(groups, shares, strict=True)]
+        measured = [twin.measure(*pair, side) for pair in zip(groups, row_weights, strict=True)]
         outputs, own_moments = zip(*measured, strict=True)
         hidden.append(torch.cat(outputs))
         moments.append(torch.stack(own_moments).mean(0))

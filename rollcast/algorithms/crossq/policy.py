@@ -11,23 +11,23 @@ from rollcast_policy.policy import Policy
 from rollcast_proto.config import Activation
 
 EPSILON = 1e-5
-LEVEL_GAIN = 100
-"""A plain bias would take the whole run to reach a usual value, so the hidden units would have to make it."""
+BIAS_GAIN = 100
+"""Scales the output bias, which would otherwise take the whole run to reach a typical Q-value."""
 
 
-def centre(rows: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows [B, N] less their mean, that mean, and their variance. `shares` [1, B] add up to 1."""
+def centre(rows: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the centred `rows` [B, N], their mean and their variance. `row_weights` [1, B] sum to 1."""
     with torch.autocast(rows.device.type, enabled=False):
-        mean = shares @ rows.float()
+        mean = row_weights @ rows.float()
         centred = rows - mean
-        return centred, mean.squeeze(0), (shares @ (centred * centred)).squeeze(0)
+        return centred, mean.squeeze(0), (row_weights @ (centred * centred)).squeeze(0)
 
 
 class BatchNormCritic(nn.Module):
-    """It changes no state as it runs, so it can be compiled. The algorithm keeps `moments` up to date."""
+    """A batch-normalised MLP. The algorithm updates `moments`, so that a forward pass can be compiled."""
 
     moments: Tensor
-    """[2, every hidden unit]: the running means and variances, by which the actor's loss sees it."""
+    """[2, all hidden units]: the running means and variances, which the actor's loss uses."""
 
     def __init__(self, policy: Policy, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -45,13 +45,13 @@ class BatchNormCritic(nn.Module):
 
     @torch.no_grad()
     def normalise_weights(self) -> None:
-        """Their lengths change no value, but would grow, and so slow the learning."""
+        """Rescale each row to unit norm. The norms change no output, but their growth slows learning."""
         for weight in self.layers.parameters():
             if weight.requires_grad:
                 weight.div_(weight.norm(dim=1, keepdim=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        """[B, outputs], by the running moments."""
+        """Return the values [B, outputs], normalising with the running statistics."""
         first = 0
         for place, width in enumerate(self._widths):
             mean, variance = (self.moments[row, first : first + width] for row in range(2))
@@ -60,14 +60,14 @@ class BatchNormCritic(nn.Module):
         return self.output(x)
 
     def output(self, hidden: Tensor) -> Tensor:
-        values: Tensor = self.head(hidden) + LEVEL_GAIN * self.level
+        values: Tensor = self.head(hidden) + BIAS_GAIN * self.level
         return values
 
-    def measure(self, x: Tensor, shares: Tensor, half: int) -> tuple[Tensor, Tensor]:
-        """The last hidden layer of one half of the rows, by the moments of them all, and those moments."""
+    def measure(self, x: Tensor, row_weights: Tensor, half: int) -> tuple[Tensor, Tensor]:
+        """Return the last hidden layer for one `half` of the rows, and the statistics of all rows."""
         means, variances = [], []
         for place, layer in enumerate(self.layers):
-            centred, mean, variance = centre(layer(x), shares)
+            centred, mean, variance = centre(layer(x), row_weights)
             means.append(mean)
             variances.append(variance)
             if place == len(self.layers) - 1:

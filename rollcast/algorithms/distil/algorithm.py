@@ -1,4 +1,4 @@
-"""Distillation, as in DAgger (Ross et al. 2011): the student acts, and learns what its teacher would do."""
+"""Policy distillation, as in DAgger (Ross et al. 2011)."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -24,11 +24,17 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 
-MOST_MINIBATCHES = 16
+MAX_MINIBATCHES = 16
 GAMES = ("together", "turns", "board")
 
 
 class Distil(Algorithm):
+    """Distillation: the student acts, and is trained to choose the actions that its teacher would.
+
+    The teacher is a trained policy, given with `--teacher`, and may observe more than the student. The
+    hyperparameters are in the config table `distil`.
+    """
+
     Settings = DistilSettings
     presets: ClassVar[Presets] = {
         "any": {"steps": 200_000, "policy": {"robust_scaling": True, "initial_std": 0.3}},
@@ -50,7 +56,7 @@ class Distil(Algorithm):
     @classmethod
     def derive(cls, config: Config) -> dict[str, Any]:
         return {
-            "distil": {"minibatch": max(config.distil.minibatch, config.horizon_steps // MOST_MINIBATCHES)}
+            "distil": {"minibatch": max(config.distil.minibatch, config.horizon_steps // MAX_MINIBATCHES)}
         }
 
     @classmethod
@@ -70,20 +76,20 @@ class Distil(Algorithm):
         super().setup()
         name = self.config.distil.teacher
         saved = self._own_teacher(read_source(name))
-        if why := self._misfit(saved):
+        if why := self._incompatibility(saved):
             raise UsageError(f"--teacher {name} {why}")
         if (frames := saved.config.env.frame_stack) > self.config.env.frame_stack:
             raise UsageError(f"--teacher {name} sees {frames} frames. Set env.frame_stack={frames}.")
         if frames > 1 and (padding := saved.config.env.frame_padding) != self.config.env.frame_padding:
-            raise UsageError(f"--teacher {name} pads its stack otherwise. Set env.frame_padding={padding}.")
+            raise UsageError(f"--teacher {name} pads frames differently. Set env.frame_padding={padding}.")
         self.teacher = saved.policy.eval().requires_grad_(False)
-        """It is checkpointed, so its own run may train on."""
+        """The frozen teacher. It is checkpointed, so its source run may go on training."""
         columns = self.config.env.count * (len(self._agent_names) or 1)
         self.teacher_state = torch.zeros(columns, self.teacher.state_size)
         self.optimiser = Optimiser(*self.policy.actors_own())
 
     def _own_teacher(self, saved: SavedPolicy) -> SavedPolicy:
-        """Of a game's policies, the one that plays this one's agents."""
+        """If the teacher is a game's, select its policy for this student's agents."""
         if not (self._agent_names and isinstance(saved.policy, MultiAgentPolicy)):
             return saved
         for role, member in zip(saved.policy.roles, saved.policy.members, strict=True):
@@ -95,7 +101,7 @@ class Distil(Algorithm):
             "Give a run of this game, and group the agents in agents.policies as it does."
         )
 
-    def _misfit(self, teacher: SavedPolicy) -> str | None:
+    def _incompatibility(self, teacher: SavedPolicy) -> str | None:
         parts = {part.name: part for part in self.spec.observation}
         seen = tuple(parts[part.name] for part in teacher.spec.observation if part.name in parts)
         if not teacher.config.env.id and len(seen) == len(teacher.spec.observation):
@@ -110,7 +116,7 @@ class Distil(Algorithm):
         if ours != theirs:
             return (
                 f"has {teacher.spec}, but this env has {self.spec}. Give the env all that the teacher sees, "
-                "and name the keys that the student must do without in policy.critic_only."
+                "and name the keys that the student must not see in policy.critic_only."
             )
         return None
 
@@ -127,7 +133,7 @@ class Distil(Algorithm):
 
     @torch.no_grad()
     def teachers_actions(self, horizon: Horizon) -> Array:
-        """[T, N, width]: its greedy ones, within their bounds."""
+        """Return the teacher's greedy actions [T, N, action_width], clipped to their bounds."""
         teacher = self.teacher
         places = {part.name: place for place, part in enumerate(self.spec.observation)}
         frames = teacher.config.env.frame_stack
@@ -148,7 +154,7 @@ class Distil(Algorithm):
             decision = teacher.greedy(seen, masks, state)
             chosen.append(decision.actions.float())
             if state is not None and decision.state is not None:
-                # In a game, a column's last row is a step that is still open. The next horizon has it again.
+                # In a game, a column's last step is unfinished, and comes again in the next horizon.
                 taken = self.tensors(horizon.valid[step] | (not horizon.padded))
                 state = torch.where(taken[:, None], decision.state * goes_on[:, None], state)
                 self.teacher_state.copy_(state)
@@ -159,6 +165,7 @@ class Distil(Algorithm):
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
+        """Return the imitation loss against the teacher's actions, which are in `batch.taught`."""
         loss = cloning_errors(self.policy, batch, batch.taught).mean()
         self.log("imitation_loss", loss)
         return loss

@@ -1,1 +1,1 @@
-"""Deep Q-learning, written against Rollcast's public names alone."""
+"""Deep Q-learning, which uses only Rollcast's public API."""

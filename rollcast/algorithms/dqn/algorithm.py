@@ -25,6 +25,12 @@ def q_target(
 
 
 class DQN(rollcast.OffPolicy):
+    """Deep Q-learning for one Discrete action, with double Q-learning, a dueling head and n-step returns.
+
+    Its hyperparameters are in the config table `dqn`. Override `loss` to add a term, or `evaluate` to edit a
+    batch before the networks see it.
+    """
+
     Settings = DqnSettings
     presets: ClassVar[dict[str, Any]] = {
         "any": {
@@ -89,7 +95,7 @@ class DQN(rollcast.OffPolicy):
             )
         if config.policy.critic_only or config.policy.central_critic:
             raise rollcast.UsageError(
-                f"{config.algo} acts with its critic, so that can see no more than the actor. "
+                f"{config.algo} acts with its critic, which therefore cannot have inputs of its own. "
                 "Set policy.critic_only=[] and policy.central_critic=false, or use --algo sac or ppo."
             )
         if config.dqn.prior and not config.init_from:
@@ -105,7 +111,7 @@ class DQN(rollcast.OffPolicy):
             self.imitation_optimiser = rollcast.Optimiser(self.policy.q)
 
     def handover(self) -> dict[str, float]:
-        """After a prior, the next run goes on with the same one, which must not act alone again."""
+        """Return the settings for a run that starts from this one, which skips a finished warm-up."""
         dqn = self.config.dqn
         settings = {"ppo.start_entropy": 0.25}
         if dqn.prior and self.buffer.written >= dqn.critic_warmup:
@@ -118,6 +124,7 @@ class DQN(rollcast.OffPolicy):
         self.log("lr", self.config.dqn.lr)
 
     def train(self, batch: rollcast.Batch) -> None:
+        """Take one gradient step, and copy the weights to the target network every `target_every` steps."""
         dqn = self.config.dqn
         self.gradient_step(self.optimiser, self.loss, batch, dqn.lr, dqn.max_grad_norm, self.evaluate)
         if self.batches_trained % dqn.target_every == 0:
@@ -132,25 +139,28 @@ class DQN(rollcast.OffPolicy):
 
     @rollcast.compiled
     def imitation_loss(self, batch: rollcast.Batch) -> Tensor:
-        """A demonstrated action should lead all others by a margin, as in Hester et al. 2018."""
+        """Return the large-margin loss of Hester et al. (2018), for a batch of demonstrations."""
         q_values = self.policy.q(self.policy.inputs(batch.observations))
-        shown = batch.actions.long()
-        others = torch.arange(q_values.shape[1], device=q_values.device) != shown
-        rivals = q_values + IMITATION_MARGIN * others
-        best = rivals.gather(1, best_allowed(rivals, batch.masks))
-        loss: Tensor = (best - q_values.gather(1, shown)).mean()
+        demonstrated = batch.actions.long()
+        others = torch.arange(q_values.shape[1], device=q_values.device) != demonstrated
+        with_margin = q_values + IMITATION_MARGIN * others
+        best = with_margin.gather(1, best_allowed(with_margin, batch.masks))
+        loss: Tensor = (best - q_values.gather(1, demonstrated)).mean()
         self.log("imitation_loss", loss)
         return loss
 
     @rollcast.compiled
     def evaluate(self, batch: rollcast.Batch) -> None:
-        """Add `features`, every action's `q_values`, the taken one's `values`, and their `targets`."""
+        """Run the networks before `loss`, and add their results to the batch.
+
+        It sets `features`, every action's `q_values`, the taken action's `values`, and their `targets`.
+        """
         network = self.policy.q
         with torch.no_grad():
             reached = self.policy.inputs(batch.next_observations)
             target_q = self.target(reached)
             choosing_q = network(reached) if self.config.dqn.double else target_q
-            choosing_q = self.policy.preferring(choosing_q, reached, batch.next_masks)
+            choosing_q = self.policy.with_prior(choosing_q, reached, batch.next_masks)
             rewards = batch.rewards / self.policy.reward_unit
             batch.targets = q_target(rewards, batch.discounts, choosing_q, target_q, batch.next_masks)
         seen = self.policy.inputs(batch.observations)
@@ -165,7 +175,10 @@ class DQN(rollcast.OffPolicy):
 
     @rollcast.compiled
     def loss(self, batch: rollcast.Batch) -> Tensor:
-        """Huber's loss would make too little of a rare large cost, so it serves only unscaled rewards."""
+        """Return the TD loss: the Huber loss, or under `policy.robust_scaling` half the squared error.
+
+        With scaled rewards, the Huber loss would underweight a rare large cost.
+        """
         batch.require_current("values", "targets")
         bound = 1e30 if self.config.policy.robust_scaling else 1.0
         terms = functional.huber_loss(batch.values, batch.targets, reduction="none", delta=bound)

@@ -1,4 +1,4 @@
-"""DQN's policy: a value for each action, and ε-greedy choices among those that the mask allows."""
+"""DQN's policy: a Q-value for each action, and ε-greedy exploration among the allowed actions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 import rollcast
 
-ALWAYS = 1e20
-"""A preference that no difference of values outweighs."""
+INFINITE_MARGIN = 1e20
+"""A margin that no difference in Q-values can exceed."""
 
 
 def best_allowed(scores: Tensor, masks: Tensor | None) -> Tensor:
@@ -23,7 +23,7 @@ class QNetwork(nn.Module):
         super().__init__()
         self._dueling = dueling
         self._options = policy.spec.choices[0]
-        vars(self)["_trunk"] = trunk = policy.make_trunk(critic)  # whose modules are registered below
+        vars(self)["_trunk"] = trunk = policy.make_trunk(critic)  # its modules are registered below
         self.encoder, self.hidden = trunk.halves()
         points = policy.config.policy.points_at is not None
         self.head = policy.make_output(trunk.width, 1 if points else self._options + dueling)
@@ -31,7 +31,7 @@ class QNetwork(nn.Module):
         self.score = nn.Linear(policy.config.policy.item_width, 1) if points else None
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Q [B, A]."""
+        """Return the Q-values [B, A]."""
         return self.of_features(self.features(inputs), inputs)
 
     def features(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -50,7 +50,7 @@ class QNetwork(nn.Module):
         return value + advantages - advantages.mean(1, keepdim=True)
 
     def as_actor(self) -> rollcast.Actor:
-        """The last rows of a dueling head, the advantages, rank the actions alone."""
+        """The network as an actor. Of a dueling head, only the advantages are needed to rank actions."""
         modules = vars(self)["_trunk"].parts(pointer=self.pointer)
         if self.score is not None:
             return rollcast.Actor(modules, self.score.weight, self.score.bias)
@@ -60,9 +60,9 @@ class QNetwork(nn.Module):
 
 class QPolicy(rollcast.Policy):
     reward_unit: Tensor
-    """What the network counts rewards in."""
+    """The scale of rewards: the network's Q-values are in multiples of it."""
     preference: Tensor
-    """With `dqn.prior`, what is added to the value of the action that it would take."""
+    """With `dqn.prior`, the margin that is added to the Q-value of the starting policy's action."""
 
     def __init__(self, config: rollcast.Config, spec: rollcast.EnvSpec) -> None:
         super().__init__(config, spec)
@@ -72,10 +72,10 @@ class QPolicy(rollcast.Policy):
         self.prior = None
         if config.dqn.prior:
             self.prior = QNetwork(self, dueling=False, critic=False).requires_grad_(False)
-            self.register_buffer("preference", torch.full((1,), ALWAYS))
+            self.register_buffer("preference", torch.full((1,), INFINITE_MARGIN))
 
-    def preferring(self, q_values: Tensor, inputs: Sequence[Tensor], masks: Tensor | None) -> Tensor:
-        """The scores [B, A] by which actions are chosen."""
+    def with_prior(self, q_values: Tensor, inputs: Sequence[Tensor], masks: Tensor | None) -> Tensor:
+        """The scores [B, A] that actions are chosen by: the Q-values, plus any margin for the prior's."""
         if self.prior is None:
             return q_values
         options = torch.arange(q_values.shape[1], device=q_values.device)
@@ -91,21 +91,20 @@ class QPolicy(rollcast.Policy):
         self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None
     ) -> rollcast.Decision:
         inputs, state = self.look(observations, state)
-        return rollcast.Decision(
-            best_allowed(self.preferring(self.q(inputs), inputs, masks), masks), state=state
-        )
+        scores = self.with_prior(self.q(inputs), inputs, masks)
+        return rollcast.Decision(best_allowed(scores, masks), state=state)
 
     def sample(
         self, observations: Sequence[Tensor], masks: Tensor | None, state: Tensor | None, noise: Tensor
     ) -> rollcast.Decision:
-        """The first column of `noise` decides whether the others take the place of the Q-values."""
+        """ε-greedy. The first column of `noise` decides whether to explore, and the rest pick the action."""
         epsilon = self.config.dqn.epsilon
         greedy = self.greedy(observations, masks, state)
         best = greedy.actions
         actions = torch.where(noise[:, :1] < epsilon, best_allowed(noise[:, 1:], masks), best)
         options = noise.shape[1] - 1 if masks is None else masks.float().sum(1, keepdim=True)
-        chances = epsilon / options + (1 - epsilon) * (actions == best).float()
-        return greedy._replace(actions=actions, log_probs=chances.log().squeeze(1))
+        probabilities = epsilon / options + (1 - epsilon) * (actions == best).float()
+        return greedy._replace(actions=actions, log_probs=probabilities.log().squeeze(1))
 
     def draw_noise(self, random: np.random.Generator, noise: np.ndarray[Any, Any]) -> None:
         noise[:] = random.random(noise.shape, np.float32)

@@ -1,6 +1,6 @@
-"""Implicit Q-learning (Kostrikov et al. 2022): cloning that favours the actions which turned out better.
+"""Implicit Q-learning (Kostrikov et al. 2022).
 
-It never values an action that is not in the data. The policy is PPO's, whose critic is IQL's V.
+It never evaluates an action that is not in the dataset. The policy is PPO's, whose critic serves as V.
 """
 
 import copy
@@ -26,13 +26,13 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import EnvSpec
 
-MOST_LOG_WEIGHT = math.log(100)
+MAX_LOG_WEIGHT = math.log(100)
 REWARDS_PER_UNIT = 10
-"""Values are counted in units of so many typical rewards, which keeps them near what a new layer gives."""
+"""The unit of values, in typical rewards. It keeps them near the outputs of a newly initialised layer."""
 
 
 class ActionValues(nn.Module):
-    """Twin critics for any action: a Box's elements are inputs, and each option has an output."""
+    """Twin Q-networks for any action space. Box elements are inputs, and discrete choices are outputs."""
 
     centre: Tensor
     reach: Tensor
@@ -42,7 +42,7 @@ class ActionValues(nn.Module):
         super().__init__()
         spec = policy.spec
         self.encoder = policy.make_encoder(critic=True)
-        if policy.memories:  # a data set has no states, so this core needs no place in the policy's
+        if policy.memories:  # a dataset stores no hidden states, so this core is not in the policy's
             self.encoder = RecurrentEncoder(self.encoder, self.encoder.width, policy.config.policy)
         inputs, outputs = self.encoder.width + spec.continuous, 1 + sum(spec.choices)
         self.twins = nn.ModuleList(policy.make_layers(inputs, outputs, critic=True) for _ in range(2))
@@ -62,9 +62,14 @@ class ActionValues(nn.Module):
 
 
 class IQL(Offline):
+    """Implicit Q-learning: offline RL that imitates a dataset's actions, weighted by their advantages.
+
+    Its hyperparameters are in the config table `iql`.
+    """
+
     Settings = IqlSettings
-    # A Gaussian's mean follows any weights, but a greedy choice changes only once it is outweighed.
-    # A core after the hidden layers saturates on plain cloning, before the critics know what to remember.
+    # Any weights shift a Gaussian's mean, but a discrete action changes only once it is outweighed.
+    # A core after the MLP saturates on the imitation loss, before the critics learn what to remember.
     presets: ClassVar[Presets] = {
         "continuous": {"iql": {"sharpness": 1.0}},
         "memory": {"policy": {"recurrent_place": "before"}},
@@ -85,19 +90,19 @@ class IQL(Offline):
         self.optimiser = Optimiser(self.policy, self.critics, adopts=True)
         self.advantage_size = torch.ones(())
         rewards = self.dataset.column("rewards", np.arange(len(self.dataset)))
-        self._count_in(REWARDS_PER_UNIT * math.sqrt(np.square(rewards, dtype=np.float64).mean()) or 1.0)
+        self._set_unit(REWARDS_PER_UNIT * math.sqrt(np.square(rewards, dtype=np.float64).mean()) or 1.0)
 
     def take_over(self, numbers: Mapping[str, float]) -> None:
-        """The values stay in the unit that they were learned in, whatever the new data's rewards."""
+        """Keep the reward and advantage scales of the `--init-from` run, whose critics depend on them."""
         if not numbers:
             raise UsageError(
                 f"--init-from {self.config.init_from} lacks the critics that its policy was trained with, "
                 "and new ones would undo what it has learned. Give its run's folder, with the checkpoints."
             )
-        self._count_in(numbers["reward_unit"])
+        self._set_unit(numbers["reward_unit"])
         self.advantage_size.fill_(numbers["advantage_size"])
 
-    def _count_in(self, unit: float) -> None:
+    def _set_unit(self, unit: float) -> None:
         self.reward_unit = unit
         if isinstance(self.policy.critic, ValueHead):
             self.policy.critic.mean.zero_()
@@ -112,7 +117,7 @@ class IQL(Offline):
             self.advantage_size.lerp_(advantages.square().mean().sqrt().clamp(min=1e-12), 0.01)
 
     def held_out_loss(self, data: ReplayBuffer, random: np.random.Generator, rows: int) -> Tensor:
-        """The policy's own loss, with weights that sum to 1, since their size moves with the critics."""
+        """Return the weighted imitation loss. The weights are normalised, since their scale drifts."""
         data.sequence = self.dataset.sequence
         batch = data.sample(random, rows, self.config.iql.gamma).to(self.device)
         heads, values, _ = self.policy.evaluate(batch.observations, batch.masks, batch.actions)
@@ -124,10 +129,11 @@ class IQL(Offline):
 
     def _weights(self, advantages: Tensor) -> Tensor:
         log_weights: Tensor = self.config.iql.sharpness * advantages.detach() / self.advantage_size
-        return log_weights.clamp(max=MOST_LOG_WEIGHT).exp()
+        return log_weights.clamp(max=MAX_LOG_WEIGHT).exp()
 
     @compiled
     def loss(self, batch: Batch) -> Tensor:
+        """Return the sum of the TD loss, the expectile loss of V, and the weighted imitation loss."""
         iql, policy = self.config.iql, self.policy
         inputs = policy.inputs(batch.observations)
         heads, values, _ = policy.evaluate(batch.observations, batch.masks, batch.actions)
@@ -140,8 +146,8 @@ class IQL(Offline):
 
         advantages = taken - values
         above, below = advantages.relu(), (-advantages).relu()
-        misses = iql.expectile * above * above + (1 - iql.expectile) * below * below
-        value_loss = (batch.weights * misses).mean()
+        expectile_errors = iql.expectile * above * above + (1 - iql.expectile) * below * below
+        value_loss = (batch.weights * expectile_errors).mean()
 
         errors = policy.distribution.imitation_errors(heads, batch.masks, batch.actions)
         imitation_loss = (batch.weights * self._weights(advantages) * errors).mean()

@@ -1,4 +1,4 @@
-"""Optimistic actor-critic, which differs from SAC in how it explores, and in nothing else."""
+"""Optimistic actor-critic (Ciosek et al. 2019)."""
 
 from rollcast.algorithms.oac.policy import OptimisticActor
 from rollcast.algorithms.oac.settings import OacSettings
@@ -10,6 +10,12 @@ from rollcast_proto.spaces import EnvSpec
 
 
 class OAC(SAC):
+    """Optimistic actor-critic: SAC, with exploration shifted towards the critics' upper confidence bound.
+
+    It trains exactly as `SAC` does, and needs a Box action. Its hyperparameters are in the config table
+    `oac`.
+    """
+
     Settings = OacSettings  # type: ignore[assignment]
 
     @classmethod

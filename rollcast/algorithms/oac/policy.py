@@ -9,7 +9,7 @@ from rollcast.algorithms.sac.policy import SoftActor
 from rollcast_policy.policy import Decision, Observations
 
 Critics = Callable[[Tensor], Sequence[Tensor]]
-"""Both critics' values [B] of actions [B, A] that are still to be bounded."""
+"""Maps pre-tanh actions [B, A] to both critics' values [B]."""
 
 
 def upper_bound_gradient(mean: Tensor, critics: Critics, beta: float) -> Tensor:

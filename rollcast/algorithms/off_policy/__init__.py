@@ -1,1 +1,1 @@
-"""What the algorithms with a replay buffer share."""
+"""What the off-policy algorithms share."""

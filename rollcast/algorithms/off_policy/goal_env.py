@@ -1,4 +1,4 @@
-"""The learner's own copy of a goal env, which shows what the env pays when only its goal is different."""
+"""The learner's copy of a goal env, for testing what the env pays when only its goal is changed."""
 
 import contextlib
 import copy
@@ -27,15 +27,15 @@ from rollcast_proto.packing import pack_mask, pack_part, pack_reward, uniform_ac
 from rollcast_proto.seeding import Purpose, stream
 from rollcast_proto.spaces import Array, EnvSpec
 
-_Place = tuple[int, tuple[str, ...]]
-"""An attribute: the number of a layer of the env, and the names that lead from there."""
-_AGEING = 1_000_000
+_Path = tuple[int, tuple[str, ...]]
+"""The path to an attribute: the index of a wrapper or the env, and the attribute names from there."""
+_COUNTER_FACTOR = 1_000_000
 
 
 class Trial(NamedTuple):
     played: GoalSteps  # random steps, with the env's own goals
-    real: GoalSteps  # those of them that could be repeated with another goal
-    moved: GoalSteps  # the same as hindsight would show them, with what the env then paid, and its ends
+    real: GoalSteps  # the played steps that could be replayed with another goal
+    moved: GoalSteps  # those steps relabelled, with the rewards and terminations of the replay
 
 
 class _Step(NamedTuple):
@@ -46,13 +46,13 @@ class _Step(NamedTuple):
     reward: float
     terminated: bool
     action: Array
-    inner: Mapping[str, Array]  # the goals under any wrappers, as the owner of `compute_reward` gave them
+    inner: Mapping[str, Array]  # the unwrapped goals, from the layer that has `compute_reward`
     rest: list[bytes]  # the other parts of the observation
 
 
 class GoalEnv:
     def __init__(self, config: Config, spec: EnvSpec, key: str) -> None:
-        """`key` is the setting that has asked for hindsight."""
+        """`key` is the setting that turns hindsight on, for error messages."""
         self._config = config
         self._spec = spec
         self._key = key
@@ -67,9 +67,9 @@ class GoalEnv:
             )
         self._inner: dict[str, Array] = {}
         self._last_fault = ""
-        self.shows_goal_elsewhere = False
-        """Whether a trial has seen another part of the observation follow the goal."""
-        self.owner.step = partial(_step_and_note, self.owner.step, self._inner)
+        self.leaks_goal = False
+        """Whether a trial has found that another part of the observation depends on the goal."""
+        self.owner.step = partial(_step_and_record_goals, self.owner.step, self._inner)
 
     def reset(self, seed: int, attributes: Mapping[str, Any] | None = None) -> None:
         with self._guarded():
@@ -78,16 +78,17 @@ class GoalEnv:
             self._env.reset(seed=seed)
 
     def trial(self, budget: int, length: int) -> Trial:
-        """Play about `budget` steps twice, in episodes of up to `length`: the second time with a goal
-        that was reached. Gymnasium has no call for that, so the attribute that holds the goal is set.
+        """Roll out about `budget` steps in episodes of up to `length`, and replay them with achieved goals.
+
+        Gymnasium has no call that sets a goal, so this finds and sets the attribute that holds it.
         """
         episodes: dict[int, list[_Step]] = {}
-        holders: list[set[_Place]] = []
+        holders: list[set[_Path]] = []
         for seed in range(budget // 10):
             if sum(map(len, episodes.values())) >= budget:
                 break
-            numbers: dict[_Place, Any] = {}
-            if steps := self._play(seed, length, numbers):
+            numbers: dict[_Path, Any] = {}
+            if steps := self._roll_out(seed, length, numbers):
                 episodes[seed] = steps
                 if steps[0].inner and np.array_equal(steps[0].desired, steps[0].next_desired):
                     goal = steps[0].inner["desired_goal"]
@@ -100,30 +101,30 @@ class GoalEnv:
         played = [step for steps in episodes.values() for step in steps]
         pairs: list[tuple[_Step, _Step]] = []
         for seed, steps in episodes.items() if places else ():
-            among = played if seed % 3 == 2 else steps  # a goal that is missed shows other ends
-            repeated = [*self._repeat(seed, steps, among[self._random(seed, 1).integers(len(among))], places)]
+            among = played if seed % 3 == 2 else steps  # a missed goal tests other terminations
+            repeated = [*self._replay(seed, steps, among[self._random(seed, 1).integers(len(among))], places)]
             if any(real.rest != moved.rest for real, moved in repeated):
-                again = self._play(seed, len(steps), {})
-                self.shows_goal_elsewhere |= [own.rest for own in again] == [own.rest for own in steps]
+                again = self._roll_out(seed, len(steps), {})
+                self.leaks_goal |= [own.rest for own in again] == [own.rest for own in steps]
             pairs += repeated
         if all(real.reward == moved.reward for real, moved in pairs):
-            none = self._joined(played).take(np.arange(0))  # the goal that the rewards follow was not found
+            none = self._joined(played).take(np.arange(0))  # the attribute that holds the goal was not found
             return Trial(self._joined(played), none, none)
         return Trial(self._joined(played), *map(self._joined, zip(*pairs, strict=True)))
 
     @contextlib.contextmanager
-    def much_later(self) -> Iterator[None]:
-        """The env late in a curriculum of its own: each counter that outlives a reset is far ahead."""
-        first: dict[_Place, Any] = {}
-        numbers: dict[_Place, Any] = {}
+    def fast_forwarded(self) -> Iterator[None]:
+        """Simulate a late stage of a built-in curriculum, by advancing each counter that outlives a reset."""
+        first: dict[_Path, Any] = {}
+        numbers: dict[_Path, Any] = {}
         for found in (first, numbers):
-            self._play(0, 2, found)
+            self._roll_out(0, 2, found)
         for place, value in numbers.items():
             if np.ndim(value) == np.ndim(before := first.get(place, value)) == 0 and value > before:
                 attributes, name = self._holder(place)
-                attributes[name] = value * _AGEING - 1  # so that its next value is a round one
+                attributes[name] = value * _COUNTER_FACTOR - 1  # its next value is then a round number
         try:
-            self._play(0, 2, {})
+            self._roll_out(0, 2, {})
             yield
         finally:
             for place, value in numbers.items():
@@ -131,16 +132,16 @@ class GoalEnv:
                 if not np.ndim(value):
                     attributes[name] = value
 
-    def _holder(self, place: _Place) -> tuple[dict[str, Any], str]:
+    def _holder(self, place: _Path) -> tuple[dict[str, Any], str]:
         number, (*path, name) = place
         return vars(reduce(getattr, path, self.layers[number])), name
 
-    def _repeat(
-        self, seed: int, first: list[_Step], target: _Step, places: list[_Place]
+    def _replay(
+        self, seed: int, first: list[_Step], target: _Step, places: list[_Path]
     ) -> Iterator[tuple[_Step, _Step]]:
-        """Pairs of steps, for as long as nothing but the goal differs."""
+        """Yield pairs of original and replayed steps, for as long as only the goal differs."""
         goal = target.inner["achieved_goal"]
-        second = self._play(seed, len(first), {}, dict.fromkeys(places, goal))
+        second = self._roll_out(seed, len(first), {}, dict.fromkeys(places, goal))
         for real, moved in takewhile(lambda pair: _alike(*pair), zip(first, second, strict=False)):
             kept = _same(moved.inner["desired_goal"], goal)
             following = target.achieved if kept else moved.next_desired
@@ -148,19 +149,19 @@ class GoalEnv:
             if not kept:
                 return
 
-    def _play(
-        self, seed: int, length: int, numbers: dict[_Place, Any], goals: Mapping[_Place, Array] | None = None
+    def _roll_out(
+        self, seed: int, length: int, numbers: dict[_Path, Any], goals: Mapping[_Path, Array] | None = None
     ) -> list[_Step]:
-        """It fills `numbers` with the attributes after the reset. A fault only ends it, as in training."""
+        """Roll out one episode, and put the env's attributes after the reset in `numbers`. Errors end it."""
         steps: list[_Step] = []
         with borrowed_globals(self._random(seed, 2)), contextlib.ExitStack() as undo:
             try:
                 observation, info = self._env.reset(seed=seed)
-                numbers |= {} if goals else self._numbers()
+                numbers |= {} if goals else self._numeric_attributes()
                 for place, goal in (goals or {}).items():
                     attributes, name = self._holder(place)
                     undo.callback(attributes.__setitem__, name, attributes[name])
-                    attributes[name] = _in_form_of(attributes[name], goal)
+                    attributes[name] = _cast_like(attributes[name], goal)
                 steps.extend(self._steps(observation, info, self._random(seed, 0), length))
             except Exception:
                 self._last_fault = traceback.format_exc()
@@ -173,7 +174,7 @@ class GoalEnv:
         action = None
         for _ in range(count):
             masks = pack_mask(spec, read_mask(info))[None] if spec.masked else None
-            if action is None or spec.masked or random.random() < 0.5:  # a held action gets further
+            if action is None or spec.masked or random.random() < 0.5:  # repeated actions explore further
                 action = uniform_actions(spec, random, 1, masks)
             observation, reward, terminated, truncated, info = self._env.step(gate(action, masks)[0])
             infos.read(0, info)
@@ -197,9 +198,9 @@ class GoalEnv:
         by_key = dict(zip(self._config.env.step_keys, infos.T, strict=True))
         return GoalSteps(achieved, desired, following, by_key, *paid)
 
-    def _numbers(self) -> dict[_Place, Any]:
-        """Copies of the numeric attributes of each layer, and of the objects that it holds, as of a task."""
-        found: dict[_Place, Any] = {}
+    def _numeric_attributes(self) -> dict[_Path, Any]:
+        """Copy the numeric attributes of each layer, and of the objects that it holds, such as a task."""
+        found: dict[_Path, Any] = {}
         for number, layer in enumerate(self.layers):
             holders: dict[tuple[str, ...], Any] = {(): layer}
             for name, value in vars(layer).items():
@@ -229,7 +230,7 @@ class GoalEnv:
         )
 
 
-def _step_and_note(step: Callable[[Any], Any], goals: dict[str, Array], action: Any) -> Any:
+def _step_and_record_goals(step: Callable[[Any], Any], goals: dict[str, Array], action: Any) -> Any:
     observation, *_ = result = step(action)
     names = ("achieved_goal", "desired_goal")
     if isinstance(observation, Mapping) and all(name in observation for name in names):
@@ -252,11 +253,10 @@ def _same(value: Any, goal: Array) -> bool:
 
 
 def _alike(one: _Step, other: _Step) -> bool:
-    return np.array_equal(one.action, other.action) and _same(
-        one.inner["achieved_goal"], other.inner["achieved_goal"]
-    )
+    achieved = (step.inner["achieved_goal"] for step in (one, other))
+    return np.array_equal(one.action, other.action) and _same(*achieved)
 
 
-def _in_form_of(old: Any, goal: Array) -> Any:
+def _cast_like(old: Any, goal: Array) -> Any:
     new = goal.reshape(np.shape(old)).astype(np.asarray(old).dtype)
     return new if isinstance(old, np.ndarray) else type(old)(new.tolist())

@@ -1,4 +1,4 @@
-"""An env's `compute_reward` or `compute_terminated`, as a function of arrays as they are on the wire."""
+"""An env's `compute_reward` or `compute_terminated`, as a function of arrays in wire format."""
 
 import traceback
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from rollcast_proto.spaces import Array, Part
 
 class Rule:
     def __init__(self, method: Callable[..., Any], part: Part, key: str, trial: GoalSteps) -> None:
-        """The method gets batches if it gives for the `trial` what it gives for each of its steps."""
+        """The method is called on batches only if that gives the same results on the `trial` steps."""
         self.name = getattr(method, "__name__", "rule")
         self._method = method
         self._part = part
@@ -21,31 +21,31 @@ class Rule:
         self.takes_batches = self.agrees_on(trial)
 
     def __call__(self, achieved: Array, desired: Array, infos: Mapping[str, Array]) -> Array:
-        return self._answers(self._arguments(achieved, desired, infos), self.takes_batches)
+        return self._results(self._arguments(achieved, desired, infos), self.takes_batches)
 
     def agrees_on(self, steps: GoalSteps) -> bool:
-        """Whether the steps get the same answers in a batch as one by one."""
-        singly = self._answers(self._arguments(steps.achieved, steps.desired, steps.infos), batched=False)
+        """Whether the steps give the same results in a batch as one by one."""
+        singly = self._results(self._arguments(steps.achieved, steps.desired, steps.infos), batched=False)
         for shift in range(3):  # an index along the wrong axis may spoil only one row
             rows = np.roll(np.arange(len(singly)), shift)
             achieved, desired, _, infos, *_ = steps.take(rows)
             try:
-                together = self._answers(self._arguments(achieved, desired, infos), batched=True)
+                together = self._results(self._arguments(achieved, desired, infos), batched=True)
             except UsageError:
                 return False
             if not np.allclose(together, singly[rows], rtol=1e-4, atol=1e-3 * np.abs(singly).mean()):
                 return False
         return True
 
-    def _answers(self, arguments: tuple[Array, ...], batched: bool) -> Array:
+    def _results(self, arguments: tuple[Array, ...], batched: bool) -> Array:
         try:
-            answers = self._method(*arguments) if batched else list(map(self._method, *arguments))
-            return np.array(answers, np.float64).reshape(len(arguments[0]))
+            results = self._method(*arguments) if batched else list(map(self._method, *arguments))
+            return np.array(results, np.float64).reshape(len(arguments[0]))
         except Exception as error:
             fix = (
                 f"If it reads {error} from its info, add that to env.step_keys, which takes single numbers"
                 if isinstance(error, KeyError)
-                else "It must take an achieved goal, a desired goal and an info, and give one number"
+                else "It must take an achieved goal, a desired goal and an info, and return one number"
             )
             raise UsageError(
                 f"for hindsight, the env's {self.name} failed:\n"
@@ -56,16 +56,14 @@ class Rule:
         """A batch's infos are an array of dicts, as Stable-Baselines3 gives them."""
         rows = np.empty(len(achieved), object)
         rows[:] = [{key: column[row] for key, column in infos.items()} for row in range(len(rows))]
-        return self._as_the_env_has_it(achieved), self._as_the_env_has_it(desired), rows
+        return self._in_env_format(achieved), self._in_env_format(desired), rows
 
-    def _as_the_env_has_it(self, goals: Array) -> Array:
+    def _in_env_format(self, goals: Array) -> Array:
         part = self._part
         if part.kind == "choice":
             goals = goals + part.starts
         elif part.channels_last:
-            goals = np.moveaxis(
-                goals.reshape(-1, *part.shape[:-3], part.shape[-1], *part.shape[-3:-1]), -3, -1
-            )
-        return goals.reshape(-1, *part.shape).astype(
-            np.float64 if part.wire_dtype == np.float64 else part.dtype
-        )
+            channels_first = goals.reshape(-1, *part.shape[:-3], part.shape[-1], *part.shape[-3:-1])
+            goals = np.moveaxis(channels_first, -3, -1)
+        dtype = np.float64 if part.wire_dtype == np.float64 else part.dtype
+        return goals.reshape(-1, *part.shape).astype(dtype)

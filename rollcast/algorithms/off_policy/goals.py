@@ -1,4 +1,4 @@
-"""A goal env's rules, held to what the env really does. What hindsight would relabel wrongly is refused."""
+"""Checking a goal env's reward and termination rules, so that hindsight never relabels steps wrongly."""
 
 from collections.abc import Callable
 from copy import copy
@@ -24,15 +24,15 @@ _CHANGES_REWARDS = (
 )
 SHORT_TRIAL = 200, 20
 LONG_TRIAL = 600, 100
-"""Steps in all, and in an episode. The long one is played only for a reward that is still unexplained."""
+"""A trial's total steps, and its episode length. The long one runs only for an unexplained reward."""
 TRIAL_SPACING = 1.25
-"""Changed attributes get a new trial once the run is this many times as long as at the last one."""
+"""After env attributes change, a new trial waits until the run has grown by this factor since the last."""
 TOLERANCE = 1e-3
-"""Of what reaching the goal usually gains."""
+"""The tolerance on rewards, as a fraction of the typical gain from reaching the goal."""
 EXTRA_MARGIN = 3
-"""A trained policy may pay so many times the largest cost in a trial, as for actions at their bounds."""
+"""A trained policy's extras may be this many times a trial's largest, as with actions at their bounds."""
 COMPARED_ROWS = 32
-MOST_DATA_ROWS = 100_000
+MAX_DATA_ROWS = 100_000
 
 _REWARD_FIX = (
     "Let compute_reward give the whole reward from the goals as they are observed: a wrapper that changes "
@@ -53,12 +53,14 @@ def require_goals(config: Config, spec: EnvSpec, key: str) -> None:
 
 
 class CheckedRules:
-    """A step's *extra* is what it paid beyond `compute_reward`. Relabelling keeps that, so it must be known
-    not to depend on the goal. No state here is checkpointed, since only refusals depend on the run's past.
+    """A goal env's rules, checked against what the env really does.
+
+    A step's *extra* is its reward minus `compute_reward`. Relabelling keeps the extra, so it must not depend
+    on the goal. Nothing here is checkpointed, since this state can only cause an error.
     """
 
     def __init__(self, config: Config, spec: EnvSpec, key: str, data: ReplayBuffer | None) -> None:
-        """`key` is the setting that has asked for hindsight, and `data` are demonstrations."""
+        """`key` is the setting that turns hindsight on, and `data` holds any demonstrations."""
         require_goals(config, spec, key)
         assert spec.goal_parts
         self._key = key
@@ -69,38 +71,38 @@ class CheckedRules:
                 raise self._refusal(f"{type(layer).__name__} changes the rewards that compute_reward gives")
 
         self._first_trial = trial = env.trial(*SHORT_TRIAL)
-        self._questions = _with_other_goals(trial.played)
+        self._probes = _with_other_goals(trial.played)
         env.reset(0)
         part = spec.observation[self._parts[0]]
-        self.reward = Rule(env.owner.compute_reward, part, key, self._questions)
-        self.terminated = self._find_end_rule(lambda method: Rule(method, part, key, self._questions))
-        self._answers = self._ask()
-        if not (gains := self._answers[0]).any():
+        self.reward = Rule(env.owner.compute_reward, part, key, self._probes)
+        self.terminated = self._find_end_rule(lambda method: Rule(method, part, key, self._probes))
+        self._probe_results = self._evaluate_probes()
+        if not (gains := self._probe_results[0]).any():
             raise self._refusal("compute_reward gives the same whichever goal it is given")
         self._usual_gain = float(np.abs(gains[gains != 0]).mean())
         self._tolerance = TOLERANCE * self._usual_gain
         self._attributes: dict[str, Any] = {}
         for seed in (1, 2, 3):
             self._reset(seed)
-        with env.much_later():
-            self._require_same_answers("many episodes")
+        with env.fast_forwarded():
+            self._require_stateless("many episodes")
         env.reset(0)
-        if env.shows_goal_elsewhere:
+        if env.leaks_goal:
             raise self._refusal(
                 "another part of the observation than desired_goal changes with the goal",
                 "Take what follows from the goal, such as the offset to it, out of the observation",
             )
 
         self._extras = np.zeros((2, 2))
-        """The least and the most that trials have shown not to depend on the goal, by `terminated`."""
+        """The lowest and highest extra that trials have shown to be goal-independent, by `terminated`."""
         self._trial_rewards = np.full(2, -np.inf)  # as `Hindsight.best_rewards`
-        self._note(trial, self._trial_rewards)
-        self._learn_from(trial, self._trial_rewards)
+        self._record_trial(trial, self._trial_rewards)
+        self._check_trial(trial, self._trial_rewards)
         self._tried = {SHORT_TRIAL: self._attributes}
         self._next_trial = 0.0
         if data is not None:
-            rows = np.arange(0, len(data), -(-len(data) // MOST_DATA_ROWS))
-            # Where a file lacks an episode's last observation, the one before stands in for it.
+            rows = np.arange(0, len(data), -(-len(data) // MAX_DATA_ROWS))
+            # Skip steps whose true final observation is missing from the file.
             rows = rows[data.column("seen", rows)[:, -1] != data.column("reached", rows)[:, -1]]
             if len(rows):
                 steps = GoalSteps.of_rows(data, self._parts, rows)
@@ -116,15 +118,15 @@ class CheckedRules:
             return
         steps = GoalSteps.of_horizon(horizon, self._parts)
         self._require_same_in_batches(steps, horizon.number)
-        self._note_steps(steps, best_rewards)
+        self._record_steps(steps, best_rewards)
         self._require_explained(steps, best_rewards, "a step paid")
         if horizon.number >= self._next_trial:
             self._next_trial = TRIAL_SPACING * horizon.number
-            self._try(SHORT_TRIAL, best_rewards)
+            self._run_trial(SHORT_TRIAL, best_rewards)
             self._require_ends(self._first_trial, best_rewards)
 
     def require_additive(self, horizon: Horizon, rewards: Callable[[Horizon], Array], name: str) -> None:
-        """An algorithm's `rewards` may add to the env's. It is asked what it would make of reached goals."""
+        """Raise unless an algorithm's `rewards` only adds to the env's, by trying it on reached goals."""
         steps, reached = GoalSteps.of_horizon(horizon, self._parts), copy(horizon)
         gains = self.reward(steps.achieved, steps.achieved, steps.infos) - steps.goal_rewards(self.reward)
         reached.env_rewards = reached.raw_rewards = horizon.env_rewards.copy()
@@ -146,9 +148,9 @@ class CheckedRules:
                     raise
         return None
 
-    def _ask(self) -> Array:
-        """For each question: what reaching the goal would gain, and whether the goal ends the episode."""
-        achieved, desired, _, infos, *_ = self._questions
+    def _evaluate_probes(self) -> Array:
+        """For each probe step: the gain from reaching the goal, and whether the goal ends the episode."""
+        achieved, desired, _, infos, *_ = self._probes
         gains = self.reward(achieved, achieved, infos) - self.reward(achieved, desired, infos)
         if not np.isfinite(gains).all():
             raise self._refusal("compute_reward gives a NaN or an infinity for a goal that was reached")
@@ -156,13 +158,13 @@ class CheckedRules:
 
     def _reset(self, seed: int) -> None:
         self._env.reset(seed, self._attributes)
-        self._require_same_answers(
+        self._require_stateless(
             f"the change to {', '.join(self._attributes)}" if self._attributes else "a reset"
         )
 
-    def _require_same_answers(self, since: str) -> None:
-        """The buffer's rows are of many episodes, so one pair of goals must always get one answer."""
-        gains, ends = self._ask() - self._answers
+    def _require_stateless(self, since: str) -> None:
+        """The buffer mixes many episodes, so the same goals must always give the same result."""
+        gains, ends = self._evaluate_probes() - self._probe_results
         if (differs := np.abs(gains).max() > self._tolerance) or ends.any():
             name = "compute_reward" if differs else "compute_terminated"
             raise self._refusal(
@@ -176,16 +178,16 @@ class CheckedRules:
             if rule is not None and rule.takes_batches and not rule.agrees_on(sample):
                 raise self._refusal(
                     f"{rule.name} gives other numbers for a batch of goals than for each alone",
-                    "Mend its indexing, or let it raise an error for a batch",
+                    "Fix its indexing, or let it raise an error for a batch",
                 )
 
-    def _note(self, trial: Trial, best_rewards: Array) -> None:
+    def _record_trial(self, trial: Trial, best_rewards: Array) -> None:
         for steps in (trial.played, trial.moved):
             if len(steps.rewards):
-                self._note_steps(steps, best_rewards)
+                self._record_steps(steps, best_rewards)
 
-    def _note_steps(self, steps: GoalSteps, best_rewards: Array) -> None:
-        """Add what they show of the goal's ends to `best_rewards`."""
+    def _record_steps(self, steps: GoalSteps, best_rewards: Array) -> None:
+        """Check the steps' terminations, and update `best_rewards` from them."""
         if self.terminated is not None and (going_on := steps.take(~steps.terminated)).rewards.size:
             said = self.terminated(going_on.achieved, going_on.desired, going_on.infos) > 0
             if going_on.take(said).bounds(self.terminated)[0].any():
@@ -199,7 +201,7 @@ class CheckedRules:
         best_rewards[1] = given[unexplained].max(initial=best_rewards[1])
 
     def _crashes(self, steps: GoalSteps, given: Array, best_rewards: Array) -> Array:
-        """Terminations with a penalty, which pay less than going on has."""
+        """The terminations with a penalty, whose reward is below that of a step that continues."""
         most = np.minimum(given, best_rewards[0]) - self._tolerance
         crashes: Array = steps.terminated & (steps.rewards < most)
         return crashes
@@ -208,57 +210,57 @@ class CheckedRules:
         self, steps: GoalSteps, best_rewards: Array, what: str, fix: str = _REWARD_FIX
     ) -> None:
         given = steps.goal_rewards(self.reward)
-        if self._is_known(steps, given).all():
+        if self._has_known_extra(steps, given).all():
             return
-        # Random play may never meet a penalty, so one is believed unless a long trial speaks against it.
-        believed = self._crashes(steps, given, best_rewards) | self._rare_penalties(steps, given)
-        if LONG_TRIAL not in self._tried or not (believed | self._is_known(steps, given)).all():
-            self._try(LONG_TRIAL, self._trial_rewards)
-        for row in np.flatnonzero(~(believed | self._is_known(steps, given)))[:1]:
+        # Random actions may never meet a penalty, so it is accepted unless a long trial contradicts it.
+        accepted = self._crashes(steps, given, best_rewards) | self._rare_penalties(steps, given)
+        if LONG_TRIAL not in self._tried or not (accepted | self._has_known_extra(steps, given)).all():
+            self._run_trial(LONG_TRIAL, self._trial_rewards)
+        for row in np.flatnonzero(~(accepted | self._has_known_extra(steps, given)))[:1]:
             raise self._refusal(
                 f"{what} {steps.rewards[row]:.6g}, but compute_reward gives {given[row]:.6g} for its goals, "
                 "and the difference may depend on the goal",
                 fix,
             )
 
-    def _is_known(self, steps: GoalSteps, given: Array) -> Array:
-        """Whether each step's extra is like those of the trials, if `given` are the goal's rewards."""
+    def _has_known_extra(self, steps: GoalSteps, given: Array) -> Array:
+        """Whether each step's extra is in the trials' range. `given` is from `compute_reward`."""
         least, most = EXTRA_MARGIN * self._extras[:, steps.terminated.astype(int)]
         nearest = steps.rewards.clip(given + least, given + most)
         known: Array = np.isclose(steps.rewards, nearest, rtol=1e-6, atol=self._tolerance)
         return known
 
     def _rare_penalties(self, steps: GoalSteps, given: Array) -> Array:
-        """Costs of a few steps, in an env whose trial has shown that its usual steps are relabelled rightly.
+        """The steps with a rare cost, in an env whose ordinary steps a trial has relabelled correctly.
 
-        A step at the goal that was paid as a miss is not among them.
+        A step that reached the goal but was rewarded as a miss does not count.
         """
-        penalties: Array = (steps.rewards < given) & ~self._is_known(steps, given)
+        penalties: Array = (steps.rewards < given) & ~self._has_known_extra(steps, given)
         at_goal = given >= self.reward(steps.achieved, steps.achieved, steps.infos) - self._tolerance
-        penalties &= ~(at_goal & self._is_known(steps, given - self._usual_gain))
+        penalties &= ~(at_goal & self._has_known_extra(steps, given - self._usual_gain))
         penalties &= penalties.mean() < 0.5 and len(self._first_trial.moved.rewards) > 0
         return penalties
 
-    def _try(self, size: tuple[int, int], best_rewards: Array) -> None:
-        """Play a trial, unless the present attributes have had one."""
+    def _run_trial(self, size: tuple[int, int], best_rewards: Array) -> None:
+        """Run a trial, unless one has already run with the current env attributes."""
         if self._tried.get(size) != self._attributes:
             self._tried[size] = self._attributes
             trial, noted = self._env.trial(*size), best_rewards.copy()
             self._reset(0)
-            self._note(trial, noted)
-            self._learn_from(trial, noted)
+            self._record_trial(trial, noted)
+            self._check_trial(trial, noted)
 
-    def _learn_from(self, trial: Trial, best_rewards: Array) -> None:
-        """Relabelling must give what the env gave with the moved goals. The extras are then trusted."""
+    def _check_trial(self, trial: Trial, best_rewards: Array) -> None:
+        """Check that relabelling matches the env's replay with other goals, and then trust its extras."""
         _, real, moved = trial
         if not len(real.rewards):
             return
         extras = real.rewards - real.goal_rewards(self.reward)
-        owed = moved._replace(rewards=moved.rewards - extras).goal_rewards(self.reward) + extras
-        for row in np.flatnonzero(~np.isclose(moved.rewards, owed, rtol=1e-6, atol=self._tolerance))[:1]:
+        expected = moved._replace(rewards=moved.rewards - extras).goal_rewards(self.reward) + extras
+        for row in np.flatnonzero(~np.isclose(moved.rewards, expected, rtol=1e-6, atol=self._tolerance))[:1]:
             raise self._refusal(
                 f"with its goal moved, the env paid {moved.rewards[row]:.6g} for a step to which "
-                f"compute_reward would have given {owed[row]:.6g} in hindsight"
+                f"compute_reward would have given {expected[row]:.6g} in hindsight"
             )
         self._require_ends(trial, best_rewards)
         np.minimum.at(self._extras[0], real.terminated.astype(int), extras)
@@ -270,11 +272,11 @@ class CheckedRules:
         must_end |= real.terminated & ~may_have_ended
         if np.where(moved.terminated, ~(may_end | real.terminated), must_end).any():
             raise self._refusal(
-                "the env's episodes end by their goal, in a way that its rules do not tell", _END_FIX
+                "the env's episodes end by their goal, in a way that its rules do not predict", _END_FIX
             )
 
     def _ends(self, steps: GoalSteps, best_rewards: Array) -> list[Array]:
-        """Whether the goal surely ends each step's episode, and whether it may."""
+        """Whether the goal certainly ends each step's episode, and whether it possibly does."""
         ends = [ends_episode(bound, best_rewards) for bound in steps.bounds(self.reward)]
         if self.terminated is None:
             return ends
@@ -283,12 +285,12 @@ class CheckedRules:
     def _refusal(self, cause: str, fix: str = _REWARD_FIX) -> UsageError:
         return UsageError(
             f"hindsight would relabel this env's steps wrongly, since {cause}. {fix}. Or set {self._key} to "
-            f"0, which a run that has begun takes as --change {self._key}=0."
+            f"0. In a run that has begun, use --change {self._key}=0."
         )
 
 
 def _with_other_goals(steps: GoalSteps) -> GoalSteps:
-    """Two steps in three get a goal that was reached nearby, which may be a hit or a near miss."""
+    """Give two steps in three a goal that was achieved nearby, which may be a hit or a near miss."""
     rows = np.arange(count := len(steps.rewards))
     desired = steps.achieved[(rows + rows % 11) % count]
     desired[::3] = steps.desired[::3]

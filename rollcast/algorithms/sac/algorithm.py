@@ -13,6 +13,12 @@ from rollcast_proto.spaces import EnvSpec
 
 
 class SAC(SoftActorCritic):
+    """Soft actor-critic, with twin critics and a learned temperature, for any kind of action.
+
+    Its hyperparameters are in the config table `sac`. Override `loss` to change the critics' loss,
+    `actor_loss` to change the actor's, or `evaluate` to edit a batch before the networks see it.
+    """
+
     Settings = SacSettings
     presets: ClassVar[Presets] = {
         "low_dimensional": {
@@ -34,6 +40,7 @@ class SAC(SoftActorCritic):
         return SoftActor(config, spec)
 
     def train(self, batch: Batch) -> None:
+        """Update the critics, then the actor and the temperature, and then the target networks."""
         self.train_critics(batch)
         self.train_actor(batch)
         self.move_targets()

@@ -1,7 +1,7 @@
-"""SAC's twin critics, for any action.
+"""SAC's twin critics, for any action space.
 
-Box elements are inputs, and so is every discrete element but the last, as a one-hot. Each option of the last
-has an output, so the expectation over that element is a sum.
+Box elements are inputs, and so is every discrete element but the last, as a one-hot vector. Each choice of
+the last element has its own output, so the expectation over that element is an exact sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,21 +14,21 @@ from rollcast_policy.policy import Policy
 
 
 class Actions(NamedTuple):
-    """B actions as the critics take them. What the space lacks is None."""
+    """B actions in the form that the critics take. A field is None if the action space lacks it."""
 
     boxes: Tensor | None  # [B, Box elements], between -1 and 1
-    one_hots: Tensor | None  # [B, the options of all discrete elements but the last]
-    shares: Tensor | None  # [B, the options of the last]: its one-hot, or the probabilities to average by
+    one_hots: Tensor | None  # [B, the choices of all discrete elements but the last]
+    shares: Tensor | None  # [B, the last element's choices]: one-hot, or probabilities to average over
 
     def beside(self, features: Tensor) -> Tensor:
-        """A critic's input."""
+        """Concatenate `features` and the actions into a critic's input."""
         parts = [part for part in (features, self.boxes, self.one_hots) if part is not None]
         return torch.cat(parts, 1) if len(parts) > 1 else features
 
 
 class TwinCritics(nn.Module):
     def __init__(self, policy: Policy, make_twin: Callable[[Policy, int, int], nn.Module]) -> None:
-        """`make_twin` takes the numbers of inputs and of outputs."""
+        """`make_twin(policy, inputs, outputs)` builds one critic's layers."""
         super().__init__()
         spec, settings = policy.spec, policy.config.policy
         self.encoder = policy.make_encoder(critic=True, remembers=True)
@@ -40,7 +40,7 @@ class TwinCritics(nn.Module):
             self.scores = nn.ModuleList(policy.make_layers(settings.item_width, 1) for _ in range(2))
 
     def forward(self, inputs: Sequence[Tensor], actions: Actions) -> list[Tensor]:
-        """Each twin's values [B]."""
+        """Return each critic's Q-values [B]."""
         return self.of_features(inputs, self.encoder(inputs), actions)
 
     def of_features(self, inputs: Sequence[Tensor], features: Tensor, actions: Actions) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""SAC's policy: an actor and twin critics. Inside, Box elements lie between -1 and 1."""
+"""SAC's policy: an actor and twin critics. Internally, Box elements are scaled to [-1, 1]."""
 
 import math
 from collections.abc import Callable
@@ -29,21 +29,21 @@ def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
 
 
 class Draw(NamedTuple):
-    """A sample of the actor for each of B rows."""
+    """One action sampled from the actor for each of B rows."""
 
     actions: Actions
-    log_probs: list[Tensor]  # [B] for each kind of element. For the discrete ones, minus their entropy
+    log_probs: list[Tensor]  # [B] for the Box, and minus the entropy [B] for the discrete elements
     choices: Any  # [B, discrete elements], or None
     log_p: Any  # as from `Categoricals.log_probabilities`, or None
 
 
 class SoftActor(Policy):
     reward_unit: Tensor
-    """What the critics count rewards in."""
+    """The scale of rewards: the critics' values are in multiples of it."""
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        vars(self)["_trunk"] = trunk = self.make_trunk()  # whose modules are registered in `actor`
+        vars(self)["_trunk"] = trunk = self.make_trunk()  # its modules are registered in `actor`
         encoder, hidden = trunk.halves()
         self.actor: Any = nn.Sequential(encoder, layers := nn.Sequential(*hidden))
         if (head := self.make_head(trunk.width)) is not None:
@@ -56,7 +56,7 @@ class SoftActor(Policy):
         self.categoricals = Categoricals(spec)
         self.squashes = config.policy.squash is not False
         self.sampled = len(spec.choices) - bool(spec.choices and not (head and spec.continuous))
-        """The discrete elements that training samples. It sums over the last, unless a Box may follow."""
+        """How many discrete elements training samples. It sums over the last, unless a Box may follow."""
         self.register_buffer("reward_unit", torch.ones(1), persistent=config.policy.robust_scaling)
 
     @staticmethod
@@ -64,30 +64,30 @@ class SoftActor(Policy):
         return policy.make_layers(inputs, outputs, critic=True)
 
     def heads_for(self, inputs: Observed, masks: Tensor | None, actor: Any = None) -> Callable[..., Heads]:
-        """Run the actor, or a copy of it, up to its last choice-free layer.
+        """Run the actor, or a copy of it, as far as is possible before any element is chosen.
 
-        What it gives takes the `noise`, or the actions that are `given`, which only a user's head follows.
+        Returns a function from `noise` or `given` actions to `Heads`. Only a user's head uses either.
         """
         encoder, layers, *last = self.actor if actor is None else actor
         outputs, boxes = layers(encoder(inputs)), self.spec.continuous
 
         def follow(noise: Tensor | None = None, given: Tensor | None = None) -> Heads:
             chooser = Chooser(self.spec, masks, self._box_values, noise, given)
-            return self._limited(chooser.run(last[0], self.config.policy, outputs, inputs.raw))
+            return self._clamp_std(chooser.run(last[0], self.config.policy, outputs, inputs.raw))
 
         if self.config.policy.head:
             return follow
         if not boxes:
             heads = Heads(None, last[0](inputs, outputs, last[1]) if last else outputs, None)
         elif self.spec.choices:
-            heads = self._limited(Heads(outputs[:, :boxes], outputs[:, boxes:-boxes], outputs[:, -boxes:]))
+            heads = self._clamp_std(Heads(outputs[:, :boxes], outputs[:, boxes:-boxes], outputs[:, -boxes:]))
         else:
             mean, log_std = outputs.chunk(2, 1)
-            heads = self._limited(Heads(mean, None, log_std))
+            heads = self._clamp_std(Heads(mean, None, log_std))
         return lambda noise=None, given=None: heads
 
     def draw(self, heads: Heads, masks: Tensor | None, noise: Tensor) -> Draw:
-        """The log-probabilities of clipped actions are the Gaussian's own."""
+        """Sample actions. A clipped action has the log-probability of the unclipped Gaussian."""
         spec, boxes, log_probs = self.spec, None, []
         if spec.continuous:
             normal = noise[:, : spec.continuous] if spec.choices else noise
@@ -115,25 +115,24 @@ class SoftActor(Policy):
         return raw.tanh() if self.squashes else raw.clamp(-1.0, 1.0)
 
     def to_unit(self, actions: Tensor) -> Tensor:
-        """Discrete elements stay as they are."""
+        """Scale the Box elements to [-1, 1], and leave the discrete ones unchanged."""
         boxes, choices = self._split(actions)
         return _joined(None if boxes is None else super().to_unit(boxes), choices)
 
     def for_critics(self, actions: Tensor) -> Actions:
-        """`actions` are from `to_unit` or `best`."""
+        """Convert actions from `to_unit` or `best` to the critics' form."""
         return self._for_critics(*self._split(actions))
 
     def misses(self, heads: Heads, masks: Tensor | None, targets: Tensor) -> Tensor:
-        """[B]: the squared distance of the greedy Box elements from `targets`, and the others' surprise."""
+        """The imitation loss [B]: squared error for Box elements, and cross-entropy for discrete ones."""
         boxes, choices = self._split(targets)
         terms = []
         if boxes is not None:
             mean = heads.mean.tanh() if self.squashes else heads.mean
             terms.append(squared_misses(mean, boxes, -_EDGE, _EDGE).sum(1))
         if choices is not None:
-            terms.append(
-                -chosen(self.categoricals.log_probabilities(heads.logits, masks), choices).sum((0, 1))
-            )
+            log_p = self.categoricals.log_probabilities(heads.logits, masks)
+            terms.append(-chosen(log_p, choices).sum((0, 1)))
         return total(terms)
 
     def actor_parts(self) -> Actor:
@@ -178,7 +177,7 @@ class SoftActor(Policy):
         actions = self.for_critics(self.best(self.heads_for(inputs, masks)(), masks))
         return self.reward_unit * torch.minimum(*self.critics(inputs, actions))
 
-    def _limited(self, heads: Heads) -> Heads:
+    def _clamp_std(self, heads: Heads) -> Heads:
         return heads if heads.log_std is None else heads._replace(log_std=self._clamped(heads.log_std))
 
     def _clamped(self, log_std: Tensor) -> Tensor:
@@ -191,7 +190,7 @@ class SoftActor(Policy):
         return self.categoricals.by_element(logits, masks).argmax(2).float()
 
     def _split(self, actions: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The Box elements and the discrete ones."""
+        """Split actions into their Box elements and their discrete elements."""
         if not (boxes := self.spec.continuous):
             return None, actions
         return (actions[:, :boxes], actions[:, boxes:]) if self.spec.choices else (actions, None)

@@ -1,6 +1,6 @@
-"""What `exact` rests on when a run goes on, or is computed again: digests, marks, and its callbacks.
+"""The checks behind a run's `exact` flag: checksums of each update, of variables, and of callbacks.
 
-Unlike the other logs, digests.csv is not cut back to the checkpoint: what lies past that is the evidence.
+Unlike the other logs, digests.csv is not cut back on a resume, so recomputed updates can be compared with it.
 """
 
 import zlib
@@ -31,24 +31,24 @@ _DIFFERS = {
 }
 
 
-_MOST_BYTES = 1 << 20
-"""Of a larger array of observations, only some rows are summed."""
+_MAX_BYTES = 1 << 20
+"""The checksum of a larger array of observations covers only some of its rows."""
 
 
 class Digest(NamedTuple):
-    plan: str  # all that the user chose. Updates of different plans may differ.
-    episodes: str  # what the envs showed, took and paid
+    plan: str  # the user's settings and changes. Updates with different plans may differ
+    episodes: str  # the observations, actions and rewards
     weights: str
-    changes: str  # that callbacks have made so far, or nothing if they have not answered
-    callbacks: str  # which of them there were
+    changes: str  # the callbacks' changes so far, or empty if they have not answered
+    callbacks: str  # the callbacks' identities
 
     def difference(self, other: "Digest") -> str | None:
         if self.episodes != other.episodes:
             return "episodes"
         if self.weights != other.weights:
             return "weights"
-        asked_alike = self.callbacks == other.callbacks and self.changes and other.changes
-        return "changes" if asked_alike and self.changes != other.changes else None
+        comparable = self.callbacks == other.callbacks and self.changes and other.changes
+        return "changes" if comparable and self.changes != other.changes else None
 
 
 def checksum(*values: Any) -> str:
@@ -59,12 +59,12 @@ def checksum(*values: Any) -> str:
     return f"{total:08x}"
 
 
-def sampled(frames: Array) -> Array:
-    return frames[:: frames.nbytes // _MOST_BYTES | 1]
+def _subsampled(frames: Array) -> Array:
+    return frames[:: frames.nbytes // _MAX_BYTES | 1]
 
 
 def read_digests(path: Path) -> dict[int, Digest]:
-    """By update. A line that a crash has cut short is left out."""
+    """Read the digests by update number, skipping any line that a crash has cut short."""
     lines = path.read_text("utf-8-sig", "replace").splitlines(keepends=True) if path.is_file() else []
     rows = (line.strip().split(",") for line in lines if line.endswith("\n"))
     return {int(row[0]): Digest(*row[1:]) for row in rows if len(row) == 6 and row[0].isdecimal()}
@@ -72,17 +72,17 @@ def read_digests(path: Path) -> dict[int, Digest]:
 
 class Digests:
     def __init__(self, folder: RunFolder, version: int, repeated: Path | None = None) -> None:
-        """Go on after `version`. A new run may be held to the digests of one that it has `repeated`."""
+        """Continue after `version`. A new run may be compared with the digests of a run it `repeated`."""
         self._path = folder / DIGESTS
         self._source = repeated or self._path
         self.ahead = {update: row for update, row in read_digests(self._source).items() if update > version}
-        """Those of the updates that are still to come."""
+        """The earlier digests of updates that this run has yet to compute."""
 
     def open(self) -> None:
         self._write(read_digests(self._source).items())
 
     def add(self, update: int, digest: Digest) -> str | None:
-        """Gives what differs from an earlier computation of the same plan, if anything does."""
+        """Record a digest, and return the field that differs from an earlier one of the same plan."""
         earlier = self.ahead.pop(update, None)
         if earlier is None and not self.ahead:
             with patiently(self._path, lambda: self._path.open("ab")) as file:
@@ -91,36 +91,32 @@ class Digests:
         same_plan = earlier is not None and earlier.plan == digest.plan
         difference = earlier.difference(digest) if earlier and same_plan else None
         other_changes = earlier and earlier.changes and digest.changes and earlier.changes != digest.changes
-        if difference or other_changes or not same_plan:  # the later ones are of another history
+        if difference or other_changes or not same_plan:  # the later digests no longer apply
             self.ahead.clear()
-            self._write(
-                [*(row for row in read_digests(self._path).items() if row[0] < update), (update, digest)]
-            )
+            kept = [row for row in read_digests(self._path).items() if row[0] < update]
+            self._write([*kept, (update, digest)])
         return difference
 
     def _write(self, rows: Iterable[tuple[int, Digest]]) -> None:
-        lines: list[list[Any]] = [
-            ["update", *Digest._fields],
-            *([update, *digest] for update, digest in rows),
-        ]
-        replace_file(self._path, csv_lines(lines), durable=False)
+        lines = [[update, *digest] for update, digest in rows]
+        replace_file(self._path, csv_lines([["update", *Digest._fields], *lines]), durable=False)
 
 
 class Evidence:
     def __init__(self, folder: RunFolder, state: TrainState, new: bool, repeated: Path | None) -> None:
-        """Make it before `state` is loaded. A new run is held to the digests that it has `repeated`."""
+        """Create it before `state` is loaded. `repeated` is as for `Digests`, and applies to a new run."""
         run = state.run
         self._run = run
         self._state = state
         self._first_marks = state.marks()
-        self._heard = False  # from the callbacks, in this life of the learner
+        self._callbacks_checked = False  # since this learner process started
         if new:
             run.first_code = checksum(sorted(run.provenance.files.items()))
         self.digests = Digests(folder, run.version, repeated if new else None)
 
         fork = read_json(folder / FORK) or {}
         self.fork_version: int = fork.get("version", 0)
-        """Up to this update, the run must be its parent."""
+        """The update up to which a fork must match its parent."""
         for reason in fork.get("inexact", ()):
             run.provenance.note(reason)
 
@@ -139,24 +135,20 @@ class Evidence:
             )
 
     def note_marks(self) -> None:
-        """Call this before a checkpoint. Variables that training has not changed are of no concern."""
+        """Record checksums of the user's variables that training has changed. Call it before a checkpoint."""
         now, marks = self._state.marks(), self._run.marks
         marks |= {name: now[name] for name in [*changed(self._first_marks, now), *marks] if name in now}
 
     def check_callbacks(self, answer: CallbackAnswer | None) -> None:
-        """Hold the callbacks to those that last steered the run. None stands for no callback at all."""
+        """Compare the callbacks with those that last steered the run. None means that there are none."""
         run, answer = self._run, answer or CallbackAnswer({})
-        if not self._heard:
-            self._heard = True
+        if not self._callbacks_checked:
+            self._callbacks_checked = True
             for name in changed(answer.steering, run.steering):
                 how = "was edited" if name in answer.steering else "was not given again"
                 run.provenance.note(f"the callback {name} steered the run, and {how}")
-            lost = [
-                name
-                for name in changed(answer.marks_before, run.callback_marks)
-                if name in answer.marks_before
-            ]
-            if lost:
+            before = answer.marks_before
+            if lost := [name for name in changed(before, run.callback_marks) if name in before]:
                 run.provenance.note(
                     f"a callback keeps state in {_listed(lost)}, which is not in update.state"
                 )
@@ -190,7 +182,7 @@ class Evidence:
         return Digest(
             plan=checksum(self._fixed_plan, config.planned_steps(horizon.number), asked),
             episodes=checksum(
-                horizon.actions, horizon.raw_rewards, horizon.ends, *map(sampled, horizon.frames)
+                horizon.actions, horizon.raw_rewards, horizon.ends, *map(_subsampled, horizon.frames)
             ),
             weights=checksum(weights),
             changes=checksum(steered) if answered else "",

@@ -1,4 +1,4 @@
-"""Signs that a run is not learning, each with its likely fix. They never change the training."""
+"""Warnings that a run is not learning, each with its likely fix. They never change the training."""
 
 import math
 from collections.abc import Mapping
@@ -40,34 +40,34 @@ WARNINGS = {
 }
 
 NO_BETTER = "no_better_than_random"
-_EXPLANATIONS = ("entropy_collapsed", "critic_explains_nothing")
-"""A solved task and a noisy one show these signs too, so they are dropped once the scores have risen."""
-LEAST_COMPARED = 8
+_AMBIGUOUS_WARNINGS = ("entropy_collapsed", "critic_explains_nothing")
+"""A solved or a noisy task shows these signs too, so they are dropped once the returns have risen."""
+MIN_EPISODES = 8
 LEAST_ERRORS = 2.5
-"""Chance can explain a lead of fewer standard errors."""
+"""A lead of fewer standard errors than this may be chance."""
 
 LEAST_PATIENCE = 5_000
 MOST_PATIENCE = 50_000
-"""A sign must last for a quarter of the run, within these steps, and for `LEAST_UPDATES`."""
+"""A sign must last a quarter of the run, clipped to this range of steps, and `LEAST_UPDATES` updates."""
 LEAST_UPDATES = 10
 
 BOUND_MARGIN = 0.01
-"""An action is at a bound if it is beyond it, or within this share of its range."""
+"""An action is at a bound if it is beyond it, or within this fraction of its range."""
 STUCK_SHARE = 0.9
-LEAST_ENTROPY_SHARE = 0.01
-"""Of a uniform choice among the allowed options."""
-LEAST_DEVIATION = 0.01
-"""A Box element has collapsed with the entropy of a Gaussian that is narrower than this."""
-LEAST_EXPLAINED = 0.1
+MIN_ENTROPY_SHARE = 0.01
+"""Discrete entropy has collapsed below this fraction of a uniform choice among the allowed actions."""
+MIN_STD = 0.01
+"""A Box element's entropy has collapsed below that of a Gaussian with this standard deviation."""
+MIN_EXPLAINED_VARIANCE = 0.1
 SMOOTHING = 0.1
 
 
 def is_better(scores: Array, others: Array) -> bool:
-    """Whether chance cannot explain it, by the means or by the ranks. A blow-up would blind the first."""
+    """Whether `scores` are significantly higher, by their mean or, in case of outliers, by their ranks."""
     error = _standard_error(scores, others)
     ordered = np.sort(others)
     beaten = (np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")) / 2
-    chance = math.sqrt((len(scores) + len(others) + 1) / (12 * len(scores) * len(others)))  # Mann and Whitney
+    chance = math.sqrt((len(scores) + len(others) + 1) / (12 * len(scores) * len(others)))  # Mann-Whitney U
     gain = scores.mean() - others.mean()
     if scores.min() >= others.max():  # a few lucky first episodes must not put a perfect score out of reach
         error = min(error, np.append(scores, others).std() * math.sqrt(1 / len(scores) + 1 / len(others)))
@@ -83,16 +83,16 @@ def _standard_error(scores: Array, others: Array) -> float:
 def judged_by_scores(
     warnings: dict[str, str], tally: EpisodeTally, step_gain: float, late: bool
 ) -> dict[str, str]:
-    """The `warnings` of a run that began at random, given its scores. It is `late` past its middle.
+    """Revise the `warnings` of a run that began untrained, given its returns. `late` is past its middle.
 
-    A `StepGain` counts as a rise if the scores are too noisy to rule it out.
+    A `StepGain` counts as an improvement if the returns are too noisy to rule it out.
     """
     first, latest = tally.first_scores, tally.latest_scores
-    if len(first) < LEAST_COMPARED or tally.count < len(first) + len(latest):
+    if len(first) < MIN_EPISODES or tally.count < len(first) + len(latest):
         return warnings
     most_gain = latest.mean() - first.mean() + LEAST_ERRORS * _standard_error(latest, first)
     if is_better(latest, first) or 0 < step_gain * (tally.means()[1] or 0) < most_gain:
-        return {kind: text for kind, text in warnings.items() if kind not in _EXPLANATIONS}
+        return {kind: text for kind, text in warnings.items() if kind not in _AMBIGUOUS_WARNINGS}
     if not late or "no_reward" in warnings:
         return warnings
     return warnings | {
@@ -103,7 +103,7 @@ def judged_by_scores(
 
 
 class HealthWarnings:
-    """Watches one policy's horizons, and what its algorithm logs as `entropy` and `explained_variance`."""
+    """Watches one policy's horizons, and its algorithm's logged `entropy` and `explained_variance`."""
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         self.step_gain = StepGain(spec)
@@ -116,19 +116,20 @@ class HealthWarnings:
         self._least_reward = math.inf
         self._most_reward = -math.inf
         self._terminated = bool(config.init_from)  # a policy that begins good may never fail
-        self._explained = 0.0  # smoothed, until it first reaches LEAST_EXPLAINED
+        self._explained = 0.0  # smoothed, until it first reaches MIN_EXPLAINED_VARIANCE
 
     def add(self, horizon: Horizon, metrics: Mapping[str, float]) -> None:
         if not horizon.valid.any():
             return
-        if not horizon.padded:  # in a game, a rival decides what an action earns
+        if not horizon.padded:  # in a game, an action's reward depends on the opponent
             self.step_gain.add(horizon)
             self._idleness.add(horizon)
         no_reward = self._no_reward(horizon)
         signs = {
             "no_reward": no_reward,
             "actions_at_bound": self._at_bound(horizon),
-            "entropy_collapsed": "entropy" in metrics and metrics["entropy"] < self._least_entropy(horizon),
+            "entropy_collapsed": "entropy" in metrics
+            and metrics["entropy"] < self._entropy_threshold(horizon),
             "critic_explains_nothing": self._explains_nothing(metrics) and not no_reward,
             "idle_policy": self._idleness.is_idle() and not no_reward,
         }
@@ -137,7 +138,7 @@ class HealthWarnings:
     def current(self) -> dict[str, str]:
         """The text of each warning that holds now."""
         held = {kind: updates for kind, updates in self._streaks.items() if updates >= self._patience}
-        if "actions_at_bound" in held:  # the same sign, with a closer cause
+        if "actions_at_bound" in held:  # the same symptom, with a more specific cause
             held.pop("idle_policy", None)
         return {
             kind: WARNINGS[kind].format(steps=count * self._horizon_steps) for kind, count in held.items()
@@ -156,7 +157,7 @@ class HealthWarnings:
             self._least_reward, self._most_reward, self._terminated, self._explained = state["seen"].tolist()
 
     def _no_reward(self, horizon: Horizon) -> bool:
-        """A reward that is always the same, but not 0, still teaches something if episodes terminate."""
+        """Whether the reward is constant. A nonzero constant is still a signal if episodes terminate."""
         rewards = horizon.raw_rewards[horizon.valid]
         self._least_reward = min(self._least_reward, float(rewards.min()))
         self._most_reward = max(self._most_reward, float(rewards.max()))
@@ -164,9 +165,9 @@ class HealthWarnings:
         return self._least_reward == self._most_reward and not (self._most_reward and self._terminated)
 
     def _at_bound(self, horizon: Horizon) -> bool:
-        """Whether half of the Box elements, or more, each keep to one end.
+        """Whether at least half of the Box elements each stay at one bound.
 
-        A good policy may swing from one end to the other, or hold one joint of several against its limit.
+        A good policy may swing between the bounds, or hold one joint of several against its limit.
         """
         if not self._spec.continuous:
             return False
@@ -176,18 +177,18 @@ class HealthWarnings:
         shares = np.maximum((actions <= low + margin).mean(0), (actions >= high - margin).mean(0))[low < high]
         return bool(shares.size and (shares >= STUCK_SHARE).mean() >= 0.5)
 
-    def _least_entropy(self, horizon: Horizon) -> float:
+    def _entropy_threshold(self, horizon: Horizon) -> float:
         options: Array = np.array([self._spec.choices])
         if horizon.masks is not None:
             options = allowed_counts(self._spec, horizon.masks[horizon.valid])
         uniform = float(np.log(np.maximum(options, 1)).sum(1).mean())
-        narrow = math.log(LEAST_DEVIATION * math.sqrt(2 * math.pi * math.e))
-        return LEAST_ENTROPY_SHARE * uniform + self._spec.continuous * narrow
+        narrow = math.log(MIN_STD * math.sqrt(2 * math.pi * math.e))
+        return MIN_ENTROPY_SHARE * uniform + self._spec.continuous * narrow
 
     def _explains_nothing(self, metrics: Mapping[str, float]) -> bool:
-        """A critic that has once explained something is trusted: a solved task leaves nothing to explain."""
+        """Whether the explained variance has always been low. A solved task may lower it again."""
         if "explained_variance" not in metrics:
             return False
-        if self._explained < LEAST_EXPLAINED:
+        if self._explained < MIN_EXPLAINED_VARIANCE:
             self._explained += SMOOTHING * (max(metrics["explained_variance"], 0.0) - self._explained)
-        return self._explained < LEAST_EXPLAINED
+        return self._explained < MIN_EXPLAINED_VARIANCE

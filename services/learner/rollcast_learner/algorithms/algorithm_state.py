@@ -1,4 +1,4 @@
-"""All that an algorithm keeps on `self` and on its classes: made ready after `setup`, saved and restored."""
+"""Preparing, saving and restoring everything that an algorithm keeps on `self` and on its classes."""
 
 import random
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from rollcast_config.built_in import BUILT_IN
 from rollcast_learner.algorithms.base import Algorithm
 from rollcast_learner.algorithms.optimiser import Optimiser
 from rollcast_learner.algorithms.restoring import Restorer
-from rollcast_learner.algorithms.saving import Saver, Snapshot, find_views, flags, unsaveable
+from rollcast_learner.algorithms.saving import Saver, Snapshot, flags, unsaveable
+from rollcast_learner.algorithms.views import find_views
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.variables import Marks, Reach, is_library
@@ -20,13 +21,22 @@ from rollcast_runtime.variables import Marks, Reach, is_library
 Found = Mapping[str, Any]
 """Every object that can be reached from the algorithm, by name."""
 
-_GIVEN = {"config", "spec", "policy", "device", "random", "_backend", "_base_set_up", "_agent_names"}
+_BASE_ATTRIBUTES = {
+    "config",
+    "spec",
+    "policy",
+    "device",
+    "random",
+    "_backend",
+    "_base_set_up",
+    "_agent_names",
+}
 """The attributes that `Algorithm` itself sets."""
 
 
 class AlgorithmState:
     def __init__(self, algorithm: Algorithm) -> None:
-        """Make it once `setup` has run."""
+        """Create it after the algorithm's `setup` has run."""
         self._algorithm = algorithm
         policy = algorithm.policy
         saved_elsewhere = [
@@ -48,7 +58,7 @@ class AlgorithmState:
         _start_optimisers(found)
         _seed_generators(found, algorithm.random)
         self._first_shared = {
-            path: item for path, item in self._first_shared.items() if not _may_change(item)
+            path: item for path, item in self._first_shared.items() if not _is_mutable(item)
         }
         saver = self._save()
         self._made_by_setup = saver.snapshot.needs_setup()
@@ -60,12 +70,12 @@ class AlgorithmState:
         snapshot, found = saver.snapshot, dict(saver.seen.values())
         if late := sorted(snapshot.needs_setup() - self._made_by_setup):
             raise unsaveable(late[0], "modules, optimisers and generators must first be made in `setup`")
-        if self._algorithm.config.algo in BUILT_IN:  # these switch nothing, and keep no views
+        if self._algorithm.config.algo in BUILT_IN:  # these change no modes, and keep no views
             found = {}
-        moved = {
+        changed = {
             name: flag for name, flag in flags(found).items() if flag != self._first_flags.get(name, False)
         }
-        snapshot.values["self"] |= {"flags": moved, "views": find_views(found)}
+        snapshot.values["self"] |= {"flags": changed, "views": find_views(found)}
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -74,16 +84,16 @@ class AlgorithmState:
         self._restore_attributes(restorer, snapshot.values["self"])
         if restorer.join_views():
             self._restore_attributes(restorer, snapshot.values["self"])
-        if (moved := snapshot.values["self"].get("flags")) is None:
+        if (changed := snapshot.values["self"].get("flags")) is None:
             return
         for path, now in flags(restorer.by_name).items():
-            if (wanted := moved.get(path, self._first_flags.get(path, now and False))) != now:
+            if (wanted := changed.get(path, self._first_flags.get(path, now and False))) != now:
                 name, _, key = path.rpartition(".")
                 setattr(restorer.by_name[name], key, wanted)
 
     def unrestored(self, saved: Snapshot) -> list[str]:
         """The attributes that `restore` could not bring back as they were saved."""
-        if "flags" not in saved.values["self"]:  # before format 3, the notes have another form
+        if "flags" not in saved.values["self"]:  # snapshots before format 3 cannot be compared
             return []
         lost_views = [name for name, view in saved.values["self"]["views"].items() if not view]
         now = self.snapshot()
@@ -91,7 +101,7 @@ class AlgorithmState:
         return saved.differences(now) + lost_views
 
     def marks(self) -> Marks:
-        """Of the variables that the algorithm's and the network's code keep outside any checkpoint."""
+        """Checksums of the variables that the user's code keeps where no checkpoint holds them."""
         saver = self._save()
         kinds = dict.fromkeys(type(item) for _, item in saver.seen.values())
         own = [kind for kind in kinds if kind is type(self._algorithm) or not is_library(kind)]
@@ -111,7 +121,7 @@ class AlgorithmState:
                 self._first_shared.pop(path, None)
 
     def _attributes(self) -> dict[str, Any]:
-        left_out = _GIVEN.union(
+        left_out = _BASE_ATTRIBUTES.union(
             self._algorithm.transient, ["dataset", "held_out"] if self._algorithm.config.data else []
         )
         return {name: value for name, value in vars(self._algorithm).items() if name not in left_out}
@@ -144,8 +154,8 @@ class AlgorithmState:
         return saver
 
 
-def _may_change(value: Any) -> bool:
-    """Whether a class's attribute is saved from the start. Any other is once it has been replaced."""
+def _is_mutable(value: Any) -> bool:
+    """Whether a class attribute is mutable, and so always saved. Others are saved once they are replaced."""
     try:
         Saver({}).save("", value)
     except UsageError:
@@ -154,7 +164,7 @@ def _may_change(value: Any) -> bool:
 
 
 def _move_tensors(found: Found, device: torch.device) -> None:
-    """A module that is there already is left alone, since moving an LSTM again gives it other memory."""
+    """Move tensors to `device`. Modules already there are skipped, since `to` reallocates an LSTM."""
     for value in found.values():
         if isinstance(value, torch.nn.Module):
             if any(tensor.device.type != device.type for tensor in (*value.parameters(), *value.buffers())):
@@ -164,21 +174,21 @@ def _move_tensors(found: Found, device: torch.device) -> None:
 
 
 def _start_optimisers(found: Found) -> None:
-    """Give each `Optimiser` its parameters by name, and those that no optimiser has to each that adopts."""
+    """Give each `Optimiser` its named parameters, plus any unclaimed ones if it `adopts`."""
     names = {id(value): name for name, value in found.items() if isinstance(value, Tensor)}
     ours = {name: value for name, value in found.items() if isinstance(value, Optimiser)}
     claimed = {id(tensor) for optimiser in ours.values() for tensor in optimiser.parameters}
     for value in found.values():
         for group in value.param_groups if isinstance(value, torch.optim.Optimizer) else ():
             claimed.update(map(id, group["params"]))
-    orphans = [
+    unclaimed = [
         value
         for name, value in found.items()
         if isinstance(value, Tensor) and id(value) not in claimed and not name.startswith("policy.")
         if value.requires_grad or isinstance(value, torch.nn.Parameter)
     ]
     for name, optimiser in ours.items():
-        tensors = [*optimiser.parameters, *(orphans if optimiser.adopts else ())]
+        tensors = [*optimiser.parameters, *(unclaimed if optimiser.adopts else ())]
         trained = [
             tensor for tensor in tensors if tensor.is_leaf and (tensor.requires_grad or id(tensor) in names)
         ]
@@ -192,9 +202,9 @@ def _start_optimisers(found: Found) -> None:
 
 
 def _seed_generators(found: Found, source: np.random.Generator) -> None:
-    """A generator that took its seed from the system gets one from the run.
+    """Seed from the run every generator that was seeded by the operating system.
 
-    Python's and NumPy's older kind do not tell where theirs came from, so they always get one.
+    `random.Random` and `RandomState` do not record their seed's origin, so they are always reseeded.
     """
     for value in found.values():
         if isinstance(value, random.Random | np.random.RandomState):

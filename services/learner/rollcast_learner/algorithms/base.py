@@ -1,4 +1,4 @@
-"""The class that every algorithm is: its settings, presets, checks, policy and update."""
+"""The base class of every algorithm."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Backend(Protocol):
-    """What does the work behind an algorithm's `log`, `gradient_step` and `for_each_slice`."""
+    """The implementation behind an algorithm's `log`, `gradient_step` and related methods."""
 
     def for_each_slice(self, function: Forward, batch: Sliceable) -> None: ...
 
@@ -51,97 +51,123 @@ class Backend(Protocol):
 
 
 def compiled(method: Method) -> Method:
-    """Let a loss be recorded once and replayed without Python, on several threads.
+    """Mark a loss method to be recorded once, and then replayed without Python on several threads.
 
-    It should be a mean over rows. A subclass that overrides the method runs in plain torch, unless it is
-    marked too.
+    The loss must be a mean over rows, draw no random numbers, and change no state. Otherwise it falls back to
+    torch, and the log says why. An override in a subclass runs in plain torch, unless it is marked too.
     """
     vars(method)["compiled"] = True
     return method
 
 
 class Algorithm(Configurable, ABC):
-    """Define `make_policy` and `update`. Whatever you keep on `self` is checkpointed.
+    """The base class of every algorithm. Subclass it, and define `make_policy` and `update`.
 
-    A nested class `Settings`, of `AlgorithmSettings`, becomes a table of the config. It has the name of
-    your class in lower case, or the one in `table`.
+    Create networks and optimisers in `setup`, not in `__init__`. Whatever you keep on `self` is checkpointed.
+
+    Declare hyperparameters in a nested class `Settings` that subclasses `AlgorithmSettings`. They become a
+    config table, which is named after your class in lower case, unless you set `table = "name"`.
     """
 
     presets: ClassVar[Mapping[str, Settings]] = {}
-    """Defaults by kind of env, such as `any` or `pictures`. A specific one beats any class's general one."""
+    """Default settings by preset label, such as `{"any": {"rollout": {"horizon": 8}}}`. A specific label,
+    such as `pictures`, overrides a general one, whichever class gives it."""
     columns: ClassVar[tuple[str, ...]] = ()
-    """Logged names that have a column from the start, and end the run if they are not finite."""
+    """The logged names that have a column in progress.csv from the start. The run stops if one of their
+    values is not finite."""
     headline: ClassVar[tuple[str, ...]] = ()
-    """The few logged names that the terminal shows. Unset, the first three `columns`."""
+    """The few logged names that the terminal shows. By default, these are the first three `columns`."""
     network_keys: ClassVar[tuple[str, ...]] = ()
-    """Its own settings that shape the policy, which `--init-from` therefore inherits."""
+    """The dotted keys of your settings that change the policy's architecture. `--init-from` inherits them."""
     trains_games: ClassVar[bool] = False
-    """Whether it can train a game's agents. There is then one of it for each policy, and a horizon's N
-    columns are that policy's agents in every env. Each holds the agent's own steps, and then padding."""
+    """Whether the algorithm supports multi-agent envs. Each policy then has its own instance, whose horizons
+    have a column for each of that policy's agents in each env. A column holds the agent's own steps, and then
+    padding that is not `valid`."""
     transient: ClassVar[tuple[str, ...]] = ()
-    """Attributes that are not checkpointed, since `setup` makes them and training does not need them."""
+    """The names of attributes that are not checkpointed, such as an open file. `setup` must create them, and
+    training must not depend on their state."""
     needs_rewards: ClassVar[bool] = True
-    """Whether a data set must have rewards and the ends of its episodes."""
+    """Whether a dataset must include rewards and episode ends."""
     dataset: ReplayBuffer | None = None
-    """With `--data`, its steps. They are there in `setup`, and are not checkpointed."""
+    """The transitions from `--data`, or None. They are available in `setup`, and are not checkpointed."""
     held_out: ReplayBuffer | None = None
-    """The steps that the setting `held_out` keeps out of `dataset`."""
+    """The validation split that the setting `held_out` keeps out of `dataset`, or None."""
 
     def __init__(self, config: Config, policy: Policy, device: torch.device, backend: Backend) -> None:
         self.config = config
-        """In `update`, every schedule in it has its present value."""
+        """The run's settings. During `update`, each scheduled hyperparameter has its current value."""
         self.spec = policy.spec
+        """The env's observation and action spaces."""
         self.policy = policy
+        """The policy from `make_policy`. Its weights are published after each update."""
         self.device = device
+        """The torch device that the learner trains on."""
         self.random: np.random.Generator
-        """Seeded anew for each update. So are the global generators of torch, NumPy and Python."""
+        """A NumPy generator. It is reseeded for each update, as are the global generators of torch, NumPy and
+        Python."""
         self._backend = backend
         self._base_set_up = False
-        self._agent_names: list[str] = []  # in a game, those whose policy it trains
+        self._agent_names: list[str] = []  # in a game, the agents whose policy it trains
 
     @classmethod
     @abstractmethod
     def make_policy(cls, config: Config, spec: EnvSpec) -> Policy:
-        """A new policy. The learner, each replica and `rollcast.load` call this."""
+        """Build a new policy. The learner, each inference replica and `rollcast.load` all call this."""
 
     @classmethod
     def derive(cls, config: Config) -> Settings:
-        """Defaults that follow from other settings. What the user has set lies over them."""
+        """Return defaults that depend on other settings, as a nested dictionary.
+
+        They override the presets, but not what the user has set.
+        """
         return {}
 
     @classmethod
     def check(cls, config: Config, spec: EnvSpec) -> None:
-        """Raise UsageError if it cannot train on this env with these settings."""
+        """Raise `UsageError` if the algorithm cannot train on this env with these settings."""
         return None
 
     @classmethod
     def batch_key(cls, config: Config) -> str | None:
-        """The setting with the rows of a gradient step, for choosing threads and for checking memory."""
+        """Return the dotted key of the minibatch size, such as `"ppo.minibatch"`, or None.
+
+        Rollcast uses that size to choose the number of threads, and to estimate the memory needed.
+        """
         return None
 
     @classmethod
     def warmup_steps(cls, config: Config) -> int:
-        """For so many steps the envs get uniform actions, and not the policy's."""
+        """Return the number of initial env steps that use uniformly random actions."""
         return 0
 
     def setup(self) -> None:
-        """Make modules, optimisers and other state. On resume it runs again, before they are restored."""
+        """Create modules, optimisers and other state on `self`. In a subclass, call `super().setup()`.
+
+        It also runs on a resume, before the checkpoint is loaded into what it has created.
+        """
         self._base_set_up = True
 
     def rewards(self, horizon: Horizon) -> Array:
-        """The rewards [T, N] that `update` finds in `horizon.rewards`. Scores stay the env's own."""
+        """Return the rewards [T, N] to train on, which `update` then finds in `horizon.rewards`.
+
+        Override it to shape rewards or to add an intrinsic reward. Logged returns are not affected.
+        """
         return horizon.env_rewards.copy()
 
     def batch_columns(self, horizon: Horizon) -> dict[str, Any]:
-        """Arrays [T, N, ...] by name, whose rows PPO's and an off-policy algorithm's batches then have."""
+        """Return extra arrays [T, N, ...] by name. PPO and `OffPolicy` add their rows to each batch."""
         return {}
 
     @abstractmethod
     def update(self, horizon: Horizon) -> None:
-        """Train `self.policy` on one horizon."""
+        """Train `self.policy` on one horizon: the latest `rollout.horizon` steps of every env."""
 
     def handover(self) -> dict[str, float]:
-        """By dotted key, settings for a run that starts from this policy. They go into the policy's file."""
+        """Return settings, by dotted key, for a later run that starts from this policy.
+
+        They are stored in the policy file, and `--init-from` inherits them. SAC passes on its temperature in
+        this way.
+        """
         return {}
 
     def gradient_step(
@@ -153,38 +179,48 @@ class Algorithm(Configurable, ABC):
         max_norm: float | None = None,
         forward: Forward | None = None,
     ) -> None:
-        """One step against the scalar `loss(batch)`, with the gradient scaled down to `max_norm`.
+        """Take one step of `optimiser` that minimises the scalar `loss(batch)`, at the learning rate `lr`.
 
-        The batch reaches the loss as tensors on the device. `forward(batch)` may first add to it. With
-        `learner.shards`, the loss is called for each shard, and so it should be a mean over rows.
+        The loss gets the batch as tensors on the device. If given, `forward(batch)` runs first and may add
+        fields to it, and the gradient's norm is clipped to `max_norm`. The loss may be called separately for
+        each shard or slice of the batch, so it should be a mean over rows.
         """
         self._backend.gradient_step(optimiser, loss, batch, lr, max_norm, forward)
 
     def for_each_slice(self, function: Forward, batch: Sliceable) -> None:
-        """Call `function` with each of the batch's `learner.threads` slices, several at a time."""
+        """Split the batch into `learner.threads` slices, and call `function` on them in parallel."""
         self._backend.for_each_slice(function, batch)
 
     def log(self, name: str, value: Any) -> None:
-        """Add a number, or the mean of an array or a tensor, to a column of progress.csv.
+        """Log a number, or the mean of an array or a tensor, in the column `name` of progress.csv.
 
-        The column has the mean over the update.
+        The column holds the mean of all the values logged in one update. You may call it inside a loss.
         """
         self._backend.log(name, value)
 
     def latest(self, name: str) -> float:
-        """The value that was last logged under this name, in this update."""
+        """Return the value that was last logged under `name` in this update."""
         return self._backend.latest(name)
 
     def hand_back(self, name: str, value: Tensor) -> None:
-        """In a loss, keep a tensor for `handed_back`. Its first axis is the batch's rows, or is 1 long."""
+        """Pass a tensor out of a loss, such as its TD errors, for `handed_back` to return.
+
+        Its first axis must have one entry for each row of the batch, or a length of 1.
+        """
         self._backend.hand_back(name, value)
 
     def handed_back(self, name: str) -> Tensor | None:
-        """What the latest loss to do so has handed back in this update, joined over its batch's slices."""
+        """Return the latest tensor that a loss has passed to `hand_back` in this update, or None.
+
+        The tensors from the slices of one batch are concatenated.
+        """
         return self._backend.handed_back(name)
 
     def tensors(self, arrays: Any) -> Any:
-        """An array, or a list of arrays, on the device. Doubles become float32, except in observations."""
+        """Convert an array, or a list of arrays, to tensors on the device.
+
+        Doubles become float32, except in a list of an observation's parts.
+        """
         if not isinstance(arrays, list):
             return on_device(narrowed(arrays), self.device)
         shapes = [part.stacked_shape(self.config.env.frame_stack) for part in self.spec.observation]
@@ -196,14 +232,17 @@ class Algorithm(Configurable, ABC):
     @staticmethod
     @torch.no_grad()
     def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
-        """Move a target network this share of the way to the one that it follows."""
+        """Update a target network by Polyak averaging: target ← target + share × (source − target).
+
+        A `share` of 1 copies the parameters. Buffers are always copied.
+        """
         torch._foreach_lerp_(_tensors(target, "_parameters"), _tensors(source, "_parameters"), float(share))
         if buffers := _tensors(target, "_buffers"):
             torch._foreach_copy_(buffers, _tensors(source, "_buffers"))
 
 
 def _tensors(module: nn.Module, kind: str) -> list[Tensor]:
-    """`parameters()` and `buffers()` take ten times as long, which shows in every gradient step."""
+    """A module's parameters or buffers. Torch's own methods take ten times as long, in every step."""
     found: dict[int, Tensor] = {}
     for inner in (modules := [module]):
         modules += [child for child in inner._modules.values() if child is not None]

@@ -1,4 +1,4 @@
-"""What an algorithm learns beside its policy, and passes to a run of itself that starts from that policy."""
+"""Passing what an algorithm trains besides its policy, such as IQL's critics, through `--init-from`."""
 
 import hashlib
 import re
@@ -20,25 +20,25 @@ class Network(NamedTuple):
 
     tensors: dict[str, Tensor]  # by their names in a checkpoint
     optimised: bool
-    first_weights: set[bytes]  # digests, by which a copy is known; none for a copy of the policy's
+    initial_hashes: set[bytes]  # hashes that identify its copies; empty for a copy of the policy's weights
 
 
 class Carrier:
-    """It carries what an optimiser has trained, and the copies of that which `setup` made as targets.
+    """Transfers the networks that an optimiser has trained, and the target copies that `setup` made.
 
-    Other modules, such as an anchor or a teacher, follow from each run's own settings. An algorithm with a
-    `take_over` method also gets the single numbers that it kept.
+    Other modules, such as an anchor or a teacher, are rebuilt from the new run's settings. An algorithm with
+    a `take_over` method also gets the scalars that the earlier run kept.
     """
 
     def __init__(self, algorithm: Algorithm, attributes: Collection[str]) -> None:
-        """Make it once `setup` has run. `attributes` are those that are checkpointed."""
+        """Create it after `setup` has run. `attributes` names what is checkpointed."""
         self._kind = type(algorithm)
         self._take_over = getattr(algorithm, "take_over", None)
         self._networks = _networks_of(algorithm, attributes)
         self.is_empty = not (self._networks or self._take_over)
 
     def select(self, state: Snapshot) -> dict[str, Array]:
-        """What is carried, of all that an algorithm has saved."""
+        """Pick the arrays to transfer from an algorithm's snapshot."""
         squares = [(name.partition(".squares.")[2], array) for name, array in state.arrays.items()]
 
         def is_trained(network: Network) -> bool:
@@ -47,22 +47,22 @@ class Carrier:
             return network.optimised and (any(moved) or not moved)
 
         trained = [name for name, own in self._networks.items() if is_trained(own)]
-        copied = {digest for name in trained for digest in self._networks[name].first_weights}
+        copied = {digest for name in trained for digest in self._networks[name].initial_hashes}
         carried: dict[str, Array] = {}
         for name, own in self._networks.items():
-            if name in trained or (own.first_weights and own.first_weights <= copied):
+            if name in trained or (own.initial_hashes and own.initial_hashes <= copied):
                 carried |= {key: state.arrays[key] for key in own.tensors if key in state.arrays}
         if self._take_over:
             numbers = {name: own for name, own in state.values.items() if isinstance(own, int | float)}
-            carried |= _singles(state.arrays | {name: np.array(float(own)) for name, own in numbers.items()})
+            carried |= _scalars(state.arrays | {name: np.array(float(own)) for name, own in numbers.items()})
         return carried
 
     @torch.no_grad()
     def load(self, carried: dict[str, Array], shared: type) -> list[str]:
-        """Gives the names of the networks that it lacks. `shared` is the class that both runs have."""
+        """Return the networks missing from `carried`. `shared` is the base class common to both runs."""
         setups = [vars(kind)["setup"] for kind in shared.__mro__ if "setup" in vars(kind)]
         made = {name for setup in setups for name in setup.__code__.co_names}
-        lacking = []
+        missing = []
         for name, network in self._networks.items():
             if shared is not self._kind and re.split(r"[.\[]", name)[0] not in made:
                 continue  # another subclass may mean something else by this name
@@ -71,15 +71,15 @@ class Carrier:
             ):
                 for key, tensor in network.tensors.items():
                     tensor.copy_(torch.tensor(carried[key]))
-            elif network.optimised and network.first_weights:
-                lacking.append(name)
+            elif network.optimised and network.initial_hashes:
+                missing.append(name)
         if self._take_over and hasattr(shared, "take_over"):
-            self._take_over({name: own.item() for name, own in _singles(carried).items()})
-        return lacking
+            self._take_over({name: own.item() for name, own in _scalars(carried).items()})
+        return missing
 
 
 def _networks_of(algorithm: Algorithm, attributes: Collection[str]) -> dict[str, Network]:
-    """There are none unless an optimiser has one."""
+    """Find the networks outside the policy. The result is empty unless an optimiser trains one."""
     policy = algorithm.policy
     elsewhere = [algorithm, *policy.modules(), *policy.parameters(), *policy.buffers()]
     saver = Saver({id(item): ("", item) for item in elsewhere})
@@ -104,16 +104,16 @@ def _networks_of(algorithm: Algorithm, attributes: Collection[str]) -> dict[str,
     }
     if not trained:
         return {}
-    of_policy, networks = _digests(policy.parameters()), {}
+    of_policy, networks = _hashes(policy.parameters()), {}
     for name, own in found.items():
-        weights = _digests(tensor for tensor in own.values() if isinstance(tensor, nn.Parameter))
+        weights = _hashes(tensor for tensor in own.values() if isinstance(tensor, nn.Parameter))
         networks[name] = Network(own, name in trained, set() if weights <= of_policy else weights)
     return networks
 
 
 @torch.no_grad()
 def _is_handed_over(algorithm: Algorithm, tensor: Tensor) -> bool:
-    """Whether `handover` passes it on as a setting, which the user may replace, as SAC's temperature."""
+    """Whether `handover` already passes the tensor on as a setting, as with SAC's temperature."""
     before, value = algorithm.handover(), tensor.clone()
     tensor.add_(1)
     after = algorithm.handover()
@@ -121,9 +121,9 @@ def _is_handed_over(algorithm: Algorithm, tensor: Tensor) -> bool:
     return after != before
 
 
-def _singles(arrays: dict[str, Array]) -> dict[str, Array]:
+def _scalars(arrays: dict[str, Array]) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array.size == 1 and name.isidentifier()}
 
 
-def _digests(tensors: Iterable[Tensor]) -> set[bytes]:
+def _hashes(tensors: Iterable[Tensor]) -> set[bytes]:
     return {hashlib.sha256(own.detach().cpu().double().numpy().tobytes()).digest() for own in tensors}

@@ -1,4 +1,4 @@
-"""What an algorithm logs in one update, and what its losses hand back."""
+"""The values that an algorithm logs in one update, and the tensors that its losses hand back."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Metrics:
-    """Tensors stay on their device until `means`, so that logging never waits for a GPU."""
+    """One update's logged values. Tensors stay on their device until `means`, so logging never blocks."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -19,13 +19,13 @@ class Metrics:
         self._numbers: dict[str, list[float]] = {}
         self._thread = threading.local()
         self.outside_steps: dict[str, Tensor] = {}
-        """What was handed back by a loss that torch's own `backward` trains."""
+        """The tensors handed back outside `gradient_step`, by a loss that uses torch's own `backward`."""
 
     def add(self, name: str, value: Any) -> None:
         captured = getattr(self._thread, "captured", None)
         if captured is None and not isinstance(value, Tensor):
             return self._numbers.setdefault(name, []).append(float(np.mean(value)))
-        if not isinstance(value, Tensor):  # filled in, since a copy to a GPU would wait for it
+        if not isinstance(value, Tensor):  # `full` does not block, as a copy to a GPU would
             value = torch.full((), float(np.mean(value)), device=self._device)
         tensor = value.detach().to(self._device, torch.float32)
         scalar = tensor.mean() if tensor.ndim else tensor
@@ -39,7 +39,7 @@ class Metrics:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[dict[str, Tensor]]:
-        """Take what this thread logs, for a slice whose values must be weighed with the other slices'."""
+        """Collect what this thread logs, so that a slice's values can be averaged with the other slices'."""
         self._thread.captured = captured = dict[str, Tensor]()
         try:
             yield captured
@@ -52,7 +52,7 @@ class Metrics:
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[dict[str, Tensor]]:
-        """Take what this thread hands back."""
+        """Collect what this thread hands back."""
         self._thread.received = received = dict[str, Tensor]()
         try:
             yield received

@@ -1,4 +1,4 @@
-"""What an update needs from the other learners. `ranks/group.py` has the form for several."""
+"""The collective operations that an update needs. `ranks/group.py` implements them for several learners."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,26 +7,26 @@ from torch import Tensor
 
 
 class Ranks:
-    """A learner on its own. Every rank must make the same calls, in the same order."""
+    """The operations for a single learner. With several, all must make the same calls in the same order."""
 
     rank = 0
     size = 1
     sent_bytes = 0
-    """Of gradients, by this rank."""
+    """The bytes of gradients that this rank has sent."""
 
     def deal(self, flat: Tensor) -> Sequence[Tensor]:
-        """Cut `flat` into a part for each rank. Gives this rank's part of each rank's, in their order."""
+        """All-to-all: split `flat` among the ranks, and return this rank's part from every rank, in order."""
         return [flat]
 
     def join(self, part: Tensor, flat: Tensor) -> None:
-        """Fill `flat` with each rank's part."""
+        """All-gather: fill `flat` with every rank's `part`."""
         flat.copy_(part)
 
     def confirm(self) -> None:
-        """Raise unless every `deal` and `join` so far has come through. On a GPU they do not wait."""
+        """Raise unless every `deal` and `join` so far has succeeded. On a GPU they are asynchronous."""
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, which is JSON."""
+        """Return every rank's `value`, which must be JSON-serialisable."""
         return [value]
 
 

@@ -1,4 +1,4 @@
-"""Bringing back what `state.Saver` has saved, into an algorithm that `setup` has just made."""
+"""Restoring what `saving.Saver` has saved, into an algorithm whose `setup` has just run."""
 
 import ast
 import operator
@@ -15,23 +15,23 @@ from torch import Tensor, nn
 from rollcast_learner.algorithms.saving import (
     SEQUENCES,
     Snapshot,
-    as_view,
     child_name,
     class_name,
     identity,
     module_entries,
 )
+from rollcast_learner.algorithms.views import as_view
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array
 
 _HARMLESS = {"collections", "types", "math", "_operator", "operator"}
-"""Of the standard library, a checkpoint may name only what is in these, and the containers."""
+"""The only standard modules that a checkpoint may refer to, besides the built-in containers."""
 _CONTAINERS = (bool, dict, float, int, list, set, str, tuple)
 
 
 class Restorer:
-    """It writes into the objects that `setup` made wherever it can, since others may refer to them."""
+    """Restores values in place where it can, since other objects may refer to those that `setup` made."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Restorer:
         device: torch.device,
         mentioned: Collection[str],
     ) -> None:
-        """`mentioned` are the names in the algorithm's code."""
+        """`mentioned` holds the names that occur in the algorithm's code."""
         self._mentioned = mentioned
         self._snapshot = snapshot
         self._device = device
@@ -50,7 +50,7 @@ class Restorer:
         self._views: dict[str, Any] = {}
 
     def join_views(self) -> bool:
-        """Call it once all is restored. If it gives True, restore all again, to put the views in place."""
+        """Recreate the views after a restore. If it returns True, restore again to put them in place."""
         for name, view in self._snapshot.values.get("self", {}).get("views", {}).items():
             copy, owner = self.by_name.get(name), self.by_name.get(view.get("of"))
             if copy is not None and owner is not None:
@@ -60,24 +60,20 @@ class Restorer:
         return any(view is not self.by_name[name] for name, view in self._views.items())
 
     def restore(self, name: str, current: Any) -> Any:
-        """The saved value. What was not saved, as after a change to the code, stays `current`."""
+        """Return the saved value, or `current` if none was saved, as after a change to the code."""
         if name in self._views:
             self.by_name[name] = self._views[name]
             return self._views[name]
-        note = self._snapshot.values.get(
-            name, {"kind": "tensor" if name in self._snapshot.arrays else "fixed"}
-        )
+        default_kind = "tensor" if name in self._snapshot.arrays else "fixed"
+        note = self._snapshot.values.get(name, {"kind": default_kind})
         if not isinstance(note, dict):
             return note
         if note["kind"] == "fixed":
-            return (
-                current
-                if identity(current) == note.get("is", identity(current))
-                else self._routine(note, current)
-            )
+            is_same = "is" not in note or note["is"] == identity(current)
+            return current if is_same else self._routine(note, current)
         if note["kind"] == "alias":
             return self.by_name.get(note["of"], current)
-        if id(current) in self._taken:  # two names that setup gave to one object have since parted
+        if id(current) in self._taken:  # `setup` gave one object two names, which have since come to differ
             current = None
         self._taken[id(current)] = name, current
         self.by_name[name] = current
@@ -119,7 +115,7 @@ class Restorer:
         return current
 
     def _routine(self, note: dict[str, Any], current: Any) -> Any:
-        """Another function than `setup` chose. One that cannot be found shows when the state is compared."""
+        """Find a saved function that differs from `setup`'s. A failure shows when states are compared."""
         name = note["is"][0]
         owner = self.by_name.get(note["on"]) if note["on"] else sys.modules.get(note["in"])
         found = getattr(owner, name, None)
@@ -129,14 +125,14 @@ class Restorer:
         return found if allowed and identity(found) == note["is"] else current
 
     def _class_named(self, name: str, named: list[str]) -> Any:
-        """Only a loaded class that runs no code by itself, so that a checkpoint cannot call anything."""
+        """Find an imported class that runs no code by itself, so a checkpoint cannot call anything."""
         try:
             kind = operator.attrgetter(named[1])(sys.modules[named[0]])
         except (KeyError, AttributeError):
             kind = None
         if isinstance(kind, type) and _is_harmless(kind.__module__):
-            acts = any("__del__" in vars(base) or "__call__" in vars(base) for base in kind.__mro__)
-            if not acts or kind.__name__ in self._mentioned:
+            runs_code = any("__del__" in vars(base) or "__call__" in vars(base) for base in kind.__mro__)
+            if not runs_code or kind.__name__ in self._mentioned:
                 return kind
         raise UsageError(f"the checkpoint's self.{name} is a {named[1]}, so make one there in `setup`.")
 
@@ -152,7 +148,7 @@ class Restorer:
         entries = module_entries(module)
         keys = list(map(ast.literal_eval, note["keys"]))
         for key in entries.keys() - keys:
-            if hasattr(type(module), key):  # it still had the class's value
+            if hasattr(type(module), key):  # when it was saved, the class attribute applied
                 delattr(module, key)
         for key in keys:
             restored = self.restore(f"{name}.{key}", entries.get(key))
@@ -160,9 +156,8 @@ class Restorer:
                 setattr(module, key, restored)
 
     def _tensor(self, name: str, kind: str, current: Any) -> Tensor:
-        saved = torch.tensor(
-            self._snapshot.arrays[name], dtype=torch.bfloat16 if kind == "bfloat16" else None
-        )
+        dtype = torch.bfloat16 if kind == "bfloat16" else None
+        saved = torch.tensor(self._snapshot.arrays[name], dtype=dtype)
         if isinstance(current, Tensor) and (current.shape, current.dtype) == (saved.shape, saved.dtype):
             if _storage(current) in self._storages and not isinstance(current, nn.Parameter):
                 current.data = current.data.clone()  # if it is still a view, `join_views` makes it one again
@@ -177,10 +172,8 @@ class Restorer:
         return saved.to(self._device)
 
     def _array(self, saved: Array, current: Any) -> Array:
-        fits = isinstance(current, np.ndarray) and (current.shape, current.dtype) == (
-            saved.shape,
-            saved.dtype,
-        )
+        fits = isinstance(current, np.ndarray) and current.shape == saved.shape
+        fits = fits and current.dtype == saved.dtype
         if not (fits and current.flags.owndata and current.flags.writeable):
             return saved.copy()
         current[...] = saved
@@ -188,9 +181,9 @@ class Restorer:
 
     def _entries(self, name: str, note: dict[str, Any], target: dict[Any, Any]) -> dict[Any, Any]:
         keys = map(ast.literal_eval, note["keys"])
-        # A default is what the entry began as, so it has the right class, and the right default of its own.
-        begun = target.__getitem__ if getattr(target, "default_factory", None) else target.get
-        entries = {key: self.restore(child_name(name, key), begun(key)) for key in keys}
+        # Restore into a defaultdict's default value, which has the right class and its own factory.
+        initial = target.__getitem__ if getattr(target, "default_factory", None) else target.get
+        entries = {key: self.restore(child_name(name, key), initial(key)) for key in keys}
         target.clear()
         for key, item in entries.items():
             target[key] = item

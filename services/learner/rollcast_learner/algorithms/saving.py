@@ -1,7 +1,7 @@
 """Saving whatever an algorithm keeps on `self`, by name and without pickle.
 
 A name is the path to a value, such as `optimiser.means.policy.actor.weight`. Tensors and arrays go in
-`Snapshot.arrays`. Numbers, text, and the forms of containers go in `Snapshot.values`, which is JSON.
+`Snapshot.arrays`. Numbers, strings and the structure of containers go in `Snapshot.values`, which is JSON.
 """
 
 import ast
@@ -32,14 +32,11 @@ _FIXED = (
     type, functools.partial, ModuleType, logging.Logger, PurePath, range, slice, np.dtype, np.ufunc,
     torch.dtype, torch.device, Table, EnvSpec, Part,
 )  # fmt: skip
-"""These hold no state of training, and neither do functions."""
+"""The types that, like functions, hold no training state."""
 SEQUENCES: dict[str, Any] = {"list": list, "deque": deque, "tuple": tuple}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _MADE_BY_SETUP = {"module", "stateful", "generator"}
-_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
-View = dict[str, Any]
-"""The name of what it is a view `of`, and its `offset` and `strides` in bytes. Without `of`, it overlaps
-another, and nothing holds all of both."""
+_MODULE_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
 
 
 @dataclass
@@ -48,11 +45,11 @@ class Snapshot:
     values: dict[str, Any] = field(default_factory=dict)
 
     def needs_setup(self) -> set[str]:
-        """The names of what can be restored only into an object that exists."""
+        """The names of the values that can be restored only into an object that `setup` has made."""
         return {k for k, v in self.values.items() if isinstance(v, dict) and v["kind"] in _MADE_BY_SETUP}
 
     def differences(self, other: "Snapshot") -> list[str]:
-        """The names under which `other` holds something else than this, or nothing."""
+        """The names whose values are different or missing in `other`."""
         values = [name for name, value in self.values.items() if repr(value) != repr(other.values.get(name))]
         return values + [
             name
@@ -70,7 +67,7 @@ def unsaveable(name: str, why: str) -> UsageError:
 
 class Saver:
     def __init__(self, known: Mapping[int, tuple[str, Any]]) -> None:
-        """`known` are the names and objects, by id, of what is saved elsewhere."""
+        """`known` maps the id of each object that is saved elsewhere to its name and the object."""
         self.snapshot = Snapshot()
         self.seen = dict(known)
         self.routines: list[Any] = []
@@ -128,7 +125,7 @@ class Saver:
             raise unsaveable(name, f"it is a {type(value).__name__}")
 
     def _save_fixed(self, name: str, value: Any) -> None:
-        """Only which one it is: `setup` makes it, or the code names it."""
+        """Save only the value's identity, since `setup` creates it or the code names it."""
         self._note(name, "fixed")
         if (which := identity(value)) is not None:
             owner = self.seen.get(id(getattr(value, "__self__", None)), [None])[0]
@@ -165,12 +162,12 @@ class Saver:
 
 
 def module_entries(module: nn.Module) -> dict[str, Any]:
-    """Its tensors and children, and the other attributes too if its class is the user's own."""
+    """A module's tensors and children, plus its other attributes if its class is the user's."""
     registered = {**module._parameters, **module._buffers, **module._modules}
     entries = {key: item for key, item in registered.items() if item is not None}
     if type(module).__module__.startswith(("torch.", "rollcast_policy.", "rollcast.")):
         return entries
-    return entries | {key: value for key, value in vars(module).items() if key not in _TORCHS_OWN}
+    return entries | {key: value for key, value in vars(module).items() if key not in _MODULE_ATTRIBUTES}
 
 
 def child_name(name: str, key: Any) -> str:
@@ -193,7 +190,7 @@ def _key_text(name: str, key: Any) -> str:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether its attributes are all that there is to it."""
+    """Whether the object's whole state is in its `__dict__`."""
     try:
         maker, arguments, *_ = value.__reduce_ex__(2)
     except TypeError:
@@ -213,7 +210,7 @@ def _generator_state(generator: Any) -> Any:
 
 
 def identity(value: Any) -> list[Any] | None:
-    """What tells one function or class from another in any process: its name first. None for the rest."""
+    """An identifier of a function or class that is stable across processes, name first, or else None."""
     if isinstance(value, functools.partial):
         return ["partial", identity(value.func), mark_of([value.args, value.keywords])]
     if isinstance(value, range | slice | np.dtype | torch.dtype):
@@ -233,77 +230,9 @@ def flags(found: Mapping[str, Any]) -> dict[str, Any]:
             listed[f"{name}.requires_grad"] = value.requires_grad and value.is_leaf
         elif isinstance(value, nn.Module):
             plain = (
-                item for item in vars(value).items() if type(item[1]) in _PLAIN and item[0] not in _TORCHS_OWN
+                item
+                for item in vars(value).items()
+                if type(item[1]) in _PLAIN and item[0] not in _MODULE_ATTRIBUTES
             )
             listed |= {f"{name}.{key}": item for key, item in plain}
     return listed
-
-
-def find_views(found: Mapping[str, Any]) -> dict[str, View]:
-    arrays = {name: value for name, value in found.items() if isinstance(value, Tensor | np.ndarray)}
-    spans = [(*span(value), name) for name, value in arrays.items() if 0 not in value.shape]
-    # Of two that begin together the longer is the owner, and of two alike, the one that was found first.
-    spans.sort(key=lambda entry: (entry[0], -entry[1], -arrays[entry[2]].nbytes))
-    views: dict[str, View] = {}
-    owner, owner_start, owner_end = "", 0, 0
-    for start, end, name in spans:
-        if end <= owner_end and _is_dense(found[owner]):
-            views[name] = {
-                "of": owner,
-                "offset": _address(found[name]) - owner_start,
-                "strides": _strides(found[name]),
-            }
-            continue
-        if start < owner_end and _share(found[name], found[owner]):
-            views[name] = {}
-        owner, owner_start, owner_end = name, start, end
-    return dict(sorted(views.items()))  # and not by address, which differs between processes
-
-
-def as_view(view: View, owner: Any, copy: Any) -> Any:
-    """What has the shape and the dtype of `copy`, and lies where `view` says. It may be `copy` itself."""
-    if _address(copy) == span(owner)[0] + view["offset"] and _strides(copy) == view["strides"]:
-        return copy
-    length = span(owner)[1] - span(owner)[0]
-    if isinstance(owner, Tensor):
-        memory = owner.detach().as_strided([length // owner.itemsize], [1]).view(torch.uint8)
-    else:
-        memory = torch.from_numpy(owner.ravel("K").view(np.uint8))
-    if isinstance(copy, np.ndarray):
-        return np.ndarray(copy.shape, copy.dtype, memory.numpy(), view["offset"], view["strides"])
-    strides = [stride // copy.itemsize for stride in view["strides"]]
-    copy.data = memory[view["offset"] :].view(copy.dtype).as_strided(copy.shape, strides)
-    return copy
-
-
-def span(value: Any) -> tuple[int, int]:
-    """Its first address, and the one after its last."""
-    start = _address(value)
-    if 0 in value.shape:
-        return start, start
-    reaches = [(size - 1) * stride for size, stride in zip(value.shape, _strides(value), strict=True)]
-    below = sum(reach for reach in reaches if reach < 0)
-    above = sum(reach for reach in reaches if reach > 0)
-    return start + below, start + above + value.itemsize
-
-
-def _address(value: Any) -> int:
-    """That of its first element, which in a reversed view comes last."""
-    return int(value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr())
-
-
-def _strides(value: Any) -> list[int]:
-    return (
-        list(value.strides) if isinstance(value, np.ndarray) else [n * value.itemsize for n in value.stride()]
-    )
-
-
-def _is_dense(value: Any) -> bool:
-    start, end = span(value)
-    return bool(end - start == value.nbytes)
-
-
-def _share(one: Any, other: Any) -> bool:
-    """Two columns of one table lie between each other, and share nothing."""
-    first, second = (x.numpy(force=True) if isinstance(x, Tensor) else x for x in (one, other))
-    return bool(np.shares_memory(first, second))

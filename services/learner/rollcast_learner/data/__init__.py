@@ -1,1 +1,1 @@
-"""Experience, as algorithms and scores read it."""
+"""Experience in the forms that training reads: horizons, batches, the replay buffer and episode returns."""

@@ -1,4 +1,4 @@
-"""What single steps show: whether a policy beats random actions, and whether it is idle."""
+"""Statistics of single steps, which show whether a policy beats random actions, and whether it is idle."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rollcast_learner.data.horizon import Horizon
+from rollcast_learner.data.returns import discounted_sum
 from rollcast_proto.spaces import Array, EnvSpec
 
 SAMPLE = np.s_[:64, :128]
@@ -13,27 +14,28 @@ SAMPLE = np.s_[:64, :128]
 ENOUGH_STEPS, LATER_SPACING = 50_000, 8
 """Once `StepGain` has read these steps, it reads only one horizon in eight."""
 DISCOUNTS = np.array([0.0, 0.9])
-"""An action is credited with its own reward, and separately with a mean of about the next ten."""
-LEAST_ERRORS = 3.5
-LEAST_EFFECT = 0.1
-"""A gain counts from this many standard errors, and from this share of the rewards' standard deviation."""
+"""An action is credited with its own reward, and separately with the mean of about the next ten."""
+MIN_STANDARD_ERRORS = 3.5
+MIN_EFFECT = 0.1
+"""A gain must exceed this many standard errors, and this fraction of the rewards' standard deviation."""
 
 SMOOTHED_STEPS = 1000
 SETTLED_NATS = 0.3
-"""The entropy of a settled policy's actions is this far below the untrained one's."""
-LEAST_INFORMATION = 0.05
-LEAST_INFORMATION_SHARE = 0.15
-"""Box actions ignore the observations if their mutual information is under these nats. Discrete actions do
-if it is under this share of their entropy, since a rare action at the right time carries few nats."""
-LEAST_INCOME_SHARE = 0.1
-"""Of the positive rewards that the untrained policy collected."""
+"""A policy has settled once its actions' entropy is this far below that of the untrained policy."""
+MIN_INFORMATION = 0.05
+MIN_INFORMATION_SHARE = 0.15
+"""Box actions ignore the observations if their mutual information is under this many nats. For discrete
+actions the threshold is this fraction of their entropy, since a rare but well-timed action carries few nats.
+"""
+MIN_INCOME_SHARE = 0.1
+"""A policy has given up its income below this fraction of the untrained policy's positive rewards."""
 
 
 class StepGain:
-    """An importance-sampled estimate, over the run, of what the policy's action earns over a uniform one.
+    """An importance-sampling estimate, over the run, of the reward gained over uniformly random actions.
 
-    With w = uniform(a) / policy(a | s), that gain is the mean of (1 - w) × reward. The mean of 1 - w is 0 in
-    every state, so luck that no action changes adds no bias, and a baseline takes out most of its variance.
+    With w = uniform(a) / policy(a | s), the gain is the mean of (1 - w) × reward. The mean of 1 - w is 0 in
+    every state, so noise that no action affects adds no bias, and a baseline removes most of its variance.
     """
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -47,7 +49,7 @@ class StepGain:
         if horizon.cleared[SAMPLE].mean() < 0.5 and len(used) > 1:  # first steps have no previous reward
             used[0] = False
             used[1:] &= ~horizon.cleared[SAMPLE][:-1]
-        if not horizon.log_probs[SAMPLE][used].any():  # the warm-up, or a policy that gives none
+        if not horizon.log_probs[SAMPLE][used].any():  # the warm-up, or a policy without log-probabilities
             return
         with np.errstate(all="ignore"):
             rewards, spans = _residual_rewards(horizon, used)
@@ -60,12 +62,11 @@ class StepGain:
             self._sums += sums
 
     def estimate(self) -> float:
-        """The gain for each step, or 0 if it is negligible or chance can explain it."""
+        """The gain per step, or 0 if it is negligible or not statistically significant."""
         weighted, variance, gains, squares, spans, count = self._sums
-        shown = (weighted > LEAST_ERRORS * np.sqrt(variance)) & (
-            gains > LEAST_EFFECT * np.sqrt(squares * count)
-        )
-        return float((gains * spans)[shown].max() / count[0] ** 2) if shown.any() else 0.0
+        significant = weighted > MIN_STANDARD_ERRORS * np.sqrt(variance)
+        significant &= gains > MIN_EFFECT * np.sqrt(squares * count)
+        return float((gains * spans)[significant].max() / count[0] ** 2) if significant.any() else 0.0
 
     def state(self) -> dict[str, Array]:
         return {"step_gain": self._sums.copy()}
@@ -74,7 +75,7 @@ class StepGain:
         self._sums = state.get("step_gain", self._sums).copy()
 
     def _importance_weights(self, horizon: Horizon, used: Array) -> Array:
-        """They are self-normalised, so the unit of a Box's density does not matter."""
+        """The weights are self-normalised, so the units of a Box's density do not matter."""
         spec = self._spec
         logs = -horizon.log_probs[SAMPLE][used].astype(float)
         if horizon.masks is not None:
@@ -86,7 +87,7 @@ class StepGain:
 
 
 class Idleness:
-    """Compares what a policy has done of late with what it did untrained."""
+    """Detects a policy that has learned to do nothing, by comparing recent steps with the first horizon."""
 
     def __init__(self, spec: EnvSpec) -> None:
         self._spec = spec
@@ -112,13 +113,13 @@ class Idleness:
         if not self._measures.size:
             return False
         (first_entropy, _, first_income, first_mean), (entropy, information, income, mean) = self._measures
-        if income < LEAST_INCOME_SHARE * first_income and first_mean < min(mean, 0):
+        if income < MIN_INCOME_SHARE * first_income and first_mean < min(mean, 0):
             return True
         if entropy > first_entropy - SETTLED_NATS:
             return False
         if self._spec.continuous:  # a number far below 0 comes from a density in other units
-            return bool(abs(information) < LEAST_INFORMATION)
-        return bool(information <= LEAST_INFORMATION_SHARE * entropy)
+            return bool(abs(information) < MIN_INFORMATION)
+        return bool(information <= MIN_INFORMATION_SHARE * entropy)
 
     def state(self) -> dict[str, Array]:
         return {"idleness": self._measures}
@@ -128,14 +129,14 @@ class Idleness:
 
 
 def allowed_counts(spec: EnvSpec, masks: Array) -> Array:
-    """[B, discrete elements]: how many actions the masks [B, options] allow in each."""
+    """Count the actions [B, discrete elements] that `masks` [B, discrete choices] allow."""
     return np.add.reduceat(masks, np.cumsum([0, *spec.choices[:-1]]), axis=1, dtype=np.int64)
 
 
 def _pooled_entropy(spec: EnvSpec, actions: Array) -> float:
-    """The entropy of actions [B, width] over all their states, with a Gaussian fitted to each Box element.
+    """The marginal entropy of actions [B, width], with a Gaussian fitted to each Box element.
 
-    Less the policy's own entropy, this bounds the mutual information of observation and action.
+    Minus the policy's own entropy, this bounds the mutual information of observation and action.
     """
     variances = _unit_actions(spec, actions).var(0, dtype=float)
     entropy = np.log(2 * math.pi * math.e * (variances + 1e-12)).sum() / 2
@@ -146,7 +147,7 @@ def _pooled_entropy(spec: EnvSpec, actions: Array) -> float:
 
 
 def _unit_actions(spec: EnvSpec, actions: Array) -> Array:
-    """The Box elements that can vary, with their bounds at ±1."""
+    """The Box elements whose bounds differ, scaled to [-1, 1]."""
     if not spec.continuous:
         return actions[:, :0]
     centre, reach = spec.action_span()
@@ -162,9 +163,7 @@ def _residual_rewards(horizon: Horizon, used: Array) -> tuple[Array, Array]:
     rewards, goes_on = horizon.raw_rewards[SAMPLE], ~horizon.cleared[SAMPLE]
     totals = np.stack([rewards, np.ones_like(rewards)], 1)[:, :, None].repeat(len(DISCOUNTS), 2)
     carried = goes_on[:, None, None] * DISCOUNTS[:, None]
-    for step in reversed(range(len(rewards) - 1)):
-        totals[step] += carried[step] * totals[step + 1]
-    sums, spans = totals.transpose(1, 2, 0, 3)[:, :, used]
+    sums, spans = discounted_sum(totals, carried).transpose(1, 2, 0, 3)[:, :, used]
     previous = np.vstack([np.zeros_like(rewards[:1]), (rewards * goes_on)[:-1]])
     known = used, previous, horizon.values[SAMPLE]
     rows = np.vstack([*(column[used] for column in known), sums / spans])

@@ -1,7 +1,7 @@
-"""From a horizon of games to one for a policy, in which each column holds one agent's own steps.
+"""Extracting one policy's horizon from a horizon of games, with one agent's trajectory in each column.
 
-An agent's step runs from its action to its next turn, or to its end, and earns every reward in between.
-One that is still open when the horizon ends is carried over, and trained on once it has closed.
+An agent's step runs from its action to its next turn or its end, and earns every reward in between. A step
+that is still open when the horizon ends is carried over, and trained on once it has closed.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class _Spans(NamedTuple):
     opened: Array  # the game's step in which the agent acted, or T if that was in an earlier horizon
     closed: Array  # the game's step that led to its next turn or its end, or _NONE
     rewards: Array
-    counts: Array  # [C]: of the closed steps
+    counts: Array  # [C]: the number of closed steps
     has_open: Array  # [C]
 
 
@@ -50,25 +50,22 @@ class AgentSteps:
         self._carried: dict[str, Array] = {}  # [C, ...]: the open steps
 
     def split(self, games: Horizon) -> Horizon:
-        agents, now, after = (
-            len(self._numbers),
-            self._seen(games.observations),
-            self._seen(games.next_observations),
-        )
+        agents = len(self._numbers)
+        now, after = self._observed(games.observations), self._observed(games.next_observations)
         valid, fresh = games.valid.repeat(agents, 1), games.fresh.repeat(agents)
         ours = self._by_column(games.extras[SIDE][..., None] != self._sides)
         rewards, after["ends"] = (self._own(own) * valid for own in (games.agent_rewards, games.agent_ends))
         after |= ungrouped({INFOS: {key: self._own(numbers) for key, numbers in games.infos.items()}})
         acts_next = after[_TURNS][..., ACTS] > 0
         returns = acts_next | (games.ends >= End.TERMINATED).repeat(agents, 1)
-        deaths = self._hold_deaths(rewards, after, returns, fresh)
+        deaths = self._delay_terminations(rewards, after, returns, fresh)
         opens, closes = (now[_TURNS][..., ACTS] > 0) & ours, acts_next | (after["ends"] > 0)
         spans = self._spans(opens & valid, closes & valid, rewards, valid, fresh)
 
         columns = np.arange(len(fresh))
         steps = {
             name: np.concatenate([field, self._carried.get(name, field[0])[None]])[spans.opened, columns]
-            for name, field in (now | self._decided(games)).items()
+            for name, field in (now | self._decisions(games)).items()
         }
         reached = {name: field[spans.closed, columns] for name, field in after.items()}
         horizon = self._horizon(games.number, spans, steps, reached)
@@ -89,14 +86,14 @@ class AgentSteps:
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self._carried = dict(state)
-        for place, part in enumerate(self._role.spec.observation):  # its bound may have grown since
+        for place, part in enumerate(self._role.spec.observation):  # its padded length may have grown
             for name in (f"part{place}", f"{_AT_DEATH}part{place}"):
                 if part.padded and (held := state.get(name)) is not None:
                     self._carried[name] = np.zeros((len(held), *part.wire_shape), held.dtype)
                     self._carried[name][:, : held.shape[1]] = held
 
-    def _decided(self, games: Horizon) -> dict[str, Array]:
-        """[T, C, ...]: the columns of the role's own decisions."""
+    def _decisions(self, games: Horizon) -> dict[str, Array]:
+        """[T, C, ...]: the actions, log-probabilities, values and extras of the role's agents."""
         actions = np.stack([games.actions[..., seat.columns] for seat in self._role.seats], 2)
         prefix = f"{self._role.name}/"
         extras = {
@@ -107,7 +104,7 @@ class AgentSteps:
         own = {"log_probs": self._own(games.log_probs), "values": self._own(games.values)}
         return ungrouped({"actions": self._by_column(actions), **own, EXTRAS: extras})
 
-    def _seen(self, joint: list[Array]) -> dict[str, Array]:
+    def _observed(self, joint: list[Array]) -> dict[str, Array]:
         """[T, C, ...]: what the role's agents observe."""
         seats = self._role.seats
         rows = [seat.row for seat in seats]
@@ -124,13 +121,13 @@ class AgentSteps:
     def _by_column(self, array: Array) -> Array:
         return array.reshape(len(array), -1, *array.shape[3:])
 
-    def _hold_deaths(
+    def _delay_terminations(
         self, rewards: Array, after: dict[str, Array], returns: Array, fresh: Array
     ) -> dict[str, Array]:
-        """Once a game has paid an agent who had terminated, each one's last step stays open for such rewards.
+        """Keep a terminated agent's last step open, once the game is known to reward agents after their end.
 
-        What it was shown at its end, in `after` [T, C, ...], then moves to where it `returns`, which is its
-        game's end or its respawn. Gives what is carried.
+        The agent's final observation, in `after` [T, C, ...], then moves to the step where it `returns`: its
+        respawn, or the game's end. Returns the state to carry into the next horizon.
         """
         ends = after["ends"]
         dies = (ends == End.TERMINATED) & ~returns
@@ -153,7 +150,7 @@ class AgentSteps:
         return carried
 
     def _spans(self, opens: Array, closes: Array, rewards: Array, valid: Array, fresh: Array) -> _Spans:
-        """A fault, or a fresh start, drops the steps that were open."""
+        """Find where each agent's steps open and close. A fault or a fresh start drops the open ones."""
         length, count = opens.shape
         since = np.where(self._carried.get("open", False) & ~fresh, length, _NONE)
         earned = np.zeros(count) + self._carried.get("rewards", 0)
@@ -202,9 +199,9 @@ class AgentSteps:
 
     @torch.no_grad()
     def _unroll(self, horizon: Horizon, steps: dict[str, Array], hidden: Array) -> Array:
-        """Give the horizon its hidden states, and give the one [L, C, size] before each step.
+        """Recompute the horizon's hidden states, and return the state [L, C, size] before each step.
 
-        A fragment has a game's hidden state only at its ends, and an agent's steps may end anywhere between.
+        A fragment holds the hidden state only at its two ends, but an agent's steps may end anywhere between.
         """
         device = self._policy.action_centre.device
         before, after = [], []

@@ -1,4 +1,4 @@
-"""Scores: the raw rewards of whole episodes, and each agent's in a game, in (horizon, step, env) order."""
+"""Episode returns from the raw rewards, and each agent's returns in a game, in (horizon, step, env) order."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from rollcast_proto.messages import End
 from rollcast_proto.spaces import Array
 
 RECENT = 100
-MOST_COMPARED = 2000
+MAX_COMPARED = 2000
 
 
 class Episode(NamedTuple):
@@ -30,12 +30,12 @@ class EpisodeTally:
         self._infos: dict[str, deque[float]] = {}
         self.count = 0
         self.first_scores = np.zeros(0)
-        """Of the episodes that began in the first horizon. Those that ended first would be the short ones."""
+        """The returns of episodes that began in the first horizon. The first to end would be biased short."""
         self.latest_scores = np.zeros(0)
-        """Of the last tenth of all episodes, or a few dozen."""
+        """The returns of the last tenth of all episodes, or at least of the last 30."""
 
     def means(self) -> tuple[float | None, float | None]:
-        """The mean score and length of the last 100 episodes."""
+        """The mean return and length of the last 100 episodes."""
         score, length = np.mean(self._recent, 0).tolist() if self._recent else (None, None)
         return score, length
 
@@ -44,7 +44,7 @@ class EpisodeTally:
         return {key: sum(numbers) / len(numbers) for key, numbers in sorted(self._infos.items())}
 
     def add(self, horizon: Horizon) -> list[Episode]:
-        """The episodes that end in this horizon."""
+        """Count a horizon's steps, and return the episodes that end in it."""
         if not len(horizon.ends):
             return []
         self._scores[horizon.fresh] = self._lengths[horizon.fresh] = 0
@@ -53,7 +53,7 @@ class EpisodeTally:
         for row, going_on in zip(scores, (~over).astype(float), strict=True):
             row += self._scores
             self._scores = row * going_on
-        in_ended = np.maximum.accumulate(taken * over)  # of the steps taken, those of episodes that are over
+        in_ended = np.maximum.accumulate(taken * over)  # how many of the steps belong to finished episodes
         lengths, self._lengths = taken - np.vstack([0 * taken[0], in_ended[:-1]]), taken[-1] - in_ended[-1]
         envs = np.nonzero(over)[1].tolist()
         ended = zip(
@@ -73,8 +73,8 @@ class EpisodeTally:
         self.count += len(episodes)
         steps, scored = len(over), over & (lengths > 0)
         began = horizon.number * steps + np.arange(1, steps + 1)[:, None] - lengths
-        self.first_scores = np.append(self.first_scores, scores[scored & (began < steps)])[:MOST_COMPARED]
-        kept = min(max(self.count // 10, 30), MOST_COMPARED)
+        self.first_scores = np.append(self.first_scores, scores[scored & (began < steps)])[:MAX_COMPARED]
+        kept = min(max(self.count // 10, 30), MAX_COMPARED)
         self.latest_scores = np.append(self.latest_scores, scores[scored])[-kept:]
         return episodes
 
@@ -102,7 +102,7 @@ class EpisodeTally:
 
 
 class Results(NamedTuple):
-    """Of G games, in (step, env) order."""
+    """The outcomes of G finished games, in (step, env) order."""
 
     returns: Array  # [G, agents]
     sides: Array  # [G]: the side that a past version played, or NOBODY. A game cut by a fault has NOBODY

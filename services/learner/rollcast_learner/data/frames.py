@@ -1,4 +1,4 @@
-"""The frames of a replay buffer. They lie in a ring, and are numbered from the start of the run."""
+"""A replay buffer's observation frames, which are numbered from the run's start and kept in a ring buffer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _COPY_BYTES = 1 << 26
 
 class Frames:
     def __init__(self, spec: EnvSpec, room: int, device: torch.device | None) -> None:
-        """If `device` is a GPU, observations are drawn there."""
+        """If `device` is a GPU, batches of observations are gathered there."""
         self.written = 0
         self._room = room
         self._rings = [np.zeros((room, *part.wire_shape), part.wire_dtype) for part in spec.observation]
@@ -29,7 +29,7 @@ class Frames:
         self.names = ["frame_numbers", *(f"frames{part}" for part in range(len(self._rings)))]
 
     def hold(self, frames: list[Array], device: torch.device) -> None:
-        """Take these very arrays as its rings, which are then full."""
+        """Use these arrays as full ring buffers, without copying them."""
         self._rings = frames
         self.written = self._room = len(frames[0])
         if device.type == "cuda":
@@ -40,7 +40,7 @@ class Frames:
         return self._rings[part].take(numbers % self._room, 0)
 
     def observations(self, *stacks: Array) -> list[list[Any]]:
-        """For each array [B, K] of frames' numbers, the parts of those observations."""
+        """For each array [B, K] of frame numbers, return the parts of those stacked observations."""
         places = [numbers % self._room for numbers in stacks]
         if self._gpu:
             return self._gpu.observations(places)
@@ -50,14 +50,14 @@ class Frames:
         parts = [self.of_part(part, numbers) for part in range(len(self._rings))]
         return dict(zip(self.names, [numbers, *parts], strict=True))
 
-    def load(self, stretch: Mapping[str, Array], oldest: int) -> None:
-        """Take what `export` gave, and keep every frame from the `oldest` on."""
-        numbers, *parts = (stretch[name] for name in self.names)
+    def load(self, chunk: Mapping[str, Array], oldest: int) -> None:
+        """Add frames from `export`, and grow if that is needed to keep every frame from `oldest` on."""
+        numbers, *parts = (chunk[name] for name in self.names)
         end = max(self.written, int(numbers.max(initial=0)) + 1)
         if end - oldest > self._room:
             self._grow((end - oldest) * 5 // 4, np.arange(oldest, self.written))
         for ring, frames in zip(self._rings, parts, strict=True):
-            ring[numbers % self._room, : frames.shape[1]] = frames  # older ones may have a lower bound
+            ring[numbers % self._room, : frames.shape[1]] = frames  # older frames may have less padding
         if self._gpu:
             self._gpu.refresh(numbers % self._room)
         self.written = end
@@ -72,22 +72,22 @@ class Frames:
         self._rings = [grown(ring) for ring in self._rings]
         self._room = room
         if self._gpu:
-            self._gpu.follow(self._rings)
+            self._gpu.allocate(self._rings)
             self._gpu.refresh(kept % room)
 
 
 class GpuFrames:
-    """A copy of the frames on the GPU, so that a batch of them costs only its index to send.
+    """A copy of the frames on the GPU, so that only a batch's indices need to be uploaded.
 
-    Where they do not fit, each batch's are gathered on the CPU and sent. No bit depends on that.
+    If the frames do not fit, each batch is gathered on the CPU and uploaded, with the same result.
     """
 
     def __init__(self, rings: Sequence[Array], device: torch.device) -> None:
         self._device = device
-        self.follow(rings)
+        self.allocate(rings)
 
-    def follow(self, rings: Sequence[Array]) -> None:
-        """Make room for these, one for each part of the observation. `refresh` fills it."""
+    def allocate(self, rings: Sequence[Array]) -> None:
+        """Allocate a copy of each part's ring buffer, for `refresh` to fill."""
         self._rings = rings
         self._copies: list[Tensor] = []
         torch.cuda.empty_cache()
@@ -101,13 +101,13 @@ class GpuFrames:
         ]
 
     def refresh(self, places: Array) -> None:
-        """Copy the frames that lie at these places in the rings."""
+        """Upload the frames at these positions in the ring buffers."""
         for ring, copy in zip(self._rings, self._copies, strict=False):
             for some in np.array_split(places, 1 + len(places) * ring[0].nbytes // _COPY_BYTES):
                 copy.index_copy_(0, *on_device([some, ring[some]], self._device))
 
     def observations(self, places: list[Array]) -> list[list[Tensor]]:
-        """For each array [B, K] of places, the parts of those observations."""
+        """For each array [B, K] of positions, return the parts of those stacked observations."""
         if self._copies:
             indexes = on_device(places, self._device)
             return [[stack_frames(copy, index) for copy in self._copies] for index in indexes]

@@ -12,11 +12,11 @@ from rollcast_policy.cuda import to_tensor
 from rollcast_proto.spaces import Array
 
 Rule = Callable[[Array, Array, Mapping[str, Array]], Array]
-"""From achieved and desired goals [B, ...] as on the wire, and the steps' infos, to [B]."""
+"""Maps achieved and desired goals [B, ...] in wire format, and the steps' infos, to one number each."""
 
 
 class GoalSteps(NamedTuple):
-    """Steps [B, ...] of a goal env. Goals are as on the wire."""
+    """Steps [B, ...] of a goal env, with the goals in wire format."""
 
     achieved: Array  # after the step
     desired: Array  # before it
@@ -27,13 +27,13 @@ class GoalSteps(NamedTuple):
 
     @classmethod
     def of_horizon(cls, horizon: Horizon, parts: tuple[int, int]) -> "GoalSteps":
-        """Its valid steps, with the env's own rewards."""
+        """The horizon's valid steps, with the env's own rewards."""
         valid = horizon.valid
         achieved, desired = (horizon.frames[part] for part in parts)
         seen, reached = horizon.seen[valid][:, -1], horizon.reached[valid][:, -1]
         infos = {key: column[valid] for key, column in horizon.infos.items()}
-        paid = horizon.env_rewards[valid], horizon.terminated[valid]
-        return cls(achieved[reached], desired[seen], desired[reached], infos, *paid)
+        outcomes = horizon.env_rewards[valid], horizon.terminated[valid]
+        return cls(achieved[reached], desired[seen], desired[reached], infos, *outcomes)
 
     @classmethod
     def of_rows(cls, buffer: Rows, parts: tuple[int, int], rows: Array) -> "GoalSteps":
@@ -53,10 +53,10 @@ class GoalSteps(NamedTuple):
         return GoalSteps(*goals, infos, self.rewards[rows], self.terminated[rows])
 
     def bounds(self, rule: Rule) -> tuple[Array, Array]:
-        """The least and the most [B] that a rule can have given inside the env.
+        """The lowest and the highest value [B] that `rule` can have returned inside the env.
 
-        The env may have used either goal of a step in which that changed, and may keep more digits than
-        it shows, which can tip a threshold.
+        If the goal changed in a step, the env may have used either goal. It may also compute with more
+        precision than its observations have, which can tip a threshold.
         """
         if not len(self.rewards):
             return np.zeros(0), np.zeros(0)
@@ -87,9 +87,9 @@ class GoalSteps(NamedTuple):
 
 
 def _rounding(goals: Array) -> Array:
-    """How far each may lie from the env's own number. Round numbers, as on a grid, are exact.
+    """Bound each goal's rounding error. Round numbers, as on a grid, are taken to be exact.
 
-    A double that float32 can hold is taken to have been computed in float32.
+    A double that float32 can represent is assumed to have been computed in float32.
     """
     own, single = (2 * np.finfo(dtype).eps * np.abs(goals) for dtype in (goals.dtype, np.float32))
     error = np.where(goals.astype(np.float32) == goals, single, own)
@@ -104,24 +104,24 @@ class GoalRules(Protocol):
     def terminated(self) -> Rule | None: ...
 
     def check(self, horizon: Horizon, best_rewards: Array) -> None:
-        """Raise unless the rules explain the horizon, and note its steps in `best_rewards`."""
+        """Raise unless the rules explain the horizon's rewards, and update `best_rewards`."""
 
 
 def ends_episode(goal_rewards: Array, best_rewards: Array) -> Array:
-    """Whether each is higher than in any step that went on, provided that some episode has ended so."""
+    """Whether each reward exceeds that of any non-terminal step, if such rewards have ended episodes."""
     going_on, ending = best_rewards
     ends: Array = (goal_rewards > going_on) & (ending > going_on > -np.inf)
     return ends
 
 
 class Hindsight:
-    """Only what follows from the goal is changed. The rest of a reward stays, and so does a crash's end."""
+    """Relabels only what depends on the goal. Other reward terms and other terminations are kept."""
 
     def __init__(self, parts: tuple[int, int], load_rules: Callable[[], GoalRules]) -> None:
-        """`parts` are the places of the achieved and the desired goal in the observation."""
+        """`parts` holds the indices of the achieved and the desired goal in the observation."""
         self.share = 0.0
         self.best_rewards = np.full(2, -np.inf)
-        """The highest goal rewards: in a step that went on, and in a termination that no rule explains."""
+        """The highest goal rewards in a non-terminal step, and in a termination that no rule explains."""
         self._parts = parts
         self._achieved, self._desired = parts
         self._load_rules = load_rules
@@ -132,28 +132,28 @@ class Hindsight:
 
     def choose(self, buffer: Rows, random: np.random.Generator, rows: Array) -> "Goals":
         chosen = np.flatnonzero(random.random(len(rows)) < self.share)
-        told = rows[chosen]
-        later = buffer.along(told, random.integers(buffer.steps_left(told) + 1))
-        return Goals(chosen, buffer.frames_of("reached", self._achieved, np.maximum(later, told)))
+        relabelled = rows[chosen]
+        later = buffer.along(relabelled, random.integers(buffer.steps_left(relabelled) + 1))
+        return Goals(chosen, buffer.frames_of("reached", self._achieved, np.maximum(later, relabelled)))
 
     def relabel(self, buffer: Rows, goals: "Goals", steps: Array, rewards: Array, terminated: Array) -> None:
-        """Change `rewards` and `terminated` [B, n], of the rows `steps`, in which -1 is none."""
+        """Relabel `rewards` and `terminated` [B, n] in place, for the rows `steps`. -1 marks no row."""
         among, step = np.nonzero(steps[goals.chosen] >= 0)
         if not len(among):
             return
         rules, place = self.rules, (goals.chosen[among], step)
         real = GoalSteps.of_rows(buffer, self._parts, steps[place])
         relabelled = real.achieved, goals.frames[among], real.infos
-        paid, owed = real.goal_rewards(rules.reward), rules.reward(*relabelled)
-        rewards[place] += owed - paid
-        ended = real.ended_by(rules.terminated) | ends_episode(paid, self.best_rewards)
-        ends = ends_episode(owed, self.best_rewards)
+        old_rewards, new_rewards = real.goal_rewards(rules.reward), rules.reward(*relabelled)
+        rewards[place] += new_rewards - old_rewards
+        ended = real.ended_by(rules.terminated) | ends_episode(old_rewards, self.best_rewards)
+        ends = ends_episode(new_rewards, self.best_rewards)
         if rules.terminated is not None:
             ends |= rules.terminated(*relabelled) > 0
         terminated[place] = (real.terminated & ~ended) | ends
 
-    def show(self, goals: "Goals", observations: list[Any]) -> None:
-        """Put the goals into the observations' parts, in every frame of a stack."""
+    def insert_goals(self, goals: "Goals", observations: list[Any]) -> None:
+        """Write the new goals into the observations, in every frame of a stack."""
         part = observations[self._desired]
         stacked = np.concatenate([goals.frames] * (part.shape[1] // goals.frames.shape[1]), 1)
         if isinstance(part, np.ndarray):
@@ -163,10 +163,10 @@ class Hindsight:
 
 
 class Goals(NamedTuple):
-    chosen: Array  # [M]: the places in a batch that get other goals
-    frames: Array  # [M, ...]: those goals
+    chosen: Array  # [M]: the indices in a batch that are relabelled
+    frames: Array  # [M, ...]: their new goals
 
     def spread(self, owners: Array) -> "Goals":
-        """Those of rows that each take the goal of the place in `owners`."""
+        """The goals of a longer batch, whose row i takes the goal of this batch's row `owners[i]`."""
         chosen = np.flatnonzero(np.isin(owners, self.chosen))
         return Goals(chosen, self.frames[self.chosen.searchsorted(owners[chosen])])

@@ -1,4 +1,4 @@
-"""The statistics of what the policy sees."""
+"""The running statistics that normalise observations."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -15,12 +15,12 @@ from rollcast_proto.config import Config
 from rollcast_proto.spaces import Array, EnvSpec
 
 IMAGES_COUNTED = 256
-"""About so many of a horizon's images are counted. Neighbours add little, and each costs the CPU."""
+"""About how many images of a horizon update the statistics. More would add little, and cost CPU time."""
 _ROWS_AT_ONCE = 4096
-"""More would not stay in the cache as doubles."""
-_MOST_DATA_ROWS = 100_000
-LEAST_INHERITED = 1_000_000
-"""Inherited statistics count as so many steps or more, since moving them moves a policy that was good."""
+"""More rows would not fit in the CPU's cache as doubles."""
+_MAX_DATA_ROWS = 100_000
+MIN_INHERITED_STEPS = 1_000_000
+"""Inherited statistics count as at least this many steps, since changing them disturbs a good policy."""
 
 
 class ObservationStatistics:
@@ -28,12 +28,12 @@ class ObservationStatistics:
 
     def __init__(self, config: Config, spec: EnvSpec, policy: Policy) -> None:
         self._config = config
-        self._replays = is_off_policy(config.algo)  # so every step counts
+        self._off_policy = is_off_policy(config.algo)  # every step then has the same weight
         self._ages = np.zeros(1, np.int64)  # [N], from the first horizon on
         self._frames = frames = config.env.frame_stack
         floats = config.policy.convolve_floats
         self._is_image = [part.kind == "image" or (floats and part.image_shape) for part in spec.observation]
-        # Either can stand for the other, in hindsight, so both are scaled by the values of both.
+        # Hindsight turns achieved goals into desired ones, so the two share their statistics.
         self._goals = (config.policy.robust_scaling and spec.goal_parts) or ()
         self._parts: dict[int, tuple[Normaliser, Moments]] = {}
         modules: Iterable[nn.Module] = policy.inputs.parts
@@ -42,27 +42,24 @@ class ObservationStatistics:
                 self._parts[part] = module, module.new_moments(frames)
 
     def add(self, horizon: Horizon) -> None:
+        def frames_of(part: int, rows: Array) -> Array:
+            return horizon.frames[part].take(rows, 0)
+
         ages = horizon.ends
         if self._config.policy.robust_scaling:
             ages = horizon.ages(self._ages)
             ages, self._ages = ages[:-1], ages[-1]
-        # Moving the statistics moves the policy, which a falling learning rate can less and less put right.
-        weight = 1.0 if self._replays else self._config.remaining_share(horizon.number) ** 2
+        # New statistics shift the policy, which a decaying learning rate can correct less and less.
+        weight = 1.0 if self._off_policy else self._config.remaining_share(horizon.number) ** 2
         for part in self._parts:
             stride = max(1, horizon.ends.size // IMAGES_COUNTED) if self._is_image[part] else 1
             active = horizon.active[::stride]
             index = horizon.seen[::stride, :, -1][active]
-            self._count(
-                part,
-                lambda own, rows: horizon.frames[own].take(rows, 0),
-                index,
-                ages[::stride][active],
-                weight,
-            )
+            self._count(part, frames_of, index, ages[::stride][active], weight)
 
     def add_data(self, data: ReplayBuffer) -> None:
         for part in self._parts:
-            most = IMAGES_COUNTED if self._is_image[part] else _MOST_DATA_ROWS
+            most = IMAGES_COUNTED if self._is_image[part] else _MAX_DATA_ROWS
             rows = np.arange(0, len(data), len(data) // most | 1)
             self._count(part, partial(data.frames_of, "seen"), rows, data.column("age", rows), 1.0)
 
@@ -82,16 +79,16 @@ class ObservationStatistics:
             normaliser.refresh(moments, self._frames)
 
     def adopt(self, steps: int) -> None:
-        """Go on from the statistics in the policy, as if they came from `steps` observations.
+        """Continue from the statistics in the policy, as if they came from `steps` observations.
 
-        An imported policy may scale each frame of a stack in its own way. One frame's moments cannot stand
-        for that, so such a normaliser stays as it is.
+        An imported policy may scale each frame of a stack differently. One frame's moments cannot represent
+        that, so such a normaliser is frozen.
         """
         for part, (normaliser, moments) in list(self._parts.items()):
             scales = normaliser.mean, normaliser.deviation
             mean, deviation = (t.cpu().double().numpy().reshape(-1, *moments.mean.shape) for t in scales)
             if (mean == mean[0]).all() and (deviation == deviation[0]).all():
-                moments.adopt(mean[0], deviation[0], steps and max(steps, LEAST_INHERITED))
+                moments.adopt(mean[0], deviation[0], steps and max(steps, MIN_INHERITED_STEPS))
             else:
                 del self._parts[part]
 

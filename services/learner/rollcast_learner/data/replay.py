@@ -1,4 +1,4 @@
-"""The replay buffer: adding horizons to it, drawing batches from it, and saving it."""
+"""The replay buffer: adding horizons, sampling batches, and saving it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -30,11 +30,18 @@ _USUAL_EPISODE = 64
 _UNKNOWN = -1
 STATES = "memory.states"
 _BOOKKEEPING = {"seen", "reached", "place", "age", "terminated", STATES}
-"""The columns that no batch shows."""
+"""The internal columns, which batches do not include."""
 
 
 class ReplayBuffer(Rows):
-    """Keep it as an algorithm's `self.buffer`, and each checkpoint writes the rows that are new."""
+    """A ring buffer of transitions for off-policy learning, with n-step returns and sequences.
+
+    `OffPolicy` creates one as `self.buffer`. Any other algorithm can do so in `setup`, and then call `add`
+    and `sample`. It must have that attribute name to be checkpointed.
+
+    Each transition is a row, and rows are numbered from the start of the run. The buffer holds the rows from
+    `oldest` up to `written`. A checkpoint writes only new rows, so a stored row cannot be changed.
+    """
 
     def __init__(
         self,
@@ -44,16 +51,22 @@ class ReplayBuffer(Rows):
         key: str = "the replay buffer's capacity",
         device: torch.device | None = None,
     ) -> None:
-        """`key` is the setting that holds `capacity`. If `device` is a GPU, observations are drawn there."""
+        """Create an empty buffer for `capacity` transitions.
+
+        `key` names the setting to lower if that needs too much memory. If `device` is a GPU, the observations
+        are also kept there, if they fit.
+        """
         envs, depth = config.env.count, config.env.frame_stack
-        # With a horizon to spare, an update that fails has overwritten nothing that the buffer held.
+        # With a horizon of spare rows, an update that fails has overwritten nothing.
         super().__init__(capacity, config.horizon_steps, envs)
         self.sampler = Sampler()
+        """The `Sampler` that chooses the rows for `sample`. The default is uniform."""
         self.hindsight: Hindsight | None = None
+        """What relabels goals in `sample`, or None. `OffPolicy` sets it for a goal env."""
         self.sequence = 0
-        """For a recurrent policy, the steps that are drawn together."""
+        """The sequence length for a recurrent policy, or 0 to sample single transitions."""
         self.prices: Mapping[str, float] = {}
-        """By info key, what each unit of it takes off a batch's rewards, under `limits`."""
+        """The Lagrange multipliers of `limits`, by info key. A batch's rewards have these costs deducted."""
         self._key = key
         self._horizon_steps = config.horizon_steps
         self._time = 0
@@ -62,6 +75,7 @@ class ReplayBuffer(Rows):
         self._state_dtype: Any = np.float32 if "recurrent" in config.policy.own_code else np.float16
         frame_bytes = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)
         self.row_bytes = frame_bytes + frame_bytes // _USUAL_EPISODE
+        """The approximate memory that one transition takes."""
         stack = np.zeros(depth, np.int64)
         own: dict[str, Array] = {
             "seen": stack,
@@ -88,7 +102,7 @@ class ReplayBuffer(Rows):
         columns: dict[str, Array],
         device: torch.device,
     ) -> "ReplayBuffer":
-        """A full one that takes these very arrays as its own. They are one env's steps, one after another."""
+        """Create a full buffer from a dataset's arrays, without copying them. The steps are in order."""
         buffer = cls(config, spec, capacity=0)
         buffer.capacity = buffer.written = buffer._size = len(columns["place"])
         buffer._envs = 1
@@ -98,14 +112,15 @@ class ReplayBuffer(Rows):
         return buffer
 
     def add(self, horizon: Horizon, states: Array | None = None, /, **columns: Array) -> None:
-        """Keep the valid steps, with their `rewards`, their `executed_actions` and `columns` [T, N, ...].
+        """Store a horizon's valid steps, with its `rewards` and `executed_actions`.
 
-        `states` are a recurrent policy's, before each step.
+        `states` [T, N, state_size] holds a recurrent policy's hidden state before each step. Each keyword
+        argument is an extra array [T, N, ...], which becomes a field of the batches.
         """
         valid = horizon.valid
         seen, reached = horizon.seen[valid], horizon.reached[valid]
         numbers = np.full(len(horizon.frames[0]), _UNKNOWN)
-        if horizon.next_seen is not None:  # its first frames are the last of the one before, and are here
+        if horizon.next_seen is not None:  # its first frames were stored with the previous horizon
             numbers[: self._next_seen.size] = np.where(horizon.fresh, _UNKNOWN, self._next_seen.T).ravel()
         used = np.zeros(len(numbers), bool)
         used[seen] = used[reached] = True
@@ -134,7 +149,11 @@ class ReplayBuffer(Rows):
         self.load(rows | dict(zip(self._frames.names, frames, strict=True)))
 
     def sample(self, random: np.random.Generator, count: int, gamma: float, n_step: int = 1) -> Batch:
-        """`count` rows from the `sampler`, or for a recurrent policy about so many, in sequences."""
+        """Sample `count` transitions with `sampler`, and return them as `batch` describes.
+
+        Hindsight relabelling applies, if it is on. If `sequence` is set, the batch consists of whole
+        sequences, so `count` is rounded up.
+        """
         rows, weights = self.sampler.draw(self, random, -(-count // (self.sequence or 1)))
         goals = self.hindsight.choose(self, random, rows) if self.hindsight and self.hindsight.share else None
         if self.sequence:
@@ -142,47 +161,52 @@ class ReplayBuffer(Rows):
         return self._batch(rows, weights, gamma, n_step, goals)[0]
 
     def batch(self, rows: Array, gamma: float, n_step: int = 1) -> Batch:
-        """The rows with these numbers. A target is `rewards + discounts × the next value`.
+        """Return the transitions with the numbers in `rows`, without hindsight relabelling.
 
-        `rewards` is the discounted sum over `n_step` steps, or fewer at an episode's or the buffer's end.
-        `discounts` is γ to the power of their number, or 0 if the episode terminated. A time limit is no
-        termination.
+        The batch has `observations`, `actions`, `rewards`, `discounts`, `next_observations`, `masks`,
+        `next_masks`, `rows`, `weights` and any extra columns. A TD target is `rewards + discounts × the next
+        value`.
+
+        `rewards` is the discounted sum over `n_step` steps, or over fewer at the end of an episode or of the
+        buffer. `discounts` is γ to the power of that number, or 0 if the episode terminated. A time limit
+        does not count as a termination.
         """
         return self._batch(rows, np.ones(len(rows), np.float32), gamma, n_step, None)[0]
 
     def export(self, first: int, end: int) -> dict[str, Array]:
-        """A stretch of rows with every frame that they need, as `load` takes it."""
+        """Return the rows from `first` up to `end` with all their frames, as a chunk for `load`."""
         rows = {name: self.column(name, np.arange(first, end)) for name in self._columns}
         return rows | self._frames.export(np.union1d(rows["seen"], rows["reached"]))
 
     def stretches(self, first: int) -> Iterator[tuple[int, dict[str, Array]]]:
-        """The rows from `first` on, in exports of a bounded size, each with the number of its first row."""
+        """Export the rows from `first` on in chunks of bounded size, each with its first row's number."""
         rows = max(1, CHUNK_BYTES // self.row_bytes)
         for start in range(first, self.written, rows):
             yield start, self.export(start, min(start + rows, self.written))
 
     def empty(self, first_row: int, keeps_last_frames: bool) -> None:
-        """Get ready to `load` saved rows, from the one numbered `first_row` on."""
+        """Clear the buffer, so that `load` can add saved rows from the number `first_row` on."""
         self.written = self._first_row = first_row
         self._frames.written = 0
         if not keeps_last_frames:
             self._next_seen[:] = _UNKNOWN
 
-    def load(self, stretch: Mapping[str, Array]) -> None:
-        if not (count := len(stretch["seen"])):
+    def load(self, chunk: Mapping[str, Array]) -> None:
+        """Append a chunk of rows and frames, in the form that `export` returns."""
+        if not (count := len(chunk["seen"])):
             return
-        new = stretch.keys() - self._columns.keys() - {*self._frames.names}
-        self._add_columns({name: stretch[name][0, ...] for name in new})
-        self._frames.load(stretch, min(self._oldest_frame(count), int(stretch["seen"].min())))
+        new = chunk.keys() - self._columns.keys() - {*self._frames.names}
+        self._add_columns({name: chunk[name][0, ...] for name in new})
+        self._frames.load(chunk, min(self._oldest_frame(count), int(chunk["seen"].min())))
         slots = np.arange(self.written, self.written + count) % self._size
         for name, column in self._columns.items():
-            column[slots] = stretch.get(name, 0)
+            column[slots] = chunk.get(name, 0)
         self.written += count
-        self._time = max(self._time, int(stretch["place"][-1]) // self._envs + 1)
-        self._longest = max(self._longest, int(stretch["age"].max()))
+        self._time = max(self._time, int(chunk["place"][-1]) // self._envs + 1)
+        self._longest = max(self._longest, int(chunk["age"].max()))
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the rows and frames, which checkpoints save in chunks."""
+        """Return the state except for the rows and frames, which checkpoints save in chunks."""
         state = {
             "written": self.written,
             "next_seen": self._next_seen,
@@ -193,7 +217,7 @@ class ReplayBuffer(Rows):
         return state | goals | {"sampler": self.sampler}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Before format 3, it has only the first two."""
+        """Restore a `state_dict`. One from before format 3 has only `written` and `next_seen`."""
         state = self.state_dict() | dict(state)
         self.written = state["written"]
         self._next_seen = state["next_seen"]
@@ -207,7 +231,7 @@ class ReplayBuffer(Rows):
     def _batch(
         self, rows: Array, weights: Array, gamma: float, n_step: int, goals: Goals | None
     ) -> tuple[Batch, Array]:
-        """Also gives how many steps each row's `rewards` cover."""
+        """Return the batch, and the number of steps that each row's `rewards` covers."""
         steps = rows[:, None] if n_step == 1 else self.along(rows[:, None], np.arange(n_step))
         rewards, terminated = self.column("rewards", steps), self.column("terminated", steps)
         if self.hindsight and goals:
@@ -227,11 +251,11 @@ class ReplayBuffer(Rows):
 
         seen, reached = self._frames.observations(self.column("seen", rows), self.column("reached", last))
         if self.hindsight and goals:
-            self.hindsight.show(goals, seen)
-            self.hindsight.show(goals, reached)
-        shown = {name: self.column(name, rows) for name in self._columns.keys() - _BOOKKEEPING - {"rewards"}}
-        if "next_masks" in shown:
-            shown["next_masks"] = self.column("next_masks", last)
+            self.hindsight.insert_goals(goals, seen)
+            self.hindsight.insert_goals(goals, reached)
+        fields = {name: self.column(name, rows) for name in self._columns.keys() - _BOOKKEEPING - {"rewards"}}
+        if "next_masks" in fields:
+            fields["next_masks"] = self.column("next_masks", last)
         batch = Batch(
             observations=seen,
             rewards=total,
@@ -239,22 +263,22 @@ class ReplayBuffer(Rows):
             next_observations=reached,
             rows=rows,
             weights=weights,
-            **{"masks": None, "next_masks": None} | grouped(shown),
+            **{"masks": None, "next_masks": None} | grouped(fields),
         )
         return batch, counts
 
     def _sequences(
         self, drawn: Array, weights: Array, gamma: float, n_step: int, goals: Goals | None
     ) -> Batch:
-        """An episode is cut into blocks, and each row that was drawn brings its whole block.
+        """Episodes are cut into blocks of `sequence` steps, and each sampled row brings its whole block.
 
-        A core runs up to it through the block before, from the state that it had there when it acted. In
-        hindsight both blocks have the new goal, and the state starts at zeros, as it would hold the old one.
+        The previous block is the burn-in, which starts from the stored hidden state. With hindsight, both
+        blocks get the new goal, and the state starts at zero, since the stored one reflects the old goal.
         """
         length = self.sequence
         offsets = np.arange(-length, length + n_step - 1) - self.column("age", drawn)[:, None] % length
         grid = self.along(drawn[:, None], offsets)  # [S, W]
-        # The steps of a short block are repeated, so that shapes never change. It is also drawn less often.
+        # A short block's steps are repeated to keep shapes fixed. The weights correct for that.
         sizes = np.count_nonzero(grid[:, length : 2 * length] >= 0, 1)
         sequences, places = np.divmod(np.arange(len(drawn) * length), length)
         size, first = sizes[sequences], (grid[:, length:] >= 0).argmax(1)[sequences]
@@ -273,7 +297,7 @@ class ReplayBuffer(Rows):
         [flat] = self._frames.observations(stacks.reshape(-1, stacks.shape[2]))
         states = self.column(STATES, grid[:, 0]).astype(np.float32) if STATES in self._columns else None
         if self.hindsight and goals and states is not None:
-            self.hindsight.show(goals.spread(np.arange(len(stacks)).repeat(stacks.shape[1])), flat)
+            self.hindsight.insert_goals(goals.spread(np.arange(len(stacks)).repeat(stacks.shape[1])), flat)
             states[goals.chosen] = 0
         parts = [part.reshape(*stacks.shape[:2], *part.shape[1:]) for part in flat]
         batch.observations = Observed(batch.observations, History(parts, states, sequences, steps))
@@ -282,7 +306,7 @@ class ReplayBuffer(Rows):
         return batch
 
     def _add_columns(self, rows: Mapping[str, Array]) -> None:
-        """`rows` has an example of one row of each."""
+        """Allocate new columns. `rows` has one example row for each."""
         if not rows:
             return
         self.row_bytes += sum(row.nbytes for row in rows.values())
@@ -295,7 +319,7 @@ class ReplayBuffer(Rows):
         self._columns |= {name: np.zeros((self._size, *row.shape), row.dtype) for name, row in rows.items()}
 
     def _oldest_frame(self, coming: int) -> int:
-        """Among those of the rows that stay when so many more come."""
+        """The oldest frame that is still needed once `coming` more rows have been added."""
         first = max(self._first_row, self.written + coming - self._size)
         rows = np.arange(first, min(self.written, first + 2 * self._horizon_steps))
         return int(self.column("seen", rows).min(initial=np.iinfo(np.int64).max))

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def discounted_sum(terms: NDArray[Any], carry: NDArray[Any]) -> NDArray[Any]:
-    """Sum `terms` [T, N] backwards in time. `carry` [T, N] is how much of the sum at t+1 counts at t."""
+    """Sum `terms` [T, ...] backwards in time. `carry[t]` is the discount from step t + 1 to step t."""
     sums = terms.copy()
     for t in range(len(sums) - 2, -1, -1):
         sums[t] += carry[t] * sums[t + 1]
@@ -23,10 +23,11 @@ def gae(
     gamma: float = 0.99,
     lam: float = 0.95,
 ) -> NDArray[Any]:
-    """Generalised advantage estimates [T, N] (Schulman et al. 2016). Every argument is [T, N].
+    """Return generalised advantage estimates (Schulman et al. 2016), as a NumPy array [T, N].
 
-    `next_values[t]` is the value of the observation that step t led to: at a truncation, of the true
-    last one. It is ignored where `terminated`. Either flag stops the sum at that step.
+    The five arrays are all [T, N], for T steps of N envs. `gamma` is the discount factor, and `lam` is λ.
+    `next_values[t]` is the value of the observation that step t led to, which at a truncation is the true
+    final observation. It is ignored where `terminated` is true. Either flag stops the sum at that step.
     """
     arrays = [np.asarray(array) for array in (rewards, values, next_values, terminated, truncated)]
     if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim:
