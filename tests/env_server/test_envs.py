@@ -12,6 +12,7 @@ from benchmarks import runs
 from rollcast.agent import env_for
 from rollcast.check import check_env
 from rollcast.results.evaluation import Match
+from rollcast_env_server.envs.infos import StepInfos
 from rollcast_learner.data.horizon import Horizon
 from rollcast_proto.errors import UsageError
 from rollcast_proto.messages import End
@@ -226,3 +227,12 @@ def test_check(task, status, words):
     findings = check_env(settings_for(*task))
     assert findings.exit_status == status
     assert all(word in str(findings) for word in words), findings
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_step_key_with_more_digits_than_a_double_is_refused(sign):
+    infos = StepInfos(["id"], 1)
+    infos.read(0, {"id": sign * (2**53 - 1)})
+    assert int(infos.values[0, 0]) == sign * (2**53 - 1)
+    with pytest.raises(UsageError, match=f"{sign * (2**53 + 1)} has more digits than a double"):
+        infos.read(0, {"id": sign * (2**53 + 1)})

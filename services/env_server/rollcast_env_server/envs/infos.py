@@ -18,7 +18,7 @@ _FOLDS: dict[str, Any] = {"max": max, "min": min, "sum": operator.add, "mean": o
 
 
 def plain(value: Any) -> Any:
-    """A number, a flat list of numbers, text or None, whatever the env put in its info."""
+    """Convert any info value to a number, a flat list of numbers, a string or None."""
     if isinstance(value, np.generic | np.ndarray) and value.size == 1:
         value = value.item()
     if isinstance(value, bool | int):
@@ -60,8 +60,12 @@ def _names(info: Mapping[Any, Any], depth: int = 3) -> list[str]:
     return names
 
 
+def _listed(info: Mapping[Any, Any]) -> str:
+    return ", ".join(sorted(_names(info))[:40]) or "no keys"
+
+
 class InfoTracker:
-    """Follows one env. A step whose info lacks a key is left out for that key."""
+    """Accumulates one env's `env.info_keys` over an episode, skipping steps that lack a key."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         self._keys = [(key, *key.partition(":")[::2]) for key in keys]
@@ -86,13 +90,12 @@ class InfoTracker:
                 self._counts[key] = self._counts.get(key, 0) + 1
 
     def complaint(self) -> str | None:
-        """At an episode's end: a warning, if it had no value for some of the keys."""
+        """A warning that names the keys which the episode never gave, or None."""
         if not (missing := [key for key, _, _ in self._keys if key not in self._values]):
             return None
-        seen = ", ".join(sorted(_names(self.last))[:40]) or "no keys"
         return (
             f"env.info_keys has {', '.join(missing)}, but a whole episode gave no value for that. "
-            f"Its last info had: {seen}"
+            f"Its last info had: {_listed(self.last)}"
         )
 
     def finish(self) -> dict[str, Any]:
@@ -103,7 +106,7 @@ class InfoTracker:
 
 
 class StepInfos:
-    """`values` [n, keys] has each env's numbers from its latest step, and 0 where it gave none."""
+    """Reads `env.step_keys` into `values` [n, keys], with 0 where an env's latest info lacks a key."""
 
     def __init__(self, keys: Sequence[str], count: int) -> None:
         self.keys = keys
@@ -123,11 +126,10 @@ class StepInfos:
             self.values[:, place] = self._numbers(key, _nested(infos, key), len(self.values))
 
     def complaints(self) -> list[str]:
-        """After the first horizon: a warning, if it had no value for some of the keys."""
+        """A warning that names the keys which no step has given. Only the first call can return one."""
         unseen, self._unseen = ", ".join(self._unseen), {}
-        seen = ", ".join(sorted(_names(self._last))[:40]) if unseen else ""
         text = f"env.step_keys has {unseen}, but no step has given that yet, so it is 0. The last info had: "
-        return [text + (seen or "no keys")] if unseen else []
+        return [text + _listed(self._last)] if unseen else []
 
     def _numbers(self, key: str, found: Any, count: int) -> Any:
         if found is _ABSENT:
@@ -140,10 +142,10 @@ class StepInfos:
                 f"{str(found)[:100]}. Give each number a key of its own."
             )
         if not (np.abs(numbers.astype(float)) <= LARGEST_REWARD).all():
-            raise BadValue(f"info[{key!r}] is no finite float32")
-        if numbers.dtype.kind in "iu" and (numbers.astype(float) >= 2**53).any():
+            raise BadValue(f"info[{key!r}] is not a finite float32")
+        if numbers.dtype.kind in "iu" and (inexact := np.abs(numbers.astype(float)) >= 2**53).any():
             raise UsageError(
-                f"env.step_keys has {key}, which is {numbers.max()} and so has more digits than a double. "
+                f"env.step_keys has {key}, whose value {numbers[inexact][0]} has more digits than a double. "
                 "Split it into two keys."
             )
         return numbers
