@@ -1,4 +1,4 @@
-"""A goal env: flip one bit at a time until they all match the goal. Chance never gets there.
+"""A goal-conditioned env: flip one bit at a time until all match the goal, which random play never does.
 
 rollcast train examples/bit_flipping.py:BitFlipping --algo dqn
 """

@@ -1,4 +1,4 @@
-// Balance CartPole's pole from Node, with a policy that `rollcast serve` answers for. It needs Node 18.
+// Balance CartPole's pole from Node, with a policy that `rollcast serve` hosts. It needs Node 18.
 //
 //   rollcast serve runs/first
 //   node examples/call_server.mjs http://127.0.0.1:8000 [--rewards]

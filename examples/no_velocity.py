@@ -1,4 +1,4 @@
-"""CartPole or Pendulum without its velocities, which a policy then has to infer from memory."""
+"""CartPole or Pendulum without its velocities, which a recurrent policy has to infer."""
 
 import gymnasium as gym
 

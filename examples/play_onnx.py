@@ -1,4 +1,4 @@
-"""Play an exported policy with ONNX Runtime alone.    python play_onnx.py policy.onnx"""
+"""Run an exported policy with ONNX Runtime alone.    python play_onnx.py policy.onnx"""
 
 import json
 import sys

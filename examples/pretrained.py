@@ -16,5 +16,5 @@ class ResNet(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(self.backbone.pretrained_cfg[name])[:, None, None])
 
-    def forward(self, pictures):  # [B, 3, H, W], from 0 to 1
-        return self.backbone((pictures - self.mean) / self.std)
+    def forward(self, images):  # [B, 3, H, W], from 0 to 1
+        return self.backbone((images - self.mean) / self.std)

@@ -1,4 +1,4 @@
-"""A travelling salesman, who points at the next city. This file also compares him with nearest neighbour.
+"""The travelling salesman problem, for a pointer policy. Run this file to compare with nearest neighbour.
 
 rollcast train examples/salesman.py:Salesman --set policy.points_at=cities --steps 500k --out runs/salesman
 python examples/salesman.py runs/salesman
@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 
 class Salesman(gym.Env):
-    """The cities that are left, and home, are each seen as an offset from here and a distance."""
+    """Home and each unvisited city are observed as an offset and a distance from the current city."""
 
     def __init__(self, cities=20):
         self.count = cities

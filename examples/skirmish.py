@@ -1,6 +1,6 @@
 """At each step one unit attacks one target, and each unit can reach only some of the targets.
 
-No mask over single elements can say that, so it goes with the head in unit_then_target.py.
+A mask for each action element cannot express that, so use the autoregressive head in unit_then_target.py.
 """
 
 import gymnasium as gym

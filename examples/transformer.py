@@ -12,7 +12,7 @@ WINDOW = 8
 
 
 class Transformer(rollcast.RecurrentCore):
-    """Its state is the window: for each of the latest steps, a 1 and then that step's input."""
+    """The hidden state is the window: for each recent step, a validity flag and that step's input."""
 
     def __init__(self, inputs, size):
         super().__init__(inputs, size)

@@ -1,4 +1,4 @@
-"""An action head that picks a unit, and then one of that unit's legal targets.
+"""An autoregressive action head that picks a unit, and then one of that unit's legal targets.
 
 rollcast train examples/skirmish.py:Skirmish --set policy.head=examples/unit_then_target.py:UnitThenTarget
 """

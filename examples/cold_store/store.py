@@ -34,7 +34,7 @@ class ColdStore(gym.Env):
 
 
 def thermostat(observation):
-    """It holds about 3 °C, whatever the price."""
+    """The baseline controller, which holds about 3 °C whatever the price."""
     inside, outside, *_ = observation
     return np.clip([2.5 * (outside - 3) + 10 * (inside - 3)], 0, 100)
 

@@ -12,7 +12,7 @@ class Boat {
   using Observation = std::array<float, 5>;  // x, y, the velocity, and the current
   static constexpr int kMostSteps = 100;
 
-  // All chance comes from this seed, which is what lets Rollcast repeat an episode after a crash.
+  // All randomness comes from this seed, so that Rollcast can replay an episode after a crash.
   void Reset(std::uint32_t seed) {
     std::mt19937 random(seed);
     auto draw = [&](double most) { return most * (random() / 2147483648.0 - 1); };
@@ -22,7 +22,7 @@ class Boat {
     vx_ = vy_ = 0;
   }
 
-  // Each thrust is between -1 and 1. Gives the reward.
+  // Each thrust is between -1 and 1. Returns the reward.
   double Step(double thrust_x, double thrust_y) {
     vx_ += 0.2 * (std::clamp(thrust_x, -1.0, 1.0) + current_ - vx_);
     vy_ += 0.2 * (std::clamp(thrust_y, -1.0, 1.0) - vy_);

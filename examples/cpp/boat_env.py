@@ -1,4 +1,4 @@
-"""An env that is a C++ program, which is told what to do through a pipe.
+"""An env that drives a C++ simulator through a pipe.
 
 cmake -S examples/cpp -B examples/cpp/build && cmake --build examples/cpp/build
 rollcast train examples/cpp/boat_env.py:make --steps 30k --out runs/boat

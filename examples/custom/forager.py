@@ -1,4 +1,4 @@
-"""An env and a network of your own: walk to the food on a small map, never into a wall."""
+"""A custom env with action masks: walk to the food on a small map, never into a wall."""
 
 import gymnasium as gym
 import numpy as np

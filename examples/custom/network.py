@@ -6,7 +6,7 @@ from torch import nn
 
 
 class MapEncoder(nn.Module):
-    """`policy.factory` calls this with the observation space. It gives [batch, features]."""
+    """`policy.factory` calls this with the observation space. `forward` returns [batch, features]."""
 
     def __init__(self, space: gym.spaces.Dict) -> None:
         super().__init__()

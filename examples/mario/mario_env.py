@@ -1,6 +1,6 @@
-"""Super Mario Bros, level 1-1: 12 actions, a skip of 4, and grey 96×96 frames.
+"""Super Mario Bros, level 1-1: 12 actions, a frame skip of 4, and greyscale 96×96 frames.
 
-It needs gym-super-mario-bros 9.1 (Python 3.13) and OpenCV, which only the env servers have to have.
+It needs gym-super-mario-bros 9.1 (Python 3.13) and OpenCV, but only on the env servers.
 """
 
 import cv2

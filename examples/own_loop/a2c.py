@@ -23,7 +23,7 @@ for _ in range(int(sys.argv[1]) if len(sys.argv) > 1 else 400):
         actions = policy.sample()
         observations, rewards, done, infos = envs.step(actions)
         for env, info in enumerate(infos):
-            if info["TimeLimit.truncated"]:  # the game would have gone on
+            if info["TimeLimit.truncated"]:  # bootstrap, since the episode did not terminate
                 rewards[env] += GAMMA * critic(info["terminal_observation"]).detach()
         scores += [info["episode"]["r"] for info in infos if "episode" in info]
         steps.append((policy.log_prob(actions)[:, None], values, rewards, torch.tensor(~done)[:, None]))

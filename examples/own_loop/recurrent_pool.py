@@ -8,16 +8,16 @@ from torch import nn
 
 import rollcast
 
-GAMES, STEPS, GAMMA, MEMORY = 16, 11, 0.95, 32
+GAMES, STEPS, GAMMA, HIDDEN_SIZE = 16, 11, 0.95, 32
 
 
 class Agent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.cell, self.heads = nn.GRUCell(4, MEMORY), nn.Linear(MEMORY, 3)
+        self.cell, self.heads = nn.GRUCell(4, HIDDEN_SIZE), nn.Linear(HIDDEN_SIZE, 3)
 
     def get_initial_state(self, batch_size):
-        return [torch.zeros(batch_size, MEMORY)]
+        return [torch.zeros(batch_size, HIDDEN_SIZE)]
 
     def step(self, state, observations):
         hidden = self.cell(3 * torch.as_tensor(observations), state[0])
@@ -37,7 +37,7 @@ for _ in range(int(sys.argv[1]) if len(sys.argv) > 1 else 600):
     state = pool.prev_memory_states
     observations, actions, rewards, alive = (torch.as_tensor(array) for array in pool.interact(STEPS))
     readouts = []
-    for t in range(STEPS):  # play it again with gradients, forgetting where the pool did
+    for t in range(STEPS):  # unroll again with gradients, resetting the hidden state at episode ends
         state, readout = agent.step(state, observations[:, t])
         state = [state[0] * alive[:, t, None]]
         readouts.append(readout)

@@ -1,4 +1,4 @@
-"""Envs of a group that step together: brought to their restart point, then stepped into fragments."""
+"""A group of envs that step together: it replays them to a restart point, then collects fragments."""
 
 import time
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def make_envs(
 
 
 class Group:
-    """A whole group, or some of its rows. A row's steps are the same in any company, and at any pace."""
+    """A whole group, or some of its rows. A row's steps depend on neither the other rows nor timing."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Group:
         self._whole_episodes = config.rollout.whole_episodes
         self._overlaps = watch.overlaps
         self.built = False
-        self._fresh = False
+        self._started_afresh = False
         self._state = np.zeros((count, schema.state_size), np.float32) if schema.state_size else None
         self._stored = OutputTables(schema.outputs, with_state=False)
         first = Request.model_construct(  # which also takes tensors
@@ -78,7 +78,7 @@ class Group:
         )
         tables = OutputTables(schema.outputs)
         self.exchange = Exchange(first, tables.zeros(count))
-        """It always shows what the policy must see next. Call `act` once a replica has answered it."""
+        """Always holds the policy's next input. Call `act` once a replica has written its outputs."""
         self._answer = tables.read(self.exchange.outputs)
 
     @property
@@ -116,7 +116,7 @@ class Group:
             self.envs.notes.append(note)
 
     def between_horizons(self) -> Iterator[None]:
-        """Whatever must be done after a fragment has been sent, and before the group asks again."""
+        """Reseed the envs if that is due. Run this between sending a fragment and the next request."""
         if not self.done and (self._whole_episodes or self.envs.due_for_seeding(self.step)):
             yield from self._start_afresh(0)
 
@@ -164,12 +164,11 @@ class Group:
         self.envs.action_log.close()
 
     def _start_afresh(self, attempt: int) -> Iterator[None]:
-        """The last fragment bootstrapped the episodes that this cuts, and the next keeps them out of the
-        scores."""
+        """Start new episodes. Those that this cuts are already bootstrapped, and stay out of the scores."""
         yield from self.envs.start_afresh(self.step, attempt)
         if self._state is not None:
             self._state.fill(0)
-        self._fresh = True
+        self._started_afresh = True
 
     def _begin(self) -> None:
         """Make a fragment's arrays, and pair each with the reused array that fills its rows."""
@@ -195,7 +194,7 @@ class Group:
         for frames, frame in zip(self._frames, envs.frames, strict=True):
             self._after_step.append((frames[self._depth :], frame))
         self._columns["active"].fill(True)
-        self._draws = None if self._overlaps else StrayDraws()  # or the stepper looks, once for all
+        self._draws = None if self._overlaps else StrayDraws()  # else the stepper checks, for all envs
         self._first_state = None if self._state is None else self._state.copy()
         self._finals = [[final[:0]] for final in self.envs.finals]
         self._final_states = [] if self._state is None else [self._state[:0]]
@@ -211,7 +210,7 @@ class Group:
         self._errors[t % COMPARED_STEPS, self.envs.playing] += errors[self.envs.playing]
 
     def _skip_rest(self, t: int) -> None:
-        """Every episode is over after step `t`. What follows an env's end shows nothing of the others."""
+        """Pad the fragment after step `t`. An env's padding must not depend on when the others ended."""
         active = self._columns["active"]
         active[t + 1 :] = False
         for frames, frame in zip(self._frames, self.envs.frames, strict=True):
@@ -237,7 +236,7 @@ class Group:
 
     def _finish(self) -> Fragment:
         envs, state = self.envs, self._state
-        seen, sharing = envs.sightings, 1 if self._config.env.vector else envs.count
+        seen, sharing = envs.child_report, 1 if self._config.env.vector else envs.count
         if configured_traits(self._config.env).can_be_probed:
             envs.notes += notes_on_draws(self._draws.since_last() if self._draws else seen.generators)
         envs.warnings += envs.step_infos.complaints() if envs.step_infos else []
@@ -263,7 +262,7 @@ class Group:
             ages=self.step - envs.seeded_at,
             infos=[self._infos.get((t, row), {}) for t, row in over.tolist()] if self._infos else [],
             logged={name[:255]: sum(values) / len(values) for name, values in self._logged.items()},
-            fresh=list(range(envs.count)) if self._fresh else [],
+            fresh=list(range(envs.count)) if self._started_afresh else [],
             acting_errors=self._errors,
             notes=envs.notes,
             warnings=envs.warnings,
@@ -271,12 +270,12 @@ class Group:
             step_seconds=self._seconds,
             env_seconds=np.full(envs.count, self._seconds / sharing) if self._overlaps else None,
         )
-        # The bulk goes once it has been sent.
+        # Drop our references, so that the large arrays are freed once they have been sent.
         del self._frames, self._finals, self._columns, self._tables, self._before_step, self._after_step
         envs.action_log.page_out()
         self.horizon += 1
         self.exchange.version = self._config.acting_version(self.horizon)
-        self._fresh = False
+        self._started_afresh = False
         envs.notes = []
         envs.warnings = []
         seen.files, seen.generators = {}, set()

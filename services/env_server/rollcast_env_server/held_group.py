@@ -1,4 +1,4 @@
-"""A group under its lease. Its envs step together, or if they wait, each at its own pace. No sockets."""
+"""A leased group, as one part or, for envs that wait, one part per env. This module uses no sockets."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,9 @@ from rollcast_proto.messages import EnvChange, Fragment, Grant
 
 _OTHER_OBSERVATIONS = "a group was replayed, and the same seeds and actions gave other observations"
 
+Joined = Fragment | TooManyItems | None
+"""A horizon's whole fragment, or the overflow that prevents it, or None while some part is unfinished."""
+
 
 @dataclass
 class _Overflowed:
@@ -18,10 +21,10 @@ class _Overflowed:
 
 
 class HeldGroup:
-    """Gathers what the group's parts make of each horizon, and gives it as if they had stepped together."""
+    """Joins the parts' fragments into the fragment that the group would have made in lockstep."""
 
     def __init__(self, config: Config, grant: Grant, apart: bool, keeps_points: bool) -> None:
-        """With `keeps_points`, any part can be started again at the beginning of its horizon."""
+        """`apart` makes each env a part. `keeps_points` lets a part restart from its horizon's start."""
         self.grant = grant
         self._config = config
         self._keeps_points = keeps_points
@@ -29,46 +32,35 @@ class HeldGroup:
         self.parts = [slice(row, row + 1) for row in range(count)] if apart else [slice(0, count)]
         self._grants = {rows.start: self._share_of(grant, rows) for rows in self.parts}
         self._made: dict[int, dict[int, Fragment | _Overflowed]] = {}  # by horizon, and then by first row
-        self._restarted: dict[int, int] = {}  # by first row, the latest horizon in which it was
+        self._restarted: dict[int, int] = {}  # by first row, the horizon of the part's latest restart
 
     def grant_for(self, rows: slice) -> Grant:
-        """What starts this part in the horizon that it has yet to finish."""
+        """The grant that starts this part at its first unfinished horizon."""
         return self._grants[rows.start] if self._keeps_points else self._grants.pop(rows.start)
 
     def may_restart(self, rows: slice) -> bool:
-        """Once in a horizon, since an env that is lost again would be lost every time."""
-        if (
-            not self._keeps_points
-            or self._restarted.get(rows.start) == (grant := self._grants[rows.start]).horizon
-        ):
+        """Allow a part one restart per horizon, since an env that fails twice would fail every time."""
+        if not self._keeps_points:
+            return False
+        grant = self._grants[rows.start]
+        if self._restarted.get(rows.start) == grant.horizon:
             return False
         self._restarted[rows.start] = grant.horizon
         return grant.point is not None or grant.horizon == self.grant.horizon
 
-    def add(
-        self, rows: slice, fragment: Fragment, changes: list[EnvChange]
-    ) -> Fragment | TooManyItems | None:
-        """The group's fragment once every part's is there, or else what keeps it from having one."""
+    def add(self, rows: slice, fragment: Fragment, changes: list[EnvChange]) -> Joined:
         if self._keeps_points:
             grant = self._grants[rows.start]
             point = restart.advance(grant.point, fragment)
-            news = {
-                "horizon": grant.horizon + 1,
-                "point": point,
-                "changes": changes,
-                "attempt": 0,
-                "note": None,
-            }
-            self._grants[rows.start] = grant.model_copy(update=news)
+            update = {"horizon": grant.horizon + 1, "point": point, "changes": changes}
+            self._grants[rows.start] = grant.model_copy(update=update | {"attempt": 0, "note": None})
         return self._gather(rows, fragment.horizon, fragment)
 
-    def add_overflow(self, rows: slice, step: int, error: TooManyItems) -> Fragment | TooManyItems | None:
+    def add_overflow(self, rows: slice, step: int, error: TooManyItems) -> Joined:
         """As `add`. The overflow of the earliest step counts, whichever came first by the clock."""
         return self._gather(rows, step // self._config.rollout.horizon, _Overflowed(step, error))
 
-    def _gather(
-        self, rows: slice, horizon: int, made: Fragment | _Overflowed
-    ) -> Fragment | TooManyItems | None:
+    def _gather(self, rows: slice, horizon: int, made: Fragment | _Overflowed) -> Joined:
         self._made.setdefault(horizon, {})[rows.start] = made
         if len(self._made[horizon]) < len(self.parts):
             return None

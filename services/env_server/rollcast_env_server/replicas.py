@@ -20,24 +20,21 @@ _RETRY_SECONDS = 0.5
 
 class Inference(Protocol):
     def ask(self, exchange: Exchange) -> object:
-        """An exchange is asked again only once it has been answered."""
+        """Request actions. An exchange has at most one open request."""
 
     def cancel(self, key: Key) -> None: ...
 
     def answered(self) -> list[Exchange]:
-        """Some whose outputs could be filled without waiting, or none if there are none."""
+        """Some of the exchanges whose outputs are ready. This never waits."""
 
 
 class OwnInference(Inference, Protocol):
-    """A replica inside the server's process.
-
-    The command line supplies it, so that this package needs no torch.
-    """
+    """A replica inside the server's process. The caller supplies it, so that this package needs no torch."""
 
     device: Any
 
     def begin(self, start: Start) -> str:
-        """Forget any earlier run, get ready for this one, and give the answer to the replicas' probe."""
+        """Prepare for a new run, and return this replica's answer to the probe that all must agree on."""
 
     def load(self, weights: Weights) -> None: ...
 
@@ -53,6 +50,8 @@ class OpenRequest:
 
 
 class ReplicaPool:
+    """The connections to the inference service's replicas. It resends requests that get no reply."""
+
     def __init__(self, network: Network, learner: Address) -> None:
         self._network = network
         self._learner = learner
@@ -61,14 +60,14 @@ class ReplicaPool:
         self._open: dict[Key, OpenRequest] = {}
         self._answered: dict[Key, Exchange] = {}
         self.problem = ""
-        self._overdue: Counter[int] = Counter()  # by group, which so stays with the replica that answered it
+        self._overdue: Counter[int] = Counter()  # timeouts by group; each moves it to the next replica
         self._dealers: dict[str, Dealer] = {}
         self._retry_at: dict[str, float] = {}
         self._reachable_at = time.monotonic()
 
     @property
     def unreachable_seconds(self) -> float:
-        """For how long there have been replicas, and none that this server can reach."""
+        """How long this server has been unable to reach any of the listed replicas."""
         return 0.0 if self.connected or not self.listed else time.monotonic() - self._reachable_at
 
     def set_addresses(self, addresses: list[str]) -> None:
@@ -116,12 +115,11 @@ class ReplicaPool:
         return True
 
     def answered(self) -> list[Exchange]:
-        answered = self._answered
-        self._answered = {}
+        answered, self._answered = self._answered, {}
         return list(answered.values())
 
     def tick(self) -> None:
-        """Connect to whoever is missing, and put an overdue request again, to the next replica."""
+        """Connect to missing replicas, and resend each overdue request to the next replica."""
         now = time.monotonic()
         for address in self.listed:
             if address not in self._dealers and now >= self._retry_at.get(address, 0):

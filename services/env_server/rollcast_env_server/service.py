@@ -72,7 +72,7 @@ def serve(
 
 
 class ServerSession:
-    """All that a server knows for as long as one connection to the learner lasts."""
+    """An env server's state and event loop for one connection to the learner."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class ServerSession:
             self._tick()
         elif isinstance(event, Connected):
             self._replicas.reached(event.socket)
-            self._tell_readiness()
+            self._report_readiness()
         elif isinstance(event, Closed):
             if event.socket is not self._learner:
                 self._replicas.lost(event.socket, event.reason)
@@ -142,7 +142,7 @@ class ServerSession:
     def _receive(self, event: Received) -> None:
         message, stepper = event.message, self._stepper
         if event.socket is self._learner:
-            self._follow(message)
+            self._handle_learner(message)
         elif not isinstance(message, m.Reply):
             raise ProtocolError(f"a replica may not send {type(message).__name__}")
         elif not (
@@ -159,7 +159,7 @@ class ServerSession:
             self._learner.send(m.Heartbeat(incarnation=self._incarnation, work=stepper.work))
         return busy
 
-    def _follow(self, message: m.Message) -> None:
+    def _handle_learner(self, message: m.Message) -> None:
         obey(message)
         match message:
             case m.Call() if self._hosted:
@@ -187,7 +187,7 @@ class ServerSession:
             case m.Host() if self._hosted is None:
                 self._hosted = HostedEnvs(self._metrics)
                 self._learner.send(self._hosted.start(message, self._factory))
-                self._tell_readiness()
+                self._report_readiness()
             case _:
                 raise ProtocolError(f"{type(message).__name__} is out of place here")
 
@@ -199,19 +199,16 @@ class ServerSession:
             self._record.enter_network(BUILD_SECONDS)
             probe = self._own.begin(start)
             self._record.leave()
-            self._learner.send(
-                m.Ready(incarnation=self._incarnation, probe=probe, files=source_files.hashes())
-            )
-            self._tell_readiness()
+            files = source_files.hashes()
+            self._learner.send(m.Ready(incarnation=self._incarnation, probe=probe, files=files))
+            self._report_readiness()
 
     def _inspect(self, config: Config, probe: bool) -> None:
         def beat(building: bool) -> None:
             self._record.enter(INSPECTION, 0, max(BUILD_SECONDS * building, config.env.step_timeout))
 
         if edited := source_files.edited():
-            log.warning(
-                "this server runs its code as it loaded it; restart it to take the edits", files=edited
-            )
+            log.warning("this server still runs the old code; restart it to take the edits", files=edited)
         report = inspect_env(config.env, config.atari, probe=probe, beat=beat)
         self._record.leave()
         self._simulates_on_gpu = report.on_gpu
@@ -219,7 +216,7 @@ class ServerSession:
         self._learner.send(report)
 
     def _guarded(self, work: Callable[..., object], *arguments: object) -> object:
-        """Run env code. If it cannot go on, tell the learner, which ends the run or turns us away."""
+        """Run env code. Report a fatal error to the learner, which ends the run or rejects this server."""
         try:
             return work(*arguments)
         except RollcastError as error:
@@ -235,21 +232,20 @@ class ServerSession:
 
     def _tick(self) -> None:
         self._replicas.tick()
-        self._tell_readiness()
+        self._report_readiness()
         self._service.health.remind()
         if self._stepper:
             self._metrics.groups.set(len(self._stepper.groups))
             self._metrics.open_requests.set(len(self._stepper.asked))
         if self._ready and self._replicas.unreachable_seconds > self._service.network.timeout:
-            raise Rejoin(
-                f"no replica can be reached, so others must take the groups ({self._replicas.problem})"
-            )
+            problem = self._replicas.problem
+            raise Rejoin(f"no replica can be reached, so other servers must take the groups ({problem})")
 
     @property
     def _can_act(self) -> bool:
         return bool(self._stepper if self._own else self._replicas.connected)
 
-    def _tell_readiness(self) -> None:
+    def _report_readiness(self) -> None:
         replicas, health = self._replicas, self._service.health
         if self._stop is not None:
             health.wait_for("the end of its horizon, to leave")

@@ -15,7 +15,7 @@ from greenlet import getcurrent
 from rollcast_env_server.envs.base import Watch
 from rollcast_env_server.envs.offloading import IN_TURN, TASKS, Offloader, how_envs_overlap
 from rollcast_env_server.group import Group
-from rollcast_env_server.held_group import HeldGroup
+from rollcast_env_server.held_group import HeldGroup, Joined
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_env_server.replicas import Inference
 from rollcast_proto.checks import Checks
@@ -36,7 +36,7 @@ _LEAST_WAIT_SECONDS = 0.001
 
 
 class _Restart(BaseException):
-    """It carries the loss of an env past the handlers that would drop its episode."""
+    """Asks for a hung or crashed env to be replayed. It bypasses the handlers that would cut the episode."""
 
 
 @dataclass
@@ -44,16 +44,16 @@ class _Part:
     """The envs of a held group that step together."""
 
     held: HeldGroup
-    way: str  # in which it overlaps with the others
+    mode: str  # of concurrency, from `how_envs_overlap`
     group: Group
-    began: float = 0.0  # its horizon
+    began: float = 0.0  # when its horizon began
     busy_before: float = 0.0
     has_stopped: bool = False
-    announce: Callable[[], object] = tuple  # that its env is executing
+    announce: Callable[[], object] = tuple  # records that its env is running, in case of a crash
 
 
 class Stepper:
-    """Quick envs are stepped here and now. Those that wait take the same path, each in a fiber."""
+    """Steps a server's groups: fast envs directly, and envs that wait through the same code in fibers."""
 
     def __init__(
         self,
@@ -87,10 +87,10 @@ class Stepper:
         self._answered: deque[Exchange] = deque()
         self._fibers = Fibers(self._config.env.concurrency)
         self._offloader = Offloader(start.spec)
-        self._overlapping = 0  # parts
+        self._overlapping = 0  # how many parts run in fibers
         self._last_asked = 0.0
-        self._latest = 0, 0  # a group and its horizon, which a crash on another thread is put down to
-        self._steps_taken = 0  # that the metrics do not have yet
+        self._latest = 0, 0  # the group and horizon to blame for a crash on another thread
+        self._steps_taken = 0  # since the metrics were last updated
         self._busy_seconds = 0.0
 
     @property
@@ -102,25 +102,26 @@ class Stepper:
         self._release(grant.group)
         config, start = self._config, self._start
         envs = sum(len(config.group_envs(number)) for number in (*self.groups, grant.group))
-        way, why = how_envs_overlap(config, start.spec, start.waiting, envs)
-        apart = way != IN_TURN and not (config.env.vector or start.outputs.draws)
-        self.groups[grant.group] = held = HeldGroup(config, grant, apart, way != IN_TURN and start.replays)
-        if way != IN_TURN and not self._overlapping:
+        mode, why = how_envs_overlap(config, start.spec, start.waiting, envs)
+        apart = mode != IN_TURN and not (config.env.vector or start.outputs.draws)
+        self.groups[grant.group] = held = HeldGroup(config, grant, apart, mode != IN_TURN and start.replays)
+        if mode != IN_TURN and not self._overlapping:
             self._offloader.watch_draws()
         for rows in held.parts:
-            self._parts[grant.group, rows.start] = part = _Part(held, way, self._make_group(held, rows, way))
-            self._overlapping += way != IN_TURN
+            part = _Part(held, mode, self._make_group(held, rows, mode))
+            self._parts[grant.group, rows.start] = part
+            self._overlapping += mode != IN_TURN
             self._prepare_later(part, part.group.prepare())
-        log.debug("holding a group", group=grant.group, horizon=grant.horizon, steps=way, why=why)
+        log.debug("holding a group", group=grant.group, horizon=grant.horizon, steps=mode, why=why)
 
     def revoke(self, revoke: Revoke) -> None:
         if revoke.group in self.groups and self.groups[revoke.group].grant.lease == revoke.lease:
             self._release(revoke.group)
 
     def advance(self) -> bool:
-        """Work for a moment, so that messages and signals get through.
+        """Work for one short time slice, so that messages and signals get through between calls.
 
-        True if there is more to do at once. Envs that overlap always have, as their tasks need the loop.
+        Return True if more work is ready. With concurrent envs it always is, as their tasks need the loop.
         """
         more = self._step()
         self._metrics.steps.inc(self._steps_taken)
@@ -135,15 +136,15 @@ class Stepper:
         self._offloader.close()
         self._fibers.close()
 
-    def _make_group(self, held: HeldGroup, rows: slice, way: str) -> Group:
-        on_fault = partial(self._tell_fault, held, rows)
+    def _make_group(self, held: HeldGroup, rows: slice, mode: str) -> Group:
+        on_fault = partial(self._report_fault, held, rows)
         watch = Watch(self._record.fields, self._record.action_log_path(held.grant.group), on_fault)
-        if way != IN_TURN:  # a mapped log for each of a thousand envs would take too many files
+        if mode != IN_TURN:  # a mapped log for each of a thousand envs would take too many files
             watch = Watch(on_fault=on_fault, overlaps=True)
-        offload = None if way in (IN_TURN, TASKS) else partial(self._offloader.make, way)
+        offload = None if mode in (IN_TURN, TASKS) else partial(self._offloader.make, mode)
         return Group(self._schema, held.grant_for(rows), watch, self._gpu, rows, offload)
 
-    def _tell_fault(self, held: HeldGroup, rows: slice, traceback: str, history: ActionHistory) -> None:
+    def _report_fault(self, held: HeldGroup, rows: slice, traceback: str, history: ActionHistory) -> None:
         history.rows += rows.start
         where = {"incarnation": held.grant.incarnation, "group": held.grant.group}
         self._learner.send(Fault(**where, traceback=traceback, history=history))
@@ -153,10 +154,10 @@ class Stepper:
             raise _Restart
 
     def _enter(self, part: _Part, seconds: float, step: int = -1) -> None:
-        """The part's envs are about to execute, and each may take `seconds`."""
+        """Tell the watchdog that the part's envs are about to run, for up to `seconds` each."""
         group = part.group
         self._record.enter(group.number, group.horizon, seconds, step)
-        if part.way != IN_TURN:
+        if part.mode != IN_TURN:
             self._latest = group.number, group.horizon
             part.announce = self._record.announcer(*self._latest)
             getcurrent().prepare(seconds, part.announce)
@@ -184,7 +185,7 @@ class Stepper:
         deadline = time.perf_counter() + _SLICE_SECONDS
         while self._preparing and time.perf_counter() < deadline:
             key, work = next(iter(self._preparing.items()))
-            if self._parts[key].way != IN_TURN:
+            if self._parts[key].mode != IN_TURN:
                 del self._preparing[key]
                 self._fibers.start(key, list, work)
             elif next(work, self) is self:
@@ -200,9 +201,7 @@ class Stepper:
                     self._await_envs(0)
                 self._record.enter_network(self._pass_timeout * (len(self.asked) or 1))
                 answered += self._inference.answered()
-                if (
-                    self._overlapping
-                ):  # no socket is watched meanwhile, so this is brief if an answer may come
+                if self._overlapping:  # no socket is watched meanwhile, so wait briefly if a reply is due
                     since = time.perf_counter() - self._last_asked if self.asked else math.inf
                     seconds = min(_SLICE_SECONDS, max(_LEAST_WAIT_SECONDS, since / 10))
                     self._await_envs(None if answered or self._preparing else seconds)
@@ -211,7 +210,7 @@ class Stepper:
                     return False
             part = self._parts[key := answered.popleft().key]
             self.asked.remove(key)
-            if part.way == IN_TURN:
+            if part.mode == IN_TURN:
                 self._act(part)
             else:
                 self._fibers.start(key, self._act, part)
@@ -220,7 +219,7 @@ class Stepper:
                 return True
 
     def _await_envs(self, seconds: float | None) -> None:
-        """A hang counts only if it blocks the loop. With no step in the record, a kill blames no env."""
+        """Run the waiting envs. The watchdog fires only if one blocks the loop, and a kill blames no env."""
         self._record.enter(*self._latest, self._timeout + 1)
         if seconds is not None:
             self._fibers.wait(seconds)
@@ -233,7 +232,7 @@ class Stepper:
             if self.draining:
                 return
             part.began, part.busy_before = began, self._busy_seconds
-        if part.way == IN_TURN:
+        if part.mode == IN_TURN:
             self._enter(part, self._timeout, step)
         else:
             getcurrent().prepare(self._timeout, part.announce)
@@ -253,13 +252,13 @@ class Stepper:
             return self._ask(group, ended)
         self._record.leave()
         fragment.seconds = ended - part.began
-        in_turn = part.way == IN_TURN
+        in_turn = part.mode == IN_TURN
         fragment.server_seconds = self._busy_seconds - part.busy_before if in_turn else fragment.step_seconds
         self._deliver(part, part.held.add(group.exchange.rows, fragment, group.envs.changes))
         self._prepare_later(part, group.between_horizons())
 
     def _interrupt(self, part: _Part, cause: BaseException) -> None:
-        """After an overflow the others go on, since the learner may still need an earlier horizon of them."""
+        """Stop or restart one part. The others go on, as the learner may need their earlier horizons."""
         if isinstance(cause, TooManyItems):
             part.has_stopped = True
             self._deliver(part, part.held.add_overflow(part.group.exchange.rows, part.group.step, cause))
@@ -268,13 +267,13 @@ class Stepper:
 
     def _restarted(self, part: _Part) -> Iterator[None]:
         part.group.close()
-        part.group = self._make_group(part.held, part.group.exchange.rows, part.way)
+        part.group = self._make_group(part.held, part.group.exchange.rows, part.mode)
         yield
         yield from part.group.prepare()
 
-    def _deliver(self, part: _Part, made: Fragment | TooManyItems | None) -> None:
+    def _deliver(self, part: _Part, made: Joined) -> None:
         if isinstance(made, Fragment):
-            made.notes += self._offloader.watch_draws() if part.way != IN_TURN else []
+            made.notes += self._offloader.watch_draws() if part.mode != IN_TURN else []
             self._learner.send(made)
             give_back(sum(frames.nbytes for frames in made.frames))
         elif made is not None:
@@ -297,7 +296,7 @@ class Stepper:
             self._preparing.pop(key, None)
             self.asked.discard(key)
             self._inference.cancel(key)
-            if part.way == IN_TURN:
+            if part.mode == IN_TURN:
                 self._close(part)
             else:
                 self._overlapping -= 1
@@ -306,5 +305,5 @@ class Stepper:
         self._record.leave()
 
     def _close(self, part: _Part) -> None:
-        self._enter(part, self._build_timeout if part.way == IN_TURN else self._timeout)
+        self._enter(part, self._build_timeout if part.mode == IN_TURN else self._timeout)
         part.group.close()

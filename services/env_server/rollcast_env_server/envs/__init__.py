@@ -1,1 +1,1 @@
-"""The envs of a group: many ordinary ones, or one that is vectorised natively."""
+"""The envs of a group: several ordinary envs, or one vector env."""

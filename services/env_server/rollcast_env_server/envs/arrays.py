@@ -1,4 +1,4 @@
-"""Where a group keeps its observations and actions: on the host, or on the GPU that simulates and acts."""
+"""Array operations for a group's observations and actions: NumPy on the host, or torch on a GPU."""
 
 import sys
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from rollcast_proto.spaces import Array, EnvSpec, Part
 
 
 def finite(array: Array) -> bool:
-    """As a float32, which it becomes in the end."""
+    """Whether every value would be finite as a float32."""
     fits = np.isfinite(array) if array.itemsize <= 4 else abs(array) <= LARGEST_REWARD
     return 0 not in fits.tobytes()  # `all` costs three times as much on a few values
 
@@ -42,7 +42,7 @@ class HostArrays:
 
 
 class GpuArrays(HostArrays):
-    """The same, as tensors. The simulator has imported torch, so this package need not."""
+    """Keeps tensors on the simulator's GPU. It uses the torch that the simulator has imported."""
 
     on_gpu = True
 
@@ -75,7 +75,7 @@ def _pack_tensor(part: Part, observations: Any, count: int) -> Any:
 
 
 def arrays_for(config: Config, spec: EnvSpec, gpu: Any) -> HostArrays:
-    """`gpu` is the device, if the simulator and the policy share one. What needs NumPy stays on the host."""
+    """`GpuArrays` if the simulator and the policy share the device `gpu`, and nothing needs NumPy."""
     plain_observations = not any(part.discrete or part.padded for part in spec.observation)
     stays = gpu is not None and plain_observations and config.env.frame_stack == 1 and not config.env.wrappers
     return GpuArrays(gpu) if stays else HostArrays()

@@ -1,4 +1,4 @@
-"""What a group needs from its envs, and what all kinds share: buffers, seeds, replay and fault counts."""
+"""The base class for a group's envs, with their buffers, seeding, replay and fault counts."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ import structlog
 
 from rollcast_env_server.envs.arrays import HostArrays
 from rollcast_env_server.envs.infos import InfoTracker, StepInfos, success_of
-from rollcast_env_server.envs.offloading import Sightings
+from rollcast_env_server.envs.offloading import ChildReport
 from rollcast_env_server.factory.generators import OwnStreams
 from rollcast_env_server.factory.traits import configured_traits
 from rollcast_proto.arguments import untagged
@@ -33,8 +33,8 @@ log = structlog.get_logger()
 
 RESEED_STEPS = {"atari": 4096}
 DEFAULT_RESEED_STEPS = 128
-"""An env is seeded again at its first game end after this many steps. That bounds a replay, and Atari
-waits longer because its seeded reset costs as much as 400 steps."""
+"""An env is reseeded at its first episode end after this many steps, which bounds a replay's length.
+Atari waits longer, because its seeded reset costs as much as 400 steps."""
 
 HEALTHY_STEPS = 1000
 """Faults count as "in a row" until the env finishes an episode, or takes this many steps."""
@@ -44,48 +44,45 @@ ENV_FAULTS = (Exception, SystemExit)
 
 @dataclass(slots=True)
 class Outcome:
-    """What one step of n envs gave, besides its observations."""
+    """The result of one step of n envs, apart from the observations."""
 
     rewards: list[float] | Array
     ends: Array | None = None  # [n] uint8, or None if nothing ended
     active: Array | None = None  # [n] bool, or None if every env took its action
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # by row, for episodes that are over
     executed: dict[int, Array] | None = None  # by row, the actions that envs took in place of the policy's
-    logged: dict[str, float] | None = None  # the simulator's own numbers about all its envs
+    logged: dict[str, float] | None = None  # the simulator's own metrics, averaged over its envs
 
 
 @dataclass(frozen=True)
 class Watch:
-    """Who learns what a group's envs are doing, in case they fail."""
+    """Hooks that record what a group's envs are doing, so that a failure can be reported."""
 
     heartbeat: Any = field(default_factory=lambda: [0])  # [0] is set to each env's row before its step
     action_log_path: Path | None = None
-    on_fault: Callable[[str, ActionHistory], None] = lambda traceback, history: (
-        None
-    )  # called while it is being handled
+    on_fault: Callable[[str, ActionHistory], None] = lambda trace, history: None  # called inside `except`
     overlaps: bool = False  # other envs run while these wait
 
 
 class Envs(ABC):
-    """`frames`, `stacks` and `masks` always show what the policy must see next. They are reused,
-    and so are the `columns` [n, ...], which hold the latest step's `env_columns`.
+    """A group's n envs, and the reused buffers that they write into.
 
-    After a step that ends an env's episode, its row of `finals` holds the true last frame, and after a
-    truncation its row of `final_masks` holds that frame's mask.
-    Methods that yield do so after each small piece of work, so that their caller can attend to others.
+    `frames`, `stacks` and `masks` hold the policy's next input, and `columns` [n, ...] the latest step's
+    `env_columns`. When an episode ends, its row of `finals` holds the final observation, and after a
+    truncation `final_masks` holds its mask. Generator methods yield often, so the caller can do other work.
     """
 
     def __init__(
         self, config: Config, spec: EnvSpec, numbers: range, watch: Watch, arrays: HostArrays
     ) -> None:
-        """`numbers` are those of its envs in the run."""
+        """`numbers` are the envs' indices in the whole run."""
         self.arrays = arrays
         self._watch = watch
         self._config = config
         self._spec = spec
         self._numbers = numbers
         self._depth = config.env.frame_stack
-        self.count = count = len(self._numbers)
+        self.count = count = len(numbers)
         parts = spec.observation
         self.stacks = [arrays.zeros((count, self._depth, *p.wire_shape), p.wire_dtype) for p in parts]
         self._padding = padding_frame(parts, config.env)
@@ -104,10 +101,10 @@ class Envs(ABC):
         self.changes: list[EnvChange] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.sightings = Sightings()
+        self.child_report = ChildReport()
         self.playing = np.ones(count, bool)
         """With `rollout.whole_episodes`, the envs whose one episode of this horizon is not over."""
-        self._infos_judged = False
+        self._checked_info_keys = False
         self._floats = [
             frame for frame, p in zip(self.frames, parts, strict=True) if p.wire_dtype.kind == "f"
         ]
@@ -122,11 +119,11 @@ class Envs(ABC):
 
     @abstractmethod
     def build(self) -> Iterator[None]:
-        """Make the envs ahead of their first `start`, which deals with any failure to make them."""
+        """Build the envs ahead of time. Failures are ignored here, and handled by the first `start`."""
 
     @abstractmethod
     def start(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> Iterator[None]:
-        """Seed some envs, whose next step is number `step`."""
+        """Seed and reset the envs in `rows`, whose next step is number `step`."""
 
     @abstractmethod
     def step(self, actions: Array, step: int, rows: Sequence[int] | None = None) -> Outcome:
@@ -136,7 +133,7 @@ class Envs(ABC):
     def close(self) -> None: ...
 
     def step_playing(self, actions: Array, step: int) -> Outcome:
-        """`step` for whole episodes. The horizon's last step is a time limit for those that still go on."""
+        """`step` for `rollout.whole_episodes`. Episodes still running at the horizon's end are truncated."""
         playing = self.playing
         outcome = self.step(actions, step, np.flatnonzero(playing).tolist())
         outcome.rewards = np.where(playing, outcome.rewards, 0.0)
@@ -145,14 +142,13 @@ class Envs(ABC):
         outcome.infos = {row: info for row, info in outcome.infos.items() if playing[row]}
         self.playing = playing & (ends < End.TERMINATED)
         if not (step + 1) % self._config.rollout.horizon:
+            buffers = list(zip((*self.finals, self.final_masks), (*self.frames, self.masks), strict=True))
             for row in np.flatnonzero(self.playing).tolist():
                 ends[row] = End.TRUNCATED
                 outcome.infos[row] = self._episode_info(row, self._trackers[row].last)
-                for final, shown in zip(
-                    (*self.finals, self.final_masks), (*self.frames, self.masks), strict=True
-                ):
-                    if final is not None and shown is not None:
-                        final[row] = shown[row]
+                for final, latest in buffers:
+                    if final is not None and latest is not None:
+                        final[row] = latest[row]
         return outcome
 
     def due_for_seeding(self, step: int) -> bool:
@@ -160,7 +156,7 @@ class Envs(ABC):
         return False
 
     def note_change(self, change: EnvChange) -> None:
-        """Those that every env has been seeded past are forgotten."""
+        """Record a change of env attributes, and drop older changes that no env still uses."""
         if not self.changes or change.horizon > self.changes[-1].horizon:
             oldest = self._change_for(int(self.seeded_at.min()))
             self.changes = [
@@ -173,7 +169,7 @@ class Envs(ABC):
         return self.start(rows, [self._seed_for(row, step, attempt) for row in rows], step)
 
     def replay(self, point: RestartPoint, step: int) -> Generator[None, None, str | None]:
-        """Come to `point`, which is before step number `step`. Returns what differed from its log."""
+        """Replay the seeds and actions in `point`, up to step number `step`. Return any mismatch found."""
         for left in range(len(point.ends), -1, -1):
             if len(starting := np.flatnonzero(point.ages == left)):
                 yield from self.start(starting.tolist(), point.seeds[starting].tolist(), step - left)
@@ -193,7 +189,7 @@ class Envs(ABC):
         return None
 
     def _change_for(self, step: int) -> EnvChange | None:
-        """That of an env that is seeded before its step number `step`, so during the step before it."""
+        """The change in force for an env seeded just before step number `step`, during the previous step."""
         length = self._config.rollout.horizon
         return next((change for change in reversed(self.changes) if change.horizon * length < step), None)
 
@@ -207,8 +203,8 @@ class Envs(ABC):
         if lacking := [name for name, value in values.items() if not set_attribute(name, untagged(value))]:
             raise NoSuchAttribute(
                 f"a change sets the attribute {lacking[0]!r}, but {self._config.env.id} and its wrappers "
-                "have none of that name, so the change is withdrawn. Check its spelling, or give it a first "
-                "value in the env's __init__.",
+                "have no such attribute, so the change is withdrawn. Check its spelling, or set it in the "
+                "env's __init__.",
                 lacking,
             )
 
@@ -217,13 +213,13 @@ class Envs(ABC):
         return env_seed(self._config.seed, env.count, number - number % env.same_seed, step, attempt)
 
     def _streams_for(self, row: int) -> OwnStreams:
-        """What an env draws as it is made follows from its number, since any server may have to make it."""
+        """Random streams for building an env. They depend only on its index, as any server may build it."""
         return OwnStreams(self._config.env.generators, self._seed_for(row, 0))
 
     def _episode_info(self, row: int, last: Any) -> dict[str, Any]:
         """`last` is the info of the episode's last step."""
-        if not self._infos_judged:
-            self._infos_judged = True
+        if not self._checked_info_keys:
+            self._checked_info_keys = True
             self.warnings += filter(None, [self._trackers[row].complaint()])
         return success_of(last) | self._trackers[row].finish()
 
@@ -232,7 +228,7 @@ class Envs(ABC):
             outcome.executed = (outcome.executed or {}) | {row: pack_action(self._spec, action)}
 
     def _keep_final_mask(self, row: int, read: Callable[[], Any]) -> None:
-        """No action follows a last observation, so an env may give no usable mask. Then all is allowed."""
+        """Store a final observation's mask. No action follows, so an unusable one just allows all."""
         assert self.final_masks is not None
         self.final_masks[row] = True
         with contextlib.suppress(Exception):
@@ -245,13 +241,13 @@ class Envs(ABC):
                 stack[:, :-1] = stack[:, 1:]
 
     def _fill_stacks(self, rows: int | Array) -> None:
-        """An episode's first stack is its first frame, after the padding or after copies of itself."""
+        """Pad an episode's first frame stack, with `env.frame_padding` or copies of the first frame."""
         if self._depth > 1:
             for part, stack in enumerate(self.stacks):
                 stack[rows, :-1] = self._padding[part] if self._padding else stack[rows, -1:]
 
     def _count_fault(self, row: int, step: int) -> int:
-        """Note the exception that is being handled, and give the env's faults in a row. Too many raise."""
+        """Record the current exception. Return the env's consecutive faults, or raise if too many."""
         if isinstance(error := sys.exception(), LateMask | NoSuchAttribute | TooManyItems):
             raise error
         trace, number = scrubbed(traceback.format_exc()), self._numbers[row]

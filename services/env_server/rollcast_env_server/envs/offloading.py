@@ -1,6 +1,6 @@
-"""Ordinary envs that wait. Each lives in a process or on a thread of its own, so that their waits overlap.
+"""Runs each synchronous env that waits in its own process or thread, so that their waits overlap.
 
-A process is safe for any env, and can be killed if it hangs. Threads are for more envs than that would suit.
+A process is safe for any env, and can be killed if it hangs. Threads scale to more envs.
 """
 
 import contextlib
@@ -42,12 +42,12 @@ from rollcast_runtime.source_files import Hashes, source_files
 from rollcast_runtime.usercode import all_given, also_look_in, search_folders
 
 FEW_ENVS = 32
-"""Up to so many get processes even if threads would do."""
+"""A run with at most this many envs uses processes, even if threads would be safe."""
 MOST_PROCESSES = 256
 _SWITCH_SECONDS = 0.05
 """Every thread that waits for the GIL wakes up this often. At Python's 5 ms, hundreds would fill a core."""
 _PROCESS_BYTES = 40 << 20
-"""What a process takes besides its env. All of a server's may have half of the machine's memory."""
+"""A process's memory without its env. A server's processes may use half of the machine's memory."""
 
 TASKS, THREADS, PROCESSES, IN_TURN = "as tasks", "on threads", "in processes", "in turn"
 DRAWS = "it draws from a global random generator"
@@ -56,7 +56,7 @@ _drawn_on_threads: set[str] = set()
 
 
 def how_envs_overlap(config: Config, spec: EnvSpec, waiting: Waiting | None, held: int) -> tuple[str, str]:
-    """For a server that holds so many envs: one of the four ways, and for `IN_TURN` the reason."""
+    """The concurrency mode for a server with `held` envs, and the reason if that mode is `IN_TURN`."""
     env = config.env
     if env.exclusive:
         return IN_TURN, "env.exclusive is set"
@@ -69,30 +69,25 @@ def how_envs_overlap(config: Config, spec: EnvSpec, waiting: Waiting | None, hel
     waiting = waiting or Waiting()
     hazard = DRAWS if env.generators and _drawn_on_threads else waiting.hazard
     room = min(MOST_PROCESSES, usable_memory() // 2 // (_PROCESS_BYTES + waiting.process_bytes))
-    if (
-        not spec.agents
-        and held <= room
-        and (hazard or waiting.could_share or env.generators or env.count <= FEW_ENVS)
-    ):
+    prefers_processes = hazard or waiting.could_share or env.generators or env.count <= FEW_ENVS
+    if prefers_processes and held <= room and not spec.agents:
         return PROCESSES, ""
+    if not hazard:
+        return THREADS, ""
     limit = "a game gets no process of its own" if spec.agents else f"a server has room for {room} processes"
-    return (
-        (IN_TURN, f"its instances cannot share a process, as {hazard}, and {limit}")
-        if hazard
-        else (THREADS, "")
-    )
+    return IN_TURN, f"its instances cannot share a process, as {hazard}, and {limit}"
 
 
 @dataclass
-class Sightings:
-    """What other processes have seen their envs do, which bears on whether the run is exact."""
+class ChildReport:
+    """The source files and generators that envs used in child processes, for the checks of exactness."""
 
     files: Hashes = field(default_factory=dict)
     generators: set[str] = field(default_factory=set)  # global ones, drawn from without a stream
 
 
 class _Worker:
-    """Holds the env, on its thread or in its process. An info keeps only the values that Rollcast reads."""
+    """Owns one env, on that env's thread or in its process."""
 
     def __init__(
         self, config: EnvConfig, atari: AtariConfig, streams: OwnStreams | None, masked: bool
@@ -135,7 +130,7 @@ class _Worker:
         self.env.close()
 
     def trimmed(self, info: Any) -> Any:
-        """The other values may be large, or impossible to pickle."""
+        """Blank the info values that Rollcast does not read, which may be large or impossible to pickle."""
         if not isinstance(info, dict):
             return info
         return {
@@ -151,7 +146,7 @@ class _InProcess:
 
     env = None
 
-    def __init__(self, worker: _Worker, server: ForkServer, config: EnvConfig, seen: Sightings) -> None:
+    def __init__(self, worker: _Worker, server: ForkServer, config: EnvConfig, seen: ChildReport) -> None:
         work = partial(_serve, worker, search_folders(), [config.kwargs, config.wrappers])
         self._start = partial(
             Child, "env", work, server, given=all_given(), outlives=system.FAMILIES_END_ALONE
@@ -188,7 +183,7 @@ class _InProcess:
 
 
 def _serve(worker: _Worker, folders: list[Path], settings: Any) -> None:
-    """The child's work. Whatever its env has started ends with the server, however that ends."""
+    """The child process's main loop. The child and its env's subprocesses end when the server does."""
     faulthandler.enable()
     learn_secrets(settings)
     for folder in folders:
@@ -222,7 +217,7 @@ def _end_with_parent() -> None:
 
 
 class OffloadedEnv(gym.Env[Any, Any]):
-    """Each method runs on the env's thread, and meanwhile the caller's fiber gives way to the others."""
+    """A proxy that runs each method on the env's thread, while the caller's fiber yields to others."""
 
     def __init__(self, worker: _Worker | _InProcess, on_stuck: Callable[[], object]) -> None:
         self._worker = worker
@@ -293,8 +288,8 @@ def build_on_thread(config: EnvConfig, atari: AtariConfig, masked: bool) -> Offl
     return OffloadedEnv(_Worker(config, atari, None, masked), on_stuck=tuple)
 
 
-Offload = Callable[[int, EnvConfig, AtariConfig, OwnStreams, Sightings], OffloadedEnv]
-"""Makes the env of this number."""
+Offload = Callable[[int, EnvConfig, AtariConfig, OwnStreams, ChildReport], OffloadedEnv]
+"""Builds the offloaded env with this index in the run."""
 
 
 class Offloader:
@@ -309,21 +304,20 @@ class Offloader:
 
     def make(
         self,
-        way: str,
+        mode: str,
         number: int,
         config: EnvConfig,
         atari: AtariConfig,
         streams: OwnStreams,
-        seen: Sightings,
+        seen: ChildReport,
     ) -> OffloadedEnv:
         worker: _Worker | _InProcess
-        if way == PROCESSES or number in self._stuck:
+        if mode == PROCESSES or number in self._stuck:
             if self._server is None:
                 uses_torch = any(b"import torch" in text for text in source_files.python_texts())
                 self._server = ForkServer([__name__, *["torch"] * uses_torch])
-            worker = _InProcess(
-                _Worker(config, atari, streams, self._spec.masked), self._server, config, seen
-            )
+            inner = _Worker(config, atari, streams, self._spec.masked)
+            worker = _InProcess(inner, self._server, config, seen)
         else:
             worker = _Worker(config, atari, None, self._spec.masked)
             sys.setswitchinterval(_SWITCH_SECONDS)
@@ -331,10 +325,10 @@ class Offloader:
         return OffloadedEnv(worker, partial(self._stuck.update, [] if self._spec.agents else [number]))
 
     def watch_draws(self) -> list[str]:
-        """The notes on stray draws in this process since the last call.
+        """Notes on draws from this process's global generators since the last call.
 
-        Threads cannot have streams of their own, yet they serve an env whose source only names a generator.
-        If it draws after all, this server drops its work before any of that is sent, and gives up threads.
+        An env may run on threads if its source merely mentions a generator, but threads have no own streams.
+        If the env does draw, the server drops its unsent work and stops using threads, so the run is exact.
         """
         self._draws = self._draws or StrayDraws()
         if foreseen := (drawn := self._draws.since_last()).intersection(self._unstreamed):

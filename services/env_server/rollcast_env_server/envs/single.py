@@ -34,7 +34,7 @@ _NUMBERS = (float, int)
 
 @lru_cache(1)
 def _shared_by_spec(spec: EnvSpec) -> tuple[ActionGate, Any]:
-    """With a copy for each of a thousand envs, every step would find these outside the CPU's cache."""
+    """The action gate and observation writer. A copy for each of many envs would miss the CPU's cache."""
     return ActionGate(spec), observation_writer(spec.observation)
 
 
@@ -42,7 +42,7 @@ class SingleEnvs(Envs):
     def __init__(
         self, config: Config, spec: EnvSpec, numbers: range, watch: Watch, offload: Offload | None = None
     ) -> None:
-        """With `offload`, that makes the envs, each in a place of its own."""
+        """`offload`, if given, builds each env on its own thread or in its own process."""
         super().__init__(config, spec, numbers, watch, HostArrays())
         self._offload = offload
         self._resets = not config.rollout.whole_episodes
@@ -99,10 +99,10 @@ class SingleEnvs(Envs):
             except RollcastError:
                 raise
             except ENV_FAULTS:
-                self._void(row, step, outcome)
+                self._drop_step(row, step, outcome)
         for frame in self._floats:
             if not finite(frame):
-                self._void_non_finite(step, outcome)
+                self._drop_non_finite(step, outcome)
         return outcome
 
     def close(self) -> None:
@@ -113,22 +113,20 @@ class SingleEnvs(Envs):
         if self._envs[row] is None:
             config, atari, streams = self._env_config(), self._config.atari, self._streams_for(row)
             if self._offload is None:
-                self._envs[row] = env = build_env(config, atari, streams=streams)
+                env = build_env(config, atari, streams=streams)
             else:
-                self._envs[row] = env = self._offload(
-                    self._numbers[row], config, atari, streams, self.sightings
-                )
+                env = self._offload(self._numbers[row], config, atari, streams, self.child_report)
+            self._envs[row] = env
             self._mask_readers[row] = mask_reader(env)
         return self._envs[row]  # type: ignore[no-any-return]
 
     def _env_config(self) -> EnvConfig:
-        """A game must know that the horizon's end is a time limit, to give each agent a last observation."""
+        """With whole episodes a game truncates at the horizon, so each agent gets a final observation."""
         config, horizon = padding_to(self._spec, self._config.env), self._config.rollout.horizon
         if self._resets or not self._spec.agents:
             return config
-        return config.model_copy(
-            update={"max_episode_steps": min(config.max_episode_steps or horizon, horizon)}
-        )
+        limit = min(config.max_episode_steps or horizon, horizon)
+        return config.model_copy(update={"max_episode_steps": limit})
 
     def _discard(self, row: int) -> None:
         env, self._envs[row] = self._envs[row], None
@@ -140,9 +138,8 @@ class SingleEnvs(Envs):
         self.seeds[row], self.seeded_at[row] = seed, step
         if self.changes:
             env = self._env(row)
-            self._set_attributes(
-                step, env.set_attribute if isinstance(env, OffloadedEnv) else partial(set_attribute, env)
-            )
+            setter = env.set_attribute if isinstance(env, OffloadedEnv) else partial(set_attribute, env)
+            self._set_attributes(step, setter)
         self._reset(row, seed)
 
     def _reset(self, row: int, seed: int | None) -> None:
@@ -153,7 +150,7 @@ class SingleEnvs(Envs):
         self._read_mask(row, info)
 
     def _write_terminal(self, row: int, observation: Any) -> None:
-        """Many a simulator ends an episode because it has blown up. The frame before then stands in."""
+        """Keep the previous observation if the terminal one is not finite, as when a simulator diverges."""
         before = [frame[row].copy() for frame in self._floats]
         self._write(self.frames, row, observation)
         for frame, earlier in zip(self._floats, before, strict=True):
@@ -179,7 +176,7 @@ class SingleEnvs(Envs):
             self.step_infos.read(row, info)
 
     def _read_game(self, row: int, game: Any) -> None:
-        """An agent's `env.step_keys` are those of its latest turn, or of its end."""
+        """Read the agents' rewards and ends, and the `env.step_keys` of those who act next or have ended."""
         self.columns["agent_rewards"][row], self.columns["agent_ends"][row] = game.rewards, game.ends
         if self.step_infos:
             for agent in (*game.moment.ended, *game.moment.acting):
@@ -213,14 +210,14 @@ class SingleEnvs(Envs):
             if not finite(frame[row]):
                 raise BadValue("the observation holds a NaN or an infinity")
 
-    def _void_non_finite(self, step: int, outcome: Outcome) -> None:
+    def _drop_non_finite(self, step: int, outcome: Outcome) -> None:
         for row in range(self.count):
             try:
                 self._require_finite(row)
             except BadValue:
-                self._void(row, step, outcome)
+                self._drop_step(row, step, outcome)
 
-    def _void(self, row: int, step: int, outcome: Outcome) -> None:
+    def _drop_step(self, row: int, step: int, outcome: Outcome) -> None:
         outcome.rewards[row] = 0.0
         self._mark(row, End.FAULT, outcome)
         outcome.infos[row] = self._trackers[row].finish()

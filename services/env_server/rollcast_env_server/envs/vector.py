@@ -23,8 +23,8 @@ from rollcast_proto.spaces import Array, EnvSpec
 
 LEAST_STEPS = 2048
 LEAST_EPISODES = 8
-"""Envs that share a seed are all seeded again once each has had this many steps and whole episodes.
-So a replay stays short, and few episodes are cut."""
+"""A vector env with one seed is reseeded once each of its envs has had this many steps and episodes.
+That keeps replays short, and cuts few episodes."""
 
 HUGE_LOG_BYTES = 1 << 25
 LEAST_EPISODES_OF_HUGE_LOG = 2
@@ -42,11 +42,11 @@ class VectorEnvs(Envs):
         self._episodes = np.zeros(self.count, np.int64)  # finished since the seeding
         self._resetting: Array | None = None  # the envs that will spend the next step on their reset
         self._lives = spec.family == "atari"
-        self._told_of_finals = False
+        self._warned_of_final_obs = False
 
     def build(self) -> Iterator[None]:
         with contextlib.suppress(*ENV_FAULTS):
-            self._made()
+            self._get_batch()
         yield
 
     def start(self, rows: Sequence[int], seeds: Sequence[int], step: int) -> Iterator[None]:
@@ -70,9 +70,9 @@ class VectorEnvs(Envs):
             return Outcome(np.zeros(self.count), np.full(self.count, End.FAULT, np.uint8), None, infos)
 
     def due_for_seeding(self, step: int) -> bool:
-        traits = self._made().traits
+        traits = self._get_batch().traits
         if not traits.can_be_probed:  # it is never replayed, so a change need not wait for a seed
-            self._set_attributes(step, partial(set_attribute, self._made().env))
+            self._set_attributes(step, partial(set_attribute, self._get_batch().env))
             return False
         if traits.can_be_seeded_alone:
             if self.changes:
@@ -83,36 +83,33 @@ class VectorEnvs(Envs):
             return True
         age = step - int(self.seeded_at[0])
         large = age * self.count * (4 * self._spec.action_width + 9) > HUGE_LOG_BYTES
-        if self._episodes.min() >= (LEAST_EPISODES_OF_HUGE_LOG if large else LEAST_EPISODES):
-            return large or age >= LEAST_STEPS or self._outgrows_replay(age)
-        return self._outgrows_replay(age)
+        if age > 0 and age + self._config.rollout.horizon > MAX_REPLAY_STEPS:
+            return True
+        least_episodes = LEAST_EPISODES_OF_HUGE_LOG if large else LEAST_EPISODES
+        return bool(self._episodes.min() >= least_episodes) and (large or age >= LEAST_STEPS)
 
     def close(self) -> None:
-        batch = self._batch
-        self._batch = None
+        batch, self._batch = self._batch, None
         if batch is not None:
             find_wrapper(batch.env, FromTorch).keeps_observations = False  # an exclusive env lives on
             with contextlib.suppress(Exception):
                 batch.close()
 
-    def _outgrows_replay(self, age: int) -> bool:
-        return age > 0 and age + self._config.rollout.horizon > MAX_REPLAY_STEPS
-
-    def _made(self) -> EnvBatch:
+    def _get_batch(self) -> EnvBatch:
         if self._batch is None:
             self._batch = build_batch(self._config.env, self._config.atari, self.count, self._streams_for(0))
             find_wrapper(self._batch.env, FromTorch).keeps_observations = self.arrays.on_gpu
         return self._batch
 
     def _step(self, actions: Array, step: int) -> Outcome:
-        batch = self._made()
+        batch = self._get_batch()
         masks = None if self.masks is None else self.arrays.put(self.masks)
         observations, rewards, terminated, truncated, info = batch.step(self._gate.batch(actions, masks))
         outcome, over = Outcome(rewards, logged=info.get(LOGGED)), terminated | truncated
         any_over = np.count_nonzero(over)
         if any_over and batch.resets_at_once:
             self._keep_finals(over, truncated & ~terminated, info)
-        self._show(observations, terminal=None if batch.resets_at_once else terminated)
+        self._set_frames(observations, terminal=None if batch.resets_at_once else terminated)
         if self._resetting is not None:
             outcome.active = ~self._resetting
             outcome.rewards = rewards = np.where(outcome.active, rewards, 0.0)
@@ -122,7 +119,7 @@ class VectorEnvs(Envs):
             self._fill_stacks(self._resetting)
             self._resetting = None
         if not finite(rewards):
-            raise BadValue("a reward is no finite float32")
+            raise BadValue("a reward is not a finite float32")
         if self._config.env.info_keys or SUCCESS in info.get("final_info", info):
             self._track(info, over, outcome)
         if self.step_infos:
@@ -145,10 +142,10 @@ class VectorEnvs(Envs):
         return outcome
 
     def _last_mask(self, observations: Any, info: dict[Any, Any], row: int) -> Any:
-        return self._made().last_of(observations, info, row)[1].get(MASK)
+        return self._get_batch().last_of(observations, info, row)[1].get(MASK)
 
     def _keep_finals(self, over: Array, truncated: Array, info: dict[Any, Any]) -> None:
-        """Of episodes that were reset in the same step. The frame before stands in for a lacking one."""
+        """Store final observations under same-step autoreset. Without `final_obs`, use the previous ones."""
         given = info.get("final_obs")
         for part, final, frame in zip(self._spec.observation, self.finals, self.frames, strict=True):
             if given is None:
@@ -157,25 +154,25 @@ class VectorEnvs(Envs):
             # Gymnasium has an object for each env, and in a batch the other rows need not be in the space.
             if is_per_env(given) or part.discrete or part.padded:
                 for row in np.flatnonzero(over).tolist():
-                    last = to_arrays(self._made().observation_of(given, row))
+                    last = to_arrays(self._get_batch().observation_of(given, row))
                     final[row] = self.arrays.put(pack_part(part, last))
             else:
                 final[...] = self.arrays.pack(part, given, self.count)
             if not self.arrays.finite(final[over]):
-                self._mend_terminal(final, frame, over & ~truncated)
+                self._replace_non_finite(final, frame, over & ~truncated)
             if not self.arrays.finite(final[over]):
                 raise BadValue("the last observation before a time limit holds a NaN or an infinity")
-        if given is None and truncated.any() and not self._told_of_finals:
-            self._told_of_finals = True
+        if given is None and truncated.any() and not self._warned_of_final_obs:
+            self._warned_of_final_obs = True
             self.warnings.append(
                 "the env gives no final_obs, so a time limit is bootstrapped from the observation before it"
             )
 
     def _end(self, over: Array, step: int) -> None:
-        """Keep the last frames of the episodes that are `over`, and see to it that new ones start."""
-        batch = self._made()
+        """Store the final observations of the episodes that are `over`, and start new episodes."""
+        batch = self._get_batch()
         self._episodes += over
-        self._faults[0] *= not over[0]  # where a simulator's faults are counted
+        self._faults[0] *= not over[0]  # row 0 counts the whole simulator's faults
         if batch.resets_at_once:
             return self._fill_stacks(over)
         for final, frame in zip(self.finals, self.frames, strict=True):
@@ -202,20 +199,22 @@ class VectorEnvs(Envs):
         for row, seed in seeds.items():
             self.seeds[row], self.seeded_at[row] = seed, step
         if seeds:
-            self._set_attributes(step, partial(set_attribute, self._made().env))
-        observations, info = self._made().reset(chosen, seeds)
-        self._show(observations, chosen)
+            self._set_attributes(step, partial(set_attribute, self._get_batch().env))
+        observations, info = self._get_batch().reset(chosen, seeds)
+        self._set_frames(observations, chosen)
         self._fill_stacks(chosen)
         self._read_masks(observations, info, rows=chosen)
 
-    def _show(self, observations: Any, rows: Array | None = None, terminal: Array | None = None) -> None:
-        """`terminal` marks the observations that are the last of terminated episodes."""
+    def _set_frames(
+        self, observations: Any, rows: Array | None = None, terminal: Array | None = None
+    ) -> None:
+        """Copy observations into `frames`. `terminal` marks those that end a terminated episode."""
         for part, frame in zip(self._spec.observation, self.frames, strict=True):
             packed = self.arrays.pack(part, observations, self.count)
             if part.wire_dtype.kind == "f" and not self.arrays.finite(packed):
-                packed = self.arrays.joined([packed])  # a copy, as the simulator may go on from its own
+                packed = self.arrays.joined([packed])  # a copy, since the simulator may reuse its array
                 if terminal is not None:
-                    self._mend_terminal(packed, frame, terminal)
+                    self._replace_non_finite(packed, frame, terminal)
                 if not self.arrays.finite(packed if rows is None else packed[rows]):
                     raise BadValue("an observation holds a NaN or an infinity")
             if rows is None:
@@ -223,8 +222,8 @@ class VectorEnvs(Envs):
             else:
                 frame[rows] = packed[rows]
 
-    def _mend_terminal(self, last: Any, before: Any, terminal: Array) -> None:
-        """Many a simulator ends an episode because it has blown up. The frame before then stands in."""
+    def _replace_non_finite(self, last: Any, before: Any, terminal: Array) -> None:
+        """Use the previous observation where a terminal one is not finite, as when a simulator diverges."""
         for row in np.flatnonzero(terminal).tolist():
             if not self.arrays.finite(last[row]):
                 last[row] = before[row]
@@ -232,7 +231,7 @@ class VectorEnvs(Envs):
     def _read_masks(
         self, observations: Any, info: Any, last: Array | None = None, rows: Array | None = None
     ) -> None:
-        """No action follows an episode's `last` observation, so its mask may well be all false."""
+        """Fill `masks`, except for episodes' `last` observations, whose masks may be all false."""
         if self.masks is None:
             if self._spec.choices and MASK in info:
                 raise LateMask
@@ -240,7 +239,7 @@ class VectorEnvs(Envs):
         rows = np.ones(self.count, bool) if rows is None else rows
         self.masks[rows] = True
         wanted = rows if last is None else rows & ~last
-        self._made().read_masks(self.masks, self._spec, observations, info, wanted)
+        self._get_batch().read_masks(self.masks, self._spec, observations, info, wanted)
 
     def _track(self, info: dict[Any, Any], over: Array, outcome: Outcome) -> None:
         last_info = info.get("final_info", info)

@@ -1,1 +1,1 @@
-"""From an env's settings to an env, and to the spec that describes it."""
+"""Builds an env from its settings, and the spec that describes it."""

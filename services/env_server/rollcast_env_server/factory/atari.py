@@ -99,7 +99,7 @@ class AtariGames(Adapter, gym.vector.VectorWrapper):
     """
 
     def __init__(self, arguments: dict[str, Any], config: AtariConfig, count: int) -> None:
-        """`arguments` are those that the game's id registers, and the user's."""
+        """`arguments` combines the id's registered keyword arguments with the user's."""
         from ale_py.vector_env import AtariVectorEnv
 
         own = arguments.get("repeat_action_probability", 0.0)
@@ -139,7 +139,7 @@ class AtariGames(Adapter, gym.vector.VectorWrapper):
         return frames[:, 0], info
 
     def step(self, actions: Any) -> Any:
-        """No env can take a step alone, so after a lost life FIRE takes the next action's place."""
+        """After a lost life, FIRE replaces the next action, because one env cannot step on its own."""
         actions = np.where(self._must_serve, 1, actions) if self._must_serve.any() else actions
         frames, rewards, terminated, truncated, info = self.env.step(actions)
         lost = info["lives"] < self._lives

@@ -1,4 +1,4 @@
-"""A `VectorEnv` held to its contract, whichever library it comes from and whichever arrays it uses."""
+"""One checked interface to a `VectorEnv`, whichever library it comes from and whichever arrays it uses."""
 
 import sys
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from rollcast_proto.spaces import Array, EnvSpec
 GymVectorEnv = gym.vector.VectorEnv[Any, Any, Any]
 
 LOGGED = "logged_means"
-"""The info key of a simulator's own numbers about all its envs, which go to progress.csv."""
+"""The info key for a simulator's own metrics over all its envs, which go to progress.csv."""
 
 
 def row_of(batch: Any, row: int) -> Any:
@@ -48,7 +48,7 @@ def info_of(infos: Any, row: int) -> dict[Any, Any]:
 
 
 def to_arrays(value: Any) -> Any:
-    """With NumPy's arrays in place of its tensors. Whatever else stays."""
+    """Convert the tensors in a nested value to NumPy arrays."""
     return map_leaves(_to_array, value, is_leaf=_is_tensor)
 
 
@@ -61,7 +61,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def is_per_env(observations: Any) -> bool:
-    """Whether this has an object for each env, as Gymnasium's `final_obs` does, and no arrays of rows."""
+    """Whether a batch holds one object per env, as Gymnasium's `final_obs` does, and not stacked arrays."""
     return isinstance(observations, list) or str(getattr(observations, "dtype", "")) == "object"
 
 
@@ -78,7 +78,7 @@ class SameStepEnvs(Adapter, GymVectorEnv):
 
 
 def _space_of(observations: Any) -> spaces.Space[Any]:
-    """That of one row of these arrays or tensors. Bytes are taken for pixels."""
+    """Infer one env's observation space from a batch. uint8 values are assumed to be pixels."""
     if isinstance(observations, Mapping):
         return spaces.Dict({key: _space_of(inner) for key, inner in observations.items()})
     shape = tuple(observations.shape[1:])
@@ -90,13 +90,13 @@ def _space_of(observations: Any) -> spaces.Space[Any]:
 
 
 class FromTorch(gym.vector.VectorWrapper):
-    """Gives arrays for a simulator's tensors. One that gives tensors also gets them, on the same device."""
+    """Converts a torch simulator's outputs to arrays, and its actions to tensors on its device."""
 
     def __init__(self, env: GymVectorEnv) -> None:
         super().__init__(env)
         self.device: Any = None
         self.keeps_observations = False
-        """Whether they stay tensors, as do the last ones of episodes."""
+        """Whether observations, including `final_obs`, stay tensors."""
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         observations, info = self.env.reset(seed=seed, options=options)
@@ -120,7 +120,7 @@ class FromTorch(gym.vector.VectorWrapper):
 
 
 class SeededPool(gym.vector.VectorWrapper):
-    """EnvPool takes its seed only as it is made, so a seeded reset makes it again."""
+    """Rebuilds an EnvPool on a seeded reset, because EnvPool accepts a seed only at construction."""
 
     def __init__(self, pool: Any) -> None:
         super().__init__(pool)
@@ -150,12 +150,8 @@ def each_has(env: Any, name: str) -> bool:
     return holds_envs and all(env.call("has_wrapper_attr", name))
 
 
-def _masks_of_each(env: Any) -> Any:
-    return stacked_masks(env.call("action_masks"))
-
-
 class EnvBatch:
-    """`count` envs that step together. Whatever has the wrong number of rows is refused with its fix."""
+    """`count` envs that step together. It checks the shapes of their outputs, and their autoreset mode."""
 
     def __init__(
         self, env: GymVectorEnv, name: str, count: int, traits: Traits, points_at: str | None
@@ -170,9 +166,10 @@ class EnvBatch:
         self._name = name
         self._shapes = [(path, leaf.shape) for path, leaf in leaves(env.single_observation_space)]
         self._pointer = pointer_for(env.single_observation_space, env.single_action_space, points_at)
-        self._mask_method = getattr(env, "action_masks", None) or getattr(env.unwrapped, "action_masks", None)
-        if self._mask_method is None and each_has(env.unwrapped, "action_masks"):
-            self._mask_method = partial(_masks_of_each, env.unwrapped)
+        inner: Any = env.unwrapped
+        self._mask_method = getattr(env, "action_masks", None) or getattr(inner, "action_masks", None)
+        if self._mask_method is None and each_has(inner, "action_masks"):
+            self._mask_method = lambda: stacked_masks(inner.call("action_masks"))
 
     def reset(self, chosen: Array, seeds: Mapping[int, int]) -> tuple[Any, dict[Any, Any]]:
         """Reset the `chosen` envs. Unless they are seeded alone, `seeds` has every env's or none."""
@@ -181,9 +178,8 @@ class EnvBatch:
         masked = not seeds or not chosen.all()
         self._ended[:] = False
         some = masked and (alone or self.mode is AutoresetMode.DISABLED)
-        observations, info = self.env.reset(
-            seed=seed, options={"reset_mask": chosen.copy()} if some else None
-        )
+        options = {"reset_mask": chosen.copy()} if some else None
+        observations, info = self.env.reset(seed=seed, options=options)
         self._check_observations(observations)
         return observations, info
 
@@ -215,7 +211,7 @@ class EnvBatch:
         )
 
     def read_masks(self, masks: Array, spec: EnvSpec, observations: Any, info: Any, rows: Array) -> None:
-        """Write into the `rows` of `masks`, which must be all true, what these observations allow."""
+        """Write the action masks for these observations into the `rows` of `masks`, which start all true."""
         if (own := self._own_masks(info)) is not None:
             given = rows & info.get(f"_{MASK}", True)
             masks[given] = pack_masks(spec, own, given)
@@ -225,7 +221,7 @@ class EnvBatch:
                 masks[row] = pack_mask(spec, self._pointer(observation, masks[row]))
 
     def observation_of(self, observations: Any, row: int) -> Any:
-        """The space leads the way, since a tuple may be a Tuple's entries, or each env's set or text."""
+        """One env's observation. Only the space tells a Tuple's entries from a tuple of per-env sets."""
         if is_per_env(observations):
             return observations[row]
         return map_leaves(lambda _, leaf: leaf[row], self.env.single_observation_space, observations)
@@ -237,7 +233,7 @@ class EnvBatch:
         return self._pointed(self.observation_of(observations, row), own)
 
     def last_of(self, observations: Any, info: Any, row: int) -> tuple[Any, dict[Any, Any]]:
-        """The same for an env whose episode this step has ended, in any autoreset mode."""
+        """The final observation and info of an env whose episode has just ended, in any autoreset mode."""
         if not self.resets_at_once:
             return self.current_of(observations, info, row)
         own = info_of(info.get("final_info", info), row)
@@ -290,7 +286,7 @@ class EnvBatch:
 
 
 class OneEnv(Adapter, gym.Env[Any, Any]):
-    """A batch's first env as an ordinary one, for whatever plays episodes one by one."""
+    """A batch's first env as an ordinary env, for code that rolls out one episode at a time."""
 
     def __init__(self, batch: EnvBatch) -> None:
         self.batch = batch
@@ -326,10 +322,7 @@ class OneEnv(Adapter, gym.Env[Any, Any]):
 
     def _copied(self, observation: Any) -> Any:
         def copy(space: spaces.Space[Any], leaf: Any) -> Any:  # simulators reuse their arrays
-            return (
-                deepcopy(leaf)
-                if space.shape is None or isinstance(space, spaces.Discrete)
-                else np.array(leaf)
-            )
+            is_array = space.shape is not None and not isinstance(space, spaces.Discrete)
+            return np.array(leaf) if is_array else deepcopy(leaf)
 
         return map_leaves(copy, self.observation_space, observation)

@@ -21,7 +21,7 @@ from rollcast_env_server.factory.batches import (
     each_has,
     is_pool,
 )
-from rollcast_env_server.factory.coroutines import finished, make_blocking
+from rollcast_env_server.factory.coroutines import awaited, make_blocking
 from rollcast_env_server.factory.event_loops import with_own_loop
 from rollcast_env_server.factory.exclusive import made_once
 from rollcast_env_server.factory.generators import OwnStreams, VectorWithOwnStreams, WithOwnStreams
@@ -60,11 +60,11 @@ def build_env(
 
 
 def _isolated(config: EnvConfig, streams: OwnStreams | None, build: Callable[[], Any]) -> Any:
-    """What `build` gives, with an event loop and random streams of its own where it needs them."""
+    """Build an env, and give it its own event loop and random streams if it needs them."""
     make = partial(made_once, config, partial(with_own_loop, build))
     if streams is None or not streams.names:
         return make()
-    find_env(config.id)  # importing is no part of any one env's stream
+    find_env(config.id)  # import first, so that import-time draws do not advance this env's stream
     with streams:
         env = VectorWithOwnStreams(make()) if config.vector else WithOwnStreams(make())
     env.own_streams = streams
@@ -76,19 +76,16 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
     env = _blocking(env)
     if is_game(env):
         return Game(_wrap(env, config), config)
+    name = config.id or "the factory"
     if isinstance(env, gym.vector.VectorEnv) or is_rsl_rl(env) or _jax_task(env, None):
-        raise UsageError(
-            f"{config.id or 'the factory'} gave a vector env. To train on it, set env.vector=true."
-        )
+        raise UsageError(f"{name} gave a vector env. To train on it, set env.vector=true.")
     if hasattr(env, "observation_spec") and not isinstance(env, gym.Env):
         raise UsageError(
-            f"{config.id or 'the factory'} gave an env with dm_env's API, and Rollcast needs Gymnasium's. "
+            f"{name} gave an env with dm_env's API, and Rollcast needs Gymnasium's. "
             "Name a factory that returns it inside shimmy's DmControlCompatibilityV0(env)."
         )
     if not isinstance(env, gym.Env):
-        raise UsageError(
-            f"{config.id or 'the factory'} gave a {type(env).__name__}, not a gymnasium.Env. {OLD_API}"
-        )
+        raise UsageError(f"{name} gave a {type(env).__name__}, not a gymnasium.Env. {OLD_API}")
     _allow_options(env.unwrapped)
     if config.max_episode_steps is not None:
         _lift_time_limits(env)
@@ -103,14 +100,14 @@ def _build_env(config: EnvConfig, atari: AtariConfig | None, factory: Callable[.
 
 
 def _blocking(made: Any) -> Any:
-    """What a factory or a wrapper has made, with ordinary methods in place of any `async def`."""
-    for layer in layers(env := finished(made)):
+    """Await a factory's or wrapper's result if needed, and make its `async def` methods synchronous."""
+    for layer in layers(env := awaited(made)):
         make_blocking(layer)
     return env
 
 
 def _allow_options(env: Any) -> None:
-    """Gymnasium's wrappers pass `options` to `reset` even when there are none."""
+    """Let `reset` accept `options`, which Gymnasium's wrappers always pass."""
     reset = env.reset
     if inspect.ismethod(inspect.unwrap(reset)) and not takes(reset, "options"):
         env.reset = lambda options=None, **seed: reset(**seed)
@@ -132,13 +129,9 @@ def build_batch(
 
 def _build_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
     if config.add_timestep:
-        raise UsageError(
-            "env.add_timestep does not work with env.vector. Put the time into the observations."
-        )
+        raise UsageError("env.add_timestep does not work with env.vector. Put the time in the observations.")
     if "num_envs" in config.kwargs:
-        raise UsageError(
-            "Rollcast sets num_envs for each group. Remove it from env.kwargs, and set env.count."
-        )
+        raise UsageError("Rollcast sets each group's num_envs. Remove it from env.kwargs, and set env.count.")
     made = _as_vector_env(lambda: _blocking(make_vector(config, atari, count)), config, count)
     if (actual := getattr(made, "num_envs", None)) != count:
         made.close()
@@ -212,14 +205,16 @@ def _wrap(env: Any, config: EnvConfig) -> Any:
                 "Use one from gymnasium.wrappers.vector."
             )
         arguments = {
-            key: _argument(wrapper, key, value) for key, value in untagged(entry).items() if key != "name"
+            key: _wrapper_argument(wrapper, key, value)
+            for key, value in untagged(entry).items()
+            if key != "name"
         }
         env = _blocking(checked_call(wrapper, arguments, f"the wrapper {entry['name']}", env))
     return env
 
 
 def traits_of(env: Any, config: EnvConfig | None = None) -> Traits:
-    """What the config and the env's adapters declare."""
+    """The env's traits, as its config and its adapters declare them."""
     innermost, limit = layers(env)[-1], find_wrapper(env, gym.wrappers.TimeLimit)
     traits = replace(
         configured_traits(config) if config else Traits(),
@@ -236,14 +231,14 @@ def find_wrapper(env: Any, kind: type | tuple[type, ...]) -> Any:
 
 
 def _own_layers(env: Any) -> Iterator[Any]:
-    """Without the ordinary envs inside a vector env, since the first does not speak for the others."""
+    """As `layers`, but without a `SyncVectorEnv` and its envs, where the first does not represent all."""
     while env is not None and not isinstance(env, gym.vector.SyncVectorEnv):
         yield env
         env = _inside(env)
 
 
 def layers(env: Any) -> list[Any]:
-    """An env's wrappers, and then the env. Of a vector env of ordinary ones, those of the first follow."""
+    """An env's wrappers, outermost first, and then the env. A `SyncVectorEnv` leads on to its first env."""
     found = [env]
     while (inner := _inside(found[-1])) is not None:
         found.append(inner)
@@ -262,22 +257,19 @@ def _inside(layer: Any) -> Any:
     if is_rsl_rl(layer) and (inner := getattr(layer, "unwrapped", layer)) is not layer:
         return inner
     if is_game(layer):  # PettingZoo's wrappers have no common base
-        return next(
-            (vars(layer)[name] for name in ("env", "aec_env") if is_game(vars(layer).get(name))), None
-        )
+        return next(filter(is_game, map(vars(layer).get, ("env", "aec_env"))), None)
     return None
 
 
 def set_attribute(env: Any, name: str, value: Any) -> bool:
-    """Set it on the innermost of an env and its wrappers that has it. False if none has."""
+    """Set an attribute on the innermost layer that has it. Return False if no layer does."""
     found = layers(env)
     for layer in found:
         if not _owns(layer, name) and _set_on_each(layer, name, value):
             return True
-    # PettingZoo's wrappers show what is inside them as their own, and setting it there would change nothing.
-    owners = [layer for layer in found if _owns(layer, name)] or [
-        layer for layer in found if hasattr(layer, name)
-    ]
+    # PettingZoo's wrappers forward reads but not writes, so prefer a layer that really owns the attribute.
+    owners = [layer for layer in found if _owns(layer, name)]
+    owners = owners or [layer for layer in found if hasattr(layer, name)]
     if owners:
         setattr(owners[-1], name, value)
     return bool(owners)
@@ -315,7 +307,7 @@ def _with_timestep(env: Env) -> Env:
     return gym.wrappers.TimeAwareObservation(env)
 
 
-def _argument(wrapper: Callable[..., Any], name: str, value: Any) -> Any:
+def _wrapper_argument(wrapper: Callable[..., Any], name: str, value: Any) -> Any:
     if not isinstance(value, list):
         return value
     with contextlib.suppress(KeyError, ValueError):

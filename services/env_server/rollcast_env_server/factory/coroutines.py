@@ -1,4 +1,4 @@
-"""Envs with `async def` methods. Each such method becomes an ordinary one, which waits for its task.
+"""Envs with `async def` methods. Each is replaced by a synchronous method that waits for its task.
 
 All of a process's async envs run on one loop and one thread, so they can share a client or a browser.
 """
@@ -22,10 +22,10 @@ from rollcast_runtime.guarding import EnvLost
 
 _METHODS = ("reset", "step", "close", "render", "action_masks", "observe", "state")
 _MOST_THREADS = 4096
-"""For `asyncio.to_thread`, which would otherwise have only a few for all envs."""
+"""The size of `asyncio.to_thread`'s pool, whose default is too small for many envs."""
 
 _BACKGROUND = OwnStreams(["python"], secrets.randbits(31))
-"""For tasks that outlive their call. Keep-alive pings draw from `random`, at times that never repeat."""
+"""The stream of tasks that outlive their call, as keep-alive pings draw from `random` at arbitrary times."""
 
 
 def make_blocking(layer: Any) -> None:
@@ -40,8 +40,8 @@ def is_async(layers: list[Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, methods))
 
 
-def finished(value: Any) -> Any:
-    """What a function gave, or if it is an `async def`, its result."""
+def awaited(value: Any) -> Any:
+    """The result of `value` if it is a coroutine, or else `value` itself."""
     return _run(value, shared_loop()) if inspect.iscoroutine(value) else value
 
 
@@ -50,7 +50,7 @@ class _Blocking:
         self.__wrapped__ = method
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """The env's own coroutines, and an async wrapper's, still get a coroutine to await."""
+        """Block until the result is ready. A caller inside the loop still gets a coroutine to await."""
         coroutine = self.__wrapped__(*arguments, **keywords)
         loop = shared_loop()
         return coroutine if asyncio._get_running_loop() is loop else _run(coroutine, loop)
@@ -75,21 +75,18 @@ class _Call:
             wait_for(asyncio.gather(*self.tasks, return_exceptions=True), GRACE_SECONDS)
         finally:
             for child in self.children:
-                with contextlib.suppress(psutil.Error):
-                    for process in psutil.Process(child.get_pid()).children(True) if _lives(child) else ():
-                        process.kill()
+                if child.get_returncode() is None:
+                    with contextlib.suppress(psutil.Error):
+                        for process in psutil.Process(child.get_pid()).children(recursive=True):
+                            process.kill()
                 child.close()
-
-
-def _lives(child: asyncio.SubprocessTransport) -> bool:
-    return child.get_returncode() is None
 
 
 _current: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
-class _InTurn(Coroutine[Any, Any, Any]):
-    """A task's coroutine, which has its env's random streams in place whenever it runs."""
+class _WithStreams(Coroutine[Any, Any, Any]):
+    """Wraps a task's coroutine, to swap in its env's random streams whenever it resumes."""
 
     __slots__ = ("_call", "_inner")
 
@@ -129,7 +126,7 @@ def _run(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -
     if loop.get_task_factory() is None:
         _set_up(loop)
     context.run(_current.set, call)
-    call.tasks.append(task := asyncio.Task(_InTurn(coroutine, call), loop=loop, context=context))
+    call.tasks.append(task := asyncio.Task(_WithStreams(coroutine, call), loop=loop, context=context))
     if call.streams is not None:  # while other envs run
         call.streams.__exit__()
     try:
@@ -147,7 +144,7 @@ def _run(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -
         raise EnvLost.hung(getcurrent().timeout)
     try:
         return task.result()
-    except asyncio.CancelledError as error:  # which is no Exception
+    except asyncio.CancelledError as error:  # a BaseException, which would not count as an env fault
         raise RuntimeError("the env's own task was cancelled") from error
 
 
@@ -161,7 +158,7 @@ def _set_up(loop: asyncio.AbstractEventLoop) -> None:
 def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
     if (call := _current.get()) is None:
         return asyncio.Task(coroutine, loop=loop, **options)
-    task = asyncio.Task(_InTurn(coroutine, call), loop=loop, **options)
+    task = asyncio.Task(_WithStreams(coroutine, call), loop=loop, **options)
     if not call.is_over:
         call.tasks.append(task)
     return task

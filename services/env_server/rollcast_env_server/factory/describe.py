@@ -1,4 +1,4 @@
-"""From a live env's Gymnasium spaces to the `EnvSpec` that the other services work with."""
+"""Describes a live env's Gymnasium spaces as the `EnvSpec` that the other services use."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Envs with ordinary methods that keep an asyncio loop of their own running, as Playwright's API does."""
+"""Supports synchronous envs that keep their own asyncio loop running, as Playwright's sync API does."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class _InOwnLoop:
     own_loop: OwnLoop
 
     def __getattr__(self, name: str) -> Any:
-        """The user never asked for this wrapper, so it hides nothing of their env."""
+        """Forward public attributes, because the user did not ask for this wrapper."""
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
         return getattr(self.env, name)
@@ -44,7 +44,7 @@ class VectorWithOwnLoop(_InOwnLoop, gym.vector.VectorWrapper):
 
 
 def with_own_loop(build: Callable[[], Any]) -> Any:
-    """The env that `build` gives. One that has started Playwright, or may do so later, is wrapped."""
+    """Build an env, and wrap it if it has started Playwright or may do so later."""
     own = OwnLoop()
     env = own.call(build)
     if own.loop or _may_start_playwright():
@@ -54,6 +54,5 @@ def with_own_loop(build: Callable[[], Any]) -> Any:
 
 
 def _may_start_playwright() -> bool:
-    return _PLAYWRIGHT in sys.modules or any(
-        _PLAYWRIGHT.encode() in text for text in source_files.python_texts()
-    )
+    name = _PLAYWRIGHT.encode()
+    return _PLAYWRIGHT in sys.modules or any(name in text for text in source_files.python_texts())

@@ -1,4 +1,4 @@
-"""An env that cannot be copied, as with `env.exclusive`: a process makes it only once."""
+"""Caches `env.exclusive` envs, which a process may build only once."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _kept: list[dict[str, tuple[Any, Callable[[], None]]]] = []
 
 @contextlib.contextmanager
 def keeping_exclusive_envs() -> Iterator[None]:
-    """Inside this, whoever asks for such an env again gets the same one. It is closed on the way out."""
+    """Within this context, building an exclusive env again returns the same instance. Exit closes it."""
     _kept.append({})
     try:
         yield

@@ -1,7 +1,4 @@
-"""Global random generators.
-
-An env that draws from one gets a stream of its own, so that it can be replayed.
-"""
+"""Gives an env its own stream of each global random generator that it uses, so that it can be replayed."""
 
 import itertools
 import random
@@ -19,7 +16,7 @@ from rollcast_runtime.source_files import source_files
 
 class _Generator(NamedTuple):
     label: str
-    take: Callable[[], Any]  # the stream that is in place
+    take: Callable[[], Any]  # the current stream
     put: Callable[[Any], Any]
     seeded: Callable[[int], Any]  # a new stream
     digest: Callable[[Any], int]
@@ -36,7 +33,7 @@ def _numpy_digest(bits: Any) -> int:
 
 
 class _TorchStream(NamedTuple):
-    """The CPU and each GPU have a generator of their own. Those of GPUs appear once CUDA has started."""
+    """The states of torch's CPU generator and, once CUDA has started, of each GPU's generator."""
 
     cpu: Any
     gpus: list[tuple[int, int]]  # a seed, and an offset that counts the draws
@@ -55,7 +52,7 @@ def _put_torch(stream: _TorchStream) -> None:
 
 
 def _seed_future_gpus() -> None:
-    """Torch keeps this seed until CUDA starts, as an env may make it. That is too slow for every step."""
+    """Queue a seed in case the env starts CUDA. This is too slow to do at every step."""
     if "torch" in sys.modules and not _torch().cuda.is_initialized():
         _torch().cuda.manual_seed_all(_torch().initial_seed())
 
@@ -97,7 +94,7 @@ def _loaded(names: Collection[str]) -> dict[str, _Generator]:
 
 
 def mentioned() -> set[str]:
-    """The generators that the user's source names. It may draw too rarely for a probe to see."""
+    """The generators that the user's source mentions, since it may draw too rarely for a probe to see."""
     texts = source_files.python_texts()
     return {name for name, generator in GENERATORS.items() if any(map(generator.mention.search, texts))}
 
@@ -117,9 +114,9 @@ class StrayDraws:
 
 def notes_on_draws(names: Collection[str]) -> list[str]:
     return [
-        f"an env drew from {GENERATORS[name].label} global generator, which its first steps had not. "
+        f"an env drew from {GENERATORS[name].label} global generator, which its first steps did not use. "
         f'To give each env its own stream, add "{name}" to env.generators in a new run. '
-        "No stream reaches a thread that the env starts"
+        "That does not cover threads that the env starts"
         for name in sorted(names)
     ]
 

@@ -18,16 +18,16 @@ from rollcast_proto.messages import SUCCESS
 from rollcast_proto.spaces import Family
 
 BRAX_EPISODE_STEPS = 1000
-_TRAINERS_WRAPPERS = ("EpisodeWrapper", "VmapWrapper", "AutoResetWrapper", "BraxAutoResetWrapper")
-"""Their work is done here, since they would hide an episode's last observation."""
+_TRAINING_WRAPPERS = ("EpisodeWrapper", "VmapWrapper", "AutoResetWrapper", "BraxAutoResetWrapper")
+"""Brax's wrappers that `JaxEnvs` replaces, because they would hide an episode's final observation."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """Both functions take and give a row for each env."""
+    """A JAX env's vectorised `reset` and `step`, with its metadata."""
 
     reset: Callable[[Any], tuple[Any, Any]]  # keys → state, observations
-    step: Callable[[Any, Any, Any], tuple[Any, ...]]  # keys, state, actions → those, rewards, ends and info
+    step: Callable[[Any, Any, Any], tuple[Any, ...]]  # keys, state, actions → state, obs, rewards, ends, info
     action_space: spaces.Space[Any]
     time_limit: int
     family: Family
@@ -35,7 +35,7 @@ class Task:
 
 
 def task_of(made: Any, time_limit: int | None) -> Task | None:
-    """None if this is no JAX env."""
+    """The `Task` for a factory's result, or None if that is not a JAX env."""
     env, params = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if hasattr(env, "step_env") and hasattr(env, "default_params"):
         return _gymnax_task(env, env.default_params if params is None else params, time_limit)
@@ -46,7 +46,7 @@ def task_of(made: Any, time_limit: int | None) -> Task | None:
 
 def _gymnax_task(env: Any, params: Any, time_limit: int | None) -> Task:
     limit = time_limit or int(params.max_steps_in_episode)
-    # gymnax has one flag for both kinds of end, so a termination is what would end it under a later limit.
+    # gymnax has one `done` flag, so an episode has terminated if it would also end under a later time limit.
     later = params.replace(max_steps_in_episode=limit + 1)
     params = params.replace(max_steps_in_episode=limit)
 
@@ -63,9 +63,8 @@ def _gymnax_task(env: Any, params: Any, time_limit: int | None) -> Task:
             done &= (state.time < limit) | env.is_terminal(state, later)
         return state, observation, reward, done, info
 
-    return Task(
-        jax.vmap(reset), jax.vmap(step), _gymnasium_space(env.action_space(params)), limit, "other", env
-    )
+    actions = _gymnasium_space(env.action_space(params))
+    return Task(jax.vmap(reset), jax.vmap(step), actions, limit, "other", env)
 
 
 def _gymnasium_space(space: Any) -> spaces.Space[Any]:
@@ -87,7 +86,7 @@ def _brax_task(env: Any, time_limit: int | None) -> Task:
     settings = episodes[0] if episodes else getattr(layers[-1], "_config", None)
     repeat = getattr(settings, "action_repeat", 1)
     limit = time_limit or -(-getattr(settings, "episode_length", BRAX_EPISODE_STEPS) // repeat)
-    env, *inner = kept = [layer for layer in layers if type(layer).__name__ not in _TRAINERS_WRAPPERS]
+    env, *inner = kept = [layer for layer in layers if type(layer).__name__ not in _TRAINING_WRAPPERS]
     for outer, layer in zip(kept, inner, strict=False):
         outer.env = layer
     has_rows = any("Vmap" in type(layer).__name__ for layer in kept)  # as domain randomisation has
@@ -117,7 +116,7 @@ class _Carry(NamedTuple):
 
 
 class JaxEnvs(SameStepEnvs):
-    """A reset is of all envs at once, and costs a step. So it is made ahead, and only when it is needed."""
+    """A compiled `Task`. Resetting costs a step of all envs, so each keeps a spare initial state."""
 
     def __init__(self, task: Task, count: int, gives_infos: bool) -> None:
         self.task = task
@@ -132,7 +131,7 @@ class JaxEnvs(SameStepEnvs):
     def declare(self, traits: Traits) -> Traits:
         task, backend = self.task, getattr(getattr(self.task.simulator, "mjx_model", None), "impl", "")
         if "warp" in str(backend).lower() and jax.default_backend() != "cpu":
-            traits = replace(traits, unrepeatable="MuJoCo Warp adds in any order on a GPU")
+            traits = replace(traits, unrepeatable="MuJoCo Warp is not deterministic on a GPU")
         traits = replace(traits, family=task.family, time_limit=task.time_limit, simulator=task.simulator)
         return replace(traits, is_pure=True, libraries=("jax",))
 
@@ -178,12 +177,12 @@ class JaxEnvs(SameStepEnvs):
 
 
 def _compiled(function: Callable[..., Any], *examples: Any) -> Any:
-    """On a GPU, XLA would otherwise round products to ten bits, and choose kernels that do not repeat."""
+    """JIT-compile with full float32 products and deterministic kernels, which are not XLA's GPU defaults."""
     with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "highest"):
         return jax.jit(function).lower(*examples).compile({"xla_gpu_exclude_nondeterministic_ops": True})
 
 
 def _typed(value: Any, like: Any) -> Any:
-    """With a type that is the same from step to step, as a compiled function needs."""
+    """Cast `value` to the dtype of `like`, because a compiled function needs the same types at each step."""
     is_key = jax.numpy.issubdtype(like.dtype, jax.dtypes.prng_key)
     return value if is_key else jax.numpy.asarray(value).astype(like.dtype)

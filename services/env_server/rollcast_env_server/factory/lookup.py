@@ -1,4 +1,4 @@
-"""From an env's name to the object that it makes: by a factory, or by Gymnasium's registry."""
+"""Finds an env by its name and makes it, through a factory or Gymnasium's registry."""
 
 import contextlib
 import importlib.util
@@ -40,18 +40,15 @@ def make_one(config: EnvConfig) -> Any:
 
 def make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
     factory, name = find_env(config.id)
-    limit: dict[str, Any] = (
-        {} if config.max_episode_steps is None else {"max_episode_steps": config.max_episode_steps}
-    )
+    steps = config.max_episode_steps
+    limit: dict[str, Any] = {} if steps is None else {"max_episode_steps": steps}
     if factory is not None:
         offered = {key: value for key, value in {"num_envs": count, **limit}.items() if takes(factory, key)}
         return checked_call(factory, offered | untagged(config.kwargs), config.id)
     with _registry_errors(name, config):
         spec = gym.spec(name)
         if str(spec.entry_point).startswith("ale_py."):
-            frames = (
-                {"max_num_frames_per_episode": limit["max_episode_steps"] * atari.frame_skip} if limit else {}
-            )
+            frames = {} if steps is None else {"max_num_frames_per_episode": steps * atari.frame_skip}
             return AtariGames(spec.kwargs | untagged(config.kwargs) | frames, atari, count)
         if spec.vector_entry_point is None:
             raise UsageError(
@@ -62,7 +59,7 @@ def make_vector(config: EnvConfig, atari: AtariConfig, count: int) -> Any:
 
 
 def takes(factory: Callable[..., Any] | None, name: str) -> bool:
-    """Whether to give a function this argument. A JAX library's own factory would pass it on, and fail."""
+    """Whether `factory` accepts this keyword. A JAX library's factory only seems to, and then fails."""
     if factory is None or str(getattr(factory, "__module__", "")).partition(".")[0] in JAX_LIBRARIES:
         return factory is None
     try:
@@ -124,9 +121,8 @@ def _registry_errors(name: str, config: EnvConfig) -> Iterator[None]:
         raise UsageError(f"cannot make the env {name!r}: {error}") from None
     except TypeError as error:
         if "unexpected keyword argument" in str(error) and any(repr(k) in str(error) for k in config.kwargs):
-            raise UsageError(
-                f"env.kwargs does not fit {name}: {str(error).split(' was raised')[0]}."
-            ) from None
+            cause = str(error).partition(" was raised")[0]
+            raise UsageError(f"env.kwargs does not fit {name}: {cause}.") from None
         raise
 
 

@@ -1,4 +1,4 @@
-"""Where an env's action masks come from: its info, its method, or the length of what its action points at."""
+"""Reads action masks from an env's info, its `action_masks` method, or the length of a pointed-at set."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +11,11 @@ from rollcast_proto.packing import flat_mask, pointed_mask
 
 MaskReader = Callable[[dict[Any, Any]], Any]
 Pointer = Callable[[Any, Any], Any]
-"""From one env's observation and its own mask, or None, to the mask of the options that also have an item."""
+"""Maps an observation and the env's own mask, or None, to a mask that also forbids actions with no item."""
 
 
 def mask_reader(env: gym.Env[Any, Any]) -> MaskReader:
-    """Give `read(info)`, which finds the mask for the observation that came with `info`."""
+    """Return `read(info)`, which finds the mask for the observation that came with `info`."""
     method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
     def read(info: dict[Any, Any]) -> Any:
@@ -27,7 +27,7 @@ def mask_reader(env: gym.Env[Any, Any]) -> MaskReader:
 
 
 def pointer_for(observations: gym.Space[Any], actions: gym.Space[Any], key: str | None) -> Pointer | None:
-    """None for spaces that `key` does not fit, and the run's config is then refused."""
+    """The `Pointer` for `policy.points_at`, or None if `key` does not fit, which the config then refuses."""
     if key is None or not isinstance(actions, gym.spaces.Discrete):
         return None
     parts = [part for part in parts_of(observations, "observation") if part.is_pointed_at(key)]

@@ -1,4 +1,4 @@
-"""An env in rsl_rl's manner, as Isaac Lab, mjlab and Genesis give, as a Gymnasium vector env of tensors."""
+"""Adapts an rsl_rl env, such as Isaac Lab's, mjlab's or Genesis's, to a Gymnasium vector env of tensors."""
 
 import math
 import sys
@@ -21,7 +21,7 @@ def is_rsl_rl(env: Any) -> bool:
 
 class RslRlEnvs(SameStepEnvs):
     def __init__(self, simulator: Any, make_again: Callable[[], Any] | None) -> None:
-        """`make_again` stands in for the `reset` that such an env need not have."""
+        """`make_again` rebuilds a simulator that has no `reset`."""
         self.simulator = simulator
         self._make_again = make_again
         actions = spaces.Box(-np.inf, np.inf, (simulator.num_actions,))
@@ -50,8 +50,8 @@ class RslRlEnvs(SameStepEnvs):
             result = self.simulator.step(actions)
         if len(result) != 4:
             raise UsageError(
-                f"{type(self.simulator).__name__}.step gives {len(result)} values. In rsl_rl's manner it "
-                "gives four: observations, rewards, dones and extras."
+                f"{type(self.simulator).__name__}.step gives {len(result)} values, but an rsl_rl env must "
+                "give four: observations, rewards, dones and extras."
             )
         observations, rewards, dones, extras = result
         over = dones.bool()
@@ -79,13 +79,13 @@ class RslRlEnvs(SameStepEnvs):
 
 def _plain(observations: Any) -> Any:
     """A TensorDict as nested dicts."""
-    return (
-        observations.to_dict() if hasattr(observations, "to_dict") else map_leaves(lambda x: x, observations)
-    )
+    if hasattr(observations, "to_dict"):
+        return observations.to_dict()
+    return map_leaves(lambda leaf: leaf, observations)
 
 
 def _groups(observations: Any, extras: Mapping[str, Any]) -> Any:
-    """Before its version 3, rsl_rl had every group but the policy's among the extras."""
+    """All observation groups. Before version 3, rsl_rl kept every group but the policy's in `extras`."""
     if isinstance(observations, Mapping) or not extras.get("observations"):
         return _plain(observations)
     return {**extras["observations"], "policy": observations}

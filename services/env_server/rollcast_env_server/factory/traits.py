@@ -1,4 +1,4 @@
-"""What an env can do, and what is known about it. The config and each adapter declare their share."""
+"""An env's capabilities and known properties, as declared by its config and by each adapter."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +18,11 @@ class Traits:
     sticky_actions: float = 0.0
     time_limit: int | None = None
     simulator: Any = None  # the object that does the simulating, under every wrapper and adapter
-    libraries: tuple[str, ...] = ()  # that it computes with, besides the simulator's own package
+    libraries: tuple[str, ...] = ()  # what the env computes with, besides the simulator's own package
 
 
 def configured_traits(config: EnvConfig) -> Traits:
-    """Those that are known before the env is made."""
+    """The traits that are known before the env is built."""
     if config.exclusive:
         return Traits(can_be_copied=False, can_be_probed=False, unrepeatable="env.exclusive is set")
     return Traits()

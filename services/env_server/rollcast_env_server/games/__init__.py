@@ -1,1 +1,1 @@
-"""PettingZoo's games, each as one Gymnasium env. Nothing here imports PettingZoo unless the user has."""
+"""Adapts a PettingZoo env to a single Gymnasium env, without importing PettingZoo itself."""

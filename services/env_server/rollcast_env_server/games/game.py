@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rollcast_env_server.games.drivers import InTurn, Moment, Together, broken
+from rollcast_env_server.games.drivers import BROKEN_CONTRACT, Moment, contract_error, make_driver
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.errors import LateMask, TooManyItems, UsageError
 from rollcast_proto.games import ACTS, FIRST, MASK, STATE, Seat, flat_state
@@ -27,7 +27,7 @@ def is_game(env: Any) -> bool:
 
 
 class Game(gym.Env[Any, Any]):
-    """Its observations are reused. `moment` has what the agents see, in the game's own form."""
+    """Packs all agents' observations into reused arrays. `moment` has them in the game's own form."""
 
     def __init__(self, game: Any, config: EnvConfig) -> None:
         if config.frame_stack > 1 or config.add_timestep:
@@ -42,7 +42,7 @@ class Game(gym.Env[Any, Any]):
         self.render_mode = getattr(game, "render_mode", None)
         self._limit = config.max_episode_steps
         self._points_at = config.points_at
-        self._driver = InTurn(game) if isinstance(game, sys.modules["pettingzoo"].AECEnv) else Together(game)
+        self._driver = make_driver(game)
         self.moment = self._driver.reset(seed=0)  # only a reset shows whether the infos have masks
         self._has_state = config.gives_state and _has_state(game)
         state = self._state() if config.gives_state else None
@@ -66,40 +66,29 @@ class Game(gym.Env[Any, Any]):
         self._playing: set[Any] = set()  # those who have acted, and have not ended
         for array in self._arrays:
             array.fill(array.dtype == bool)
-        self._show(self._driver.reset(int(self.np_random.integers(2**31))))
+        self._pack(self._driver.reset(int(self.np_random.integers(2**31))))
         if not self.moment.acting:
-            raise UsageError(
-                "the env breaks PettingZoo's contract: after `reset`, `env.agents` must not be empty."
-            )
+            raise UsageError(f"{BROKEN_CONTRACT}: after `reset`, `env.agents` must not be empty.")
         return self._arrays, self._info()
 
     def step(self, action: Array | Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """`action` is the game's wire action, or has one in the env's own form for each agent who acts."""
-        actions = (
-            action
-            if isinstance(action, Mapping)
-            else {
-                agent: self.unpack(agent, action[self.seats[agent].columns]) for agent in self.moment.acting
-            }
-        )
-        self._playing.update(actions)
+        """`action` is the packed action of all agents, or maps each acting agent to its own action."""
+        if not isinstance(action, Mapping):
+            acting = self.moment.acting
+            action = {agent: self.unpack(agent, action[self.seats[agent].columns]) for agent in acting}
+        self._playing.update(action)
         self._steps += 1
-        moment = self._driver.step(actions)
+        moment = self._driver.step(action)
         if moment.acting and self._steps == self._limit:
             cut = self._playing - moment.ended.keys()
             moment.ended |= {agent: (End.TRUNCATED, self._driver.observe(agent)) for agent in cut}
             moment.acting = {}
         self._playing -= moment.ended.keys()
-        self._show(moment)
+        self._pack(moment)
         over = not moment.acting
         truncated = over and any(end is End.TRUNCATED for end, _ in moment.ended.values())
-        return (
-            self._arrays,
-            float(self.rewards.mean(dtype=float)),
-            over and not truncated,
-            truncated,
-            self._info(),
-        )
+        reward = float(self.rewards.mean(dtype=float))
+        return self._arrays, reward, over and not truncated, truncated, self._info()
 
     def mask(self, agent: Any) -> Array | None:
         seat = self.seats[agent]
@@ -114,13 +103,13 @@ class Game(gym.Env[Any, Any]):
     def close(self) -> None:
         self.game.close()
 
-    def _show(self, moment: Moment) -> None:
+    def _pack(self, moment: Moment) -> None:
         self.moment = moment
         turns = self._arrays[-1]
         for array in (turns, self.rewards, self.ends):
             array.fill(0)
         for agent in {*moment.rewards, *moment.acting, *moment.ended} - self.seats.keys():
-            raise broken(agent, "it is in the game, so it must be in `possible_agents`")
+            raise contract_error(agent, "it is in the game, so it must be in `possible_agents`")
         try:
             for agent, reward in moment.rewards.items():
                 self.rewards[self.seats[agent].number] = pack_reward(reward)
@@ -141,9 +130,8 @@ class Game(gym.Env[Any, Any]):
                 turns[seat.number, FIRST] = agent not in self._playing
                 self._write(seat, observation)
                 if seat.mask_array is not None:
-                    self._arrays[seat.mask_array][seat.row] = self._mask(
-                        seat, observation, moment.infos.get(agent)
-                    )
+                    allowed = self._mask(seat, observation, moment.infos.get(agent))
+                    self._arrays[seat.mask_array][seat.row] = allowed
                 elif seat.spec.choices and _given_mask(None, moment.infos.get(agent)) is not None:
                     raise LateMask
         except BadValue as error:
@@ -170,7 +158,7 @@ class Game(gym.Env[Any, Any]):
             self._arrays[place][seat.row] = own
 
     def _write_terminal(self, seat: Seat, observation: Any) -> Any:
-        """Many a game shows a dead agent nothing usable. This then gives None, and writes nothing."""
+        """Write a terminated agent's observation. If it is unusable, keep the previous and return None."""
         try:
             self._write(seat, observation)
         except TooManyItems:
@@ -180,7 +168,7 @@ class Game(gym.Env[Any, Any]):
         return observation
 
     def _state(self) -> Array:
-        """Without `env.state()`, it is every agent's observation, with zeros for those who are not there."""
+        """A central critic's input: `env.state()`, or else all observations, with zeros for absent agents."""
         if self._has_state:
             return flat_state(self.game.state())
         pieces: list[Any] = []
@@ -218,14 +206,12 @@ class Game(gym.Env[Any, Any]):
 
 
 def _mean(values: list[Any]) -> Any:
-    """Of what is no number, the last agent's."""
+    """The mean of the agents' info values, or the last agent's value if they are not numbers."""
     if all(isinstance(value, Mapping) for value in values):
         keys = dict.fromkeys(key for value in values for key in value)
         return {key: _mean([value[key] for value in values if key in value]) for key in keys}
-    if (
-        all(isinstance(value, int | float | np.number | np.bool_) for value in values)
-        and len(set(values)) > 1
-    ):
+    numeric = all(isinstance(value, int | float | np.number | np.bool_) for value in values)
+    if numeric and len(set(values)) > 1:
         return sum(sorted(map(float, values))) / len(values)
     return values[-1]
 
@@ -263,13 +249,11 @@ def describe_game(game: Any, first: Moment, turns: bool, state: Array | None, co
     listed = []
     for spec, agents in kinds.items():
         with contextlib.suppress(BadValue):  # which the first step reports
-            spec = reduce(
-                widened, [shown for agent, shown in first.acting.items() if str(agent) in agents], spec
-            )
+            observations = [own for agent, own in first.acting.items() if str(agent) in agents]
+            spec = reduce(widened, observations, spec)
         listed.append(Kind(agents=tuple(agents), spec=spec.changed(observation=spec.observation + central)))
-    return EnvSpec(
-        family="other", agents=tuple(map(str, game.possible_agents)), kinds=tuple(listed), turns=turns
-    )
+    names = tuple(map(str, game.possible_agents))
+    return EnvSpec(family="other", agents=names, kinds=tuple(listed), turns=turns)
 
 
 def _state_parts(game: Any, state: Array) -> tuple[Part, ...]:

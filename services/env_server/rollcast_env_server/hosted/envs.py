@@ -1,15 +1,14 @@
-"""Envs stepped at the word of a user's own loop, for `rollcast.VectorEnv`."""
+"""Answers the remote calls of `rollcast.VectorEnv`, with which a user's own loop steps envs."""
 
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import gymnasium as gym
 
 from rollcast_env_server.factory.build import Env, build_env, layers
-from rollcast_env_server.factory.coroutines import finished, is_async
-from rollcast_env_server.hosted.overlap import resets_fetched, steps_fetched
+from rollcast_env_server.factory.coroutines import awaited, is_async
+from rollcast_env_server.hosted.overlap import reset_concurrently, step_concurrently
 from rollcast_env_server.hosted.values import ColumnEnvs, SeparateInfoEnvs, from_wire, to_wire
 from rollcast_env_server.metrics import ServerMetrics
 from rollcast_proto.errors import UsageError
@@ -51,27 +50,24 @@ class HostedEnvs:
 
     def _reset(self, seeds: list[int | None], options: Any) -> Any:
         if isinstance(options, dict) and "reset_mask" in options and not options["reset_mask"].any():
-            return self._envs._observations, ({},) * len(seeds) if isinstance(
-                self._envs, SeparateInfoEnvs
-            ) else {}
-        with (
-            resets_fetched(self._envs, self._fibers, seeds, options)
-            if self._fibers is not None
-            else nullcontext()
-        ):
+            infos: Any = ({},) * len(seeds) if isinstance(self._envs, SeparateInfoEnvs) else {}
+            return self._envs._observations, infos
+        if self._fibers is None:
             return self._envs.reset(seed=seeds, options=options)
+        return reset_concurrently(self._envs, self._fibers, seeds, options)
 
     def _step(self, actions: Any) -> Any:
         self._metrics.steps.inc(self._envs.num_envs)
-        with steps_fetched(self._envs, self._fibers, actions) if self._fibers is not None else nullcontext():
+        if self._fibers is None:
             return self._envs.step(actions)
+        return step_concurrently(self._envs, self._fibers, actions)
 
     def _get_attr(self, rows: list[int], name: str) -> Any:
         return [self._envs.envs[row].get_wrapper_attr(name) for row in rows]
 
     def _call(self, rows: list[int], name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return [
-            finished(value(*arguments, **keywords)) if callable(value) else value
+            awaited(value(*arguments, **keywords)) if callable(value) else value
             for value in self._get_attr(rows, name)
         ]
 

@@ -1,6 +1,6 @@
-"""Overlapping the async envs of a `SyncVectorEnv`, which itself calls one env after another.
+"""Runs the async envs of a `SyncVectorEnv` concurrently, although it calls them one after another.
 
-The calls that it is about to make are made beforehand, all at once, and it is then given their results.
+The calls that it is about to make are made in advance, all at once, and it then gets the stored results.
 """
 
 import contextlib
@@ -62,24 +62,20 @@ def _fetched(vector: Any, fibers: Fibers, fetch: Callable[[int, _Prefetched], No
         vector.envs = envs
 
 
-def resets_fetched(vector: Any, fibers: Fibers, seeds: list[int | None], options: Any) -> Any:
-    """A context in which `vector.reset` must be called with these arguments."""
+def reset_concurrently(vector: Any, fibers: Fibers, seeds: list[int | None], options: Any) -> Any:
     chosen = options.get("reset_mask") if isinstance(options, dict) else None
     passed = options if chosen is None else {key: own for key, own in options.items() if key != "reset_mask"}
 
     def fetch(row: int, env: _Prefetched) -> None:
         if chosen is None or chosen[row]:
-            env.fetch(
-                env.env.reset,
-                seed=seeds[row],
-                options=(passed[row] or None) if isinstance(passed, list) else passed,
-            )
+            own = (passed[row] or None) if isinstance(passed, list) else passed
+            env.fetch(env.env.reset, seed=seeds[row], options=own)
 
-    return _fetched(vector, fibers, fetch)
+    with _fetched(vector, fibers, fetch):
+        return vector.reset(seed=seeds, options=options)
 
 
-def steps_fetched(vector: Any, fibers: Fibers, actions: Any) -> Any:
-    """A context in which `vector.step` must be called with these actions."""
+def step_concurrently(vector: Any, fibers: Fibers, actions: Any) -> Any:
     each, mode = list(iterate(vector.action_space, actions)), vector.autoreset_mode
 
     def fetch(row: int, env: _Prefetched) -> None:
@@ -91,4 +87,5 @@ def steps_fetched(vector: Any, fibers: Fibers, actions: Any) -> Any:
         elif mode is AutoresetMode.NEXT_STEP:
             env.fetch(env.env.reset)
 
-    return _fetched(vector, fibers, fetch)
+    with _fetched(vector, fibers, fetch):
+        return vector.step(actions)

@@ -1,7 +1,7 @@
 """Python values, such as infos and spaces, in forms that the codec can carry. There is no pickle.
 
 They take the tagged form of `rollcast_proto.arguments`, with a few more kinds. None, bytes and arrays of
-numbers stand for themselves. An object with no form here arrives as its `repr`.
+numbers are sent as they are. An object of any other type arrives as its `repr`.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,8 +32,8 @@ _SPACES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Graph": lambda s: {"node_space": s.node_space, "edge_space": s.edge_space},
 }
 Columns = list[Any]
-"""A quick form for infos with the same keys from every env, all plain numbers: keys and their arrays in
-turn. There are no masks, since each would be all true."""
+"""A compact form, [key, array, key, array, ...], for infos in which every env has the same numeric keys.
+It omits Gymnasium's `_key` masks, since each would be all true."""
 _NUMBERS = frozenset({bool, int, float, np.int32, np.int64, np.float32, np.float64})
 
 
@@ -130,11 +130,10 @@ class _OwnOptions(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class SeparateInfoEnvs(gym.vector.SyncVectorEnv):
-    """Gives a tuple of each env's info as it is, since Gymnasium's arrays force one dtype and shape on a
-    key."""
+    """Returns a tuple of the envs' infos, since Gymnasium's arrays force one dtype and shape on each key."""
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        """`options` may be a list of each env's own."""
+        """`options` may be a list with an entry for each env."""
         self._infos: tuple[dict[Any, Any], ...] = tuple({} for _ in self.envs)
         envs = self.envs
         if isinstance(options, list):
@@ -155,7 +154,7 @@ class SeparateInfoEnvs(gym.vector.SyncVectorEnv):
 
 
 def join_columns(shares: Sequence[Columns]) -> dict[Any, Array]:
-    """Gymnasium's form of `shares` that have the same keys. The first one's dtypes stand."""
+    """Join servers' `Columns` with the same keys into Gymnasium's form, using the first one's dtypes."""
     infos = {}
     for key, *arrays in zip(shares[0][::2], *(share[1::2] for share in shares), strict=True):
         infos[key] = column = np.concatenate(arrays, dtype=arrays[0].dtype, casting="unsafe")

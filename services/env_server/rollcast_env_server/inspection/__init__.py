@@ -1,1 +1,1 @@
-"""Looking an env over before a run trusts it."""
+"""Inspects an env before a run starts: its spaces, its determinism and its timing."""

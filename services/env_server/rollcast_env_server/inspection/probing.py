@@ -1,4 +1,4 @@
-"""Playing an env with fixed actions, to see whether it repeats."""
+"""Rolls an env out with fixed actions, to test whether it is deterministic."""
 
 import itertools
 import time
@@ -61,17 +61,16 @@ class RandomStep(NamedTuple):
 def play_randomly(
     env: Env, spec: EnvSpec, begun: tuple[Any, dict[Any, Any]] | None = None, variant: int = 0
 ) -> Iterator[RandomStep]:
-    """Take fixed pseudo-random actions, giving all that the env shows at the start and after each.
+    """Roll out fixed pseudo-random actions for ever, yielding the first observation and then each step.
 
-    `begun` is the result of a `reset` to go on from. Without it, the env is seeded first.
+    `begun` is the result of a `reset` to continue from. Without it, the env is seeded and reset first.
     """
     random, gate, read_mask = stream(variant, Purpose.PROBE), ActionGate(spec), mask_reader(env)
     observation, info = begun or first_reset(env)
     outcome: tuple[Any, ...] = ()
     while True:
-        yield (
-            played := RandomStep([pack_part(part, observation) for part in spec.observation], info, *outcome)
-        )
+        played = RandomStep([pack_part(part, observation) for part in spec.observation], info, *outcome)
+        yield played
         if played.is_last:
             observation, info = env.reset()
         actions = np.zeros((1, spec.action_width), np.float32)
@@ -80,17 +79,14 @@ def play_randomly(
                 seat = game.seats[agent]
                 actions[:, seat.columns] = uniform_actions(seat.spec, random, 1, game.mask(agent))
         else:
-            actions[:] = uniform_actions(
-                spec, random, 1, pack_mask(spec, read_mask(info)) if spec.masked else None
-            )
+            mask = pack_mask(spec, read_mask(info)) if spec.masked else None
+            actions[:] = uniform_actions(spec, random, 1, mask)
         action, began = gate(actions, None)[0], time.perf_counter()
         try:
             observation, reward, terminated, truncated, info = env.step(action)
         except ValueError as error:
             if "expected 5, got 4" in str(error):
-                raise UsageError(
-                    f"the env's `step` gives four values, as in the old Gym API. {OLD_API}"
-                ) from None
+                raise UsageError(f"the env's `step` gives four values (the old Gym API). {OLD_API}") from None
             raise
         seconds = time.perf_counter() - began
         outcome = pack_reward(reward), bool(terminated), bool(truncated), seconds
@@ -102,7 +98,7 @@ def fingerprint_of(step: RandomStep) -> Fingerprint:
 
 
 class Probe:
-    """`beat` is called after each use of an env."""
+    """Records one short rollout, and compares others with it. `beat` is a heartbeat for each step."""
 
     def __init__(self, spec: EnvSpec, beat: Callable[[], None]) -> None:
         self.spec = spec
@@ -110,7 +106,7 @@ class Probe:
         self.first: list[Fingerprint] = []
 
     def play_first(self, env: Env, begun: tuple[Any, dict[Any, Any]], steps: int) -> None:
-        """A whole probe, which only a new run gets, also refuses masks that begin after the reset."""
+        """Record the reference rollout. A new run's full probe also refuses masks that appear late."""
         views, deadline = self.spec.views, time.monotonic() + PROBE_SECONDS
         lacks_masks = any(view.choices for view in views) and not any(view.masked for view in views)
         for fingerprint in self._fingerprints(env, begun, refuses_masks=lacks_masks and steps == PROBE_STEPS):
@@ -123,7 +119,7 @@ class Probe:
         return difference and f"the same seed and actions gave {difference}"
 
     def play_beside(self, env: Env, other: Env) -> str | None:
-        """Whether a second instance plays as the first did, and leaves the first alone."""
+        """Check that a second instance matches the first, and does not disturb it. Return any problem."""
         if difference := self.difference(self._fingerprints(other, None)):
             return f"a second instance gave {difference}, for the same seed and actions"
 
@@ -154,7 +150,7 @@ class Probe:
 
 
 def require_reset_step(batch: EnvBatch, spec: EnvSpec, beat: Callable[[], None]) -> None:
-    """An env that declares no mode must spend the step after an end on its reset, whatever the action."""
+    """Check that an env with no declared autoreset mode ignores the action after an episode's end."""
     gate, deadline = ActionGate(spec), time.monotonic() + PROBE_SECONDS
     everyone = np.ones(batch.count, bool)
     draw = partial(uniform_actions, spec, stream(0, Purpose.PROBE), batch.count, None)
@@ -179,15 +175,15 @@ def require_reset_step(batch: EnvBatch, spec: EnvSpec, beat: Callable[[], None])
     for _ in range(_OTHER_ACTIONS):
         batch.reset(everyone, {0: PROBE_SEED})
         if [step(actions) for actions in played][-1][0] != last:
-            return  # it does not repeat, so nothing can be told
+            return  # the env is not deterministic, so the test says nothing
         if step(np.where(ended[:, None], draw(), usual))[0] != expected:
             raise batch.undeclared_mode("heeds the action")
 
 
-def kept_state(env: Env) -> tuple[Marks, Marks]:
-    """Marks of what the env and its wrappers keep: on themselves, and in their classes and modules.
+def state_checksums(env: Env) -> tuple[Marks, Marks]:
+    """Checksums of the env's and its wrappers' state: of their instances, and of their classes and modules.
 
-    Of a library's env, only the numbers count, since its simulator may hold timers and addresses.
+    For a library's env only numbers count, since its simulator may hold timers and addresses.
     """
     own: Marks = {}
     listed = [layer for layer in layers(env) if not type(layer).__module__.startswith(_KNOWN_TO_RESET)]

@@ -1,5 +1,4 @@
-"""A first look at an env: its spaces, its code, the generators that it uses, and whether it can be
-replayed."""
+"""Reports an env's spaces, its code, the generators that it uses, and whether it can be replayed."""
 
 import contextlib
 import importlib.metadata
@@ -25,8 +24,8 @@ from rollcast_env_server.inspection.probing import (
     PROBE_STEPS,
     Probe,
     first_reset,
-    kept_state,
     require_reset_step,
+    state_checksums,
 )
 from rollcast_env_server.inspection.rivalry import are_rivals
 from rollcast_env_server.inspection.sizes import find_bounds
@@ -45,7 +44,7 @@ from rollcast_runtime.pacing import Lap, Stopwatch
 from rollcast_runtime.source_files import source_files
 from rollcast_runtime.variables import changed
 
-_GLANCE_STEPS = 2
+_SHORT_PROBE_STEPS = 2
 _TRIAL_BATCH = 7
 _LOST_COROUTINE = (
     "Ordinary code got a coroutine from the env. A method that gives one must be an `async def`, and no "
@@ -53,7 +52,7 @@ _LOST_COROUTINE = (
 )
 
 Beat = Callable[[bool], None]
-"""Called between uses of the env, with whether the next is to build one."""
+"""A heartbeat between uses of the env. Its argument says whether an env is about to be built."""
 
 
 @outside_event_loop()
@@ -65,14 +64,14 @@ def inspect_env(
     may_step: bool = True,
     beat: Beat = lambda building: None,
 ) -> Report:
-    """Build an env and describe it. With `probe`, also see whether it repeats."""
+    """Build an env and describe it. With `probe`, also test whether it is deterministic."""
     can_be_probed = configured_traits(config).can_be_probed
-    steps = (PROBE_STEPS if probe else _GLANCE_STEPS) if may_step and can_be_probed else None
+    steps = (PROBE_STEPS if probe else _SHORT_PROBE_STEPS) if may_step and can_be_probed else None
     report = _inspect(config, atari, steps, beat)
     if config.max_items or config.item_bounds or TRIAL_BOUND not in report.spec.item_bounds.values():
         return report
     if not can_be_probed:
-        raise UsageError("an exclusive env is not played to see how many items it shows. Set env.max_items.")
+        raise UsageError("an exclusive env is never stepped to guess its number of items. Set env.max_items.")
     beat(True)
     with contextlib.closing(build_env(config, atari, streams=OwnStreams(GENERATORS, PROBE_SEED))) as env:
         bounds = find_bounds(env, report.spec, may_step, lambda: beat(False))
@@ -80,7 +79,7 @@ def inspect_env(
 
 
 def _inspect(config: EnvConfig, atari: AtariConfig, steps: int | None, beat: Beat) -> Report:
-    """With None for `steps`, it takes no step and makes one attempt, since the env may be a machine."""
+    """Inspect, retrying after faults. If `steps` is None the env may be hardware: no steps, no retries."""
     fault, built, plays = None, [], list[list[Lap]]()
     for _ in range(1 if steps is None else config.max_faults + 1):
         inspection = _Inspection(config, atari, beat, plays)
@@ -95,7 +94,7 @@ def _inspect(config: EnvConfig, atari: AtariConfig, steps: int | None, beat: Bea
             if isinstance(error, BadValue) and inspection.steps_seen <= 1:
                 raise UsageError(f"as the env {config.id} starts, {error}. {error.fix}") from None
             built.append(inspection.built)
-            steps = 0  # faults while stepping are training's to judge
+            steps = 0  # training handles faults in `step`
         else:
             report.fault = fault and scrubbed(fault)
             return report
@@ -104,7 +103,6 @@ def _inspect(config: EnvConfig, atari: AtariConfig, steps: int | None, beat: Bea
 
 
 def _refuse_normalisers(env: Env) -> None:
-    """Such an env would train without a fault, and to no use."""
     kinds = (gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation)
     if any(isinstance(layer, kinds) and layer.update_running_mean for layer in layers(env)):
         raise UsageError(
@@ -116,7 +114,7 @@ def _refuse_normalisers(env: Env) -> None:
 
 class _Inspection:
     def __init__(self, config: EnvConfig, atari: AtariConfig, beat: Beat, plays: list[list[Lap]]) -> None:
-        """The laps of each timed play are added to `plays`, which so outlive a fault."""
+        """Each timed rollout appends its step times to `plays`, so that they survive a retry."""
         self._plays = plays
         self._stopwatch: Stopwatch | None = None
         self._config = config
@@ -135,10 +133,9 @@ class _Inspection:
         with contextlib.closing(env):
             self._time_play(steps == PROBE_STEPS)
             traits, used = traits_of(env, self._config), streams.drawn_from()
-            # An env that may be a machine is reset only for what that alone can show.
-            resets = (
-                steps is not None or self._config.vector or not isinstance(env.action_space, gym.spaces.Box)
-            )
+            # The env may be hardware, so avoid a reset unless it is needed, as it is to detect masks.
+            may_have_masks = not isinstance(env.action_space, gym.spaces.Box)
+            resets = steps is not None or self._config.vector or may_have_masks
             begun = first_reset(env) if resets else (None, {})
             spec = describe(env, begun[1], self._config)
             if steps == PROBE_STEPS or not traits.can_be_probed:
@@ -154,7 +151,7 @@ class _Inspection:
                 report.fingerprints = [zlib.crc32(np.array(own).data) for own in self._probe.first]
                 if steps == PROBE_STEPS:
                     self._try_repeating(env, self._probe, traits, report)
-            report.waiting = self._judge_waiting(env, report, memory, bool(used), steps == PROBE_STEPS)
+            report.waiting = self._describe_waiting(env, report, memory, bool(used), steps == PROBE_STEPS)
             report.rivals = traits.can_be_probed and are_rivals(env, spec, partial(self._beat, False))
         if not traits.is_pure:  # such an env would also be slow to compile for another batch
             if self._config.vector and steps is not None:
@@ -169,18 +166,18 @@ class _Inspection:
         if traits.is_pure:
             report.unrepeatable = traits.unrepeatable or probe.play_again(env, begun)
             return
-        before = kept_state(env)
+        before = state_checksums(env)
         again = probe.play_again(env, begun)
         self._time_play(False)
-        first_reset(env)  # after the same play and the same seed, whatever differs has added up
-        report.lasting, report.shared = map(changed, before, kept_state(env))
-        beside = self._try_two(env, probe)
+        first_reset(env)  # the rollout and the seed were the same, so any difference outlives a reset
+        report.lasting, report.shared = map(changed, before, state_checksums(env))
+        beside = self._try_second_instance(env, probe)
         report.unrepeatable = again or beside
 
-    def _judge_waiting(
+    def _describe_waiting(
         self, env: Env, report: Report, memory: int, draws: bool, probes: bool
     ) -> Waiting | None:
-        """An env that a process each would suit anyway is not tried on threads."""
+        """Describe an env that waits. The concurrency trial is skipped if it would get processes anyway."""
         config, spec, awaits = self._config, report.spec, is_async(layers(env))
         if (share := waiting_share(self._plays)) is None and not awaits:
             return None
@@ -214,7 +211,7 @@ class _Inspection:
         return waiting
 
     def _time_play(self, timed: bool) -> None:
-        """Call this before the reset of a play."""
+        """Start or stop timing. Call this before a rollout's reset."""
         self._stopwatch = Stopwatch() if timed else None
         self._plays += [[]] if timed else []
 
@@ -231,7 +228,7 @@ class _Inspection:
         self.built = True
         return env, streams
 
-    def _try_two(self, env: Env, probe: Probe) -> str | None:
+    def _try_second_instance(self, env: Env, probe: Probe) -> str | None:
         config = self._config
         if config.count == 1 or not source_files.by_module:  # Gymnasium's own envs share nothing
             return None
@@ -283,7 +280,7 @@ def _first_report(env: Env, spec: EnvSpec, traits: Traits) -> Report:
 
 
 def _library_versions(spec: EnvSpec, traits: Traits) -> dict[str, str]:
-    """Of those that this env is made of. What else the process has loaded is of no concern."""
+    """The versions of the libraries that this env is built on, ignoring any others that are loaded."""
     modules = [kind.__module__ for kind in type(traits.simulator).__mro__]
     uses_mujoco = any(own.startswith(("gymnasium.envs.mujoco", "envpool.mujoco")) for own in modules)
     names = ["gymnasium", *(["ale-py"] if spec.family == "atari" else ["mujoco"] * uses_mujoco)]

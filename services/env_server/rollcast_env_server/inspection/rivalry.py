@@ -1,4 +1,4 @@
-"""Whether a game is between two rivals who take turns, as chess is and Hanabi is not."""
+"""Detects two-player, turn-based, zero-sum games, such as chess, for which self-play is the default."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,11 +13,11 @@ MOST_STEPS = 1000
 
 
 def are_rivals(env: Env, spec: EnvSpec, beat: Callable[[], None]) -> bool:
-    """They are, if they have legal moves, unless the first rewards of random play do not sum to 0."""
+    """True for two players with turns and masks, unless random play's first rewards do not sum to 0."""
     game, random = env.unwrapped, stream(0, Purpose.PROBE)
     if not (isinstance(game, Game) and spec.turns and len(spec.agents) == 2 and spec.views[0].masked):
         return False
-    with contextlib.suppress(Exception):  # faults are training's to judge
+    with contextlib.suppress(Exception):  # training handles env faults
         over = True
         for step in range(MOST_STEPS):
             beat()

@@ -1,4 +1,4 @@
-"""How many items an env's observations have, from which their bounds follow if `env.max_items` is unset."""
+"""Guesses the padding bounds of sets, graphs and texts from random play, if `env.max_items` is unset."""
 
 import itertools
 import time
@@ -20,12 +20,12 @@ LEAST_BOUND = 32
 
 
 def find_bounds(env: Env, spec: EnvSpec, may_step: bool, beat: Callable[[], None]) -> dict[str, int]:
-    """By name. `spec` has the trial bounds."""
+    """A bound for each padded part, by name. `spec` must have the generous trial bounds."""
     seats = [Seat(spec, kind.agents[0]) for kind in spec.kinds]
     places = [pair for seat in seats for pair in zip(seat.arrays, seat.spec.observation, strict=False)]
     padded = [(place, part) for place, part in places or enumerate(spec.observation) if part.padded]
     most, deadline = dict.fromkeys(spec.item_bounds, 0), time.monotonic() + MOST_SECONDS
-    for step in _seen(env, spec, may_step):
+    for step in _sample_steps(env, spec, may_step):
         beat()
         for place, part in padded:
             present = step.observation[place] if part.kind == "text" else step.observation[place][..., 0]
@@ -35,12 +35,12 @@ def find_bounds(env: Env, spec: EnvSpec, may_step: bool, beat: Callable[[], None
     return {name: max(LEAST_BOUND, -(-MARGIN * count // 8) * 8) for name, count in most.items()}
 
 
-def _seen(env: Env, spec: EnvSpec, may_step: bool) -> Iterator[RandomStep]:
+def _sample_steps(env: Env, spec: EnvSpec, may_step: bool) -> Iterator[RandomStep]:
     try:
         for number in range(RESETS):
             yield next(play_randomly(env, spec, first_reset(env, PROBE_SEED - number)))
         yield from itertools.islice(play_randomly(env, spec), STEPS * may_step)
     except TooManyItems:
         raise
-    except Exception:  # a fault is for the inspection that follows to judge
+    except Exception:  # the inspection that follows reports env faults
         return

@@ -23,14 +23,14 @@ from rollcast_runtime.fibers import Fibers
 from rollcast_runtime.pacing import Lap
 from rollcast_runtime.variables import Marks, Reach, changed, is_library, mark_of
 
-_LOOK_SECONDS = 0.001
+_POLL_SECONDS = 0.001
 _PROCESS_WIDE = {"chdir", "putenv", "setattr", "__setitem__"}
 
 
 def waiting_share(plays: list[list[Lap]]) -> float | None:
-    """From the laps of plays with the same seed and actions. None unless the env mostly waits.
+    """The share of its time that the env waits, or None unless it mostly waits.
 
-    Each step counts with its quickest lap, which leaves out imports and other accidents.
+    `plays` times identical rollouts. Each step counts with its fastest time, to exclude imports and noise.
     """
     steps = [Lap(*map(min, zip(*laps, strict=True))) for laps in zip(*filter(None, plays), strict=False)]
     total = Lap(sum(step.waiting for step in steps), sum(step.computing for step in steps))
@@ -59,7 +59,7 @@ def could_share(classes: list[type]) -> bool:
 
 
 class OverlapTrial:
-    """Plays three new instances in step, one of them as the probe did, so that their waits coincide."""
+    """Steps three new instances concurrently to find races. The first must repeat the probe's rollout."""
 
     def __init__(
         self, build: Callable[[], Env], probe: Probe, timeout: float, beat: Callable[[], None]
@@ -80,7 +80,7 @@ class OverlapTrial:
             for key, play in enumerate(plays):
                 fibers.start(key, lambda own: next(own, None), play)
             while fibers:
-                fibers.wait(_LOOK_SECONDS)
+                fibers.wait(_POLL_SECONDS)
                 self._beat()
                 with contextlib.suppress(RuntimeError):  # a thread has given a class an attribute meanwhile
                     self.changed = self.changed or changed(before, self._marks(classes))
