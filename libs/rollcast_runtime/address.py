@@ -90,10 +90,8 @@ class Place:
     @classmethod
     def from_torchrun(cls) -> "Place | None":
         variables = os.environ
-        if (
-            not {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= {*variables}
-            or variables.get("WORLD_SIZE", "1") == "1"
-        ):
+        is_complete = {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= {*variables}
+        if not is_complete or variables.get("WORLD_SIZE", "1") == "1":
             return None
         return cls(
             rank=int(variables["RANK"]),

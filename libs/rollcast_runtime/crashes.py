@@ -24,19 +24,7 @@ from rollcast_proto.errors import RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import CrashReport
 from rollcast_runtime import system, watchdog
 from rollcast_runtime.faults import read_history
-from rollcast_runtime.watchdog import (
-    BEAT,
-    GROUP,
-    HEADER,
-    HORIZON,
-    INCARNATION,
-    INSPECTION,
-    LIMIT_MS,
-    NETWORK,
-    NO_ROW,
-    ROW,
-    STEP,
-)
+from rollcast_runtime.watchdog import BEAT, GROUP, HEADER, HORIZON, INCARNATION, LIMIT_MS, NO_ROW, ROW, STEP
 
 BUILD_SECONDS = 300.0
 """The least time that making one env or network is allowed, however short the timeouts are."""
@@ -65,9 +53,8 @@ class FlightRecord:
             with os.fdopen(descriptor, "ab", closefd=False) as file:
                 file.write(bytes(HEADER.size))
         except OSError as error:
-            raise RollcastError(
-                disk_trouble(error, f"the temporary folder {tempfile.tempdir or ''}")
-            ) from None
+            where = f"the temporary folder {tempfile.tempdir or ''}"
+            raise RollcastError(disk_trouble(error, where)) from None
         self.fields = memoryview(mmap.mmap(descriptor, HEADER.size)).cast("q")
         faulthandler.enable(descriptor, all_threads=not system.SIGNALS_INTERRUPT)
         with self._path.open("ab+") as shared:
@@ -94,7 +81,7 @@ class FlightRecord:
         return _action_log_path(self._path, group)
 
     def enter_network(self, seconds: float) -> None:
-        self.enter(NETWORK, 0, seconds)
+        self.enter(watchdog.NETWORK, 0, seconds)
 
     def leave(self) -> None:
         self.fields[LIMIT_MS] = 0
@@ -141,7 +128,7 @@ def _take(path: Path, incarnation: int) -> CrashReport | None:
     """The record is removed, unless it is for another run to take."""
     with path.open("rb") as file:
         fields, trace = HEADER.unpack(file.read(HEADER.size)), file.read(1 << 16).decode(errors="replace")
-    guilty = fields[LIMIT_MS] and fields[GROUP] != NETWORK and (trace or fields[STEP] >= 0)
+    guilty = fields[LIMIT_MS] and fields[GROUP] != watchdog.NETWORK and (trace or fields[STEP] >= 0)
     ours = fields[INCARNATION] == incarnation
     if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
         path.unlink()
@@ -149,7 +136,7 @@ def _take(path: Path, incarnation: int) -> CrashReport | None:
         return None
     return CrashReport(
         incarnation=incarnation,
-        group=None if fields[GROUP] == INSPECTION else fields[GROUP],
+        group=None if fields[GROUP] == watchdog.INSPECTION else fields[GROUP],
         horizon=fields[HORIZON],
         traceback=trace,
         place=(fields[STEP], fields[ROW]) if fields[STEP] >= 0 else None,

@@ -18,7 +18,7 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.mapping import LARGE_LOG_BYTES, page_out
 from rollcast_proto.messages import ActionHistory, EnvChange
 from rollcast_proto.restart import MAX_REPLAY_STEPS
-from rollcast_proto.secrets import has_secrets, scrubbed
+from rollcast_proto.secrets import has_secrets
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.files import read_json, replace_file, write_json
 from rollcast_runtime.runfolder import RunFolder
@@ -137,27 +137,6 @@ class FaultRecord(BaseModel):
     end: int  # it came in each env's step before this one, or in the reset after that
     changes: list[EnvChange]
     spec: EnvSpec
-
-    @classmethod
-    def of(
-        cls,
-        kind: Literal["exception", "crash"],
-        traceback: str,
-        group: int,
-        history: ActionHistory,
-        changes: list[EnvChange],
-        spec: EnvSpec,
-    ) -> "FaultRecord":
-        lists = {name: getattr(history, name).tolist() for name in ("rows", "seeds", "seeded_at")}
-        return cls(
-            kind=kind,
-            traceback=scrubbed(traceback),
-            group=group,
-            end=history.end,
-            changes=changes,
-            spec=spec,
-            **lists,
-        )
 
 
 class Faults:

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import structlog
 
@@ -39,6 +39,10 @@ def patiently(path: Path, action: Callable[[], T], seconds: float = PATIENCE_SEC
 
 def move(source: Path, target: Path, seconds: float = PATIENCE_SECONDS) -> None:
     patiently(target, lambda: source.replace(target), seconds)
+
+
+def open_to_append(path: Path) -> BinaryIO:
+    return patiently(path, lambda: path.open("a+b"))
 
 
 def remove_file(path: Path) -> None:

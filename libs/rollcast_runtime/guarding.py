@@ -69,22 +69,17 @@ def guarded(
 
 
 def _send_results(work: Callable[[Send], None]) -> None:
-    last_sent, calls, stopwatch, waiting, computing = float("-inf"), 0, None, 0.0, 0.0
+    last_sent, calls, stopwatch, total = float("-inf"), 0, None, Lap(0.0, 0.0)
 
     def send(*results: Any) -> None:
-        nonlocal last_sent, calls, stopwatch, waiting, computing
+        nonlocal last_sent, calls, stopwatch, total
         calls += 1
         if results or time.monotonic() - last_sent > _TICK_SECONDS:
             last_sent = time.monotonic()
             lap = stopwatch.lap() if stopwatch else Lap(0.0, 0.0)
-            stopwatch, waiting, computing = (
-                stopwatch or Stopwatch(),
-                waiting + lap.waiting,
-                computing + lap.computing,
-            )
-            to_parent().send(
-                (results, waiting > _TICK_SECONDS and Lap(waiting, computing).mostly_waits(calls))
-            )
+            stopwatch = stopwatch or Stopwatch()
+            total = Lap(total.waiting + lap.waiting, total.computing + lap.computing)
+            to_parent().send((results, total.waiting > _TICK_SECONDS and total.mostly_waits(calls)))
 
     work(send)
     to_parent().send((None, False))
@@ -162,9 +157,7 @@ class GuardedEpisodes:
 
     def _take(self, guard: _Guarded, result: Any) -> None:
         episode, failed = self._playing.get(guard), isinstance(result, str)
-        if (
-            episode is not None and failed and guard in self._on_trial
-        ):  # there may be no room for one more env
+        if episode is not None and failed and guard in self._on_trial:  # the machine may not fit another env
             heapq.heappush(self._unplayed, episode)
             self._most = max(1, min(self._most, len(self._playing)) - 1)
         elif episode is not None:

@@ -108,12 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/healthz":
             return 200, text, b"ok\n"
         if path == "/readyz":
-            missing = health.waiting_for
-            return (
-                (503, text, scrubbed(f"waiting for {missing}\n").encode())
-                if missing
-                else (200, text, b"ready\n")
-            )
+            if missing := health.waiting_for:
+                return 503, text, scrubbed(f"waiting for {missing}\n").encode()
+            return 200, text, b"ready\n"
         if path == "/metrics":
             return 200, CONTENT_TYPE_LATEST, generate_latest(self.server.registry)
         if path == "/status" and health.status is not None:

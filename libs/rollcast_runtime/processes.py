@@ -62,9 +62,7 @@ class ForkServer:
             if self.usable:
                 with _for_a_child(self):
                     self.server.ensure_running()
-        except (
-            OSError
-        ):  # it needs a socket in the temporary folder, which may be full or have too long a name
+        except OSError:  # its socket is in the temporary folder, which may be full or have too long a name
             self.usable = False
 
     def close(self) -> None:
@@ -367,9 +365,8 @@ def _main(
     except RollcastError as error:  # the parent shows it, once, however many children met it
         status, text = error.exit_status, str(error)
     if len(data := text.encode(errors="replace")) > _REPORT_BYTES:  # a traceback's cause is at its end
-        text = (data[: _REPORT_BYTES // 4] + b"\n...\n" + data[-_REPORT_BYTES // 4 * 3 :]).decode(
-            errors="ignore"
-        )
+        head, tail = data[: _REPORT_BYTES // 4], data[-_REPORT_BYTES // 4 * 3 :]
+        text = (head + b"\n...\n" + tail).decode(errors="ignore")
     if os.getpid() == own and (text or not status):  # which tells this from an env that ended the process
         with contextlib.suppress(OSError):
             reporter.send((status, text))

@@ -1,7 +1,6 @@
 """Where things are in a run's folder, and who may write there."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,11 +63,8 @@ class RunFolder:
 
     def policy_steps(self) -> list[int]:
         """The steps at which policies were saved for evaluation."""
-        names = (
-            re.fullmatch(r"step-(\d{12})\.safetensors", file.name)
-            for file in self.path.glob("policies/step-*")
-        )
-        return sorted(int(name[1]) for name in names if name)
+        files = self.path.glob(f"policies/step-{'[0-9]' * 12}.safetensors")
+        return sorted(int(file.stem.removeprefix("step-")) for file in files)
 
     def is_finished(self) -> bool:
         return bool((read_json(self / "summary.json") or {}).get("status") == "finished")

@@ -140,11 +140,8 @@ def stay_joined(
             except _RunOver as over:
                 if over.failure is not None and not lifetime.stay:
                     raise RollcastError(f"the run failed: {over.failure}") from None
-                log.info(
-                    "the run has finished"
-                    if over.failure is None
-                    else "the run has ended: see the learner's log"
-                )
+                how = "finished" if over.failure is None else "ended: see the learner's log"
+                log.info(f"the run has {how}")
                 if not lifetime.stay:
                     return 0
                 _outlast(service, dealer)

@@ -182,6 +182,7 @@ _HANDSHAKE_FAILED = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
+_CONNECTION_ENDED = _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 
 class Router(_Socket):
@@ -281,10 +282,7 @@ class Dealer(_Socket):
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._connected = True
             events.append(Connected(self))
-        elif (
-            event & (_HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-            and not self.ended
-        ):
+        elif event & _CONNECTION_ENDED and not self.ended:
             self.ended = True
             while self._read(events):  # its last words come before the news of its end
                 pass

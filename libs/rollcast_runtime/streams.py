@@ -52,10 +52,7 @@ def surviving(stream: TextIO) -> Iterator[None]:
 
 
 def reserve_stdout() -> TextIO:
-    """Standard output, for a command's result alone.
-
-    Whatever else prints from now on goes to standard error.
-    """
+    """Return standard output for a command's result, and send all other printing to standard error."""
     sys.stdout.flush()
     reserved = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8", errors="backslashreplace")
     system.redirect(1, 2)

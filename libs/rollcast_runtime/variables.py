@@ -56,9 +56,8 @@ class Reach:
             for name, value in self.variables.items()
             if isinstance(value, int | float) and name.rpartition(".")[2] not in assigned
         }
-        return (
-            f"{zlib.crc32(repr([sorted(map(code_mark, self.codes)), sorted(numbers.items())]).encode()):08x}"
-        )
+        text = repr([sorted(map(code_mark, self.codes)), sorted(numbers.items())])
+        return f"{zlib.crc32(text.encode()):08x}"
 
     def _visit(self, name: str, value: Any) -> None:
         if not isinstance(value, FunctionType | type | ModuleType | MethodType | functools.partial):
@@ -71,10 +70,8 @@ class Reach:
             self._visit(f"{value.__func__.__qualname__}.self", value.__self__)
             self._visit(name, value.__func__)
         elif isinstance(value, functools.partial):
-            self.variables[f"{getattr(value.func, '__qualname__', name)}.arguments"] = (
-                value.args,
-                value.keywords,
-            )
+            owner = getattr(value.func, "__qualname__", name)
+            self.variables[f"{owner}.arguments"] = value.args, value.keywords
             self._visit(name, value.func)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
@@ -98,9 +95,8 @@ class Reach:
         self.codes += codes
         names = sorted({name for code in codes for name in code.co_names})
         for name in [name for name in names if name in function.__globals__ and not name.startswith("__")]:
-            self._visit(
-                f"{function.__module__.rpartition('.')[2]}.{name}", found := function.__globals__[name]
-            )
+            found = function.__globals__[name]
+            self._visit(f"{function.__module__.rpartition('.')[2]}.{name}", found)
             if isinstance(found, ModuleType) and not is_installed(vars(found).get("__file__")):
                 for inner in [inner for inner in names if inner in vars(found) and self._is_users(found)]:
                     self._visit(f"{name}.{inner}", vars(found)[inner])
@@ -117,9 +113,7 @@ class Reach:
 
 def is_library(thing: Any) -> bool:
     """Whether a class, a function or a module is Rollcast's, or installed and not named by the settings."""
-    name = (
-        thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None) or "builtins"
-    )
+    name = _module_name(thing)
     if name == "__main__" or name in source_files.by_module:
         return False
     return _package(thing) in ROLLCAST or is_installed(getattr(sys.modules.get(name), "__file__", None))
@@ -199,6 +193,10 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _package(thing: Any) -> str:
+def _module_name(thing: Any) -> str:
     name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
-    return (name or "builtins").partition(".")[0]
+    return name or "builtins"
+
+
+def _package(thing: Any) -> str:
+    return _module_name(thing).partition(".")[0]

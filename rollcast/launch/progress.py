@@ -44,10 +44,7 @@ class Display:
             self._bar.start()
 
     def relay(self, line: str) -> None:
-        """Show a line from a service, above the bar.
-
-        Repeats are counted: a simulator's come once for each env.
-        """
+        """Show a service's line above the bar. Repeats are only counted, as a simulator prints per env."""
         with self._relaying:
             if line == self._last_line or not line:
                 self._repeats += bool(line)
@@ -72,8 +69,7 @@ class Display:
             self._next_line = time.monotonic() + _LINE_SECONDS
             self._shown_steps = steps
             fields = {key: status.get(key) for key in _JSON_FIELDS}
-            record = json.dumps({"event": "progress", "role": "train", "level": "info", **fields})
-            self.relay(record if self._as_json else progress_text(status))
+            self.relay(_json_line("progress", **fields) if self._as_json else progress_text(status))
 
     def show_row(self, row: Mapping[str, Any], config: Config, done: bool) -> None:
         """`update`, from a row of progress.csv."""
@@ -95,11 +91,7 @@ class Display:
     def _tell_repeats(self) -> None:
         if self._repeats:
             text = f"the last line came {self._repeats} more time{'s' * (self._repeats > 1)}"
-            self._write(
-                json.dumps({"event": text, "role": "train", "level": "info"})
-                if self._as_json
-                else f"({text})"
-            )
+            self._write(_json_line(text) if self._as_json else f"({text})")
             self._repeats = 0
 
     def _write(self, line: str) -> None:
@@ -108,6 +100,10 @@ class Display:
                 self._bar.console.out(line, highlight=False)
         else:
             write_line(sys.stderr, line)
+
+
+def _json_line(event: str, **fields: object) -> str:
+    return json.dumps({"event": event, "role": "train", "level": "info", **fields})
 
 
 def _notebook_cell() -> Any:

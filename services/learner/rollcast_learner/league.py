@@ -12,7 +12,7 @@ import safetensors.torch
 
 from rollcast_learner.data.episodes import Results
 from rollcast_learner.data.horizon import Horizon
-from rollcast_learner.storage.checkpoints import Checkpoints, PastVersion
+from rollcast_learner.storage.chunks import ChunkStore, PastVersion
 from rollcast_policy.multi_agent import MultiAgentPolicy
 from rollcast_proto.config import Config
 from rollcast_proto.games import NOBODY, two_sides
@@ -26,7 +26,7 @@ ELO_STEP = 2.0
 
 class League:
     def __init__(
-        self, config: Config, team: MultiAgentPolicy, pool: list[PastVersion], checkpoints: Checkpoints
+        self, config: Config, team: MultiAgentPolicy, pool: list[PastVersion], chunks: ChunkStore
     ) -> None:
         """It keeps the list `pool` up to date."""
         assert team.past is not None
@@ -34,7 +34,7 @@ class League:
         self._team = team
         self._past = team.past
         self._pool = pool
-        self._checkpoints = checkpoints
+        self._chunks = chunks
         self._sides = np.array(two_sides(team.spec))
         self._rating = FIRST_RATING
         self._slot_ratings = np.full(len(self._past.slots), FIRST_RATING)
@@ -79,29 +79,26 @@ class League:
         first, second = (results.returns[:, self._sides == side].mean(1) for side in (0, 1))
         rated = results.sides != NOBODY
         points = (np.sign(np.where(results.sides == 0, second - first, first - second)[rated]) + 1) / 2
-        for point, theirs in zip(
-            points.tolist(), self._slot_ratings[results.slots[rated]].tolist(), strict=True
-        ):
+        opponents = self._slot_ratings[results.slots[rated]]
+        for point, theirs in zip(points.tolist(), opponents.tolist(), strict=True):
             self._rating += ELO_STEP * (point - expected_score(self._rating, theirs))
         return list(points.tolist())
 
     def _join(self, version: int) -> None:
         """A full pool drops the version that is closest to its neighbours, so that it spans the whole run."""
         tensors = {name: t.cpu().contiguous().clone() for name, t in self._team.policies.state_dict().items()}
-        chunk = self._checkpoints.shelve(version, safetensors.torch.save(tensors))
+        chunk = self._chunks.write(safetensors.torch.save(tensors), version, version)
         self._pool.append(PastVersion(**chunk.model_dump(), rating=self._rating))
         if len(self._pool) > self._config.selfplay.pool:
-            gaps = [
-                later.first - earlier.first
-                for earlier, later in zip(self._pool, self._pool[2:], strict=False)
-            ]
+            versions = np.array([past.first for past in self._pool])
+            gaps = versions[2:] - versions[:-2]
             del self._pool[1 + int(np.argmin(gaps)) if len(self._pool) > 2 else 0]
 
     def _offer(self, version: int, slot: int) -> None:
         past = self._pool[
             stream(self._config.seed, Purpose.OPPONENTS, counter=version).integers(len(self._pool))
         ]
-        self._past.slots[slot].load_state_dict(safetensors.torch.load(self._checkpoints.fetch(past)))
+        self._past.slots[slot].load_state_dict(safetensors.torch.load(self._chunks.read(past)))
         self._past.offered.fill_(slot)
         self._slot_ratings[slot] = past.rating
 

@@ -64,12 +64,9 @@ class Limits:
         excess = np.clip((means - self._limits) / self._scales + MARGIN, -1, 1)
         bounds = math.log(LEAST_PRICE), math.log(MOST_PRICE)
         # A cost that will soon reach its limit at its present pace needs no other price, and would overshoot.
-        coming = np.clip(
-            excess + FORESIGHT * (means - earlier) / self._scales, *np.sort([0 * excess, excess], 0)
-        )
-        self._log_prices = np.clip(
-            self._log_prices + INTEGRAL_GAIN * share * coming.clip(-MOST_PACE, MOST_PACE), *bounds
-        )
+        forecast = excess + FORESIGHT * (means - earlier) / self._scales
+        error = np.clip(forecast, *np.sort([0 * excess, excess], 0)).clip(-MOST_PACE, MOST_PACE)
+        self._log_prices = np.clip(self._log_prices + INTEGRAL_GAIN * share * error, *bounds)
         _, reward_size, *cost_sizes = np.sqrt(self._sizes)
         units = [(reward_size or math.sqrt(self._sizes[0])) / size if size else 0.0 for size in cost_sizes]
         prices = units * np.maximum(np.exp(self._log_prices + PROPORTIONAL_GAIN * excess) - LEAST_PRICE, 0)

@@ -95,6 +95,5 @@ class LogSource(EnvSource):
             row = self._database.execute(_EARLIER, (row["previous"],)).fetchone()
             frames.insert(0, row["frames"])
         padding = padding_frame(self._spec.observation, self._state.config.env)
-        return [b"".join(own.tobytes() for own in padding) if padding else frames[0]] * (
-            depth - len(frames)
-        ) + frames
+        filler = b"".join(own.tobytes() for own in padding) if padding else frames[0]
+        return [filler] * (depth - len(frames)) + frames

@@ -30,9 +30,7 @@ def require_memory(config: Config, spec: EnvSpec, time_limit: int | None) -> Non
 def _needs(config: Config, spec: EnvSpec, time_limit: int | None) -> dict[tuple[str, str], int]:
     """Low estimates in bytes, by what they are for and the keys that set them."""
     env, rollout, policy = config.env, config.rollout, config.policy
-    frame = sum(
-        part.size * part.wire_dtype.itemsize for part in spec.observation
-    )  # a game's has every agent's
+    frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)  # of all agents
     step = 4 * spec.action_width + spec.masked * sum(spec.choices) + 16 * env.frame_stack + 64
     env_steps = env.count * rollout.horizon
     frames = env_steps + env.count * env.frame_stack

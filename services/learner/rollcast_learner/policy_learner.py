@@ -8,8 +8,8 @@ import structlog
 import torch
 from torch import Tensor
 
-from rollcast_config.algorithms import algorithm_class
-from rollcast_config.roles import Role
+from rollcast_config.algorithms import algorithm_class, is_offline
+from rollcast_config.roles import Role, roles
 from rollcast_learner.algorithms.algorithm_state import AlgorithmState
 from rollcast_learner.algorithms.base import Algorithm
 from rollcast_learner.algorithms.carrying import Carrier
@@ -24,13 +24,16 @@ from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets.loading import Loaded
 from rollcast_learner.health_warnings import HealthWarnings
 from rollcast_learner.limits import Limits
+from rollcast_learner.storage.arrays import prefixed, within
 from rollcast_policy.contract import plain_attributes, require_same_acting
+from rollcast_policy.multi_agent import members_of
 from rollcast_policy.policy import Policy
 from rollcast_policy.randomness import borrowed_globals
 from rollcast_policy.weights import FlatWeights
+from rollcast_proto.config import Config
 from rollcast_proto.errors import UsageError
 from rollcast_proto.seeding import Purpose, stream
-from rollcast_proto.spaces import Array
+from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.source_files import ROLLCAST
 from rollcast_runtime.usercode import users_code
 from rollcast_runtime.variables import is_library
@@ -61,6 +64,13 @@ class PolicyLearner:
         self.statistics = ObservationStatistics(config, role.spec, policy)
         self.health = HealthWarnings(config, role.spec)
         self.limits = Limits(config) if config.limits else None
+        parts = {
+            "observations": self.statistics,
+            "open_steps": steps,
+            "health": self.health,
+            "limits": self.limits,
+        }
+        self._parts: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
         self._policy = policy
         self._seed = config.seed
         self._name = kind.__name__
@@ -80,6 +90,24 @@ class PolicyLearner:
     def buffer(self) -> ReplayBuffer | None:
         buffer = getattr(self.algorithm, "buffer", None)
         return buffer if isinstance(buffer, ReplayBuffer) else None
+
+    def snapshot(self) -> Snapshot:
+        """Everything but the policy's weights, under the names that it has in a checkpoint."""
+        own, name = self.algorithm_state.snapshot(), f"{self.prefix}algorithm"
+        snapshot = Snapshot(prefixed(name, own.arrays), prefixed(name, own.values))
+        for name, part in self._parts.items():
+            snapshot.arrays |= prefixed(self.prefix + name, part.state())
+        return snapshot
+
+    def restore(self, saved: Snapshot) -> None:
+        for name, part in self._parts.items():
+            part.restore(within(self.prefix + name, saved.arrays))
+        self.algorithm_state.restore(self.algorithm_part(saved))
+
+    def algorithm_part(self, saved: Snapshot) -> Snapshot:
+        """The part of a run's snapshot that belongs to this algorithm."""
+        name = f"{self.prefix}algorithm"
+        return Snapshot(within(name, saved.arrays), within(name, saved.values))
 
     def carried(self) -> dict[str, Array]:
         """What the algorithm has learned beside the policy."""
@@ -166,3 +194,26 @@ class PolicyLearner:
             return True
 
         return undo
+
+
+def make_learners(
+    config: Config,
+    spec: EnvSpec,
+    policy: Policy,
+    device: torch.device,
+    data: list[Loaded],
+    compiling: Compiling,
+    ranks: Ranks,
+) -> list[PolicyLearner]:
+    """One for each member of `policy`. `data` has a dataset for each member, or is empty."""
+    listed = roles(config, spec)
+    learners = []
+    hidden_column = 0
+    for place, (role, member) in enumerate(zip(listed, members_of(policy), strict=True)):
+        plays = role.seats and not is_offline(config.algo)
+        steps = AgentSteps(spec, role, member, hidden_column) if plays else None
+        prefix = f"{role.name}/" if len(listed) > 1 else ""
+        dataset = data[place] if data else None
+        learners.append(PolicyLearner(role, member, prefix, device, steps, dataset, compiling, ranks))
+        hidden_column += len(role.seats) * member.state_size
+    return learners

@@ -33,6 +33,7 @@ from rollcast_policy.inheritance import new_run_layers
 from rollcast_proto.config import Config, Settings
 from rollcast_proto.errors import DiskError, NoSuchAttribute, RollcastError, UsageError, disk_trouble
 from rollcast_proto.messages import CrashReport, Fault
+from rollcast_proto.secrets import scrubbed
 from rollcast_runtime.faults import FaultRecord, Faults
 from rollcast_runtime.files import read_json
 from rollcast_runtime.runfolder import RunFolder
@@ -70,9 +71,15 @@ class EnvSource(Source):
         history, group = fault.history, fault.group
         assert history is not None and group is not None
         horizon = (history.end - 1) // state.config.rollout.horizon
-        changes = state.timeline.env_changes(int(history.seeded_at.min()), horizon)
-        kind: Any = "exception" if isinstance(fault, Fault) else "crash"
-        record = FaultRecord.of(kind, fault.traceback, group, history, changes, state.spec)
+        record = FaultRecord(
+            kind="exception" if isinstance(fault, Fault) else "crash",
+            traceback=scrubbed(fault.traceback),
+            group=group,
+            end=history.end,
+            changes=state.timeline.env_changes(int(history.seeded_at.min()), horizon),
+            spec=state.spec,
+            **{name: getattr(history, name).tolist() for name in ("rows", "seeds", "seeded_at")},
+        )
         with contextlib.suppress(OSError):  # a full disk is reported by the writes that matter
             self._faults.add(record, history.actions)
 
@@ -94,11 +101,13 @@ def open_run(
         sources = Sources(folder, checkpoint.state.config.model_dump(), Path(checkpoint.state.origin))
         settings = sources.under_saved_names(settings)
     with sources.in_use():
-        run = _new_run(settings, source, device) if checkpoint is None else checkpoint.state
-        if checkpoint is not None:
+        if checkpoint is None:
+            run = _new_run(settings, source, device)
+            _log_changes(run, changes or {})
+        else:
+            run = checkpoint.state
             run.config = resume(run.config, settings, run.steps)
-        _log_changes(run, changes or {})
-        if checkpoint is not None:
+            _log_changes(run, changes or {})
             _note_resume(run, folder, device)
             source.inspect(run.config, run.provenance)
             if not run.version and run.provenance.forget_changed(source_files.hashes()):

@@ -11,9 +11,8 @@ import os
 import struct
 import time
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import structlog
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -33,7 +32,7 @@ from rollcast_runtime.csv_files import (
     cell,
     csv_lines,
 )
-from rollcast_runtime.files import patiently, remove_file, replace_file
+from rollcast_runtime.files import open_to_append, remove_file, replace_file
 from rollcast_runtime.runfolder import RunFolder
 
 log = structlog.get_logger()
@@ -110,7 +109,7 @@ class ProgressFile:
         self._columns = list(dict.fromkeys([*self._columns, *map(cell, columns)]))
         padded = (row + [""] * (len(self._columns) - len(row)) for row in rows)
         replace_file(self._path, csv_lines([self._columns, *padded]))
-        self._file = patiently(self._path, lambda: self._path.open("ab"))
+        self._file = open_to_append(self._path)
 
 
 def _short(value: Any) -> Any:
@@ -119,10 +118,6 @@ def _short(value: Any) -> Any:
 
 def _score(value: float) -> float:
     return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
-
-
-def _open_to_add(path: Path) -> BinaryIO:
-    return path.open("a+b")
 
 
 class RunLogs:
@@ -146,7 +141,7 @@ class RunLogs:
         }
         self._files = {}
         for name, header in headers.items():
-            self._files[name] = file = patiently(folder / name, partial(_open_to_add, folder / name))
+            self._files[name] = file = open_to_append(folder / name)
             file.seek(0)
             size = sizes.get(name, 0)
             if os.fstat(file.fileno()).st_size < size:
@@ -230,7 +225,6 @@ class SettingsFiles:
         # With the first change, the config begins to name the log.
         if not self._changes_written or hold_secrets(new):
             return self.rewrite()
-        path = self._folder / LOG_NAME
-        with patiently(path, lambda: path.open("ab")) as file:
+        with open_to_append(self._folder / LOG_NAME) as file:
             file.write(change_lines(new))
         self._changes_written += len(new)

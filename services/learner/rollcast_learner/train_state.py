@@ -2,38 +2,35 @@
 
 import hashlib
 import math
-import zlib
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 import structlog
 import torch
 
 from rollcast_config.algorithms import is_offline
-from rollcast_config.roles import roles
 from rollcast_config.timeline import Timeline
 from rollcast_learner.algorithms.compiling import Compiling
 from rollcast_learner.algorithms.ranks import ALONE, Ranks
 from rollcast_learner.algorithms.saving import Snapshot
-from rollcast_learner.data.agent_steps import AgentSteps
 from rollcast_learner.data.episodes import Results, RunningReturns
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets.loading import Loaded, data_by_policy, load_data
 from rollcast_learner.league import League
 from rollcast_learner.memory_needs import require_memory
-from rollcast_learner.policy_learner import PolicyLearner
+from rollcast_learner.policy_learner import make_learners
 from rollcast_learner.storage.arrays import Arrays, Points, points_from_arrays, prefixed, within
 from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_learner.storage.migrations import name_tensors, to_format_4
+from rollcast_learner.storage.versions import LiveVersions
 from rollcast_learner.warm_start import carry_over, start_from
 from rollcast_policy.build import build_policy
 from rollcast_policy.contract import check_policy, outputs_of
 from rollcast_policy.devices import allowing_tf32
-from rollcast_policy.multi_agent import MultiAgentPolicy, members_of, own_tensors
+from rollcast_policy.multi_agent import MultiAgentPolicy, members_of
 from rollcast_policy.saved import Learned
-from rollcast_policy.weights import FlatWeights, mismatch
+from rollcast_policy.weights import FlatWeights
 from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_proto.messages import Weights
 from rollcast_proto.schema import Schema
@@ -42,16 +39,9 @@ from rollcast_runtime.variables import Marks
 
 log = structlog.get_logger()
 
-_DIGESTED = 1 << 14
 _MOST_KEPT_BYTES = 1 << 28
 _MOST_KEPT_NAMES = 20_000
 """A larger state is not copied after every update, so a failure goes back to the last checkpoint."""
-
-
-class _Stateful(Protocol):
-    def state(self) -> Arrays: ...
-
-    def restore(self, state: Mapping[str, Array]) -> None: ...
 
 
 class TrainState:
@@ -87,13 +77,12 @@ class TrainState:
         self.compiling = Compiling(config)
         data, self.data_sha256 = self._load_data(device, new) if config.data else ([], "")
         self.data_sketch = data[0].sketch if len(data) == 1 else np.zeros(0, np.uint32)
-        self.learners = self._make_learners(device, data)
+        self.learners = make_learners(config, spec, self.policy, device, data, self.compiling, self._ranks)
         self.columns = [own.prefix + name for own in self.learners for name in own.algorithm.columns]
         if source is not None:
             for learner in self.learners:
                 learner.statistics.adopt(source.steps)
-            heirs = {learner.prefix: learner.carry_on for learner in self.learners}
-            carry_over(source, type(self.learners[0].algorithm), heirs)
+            carry_over(source, self.learners)
         if new and not (source and source.steps):
             for learner, dataset in zip(self.learners, data, strict=False):
                 learner.statistics.add_data(dataset.buffer)
@@ -102,18 +91,15 @@ class TrainState:
         self._returns = RunningReturns(config.env.count, len(spec.agents)) if plays else None
         self._league = None
         if isinstance(self.policy, MultiAgentPolicy) and config.selfplay.pool and checkpoints:
-            self._league = League(config, self.policy, run.pool, checkpoints)
+            self._league = League(config, self.policy, run.pool, checkpoints.chunks)
             if new:
                 self._league.begin()
 
-        self.versions = {0: self.weights.read()}
-        """The weights that replicas may still need."""
-        own = own_tensors(self.policy)
-        self._frozen = {name: place for name, place in self.weights.frozen_ranges().items() if name in own}
-        """Those that no version has changed in this learner's life. A replica is sent them only once."""
+        self.versions = LiveVersions(config, self.policy, self.weights)
         self.whole = True
         """False after a failed update that could not be undone."""
-        self._kept: Snapshot | None = self._snapshot()
+        self.undo_point: Snapshot | None = self._snapshot()
+        """The state after the last update, without the weights. None once that is too large to copy."""
 
     @property
     def version(self) -> int:
@@ -136,14 +122,12 @@ class TrainState:
         try:
             metrics, weights = self._train(horizon)
             check(horizon, weights)
-            self._kept = self._snapshot() if self._kept and _is_small(self._kept) else None
+            self.undo_point = self._snapshot() if self.undo_point and _is_small(self.undo_point) else None
         except BaseException:
             self._undo()
             raise
-        self.versions[self.version + 1] = weights
-        self._thaw()
+        self.versions.add(self.version + 1, weights)
         self.run.version += 1
-        self.versions.pop(self.version - self.config.rollout.lag - 1, None)
         return metrics
 
     def live_weights(self) -> dict[int, Weights]:
@@ -156,7 +140,7 @@ class TrainState:
                 settings=self.timeline.values_at(version and version + lag),
                 change=self.timeline.env_at(version + lag),
                 compiled=self.compiling.acts_compiled(version),
-                frozen=list(self._frozen.values()),
+                frozen=list(self.versions.frozen.values()),
             )
             for version, values in self.versions.items()
         }
@@ -189,17 +173,12 @@ class TrainState:
 
     def save(self) -> Snapshot:
         """The arrays are named as in a checkpoint."""
-        kept = self._kept or self._snapshot()
-        arrays = dict(kept.arrays)
-        for version, values in self.versions.items():
-            named = self.weights.named(values).items()
-            numpy = {name: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for name, t in named}
-            arrays |= prefixed(f"weights/{version}", numpy)
-        return Snapshot(arrays, kept.values)
+        kept = self.undo_point or self._snapshot()
+        return Snapshot(kept.arrays | self.versions.to_arrays(), kept.values)
 
     def frozen_names(self) -> list[str]:
         """Of the arrays in `save` that the next checkpoint is likely to hold again."""
-        return [f"weights/{self.version}/{name}" for name in self._frozen]
+        return [f"weights/{self.version}/{name}" for name in self.versions.frozen]
 
     def load(self, arrays: Arrays) -> Snapshot:
         """Go on from a checkpoint's arrays. Gives what it had saved, in today's format."""
@@ -212,17 +191,15 @@ class TrainState:
         self.restore(saved)
         if self.buffers:
             self._checkpoints.fill(self.buffers, self.run)
-            self._kept = self._snapshot()
+            self.undo_point = self._snapshot()
         self.points = points_from_arrays(arrays | saved.arrays, self.config.groups)
         return saved
 
     def restore(self, saved: Snapshot) -> None:
-        live = range(max(0, self.version - self.config.rollout.lag), self.version + 1)
-        self.versions = {kept: self._joined(within(f"weights/{kept}", saved.arrays)) for kept in live}
+        self.versions.restore(self.version, saved.arrays)
         self.weights.write(self.versions[self.version])
-        self._thaw()
         self._restore(saved)
-        self._kept = self._snapshot()
+        self.undo_point = self._snapshot()
 
     def grow(self, spec: EnvSpec) -> None:
         """Go on with higher bounds, as a resume would: build everything for `spec`, and restore it.
@@ -238,7 +215,7 @@ class TrainState:
                 buffer.empty(rows.oldest, keeps_last_frames=True)
                 for _, stretch in rows.stretches(rows.oldest):
                     buffer.load(stretch)
-            self._kept = self._snapshot()
+            self.undo_point = self._snapshot()
         except BaseException as error:
             vars(self).update(before)
             if not isinstance(error, UsageError):
@@ -254,27 +231,13 @@ class TrainState:
         self.points = [point and point.model_copy(update={"checksum": 0}) for point in self.points]
         log.info("an observation was past its bound, which has grown", bounds=spec.item_bounds)
 
-    def digests(self) -> dict[str, int]:
-        """By name, a quick check of what every learner must hold alike. Large arrays are only sampled."""
-        weights = self.weights.named(self.versions[self.version])
-        arrays = {
-            f"policy.{name}": weights[name].reshape(-1).view(torch.uint8).numpy()
-            for name in own_tensors(self.policy)
-        }
-        kept = self._kept or Snapshot()
-        arrays |= {name: array for name, array in kept.arrays.items() if not name.startswith("league/")}
-        return {name: zlib.crc32(repr(value).encode()) for name, value in kept.values.items()} | {
-            name: zlib.crc32(array.reshape(-1)[:: array.size // _DIGESTED | 1].tobytes())
-            for name, array in arrays.items()
-        }
-
     def marks(self) -> Marks:
         return {name: mark for own in self.learners for name, mark in own.algorithm_state.marks().items()}
 
     def unrestored(self, saved: Snapshot) -> list[str]:
         """The algorithms' attributes that `restore` could not bring back as they were saved."""
-        names = [name for own in self.learners for name in own.algorithm_state.unrestored(_share(own, saved))]
-        return sorted(names, key="self".__eq__)
+        lost = (own.algorithm_state.unrestored(own.algorithm_part(saved)) for own in self.learners)
+        return sorted((name for names in lost for name in names), key="self".__eq__)
 
     def _train(self, horizon: Horizon) -> tuple[dict[str, float], Array]:
         """Gives the metrics and the new weights."""
@@ -305,18 +268,11 @@ class TrainState:
                 weights = self.weights.read()
         return metrics, weights
 
-    def _thaw(self) -> None:
-        """An algorithm may still change a frozen parameter, or unfreeze it."""
-        first, *others = self.versions.values()
-        for name, (start, end) in list(self._frozen.items()):
-            if not all(np.array_equal(first[start:end], other[start:end]) for other in others):
-                del self._frozen[name]
-
     def _undo(self) -> None:
         self.whole = False
         self.weights.write(self.versions[self.version])
-        if self._kept is not None:
-            self._restore(self._kept)
+        if self.undo_point is not None:
+            self._restore(self.undo_point)
             self.whole = True
 
     def _load_data(self, device: torch.device, new: bool) -> tuple[list[Loaded], str]:
@@ -334,30 +290,6 @@ class TrainState:
         joined = hashlib.sha256("".join(own.sha256 for own in loaded).encode()).hexdigest()
         return loaded, joined if others else first.sha256
 
-    def _make_learners(self, device: torch.device, data: list[Loaded]) -> list[PolicyLearner]:
-        listed = roles(self.config, self.spec)
-        learners = []
-        hidden_column = 0
-        for place, (role, policy) in enumerate(zip(listed, members_of(self.policy), strict=True)):
-            plays = role.seats and not is_offline(self.config.algo)
-            steps = AgentSteps(self.spec, role, policy, hidden_column) if plays else None
-            prefix = f"{role.name}/" if len(listed) > 1 else ""
-            own = data[place] if data else None
-            learners.append(
-                PolicyLearner(role, policy, prefix, device, steps, own, self.compiling, self._ranks)
-            )
-            hidden_column += len(role.seats) * policy.state_size
-        return learners
-
-    def _parts(self) -> dict[str, _Stateful]:
-        parts: dict[str, _Stateful | None] = {"returns": self._returns, "league": self._league}
-        for learner in self.learners:
-            parts[f"{learner.prefix}observations"] = learner.statistics
-            parts[f"{learner.prefix}open_steps"] = learner.steps
-            parts[f"{learner.prefix}health"] = learner.health
-            parts[f"{learner.prefix}limits"] = learner.limits
-        return {name: part for name, part in parts.items() if part is not None}
-
     def _score_policies(self, games: Horizon, results: Results) -> None:
         """With several policies, each one's return goes into its games' infos, and so into the logs."""
         if len(self.learners) > 1:
@@ -369,35 +301,24 @@ class TrainState:
 
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(values={"compiling": self.compiling.state()})
-        for name, part in self._parts().items():
+        for name, part in self._game_parts().items():
             snapshot.arrays |= prefixed(name, part.state())
         for learner in self.learners:
-            own = learner.algorithm_state.snapshot()
-            snapshot.arrays |= prefixed(f"{learner.prefix}algorithm", own.arrays)
-            snapshot.values |= prefixed(f"{learner.prefix}algorithm", own.values)
+            own = learner.snapshot()
+            snapshot.arrays |= own.arrays
+            snapshot.values |= own.values
         return snapshot
 
     def _restore(self, saved: Snapshot) -> None:
         self.compiling.restore(saved.values.get("compiling", {}))
-        for name, part in self._parts().items():
+        for name, part in self._game_parts().items():
             part.restore(within(name, saved.arrays))
         for learner in self.learners:
-            learner.algorithm_state.restore(_share(learner, saved))
+            learner.restore(saved)
 
-    def _joined(self, arrays: Arrays) -> Array:
-        named = {name: torch.tensor(array) for name, array in arrays.items()}
-        if difference := mismatch(self.weights.tensors, named):
-            raise UsageError(
-                f"{self.config.network_code} now builds another network than the checkpoint's: {difference}. "
-                "Undo that change, or use another --out."
-            )
-        return self.weights.join({name: named[name].to(t.dtype) for name, t in self.weights.tensors.items()})
-
-
-def _share(learner: PolicyLearner, saved: Snapshot) -> Snapshot:
-    """The part of a snapshot that is this learner's algorithm's."""
-    name = f"{learner.prefix}algorithm"
-    return Snapshot(within(name, saved.arrays), within(name, saved.values))
+    def _game_parts(self) -> dict[str, RunningReturns | League]:
+        parts: dict[str, RunningReturns | League | None] = {"returns": self._returns, "league": self._league}
+        return {name: part for name, part in parts.items() if part is not None}
 
 
 def _is_small(snapshot: Snapshot) -> bool:

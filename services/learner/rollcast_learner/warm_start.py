@@ -1,14 +1,13 @@
 """`--init-from`: another run's weights, matched to this run's policies and spaces by name."""
 
-from collections.abc import Callable, Mapping
-
 import numpy as np
 import torch
 
 from rollcast_config.algorithms import algorithm_class
 from rollcast_config.roles import roles
 from rollcast_learner.algorithms.saving import Snapshot
-from rollcast_learner.storage.arrays import Arrays, prefixed, within
+from rollcast_learner.policy_learner import PolicyLearner
+from rollcast_learner.storage.arrays import prefixed
 from rollcast_learner.storage.sources import state_beside
 from rollcast_policy.contract import greedy_actions
 from rollcast_policy.fitting import misfit
@@ -52,23 +51,17 @@ def start_from(run: str, policy: Policy) -> SavedPolicy:
     return source
 
 
-def carry_over(
-    source: SavedPolicy, algorithm: type, heirs: Mapping[str, Callable[[Snapshot, type], Arrays]]
-) -> None:
-    """Give an algorithm that goes on from itself what it had learned beside its policy.
-
-    `heirs` has each policy's `PolicyLearner.carry_on`, by the prefix of its names.
-    """
-    learned = source.learned
+def carry_over(source: SavedPolicy, learners: list[PolicyLearner]) -> None:
+    """If the source was trained by the same algorithm, load what that had learned besides the policy."""
+    learned, algorithm = source.learned, type(learners[0].algorithm)
     state = Snapshot(dict(learned.arrays))
     if not learned.algorithm:
         learned.algorithm, state = state_beside(source) or ("", state)
     saved_as = algorithm_class(source.config.algo)  # a built-in one, for a subclass that keeps its policy
     shared = [own for own in algorithm.__mro__ if own is saved_as or own.__name__ == learned.algorithm]
-    for prefix, carry_on in heirs.items() if shared else ():
-        name = f"{prefix}algorithm"
-        carried = carry_on(Snapshot(within(name, state.arrays), within(name, state.values)), shared[0])
-        learned.arrays |= prefixed(name, carried)  # so that the run's copy of its source has them
+    for learner in learners if shared else ():
+        carried = learner.carry_on(learner.algorithm_part(state), shared[0])
+        learned.arrays |= prefixed(f"{learner.prefix}algorithm", carried)  # for the run's copy of its source
 
 
 def _by_name(policy: Policy) -> dict[str, Policy]:

@@ -6,21 +6,41 @@ from collections.abc import Callable
 
 import torch
 
+from rollcast_learner.algorithms.saving import Snapshot
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.ranks.broadcaster import Broadcaster
 from rollcast_learner.ranks.group import RankGroup
-from rollcast_learner.storage.checkpoints import Checkpoints, RunState, pack
+from rollcast_learner.storage.arrays import pack
+from rollcast_learner.storage.checkpoints import Checkpoints, RunState
 from rollcast_learner.train_state import TrainState
 from rollcast_policy.devices import unrepeatable_kernels
+from rollcast_policy.multi_agent import own_tensors
 from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.address import require_shards
 from rollcast_runtime.usercode import search_folders
 
+_SAMPLED_ELEMENTS = 1 << 14
+
+
+def _checksums(state: TrainState) -> dict[str, int]:
+    """A checksum of each part of the state that all learners must share. Large arrays are sampled."""
+    weights = state.weights.named(state.versions[state.version])
+    arrays = {
+        f"policy.{name}": weights[name].reshape(-1).view(torch.uint8).numpy()
+        for name in own_tensors(state.policy)
+    }
+    kept = state.undo_point or Snapshot()
+    arrays |= {name: array for name, array in kept.arrays.items() if not name.startswith("league/")}
+    return {name: zlib.crc32(repr(value).encode()) for name, value in kept.values.items()} | {
+        name: zlib.crc32(array.reshape(-1)[:: array.size // _SAMPLED_ELEMENTS | 1].tobytes())
+        for name, array in arrays.items()
+    }
+
 
 def compare(group: RankGroup, state: TrainState) -> tuple[list[str], set[str]]:
     """Every rank calls this after an update. Gives what differs among them, and all unrepeatable kernels."""
-    digests = state.digests()
+    digests = _checksums(state)
     own = zlib.crc32(json.dumps(digests, sort_keys=True).encode()), sorted(unrepeatable_kernels)
     overall, kernels = zip(*group.gather(own), strict=True)
     every = group.gather(digests) if len(set(overall)) > 1 else []

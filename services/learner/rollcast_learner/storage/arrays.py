@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+import safetensors.numpy
 
 from rollcast_proto.messages import RestartPoint
 from rollcast_proto.spaces import Array
@@ -12,6 +13,10 @@ T = TypeVar("T")
 Arrays = dict[str, Array]
 Points = list[RestartPoint | None]
 """By group."""
+
+
+def pack(arrays: Mapping[str, Array]) -> bytes:
+    return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
 
 
 def prefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:

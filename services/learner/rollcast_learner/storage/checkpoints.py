@@ -2,8 +2,6 @@
 
 checkpoints/step-000000102400/state.json           the format, a digest, and `RunState`
 checkpoints/step-000000102400/arrays.safetensors   every array, by name
-checkpoints/replay/<first>-<end>-<hash>.safetensors   what checkpoints share: replay rows, past
-                                                      versions, and frozen weights
 """
 
 import contextlib
@@ -28,6 +26,8 @@ from rollcast_config.changes import Change, UpdateResult, hold_secrets
 from rollcast_config.migrations import migrate
 from rollcast_config.settings import validate
 from rollcast_learner.data.replay import ReplayBuffer
+from rollcast_learner.storage.arrays import Arrays, pack
+from rollcast_learner.storage.chunks import Chunk, ChunkStore, PastVersion, sha256
 from rollcast_learner.storage.migrations import EpisodeFinder, split_stacks
 from rollcast_learner.storage.provenance import Provenance
 from rollcast_proto.config import Config
@@ -37,7 +37,7 @@ from rollcast_proto.secrets import has_secrets
 from rollcast_proto.spaces import Array
 from rollcast_runtime.files import MOMENT_SECONDS, PATIENCE_SECONDS, move, patiently, read_json, replace_file
 from rollcast_runtime.runfolder import FORMAT, RunFolder, require_format
-from rollcast_runtime.system import link_file, sync_file, sync_folder
+from rollcast_runtime.system import sync_file, sync_folder
 from rollcast_runtime.trust import require_trust
 from rollcast_runtime.variables import Marks
 
@@ -46,26 +46,8 @@ log = structlog.get_logger()
 ARITHMETIC = 4
 """Rises with each release that computes other bits from the same config."""
 
-_CHUNK_NAME = re.compile(r"\d{12}-\d{12}-[0-9a-f]{12}\.safetensors")
 _DISCARDED = ".discarded-"
 _FILES = {"state.json", "arrays.safetensors"}
-
-
-class Chunk(BaseModel):
-    first: int
-    end: int
-    sha256: str
-    policy: str = ""  # in a game of several policies, the prefix of the one whose rows it holds
-
-    @property
-    def name(self) -> str:
-        return f"{self.first:012d}-{self.end:012d}-{self.sha256[:12]}.safetensors"
-
-
-class PastVersion(Chunk):
-    """A file with the weights of version `first`, for self-play."""
-
-    rating: float
 
 
 class RunState(BaseModel):
@@ -97,9 +79,7 @@ class RunState(BaseModel):
     marks: Marks = {}  # of the variables outside `self` that training has changed
     steering: Marks = {}  # by name, the code of the callbacks that can change the run
     callback_marks: Marks = {}  # of the variables that those have changed
-    unanswered: UpdateResult | None = (
-        None  # a callback failed after the last update, so it must be called again
-    )
+    unanswered: UpdateResult | None = None  # the last update's, if a callback failed and must be called again
     format: int = Field(default=FORMAT, exclude=True)  # of the checkpoint that this was read from
     has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
 
@@ -127,18 +107,10 @@ class DamagedChunks(ValueError):
         self.chunks = chunks
 
 
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
 def _digest(format: int, state: object, arrays_sha256: str) -> str:
     """That of format 1 does not cover the format's number."""
     covered = state if format == 1 else [format, state]
-    return _sha256(json.dumps(covered, sort_keys=True).encode() + arrays_sha256.encode())
-
-
-def pack(arrays: Mapping[str, Array]) -> bytes:
-    return safetensors.numpy.save({name: np.require(a, requirements="C") for name, a in arrays.items()})
+    return sha256(json.dumps(covered, sort_keys=True).encode() + arrays_sha256.encode())
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> str:
@@ -169,7 +141,7 @@ class Checkpoints:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._folder = run / "checkpoints"
-        self._replay = self._folder / "replay"
+        self.chunks = ChunkStore(run)
 
     def newest(self, accept_damage: bool = False) -> Checkpoint | None:
         """The newest sound checkpoint. Damaged ones after it are set aside, not deleted.
@@ -218,7 +190,7 @@ class Checkpoints:
         data = (path / "arrays.safetensors").read_bytes() if (path / "arrays.safetensors").exists() else b""
         if isinstance(record, dict) and "state" not in record:  # a later format may be laid out otherwise
             require_format(record["format"], path)
-        saved, hashed = record["state"], _sha256(data)
+        saved, hashed = record["state"], sha256(data)
         formats = [n for n in range(1, FORMAT + 1) if _digest(n, saved, hashed) == record["sha256"]]
         if formats and _is_flipped(record["format"], formats[0]):
             raise ValueError("its format number is damaged")
@@ -232,13 +204,27 @@ class Checkpoints:
             state.provenance.fingerprints = []
         checkpoint = Checkpoint(state, safetensors.numpy.load(data))
         if state.frozen:
-            if not self._is_sound(state.frozen):
+            if not self.chunks.is_intact(state.frozen):
                 raise ValueError(f"its frozen weights in {state.frozen.name} do not match their digest")
-            held = safetensors.numpy.load(self.fetch(state.frozen))
-            checkpoint.arrays.update({name: held[key] for name, key in state.frozen_names.items()})
-        if damaged := [chunk for chunk in checkpoint.state.shared_files if not self._is_sound(chunk)]:
+            checkpoint.arrays.update(self._read_frozen(state.frozen, state.frozen_names))
+        if damaged := [chunk for chunk in state.shared_files if not self.chunks.is_intact(chunk)]:
             raise DamagedChunks(checkpoint, damaged)
         return checkpoint
+
+    def read_raw(self, path: Path) -> tuple[dict[str, Any], Arrays]:
+        """The state as stored, and the arrays. Unlike `read`, it needs no user code and no replay buffer."""
+        record = json.loads((path / "state.json").read_bytes())
+        saved, data = record["state"], (path / "arrays.safetensors").read_bytes()
+        if _digest(record["format"], saved, sha256(data)) != record["sha256"]:
+            raise ValueError("its content does not match its digest")
+        arrays = safetensors.numpy.load(data)
+        if saved.get("frozen"):
+            arrays |= self._read_frozen(Chunk(**saved["frozen"]), saved["frozen_names"])
+        return saved, arrays
+
+    def _read_frozen(self, chunk: Chunk, keys: Mapping[str, str]) -> Arrays:
+        held = safetensors.numpy.load(self.chunks.read(chunk))
+        return {name: held[key] for name, key in keys.items()}
 
     def draft(
         self,
@@ -253,8 +239,8 @@ class Checkpoints:
         their copies as in a target network, are written once for all checkpoints.
         """
         self._folder.mkdir(exist_ok=True)
-        state.chunks = [own for pair in buffers.items() for own in self._chunks_of(*pair, state.chunks)]
-        self._shelve_frozen(state, arrays, frozen)
+        state.chunks = [c for pair in buffers.items() for c in self.chunks.write_buffer(*pair, state.chunks)]
+        self._write_frozen(state, arrays, frozen)
         self._draft(state, arrays, FORMAT)
 
     def commit(self, steps: int, state: RunState) -> None:
@@ -270,11 +256,7 @@ class Checkpoints:
         """Copy another run's checkpoint here, with its state as it is now, or only `link` to its chunks."""
         self._folder.mkdir(exist_ok=True)
         for chunk in checkpoint.state.shared_files:
-            self._replay.mkdir(exist_ok=True)
-            if link:
-                link_file(source._replay / chunk.name, self._replay / chunk.name)
-            else:
-                replace_file(self._replay / chunk.name, source.fetch(chunk))
+            self.chunks.copy_from(source.chunks, chunk, link)
         self._draft(checkpoint.state, checkpoint.arrays, checkpoint.state.format)
         self.commit(checkpoint.state.steps, checkpoint.state)
 
@@ -286,34 +268,24 @@ class Checkpoints:
             own = {name: array for name, array in arrays.items() if name not in state.frozen_names}
             fields = json.loads(json.dumps(state.model_dump(by_alias=True)))
             private = has_secrets([fields["config"], fields["asked_changes"]]) or hold_secrets(state.changes)
-            sha256 = _write_arrays(draft / "arrays.safetensors", own)
-            record = {"format": format, "sha256": _digest(format, fields, sha256), "state": fields}
+            hashed = _write_arrays(draft / "arrays.safetensors", own)
+            record = {"format": format, "sha256": _digest(format, fields, hashed), "state": fields}
             replace_file(draft / "state.json", json.dumps(record, indent=1).encode(), private=private)
         except OSError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
 
-    def shelve(self, version: int, data: bytes) -> Chunk:
-        """Keep a file for as long as a checkpoint's `pool` names it."""
-        chunk = Chunk(first=version, end=version, sha256=_sha256(data))
-        self._replay.mkdir(parents=True, exist_ok=True)
-        replace_file(self._replay / chunk.name, data)
-        return chunk
-
-    def _shelve_frozen(self, state: RunState, arrays: Mapping[str, Array], frozen: Collection[str]) -> None:
+    def _write_frozen(self, state: RunState, arrays: Mapping[str, Array], frozen: Collection[str]) -> None:
         shapes = {arrays[name].shape for name in frozen}
         keys = {
-            name: _sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())[:24]
+            name: sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())[:24]
             for name, array in arrays.items()
             if array.shape in shapes
         }
         held = {keys[name]: arrays[name] for name in frozen}
         if not held.keys() <= set(state.frozen_names.values()) or not held:
-            state.frozen = self.shelve(0, pack(held)) if held else None
+            state.frozen = self.chunks.write(pack(held)) if held else None
         state.frozen_names = {name: key for name, key in keys.items() if key in held}
-
-    def fetch(self, chunk: Chunk) -> bytes:
-        return (self._replay / chunk.name).read_bytes()
 
     def fill(self, buffers: Mapping[str, ReplayBuffer], state: RunState) -> None:
         spec, depth = state.provenance.spec, state.config.env.frame_stack
@@ -324,17 +296,13 @@ class Checkpoints:
             chunks = [chunk for chunk in state.chunks if chunk.policy == policy]
             buffer.empty(chunks[0].first if chunks and as_saved else 0, keeps_last_frames=as_saved)
             for chunk in chunks:
-                stretch = safetensors.numpy.load_file(self._replay / chunk.name)
+                stretch = safetensors.numpy.load_file(self.chunks.folder / chunk.name)
                 if state.format == 1:
                     stretch = split_stacks(stretch, spec, depth, buffer.written * (depth + 1))
                 buffer.load(episodes.add_places(stretch) if state.format < 3 else stretch)
         if state.format < 3 or not as_saved:  # the rows have changed, so the next checkpoint has them all
             state.chunks = []
             state.has_gaps = False
-
-    def _is_sound(self, chunk: Chunk) -> bool:
-        path = self._replay / chunk.name
-        return path.is_file() and _sha256(path.read_bytes()) == chunk.sha256
 
     def _set_aside(self, damaged: dict[Path, Exception], used: Path) -> None:
         for path in [path for path in damaged if path > used]:
@@ -343,18 +311,6 @@ class Checkpoints:
             )
             names = (path.with_name("damaged-" * times + path.name) for times in itertools.count(1))
             move(path, next(name for name in names if not name.exists()))
-
-    def _chunks_of(self, policy: str, buffer: ReplayBuffer, chunks: list[Chunk]) -> list[Chunk]:
-        """Those of the `chunks` that this buffer still needs, and new ones for its other rows."""
-        self._replay.mkdir(exist_ok=True)
-        kept = [chunk for chunk in chunks if chunk.policy == policy and chunk.end > buffer.oldest]
-        for first, stretch in buffer.stretches(kept[-1].end if kept else buffer.oldest):
-            data = pack(stretch)
-            kept.append(
-                Chunk(first=first, end=first + len(stretch["seen"]), sha256=_sha256(data), policy=policy)
-            )
-            replace_file(self._replay / kept[-1].name, data)
-        return kept
 
     def _prune(self, keep: int, needed: set[str]) -> None:
         """A checkpoint that the user has added files to is kept, and so are the chunks of their copies.
@@ -367,7 +323,7 @@ class Checkpoints:
                     self._discard(path, MOMENT_SECONDS)
         for path in self._folder.glob(f"{_DISCARDED}*"):
             shutil.rmtree(path, ignore_errors=True)
-        if not self._replay.exists():
+        if not self.chunks.folder.exists():
             return
         ours = self._run.checkpoints()
         for file in self._folder.glob("*/state.json"):
@@ -378,10 +334,7 @@ class Checkpoints:
             except (TypeError, KeyError, ValueError):
                 if file.parent in ours:
                     return  # a damaged checkpoint's needs are unknown until it has been pruned itself
-        for file in self._replay.iterdir():
-            if _CHUNK_NAME.fullmatch(file.name) and file.name not in needed:
-                with contextlib.suppress(PermissionError):
-                    file.unlink()
+        self.chunks.remove_all_but(needed)
 
     def _discard(self, path: Path, patience: float = PATIENCE_SECONDS) -> None:
         """It is renamed first, so that a kill leaves no half of it."""

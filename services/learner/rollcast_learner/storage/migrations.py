@@ -101,9 +101,8 @@ def _regroup(saved: Snapshot, prefix: str, algorithm: type) -> None:
         kind = ["rollcast.algorithms.anchor", "Anchor"]
         values[f"{prefix}_anchors[0]"] = {"kind": "object", "of": kind, "keys": ["'start'", "'error_size'"]}
     keys[:] = dict.fromkeys(keys)
-    if isinstance(note := values.get(f"{prefix}lessons"), dict) and note.get("of", [""])[0].startswith(
-        "rollcast."
-    ):
+    note = values.get(f"{prefix}lessons")
+    if isinstance(note, dict) and note.get("of", [""])[0].startswith("rollcast."):
         note["of"][1] = "DemonstrationSampler"
 
 

@@ -44,10 +44,7 @@ class Provenance(BaseModel):
             log.warning("the run is no longer exact", reason=reason)
 
     def admit(self, report: Report, accept_new_code: bool) -> str | None:
-        """Why a server that sent this report cannot serve the run, if it cannot.
-
-        The first defines the run.
-        """
+        """The reason to refuse the server that sent this report, or None. The first one defines the run."""
         if self.spec is None:
             self._define(report)
         if self.spec is None or report.spec.form != self.spec.form:
@@ -57,9 +54,8 @@ class Provenance(BaseModel):
             return refusal
         if changed or not self.fingerprints:
             self.fingerprints = report.fingerprints
-        if self.repeatable and any(
-            a != b for a, b in zip(self.fingerprints, report.fingerprints, strict=False)
-        ):
+        pairs = zip(self.fingerprints, report.fingerprints, strict=False)
+        if self.repeatable and any(ours != theirs for ours, theirs in pairs):
             self.note("the env plays differently from one process to another, for the same seed and actions")
         if report.versions != self.env_versions:
             self.note(f"env servers have different libraries: {report.versions} and {self.env_versions}")

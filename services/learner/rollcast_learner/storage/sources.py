@@ -4,18 +4,16 @@ checkpoints/sources/<hash of the name>.safetensors
 """
 
 import contextlib
-import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors
-import safetensors.numpy
 import safetensors.torch
 
 from rollcast_config.settings import flatten, merge, nested
 from rollcast_learner.algorithms.saving import Snapshot
-from rollcast_learner.storage.checkpoints import Checkpoints, Chunk, _digest, _sha256
+from rollcast_learner.storage.checkpoints import Checkpoints
+from rollcast_learner.storage.chunks import sha256
 from rollcast_policy.saved import SavedPolicy, SourcePolicies, find_source, reading_sources
 from rollcast_proto.config import Settings
 from rollcast_proto.errors import UsageError
@@ -26,24 +24,16 @@ _KEYS = ("init_from", "distil.teacher")
 
 
 def state_beside(source: SavedPolicy) -> tuple[str, Snapshot] | None:
-    """For a policy file that does not hold what its algorithm had learned, as up to format 3.
+    """The algorithm's class name and state, from the intact checkpoint that is nearest to a policy file.
 
-    Gives the algorithm's class name and state, from the sound checkpoint of its run that is nearest to it.
-    Unlike a resume, that needs neither the run's code nor its replay buffer.
+    Policy files up to format 3 do not hold that state themselves.
     """
     folder = source.path.absolute().parent
     run = RunFolder(folder.parent)
     paths = run.checkpoints() if folder.name == "policies" else []
     for path in sorted(paths, key=lambda path: abs(int(path.name.removeprefix("step-")) - source.steps)):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):
-            record = json.loads((path / "state.json").read_bytes())
-            state, data = record["state"], (path / "arrays.safetensors").read_bytes()
-            if _digest(record["format"], state, _sha256(data)) != record["sha256"]:
-                continue
-            arrays = safetensors.numpy.load(data)
-            if state.get("frozen"):
-                held = safetensors.numpy.load(Checkpoints(run).fetch(Chunk(**state["frozen"])))
-                arrays |= {name: held[key] for name, key in state["frozen_names"].items()}
+            state, arrays = Checkpoints(run).read_raw(path)
             return state["config"]["algo"].rpartition(":")[2], Snapshot(arrays, state["algorithm"])
     return None
 
@@ -81,11 +71,9 @@ class Sources:
                 settings = merge(settings, nested(key, name))
         return settings
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Meanwhile, a source is read from the run's copy if there is one."""
-        with reading_sources(self._files):
-            yield
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which source policies are read from the run's copies, where those exist."""
+        return reading_sources(self._files)
 
     def keep(self) -> None:
         """Copy those that have been read."""
@@ -96,7 +84,7 @@ class Sources:
 
 
 def _copy_of(name: str, folder: RunFolder) -> Path:
-    return copies_in(folder) / f"{_sha256(os.fsencode(name))[:12]}.safetensors"
+    return copies_in(folder) / f"{sha256(os.fsencode(name))[:12]}.safetensors"
 
 
 def _names_in(settings: Settings) -> dict[str, str]:

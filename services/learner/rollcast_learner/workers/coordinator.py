@@ -83,8 +83,7 @@ class Coordinator:
         """The config is resolved and the weights exist: set the workers going."""
         self._config = config = schema.config
         self._versions = versions
-        for replica in (False, True):
-            self._starts[replica] = start_message(schema, replica)
+        self._starts = {replica: start_message(schema, replica) for replica in (False, True)}
         self._checks = Checks(schema)
         self.rollouts = Rollouts(
             config, max(versions), points, self.provenance, now, timeline or Timeline(config)
@@ -172,14 +171,12 @@ class Coordinator:
         if missing:
             return missing
         if rollouts is None or not rollouts.leases.servers:
-            return {
-                "env_server": "an env server to reach a replica" if rollouts else "the policy to be built"
-            }
+            what = "an env server to reach a replica" if rollouts else "the policy to be built"
+            return {"env_server": what}
         if self._config.env.exclusive and len(rollouts.leases.servers) < self._config.groups:
             return {"env_server": f"{self._config.groups} env servers, one for each exclusive env"}
-        silent = [
-            self.servers[peer].name for peer in rollouts.leases.stalled(rollouts.owed(), now, SILENCE_SECONDS)
-        ]
+        stalled = rollouts.leases.stalled(rollouts.owed(), now, SILENCE_SECONDS)
+        silent = [self.servers[peer].name for peer in stalled]
         return {"progress": f"steps from the env server {', '.join(silent[:3])}"} if silent else {}
 
     def _loaded_replicas(self) -> int:
@@ -349,9 +346,9 @@ class Coordinator:
 
     def _list_replicas(self, *peers: bytes) -> None:
         message = m.Replicas(addresses=self.addresses())
-        self._send_all(
-            [(peer, message) for peer in peers if self.servers[peer].admitted and peer not in self.replicas]
-        )
+        for peer in peers:
+            if self.servers[peer].admitted and peer not in self.replicas:
+                self._send(peer, message)
 
     def _send(self, peer: bytes, message: m.Message) -> None:
         message.incarnation = self._incarnation

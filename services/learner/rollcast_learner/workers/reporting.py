@@ -31,25 +31,23 @@ class Reporter:
         def gauge(name: str, description: str, *labels: str) -> Gauge:
             return Gauge(f"rollcast_{name}", description, labels, registry=registry)
 
-        self._steps = Counter("rollcast_steps", "Steps trained on in the run.", registry=registry)
-        self._episodes = Counter("rollcast_episodes", "Episodes finished in the run.", registry=registry)
-        self._phases = Counter(
-            "rollcast_phase_seconds", "Update time, by phase.", ["phase"], registry=registry
-        )
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"rollcast_{name}", description, labels, registry=registry)
+
+        self._steps = counter("steps", "Steps trained on in the run.")
+        self._episodes = counter("episodes", "Episodes finished in the run.")
+        self._phases = counter("phase_seconds", "Update time, by phase.", "phase")
         self._update_seconds = Histogram(
-            "rollcast_update_seconds",
-            "Time to train on a horizon.",
-            buckets=LATENCY_BUCKETS,
-            registry=registry,
+            "rollcast_update_seconds", "Training time per update.", buckets=LATENCY_BUCKETS, registry=registry
         )
         self._target = gauge("target_steps", "The steps at which the run ends.")
         self._version = gauge("version", "The newest version of the weights.")
-        self._return = gauge("mean_return", "The mean score of the last 100 episodes.")
+        self._return = gauge("mean_return", "The mean return of the last 100 episodes.")
         self._speed = gauge("steps_per_second", "Speed over the last few updates.")
         self._queue = gauge("queue_depth", "Fragments waiting to be trained on.")
         self._workers = gauge("workers", "Workers that have joined, by role.", "role")
         self._waiting = gauge("waiting", "1 while the run cannot progress, by what it lacks.", "on")
-        self._exact = gauge("exact", "1 while the same-weights promise holds.")
+        self._exact = gauge("exact", "1 while the run is reproducible bit for bit.")
         self._warned = gauge("health_warning", "1 while a health warning holds, by its kind.", "kind")
         self._recoveries = gauge("recoveries", "Lost workers and learner restarts survived.")
         self._running = gauge("running", "1 until the run has finished, failed or been stopped.")
@@ -57,18 +55,12 @@ class Reporter:
         self._busy = gauge("envs_busy", "For envs that overlap, the share of them that is in a step.")
         self._usual = gauge("usual_update_seconds", "The time between updates, over the last few.")
         self._updated_at = time.monotonic()
-        gauge("seconds_since_update", "Or since this learner began to train.").set_function(
+        gauge("seconds_since_update", "Time since the last update, or since start-up.").set_function(
             lambda: time.monotonic() - self._updated_at
         )
         self._saving = gauge("checkpoint_running_seconds", "How long the checkpoint in progress has taken.")
-        self.failed_writes = Counter(
-            "rollcast_failed_writes", "Checkpoints and logs that could not be written.", registry=registry
-        )
-        self._sent = Counter(
-            "rollcast_gradient_bytes",
-            "Bytes of gradients that rank 0 sent to other learners.",
-            registry=registry,
-        )
+        self.failed_writes = counter("failed_writes", "Checkpoints and logs that could not be written.")
+        self._sent = counter("gradient_bytes", "Bytes of gradients that rank 0 sent to other learners.")
         self._ranks = ranks
         self._sent_before = 0
         self._return.set(float("nan"))

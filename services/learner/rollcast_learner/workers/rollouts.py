@@ -8,29 +8,20 @@ import structlog
 from rollcast_config.timeline import Timeline
 from rollcast_learner.storage.provenance import Provenance
 from rollcast_learner.workers.env_times import EnvTimes
+from rollcast_proto import messages as m
 from rollcast_proto import restart
 from rollcast_proto.config import Config
 from rollcast_proto.errors import RollcastError, TooManyItems
-from rollcast_proto.messages import (
-    CrashReport,
-    EnvChange,
-    Fragment,
-    Grant,
-    Message,
-    Overflow,
-    RestartPoint,
-    Revoke,
-)
 from rollcast_runtime.leases import LeaseChange, LeaseTable
 
 log = structlog.get_logger()
 
-Outgoing = list[tuple[bytes, Message]]
+Outgoing = list[tuple[bytes, m.Message]]
 
 
 def changes_for(
-    timeline: Timeline, config: Config, horizon: int, point: RestartPoint | None
-) -> list[EnvChange]:
+    timeline: Timeline, config: Config, horizon: int, point: m.RestartPoint | None
+) -> list[m.EnvChange]:
     """Those that a group needs to start at `horizon`, from this point or afresh."""
     oldest_seed = horizon * config.rollout.horizon - (int(point.ages.max()) if point else 0)
     return timeline.env_changes(oldest_seed, horizon - 1)
@@ -39,11 +30,11 @@ def changes_for(
 @dataclass
 class _Group:
     horizon: int  # the one that it owes next
-    point: RestartPoint | None  # at that horizon's start
+    point: m.RestartPoint | None  # at that horizon's start
     crashes: int = 0  # at that horizon
     streak: int = 0  # since its last horizon without one
     delivered: float = 0.0
-    overflow: Overflow | None = None  # that keeps it from delivering that horizon
+    overflow: m.Overflow | None = None  # that keeps it from delivering that horizon
     silent_deaths: set[tuple[int, int]] = field(default_factory=set)  # their places, in that horizon
 
 
@@ -54,7 +45,7 @@ class Rollouts:
         self,
         config: Config,
         version: int,
-        points: list[RestartPoint | None],
+        points: list[m.RestartPoint | None],
         provenance: Provenance,
         now: float,
         timeline: Timeline,
@@ -71,7 +62,7 @@ class Rollouts:
         self.env_times = EnvTimes(config)
         self.leases = LeaseTable(config.groups, one_each=config.env.exclusive)
         self._groups = [_Group(version, point) for point in points]
-        self._arrived: dict[int, dict[int, tuple[Fragment, RestartPoint | None]]] = {}
+        self._arrived: dict[int, dict[int, tuple[m.Fragment, m.RestartPoint | None]]] = {}
         self._times: dict[int, dict[str, float]] = {}
         self._published = dict.fromkeys(range(version - config.rollout.lag, version + 1), now)
 
@@ -93,18 +84,16 @@ class Rollouts:
     def dismiss(self, server: bytes) -> Outgoing:
         return self._carry(self.leases.dismiss(server))
 
-    def accept(self, server: bytes, fragment: Fragment, now: float) -> Outgoing | None:
+    def accept(self, server: bytes, fragment: m.Fragment, now: float) -> Outgoing | None:
         """None if the fragment is stale: under a dead lease, a repeat, or out of turn."""
         number, config = fragment.group, self._config
         group = self._groups[number]
         in_turn = fragment.horizon == group.horizon <= self.version + config.rollout.lag
-        if not (
-            self.leases.holds(server, number, fragment.lease) and in_turn and group.horizon < config.horizons
-        ):
+        leased = self.leases.holds(server, number, fragment.lease)
+        if not (leased and in_turn and group.horizon < config.horizons):
             return None
-        group.point = (
-            restart.advance(group.point, fragment) if self._repeatable and config.env.replay else None
-        )
+        replays = self._repeatable and config.env.replay
+        group.point = restart.advance(group.point, fragment) if replays else None
         self._arrived.setdefault(group.horizon, {})[number] = fragment, group.point
         # The last fragment to arrive is the one that the horizon waited for, so its times stand.
         elapsed = now - max(group.delivered, self._published[config.acting_version(group.horizon)])
@@ -120,22 +109,21 @@ class Rollouts:
         group.crashes = 0
         group.delivered = now
         movable = group.horizon < config.horizons and not self._is_pinned(group)
-        return self._carry(
-            self.leases.finished(number, fragment.columns["ends"].size, fragment.step_seconds, now, movable)
-        )
+        steps = fragment.columns["ends"].size
+        return self._carry(self.leases.finished(number, steps, fragment.step_seconds, now, movable))
 
-    def note_overflow(self, server: bytes, overflow: Overflow) -> None:
+    def note_overflow(self, server: bytes, overflow: m.Overflow) -> None:
         if overflow.group < len(self._groups) and self.leases.holds(server, overflow.group, overflow.lease):
             self._groups[overflow.group].overflow = overflow
 
-    def is_envs_fault(self, crash: CrashReport) -> bool:
+    def is_envs_fault(self, crash: m.CrashReport) -> bool:
         """A kill from outside leaves no traceback, and does not come twice at one step of one env."""
         return bool(crash.traceback) or any(
             number == crash.group and crash.place in group.silent_deaths
             for number, group in enumerate(self._groups)
         )
 
-    def note_crash(self, crash: CrashReport, now: float) -> Outgoing:
+    def note_crash(self, crash: m.CrashReport, now: float) -> Outgoing:
         """A group's env ended its server. The first time it is replayed; after that it starts afresh."""
         number = crash.group
         if number is None or number >= len(self._groups) or crash.horizon != self._groups[number].horizon:
@@ -156,7 +144,7 @@ class Rollouts:
             )
         return self._carry(self.leases.renew(number, now)) if group.crashes > 1 else []
 
-    def take(self) -> list[Fragment] | TooManyItems | None:
+    def take(self) -> list[m.Fragment] | TooManyItems | None:
         """The horizon that the next update trains on, once, when all of it is here.
 
         Overflows wait for the other groups too, so which bounds grow, and when, is no matter of timing.
@@ -201,11 +189,11 @@ class Rollouts:
         for server, number, lease, grant in orders:
             group = self._groups[number]
             if not grant:
-                outgoing.append((server, Revoke(group=number, lease=lease)))
+                outgoing.append((server, m.Revoke(group=number, lease=lease)))
             elif group.horizon < self._config.horizons:
                 why = self._cannot_replay(group) if group.horizon or group.crashes > 1 else None
                 lost = self._lost_in_rebuilding if group.horizon else None
-                message = Grant(
+                message = m.Grant(
                     group=number,
                     lease=lease,
                     horizon=group.horizon,

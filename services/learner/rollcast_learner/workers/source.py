@@ -104,8 +104,7 @@ class RemoteSource(EnvSource):
 
         def begin() -> bool:
             if self._state is not None:
-                for peer in self._coordinator.servers | self._coordinator.replicas:
-                    self._router.send(peer, m.JoinAgain())
+                self._send_to_all(m.JoinAgain())
                 self._open(state.config, state.run.provenance)
             self._state = state
             self._keeps_status |= not state.done
@@ -203,8 +202,7 @@ class RemoteSource(EnvSource):
     def dismiss(self, finish: m.Finish, linger: float) -> None:
         """Tell every worker that the run is over, and for `linger` seconds also those that join late."""
         self._service.health.wait_for("nothing: the run is over")
-        for peer in self._coordinator.servers | self._coordinator.replicas:
-            self._router.send(peer, finish)
+        self._send_to_all(finish)
         until = time.monotonic() + linger
         while time.monotonic() < until:
             for event in self._service.inbox.receive():
@@ -212,6 +210,10 @@ class RemoteSource(EnvSource):
                     return
                 if isinstance(event, Received) and isinstance(event.message, m.ServerHello | m.ReplicaHello):
                     self._router.send(event.peer, finish)
+
+    def _send_to_all(self, message: m.Message) -> None:
+        for peer in self._coordinator.servers | self._coordinator.replicas:
+            self._router.send(peer, message)
 
     def _guarded(self, work: Callable[..., T], *arguments: object) -> T | None:
         """Whatever goes wrong in the main thread ends the run from the training thread, which can save it."""
@@ -265,9 +267,8 @@ class RemoteSource(EnvSource):
             self._keep_fault(self._state, self._coordinator.faults.pop(0))
 
     def _chores(self, now: float) -> None:
-        self._next_chores = now + min(
-            _MOST_CHORE_SECONDS, _CHORE_SECONDS + len(self._coordinator.servers) / 200
-        )
+        interval = _CHORE_SECONDS + len(self._coordinator.servers) / 200
+        self._next_chores = now + min(_MOST_CHORE_SECONDS, interval)
         self._router.probe()
         self._coordinator.tick(now)
         self.report("running")
