@@ -1,4 +1,4 @@
-"""Where things listen: HOST:PORT addresses, and a learner's place among several."""
+"""HOST:PORT addresses, and a learner's rank among several learners."""
 
 import ipaddress
 import os
@@ -41,14 +41,14 @@ class Address(NamedTuple):
 
     @property
     def loopback(self) -> bool:
-        """Judged without a look-up, so any name but `localhost` counts as another host."""
+        """Whether this is a loopback address. Names are not resolved, so only `localhost` counts."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
 
     def resolve(self) -> "Address":
-        """Look the name up now, preferring IPv4. It blocks, and raises OSError."""
+        """Resolve the host name, preferring IPv4. This blocks, and may raise OSError."""
         try:
             found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
         except UnicodeError as error:
@@ -57,7 +57,7 @@ class Address(NamedTuple):
         return Address(str(best[4][0]), self.port)
 
     def local(self) -> "Address":
-        """Where this machine reaches a socket that is bound to this address."""
+        """The address at which this machine can connect to a socket bound to this one."""
         return Address("::1" if self.ipv6 else LOOPBACK, self.port) if self.wildcard else self
 
 
@@ -78,7 +78,7 @@ class Place:
     size: int
     local_rank: int  # among the learners on its host
     local_size: int
-    store: Address  # where they meet; port 0 leaves the choice to rank 0
+    store: Address  # the rendezvous store; with port 0, rank 0 chooses the port
     store_is_torchruns: bool = False  # otherwise rank 0 hosts it
 
     def __post_init__(self) -> None:

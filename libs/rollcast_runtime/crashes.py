@@ -1,7 +1,7 @@
-"""Flight records, which tell the learner whose env was executing when a server hung or crashed.
+"""Flight records: files that show which env was executing when a server hung or crashed.
 
-A dead server cannot speak, so the next one to join from the same machine reports for it. A server
-that was killed from outside, or whose env called `exit`, leaves only the place where it was.
+The next server to join from the same machine reports a dead server's record to the learner. If a server was
+killed from outside, or its env called `exit`, the record has the step but no traceback.
 """
 
 import contextlib
@@ -27,9 +27,9 @@ from rollcast_runtime.faults import read_history
 from rollcast_runtime.watchdog import BEAT, GROUP, HEADER, HORIZON, INCARNATION, LIMIT_MS, NO_ROW, ROW, STEP
 
 BUILD_SECONDS = 300.0
-"""The least time that making one env or network is allowed, however short the timeouts are."""
+"""The minimum time allowed for building an env or a network, however short the other timeouts are."""
 PASS_TIMEOUTS = 2
-"""A forward pass may take this many times `--peer-timeout`. After one, env servers ask another replica."""
+"""A forward pass may take this many times `--peer-timeout`. Env servers try another replica after one."""
 
 _KEEP_SECONDS = 24 * 3600
 
@@ -44,11 +44,11 @@ def _folder() -> Path:
 
 class FlightRecord:
     def __init__(self, leads_family: bool) -> None:
-        """With `leads_family`, whatever this server has started is killed if it dies."""
+        """With `leads_family`, the processes that this server has started are killed if it dies."""
         try:
             self._path = _folder() / secrets.token_hex(8)
-            self._life = _life_of(self._path)
-            self._life.acquire()
+            self._lock = _liveness_lock(self._path)
+            self._lock.acquire()
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
             with os.fdopen(descriptor, "ab", closefd=False) as file:
                 file.write(bytes(HEADER.size))
@@ -66,7 +66,7 @@ class FlightRecord:
         self.fields[INCARNATION] = incarnation
 
     def enter(self, group: int, horizon: int, seconds: float, step: int = -1) -> None:
-        """Envs are about to execute, and each may take `seconds`."""
+        """Record that this group's envs are about to execute, with a timeout of `seconds` for each."""
         fields = self.fields
         fields[BEAT] += 1
         fields[STEP] = step
@@ -74,7 +74,7 @@ class FlightRecord:
         fields[GROUP], fields[HORIZON], fields[LIMIT_MS] = group, horizon, int(min(seconds, 1e9) * 1000) + 1
 
     def announcer(self, group: int, horizon: int) -> Callable[[], None]:
-        """A quick function that names these as executing, within whatever has been entered."""
+        """A cheap callback that records this group and horizon as executing, and keeps the timeout."""
         return partial(self.fields.__setitem__, slice(GROUP, HORIZON + 1), array("q", [group, horizon]))
 
     def action_log_path(self, group: int) -> Path:
@@ -90,7 +90,7 @@ class FlightRecord:
         self.leave()
         self._watchdog.kill()
         self._watchdog.communicate()
-        self._life.release()
+        self._lock.release()
         _remove(self._path)
 
 
@@ -98,13 +98,13 @@ def _action_log_path(record: Path, group: int) -> Path:
     return record.with_suffix(f".{group}")
 
 
-def _life_of(record: Path) -> FileLock:
-    """Its server holds this, which is how others know that it lives."""
+def _liveness_lock(record: Path) -> FileLock:
+    """The lock that a record's server holds for as long as it is alive."""
     return FileLock(record.with_suffix(".lock"), timeout=0, thread_local=False)
 
 
 def _remove(record: Path) -> None:
-    """What Windows still has mapped stays, until another server clears it away."""
+    """Delete a record's files. Any that Windows still has mapped are left for the next server."""
     with contextlib.suppress(OSError):
         record.unlink(missing_ok=True)
         for path in record.parent.glob(f"{record.name}.*"):
@@ -112,11 +112,11 @@ def _remove(record: Path) -> None:
 
 
 def collect_crashes(incarnation: int) -> list[CrashReport]:
-    """Take the records that this run's dead servers left on this machine, and clear away empty ones."""
+    """Report the crashes of this run's dead servers on this machine, and delete empty records."""
     crashes = []
     for path in [path for path in _folder().iterdir() if not path.suffix]:
         with contextlib.suppress(OSError, struct.error):
-            with _life_of(path):
+            with _liveness_lock(path):
                 crash = _take(path, incarnation)
             crashes += [crash] if crash else []
             if not path.exists():
@@ -125,14 +125,14 @@ def collect_crashes(incarnation: int) -> list[CrashReport]:
 
 
 def _take(path: Path, incarnation: int) -> CrashReport | None:
-    """The record is removed, unless it is for another run to take."""
+    """Read a dead server's record and delete it, unless it holds a recent crash of another run."""
     with path.open("rb") as file:
         fields, trace = HEADER.unpack(file.read(HEADER.size)), file.read(1 << 16).decode(errors="replace")
-    guilty = fields[LIMIT_MS] and fields[GROUP] != watchdog.NETWORK and (trace or fields[STEP] >= 0)
+    in_env = fields[LIMIT_MS] and fields[GROUP] != watchdog.NETWORK and (trace or fields[STEP] >= 0)
     ours = fields[INCARNATION] == incarnation
-    if ours or not guilty or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
+    if ours or not in_env or time.time() - path.stat().st_mtime > _KEEP_SECONDS:
         path.unlink()
-    if not (guilty and ours):
+    if not (in_env and ours):
         return None
     return CrashReport(
         incarnation=incarnation,

@@ -1,4 +1,4 @@
-"""The run's CSV files: their rows and columns, and eval.csv with the best policy that it names."""
+"""Reading and writing a run's CSV files, and choosing the best policy from eval.csv."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ from rollcast_runtime.runfolder import RunFolder
 FIRST_COLUMNS = ("update", "steps", "episodes", "mean_return", "mean_length", "steps_per_second", "seconds")
 TIME_COLUMNS = ("stepping_seconds", "inference_seconds", "transfer_seconds", "training_seconds")
 OWN_COLUMNS = FIRST_COLUMNS + TIME_COLUMNS
-"""Those that progress.csv has whatever the algorithm."""
+"""The columns that progress.csv has for every algorithm."""
 REWARD_PER_STEP = "reward_per_step"
-"""It has this one too, which gives a curve where episodes never end, unless the user logs the name."""
+"""A column that gives a learning curve even if no episode ends. A user's own metric can override it."""
 HELD_OUT_LOSS = "held_out_loss"
 """The column by which a run with no evaluations chooses its `best` policy."""
 
@@ -25,7 +25,7 @@ csv.field_size_limit(2**31 - 1)  # or a long text that was logged could not be r
 
 
 def require_free(name: Any) -> None:
-    """Refuse to log under a name that the run needs."""
+    """Refuse a metric name that is one of the built-in columns."""
     if name in OWN_COLUMNS or not isinstance(name, str):
         raise UsageError(
             f"{name!r} cannot be logged: it needs a name that progress.csv does not have already."
@@ -33,7 +33,7 @@ def require_free(name: Any) -> None:
 
 
 def read_rows(path: Path, skip: int = 0) -> list[dict[str, str]]:
-    """By column, after `skip` lines. A row that is still being written is left out."""
+    """The rows after `skip` lines, as dictionaries. A row that is still being written is left out."""
     with patiently(path, lambda: path.open(newline="", encoding="utf-8-sig"), seconds=5.0) as file:
         reader = csv.DictReader(line for line in itertools.islice(file, skip, None) if line.endswith("\n"))
         reader.fieldnames = [column_name(name) for name in reader.fieldnames or ()]
@@ -41,7 +41,7 @@ def read_rows(path: Path, skip: int = 0) -> list[dict[str, str]]:
 
 
 def column_name(name: str) -> str:
-    """The name under which `read_rows` has what was logged under this one."""
+    """The key in `read_rows` of the column that was logged as `name`."""
     text = str(cell(name))
     return text[1:] if cell(text[1:]) == text else text
 
@@ -54,7 +54,7 @@ def number_in(text: str | None) -> float | None:
 
 
 def cell(value: Any) -> Any:
-    """Text from an env stays text: one line, and never a formula to a spreadsheet."""
+    """Escape text for a CSV cell, so that it has one line and no spreadsheet takes it for a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value).replace("\n", "\\n")
@@ -82,7 +82,7 @@ class Evaluation(NamedTuple):
 
 
 Evaluations = dict[int, Evaluation]
-"""By the steps of the policy that was played."""
+"""Evaluations, keyed by the training steps of the evaluated policy."""
 
 
 def read_evaluations(folder: RunFolder) -> Evaluations:
@@ -97,7 +97,7 @@ def read_evaluations(folder: RunFolder) -> Evaluations:
 
 
 def write_evaluations(folder: RunFolder, evaluations: Evaluations, config: Config) -> None:
-    # The best goes first: if this process dies in between, the row is played again.
+    # Write the best policy first: if this process then dies, the evaluation is repeated.
     rows = [
         {"steps": steps} | {column_name(key): value for key, value in evaluations[steps].as_row().items()}
         for steps in sorted(evaluations)
@@ -118,7 +118,7 @@ def write_evaluations(folder: RunFolder, evaluations: Evaluations, config: Confi
 
 
 def cut_back(folder: RunFolder, steps: int, config: Config) -> None:
-    """Forget the policies past `steps`, with their scores and videos."""
+    """Delete the policies saved after `steps`, with their evaluations and videos."""
     for later in [saved for saved in folder.policy_steps() if saved > steps]:
         remove_file(folder.video_at(later))
         remove_file(folder.policy_at(later))
@@ -128,10 +128,10 @@ def cut_back(folder: RunFolder, steps: int, config: Config) -> None:
 
 
 def _best(rows: list[dict[str, Any]], best_by: str, limits: dict[str, float]) -> int | None:
-    """A tie goes to the higher return, and then to the later policy.
+    """The training steps of the best policy. Ties go to the higher return, and then to the later policy.
 
-    A mean that leaves out most of its episodes may be that of the easy ones, so it ranks below all others.
-    Next come the `limits`: a policy ranks by how far it exceeds them, and only then by `best_by`.
+    An evaluation that dropped most of its episodes ranks last, since it may have kept only the easy ones. The
+    others rank by how far they exceed the `limits`, and then by `best_by`.
     """
     key, sign = column_name(best_by.removeprefix("-")), -1 if best_by.startswith("-") else 1
 

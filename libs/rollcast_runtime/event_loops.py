@@ -20,7 +20,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def outside_event_loop() -> Iterator[None]:
-    """While this lasts, the thread seems to run no loop. The one that it does run is blocked anyway."""
+    """Hide this thread's running asyncio loop. That loop is blocked meanwhile in any case."""
     loop = asyncio._get_running_loop()
     # From Python 3.14, a thread has one current task, and not one for each loop.
     task = asyncio.current_task(loop) if loop and sys.version_info >= (3, 14) else None
@@ -41,7 +41,7 @@ def outside_event_loop() -> Iterator[None]:
 
 
 class OwnLoop:
-    """The loop that one env leaves running between calls, if any. No other code sees it."""
+    """Keeps the loop that an env leaves running between calls, and hides it from all other code."""
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -57,7 +57,7 @@ class OwnLoop:
 
 
 def forget_parents_loop() -> None:
-    """Call this after a fork. Python 3.11 would hand out the parent's loop, which runs only there."""
+    """Give a forked child a new loop. Python 3.11 would reuse the parent's, which cannot run here."""
     if sys.version_info < (3, 12):
         asyncio.set_event_loop(asyncio.new_event_loop())
 
@@ -70,7 +70,7 @@ def _spare_loop() -> asyncio.AbstractEventLoop:
 
 
 def _clear_running_loop() -> None:
-    """A greenlet that is parked in that loop gets it back whenever it resumes."""
+    """Unset the running loop. A greenlet that is suspended in that loop gets it back when it resumes."""
     greenlet, loop = sys.modules.get("greenlet"), asyncio._get_running_loop()
     if greenlet and loop and not isinstance(greenlet.gettrace(), _LoopKeeper):
         parked = [found for found in gc.get_objects() if issubclass(type(found), greenlet.greenlet)]
@@ -79,7 +79,7 @@ def _clear_running_loop() -> None:
 
 
 class _LoopKeeper:
-    """A trace function of greenlet, which gives each greenlet the running loop that it was parked with."""
+    """A greenlet trace function that restores the running loop with which each greenlet was suspended."""
 
     def __init__(self, loops: dict[Any, asyncio.AbstractEventLoop]) -> None:
         self._loops = WeakKeyDictionary(loops)

@@ -1,4 +1,4 @@
-"""What led to each env fault or crash, so that it can be played again. A run keeps it in `faults/`:
+"""The seeds and actions that led to each env fault or crash, for `rollcast reproduce`. A run keeps them in:
 
 faults/3.json   the traceback, the envs, their seeds, and the attributes that had been set on them
 faults/3.npy    their actions since, [steps, envs, width]
@@ -26,7 +26,7 @@ from rollcast_runtime.runfolder import RunFolder
 log = structlog.get_logger()
 
 MOST_FAULTS = 100
-"""Past this, each new one takes the last one's place."""
+"""The most faults that are stored. Beyond it, each new fault overwrites the last."""
 
 
 NOT_SEEDED = -1
@@ -35,10 +35,10 @@ _FIRST_CAPACITY = 32
 
 
 class ActionLog:
-    """Each env's seed and its actions since.
+    """Each env's last seed, and the actions that it has taken since.
 
-    In a server they lie in a mapped file, which costs no more than memory and outlives a crash. The file has
-    four int64 (the end, and the ring's three sizes), each env's seed and first step, and a ring of actions.
+    An env server keeps the log in a memory-mapped file, which is as fast as memory and survives a crash. The
+    file has four int64 (end step, capacity, width, count), each env's seed and first step, and a ring buffer.
     """
 
     def __init__(self, count: int, width: int, path: Path | None, keeps_actions: bool = True) -> None:
@@ -56,7 +56,7 @@ class ActionLog:
         return int(self._header[_END])
 
     def add(self, step: int, actions: Array) -> None:
-        """Call this before the envs take them."""
+        """Record actions. Call this before the envs take them, since a step may crash."""
         if not self._keeps_actions:
             return
         if step >= self._safe_until:
@@ -69,7 +69,7 @@ class ActionLog:
             page_out(self._ring)
 
     def history(self, row: int | None) -> ActionHistory | None:
-        """Of one env, or of all that have been seeded."""
+        """The history of one env, or with None, of every env that has been seeded."""
         return _history(self._header, self._ring, row) if self._keeps_actions else None
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class ActionLog:
         try:
             with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 file.seek(offset)
-                file.write(array.data)  # so that a full disk is met here, and not in the mapping
+                file.write(array.data)  # so that a full disk raises here, and not in the mapping
                 file.flush()
                 return np.asarray(np.memmap(file, dtype, "r+", offset, shape))
         except OSError:  # the run goes on, and a crash leaves no history
@@ -105,7 +105,7 @@ class ActionLog:
 
 
 def read_history(path: Path, row: int | None) -> ActionHistory | None:
-    """What a dead server left."""
+    """Read the action log that a dead server left behind."""
     try:
         data = path.read_bytes()
         _, capacity, width, count = np.frombuffer(data, np.int64, 4).tolist()
@@ -134,7 +134,7 @@ class FaultRecord(BaseModel):
     rows: list[int]  # in the group
     seeds: list[int]
     seeded_at: list[int]
-    end: int  # it came in each env's step before this one, or in the reset after that
+    end: int  # the fault came in step `end` - 1, or in the reset after it
     changes: list[EnvChange]
     spec: EnvSpec
 
@@ -149,7 +149,7 @@ class Faults:
         return sorted(int(file.stem) for file in self._folder.glob("*.json") if file.stem.isdigit())
 
     def add(self, record: FaultRecord, actions: Array) -> None:
-        """One that a replay or a resumed run meets again is kept once."""
+        """Store a fault, unless a replay or a resumed run has met the same one before."""
         if self._places is None:
             self._places = {_place(read_json(self._folder / f"{n}.json") or {}) for n in self.numbers()}
         fields = record.model_dump()
@@ -163,10 +163,10 @@ class Faults:
         if number < MOST_FAULTS:
             self._places.add(_place(fields))
         if number == 1:
-            log.warning(f"to play an env's failure again, run: rollcast reproduce {self._run.path}")
+            log.warning(f"to replay the env's failure, run: rollcast reproduce {self._run.path}")
 
     def read(self, number: int | None) -> tuple[int, FaultRecord, Array]:
-        """With None, the latest."""
+        """A stored fault with its number and its actions. None selects the latest."""
         if not (numbers := self.numbers()):
             raise UsageError(
                 f"{self._run.path} has no recorded env fault. Give the --out folder of a run that had one."

@@ -1,8 +1,8 @@
-"""Fibers: ordinary functions that take turns on one thread, and give way while they wait for a future.
+"""Fibers: ordinary functions that share one thread, and yield to each other while they wait for a future.
 
-So the code that steps an env is written once. It runs straight through for a quick env, and is suspended in
-the middle of `env.step` for one that waits. The futures belong to one asyncio loop for each process. That
-loop runs only inside `wait_for` and `Fibers.wait`, so no fiber's own code finds a loop running.
+They let one piece of stepping code serve both kinds of env. It runs straight through for a fast env, and is
+suspended inside `env.step` for one that waits. The futures belong to one asyncio loop per process. That loop
+runs only inside `wait_for` and `Fibers.wait`, so code in a fiber never sees a running loop.
 """
 
 import asyncio
@@ -21,14 +21,14 @@ from greenlet import getcurrent, greenlet
 from rollcast_runtime.event_loops import outside_event_loop
 
 GRACE_SECONDS = 2.0
-"""How long work that has been interrupted gets to clean up."""
+"""The time that cancelled work gets to clean up."""
 _CHECK_SECONDS = 0.1
 _OBJECTS_OF_A_JOB = 100
 _LONGEST_TICK = 0.5
-"""A longer gap between two looks at the clock is a pause of this process, and counts towards no timeout."""
+"""A longer gap between clock readings means that the process was paused, so timeouts ignore the excess."""
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
-"""By process. After a fork the parent's must stay alive, since closing it would alter the parent's epoll."""
+"""By process id. A forked child must not close the parent's loop, as that would alter their shared epoll."""
 _running = threading.RLock()
 
 
@@ -37,7 +37,7 @@ class Cancelled(BaseException):
 
 
 class Errand:
-    """A future for another thread to finish. That costs less than asyncio's, as it seldom wakes the loop."""
+    """A future that another thread completes. It is cheaper than asyncio's, as it seldom wakes the loop."""
 
     __slots__ = ("_callback", "error", "is_done", "value")
 
@@ -63,7 +63,7 @@ Future = asyncio.Future[Any] | Errand
 
 _finished: deque[Errand] = deque()
 _asleep: list[asyncio.AbstractEventLoop] = []
-"""The loop, while it waits and nobody has woken it."""
+"""Holds the loop while it is sleeping and no thread has woken it yet."""
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
@@ -73,9 +73,9 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 
 
 def wait_for(future: Future, timeout: float | None = None) -> bool:
-    """Whether the future was done in time. In a fiber, the others run meanwhile.
+    """Wait for a future, and return whether it finished in time. In a fiber, other fibers run meanwhile.
 
-    Without a `timeout`, a fiber's own holds, and any other caller waits for ever.
+    The default `timeout` is the fiber's own. Outside a fiber there is no default limit.
     """
     if isinstance(fiber := getcurrent(), Fiber):
         return fiber.park(future, fiber.timeout if timeout is None else timeout)
@@ -92,7 +92,7 @@ def _stop_loop(future: Future) -> None:
 
 
 def _run_loop(seconds: float) -> None:
-    """Until a future that is waited for is done, or for so long."""
+    """Run the shared loop until an awaited future is done, or for `seconds`."""
     loop = shared_loop()
     with _running, outside_event_loop():
         _asleep.append(loop)
@@ -109,10 +109,10 @@ def _run_loop(seconds: float) -> None:
 
 
 class Fiber(greenlet):  # type: ignore[misc]
-    """It takes one job after another, since making a greenlet costs more than a step."""
+    """A greenlet that runs one job after another, since creating a greenlet costs more than an env step."""
 
     key: Hashable = None
-    future: Future | None = None  # that it is parked on
+    future: Future | None = None  # the one that it is suspended on
     deadline = math.inf
     timeout = math.inf
     announce: Callable[[], object] = tuple
@@ -122,7 +122,7 @@ class Fiber(greenlet):  # type: ignore[misc]
         self._fibers = fibers
 
     def prepare(self, timeout: float, announce: Callable[[], object]) -> None:
-        """The `timeout` of the job's waits, and what to call whenever it or a task of its goes on."""
+        """Set the job's timeout, and a function to call whenever the job or one of its tasks resumes."""
         self.timeout = timeout
         self.announce = announce
         announce()
@@ -153,10 +153,10 @@ class Fiber(greenlet):  # type: ignore[misc]
 
 
 class Fibers:
-    """Runs jobs, each under a key of its own. What a job raises comes out of `start`, `wait` or `cancel`."""
+    """Runs jobs in fibers, each under its own key. Their errors surface in `start`, `wait` or `cancel`."""
 
     def __init__(self, most: int | None = None) -> None:
-        """Jobs beyond the `most` that are under way wait for their turn."""
+        """At most `most` jobs run at once. Further jobs are queued."""
         self.clock = 0.0
         self.ready: deque[tuple[Fiber, Future]] = deque()
         self._most = most or math.inf
@@ -169,12 +169,12 @@ class Fibers:
         return len(self._busy) + len(self._queued)
 
     def start(self, key: Hashable, job: Job, argument: Any) -> None:
-        """Never call this from inside a job."""
+        """Start or queue a job. Never call this from inside a job."""
         self._queued[key] = job, argument
         self._start_queued()
 
     def wait(self, seconds: float) -> None:
-        """Run the loop until some jobs can go on, or for so long, and then let them."""
+        """Run the loop until some jobs are ready, or for `seconds`, and then resume those jobs."""
         _run_loop(0 if self.ready else seconds)
         while self.ready:
             fiber, future = self.ready.popleft()
@@ -206,7 +206,7 @@ class Fibers:
             key = next(iter(self._queued))
             if not self._idle:
                 self._idle.append(Fiber(self))
-                # A suspended job's objects are no garbage, and collecting as often as usual would be in vain.
+                # Suspended jobs keep many live objects, so frequent garbage collection is wasted.
                 gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_OF_A_JOB * len(self._busy)))
             self._busy[key] = fiber = self._idle.pop()
             fiber.key = key

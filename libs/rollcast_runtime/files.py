@@ -20,7 +20,7 @@ _REMINDER_SECONDS = 2.0
 
 
 def patiently(path: Path, action: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T:
-    """On Windows, any reader, such as a virus scanner or a spreadsheet, blocks a change to `path`."""
+    """Retry `action` for `seconds` while a reader on Windows, such as a virus scanner, locks `path`."""
     began, remind_after = time.monotonic(), _REMINDER_SECONDS
     while True:
         try:
@@ -52,10 +52,10 @@ def remove_file(path: Path) -> None:
 def replace_file(
     path: Path, data: bytes, *, durable: bool = True, private: bool = False, urgent: bool = True
 ) -> None:
-    """A reader sees the old content or the new, never a part. With `durable`, so does a power cut.
+    """Replace a file atomically. With `durable`, the new content also survives a power cut.
 
-    Only its owner can read one that is `private`. One that is not `urgent` raises PermissionError soon if
-    a reader blocks it.
+    Only its owner can read a `private` file. Without `urgent`, this raises PermissionError almost at once if
+    a reader on Windows locks the file.
     """
     with _draft_of(path, private) as draft:
         with draft.open("wb") as file:
@@ -70,7 +70,7 @@ def replace_file(
 
 @contextlib.contextmanager
 def _draft_of(path: Path, private: bool) -> Iterator[Path]:
-    """A private one starts in a private folder, since on Windows a file keeps its first folder's rights."""
+    """A temporary file. A private one gets a private folder, whose permissions it inherits on Windows."""
     draft = path.with_name(f".{path.name}.draft")
     with contextlib.ExitStack() as stack:
         if private:
@@ -84,13 +84,13 @@ def _draft_of(path: Path, private: bool) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any, *, durable: bool = True, private: bool = False) -> None:
-    """One that need not be `durable` is not urgent either."""
+    """Write JSON with `replace_file`. A write that is not `durable` is also not `urgent`."""
     data = json.dumps(value, indent=2).encode() + b"\n"
     replace_file(path, data, durable=durable, private=private, urgent=durable)
 
 
 def read_json(path: Path) -> Any:
-    """None if the file is missing or unreadable."""
+    """Read JSON, or return None if the file is missing or unreadable."""
     try:
         return json.loads(patiently(path, path.read_bytes, MOMENT_SECONDS))
     except (OSError, ValueError):

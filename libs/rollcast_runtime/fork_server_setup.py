@@ -1,4 +1,4 @@
-"""What a fork server does to itself first. Only `processes.ForkServer` may have this imported."""
+"""Configures a fork server when it is imported. Only `processes.ForkServer` may cause that import."""
 
 import gc
 import os
@@ -12,6 +12,6 @@ assert sys.platform == "linux"
 system.start_family()
 system.die_with(os.getppid())
 system.set_title("fork server")
-# Slurm and systemd send this to every process at once. The children must outlive that, to save.
+# Slurm and systemd send SIGTERM to every process at once. The children must survive it long enough to save.
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 gc.disable()  # imports make no garbage, and a collection in a child would copy every shared page

@@ -1,4 +1,4 @@
-"""Playing an env in child processes, which may hang or crash in their parent's place."""
+"""Running an env in child processes, so that a hang or a crash does not take down the parent."""
 
 import contextlib
 import heapq
@@ -17,7 +17,7 @@ Send = Callable[..., None]
 
 _TICK_SECONDS = 0.1
 _AHEAD = 8
-"""For each child, so many results may wait for an earlier one."""
+"""How many results per child may be buffered while an earlier episode is unfinished."""
 
 
 class EnvLost(Exception):
@@ -29,9 +29,9 @@ class EnvLost(Exception):
 
 
 class _Guarded:
-    """A child that has time to build an env before it first sends, and `timeout` seconds from then on.
+    """A child with a timeout: long enough to build an env at first, and `timeout` seconds after that.
 
-    Ticks are counted, not clock time, so that a pause of both processes is no hang.
+    The timeout counts ticks instead of clock time, so that pausing both processes does not look like a hang.
     """
 
     def __init__(self, role: str, work: Callable[[Send], None], timeout: float, given: Iterable[str]) -> None:
@@ -42,7 +42,7 @@ class _Guarded:
         self._left = max(timeout, BUILD_SECONDS)
 
     def results(self, ticks: float) -> tuple[Any, ...]:
-        """Those that have arrived. Raises EnvLost, or the error that the child ended with."""
+        """The results that have arrived. Raises EnvLost, or the error that the child ended with."""
         if not self.child.has_spoken():
             self._left -= _TICK_SECONDS * ticks
             if self._left < -_TICK_SECONDS:
@@ -61,7 +61,7 @@ class _Guarded:
 def guarded(
     role: str, work: Callable[[Send], None], timeout: float, given: Iterable[str] = ()
 ) -> Iterator[Any]:
-    """The results that `work` sends from a child, which shields this process from the env that it plays."""
+    """Run `work` in a child process, and yield the results that it sends."""
     guard = _Guarded(role, work, timeout, given)
     with contextlib.closing(guard.child):
         while not guard.is_done:
@@ -86,28 +86,28 @@ def _send_results(work: Callable[[Send], None]) -> None:
 
 
 Play = Callable[[Iterator[int], Callable[[], None]], Iterator[Any]]
-"""Takes episodes' numbers, and a function to call at each step, and gives each episode's result.
+"""Takes episode numbers and a function to call at each step, and yields each episode's result.
 
-A result that is a text tells of a fault, after which it must stop.
+A result that is a string describes a fault, and must be the last.
 """
 
 
 class GuardedEpisodes:
-    """Plays episodes in one child, or if the env turns out to wait, in up to `most` at once."""
+    """Rolls out episodes in one child, or in up to `most` children if the env turns out to wait."""
 
     def __init__(self, play: Play, episodes: int, most: int, timeout: float, given: Iterable[str]) -> None:
-        self._start = partial(_Guarded, "player", partial(_play_as_told, play), timeout, given)
+        self._start = partial(_Guarded, "player", partial(_play_assigned, play), timeout, given)
         self._episodes = episodes
         self._most = most
         self._waits = False
         self._unplayed = list(range(episodes))  # a heap
         self._playing: dict[_Guarded, int | None] = {}  # None while a child is idle
         self._leaving: list[_Guarded] = []
-        self._on_trial: set[_Guarded] = set()  # added beside another, and yet to give a result
+        self._unproven: set[_Guarded] = set()  # extra children that have not yet given a result
         self._results: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        """Each episode's result, in order. An episode in which the env hung or crashed has a text."""
+        """Each episode's result, in order. If the env hung or crashed, the result is a message."""
         try:
             for episode in range(self._episodes):
                 while episode not in self._results:
@@ -129,7 +129,7 @@ class GuardedEpisodes:
                 if len(self._playing) + len(self._leaving) >= (self._most if self._waits else 1):
                     return
                 idle.append(added := self._start())
-                self._on_trial |= {added} if self._playing else set()
+                self._unproven |= {added} if self._playing else set()
             self._playing[guard := idle.pop()] = episode = heapq.heappop(self._unplayed)
             with contextlib.suppress(OSError):  # it has died, which `_listen` finds
                 guard.child.connection.send(episode)
@@ -144,27 +144,27 @@ class GuardedEpisodes:
                 for result in guard.results(ticks * (self._playing.get(guard, 0) is not None)):
                     self._take(guard, result)
             except Exception as error:
-                if not isinstance(error, EnvLost) and guard not in self._on_trial:
+                if not isinstance(error, EnvLost) and guard not in self._unproven:
                     raise
                 guard.is_done = True
                 self._take(guard, str(error))
             self._waits |= guard.waits
             if guard.is_done:
                 guard.child.close()
-                if (episode := self._playing.pop(guard, None)) is not None:  # it could not make its env again
+                if (episode := self._playing.pop(guard, None)) is not None:  # its env could not be rebuilt
                     heapq.heappush(self._unplayed, episode)
                 self._leaving = [other for other in self._leaving if other is not guard]
 
     def _take(self, guard: _Guarded, result: Any) -> None:
         episode, failed = self._playing.get(guard), isinstance(result, str)
-        if episode is not None and failed and guard in self._on_trial:  # the machine may not fit another env
+        if episode is not None and failed and guard in self._unproven:  # the machine may not fit another env
             heapq.heappush(self._unplayed, episode)
             self._most = max(1, min(self._most, len(self._playing)) - 1)
         elif episode is not None:
             self._results[episode] = result
         if guard in self._playing:
             self._playing[guard] = None
-            self._on_trial -= set() if failed else {guard}
+            self._unproven -= set() if failed else {guard}
             if failed:
                 self._dismiss(guard)
 
@@ -175,6 +175,6 @@ class GuardedEpisodes:
             guard.child.connection.send(None)
 
 
-def _play_as_told(play: Play, send: Send) -> None:
+def _play_assigned(play: Play, send: Send) -> None:
     for result in play(iter(to_parent().recv, None), send):
         send(result)

@@ -19,7 +19,7 @@ from rollcast_runtime.ports import HTTP, listen
 log = structlog.get_logger()
 
 TIMED_EVERY = 7
-"""Histograms count one step in so many, as counting costs a tenth of a quick step."""
+"""Latency histograms sample one step in this many, since a sample costs a tenth of a fast step."""
 LATENCY_BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 _FIRST_REMINDER_SECONDS = 5.0
@@ -38,7 +38,7 @@ class Health:
         ready.set_function(lambda: self.waiting_for is None)
 
     def wait_for(self, what: str | None) -> None:
-        """Say what is missing, or None once nothing is."""
+        """Set what the service is waiting for, or None once it can work."""
         if what != self.waiting_for:
             if what is None and self._reminded is not None:
                 log.info("working again", waited=f"{time.monotonic() - self._since:.0f}s")

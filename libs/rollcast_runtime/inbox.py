@@ -35,7 +35,7 @@ class Stop:
 
 
 class Inbox:
-    """It belongs to one thread. Only `post` may be called from another, or from a signal handler."""
+    """An event queue for one thread. Only `post` is safe from another thread or a signal handler."""
 
     def __init__(self) -> None:
         self._selector = system.Selector()
@@ -58,7 +58,7 @@ class Inbox:
         self._due.pop(reader, None)
 
     def mark(self, reader: Reader) -> None:
-        """Call `reader` before the next sleep. A send needs this, as it can use up ZeroMQ's edge."""
+        """Call `reader` before the next sleep. A send needs this, as it can consume ZeroMQ's edge trigger."""
         self._due[reader] = None
 
     def post(self, event: Any) -> None:
@@ -71,7 +71,7 @@ class Inbox:
         self._delayed.append((time.monotonic() + _SETTLE_SECONDS, action))
 
     def receive(self, timeout: float = math.inf) -> list[Any]:
-        """Whatever has happened, or nothing after `timeout` seconds. A `Tick` comes every `TICK_SECONDS`."""
+        """The pending events, or none after `timeout` seconds. A `Tick` comes every `TICK_SECONDS`."""
         events: list[Any] = []
         now = time.monotonic()
         deadline = now + timeout

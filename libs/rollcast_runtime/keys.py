@@ -41,13 +41,13 @@ class Key:
             ) from None
         except (ValueError, TypeError, AttributeError, zmq.ZMQError):
             raise UsageError(
-                f"{path} is not a whole Rollcast key; a public key alone is not enough. "
+                f"{path} is not a complete Rollcast key; a public key alone is not enough. "
                 "Copy the learner's key file as `rollcast keygen` wrote it."
             ) from None
         return key
 
     def lock(self, listener: "zmq.Socket[bytes]", encrypts: bool) -> None:
-        """Make a socket that listens ask its context's `guard` about each peer."""
+        """Require authentication on a listening socket. The context's `guard` checks each peer."""
         if encrypts:
             listener.curve_secretkey, listener.curve_publickey = self.server_secret, self.server_public
             listener.curve_server = True
@@ -55,7 +55,7 @@ class Key:
             listener.plain_server = True
 
     def present(self, client: "zmq.Socket[bytes]", encrypts: bool) -> None:
-        """Make a socket that connects prove that it holds this key."""
+        """Give a connecting socket the credentials to authenticate with."""
         if encrypts:
             client.curve_serverkey = self.server_public
             client.curve_secretkey, client.curve_publickey = self.client_secret, self.client_public
@@ -63,9 +63,9 @@ class Key:
             client.plain_username, client.plain_password = self.client_public, self.client_secret
 
     def guard(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
-        """Until the context ends, let in only this key's clients. The server's public key is not enough.
+        """Admit only clients that have this key's client secret, until the context ends.
 
-        This answers libzmq's ZAP requests. pyzmq's own thread for that needs Tornado on Windows.
+        This answers libzmq's ZAP requests, because pyzmq's own authenticator needs Tornado on Windows.
         """
         asked: zmq.Socket[bytes] = zmq.Socket(context, zmq.REP)  # not the context's to close
         asked.linger = 0
@@ -90,7 +90,7 @@ def generate_key(path: Path) -> None:
     key = Key.new()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # On Windows, a file keeps the rights of its first folder.
+        # On Windows, a file inherits the permissions of the folder in which it is created.
         with tempfile.TemporaryDirectory(dir=path.parent) as private:
             draft = Path(private, "key")
             draft.touch(0o600)

@@ -1,4 +1,4 @@
-"""Who steps which group. A state machine: events and the time go in, orders come out."""
+"""The assignment of groups to env servers, as a state machine with no sockets and no clock."""
 
 import heapq
 import statistics
@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 SPEED_MARGIN = 1.5
-"""A server counts as ordinary unless it is this many times faster or slower than the median."""
+"""A server's speed is ignored unless it is this many times faster or slower than the median."""
 SPEED_SECONDS = 10.0
-"""How long a server is watched before its speed counts. A move costs a replay, so noise must not."""
+"""How long a server is timed before its speed counts. A move costs a replay, so noise must not cause one."""
 
 
 class LeaseChange(NamedTuple):
-    """Tell `server` that it holds `group` under `lease`, or, without `grant`, that it no longer does."""
+    """An order that grants `group` to `server` under `lease`, or that revokes it."""
 
     server: bytes
     group: int
@@ -30,13 +30,13 @@ class Holder:
 
     @property
     def speed(self) -> float | None:
-        """Steps per second of stepping, recent fragments weighing most."""
+        """Env steps per second of stepping time, as a moving average."""
         return self.busy_steps / self.busy_seconds if self.busy_seconds else None
 
 
 class LeaseTable:
     def __init__(self, groups: int, one_each: bool = False) -> None:
-        """With `one_each`, a group waits for a server that holds no other."""
+        """With `one_each`, no server is given more than one group."""
         self._one_each = one_each
         self.servers: dict[bytes, Holder] = {}
         self._holder: list[bytes | None] = [None] * groups
@@ -50,14 +50,14 @@ class LeaseTable:
         self.servers.setdefault(server, Holder(now))
 
     def leave(self, server: bytes) -> set[int]:
-        """Forget a server, and give the groups that it held."""
+        """Remove a server, and return the groups that it held."""
         groups = self.servers.pop(server).groups if server in self.servers else set()
         for group in groups:
             self._holder[group] = None
         return groups
 
     def dismiss(self, server: bytes) -> list[LeaseChange]:
-        """`leave`, for a server that is still there to be told."""
+        """Remove a server that is still connected, and return the orders that revoke its groups."""
         return [
             LeaseChange(server, group, self._lease[group], grant=False)
             for group in sorted(self.leave(server))
@@ -68,10 +68,10 @@ class LeaseTable:
             self.servers[server].progressed = now
 
     def plan(self, now: float, unstarted: set[int], pinned: set[int]) -> list[LeaseChange]:
-        """Lease every free group, and choose the fewest moves that balance the rest.
+        """Lease every free group, and plan the fewest moves that balance the load.
 
-        `unstarted` groups have nothing to lose, so they move now. `pinned` ones cannot be replayed, so
-        they stay. The others move at their next horizon boundary.
+        `unstarted` groups have no state, so they move at once. `pinned` groups cannot be replayed, so they
+        stay. The others move at their next horizon boundary.
         """
         self._moves = {}
         if not self.servers:
@@ -82,7 +82,7 @@ class LeaseTable:
             return [order for pair in zip(free, idle, strict=False) for order in self._assign(*pair, now)]
         cost = self._costs(now)
         load = {server: len(holder.groups) for server, holder in self.servers.items()}
-        # Each server, by the time that it would take with one group more.
+        # A heap of the servers, by the time that each would need with one more group.
         takers = [((load[server] + 1) * cost[server], rank, server) for rank, server in enumerate(load)]
         heapq.heapify(takers)
 
@@ -92,7 +92,7 @@ class LeaseTable:
             heapq.heapreplace(takers, ((load[server] + 1) * cost[server], rank, server))
             return server
 
-        # Each taker gets a run of neighbours, which have different slots and so can share a forward pass.
+        # Give each server consecutive groups, which have different slots and so can share a forward pass.
         orders = []
         for group, taker in zip(free, sorted(take() for _ in free), strict=True):
             orders += self._assign(group, taker, now)
@@ -135,7 +135,7 @@ class LeaseTable:
         return self._assign(group, server, now) if server is not None else []
 
     def stalled(self, owed: set[int], now: float, deadline: float) -> list[bytes]:
-        """The servers that hold a group with work `owed`, and have shown no progress for too long."""
+        """The servers that hold a group in `owed`, and have made no progress for `deadline` seconds."""
         for holder in self.servers.values():
             if not holder.groups & owed:
                 holder.progressed = now

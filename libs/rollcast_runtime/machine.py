@@ -1,4 +1,4 @@
-"""What this process may use of the machine, container quotas included."""
+"""The cores and memory that this process may use, within any container quotas."""
 
 import contextlib
 import ctypes
@@ -11,8 +11,7 @@ from rollcast_proto.mapping import LARGE_BYTES
 from rollcast_runtime import system
 
 QUIET_THREADS = {"OPENBLAS_NUM_THREADS": "1", "GOMP_SPINCOUNT": "20000", "KMP_BLOCKTIME": "1"}
-"""Services share cores, so NumPy's BLAS gets one thread, and OpenMP's sleep soon after their work.
-A variable that the user has set is left alone."""
+"""Defaults for services that share cores: one BLAS thread, and OpenMP threads that sleep soon when idle."""
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -52,9 +51,9 @@ def size_text(size: float) -> str:
 
 
 def tune_process() -> None:
-    """Allow a socket per env server, and keep glibc from unmapping each large array that is freed.
+    """Raise the limit on open files, and stop glibc from unmapping each large array that is freed.
 
-    Call it before any thread starts, since an arena that one has been given stays in use.
+    Call this before any thread starts, since a thread keeps the malloc arena that it was given.
     """
     system.allow_many_files()
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
@@ -64,6 +63,6 @@ def tune_process() -> None:
 
 
 def give_back(handled_bytes: int) -> None:
-    """After work on a large amount of data, release the freed blocks that `tune_process` has glibc keep."""
+    """After handling a lot of data, return to the system the freed memory that glibc has kept."""
     if handled_bytes > LARGE_BYTES and sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

@@ -1,4 +1,4 @@
-"""Envs that wait: telling them from envs that compute, and how busy a count and a lag would keep them."""
+"""Detecting envs that mostly wait, and simulating how `env.count` and `rollout.lag` affect their speed."""
 
 import time
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from rollcast_proto.spaces import Array
 from rollcast_runtime import system
 
 LEAST_WAIT_SECONDS = 0.0005
-"""With less for each step, overlapping the waits would cost about as much as it saves."""
+"""With a shorter wait per step, overlapping the waits would cost about as much as it saves."""
 LAGS = (0, 1, 2, 4, 8)
 _ENOUGH = 0.93
-"""A lag is advised if it gives this share of the speed that the highest would."""
+"""A lag is recommended if it reaches this fraction of the speed of the highest lag."""
 _SIMULATED_HORIZONS = 40
 _MOST_SIMULATED_ENVS = 4096
 
@@ -26,7 +26,7 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    """Splits this thread's time. What it spends in the queue for a busy core counts as neither part."""
+    """Splits elapsed time into waiting and computing. Time spent queued for a busy core counts as neither."""
 
     def __init__(self) -> None:
         self._last = self._read()
@@ -53,7 +53,7 @@ def busy_share(horizon_seconds: Array, count: int, lag: int, training_seconds: f
         finished = np.maximum(finished, published[max(0, horizon - lag)]) + own
         published.append(max(published[-1], finished.max()) + training_seconds)
         means.append(finished.mean())
-    settled = LAGS[-1] + 2  # before that, envs still live off the head start that the lag gives them
+    settled = LAGS[-1] + 2  # the warm-up, in which the lag still gives the envs a head start
     return min(1.0, float(times[settled + 1 :].mean(1).sum() / max(means[-1] - means[settled], 1e-9)))
 
 

@@ -1,6 +1,6 @@
-"""How the children of `train` find each other, though no port is reserved for them.
+"""Port discovery for the children of `train`, which avoids reserving ports in advance.
 
-A child listens on any free port and tells its parent, which tells the children that must connect there.
+A child listens on any free port and reports it to its parent, which tells the children that must connect.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _told = 0
 
 
 def listen(purpose: str, address: Address, bind: Callable[[Address], L]) -> L:
-    """Port 0 is any free one. A restarted child keeps its earlier port, unless that has been taken."""
+    """Bind, and report the port. With port 0, a restarted child reuses its earlier port if that is free."""
     listener = None
     if not address.port and (port := earlier_port(purpose)):
         with contextlib.suppress(UsageError):
@@ -35,8 +35,8 @@ def listen(purpose: str, address: Address, bind: Callable[[Address], L]) -> L:
     return listener
 
 
-def located(peer: Address) -> Address | None:
-    """Port 0 stands for the one that the parent last gave to `Child.tell_port`. None while there is none."""
+def with_known_port(peer: Address) -> Address | None:
+    """The peer's address, with port 0 replaced by the last `Child.tell_port`. None until that is known."""
     global _told
     with contextlib.suppress(EOFError, OSError):  # the parent has died, and so will this process
         while not peer.port and is_child() and to_parent().poll():

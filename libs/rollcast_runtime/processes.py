@@ -1,4 +1,4 @@
-"""The one way to start a child: a function, in a process of `multiprocessing` that dies with its parent.
+"""Child processes. Each runs a function through `multiprocessing`, and dies with its parent.
 
 A child is spawned, or forked from a `ForkServer` or from this process. With ROLLCAST_START_METHOD=spawn,
 every child is spawned, as on Windows and macOS.
@@ -36,25 +36,25 @@ from rollcast_runtime.usercode import pickle_given, receive_given
 log = structlog.get_logger()
 
 Work = Callable[[], int | None]
-"""Gives the exit status."""
+"""A child's main function, which returns its exit status."""
 
 MOST_DEATHS = 20
-"""Deaths of one child in a row that are survived. Progress, or a minute of life, clears the count."""
+"""How often in a row a child is restarted. Progress, or a minute of running, resets the count."""
 _HEALTHY_SECONDS = 60.0
 _REPORT_BYTES = 7500
-"""Less than a pipe holds on any system, so that a child's last words never wait, and need no disk."""
+"""The size limit of a child's error message. It fits in a pipe on any system, so sending never blocks."""
 _STARTS = 3
 
 _starting = threading.Lock()
 _parents: list["_Parent"] = []
-"""The last is this process's own. Any before it came with a fork."""
+"""The last entry is this process's parent. Earlier entries were inherited through a fork."""
 
 
 class ForkServer:
-    """A process that imports `modules` once. So its children share their memory, and restart in no time."""
+    """A process that imports `modules` once, so that its children share their memory and start quickly."""
 
     def __init__(self, modules: Sequence[str]) -> None:
-        # The module's own server is the user's to use, with other imports and for longer than one run.
+        # The default fork server is left to the user, who may want other imports and a longer lifetime.
         self.server: Any = forkserver.ForkServer()
         self.server.set_forkserver_preload(["rollcast_runtime.fork_server_setup", __name__, *modules])
         self.usable = _can_use("forkserver")
@@ -73,7 +73,7 @@ class ForkServer:
 
 
 class Child:
-    """It leads a `system.Family`, and has a `connection` whose other end is its `to_parent()`."""
+    """A child process that leads a `system.Family`. Its `to_parent()` is the other end of `connection`."""
 
     def __init__(
         self,
@@ -86,9 +86,9 @@ class Child:
         relay: Callable[[str], None] | None = None,
         outlives: bool = False,
     ) -> None:
-        """`given` names the user's objects that it needs, and `relay` takes each line that it prints.
+        """`given` names the user's objects that the child needs, and `relay` takes each line that it prints.
 
-        One that `outlives` this process must end by itself once its connection closes.
+        A child that `outlives` this process must exit by itself once its connection closes.
         """
         self.role = role
         self.deaths = 0
@@ -126,7 +126,7 @@ class Child:
             self._reader.start()
 
     def poll(self, patience: float = 0.0) -> int | None:
-        """The exit status, or minus the signal that ended it. None if it lives after `patience` seconds."""
+        """The exit status or the negated signal, or None if it is still running after `patience` seconds."""
         if patience:
             self._process.wait(patience)
         status: int | None = self._process.poll()
@@ -137,12 +137,12 @@ class Child:
         return bool(wait([self.connection], patience))
 
     def port(self, purpose: str) -> int:
-        """Where it has said that it listens for that purpose. 0 until then, and once it has ended."""
+        """The port that the child has reported for this purpose, or 0 if it has none or has ended."""
         self._read_reports()
         return self._ports.get(purpose, 0) if self.poll() is None else 0
 
     def tell_port(self, port: int) -> None:
-        """Give it the port that it is to connect to, or 0 while there is none. Only a change is sent."""
+        """Send the child the port to connect to, or 0 while there is none. Only changes are sent."""
         if port != self._told_port:
             self._told_port = port
             with contextlib.suppress(OSError):  # it has died, and is told again once it has restarted
@@ -150,16 +150,16 @@ class Child:
 
     @property
     def done(self) -> bool:
-        """Whether it has ended because its work is over."""
-        return self._last_words() == (0, "")
+        """Whether the child has finished its work and exited."""
+        return self._exit_report() == (0, "")
 
     def error(self) -> RollcastError | None:
         """The error that the child ended with, if it ended with a message."""
-        status, text = self._last_words() or (0, "")
+        status, text = self._exit_report() or (0, "")
         return (UsageError if status == UsageError.exit_status else RollcastError)(text) if status else None
 
     def keep_alive(self) -> None:
-        """If it has died, start it again after a short pause. Raises the error that it ended with."""
+        """Restart a dead child after a short pause. If it ended with an error message, raise that instead."""
         if (status := self.poll()) is None or self.done:
             return
         if error := self.error():
@@ -184,13 +184,13 @@ class Child:
             system.send_signal(self.pid, signal.SIGTERM)
 
     def kill(self) -> None:
-        """And whatever it has started."""
+        """Kill the child, and every process that it has started."""
         if self._family and self.poll() is None:
             self._family.kill()
             self.poll(10.0)
 
     def kill_family(self) -> None:
-        """Whatever it has left behind. Call this as soon as it is seen to have died."""
+        """Kill the processes that a dead child left behind. Call this as soon as the death is seen."""
         if self._family:
             self._family.kill_rest()
 
@@ -205,7 +205,7 @@ class Child:
         self.connection.close()
 
     def _launch(self, *ends: object) -> Any:
-        """`Process.start` would refuse in a pool's worker, and would wait for the child at exit."""
+        """Start the process. `Process.start` would fail in a pool's worker, and join the child at exit."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         context: Any = multiprocessing.get_context(self._method)
         for _ in range(_STARTS):
@@ -215,19 +215,19 @@ class Child:
                     self._server.server.ensure_running()
                     parent = self._server.server._forkserver_pid
                 dies_with = None if self._outlives else parent
-                birth = _Birth(self.role, self._method, dies_with, in_main_thread, self._earlier_ports)
+                start = _StartInfo(self.role, self._method, dies_with, in_main_thread, self._earlier_ports)
                 process = context.Process(
-                    target=_main, args=(birth, self._work, self._given, self._variables, *ends)
+                    target=_main, args=(start, self._work, self._given, self._variables, *ends)
                 )
                 try:
                     return process._Popen(process)
                 except (EOFError, ConnectionError):
-                    if self._server:  # which has been killed, and is now started again
+                    if self._server:  # it has been killed, so the next attempt restarts it
                         self._server.close()
         raise RollcastError(f"the {self.role} could not be started. The cause is in the output above.")
 
-    def _last_words(self) -> tuple[int, str] | None:
-        """Once it has ended: the exit status that it meant, and its message. None if it died."""
+    def _exit_report(self) -> tuple[int, str] | None:
+        """The status and message that the child reported as it exited. None if it runs or has crashed."""
         if self.poll() is None:
             return None
         self._read_reports()
@@ -260,7 +260,7 @@ def is_child() -> bool:
 
 
 def report_port(purpose: str, port: int) -> None:
-    """In a `Child`, this is what its `port` then gives."""
+    """In a `Child`, report a listening port, which the parent reads with `Child.port`."""
     if _parents:
         _parents[-1].reports.send({purpose: port})
 
@@ -271,19 +271,19 @@ def earlier_port(purpose: str) -> int:
 
 
 def pass_breakpoint(*_: object, **__: object) -> None:
-    """A child has no terminal, so a debugger there would only fail."""
-    warnings.warn("breakpoint() is passed over here. To stop at it, train with --debug.", stacklevel=2)
+    """The `breakpoint()` hook of a child, which only warns, since it has no terminal for a debugger."""
+    warnings.warn("breakpoint() is ignored here. To stop at it, train with --debug.", stacklevel=2)
 
 
 def _can_use(method: str) -> bool:
-    """Neither JAX's threads nor a GPU's driver survive a fork."""
+    """Whether a start method is safe here. Neither JAX's threads nor a GPU driver survive a fork."""
     if not system.CAN_FORK or os.environ.get("ROLLCAST_START_METHOD") == "spawn":
         return False
     return method != "fork" or not ("jax" in sys.modules or _has_touched_gpu())
 
 
 def _has_touched_gpu() -> bool:
-    """A fork would inherit a driver that it cannot use. Even `torch.cuda.is_available()` opens that."""
+    """Whether this process has opened a GPU driver, which even `torch.cuda.is_available()` does."""
     opened = (os.path.realpath(file) for file in Path("/proc/self/fd").glob("*"))
     return any(name.startswith(("/dev/nvidia", "/dev/dxg")) for name in opened) or (
         "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
@@ -292,9 +292,9 @@ def _has_touched_gpu() -> bool:
 
 @contextlib.contextmanager
 def _for_a_child(server: ForkServer | None) -> Iterator[None]:
-    """While this lasts, a new interpreter gets Rollcast's variables, and can import what this one can.
+    """Temporarily give new interpreters Rollcast's environment variables and this process's import path.
 
-    It does not run the user's script again, as it otherwise would, so that needs no `__main__` guard.
+    They also skip `multiprocessing`'s re-run of the main script, so that script needs no `__main__` guard.
     """
     path = [entry or str(Path.cwd()) for entry in sys.path]
     usual, starter = spawn.get_preparation_data, threading.get_ident()
@@ -304,7 +304,7 @@ def _for_a_child(server: ForkServer | None) -> Iterator[None]:
         return own if threading.get_ident() == starter else usual(name)
 
     with _starting, contextlib.ExitStack() as stack:
-        # Parallelism comes from more processes. Titles must not overwrite the variables.
+        # Parallelism comes from processes. SPT_NOENV keeps setproctitle from overwriting the environment.
         defaults = QUIET_THREADS | {"OMP_NUM_THREADS": "1", "SPT_NOENV": "1", "PYTHONSAFEPATH": "rollcast"}
         defaults["PYTHONBREAKPOINT"] = f"{__name__}.pass_breakpoint"
         wanted = {name: value for name, value in defaults.items() if name not in os.environ}
@@ -322,10 +322,10 @@ def _for_a_child(server: ForkServer | None) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Birth:
+class _StartInfo:
     role: str
     method: str
-    parent: int | None  # that it dies with
+    parent: int | None  # the process that it dies with, if any
     from_main_thread: bool
     earlier_ports: dict[str, int]
 
@@ -333,12 +333,12 @@ class _Birth:
 @dataclass(frozen=True)
 class _Parent:
     connection: Connection  # for the child's work
-    reports: Connection  # for its ports and its last words
+    reports: Connection  # for its ports and its exit report
     earlier_ports: dict[str, int]
 
 
 def _main(
-    birth: _Birth,
+    start: _StartInfo,
     work: Work | bytes,
     given: dict[str, bytes],
     variables: dict[str, str],
@@ -347,11 +347,11 @@ def _main(
     output: Connection | None,
 ) -> None:
     system.start_family()
-    if birth.parent is not None:
-        system.die_with(birth.parent, by_thread=birth.method == "spawn" and not birth.from_main_thread)
-    _parents.append(_Parent(connection, reporter, birth.earlier_ports))
-    if birth.method != "fork":
-        _start_afresh(birth.role, variables, output)
+    if start.parent is not None:
+        system.die_with(start.parent, by_thread=start.method == "spawn" and not start.from_main_thread)
+    _parents.append(_Parent(connection, reporter, start.earlier_ports))
+    if start.method != "fork":
+        _reset_process(start.role, variables, output)
         receive_given(given)
     else:
         forget_parents_loop()
@@ -362,21 +362,21 @@ def _main(
     text = ""
     try:
         status = (cloudpickle.loads(work) if isinstance(work, bytes) else work)() or 0
-    except RollcastError as error:  # the parent shows it, once, however many children met it
+    except RollcastError as error:  # the parent prints it once, even if several children hit it
         status, text = error.exit_status, str(error)
     if len(data := text.encode(errors="replace")) > _REPORT_BYTES:  # a traceback's cause is at its end
         head, tail = data[: _REPORT_BYTES // 4], data[-_REPORT_BYTES // 4 * 3 :]
         text = (head + b"\n...\n" + tail).decode(errors="ignore")
-    if os.getpid() == own and (text or not status):  # which tells this from an env that ended the process
+    if os.getpid() == own and (text or not status):  # no report means that an env called exit()
         with contextlib.suppress(OSError):
             reporter.send((status, text))
-    if birth.method == "forkserver":  # which would skip the user's `atexit`, and leave their files unflushed
+    if start.method == "forkserver":  # which would skip `atexit`, and leave the user's files unflushed
         ctypes.pythonapi.Py_Exit(status)
     sys.exit(status)
 
 
-def _start_afresh(role: str, variables: dict[str, str], output: Connection | None) -> None:
-    """Undo what was set up for starting, so that the user's code finds an ordinary process."""
+def _reset_process(role: str, variables: dict[str, str], output: Connection | None) -> None:
+    """Undo the start-up settings, so that the user's code sees an ordinary process."""
     gc.freeze()
     gc.enable()
     system.hear_signals()

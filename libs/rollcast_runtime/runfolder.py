@@ -1,4 +1,4 @@
-"""Where things are in a run's folder, and who may write there."""
+"""The layout of a run folder, and its locks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _RESULTS = (
     "videos/step-*.mp4",
 )  # fmt: skip
 _LIVE_FILES = {"status.json": {"pid", "waiting_for", "env_servers"}, "services.json": {"role", "pid", "http"}}
-"""These are written before the first checkpoint, so ours are known by their keys."""
+"""Files that are written before the first checkpoint, and the keys that identify them as Rollcast's."""
 
 
 def require_format(version: int, path: Path | str) -> None:
@@ -41,7 +41,7 @@ class RunFolder:
     path: Path
 
     def pinned(self) -> "RunFolder":
-        """The same folder, wherever the user's code may take the working directory."""
+        """The same folder with an absolute path, in case the user's code changes the working directory."""
         return RunFolder(self.path.absolute())
 
     def __truediv__(self, name: str) -> Path:
@@ -70,7 +70,7 @@ class RunFolder:
         return bool((read_json(self / "summary.json") or {}).get("status") == "finished")
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first. Whatever else is in their folder is the user's."""
+        """The checkpoints, oldest first. Anything else in their folder belongs to the user."""
         return sorted(path for path in self.path.glob(f"checkpoints/step-{'[0-9]' * 12}") if path.is_dir())
 
     def origin(self) -> Path | None:
@@ -103,24 +103,28 @@ class RunFolder:
 
     @contextlib.contextmanager
     def undoing_if_idle(self, name: str) -> Iterator[None]:
-        """Put a live file back as it was, if the run in this folder turns out not to have moved on."""
-        path, before = self / name, self._standing()
+        """Restore the file `name` on exit, unless the run has made progress meanwhile."""
+        path, before = self / name, self._modification_times()
         content = path.read_bytes() if path.is_file() else None
         try:
             yield
         finally:
             with contextlib.suppress(OSError):
-                if self._standing() == before and content is None:
+                if self._modification_times() == before and content is None:
                     path.unlink(missing_ok=True)
-                elif self._standing() == before and content is not None and path.read_bytes() != content:
+                elif (
+                    self._modification_times() == before
+                    and content is not None
+                    and path.read_bytes() != content
+                ):
                     replace_file(path, content, durable=False, urgent=False)
 
-    def _standing(self) -> list[int | None]:
+    def _modification_times(self) -> list[int | None]:
         paths = (self / name for name in ("checkpoints", "progress.csv", "summary.json"))
         return [path.stat().st_mtime_ns if path.exists() else None for path in paths]
 
     def find_policy(self, at: str | int = "last") -> Path:
-        """`at` is `last`, `best`, or the steps of a policy that was saved for evaluation."""
+        """The policy file for `at`: `last`, `best`, or the steps of a policy saved for evaluation."""
         if not self.last_policy.exists():
             raise UsageError(f"{self.path} holds no trained policy. Give the --out folder of a run.")
         if at == "last":
@@ -135,7 +139,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def lock(self, role: str) -> Iterator[None]:
-        """Be the only `role` on this folder. The lock dies with the process."""
+        """Lock the folder against other processes of this `role`, until exit or this process's death."""
         lock = FileLock(self.path.absolute() / f".{role}.lock", timeout=0, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)

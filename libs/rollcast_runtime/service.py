@@ -1,4 +1,4 @@
-"""The frame around every service: its inbox, signals and health, and a worker's link to the learner."""
+"""What all services share: the inbox, signal handling, health, and a worker's connection to the learner."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ from rollcast_runtime.health import Health, serve_http
 from rollcast_runtime.inbox import Inbox, Stop
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.machine import tune_process
-from rollcast_runtime.ports import located
+from rollcast_runtime.ports import with_known_port
 from rollcast_runtime.sockets import Closed, Connected, Dealer, Network, Security
 
 log = structlog.get_logger()
@@ -68,8 +68,8 @@ class Service:
 
 
 def run_service(options: ServiceOptions, main: Callable[[Service], int]) -> int:
-    """Run `main` to its exit status. The signals that ask for a stop reach it as `Stop` events."""
-    gc.freeze()  # or each full collection walks through all that the imports made, which stalls the run
+    """Run `main`, and return its exit status. Stop signals reach it as `Stop` events."""
+    gc.freeze()  # or each full collection scans every imported object, which stalls the run
     registry = CollectorRegistry()
     ProcessCollector(namespace="rollcast", registry=registry)
     inbox, health = Inbox(), Health(registry)
@@ -96,7 +96,7 @@ class Exit(Exception):
 
 
 class Rejoin(Exception):
-    """Ends one stay with the learner. The worker drops its state and joins again."""
+    """Makes a worker drop its state and reconnect to the learner."""
 
 
 class _RunOver(Exception):
@@ -105,9 +105,9 @@ class _RunOver(Exception):
 
 
 def obey(message: Message) -> None:
-    """Act on the messages from the learner that end any worker's stay with it."""
+    """Raise the matching exception if this message from the learner ends the worker's session."""
     if isinstance(message, JoinAgain):
-        raise Rejoin("a bound of the observations has grown")
+        raise Rejoin("a size bound of the observations has grown")
     if isinstance(message, Refused):
         raise UsageError(f"the learner turned this worker away: {message.reason}")
     if isinstance(message, Finish):
@@ -116,7 +116,7 @@ def obey(message: Message) -> None:
 
 @contextlib.contextmanager
 def telling_if_unfit(learner: Dealer, incarnation: int) -> Iterator[None]:
-    """If this worker cannot serve the run, it ends with the reason, and the learner hears it too."""
+    """Report an error raised inside to the learner, as the reason why this worker cannot serve the run."""
     try:
         yield
     except RollcastError as error:
@@ -144,20 +144,20 @@ def stay_joined(
                 log.info(f"the run has {how}")
                 if not lifetime.stay:
                     return 0
-                _outlast(service, dealer)
+                _await_disconnect(service, dealer)
             dealer.close()
     except Exit as end:
         return end.status
 
 
-def _outlast(service: Service, learner: Dealer) -> None:
-    """Wait for a learner whose run is over to leave."""
+def _await_disconnect(service: Service, learner: Dealer) -> None:
+    """Wait until the learner of a finished run disconnects."""
     service.health.wait_for("another run")
     while not learner.ended:
-        _heed_stop(service.inbox.receive())
+        _exit_if_stopped(service.inbox.receive())
 
 
-def _heed_stop(events: Iterable[object]) -> None:
+def _exit_if_stopped(events: Iterable[object]) -> None:
     for event in events:
         if isinstance(event, Stop):
             raise Exit(128 + event.signal)
@@ -167,7 +167,7 @@ def _connect(service: Service, learner: Address, lifetime: Lifetime) -> Dealer:
     began, pause = time.monotonic(), _RETRY_SECONDS
     service.health.wait_for(f"the learner at {learner}")
     while not lifetime.is_over:
-        address = located(learner)
+        address = with_known_port(learner)
         outcome = _attempt(service, address) if address else "it does not listen yet"
         if isinstance(outcome, Dealer):
             return outcome
@@ -177,7 +177,7 @@ def _connect(service: Service, learner: Address, lifetime: Lifetime) -> Dealer:
         time.sleep(pause)
         pause = min(pause * 1.1, _LONGEST_RETRY_SECONDS)
         service.health.remind()
-        _heed_stop(service.inbox.receive(0))
+        _exit_if_stopped(service.inbox.receive(0))
     raise Exit(0)
 
 
@@ -189,7 +189,7 @@ def _attempt(service: Service, learner: Address) -> Dealer | str:
         return "its name does not resolve"
     while True:
         events = service.inbox.receive()
-        _heed_stop(events)
+        _exit_if_stopped(events)
         for event in events:
             if isinstance(event, Closed) and event.socket is dealer:
                 dealer.close()

@@ -38,10 +38,10 @@ _send, _recv, _get = _backend.send, _backend.recv, _backend.get
 class Security:
     key: Key | None = None
     insecure: bool = False
-    encrypts: bool = True  # otherwise the key is only a password, which costs a message nothing
+    encrypts: bool = True  # otherwise the key is only a password, with no cost per message
 
     def with_own_key(self, encrypts: bool) -> "Security":
-        """For a parent whose workers are all its own: no other user of the machine may join as one."""
+        """Add a new key if there is none, so that only this process's own children can join."""
         return self if self.key else Security(Key.new(), encrypts=encrypts)
 
     def require(self, address: Address) -> None:
@@ -186,7 +186,7 @@ _CONNECTION_ENDED = _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNE
 
 
 class Router(_Socket):
-    """Listens. Gives `Received`, and `PeerLost` for each peer that it was asked to `follow`."""
+    """A listening socket. It posts `Received`, and `PeerLost` for each peer that was passed to `follow`."""
 
     def __init__(self, network: Network, address: Address, flag: str = "--bind") -> None:
         network.security.require(address)
@@ -212,9 +212,9 @@ class Router(_Socket):
         self.send_each([(peer, message)])
 
     def send_each(self, messages: Sequence[tuple[bytes, Message]]) -> None:
-        """All are encoded first, so that ZeroMQ's thread has them in one burst."""
+        """Send several messages. All are encoded first, so that ZeroMQ's thread gets them in one burst."""
         for peer, message, frames in [(*pair, codec.encode(pair[1])) for pair in messages]:
-            # A version is never written again, so all replicas are sent the same memory.
+            # Weights are immutable, so all replicas are sent the same buffer without a copy.
             if not self._send([peer, *frames], copy=not isinstance(message, Weights)):
                 self._lose(peer)
 
@@ -222,7 +222,7 @@ class Router(_Socket):
         self._followed.add(peer)
 
     def probe(self) -> None:
-        """Find the peers that are gone. The monitor tells of a death, but not whose it was."""
+        """Find the peers that are gone. ZeroMQ's monitor reports a disconnection, but not the peer."""
         self._probe_due = False
         if not self._socket.closed:
             for peer in [peer for peer in self._followed if not self._send([peer, b""])]:
@@ -250,7 +250,7 @@ class Router(_Socket):
 
 
 class Dealer(_Socket):
-    """Connects once to a resolved address. Gives `Connected`, `Received`, and at last `Closed`."""
+    """A socket that connects once to a resolved address. It posts `Connected`, `Received`, then `Closed`."""
 
     def __init__(self, network: Network, address: Address) -> None:
         super().__init__(network, zmq.DEALER)
@@ -266,7 +266,7 @@ class Dealer(_Socket):
         socket.connect(f"tcp://{address}")
 
     def send(self, message: Message) -> None:
-        """A failure shows as `Closed`. A fragment is never written again, so it is not copied."""
+        """Send a message; a failure arrives as `Closed`. Fragments are immutable, so they are not copied."""
         self._send(codec.encode(message, self._is_remote), copy=not isinstance(message, Fragment))
 
     def _on_frames(self, frames: list[bytes], events: list[Any]) -> None:
@@ -284,7 +284,7 @@ class Dealer(_Socket):
             events.append(Connected(self))
         elif event & _CONNECTION_ENDED and not self.ended:
             self.ended = True
-            while self._read(events):  # its last words come before the news of its end
+            while self._read(events):  # deliver the remaining messages before `Closed`
                 pass
             events.append(self._closure())
 

@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import NamedTuple
 
 Hashes = dict[str, str]
-"""By file, named from its module so that it is the same on every host."""
+"""File hashes by name. A name derives from the module's, so it is the same on every host."""
 
 _LIBRARIES = {"gymnasium", "ale_py", "envpool", "pettingzoo", "mpe2", "torch"}
-"""These are compared by their versions, or by what they compute."""
+"""Libraries that are compared by their versions or their results, and not by their source."""
 ROLLCAST = {
     "rollcast", "rollcast_env_server", "rollcast_inference", "rollcast_learner",
     "rollcast_config", "rollcast_policy", "rollcast_proto", "rollcast_runtime",
@@ -29,12 +29,12 @@ class SourceFile(NamedTuple):
 
 
 class SourceFiles:
-    """The user's code is each module that is not installed, and each package that the settings name."""
+    """Tracks the user's code: modules that are not installed, and packages that the config names."""
 
     def __init__(self) -> None:
         self.by_module: dict[str, SourceFile] = {}
         self.scripted: Hashes = {}
-        """For the classes and functions that a script gave, which no file of their own holds."""
+        """Hashes of the classes and functions that were passed from a script, and so have no file."""
         self._by_path: dict[Path, SourceFile] = {}
         self._claimed: set[str] = set()
         self._passed: set[str] = set()
@@ -50,7 +50,7 @@ class SourceFiles:
         self.read_new()
 
     def read_new(self) -> bool:
-        """Read what has been imported since the last call, and say whether there was any."""
+        """Read the user's modules imported since the last call, and return whether there were any."""
         if len(sys.modules) == self._modules_seen:
             return False
         self._modules_seen = len(sys.modules)
@@ -76,12 +76,12 @@ class SourceFiles:
         return [source.text for source in self.by_module.values() if source.path.suffix == ".py"]
 
     def edited(self) -> list[str]:
-        """The files that are no longer what was loaded."""
+        """The files that have changed on disk since they were loaded."""
         sources = self._by_path.values()
         return [str(s.path) for s in sources if s.path.is_file() and _read(s.path) != s.text]
 
     def _source(self, path: Path) -> SourceFile:
-        """A native library may be the file of hundreds of modules."""
+        """Read and hash a file only once, since one native library can hold hundreds of modules."""
         if path not in self._by_path:
             text = _read(path)
             self._by_path[path] = SourceFile(path, text, hashlib.sha256(text).hexdigest()[:16])
@@ -94,7 +94,7 @@ def is_installed(file: str | None) -> bool:
 
 
 def _is_ours(package: str) -> bool:
-    """Rollcast, its libraries, and the interpreter's own hooks."""
+    """Whether a package is Rollcast, one of `_LIBRARIES`, or a hook of the interpreter."""
     return package in ROLLCAST | _LIBRARIES or package.startswith("__") or package.endswith("customize")
 
 

@@ -13,14 +13,14 @@ from rollcast_runtime import system
 
 
 def use_utf8() -> None:
-    """For a process of Rollcast's own, whatever the locale."""
+    """Print in UTF-8 whatever the locale. Call this only in Rollcast's own processes."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def scrub_output() -> None:
-    """For a process of Rollcast's own: whatever Python prints there, a traceback too, loses its secrets."""
+    """Redact secrets from all that Python prints. Call this only in Rollcast's own processes."""
     for stream in (sys.stdout, sys.stderr):
         _scrubbing(stream)
 
@@ -36,14 +36,14 @@ def _scrubbing(stream: TextIO) -> TextIO:
 
 
 def write_line(stream: TextIO, text: str) -> None:
-    with surviving(stream):
+    with discarding_if_closed(stream):
         stream.write(f"{scrubbed(text)}\n")
         stream.flush()
 
 
 @contextlib.contextmanager
-def surviving(stream: TextIO) -> Iterator[None]:
-    """If the terminal or the pipe behind `stream` has gone, the work goes on unheard."""
+def discarding_if_closed(stream: TextIO) -> Iterator[None]:
+    """If the terminal or the pipe behind `stream` has closed, discard its output from now on."""
     try:
         yield
     except OSError:

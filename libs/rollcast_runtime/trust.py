@@ -1,7 +1,7 @@
-"""A policy file or a run's folder names code, and runs only what this user has named or trusted.
+"""The trust check: code that a policy file or a run names runs only if this user has named or trusted it.
 
-Each piece of code is known by its name and by where it lies, so another's `env.py:Make` is not one's own.
-It is remembered as a file in the user's own folder, which says what it is and may be deleted.
+Code is identified by its name and its path, so someone else's `env.py:Make` differs from one's own. Each
+trusted entry is a readable file in the user's state folder, and deleting the file revokes the trust.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _EVERYTHING = "*"
 _OWN = re.compile(
     r"algo=rollcast(\.algorithms\.\w+\.algorithm)?:\w+|callbacks=rollcast\.sweeps\.search:prune"
 )
-"""Rollcast's own, each under the key that it is made for. Under another it could be called with anything."""
+"""Built-in code, which is trusted only under its own key. Another key could call it with any arguments."""
 
 _trusting: list[bool] = []  # for each call or command in progress
 _unwritten: set[str] = set()  # where the user's folder is read-only, as in a container
@@ -37,7 +37,7 @@ _unwritten: set[str] = set()  # where the user's folder is read-only, as in a co
 
 @contextlib.contextmanager
 def trusting(trust: bool) -> Iterator[None]:
-    """With `trust`, whatever code a file names meanwhile is allowed, and remembered."""
+    """With `trust`, allow and remember any code that a file names inside this context."""
     _trusting.append(trust)
     try:
         yield
@@ -46,12 +46,12 @@ def trusting(trust: bool) -> Iterator[None]:
 
 
 def variables_for_children() -> dict[str, str]:
-    """So that the processes of a run trust what this one does."""
-    return {_VARIABLE: " ".join([*_handed_down(), *_unwritten, *[_EVERYTHING] * any(_trusting)])}
+    """The environment variables that make child processes trust what this process does."""
+    return {_VARIABLE: " ".join([*_inherited(), *_unwritten, *[_EVERYTHING] * any(_trusting)])}
 
 
 def remember(settings: Mapping[str, Any]) -> None:
-    """The user has named the code in these settings."""
+    """Trust the code in these settings, because the user has named it."""
     for _, reference in _named_code(settings, ALL_KEYS):
         _write(_describe(reference, search_folders()))
 
@@ -59,9 +59,10 @@ def remember(settings: Mapping[str, Any]) -> None:
 def require_trust(
     settings: Mapping[str, Any], source: Path, origin: Path | None, keys: Sequence[str] = ALL_KEYS
 ) -> None:
-    """Call this before loading the code that `source` names under `keys`.
+    """Raise unless the code that `source` names under `keys` is trusted. Call this before loading it.
 
-    `origin` is where its relative names resolve. That is searched only once code there is trusted.
+    `origin` is the folder where relative names resolve. It joins the search path only once its code is
+    trusted.
     """
     folders = [*search_folders(), *([origin] if origin else [])]
     named = [
@@ -71,7 +72,7 @@ def require_trust(
     ]
     described = [(key, _describe(reference, folders)) for key, reference in named]
     unknown = [(key, text) for key, text in described if not _is_trusted(text)]
-    if any(_trusting) or _EVERYTHING in _handed_down():
+    if any(_trusting) or _EVERYTHING in _inherited():
         for _, text in unknown:
             _write(text)
     elif any(key in keys for key, _ in unknown):
@@ -88,7 +89,7 @@ def require_trust(
 
 
 def _named_code(settings: Mapping[str, Any], keys: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """A name with no colon is one of Rollcast's algorithms, or an id in Gymnasium's registry."""
+    """Each key with its code reference. A name with no colon is a built-in algorithm or a Gymnasium id."""
     for key in keys:
         table, _, name = key.rpartition(".")
         holder = settings.get(table) if table else settings
@@ -108,7 +109,7 @@ def _describe(reference: str, folders: Sequence[Path]) -> str:
 
 
 def _locate(reference: str, folders: Sequence[Path]) -> str | None:
-    """Its file or its package's, with nothing imported. None for what is installed, or is nowhere."""
+    """The path of a reference's file or package, without importing it. None if it is installed or missing."""
     source = reference.rpartition(":")[0]
     if source.endswith(".py"):
         return str(path) if (path := find_file(source, folders)) else None
@@ -127,7 +128,7 @@ def _locate(reference: str, folders: Sequence[Path]) -> str | None:
 
 def _is_trusted(described: str) -> bool:
     name = _file_name(described)
-    return name in _unwritten or name in _handed_down() or os.access(_folder() / name, os.F_OK)
+    return name in _unwritten or name in _inherited() or os.access(_folder() / name, os.F_OK)
 
 
 def _write(described: str) -> None:
@@ -148,5 +149,5 @@ def _folder() -> Path:
     return Path(state, "rollcast", "trusted")
 
 
-def _handed_down() -> list[str]:
+def _inherited() -> list[str]:
     return os.environ.get(_VARIABLE, "").split()

@@ -1,8 +1,8 @@
-"""Loading what a user names as `module:thing` or `path/to/file.py:thing`, as plain Python would.
+"""Loading the user's code from `module:name` or `path/to/file.py:name`, as plain Python would.
 
-A class or a function that is given as an object gets such a name if it can be imported. Any other is named
-`__main__:Name`, and reaches the run's processes on this machine through a pipe. No pickle crosses a network,
-or enters a run's folder.
+A class or a function that is passed as an object gets such a reference if it is importable. Otherwise it is
+named `__main__:Name`, and is pickled through a pipe to the run's processes on this machine. No pickle crosses
+a network or enters a run folder.
 """
 
 import ast
@@ -73,7 +73,7 @@ def all_given() -> list[str]:
 
 
 def pickle_given(names: Iterable[str]) -> dict[str, bytes]:
-    """For a child's `receive_given`. Objects are pickled apart, so that each child loads only its own."""
+    """Pickle objects for a child's `receive_given`, one by one, so that it loads only those that it uses."""
     pickled = {}
     for name in names:
         try:
@@ -83,8 +83,8 @@ def pickle_given(names: Iterable[str]) -> dict[str, bytes]:
                 pickled[name] = cloudpickle.dumps(value)
         except Exception as error:
             raise UsageError(
-                f"{name} cannot be sent to Rollcast's processes: {error}. Open such things inside it, "
-                "or move it to a file and name it as file.py:Name."
+                f"{name} cannot be sent to Rollcast's processes: {error}. Create files, locks and connections "
+                "inside it, or move it to a file and name it as file.py:Name."
             ) from None
     return pickled
 
@@ -137,7 +137,7 @@ def load_module(name: str) -> ModuleType:
 
 
 def find_file(name: str, folders: Iterable[Path]) -> Path | None:
-    """Either slash parts folders, so that a name from Windows resolves on other systems too."""
+    """Find a file in the first folder that has it. Backslashes count as separators on every system."""
     paths = (folder / name.replace("\\", "/") for folder in folders)
     return next((path.resolve() for path in paths if path.is_file()), None)
 
@@ -148,7 +148,7 @@ def _search_first(folder: Path) -> None:
 
 
 def _load_file(name: str, folders: list[Path]) -> ModuleType:
-    """Under the name that an `import` would give it, so that pickle and spawned processes find it too."""
+    """Import a file under the name that `import` would use, so that pickle and spawned processes find it."""
     if (path := find_file(name, folders)) is None:
         raise UsageError(f"there is no file {name} in {Path.cwd()}. Check the path.")
     alias = f"_rollcast_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}.{path.stem}"
@@ -207,14 +207,14 @@ def _is_from(module: ModuleType | None, path: Path) -> bool:
 
 
 def load_object(reference: str, key: str) -> Any:
-    """`key` is the setting that holds the reference, for the error message."""
+    """Load a class or a function. `key` is the setting that holds the reference, for error messages."""
     source, _, name = reference.rpartition(":")
     if not source or not name or name.endswith(".py"):  # the colon may be that of a drive
         raise UsageError(f"{key} is {reference!r}, but it must be `module:name` or `path/to/file.py:name`.")
     if source == SCRIPT:
         if (found := find_given(name)) is None:
             raise UsageError(
-                f"{key} is {name}, which a script or a notebook gave to rollcast.train, so no file holds it. "
+                f"{key} is {name}, which a script or notebook passed to rollcast.train, so no file holds it. "
                 "Pass it again from Python, or put it in a file and name it as file.py:Name."
             )
         note_scripted(name, found)
@@ -226,7 +226,7 @@ def load_object(reference: str, key: str) -> Any:
 
 
 def note_scripted(name: str, given: Any) -> None:
-    """Count its code among the run's, as it is when the run first loads it."""
+    """Add the hash of a script's object to the run's code hashes, the first time that it is loaded."""
     if (key := f"the script's {name}") not in source_files.scripted:
         source_files.scripted[key] = Reach([given]).code_digest()
 

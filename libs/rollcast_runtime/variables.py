@@ -1,6 +1,6 @@
-"""What a user's code can reach: the code that it calls, and the variables that it keeps.
+"""Finding the functions and variables that the user's code can reach, and checksumming them.
 
-No checkpoint holds a module's variables, or a closure's. Their marks show whether a resume has lost any.
+Checkpoints do not hold module or closure variables. Their checksums ("marks") show if a resume lost any.
 """
 
 import asyncio
@@ -22,11 +22,11 @@ Marks = dict[str, int]
 
 _MOST_OBJECTS = 2000
 _MOST_BYTES = 1 << 18
-"""A checksum covers so much of a value, and its length."""
+"""A checksum covers this many bytes of a value."""
 
 
 class Reach:
-    """The functions, classes and variables that some functions, classes or callable objects lead to."""
+    """The code and the variables that are reachable from some functions, classes or callable objects."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.codes: list[CodeType] = []
@@ -46,7 +46,7 @@ class Reach:
         return {name: mark_of(value) for name, value in self.variables.items()}
 
     def code_digest(self) -> str:
-        """Of the code, and of the numbers that it reads but never assigns."""
+        """A checksum of the code, and of the numbers that it reads but never assigns."""
         steps = (step for code in self.codes for step in dis.get_instructions(code))
         assigned = {
             step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
@@ -120,14 +120,14 @@ def is_library(thing: Any) -> bool:
 
 
 def code_mark(code: CodeType) -> int:
-    """It is the same wherever the code stands in its file."""
+    """A checksum of a code object, which does not depend on its line numbers."""
     constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in code.co_consts]
     plain = [code_mark(c) if isinstance(c, CodeType) else c for c in constants]
     return zlib.crc32(code.co_code + repr([plain, code.co_names]).encode())
 
 
 def mark_of(value: Any) -> int:
-    """Equal for equal values in any process. What cannot be looked into counts by its class."""
+    """A checksum of a value that is the same in any process. An opaque object counts only by its class."""
     marker = _Marker()
     with contextlib.suppress(Exception):
         marker.dump(value)
@@ -139,7 +139,7 @@ def changed(before: Marks, after: Marks) -> list[str]:
 
 
 class _Marker(pickle.Pickler):
-    """Pickle walks the value, and its bytes go nowhere."""
+    """Uses pickle to traverse a value and checksum its parts. The pickled bytes are discarded."""
 
     def __init__(self) -> None:
         self.mark = 0
@@ -168,7 +168,7 @@ class _Marker(pickle.Pickler):
 
 
 def _content(value: Any) -> tuple[bool, bytes]:
-    """Whether these bytes stand for all of the value, so that pickle need not go into it."""
+    """Whether the value is a leaf that pickle need not traverse, and the bytes to checksum for it."""
     if value is None or isinstance(value, str | bytes | int | float):
         return True, repr(value[:_MOST_BYTES] if isinstance(value, str | bytes) else value).encode()
     if isinstance(value, type | ModuleType) or inspect.isroutine(value):

@@ -1,7 +1,7 @@
-"""Ends a worker whose env or network hangs. It is a process of its own, so a held GIL cannot stop it.
+"""Kills a worker whose env or network hangs. It is a separate process, so a held GIL cannot block it.
 
-It loads little, and its standard output is the server's flight record: a file that
-starts with the int64 fields below, followed by whatever `faulthandler` wrote as the server died.
+It imports little. Its standard output is the worker's flight record: a file that starts with the int64 fields
+below, followed by whatever `faulthandler` wrote as the worker died.
 """
 
 import contextlib
@@ -19,16 +19,16 @@ ROW, BEAT, LIMIT_MS, INCARNATION, GROUP, HORIZON, STEP = range(7)
 HEADER = struct.Struct("7q")
 
 INSPECTION, NETWORK = -1, -2
-"""In place of a GROUP."""
+"""Values of GROUP while an env is being inspected, and during a forward pass."""
 NO_ROW = -1
-"""In place of a ROW, when all of a group's envs are at work."""
+"""The value of ROW while all of a group's envs are stepping."""
 
 _TICK_MS = 100
 _GRACE_MS = 5000
 
 
 def command(leads_family: bool) -> list[str]:
-    """What starts this process's watchdog, which ends when its standard input does."""
+    """The command line of this process's watchdog, which exits when its standard input closes."""
     start = (
         f"import sys; sys.path += sys.argv[1:]; import {__name__} as w; w.main({os.getpid()}, {leads_family})"
     )
@@ -50,7 +50,7 @@ def main(server: int, leads_family: bool) -> None:
 
 
 def _watch(record: BinaryIO, server: int) -> None:
-    """Ticks are counted, not clock time, so that a pause of the server or of the machine is no hang."""
+    """Watch until the server ends. Counting ticks keeps a paused server or machine from looking hung."""
     ended = threading.Event()
 
     def wait_for_end() -> None:

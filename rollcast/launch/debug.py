@@ -32,8 +32,8 @@ from rollcast_runtime.source_files import source_files
 
 
 def run_here(settings: Settings, folder: RunFolder, options: TrainOptions, display: Display) -> int:
-    """Run to the end or to a signal, and give the exit status."""
-    source_files.scripted.clear()  # a notebook may have given others before
+    """Train until the run ends or a signal arrives, and return the exit status."""
+    source_files.scripted.clear()  # a notebook may have passed other objects before
     with (
         folder.lock("learner"),
         folder.lock("evaluator"),
@@ -69,7 +69,7 @@ def run_here(settings: Settings, folder: RunFolder, options: TrainOptions, displ
 
 @contextlib.contextmanager
 def _for_a_debugger() -> Iterator[None]:
-    """Quitting the debugger stops the run as Ctrl-C does. Otherwise it would count as an env's fault."""
+    """Use one thread, and make quitting the debugger stop the run instead of counting as an env fault."""
     threads = torch.get_num_threads()
     with patch.object(bdb, "BdbQuit", KeyboardInterrupt), patch.object(thread_pool, "most_helpers", 0):
         try:

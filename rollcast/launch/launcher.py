@@ -33,7 +33,7 @@ _CLOSING_SECONDS = 30.0
 
 
 def launch(settings: Settings, out: Path | None, options: TrainOptions) -> tuple[RunFolder, int]:
-    """Run to the end or to a signal. Gives the folder, which without `out` is new, and the exit status."""
+    """Train until the run ends or a signal arrives. Returns the folder, new without `out`, and the status."""
     made_here = out is None or not out.exists()
     folder = RunFolder(out or new_folder(settings))
     folder.require_ours()
@@ -62,7 +62,7 @@ def launch(settings: Settings, out: Path | None, options: TrainOptions) -> tuple
 def launch_fork(
     parent: Path, out: Path, at: Steps, steps: Steps, options: TrainOptions
 ) -> tuple[RunFolder, int]:
-    """`launch`, for a new run that is `parent` up to the step `at`. The fork's own log gets the changes."""
+    """Launch a run that equals `parent` up to the step `at`. The changes go into the fork's own log."""
     from rollcast.steering.forks import prepare_fork
 
     counts = parse_count(at, "--at"), parse_count(steps, "--steps")
@@ -96,7 +96,7 @@ class Supervisor:
         try:
             self._watch(caught)
         except BaseException:
-            self._stop_learner(caught)  # whatever has gone wrong, it saves first
+            self._stop_learner(caught)  # let the learner save, whatever has gone wrong
             self._close_exclusive_envs(caught)
             self._raise_learners_error()
             raise
@@ -105,7 +105,7 @@ class Supervisor:
         self._read_status()
         self._close_exclusive_envs(caught)
         self._raise_learners_error()
-        # Servers that the learner has not yet met cannot hear from it that the run is over.
+        # A server that has not yet joined cannot be told that the run is over, so it is killed.
         deadline = time.monotonic() + (2.0 if self._status.get("updates") and not stopped_by else 0.0)
         for worker in self._layout.workers:
             worker.close(max(0.0, deadline - time.monotonic()))
@@ -122,12 +122,12 @@ class Supervisor:
             self._keep_learners_alive()
             for child in self._layout.workers:
                 child.keep_alive()
-            self._attend()
+            self._check_services()
             self._layout.pass_ports()
             self._pause(_POLL_SECONDS, caught)
 
     def _keep_learners_alive(self) -> None:
-        """Rank 0 notices the loss of another, saves and ends. All then start again, together."""
+        """Restart all the learners together if one dies. Rank 0 notices the loss, saves and exits first."""
         leader, followers = self._learner, self._layout.followers
         if leader.poll() is None:
             for follower in followers:
@@ -135,7 +135,7 @@ class Supervisor:
                     self._kill_learner_at = min(self._kill_learner_at, time.monotonic() + self._grace)
                 if error := follower.error():  # it could not even start
                     raise error
-            if time.monotonic() > self._kill_learner_at:  # it is rank 0 that hangs
+            if time.monotonic() > self._kill_learner_at:  # rank 0 is the one that hangs
                 leader.kill()
         elif not leader.done:
             for follower in followers:
@@ -147,21 +147,21 @@ class Supervisor:
                 for follower in followers:
                     follower.start()
 
-    def _attend(self) -> None:
+    def _check_services(self) -> None:
         self._keep_evaluating()
         if time.monotonic() >= self._next_status or not self._status.get("groups"):
             self._next_status = time.monotonic() + _STATUS_SECONDS
             self._read_status()
             if self._layout.cluster:
                 self._layout.cluster.check()
-        if self._status:  # a finished run that is asked for again has none, and is left as it is
+        if self._status:  # a run that had already finished has no status, and its files stay untouched
             self._list_services()
 
     def _pause(self, seconds: float, caught: list[int]) -> None:
-        """The caller's callbacks run here."""
+        """Wait for `seconds`, and meanwhile run the caller's callbacks when the learner asks."""
 
         def meanwhile() -> None:
-            self._attend()
+            self._check_services()
             if self._evaluation_failed or len(caught) > 1:
                 raise RollcastError("a callback was waiting for an evaluation, but evaluation has stopped.")
 
@@ -169,14 +169,14 @@ class Supervisor:
         self._host.serve(self._learner.connection, seconds, evaluation_of)
 
     def _stop_learner(self, caught: list[int]) -> None:
-        """Let it finish its update and its checkpoint. A further signal gives up on that."""
+        """Stop the learner, and wait for its update and its checkpoint. A second signal ends the wait."""
         self._learner.stop()
         while self._learner.poll() is None and len(caught) < 2:
             self._keep_evaluating()
             self._pause(_POLL_SECONDS / 5, caught)
 
     def _close_exclusive_envs(self, caught: list[int]) -> None:
-        """A machine must be released by its env's `close`, so its server is not killed before that."""
+        """Give exclusive envs time to `close`, which may release real hardware, before they are killed."""
         workers = self._layout.workers if self._layout.exclusive_groups else []
         deadline = time.monotonic() + _CLOSING_SECONDS
         for worker in workers:
@@ -203,12 +203,12 @@ class Supervisor:
         self._status = status
         self._display.update(status)
         if status["groups"] and status["status"] == "running":
-            self._layout.staff_groups(status["groups"])
+            self._layout.start_env_servers(status["groups"])
         if status["evaluates"] and self._evaluator is None and status["status"] == "running":
             self._evaluator = self._layout.start_evaluator()
 
     def _keep_evaluating(self) -> bool:
-        """Whether the evaluator is at work. Nothing that happens to it ends the run."""
+        """Restart a dead evaluator, and return whether it still has work. Its errors never end the run."""
         if self._evaluator is None or self._evaluator.done or self._evaluation_failed:
             return False
         try:

@@ -37,7 +37,7 @@ Closable = TypeVar("Closable", Child, ForkServer, RayCluster)
 
 
 class Layout:
-    """Whatever it starts is ended by `stack`. `relay` takes each line that a child prints."""
+    """Starts a run's processes, and registers them with `stack`. `relay` takes each line that they print."""
 
     def __init__(
         self,
@@ -77,14 +77,14 @@ class Layout:
             self._service = replace(self._service, security=security)
 
     def start(self) -> None:
-        gpus, simulates_on_gpu = self._look_at_gpus()
+        gpus, simulates_on_gpu = self._detect_gpus()
         options = self._options
         on_gpu = bool(gpus or "cuda" in options.device)
         self._own_inference = options.inference_servers is None and (simulates_on_gpu or not on_gpu)
         gpu = "cuda" if gpus else options.device
         self._own_device = gpu if self._own_inference and on_gpu else "cpu"
         replicas = options.inference_servers
-        if replicas is None:  # beside servers with their own, one is there for the torch-free that may join
+        if replicas is None:  # with --bind, start one for any torch-free env servers that join
             replicas = int(not self._own_inference or options.bind is not None)
         cores = self.cluster.resources("CPU") if self.cluster else usable_cores()
         spare_cores = max(1, cores if self._own_inference else cores - replicas)
@@ -103,9 +103,9 @@ class Layout:
             work = partial(services.run_inference, device=device, bind=bind)
             self._add_worker("inference", work, self._fork_server, self._shares.replica)
         # Until the first server has seen the env, nobody knows how many groups there will be.
-        self.staff_groups(options.env_servers or min(2, self._settings["env"].get("count", 2)))
+        self.start_env_servers(options.env_servers or min(2, self._settings["env"].get("count", 2)))
 
-    def staff_groups(self, groups: int) -> None:
+    def start_env_servers(self, groups: int) -> None:
         """Start env servers until there is one for each group, or as many as the run may have."""
         while self._env_servers < min(groups, self._most_env_servers):
             self._env_servers += 1
@@ -121,7 +121,7 @@ class Layout:
         return self._start("evaluator", work, self._fork_server)
 
     def pass_ports(self) -> None:
-        """Tell the others where rank 0 listens, as far as it has said so."""
+        """Pass the ports that rank 0 has reported on to the workers and the other learners."""
         for_workers, for_ranks = self.learner.port(WORKERS), self.learner.port(RANKS)
         tasks = self.cluster.workers if self.cluster else []
         workers: list[Child | RayTask] = [*self.workers, *tasks]
@@ -131,9 +131,10 @@ class Layout:
             follower.tell_port(for_ranks)
 
     def listing(self) -> list[dict[str, Any]]:
-        """The content of services.json: each service that has said where it serves HTTP.
+        """The content of services.json: every service that has reported its HTTP port.
 
-        One that has restarted has its new process id at once, and its earlier address until it reports again.
+        A restarted service is listed with its new process id at once, and its old address until it reports
+        again.
         """
         listed = []
         for child, host in self._http_hosts.items():
@@ -148,10 +149,10 @@ class Layout:
             ]
         return listed
 
-    def _look_at_gpus(self) -> tuple[int, bool]:
-        """How many there are to spread over, and whether the env is on one.
+    def _detect_gpus(self) -> tuple[int, bool]:
+        """The number of GPUs to use, and whether the env runs on one.
 
-        A child looks, since a process that has done so cannot be forked.
+        A child process finds out, since a process that has opened the GPU driver cannot be forked.
         """
         options = self._options
         if self.cluster or options.device == "cpu":
@@ -217,7 +218,7 @@ class Layout:
                 self.followers.append(self._start_service("learner", work, self._service, self._fork_server))
 
     def _places(self) -> list[Place]:
-        """With several learners, where each meets the others."""
+        """Each learner's rank and rendezvous address, or an empty list for a single learner."""
         if (size := self._options.learners) == 1:
             return []
         store = Address(self.cluster.own_host if self.cluster else LOOPBACK, 0)
@@ -258,7 +259,7 @@ class Layout:
 
 
 def _env_settings(settings: Settings, folder: RunFolder) -> Settings:
-    """Those that decide the layout. A run that goes on keeps the ones that are not given again."""
+    """The env settings that decide the layout. A resumed run keeps any that are not given again."""
     saved: Settings = {}
     with contextlib.suppress(UsageError):  # the learner takes the settings from the checkpoint
         saved = check_settings({"env": find_saved_settings(folder.path).get("env")})

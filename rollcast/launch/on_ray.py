@@ -17,7 +17,7 @@ _RESERVING_SECONDS = 60.0
 
 
 def _run_on_node(role: str, work: Work, folder: str, port: int) -> RollcastError | None:
-    """One life on a Ray node. Raising makes Ray start it again; an error that is returned is final."""
+    """Run a worker on a Ray node. Raising makes Ray restart it, while a returned error is final."""
     if Path(folder).is_dir():
         os.chdir(folder)
     with contextlib.closing(Child(role, work)) as child:
@@ -30,10 +30,10 @@ def _run_on_node(role: str, work: Work, folder: str, port: int) -> RollcastError
 
 
 class RayTask:
-    """What a `Child` is, on whichever node Ray chooses."""
+    """A worker on whichever node Ray chooses, with the interface of a `Child`."""
 
     def __init__(self, ray: Any, submit: Callable[[int], Any], needs_port: bool) -> None:
-        """One that `needs_port` is submitted only once it has been told a port."""
+        """With `needs_port`, the task is not submitted until `tell_port` is called."""
         self._ray = ray
         self._submit = submit
         self._needs_port = needs_port
@@ -44,10 +44,10 @@ class RayTask:
         self._task = None if self._needs_port else self._submit(0)
         self._error: RollcastError | None = None
         self.done = False
-        """Whether `keep_alive` has seen its work to be over."""
+        """Whether `keep_alive` has seen the task finish."""
 
     def tell_port(self, port: int) -> None:
-        """A task cannot be told anything, so for another port it is submitted again."""
+        """Submit the task again if the port has changed, since a running task cannot receive messages."""
         if port not in (0, self._port):
             self.kill()
             self._port = port
@@ -65,7 +65,7 @@ class RayTask:
         return self._error
 
     def keep_alive(self) -> None:
-        """Ray does that, so this only raises the error that it has ended with for good."""
+        """Raise the task's final error, if it has one. Ray itself does the restarting."""
         if self._task is None or not self._ray.wait([self._task], timeout=0)[0]:
             return
         try:
@@ -117,7 +117,7 @@ class RayCluster:
         return any(node["NodeID"] == own and node["Resources"].get("GPU") for node in self._ray.nodes())
 
     def reserve_gpu_here(self, share: float) -> str:
-        """Keep Ray's tasks off that much of one of this machine's GPUs, and give its id."""
+        """Reserve a share of one of this machine's GPUs against Ray's tasks, and return the GPU's id."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         here = NodeAffinitySchedulingStrategy(self._ray.get_runtime_context().get_node_id(), soft=False)
@@ -140,7 +140,7 @@ class RayCluster:
         restarts: int = MOST_RESTARTS,
         needs_port: bool = True,
     ) -> RayTask:
-        """Ray runs it again, so many times, if its process or its node dies."""
+        """Submit a task, which Ray restarts up to `restarts` times if its process or its node dies."""
         task = self._ray.remote(_run_on_node).options(
             name=f"rollcast {role}",
             num_cpus=cores,

@@ -1,6 +1,6 @@
-"""How `train` lays a run out, and which GPU each learner and replica gets.
+"""The launch options of `train`, and the assignment of GPUs to learners and replicas.
 
-Of the options, only `change` and `callbacks` can change the weights, and they are logged.
+Only the options `change` and `callbacks` can affect the weights, and their effects are logged.
 """
 
 import math
@@ -24,7 +24,7 @@ from rollcast_runtime.address import Address
 from rollcast_runtime.service import ServiceOptions
 
 _LEARNERS_SHARE = 0.6
-"""More than half, so that no GPU gets two learners, which NCCL refuses."""
+"""A learner's share of a GPU. It is over half so that no GPU gets two learners, which NCCL refuses."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class TrainOptions(LaunchOptions):
 
 
 def quietened(service: ServiceOptions) -> ServiceOptions:
-    """For one of many children, which logs only warnings unless debug logs were asked for."""
+    """The options for a worker, which logs only warnings unless the level is `debug`."""
     return service if service.log_level == "debug" else replace(service, log_level="warning")
 
 
@@ -80,7 +80,7 @@ def deadline_after(max_time: MaxTime) -> float:
 
 
 def local_devices(device: str, gpus: int, learners: int, replicas: int) -> tuple[list[str], list[str]]:
-    """`--device` for each learner, and for each replica. The replicas take the GPUs that are left first."""
+    """The devices of the learners and of the replicas. Replicas first take the GPUs with no learner."""
     if gpus:
         _require_gpus(learners, gpus)
     elif device.startswith("cuda:"):
@@ -90,14 +90,14 @@ def local_devices(device: str, gpus: int, learners: int, replicas: int) -> tuple
 
 
 class Shares(NamedTuple):
-    """How much of a GPU Ray reserves for each."""
+    """The fraction of a GPU that Ray reserves for each learner and each replica."""
 
     learner: float
     replica: float
 
 
 def ray_shares(gpus: int, learners: int, replicas: int) -> Shares:
-    """Whole GPUs if there are enough. `learners` counts those that use one."""
+    """Reserve whole GPUs if there are enough, or else fractions. `learners` counts those that use a GPU."""
     if not gpus:
         return Shares(0, 0)
     _require_gpus(learners, gpus)

@@ -1,4 +1,4 @@
-"""The progress bar of `train`. Where there is no terminal it is a line now and then."""
+"""The progress bar of `train`. Without a terminal, it prints a line every ten seconds instead."""
 
 import html
 import importlib
@@ -16,7 +16,7 @@ from rollcast.results.status import progress_text
 from rollcast_learner.progress_summary import ProgressSummary
 from rollcast_proto.config import Config
 from rollcast_proto.errors import printable
-from rollcast_runtime.streams import surviving, write_line
+from rollcast_runtime.streams import discarding_if_closed, write_line
 
 _LINE_SECONDS = 10.0
 _JSON_FIELDS = ("steps", "mean_return", "success_rate", "headline", "steps_per_second", "seconds_left")
@@ -24,7 +24,7 @@ _JSON_FIELDS = ("steps", "mean_return", "success_rate", "headline", "steps_per_s
 
 class Display:
     def __init__(self, show: bool, as_json: bool, live: bool = True) -> None:
-        """Unless it is `live`, it never draws over what a terminal shows."""
+        """Without `live`, it prints lines and never redraws the terminal."""
         self._show = show
         self._as_json = as_json
         self._next_line = 0.0
@@ -49,7 +49,7 @@ class Display:
             if line == self._last_line or not line:
                 self._repeats += bool(line)
                 return
-            self._tell_repeats()
+            self._report_repeats()
             self._last_line = line
             self._write(printable(line.expandtabs()))
 
@@ -61,7 +61,7 @@ class Display:
             self._cell.update({"text/html": f"{bar} {html.escape(text)}", "text/plain": text}, raw=True)
         elif self._bar:
             text = progress_text(status, "\n")
-            with surviving(sys.stderr):
+            with discarding_if_closed(sys.stderr):
                 self._bar.update(
                     self._task, completed=steps, total=status["total_steps"], description=text, refresh=True
                 )
@@ -72,7 +72,7 @@ class Display:
             self.relay(_json_line("progress", **fields) if self._as_json else progress_text(status))
 
     def show_row(self, row: Mapping[str, Any], config: Config, done: bool) -> None:
-        """`update`, from a row of progress.csv."""
+        """Update the display from a row of progress.csv."""
         self._trend = self._trend or ProgressSummary(config)
         self._trend.add(row)
         total = config.horizons * config.horizon_steps
@@ -83,20 +83,20 @@ class Display:
 
     def close(self) -> None:
         with self._relaying:
-            self._tell_repeats()
+            self._report_repeats()
         if self._bar:
-            with surviving(sys.stderr):
+            with discarding_if_closed(sys.stderr):
                 self._bar.stop()
 
-    def _tell_repeats(self) -> None:
+    def _report_repeats(self) -> None:
         if self._repeats:
-            text = f"the last line came {self._repeats} more time{'s' * (self._repeats > 1)}"
+            text = f"the last line was repeated {self._repeats} more time{'s' * (self._repeats > 1)}"
             self._write(_json_line(text) if self._as_json else f"({text})")
             self._repeats = 0
 
     def _write(self, line: str) -> None:
         if self._bar:
-            with surviving(sys.stderr):
+            with discarding_if_closed(sys.stderr):
                 self._bar.console.out(line, highlight=False)
         else:
             write_line(sys.stderr, line)

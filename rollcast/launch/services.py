@@ -1,6 +1,6 @@
-"""Each service as a function of typed options, for its own command and for `train` alike.
+"""The entry point of each service, which its own command and `train` both call.
 
-Each imports its service late, to stay quick and free of torch.
+Each imports its service lazily, so that start-up is fast and an env server needs no torch.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ def run_learner(service: ServiceOptions, options: LearnerOptions, parent_has_cal
 
 
 def run_follower(service: ServiceOptions, place: Place, device: str) -> int:
-    """A learner other than rank 0."""
+    """Run a learner other than rank 0."""
     service.set_up("learner")
     _show_device("learner", device)
     from rollcast_learner.ranks.follower import follow
@@ -78,7 +78,7 @@ def run_env_server(
     factory: Callable[..., Any] | None = None,
     device: str = "cpu",
 ) -> int:
-    """`device` is that of its own inference."""
+    """Run an env server. `device` applies to its own inference replica."""
     service.set_up("env-server")
     _show_device("env-server", device)
     service.security.require(learner)
@@ -98,9 +98,10 @@ def run_evaluator(service: ServiceOptions, folder: RunFolder) -> None:
 
 
 def keep_running(role: str, works: Sequence[Work], preloaded: Sequence[str], patience: float = 10.0) -> int:
-    """Restart each that dies, until one is done or a signal comes. Raises the error that one ends with.
+    """Run children and restart any that die, until one finishes, reports an error, or a signal arrives.
 
-    The others then have `patience` seconds to end, or until a second signal.
+    The others then have `patience` seconds to end, or until a second signal. A reported error is raised at
+    once.
     """
     children: list[Child] = []
     with caught_signals() as caught, pausing_together(children), contextlib.ExitStack() as stack:
@@ -120,7 +121,7 @@ def keep_running(role: str, works: Sequence[Work], preloaded: Sequence[str], pat
 
 
 def _show_device(role: str, device: str) -> None:
-    """In a child's title, so that `ps` tells which has which GPU."""
+    """Add the GPU to a child's process title, so that `ps` shows it."""
     if is_child() and "cuda" in device:
         set_title(f"{role} on {device}")
 

@@ -1,4 +1,4 @@
-"""The signals that a supervising process answers for all its children."""
+"""Signal handling for a process that supervises children."""
 
 import contextlib
 import signal
@@ -12,7 +12,7 @@ from rollcast_runtime.system import pause_handlers, stop_signals
 
 @contextlib.contextmanager
 def _handled(handlers: Mapping[int, Any]) -> Iterator[None]:
-    """Only the main thread can handle signals, so elsewhere this does nothing."""
+    """Install signal handlers temporarily. Outside the main thread, this does nothing."""
     in_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number, handler in handlers.items() if in_main}
     try:
@@ -28,7 +28,7 @@ def caught_signals(interrupt: bool = False) -> Iterator[list[int]]:
     caught: list[int] = []
 
     def catch(number: int, _: object) -> None:
-        # A closing terminal sends SIGHUP twice, which is no insistence.
+        # A closing terminal sends SIGHUP twice, which must not count as a second request to stop.
         if signal.Signals(number).name != "SIGHUP" or not caught:
             caught.append(number)
             if interrupt:
@@ -39,10 +39,10 @@ def caught_signals(interrupt: bool = False) -> Iterator[list[int]]:
 
 
 def keeping_handlers() -> contextlib.AbstractContextManager[None]:
-    """Undo whatever a library does to the handlers of those signals."""
+    """Restore the stop signals' handlers on exit, in case a library replaces them."""
     return _handled({number: signal.getsignal(number) for number in stop_signals()})
 
 
 def pausing_together(children: Iterable[Child]) -> contextlib.AbstractContextManager[None]:
-    """Ctrl-Z reaches this process alone, since each child has a process group of its own."""
+    """Forward Ctrl-Z to the children, which miss it because each has its own process group."""
     return _handled(pause_handlers(lambda: [child.pid for child in children]))

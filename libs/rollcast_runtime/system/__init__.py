@@ -1,7 +1,7 @@
-"""All that differs between Linux, macOS and Windows.
+"""Everything that differs between Linux, macOS and Windows.
 
-Both modules have these names, and `posix` explains them. They start with only the standard library,
-so that the watchdog can use them.
+Both modules define these names, and `posix` documents them. At the top level they import only the standard
+library, so that the watchdog can use them.
 """
 
 import sys

@@ -17,7 +17,7 @@ from typing import Any
 assert sys.platform != "win32"
 
 CAN_FORK = sys.platform == "linux"
-"""macOS can, but its own libraries may then crash in the child."""
+"""Whether forking is safe. On macOS, system libraries may crash in the child."""
 FAMILIES_END_ALONE = True
 """Whether a family must call `end_family` itself when its parent dies."""
 HAS_COLLECTIVES = True
@@ -25,7 +25,7 @@ HAS_COLLECTIVES = True
 OPEN_FILES_BLOCK = False
 """Whether a file that is open somewhere cannot be replaced or removed."""
 PYTHON = sys.executable
-"""Started from here, the interpreter is this process's own child."""
+"""The interpreter's path, with no launcher process in between."""
 REUSES_ADDRESSES = True
 """Whether a listener needs SO_REUSEADDR to come back at once."""
 SIGNALS_INTERRUPT = True
@@ -37,7 +37,7 @@ _MOST_FILES = 65536, 10240  # the second is all that some versions of macOS allo
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGHUP is one of them unless it is being ignored, as under `nohup`."""
+    """The signals that ask for a stop. SIGHUP is included unless it is ignored, as under `nohup`."""
     hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hangup]
 
@@ -48,61 +48,61 @@ def hear_signals() -> None:
 
 
 def send_signal(pid: int, number: int) -> None:
-    """It also wakes a process that is paused."""
+    """Send a signal, and resume the process if it is paused."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
         os.kill(pid, signal.SIGCONT)
 
 
 def block_signals() -> None:
-    """Keep them from this thread, so that they wake the main one."""
+    """Block all signals in this thread, so that they are delivered to the main thread."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
 
 def pause_handlers(leaders: Callable[[], list[int]]) -> dict[int, Any]:
-    """With these, Ctrl-Z also pauses the families of these processes."""
+    """Signal handlers that make Ctrl-Z also pause the families of these processes."""
 
     def pause(*_: object) -> None:
         for pid in leaders():
-            _tell_group(pid, signal.SIGSTOP)
+            _signal_group(pid, signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
         for pid in leaders():
-            _tell_group(pid, signal.SIGCONT)
+            _signal_group(pid, signal.SIGCONT)
 
     return {signal.SIGTSTP: pause}
 
 
-def _tell_group(leader: int, number: int) -> None:
+def _signal_group(leader: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS's answer if all are zombies
         os.killpg(leader, number)
 
 
 class Family:
-    """A child that calls `start_family`, and whatever it starts."""
+    """A child that has called `start_family`, with all its descendants: a process group."""
 
     def __init__(self, pid: int, outlives: bool) -> None:
         self._pid = pid
 
     def kill(self) -> None:
-        """Only while the child lives, since its number may then go to another."""
-        _tell_group(self._pid, signal.SIGKILL)
+        """Kill the family. Call this only while the child is alive, since its pid may be reused."""
+        _signal_group(self._pid, signal.SIGKILL)
         kill(self._pid)  # it may not have its group yet
 
     def kill_rest(self) -> None:
-        """Only just after the child has died."""
-        _tell_group(self._pid, signal.SIGKILL)
+        """Kill the descendants. Call this only just after the child has died."""
+        _signal_group(self._pid, signal.SIGKILL)
 
     def close(self) -> None:
-        """The child has ended."""
+        """Release the family's resources, once the child has ended."""
 
 
 def start_family() -> None:
-    """Ctrl-C then reaches the parent alone, which stops its children in order."""
+    """Lead a new process group. Ctrl-C then reaches only the parent, which stops its children in order."""
     os.setpgid(0, 0)
 
 
 def end_family() -> None:
-    """From within it, once its leader has died."""
+    """Kill the calling process's own family, once its leader has died."""
     os.killpg(0, signal.SIGKILL)
 
 
@@ -112,7 +112,7 @@ def kill(pid: int) -> None:
 
 
 def kill_children_of(thread: threading.Thread) -> None:
-    """The processes that one of this process's threads has started, and theirs. Only Linux tells."""
+    """Kill the processes that a thread has started, and their descendants. This works only on Linux."""
     import psutil
 
     with contextlib.suppress(OSError, psutil.Error):
@@ -124,8 +124,8 @@ def kill_children_of(thread: threading.Thread) -> None:
 def die_with(parent: int, by_thread: bool = False) -> None:
     """Have this process killed when `parent` dies.
 
-    Linux's signal works even if this process is stuck, but it fires when the parent's *thread* ends.
-    Where that thread may be short-lived, ask for the watching thread that macOS gets.
+    Linux's death signal works even if this process is stuck, but it fires when the parent's *thread* ends. If
+    that thread may be short-lived, pass `by_thread` to poll from a thread instead, as on macOS.
     """
 
     def watch() -> None:
@@ -145,7 +145,7 @@ def is_orphan(parent: int) -> bool:
 
 
 def leave_pid_1() -> None:
-    """Linux drops the watchdog's signals to a container's first process, so that one only minds a child."""
+    """As a container's first process, fork and only supervise, since PID 1 ignores the watchdog's signals."""
     if os.getpid() != 1 or (child := os.fork()) == 0:
         return
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -157,7 +157,7 @@ def leave_pid_1() -> None:
 
 
 def set_title(title: str) -> None:
-    """For `ps`. Not on macOS, where it loads libraries that would make a fork in the user's code crash."""
+    """Set the title that `ps` shows. On macOS, that would load libraries that make a user's fork crash."""
     if sys.platform == "linux":
         from setproctitle import setproctitle
 
@@ -165,7 +165,7 @@ def set_title(title: str) -> None:
 
 
 def user_id() -> int:
-    """As a file's `st_uid` has it."""
+    """The current user, as in a file's `st_uid`."""
     return os.getuid()
 
 
@@ -174,7 +174,7 @@ def physical_memory() -> int:
 
 
 def queued_seconds() -> float:
-    """How long this thread has been ready to run while others had the cores. Only Linux tells."""
+    """The total time that this thread has waited for a free core. It is 0 except on Linux."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
     except OSError:
@@ -198,7 +198,7 @@ def byte_pipe() -> tuple[int, Any]:
 
 
 def descriptor_of(connection: Any) -> int:
-    """A new one, for the caller to close."""
+    """A duplicate of the connection's descriptor, which the caller must close."""
     return os.dup(connection.fileno())
 
 
@@ -227,5 +227,5 @@ def sync_folder(folder: Path) -> None:
 
 
 def link_file(source: Path, link: Path) -> None:
-    """For reading only."""
+    """Make `source` readable at `link`. Do not write through the link, since on Windows it is a copy."""
     link.symlink_to(source)

@@ -46,7 +46,7 @@ def stop_signals() -> list[signal.Signals]:
 
 @functools.cache
 def hear_signals() -> None:
-    """No signal passes between processes here, so the sender sets an event, and a thread raises it."""
+    """Emulate signals between processes: the sender sets a named event, and a thread raises the signal."""
     events = [_kernel.CreateEventW(None, False, False, _event_name(os.getpid(), n)) for n in _SENT]
 
     def listen() -> None:
@@ -76,7 +76,7 @@ def pause_handlers(leaders: Callable[[], list[int]]) -> dict[int, Any]:
 
 
 class Family:
-    """A job. Windows ends all in it when this process lets go of it, or dies."""
+    """A job object. Windows kills its processes when this process closes it or dies."""
 
     def __init__(self, pid: int, outlives: bool) -> None:
         self._pid = pid
@@ -122,7 +122,7 @@ def die_with(parent: int, by_thread: bool = False) -> None:
 
 
 def is_orphan(parent: int) -> bool:
-    """Windows does not tell. But here no fork can keep a dead parent's pipe open."""
+    """Windows cannot tell. A closed pipe suffices here, since no fork can hold the parent's end open."""
     return False
 
 
@@ -172,7 +172,7 @@ def keep_from_children(connection: Any) -> None:
 
 
 def redirect(stream: int, to: int) -> None:
-    """Python writes to a console in a way of its own, so the stream is opened anew."""
+    """Redirect a stream and reopen it, since Python uses a special API for a Windows console."""
     os.dup2(to, stream)
     anew = os.fdopen(stream, "w", 1, "utf-8", "backslashreplace", closefd=False)
     setattr(sys, "stdout" if stream == 1 else "stderr", anew)
@@ -183,7 +183,7 @@ def sync_file(descriptor: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Python cannot open one here, and NTFS keeps a journal of renames."""
+    """Do nothing. Python cannot open a folder here, and NTFS journals renames."""
 
 
 def link_file(source: Path, link: Path) -> None:

@@ -1,4 +1,4 @@
-"""The source of a run that trains on a data set alone. The algorithm has the data, so no env is stepped."""
+"""The source for offline training. The algorithm samples the dataset itself, so no env is stepped."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from rollcast_proto.messages import Report, Weights
 from rollcast_runtime.runfolder import RunFolder
 
 Describe = Callable[[Config], Report]
-"""What the run's env is, with no step taken, or without an env what its data set says."""
+"""Describes the run's env without stepping it. If there is no env, it describes the dataset."""
 
 
 def source_for(settings: Settings, folder: RunFolder, envs: EnvSource, describe: Describe) -> EnvSource:
@@ -22,13 +22,13 @@ def source_for(settings: Settings, folder: RunFolder, envs: EnvSource, describe:
 
 class DataSource(EnvSource):
     def __init__(self, folder: RunFolder, host: EnvSource, describe: Describe) -> None:
-        """`host` is the source that this process would have otherwise. It hears when to stop."""
+        """`host` is the source that an online run would use. Here it only reports requests to stop."""
         super().__init__(folder)
         self._host = host
         self._describe = describe
 
     def inspect(self, config: Config, provenance: Provenance) -> None:
-        """No weight depends on the env's code, so only its spaces are kept."""
+        """Record only the env's spaces, since offline training does not depend on its code."""
         self._host.stand_by(config, provenance)
         if provenance.spec is None:
             report = self._describe(config).model_copy(update={"files": {}, "unrepeatable": None})
@@ -50,4 +50,4 @@ class DataSource(EnvSource):
         return Horizon.empty(self._state.schema, self._state.version)
 
     def publish(self, weights: dict[int, Weights]) -> None:
-        """Nobody acts with them."""
+        """An offline run has no replicas to publish to."""

@@ -1,7 +1,7 @@
-"""Self-play: the pool of past versions, which of them are in play, and the Elo ratings.
+"""Self-play: the pool of past versions, the choice of opponents, and the Elo ratings.
 
-A past version is a file that never changes, and only those in play are in memory. Its rating is the one
-that the policy had when it joined the pool.
+Each past version is an immutable file, and only the current opponents are in memory. A past version keeps the
+rating that the policy had when it joined the pool.
 """
 
 import math
@@ -21,14 +21,14 @@ from rollcast_proto.spaces import Array
 
 FIRST_RATING = 1200.0
 ELO_STEP = 2.0
-"""The most that one game moves the rating. It is small, since one update may have thousands."""
+"""Elo's K-factor. It is small, since one update may have thousands of games."""
 
 
 class League:
     def __init__(
         self, config: Config, team: MultiAgentPolicy, pool: list[PastVersion], chunks: ChunkStore
     ) -> None:
-        """It keeps the list `pool` up to date."""
+        """The league modifies `pool` in place."""
         assert team.past is not None
         self._config = config
         self._team = team
@@ -38,7 +38,7 @@ class League:
         self._sides = np.array(two_sides(team.spec))
         self._rating = FIRST_RATING
         self._slot_ratings = np.full(len(self._past.slots), FIRST_RATING)
-        self._offers = np.zeros(config.rollout.lag, np.int64)  # by the versions that have yet to act
+        self._offers = np.zeros(config.rollout.lag, np.int64)  # the slots of versions that have yet to act
 
     def begin(self) -> None:
         self._pool.clear()
@@ -46,7 +46,7 @@ class League:
         self._offer(0, 0)
 
     def advance(self, games: Horizon, results: Results) -> dict[str, float]:
-        """Call this once the policies have trained on `games`. Gives the metrics."""
+        """Update the rating, the pool and the opponent after training on `games`, and return the metrics."""
         points = self._rate(results)
         version, every = games.number + 1, self._config.selfplay.every_steps
         steps = version * self._config.horizon_steps
@@ -75,7 +75,7 @@ class League:
         self._offers = state["offers"]
 
     def _rate(self, results: Results) -> list[float]:
-        """The side with the higher mean return has won. Gives the latest version's points: 1, ½ or 0."""
+        """Update the rating, and return the policy's points: 1, ½ or 0. The higher mean return wins."""
         first, second = (results.returns[:, self._sides == side].mean(1) for side in (0, 1))
         rated = results.sides != NOBODY
         points = (np.sign(np.where(results.sides == 0, second - first, first - second)[rated]) + 1) / 2
@@ -85,7 +85,7 @@ class League:
         return list(points.tolist())
 
     def _join(self, version: int) -> None:
-        """A full pool drops the version that is closest to its neighbours, so that it spans the whole run."""
+        """Add a version. A full pool drops the one closest to its neighbours, so that it spans the run."""
         tensors = {name: t.cpu().contiguous().clone() for name, t in self._team.policies.state_dict().items()}
         chunk = self._chunks.write(safetensors.torch.save(tensors), version, version)
         self._pool.append(PastVersion(**chunk.model_dump(), rating=self._rating))

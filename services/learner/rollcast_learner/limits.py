@@ -1,7 +1,7 @@
-"""`limits`: a price on each cost, which rises while its limit is exceeded and falls while it is kept.
+"""Constrained RL for `limits`: each cost has a price that rises while its limit is exceeded.
 
 The prices are Lagrange multipliers under PI control (Stooke et al. 2020). They move on a logarithmic scale,
-in units of the rewards' and the costs' own sizes, so that no setting depends on the env's units.
+relative to the magnitudes of the rewards and the costs, so that no hyperparameter depends on the env's units.
 """
 
 import math
@@ -16,11 +16,11 @@ from rollcast_proto.spaces import Array
 
 FIRST_PRICE, LEAST_PRICE, MOST_PRICE = 0.3, 0.01, 1000.0
 """As multiples of the price at which a typical cost outweighs a typical difference between rewards."""
-INTEGRAL_GAIN, MOST_PACE = 20.0, 0.3
-"""Over a whole run, a price's logarithm moves by this times the relative excess, counted up to the second."""
+INTEGRAL_GAIN, MOST_EXCESS = 20.0, 0.3
+"""Over a run, a log price moves by INTEGRAL_GAIN times the relative excess, clipped to ±MOST_EXCESS."""
 PROPORTIONAL_GAIN = 1.5
-FORESIGHT = 2.0
-"""How far a cost's trend is carried on, in multiples of the difference between its two windows."""
+TREND_GAIN = 2.0
+"""How far a cost's trend is extrapolated, in multiples of the gap between its short and long averages."""
 MARGIN = 0.03
 """Training aims this share below each limit."""
 WINDOW = 0.02
@@ -32,7 +32,7 @@ JUDGED_WINDOWS = 4
 
 
 class Limits:
-    """Arrays have a last axis with an entry for each limit."""
+    """The controller of the prices. The last axis of each array has one entry per limit."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -44,10 +44,10 @@ class Limits:
         self._sizes = np.zeros(2 + len(zeros))  # the steps, and the summed squares of rewards and costs
         self._log_prices = zeros + math.log(FIRST_PRICE)
         self.prices: dict[str, float] = dict.fromkeys(config.limits, 0.0)
-        """By info key, the reward that one unit of it costs."""
+        """The penalty in reward per unit of each cost, by info key."""
 
     def update(self, horizon: Horizon) -> dict[str, float]:
-        """Set the prices for training on this horizon. Gives the columns to log."""
+        """Set the prices for training on this horizon, and return the metrics to log."""
         config, valid = self._config, horizon.valid
         costs = np.stack([horizon.infos[key] * valid for key in config.limits], -1)
         run_steps = min(config.planned_steps(horizon.number), MOST_RUN_STEPS)
@@ -63,9 +63,9 @@ class Limits:
         self._largest = np.maximum(self._largest, np.abs(means))
         excess = np.clip((means - self._limits) / self._scales + MARGIN, -1, 1)
         bounds = math.log(LEAST_PRICE), math.log(MOST_PRICE)
-        # A cost that will soon reach its limit at its present pace needs no other price, and would overshoot.
-        forecast = excess + FORESIGHT * (means - earlier) / self._scales
-        error = np.clip(forecast, *np.sort([0 * excess, excess], 0)).clip(-MOST_PACE, MOST_PACE)
+        # If the trend will soon take a cost to its limit, moving the price further would overshoot.
+        forecast = excess + TREND_GAIN * (means - earlier) / self._scales
+        error = np.clip(forecast, *np.sort([0 * excess, excess], 0)).clip(-MOST_EXCESS, MOST_EXCESS)
         self._log_prices = np.clip(self._log_prices + INTEGRAL_GAIN * share * error, *bounds)
         _, reward_size, *cost_sizes = np.sqrt(self._sizes)
         units = [(reward_size or math.sqrt(self._sizes[0])) / size if size else 0.0 for size in cost_sizes]
@@ -74,7 +74,7 @@ class Limits:
         return {f"price.{key}": price for key, price in self.prices.items()}
 
     def warnings(self, late: bool) -> dict[str, str]:
-        """By kind. Until it is `late` in the run, a limit is expected to be exceeded."""
+        """Warnings about unmet limits, by kind. There are none until it is `late` in the run."""
         (episodes, *sums), found = self._recent[1], {}
         for place, (key, limit) in enumerate(self._config.limits.items() if late else ()):
             if not episodes:
@@ -103,7 +103,7 @@ class Limits:
         return scales
 
     def _ended_episodes(self, horizon: Horizon, costs: Array) -> Array:
-        """Their count, and then the sums of their costs. An episode that a fault has cut is left out."""
+        """The number of episodes that ended, then their summed costs, without those cut by a fault."""
         running, ended = self._running * ~horizon.fresh[:, None], np.zeros(self._recent.shape[1])
         for step_costs, ends in zip(costs, horizon.ends, strict=True):
             running += step_costs

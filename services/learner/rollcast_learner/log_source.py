@@ -1,4 +1,4 @@
-"""The source of a run that learns from live traffic: each horizon is the next closed steps of the log."""
+"""The source for learning from live traffic. Each horizon is the next closed steps of the decision log."""
 
 import time
 from collections.abc import Callable
@@ -43,13 +43,13 @@ class LogSource(EnvSource):
     def start(self, state: TrainState) -> None:
         self._state, self.points = state, state.points
         if closed_steps(self._database) < state.run.steps:
-            raise UsageError("the run has trained on more steps than its log has. Put the whole log back.")
+            raise UsageError("the run has trained on more steps than its log has. Restore the complete log.")
 
     def has_next(self) -> bool:
         return closed_steps(self._database) >= self._state.run.steps + self._state.config.horizon_steps
 
     def next(self) -> Horizon | None:
-        """It waits for callers, for as long as that takes."""
+        """Wait until the log has enough steps for a horizon, however long that takes."""
         while not (self._is_stopping() or self.has_next()):
             time.sleep(_POLL_SECONDS)
         return None if self._is_stopping() else self.one_more()
@@ -61,10 +61,10 @@ class LogSource(EnvSource):
         return self._horizon(self._database.execute(_ROWS, (first, first + config.horizon_steps)).fetchall())
 
     def publish(self, weights: dict[int, Weights]) -> None:
-        """The server takes them from the run's last policy."""
+        """The HTTP server loads new weights from the run's last policy file instead."""
 
     def _horizon(self, rows: list[Any]) -> Horizon:
-        """One column, with each session's steps in a row. One that goes on later is bootstrapped."""
+        """A horizon of one env, with each session's steps in order. Unfinished sessions are bootstrapped."""
         spec, state, every = self._spec, self._state, bytes([1] * sum(self._spec.choices))
         columns = {
             name: np.zeros((len(rows), *own.shape), own.dtype) for name, own in state.schema.columns.items()

@@ -34,7 +34,7 @@ def train(state: TrainState, source: "Source", writer: "Writer") -> Iterator[Row
             writer.run_callbacks(horizon, metrics)  # their changes travel with the weights
             source.publish(state.live_weights())
         finally:
-            row = writer.record(horizon, metrics)  # logs and checkpoints, while the envs act again
+            row = writer.record(horizon, metrics)  # log and checkpoint while the next rollout runs
         del horizon  # or it would stay in memory beside the next
         yield row
 
@@ -44,13 +44,13 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self.points: Points = []
-        """For each group, what rebuilds its envs as they stood after the latest horizon."""
+        """Each group's restart point, which rebuilds its envs as they were after the latest horizon."""
         self.times: dict[str, float] = {}
         """The seconds that the latest horizon spent on stepping, inference and transfer."""
 
     @abstractmethod
     def start(self, state: TrainState) -> None:
-        """Build the envs anew at `state.points`, for its spec, and act with its weights."""
+        """Rebuild the envs from `state.points`, and act with the state's weights."""
 
     @abstractmethod
     def next(self) -> Horizon | None:
@@ -62,13 +62,13 @@ class Source(ABC):
 
 
 class Writer:
-    """What is made of each update. This one keeps nothing, as on a rank other than 0."""
+    """Hooks that run around each update. These defaults do nothing, as ranks other than 0 require."""
 
     def begin_update(self) -> None:
         pass
 
     def check(self, horizon: Horizon, weights: Array) -> None:
-        """Raise, to have the update that gave these weights undone."""
+        """Check the weights that an update produced. Raising undoes the update."""
 
     def run_callbacks(self, horizon: Horizon, metrics: Mapping[str, float]) -> None:
         pass

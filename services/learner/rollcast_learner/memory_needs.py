@@ -1,4 +1,4 @@
-"""Refusing a run that cannot fit in memory, before anything large is made."""
+"""Refusing a run that cannot fit in memory, before anything large is allocated."""
 
 from itertools import pairwise
 
@@ -28,13 +28,13 @@ def require_memory(config: Config, spec: EnvSpec, time_limit: int | None) -> Non
 
 
 def _needs(config: Config, spec: EnvSpec, time_limit: int | None) -> dict[tuple[str, str], int]:
-    """Low estimates in bytes, by what they are for and the keys that set them."""
+    """Lower bounds in bytes, keyed by what uses the memory and by the config keys that control it."""
     env, rollout, policy = config.env, config.rollout, config.policy
     frame = sum(part.size * part.wire_dtype.itemsize for part in spec.observation)  # of all agents
     step = 4 * spec.action_width + spec.masked * sum(spec.choices) + 16 * env.frame_stack + 64
     env_steps = env.count * rollout.horizon
     frames = env_steps + env.count * env.frame_stack
-    # Each horizon in flight as fragments, one of them joined, and for a game its agents' steps cut from that.
+    # The fragments of each horizon in flight, one joined horizon, and a game's per-agent copies.
     copies = rollout.lag + 3 + 4 * bool(spec.agents and not spec.turns)
 
     inputs = env.frame_stack * max(sum(map(policy.input_width, view.observation)) for view in spec.views)

@@ -1,4 +1,4 @@
-"""What a learner is started with. It needs no torch, so that a launcher can fill it in."""
+"""The options of a learner. This module needs no torch, so that a launcher can import it."""
 
 import math
 from collections.abc import Mapping

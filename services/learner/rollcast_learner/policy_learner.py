@@ -42,7 +42,7 @@ log = structlog.get_logger()
 
 
 class PolicyLearner:
-    """It seeds the algorithm, and turns its mistakes into one message."""
+    """Seeds and calls a policy's algorithm, and reports the algorithm's mistakes as clear errors."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class PolicyLearner:
         self._seed = config.seed
         self._name = kind.__name__
         self._built = None if is_library(kind) else plain_attributes(policy)
-        self._losses = Losses(config, device, self._undoing, compiling, ranks)
+        self._losses = Losses(config, device, self._make_undo, compiling, ranks)
         with borrowed_globals(stream(self._seed, Purpose.GLOBALS)), users_code(f"{self._name}.setup"):
             self.algorithm: Algorithm = kind(config, policy, device, self._losses)
             self._losses.algorithm = self.algorithm
@@ -110,22 +110,22 @@ class PolicyLearner:
         return Snapshot(within(name, saved.arrays), within(name, saved.values))
 
     def carried(self) -> dict[str, Array]:
-        """What the algorithm has learned beside the policy."""
+        """What the algorithm has learned besides the policy, such as a critic, for `--init-from`."""
         return {} if self._carrier.is_empty else self._carrier.select(self.algorithm_state.snapshot())
 
-    def carry_on(self, earlier: Snapshot, shared: type) -> dict[str, Array]:
-        """Take that from an `earlier` run of the class `shared`, and give it."""
+    def load_carried(self, earlier: Snapshot, shared: type) -> dict[str, Array]:
+        """Load and return what `carried` selects from an `earlier` run of the algorithm class `shared`."""
         carried = self._carrier.select(earlier)
         with users_code(f"{self._name}.take_over"):
             if lacking := self._carrier.load(carried, shared):
                 log.warning(
-                    "--init-from does not hold these networks, so they start again",
+                    "--init-from does not hold these networks, so they start untrained",
                     networks=", ".join(lacking),
                 )
         return carried
 
     def update(self, horizon: Horizon, values: Mapping[str, float]) -> dict[str, float]:
-        """Train on a horizon, with `values` for the settings that move. Gives the logged means."""
+        """Train on a horizon, with `values` for the scheduled hyperparameters. Returns the mean metrics."""
         if self.steps is not None:
             horizon = self.steps.split(horizon)
         self._losses.begin_update(horizon.number, values)
@@ -144,7 +144,7 @@ class PolicyLearner:
         return {self.prefix + name: value for name, value in metrics.items()}
 
     def _charge_costs(self, horizon: Horizon, limits: Limits) -> dict[str, float]:
-        """A replay buffer charges as it draws, so that old steps pay today's prices."""
+        """Subtract the priced costs. A replay buffer does so as it samples, to use the current prices."""
         logged = limits.update(horizon)
         if self.buffer is None:
             for key, price in limits.prices.items():
@@ -180,7 +180,7 @@ class PolicyLearner:
             )
         return np.where(horizon.valid, array.astype(np.float64), 0.0)
 
-    def _undoing(self) -> Callable[[], bool]:
+    def _make_undo(self) -> Callable[[], bool]:
         weights = FlatWeights(self._policy)
         weights_before = weights.read()
         before = self.algorithm_state.snapshot()

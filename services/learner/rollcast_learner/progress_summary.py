@@ -1,4 +1,4 @@
-"""A summary of a live run: the return's trend, the success rate, and the algorithm's few numbers."""
+"""A summary of a live run: the return's trend, the success rate, and the algorithm's headline metrics."""
 
 import statistics
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class ProgressSummary:
             self._returns, self._stride = self._returns[::2], 2 * self._stride
 
     def fields(self) -> dict[str, Any]:
-        """As in status.json. The trend has means over equal shares of the time since the learner started."""
+        """The fields for status.json. The trend is the mean return over equal spans since start-up."""
         count, points = len(self._returns), min(len(self._returns), TREND_POINTS)
         shares = [self._returns[n * count // points : (n + 1) * count // points] for n in range(points)]
         return {

@@ -43,7 +43,7 @@ log = structlog.get_logger()
 
 
 class EnvSource(Source):
-    """A source that a run can be opened on: it knows the env, and starts where the run stands."""
+    """A source that can also describe its env, which opening a run needs."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
@@ -51,23 +51,23 @@ class EnvSource(Source):
 
     @abstractmethod
     def inspect(self, config: Config, provenance: Provenance) -> None:
-        """Hold the env to `provenance`. For a new run, that learns what the env is."""
+        """Check the env against `provenance`. For a new run, record the env's description there."""
 
     @abstractmethod
     def acts_on_gpu(self) -> bool: ...
 
     @abstractmethod
     def one_more(self) -> Horizon | None:
-        """After a stop: the next horizon, if it is sound and soon to be had."""
+        """After a stop, the next horizon if it arrives soon and without faults, or else None."""
 
     def stand_by(self, config: Config, provenance: Provenance) -> None:
-        """In place of `inspect` and `start`, for a run that trains on a data set alone."""
+        """Called instead of `inspect` and `start` when the run trains offline."""
 
     def is_stopping(self) -> bool:
         return False
 
     def _keep_fault(self, state: TrainState, fault: Fault | CrashReport) -> None:
-        """Write it for `rollcast reproduce`."""
+        """Store a fault for `rollcast reproduce`."""
         history, group = fault.history, fault.group
         assert history is not None and group is not None
         horizon = (history.end - 1) // state.config.rollout.horizon
@@ -93,7 +93,7 @@ def open_run(
     make_callbacks: CallbacksMaker = lambda config: None,
     broadcaster: Broadcaster | None = None,
 ) -> tuple[TrainState, RunWriter]:
-    """`changes` are the `--change` flags, and `broadcaster` leads to the other learners, if there are any."""
+    """Start or resume a run. `changes` are the `--change` flags. `broadcaster` reaches any other ranks."""
     checkpoint = Checkpoints(folder).newest(validate(settings).checkpoint.accept_damage)
     if checkpoint is None:
         sources = Sources(folder, settings, None)
@@ -111,7 +111,7 @@ def open_run(
             _note_resume(run, folder, device)
             source.inspect(run.config, run.provenance)
             if not run.version and run.provenance.forget_changed(source_files.hashes()):
-                checkpoint = None  # nothing has been trained yet, so mended code simply begins again
+                checkpoint = None  # nothing has been trained yet, so edited code simply starts the run again
         state, writer = _build(run, checkpoint, folder, device, make_callbacks, broadcaster)
     if not state.done:
         sources.keep()
@@ -150,7 +150,7 @@ def _build(
         if not state.done:
             writer.evidence.check_restored(saved)
     if isinstance(state, LeaderState):
-        state.teach()
+        state.synchronise()
     if new:
         writer.begin()
     return state, writer
@@ -158,7 +158,7 @@ def _build(
 
 @contextlib.contextmanager
 def running(folder: RunFolder, state: TrainState, source: EnvSource, writer: RunWriter) -> Iterator[None]:
-    """Train inside this. Whatever ends that, the last whole update is saved and summary.json tells why."""
+    """The context for training. On any exit, it saves the last complete update and writes summary.json."""
     try:
         writer.catch_up()
         source.start(state)
@@ -182,7 +182,7 @@ def running(folder: RunFolder, state: TrainState, source: EnvSource, writer: Run
 
 
 def _fail(folder: RunFolder, writer: RunWriter, error: Exception) -> RollcastError:
-    """Save what can be saved, and give the error to end with."""
+    """Save what can be saved, and return the error to raise."""
     try:
         writer.require_folder()
     except RollcastError as moved:  # which is why a write has failed
@@ -222,10 +222,10 @@ def _new_run(settings: Settings, source: EnvSource, device: torch.device) -> Run
 
 
 def _note_resume(run: RunState, folder: RunFolder, device: torch.device) -> None:
-    """Count the recovery, and note whatever about it keeps the run from being exact."""
+    """Count a recovery from a crash, and record anything about the resume that makes the run inexact."""
     if _is_done(run):
         if run.version < run.config.horizons:
-            log.info("a callback has stopped this run. To go on, raise --steps", steps=run.steps)
+            log.info("a callback has stopped this run. To continue, raise --steps", steps=run.steps)
         return
     log.info("resuming from a checkpoint", steps=run.steps)
     provenance = run.provenance
@@ -249,13 +249,13 @@ def _is_done(run: RunState) -> bool:
 
 
 def _load_callbacks(state: TrainState, make_callbacks: CallbacksMaker) -> Callbacks | None:
-    """By then all of the user's code is loaded, so it is also held to the run's."""
+    """Load the callbacks. They are the last user code to load, so this also checks that code's hashes."""
     run, provenance = state.run, state.run.provenance
     if state.done and not run.unanswered:
         return None
     before = source_files.hashes()
     callbacks = make_callbacks(run.config)
-    if run.unanswered:  # the callback that failed may be mended
+    if run.unanswered:  # the user may have fixed the callback that failed
         provenance.forget(source_files.hashes().keys() - before.keys())
         run.steering = {}
     if state.done:

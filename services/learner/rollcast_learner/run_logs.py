@@ -41,7 +41,7 @@ _SHORTER = "a log is shorter than at the checkpoint; its missing rows are lost"
 
 
 class EventFile:
-    """A new file in `folder`. TensorBoard hides what earlier files there hold past `after_steps`."""
+    """A TensorBoard event file. TensorBoard hides the events of earlier files after `after_steps`."""
 
     def __init__(self, folder: Path, after_steps: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +76,7 @@ def _as_float32(value: float) -> float:
 
 class ProgressFile:
     def __init__(self, path: Path, columns: Sequence[str], updates: int) -> None:
-        """Go on after so many `updates`, with at least these `columns`."""
+        """Keep the rows of the first `updates` updates, and add any of `columns` that are missing."""
         self._path = path
         header, *rows = self._read() or [[]]
         rows = [row for row in rows if row and row[0].isdigit() and int(row[0]) <= updates]
@@ -99,7 +99,7 @@ class ProgressFile:
         self._file.close()
 
     def _read(self) -> list[list[str]]:
-        """The whole lines."""
+        """The rows of the file, without a last line that is incomplete."""
         if not self._path.exists():
             return []
         with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
@@ -122,7 +122,7 @@ def _score(value: float) -> float:
 
 class RunLogs:
     def __init__(self, folder: RunFolder, state: RunState, columns: Sequence[str]) -> None:
-        """`state` is that of the checkpoint that the run goes on from, and `columns` are the algorithm's."""
+        """`state` is the one that the run resumes from, and `columns` are the algorithm's metrics."""
         config, started, sizes = state.config, state.started, state.log_sizes
         self._started = started
         self._progress = ProgressFile(
@@ -163,7 +163,7 @@ class RunLogs:
             self._append("traces.jsonl", b"".join(self._trace(episode, steps) for episode in episodes))
 
     def add_row(self, row: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
-        """Log an update, in whose horizon these episodes ended."""
+        """Log an update, with the episodes that ended in its horizon."""
         self._progress.add(row)
         scalars = {f"rollout/{name}": row[name] for name in ("mean_return", "mean_length")}
         scalars[f"rollout/{REWARD_PER_STEP}"] = row.get(REWARD_PER_STEP)
@@ -200,7 +200,7 @@ class RunLogs:
 
 
 class SettingsFiles:
-    """config.toml and changes.jsonl, which repeat a run. One with a secret is its owner's alone."""
+    """Writes config.toml and changes.jsonl, which reproduce a run. A file with a secret is made private."""
 
     def __init__(self, folder: RunFolder, state: RunState) -> None:
         self._folder = folder

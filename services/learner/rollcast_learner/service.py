@@ -30,7 +30,7 @@ def serve(
     make_callbacks: CallbacksMaker,
     describe: Describe,
 ) -> int:
-    """Run the learner until the run ends or is stopped, and give the exit status."""
+    """Run the learner until the run ends or is stopped, and return the exit status."""
     service_options.security.require(options.bind)
     device = choose_device(options.device)
     options.folder.require_ours()
@@ -45,8 +45,8 @@ def serve(
         if options.place:
             broadcaster = Broadcaster(RankGroup(options.place, device, service_options.peer_timeout))
         status = run_service(service_options, main)
-    except RankLost as error:  # with no message of its own, the end counts as a crash
-        log.warning("a learner has died or hangs, so all must start again", cause=str(error))
+    except RankLost as error:  # exiting without an error message makes the supervisor restart all ranks
+        log.warning("a learner has died or hangs, so all must restart", cause=str(error))
     finally:
         if broadcaster:
             broadcaster.end(status)
@@ -59,7 +59,7 @@ class Learner:
         self._broadcaster = broadcaster
         self._reporter = Reporter(service.registry, broadcaster.group if broadcaster else ALONE)
         self._source = RemoteSource(service, options, self._reporter, broadcaster)
-        self._status: str | None = None  # that the run would end with now, once it is open
+        self._status: str | None = None  # the final status if the run ended now; None until it is open
         service.health.status = lambda: self._reporter.status
 
     def run(self, device: torch.device, make_callbacks: CallbacksMaker, describe: Describe) -> int:
@@ -105,10 +105,10 @@ class Learner:
                 self._status = "finished"
 
     def _fail(self, error: Exception) -> None:
-        """Tell the workers. Those that join late hear of it only if the run had begun."""
+        """Report a failure to the workers. Late joiners are told only if the run had begun."""
         linger = 0.0 if self._status is None else self._options.linger
         self._reporter.failed_writes.inc(isinstance(error, DiskError))
         self._source.report("failed")
-        if math.isinf(linger):  # or nobody would hear why
+        if math.isinf(linger):  # the process stays up, so the error would never be printed
             log.error("the run has failed", traceback=str(error))
         self._source.dismiss(Finish(failure=str(error) or repr(error)), linger)

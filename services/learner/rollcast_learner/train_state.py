@@ -1,4 +1,4 @@
-"""All that an update changes, wholly or not at all: the policies, their statistics and the algorithms."""
+"""The training state: policies, normalisation statistics and algorithms. An update changes it atomically."""
 
 import hashlib
 import math
@@ -41,7 +41,7 @@ log = structlog.get_logger()
 
 _MOST_KEPT_BYTES = 1 << 28
 _MOST_KEPT_NAMES = 20_000
-"""A larger state is not copied after every update, so a failure goes back to the last checkpoint."""
+"""A larger state is not copied after each update, so after a failure the run resumes from a checkpoint."""
 
 
 class TrainState:
@@ -53,13 +53,13 @@ class TrainState:
         checkpoints: Checkpoints | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
-        """Unless it is `new`, call `load` next. Self-play keeps its past versions among the `checkpoints`."""
+        """Unless the run is `new`, call `load` next. Self-play stores past versions in `checkpoints`."""
         assert run.provenance.spec is not None
         self.run = run
         self.config = run.config
         self.timeline = Timeline(run.config, run.changes)
         self.points: Points = [None] * run.config.groups
-        """Where the envs stand after the last update's horizon."""
+        """The restart points of the envs after the last update's horizon."""
         self._ranks = ranks
         self._checkpoints = checkpoints
         self._device = device
@@ -111,13 +111,13 @@ class TrainState:
 
     @property
     def buffers(self) -> dict[str, ReplayBuffer]:
-        """By the prefix of their policies."""
+        """The replay buffers, by the prefix of their policies."""
         return {own.prefix: own.buffer for own in self.learners if own.buffer is not None}
 
     def update(self, horizon: Horizon, check: Callable[[Horizon, Array], None]) -> dict[str, float]:
-        """Train on one horizon, add the next version, and give the metrics.
+        """Train on one horizon, add the next version of the weights, and return the metrics.
 
-        If that fails, or `check` raises for the new weights, it is undone.
+        The update is undone if it fails, or if `check` raises for the new weights.
         """
         try:
             metrics, weights = self._train(horizon)
@@ -131,7 +131,7 @@ class TrainState:
         return metrics
 
     def live_weights(self) -> dict[int, Weights]:
-        """By version, what the replicas need. Each has the settings of the first horizon that it acts in."""
+        """The replicas' messages, by version. Each has the settings of the first horizon that it acts in."""
         lag = self.config.rollout.lag
         return {
             version: Weights(
@@ -146,7 +146,7 @@ class TrainState:
         }
 
     def warnings(self) -> dict[str, str]:
-        """The health warnings that hold now, by kind. With several policies, a kind has its one's prefix."""
+        """The current health warnings, by kind. With several policies, each kind has its policy's prefix."""
         fault = self.compiling.record.suspect or self.compiling.record.fault
         slower = {"compiled_step": f"{fault}. Plain torch has taken over, which is slower"} if fault else {}
         limits, late = self.learners[0].limits, self.done or self.version >= 0.8 * self.config.horizons
@@ -161,27 +161,27 @@ class TrainState:
         )
 
     def handover(self) -> dict[str, float]:
-        """With several policies, the settings that they have learned may differ, so there are none."""
+        """The learned settings that `--init-from` inherits. Several policies may disagree, so give none."""
         return self.learners[0].algorithm.handover() if len(self.learners) == 1 else {}
 
     def learned(self) -> Learned:
-        """What the algorithms have learned beside the policy, for its file."""
+        """What the algorithms have learned besides the policy, to store in a policy file."""
         arrays: Arrays = {}
         for learner in self.learners:
             arrays |= prefixed(f"{learner.prefix}algorithm", learner.carried())
         return Learned(type(self.learners[0].algorithm).__name__, arrays)
 
     def save(self) -> Snapshot:
-        """The arrays are named as in a checkpoint."""
+        """A snapshot of the whole state, with the array names of a checkpoint."""
         kept = self.undo_point or self._snapshot()
         return Snapshot(kept.arrays | self.versions.to_arrays(), kept.values)
 
     def frozen_names(self) -> list[str]:
-        """Of the arrays in `save` that the next checkpoint is likely to hold again."""
+        """The names of the arrays in `save` that will probably be unchanged in the next checkpoint."""
         return [f"weights/{self.version}/{name}" for name in self.versions.frozen]
 
     def load(self, arrays: Arrays) -> Snapshot:
-        """Go on from a checkpoint's arrays. Gives what it had saved, in today's format."""
+        """Resume from a checkpoint's arrays, and return its snapshot in the current format."""
         assert self._checkpoints is not None
         saved = Snapshot(arrays, self.run.algorithm)
         if self.run.format == 1:
@@ -202,9 +202,9 @@ class TrainState:
         self.undo_point = self._snapshot()
 
     def grow(self, spec: EnvSpec) -> None:
-        """Go on with higher bounds, as a resume would: build everything for `spec`, and restore it.
+        """Rebuild everything for a `spec` with larger size bounds, and restore the state into it.
 
-        The overflow that asks for this comes at the same update in every repeat, so no checkpoint is needed.
+        The overflow that causes this comes at the same update in every repeat, so no checkpoint is needed.
         """
         saved, buffers, before = self.save(), self.buffers, dict(vars(self))
         try:
@@ -222,14 +222,14 @@ class TrainState:
                 raise
             raise UsageError(
                 f"an observation was past its bound, and the run cannot go on with {spec}. Set env.max_items "
-                f"to the most that an observation can have, in a new --out. The obstacle is that {error}"
+                f"to the most that an observation can have, in a new --out. Growing failed because {error}"
             ) from None
         self.run.provenance.spec = spec
         self.run.provenance.probe = ""
         if names := self.unrestored(saved):
-            self.run.provenance.note(f"a bound grew, which lost the algorithm's {names[0]}")
+            self.run.provenance.note(f"growing a size bound lost the algorithm's {names[0]}")
         self.points = [point and point.model_copy(update={"checksum": 0}) for point in self.points]
-        log.info("an observation was past its bound, which has grown", bounds=spec.item_bounds)
+        log.info("raised a size bound that an observation exceeded", bounds=spec.item_bounds)
 
     def marks(self) -> Marks:
         return {name: mark for own in self.learners for name, mark in own.algorithm_state.marks().items()}
@@ -240,7 +240,7 @@ class TrainState:
         return sorted((name for names in lost for name in names), key="self".__eq__)
 
     def _train(self, horizon: Horizon) -> tuple[dict[str, float], Array]:
-        """Gives the metrics and the new weights."""
+        """Run every policy's update, and return the metrics and the new weights."""
         values = self.timeline.values_at(self.version)
         change = self.timeline.env_at(self.version)
         horizon.env_attributes = change.values if change else {}
@@ -276,7 +276,7 @@ class TrainState:
             self.whole = True
 
     def _load_data(self, device: torch.device, new: bool) -> tuple[list[Loaded], str]:
-        """Each policy's data set, and one hash of them all."""
+        """Each policy's dataset, and one hash of them all."""
         provenance = self.run.provenance
         sets = zip(data_by_policy(self.config, self.spec), members_of(self.policy), strict=True)
         began_with = None if new else provenance.data
@@ -291,7 +291,7 @@ class TrainState:
         return loaded, joined if others else first.sha256
 
     def _score_policies(self, games: Horizon, results: Results) -> None:
-        """With several policies, each one's return goes into its games' infos, and so into the logs."""
+        """With several policies, add each one's return to the episode infos, so that it is logged."""
         if len(self.learners) > 1:
             games.episode_infos = [dict(info) for info in games.episode_infos or [{}] * len(results.returns)]
             for learner in self.learners:

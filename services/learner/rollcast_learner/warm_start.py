@@ -19,11 +19,11 @@ from rollcast_proto.errors import UsageError
 from rollcast_proto.spaces import Part
 
 _DEVIATIONS = 0.15, 0.5
-"""Another algorithm's noise is kept within these, where the actions' bounds are ±1."""
+"""The range for a standard deviation that is copied from another algorithm, for actions within ±1."""
 
 
 def start_from(run: str, policy: Policy) -> SavedPolicy:
-    """Load them into `policy`, and give their source."""
+    """Load another run's weights into `policy`, and return that run's saved policy."""
     source = read_source(run)
     points = policy.config.policy.points_at is not None
     if not source.config.env.id and (why := misfit(source.spec, policy.spec, points)):
@@ -60,7 +60,7 @@ def carry_over(source: SavedPolicy, learners: list[PolicyLearner]) -> None:
     saved_as = algorithm_class(source.config.algo)  # a built-in one, for a subclass that keeps its policy
     shared = [own for own in algorithm.__mro__ if own is saved_as or own.__name__ == learned.algorithm]
     for learner in learners if shared else ():
-        carried = learner.carry_on(learner.algorithm_part(state), shared[0])
+        carried = learner.load_carried(learner.algorithm_part(state), shared[0])
         learned.arrays |= prefixed(f"{learner.prefix}algorithm", carried)  # for the run's copy of its source
 
 
@@ -70,7 +70,7 @@ def _by_name(policy: Policy) -> dict[str, Policy]:
 
 
 def _load(ours: Policy, theirs: Policy) -> str | None:
-    """Gives how they differ, if the weights would not mean here what they meant there."""
+    """Copy the weights, or return a description of why they would mean something else here."""
     other_observation = _other_parts("observation", ours.spec.observation, theirs.spec.observation)
     points = ours.config.policy.points_at is not None  # at any number of items
     if difference := other_observation or (
@@ -89,7 +89,7 @@ def _load(ours: Policy, theirs: Policy) -> str | None:
     actor, place = theirs.actor_parts(), ours.parts_to_fill()
     if actor is None or place is None:
         return difference or _other_bounds(ours, theirs)
-    # Without an env, the bounds were only those of a data set.
+    # A run with no env took its action bounds from a dataset.
     same_critic = ours.config.algo == theirs.config.algo and theirs.config.env.id
     if rescaled and (actor.squashed or same_critic or actor.weight is None):
         return _other_bounds(ours, theirs)
@@ -101,7 +101,7 @@ def _load(ours: Policy, theirs: Policy) -> str | None:
 
 @torch.no_grad()
 def copy_actor(actor: Actor, place: Actor) -> str | None:
-    """Gives how they differ, if they do. The actions stay the same within other bounds."""
+    """Copy an actor into `place`, rescaled to give the same actions, or describe how the two differ."""
     own, its = place.tensors(), actor.tensors()
     if difference := mismatch(own, its):
         return difference
@@ -127,7 +127,7 @@ def _other_bounds(ours: Policy, theirs: Policy) -> str:
 
 
 def _other_parts(role: str, ours: tuple[Part, ...], theirs: tuple[Part, ...]) -> str | None:
-    """Parts are in the order of their names. One that is alone needs no name."""
+    """Describe how two spaces differ, if they do. Parts are sorted by name; a lone part's is ignored."""
     own, its = (
         [
             (part.name if len(parts) > 1 else "", part.form.size, part.sizes, part.starts, _scale(part))

@@ -1,4 +1,4 @@
-"""What a run makes of each update: its callbacks, logs, policies, checkpoints and summary."""
+"""The outputs of training: callbacks, logs, policy files, checkpoints and the summary."""
 
 import contextlib
 import importlib.metadata
@@ -52,17 +52,17 @@ class RunWriter(Writer):
         self._callbacks = callbacks
         self._checkpoints = Checkpoints(folder)
         self._settings_files = SettingsFiles(folder, state.run)
-        self._clock = Clock(state.run)
+        self._speed = SpeedMeter(state.run)
         self._logs: RunLogs | None = None  # until the folder is opened
-        self._result: UpdateResult | None = None  # that the callbacks were shown, until it is logged
+        self._result: UpdateResult | None = None  # shown to the callbacks, but not yet logged
         self._warned: set[str] = set()
         self._update_began = 0.0
         self._training_seconds = 0.0
-        self._update_seconds = math.inf  # of the last one, with its horizon
+        self._update_seconds = math.inf  # of the last update, including its rollout
         self._logged = state.version  # the latest version in the logs
-        self._saved = -1  # and in a checkpoint
-        self._drafted: int | None = None  # that of a checkpoint which waits for the next update's digest
-        self._policy_lags = False  # behind the checkpoint
+        self._saved = -1  # the latest version in a committed checkpoint
+        self._drafted: int | None = None  # the version of a checkpoint that awaits the next digest
+        self._policy_lags = False  # whether the last policy file is older than the checkpoint
         self._saving_since: float | None = None
         self._saved_at = time.monotonic()
 
@@ -71,16 +71,16 @@ class RunWriter(Writer):
         self._open()
 
     def resume(self, arrays: Arrays) -> None:
-        """A run that goes on writes nothing until it has a horizon to train on."""
+        """Restore the episode statistics. Nothing is written until there is a horizon to train on."""
         self._saved = self._state.version
         self.tally.restore(within("episodes", arrays))
 
     def catch_up(self) -> None:
-        """Before anything else, call the callbacks again if one of them ended the run's last life."""
+        """If a callback's failure ended the run last time, call the callbacks again for that update."""
         if result := self._run.unanswered:
             logs = self._open()
             try:
-                self._answer(result)
+                self._apply_callbacks(result)
             finally:
                 logs.add_row(result.metrics, [Episode(*episode) for episode in result.episodes])
 
@@ -92,12 +92,12 @@ class RunWriter(Writer):
         self.evidence.require_parent(horizon, weights)
 
     def run_callbacks(self, horizon: Horizon, metrics: Mapping[str, float]) -> None:
-        """Without any, the envs need not wait for the scores, so `record` counts those."""
+        """Call the callbacks. If there are none, `record` summarises later, so the envs need not wait."""
         self._training_seconds = time.perf_counter() - self._update_began
         if self._callbacks is None:
             return self.evidence.check_callbacks(None)
         self._result = self._run.unanswered = self._summarise(horizon, metrics)
-        self._answer(self._result)
+        self._apply_callbacks(self._result)
 
     def record(self, horizon: Horizon, metrics: Mapping[str, float]) -> Row:
         result = self._result if self._callbacks else self._summarise(horizon, metrics)
@@ -112,13 +112,13 @@ class RunWriter(Writer):
         logs.add_row(result.metrics, result.episodes)
         self._settings_files.add_changes()
         for kernel in sorted(unrepeatable_kernels):
-            self._run.provenance.note(f"the network uses {kernel}, which does not repeat on a GPU")
+            self._run.provenance.note(f"the network uses {kernel}, which is not deterministic on a GPU")
         self._logged = self._state.version
         for kind, text in self.warnings().items():
             if kind not in self._warned:  # once, since a sign may come and go
                 self._warned.add(kind)
                 log.warning(text, kind=kind)
-        # A checkpoint counts only once the next update has left its digest, so a crash has one to redo.
+        # Commit a checkpoint only after the next update's digest, so that a resume has one to compare with.
         self._commit()
         if time.monotonic() - self._saved_at >= self._config.checkpoint.every_seconds:
             self._draft()
@@ -127,7 +127,7 @@ class RunWriter(Writer):
     def warnings(self) -> dict[str, str]:
         """The health warnings that hold now, by kind."""
         state, config = self._state, self._config
-        # Other first weights, limits, a rival who learns, or a curriculum: the first scores are no yardstick.
+        # In these runs, the first returns are no baseline for random play, or the task changes over time.
         if config.init_from or config.limits or state.spec.agents or state.timeline.env_at(state.version):
             return state.warnings()
         late = self._run.steps >= LEAST_PATIENCE and (state.done or 2 * state.version >= config.horizons)
@@ -136,22 +136,22 @@ class RunWriter(Writer):
 
     @property
     def wants_next_digest(self) -> bool:
-        """Whether one more update would be quick, and would leave evidence that the folder lacks."""
+        """Whether one more update would be quick, and would give a resume a digest to compare with."""
         if self._state.done or self._run.provenance.inexact or self.evidence.digests.ahead:
             return False
         return self._update_seconds < _QUICK_UPDATE_SECONDS and self._saved == self._state.version
 
     def digest_next_update(self, horizon: Horizon) -> None:
-        """After `conclude`, compute one more update and keep only its digest, for a resume to be held to."""
+        """After `conclude`, compute one more update and keep only its digest, for a resume to compare."""
         metrics = self._state.update(horizon, self.check)
         # A callback that asked for an evaluation would wait for a policy that is never saved.
         answered = self._callbacks is not None and not self._config.eval.every_steps
         if answered:
-            self._answer(replace(self._summarise(horizon, metrics), rehearsal=True))
+            self._apply_callbacks(replace(self._summarise(horizon, metrics), rehearsal=True))
         self.evidence.add(horizon, answered)
 
     def checkpoint(self) -> None:
-        """Save the last whole update, if that can still be done."""
+        """Save the last complete update, unless a failure has corrupted the state."""
         self._commit()
         if self._state.whole and self._saved < self._logged == self._state.version:
             self._draft()
@@ -168,7 +168,7 @@ class RunWriter(Writer):
         return 0.0 if began is None else time.monotonic() - began
 
     def withdraw(self, attributes: Sequence[str]) -> None:
-        """Forget the changes to attributes that the envs lack, or every resume would fail on them again."""
+        """Remove the changes to attributes that the envs lack, or every resume would fail on them again."""
         self._state.timeline.withdraw([ATTRIBUTE + name for name in attributes])
         self._run.asked_changes = {}
         self._open()
@@ -180,11 +180,11 @@ class RunWriter(Writer):
         return f"The last good checkpoint, at {self._saved * self._config.horizon_steps} steps, is kept."
 
     def conclude(self, status: str, error: str | None = None) -> None:
-        """Save the last whole update, and write summary.json. A run that has not moved on is left alone."""
+        """Save the last complete update, and write summary.json. A run with no progress is left untouched."""
         if self._logs is None and status != "finished":
             return
         if self._logs is None and self._folder.is_finished():
-            return self._mend_last_policy()
+            return self._repair_last_policy()
         with contextlib.closing(self._open()), contextlib.suppress(*([OSError] if error else [])):
             self._settings_files.add_changes()
             self.checkpoint()
@@ -200,7 +200,7 @@ class RunWriter(Writer):
             "updates": run.version,
             "episodes": self.tally.count,
             "seconds": round(run.seconds, 3),
-            "steps_per_second": round(self._clock.steps_per_second, 1),
+            "steps_per_second": round(self._speed.steps_per_second, 1),
             "mean_return": self.tally.means()[0],
             "weights_sha256": weights_sha256(self._state.versions[run.version]),
             **({"data_sha256": provenance.data} if provenance.data else {}),
@@ -217,7 +217,7 @@ class RunWriter(Writer):
         path = self._folder.path
         if not (path.exists() and os.path.samestat(path.stat(), self._identity)):
             raise RollcastError(
-                f"{path} was moved or deleted while the run was live. Give --out its new place to go on."
+                f"{path} was moved or deleted while the run was live. To resume, pass its new path as --out."
             )
 
     def _summarise(self, horizon: Horizon, metrics: Mapping[str, float]) -> UpdateResult:
@@ -232,7 +232,7 @@ class RunWriter(Writer):
             "episodes": self.tally.count,
             "mean_return": mean_return,
             "mean_length": mean_length,
-            "steps_per_second": self._clock.update_done(),
+            "steps_per_second": self._speed.update_done(),
             "seconds": run.seconds,
             **dict.fromkeys(TIME_COLUMNS, 0.0),
             "training_seconds": self._training_seconds,
@@ -252,20 +252,20 @@ class RunWriter(Writer):
         return UpdateResult(row, episodes, run.callback_state, values)
 
     def _keep_if_best(self, held_out_losses: list[float]) -> None:
-        """A game has a loss for each policy. A resumed run comes to the same losses, and saves the same."""
+        """Save the best policy if the held-out losses, one per policy, have their lowest sum so far."""
         least, best = self._run.least_held_out_loss, self._folder.best_policy
         if held_out_losses and (least is None or sum(held_out_losses) < least or not best.exists()):
             self.require_folder()
             self._save_policy(best)
             self._run.least_held_out_loss = sum(held_out_losses)
 
-    def _answer(self, result: UpdateResult) -> None:
-        """What the callbacks ask for counts only if they all return."""
+    def _apply_callbacks(self, result: UpdateResult) -> None:
+        """Call the callbacks, and apply their changes only if all of them return."""
         run, timeline = self._run, self._state.timeline
         if self._callbacks is not None:
             answer = self._callbacks(result)
             self.evidence.check_callbacks(answer)
-            if run.version > self.evidence.fork_version:  # until then, the parent's log has the last word
+            if run.version > self.evidence.fork_version:  # until then, the parent run's changes apply
                 for key, value in answer.changes.items():
                     timeline.change(run.version, key, value, "callback")
                 if answer.stop:
@@ -275,7 +275,7 @@ class RunWriter(Writer):
         run.unanswered = None
 
     def _open(self) -> RunLogs:
-        """The first call cuts the folder back to the state that the run goes on from."""
+        """Open the logs. The first call cuts the folder back to the state that the run resumes from."""
         if self._logs is None:
             self.require_folder()
             self._settings_files.rewrite()
@@ -312,7 +312,7 @@ class RunWriter(Writer):
             self._checkpoints.commit(version * self._config.horizon_steps, self._run)
             self._saved = version
 
-    def _mend_last_policy(self) -> None:
+    def _repair_last_policy(self) -> None:
         try:
             SavedPolicy.read(self._folder.last_policy)
         except UsageError:
@@ -333,12 +333,12 @@ class RunWriter(Writer):
         replace_file(path, saved.to_bytes(), urgent=urgent)
 
 
-class Clock:
-    """Speed leaves out each life's first two updates, which hold its start-up."""
+class SpeedMeter:
+    """Measures throughput. The mean leaves out the first two updates after each start, which are slower."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._marks = deque([time.perf_counter()], maxlen=10)
+        self._times = deque([time.perf_counter()], maxlen=10)
 
     @property
     def steps_per_second(self) -> float:
@@ -349,11 +349,11 @@ class Clock:
         return steps / seconds if seconds else 0.0
 
     def update_done(self) -> float:
-        """Gives the speed over the last few updates."""
-        state, marks, now = self._state, self._marks, time.perf_counter()
-        state.seconds += now - marks[-1]
-        if len(marks) > 2:
+        """Count an update, and return the steps per second over the last few."""
+        state, times, now = self._state, self._times, time.perf_counter()
+        state.seconds += now - times[-1]
+        if len(times) > 2:
             state.timed_steps += state.config.horizon_steps
-            state.timed_seconds += now - marks[-1]
-        marks.append(now)
-        return state.config.horizon_steps * (len(marks) - 1) / (now - marks[0])
+            state.timed_seconds += now - times[-1]
+        times.append(now)
+        return state.config.horizon_steps * (len(times) - 1) / (now - times[0])

@@ -1,6 +1,6 @@
-"""Rank 0's orders to the other ranks, and the heartbeat by which all notice that one is gone.
+"""Rank 0's commands to the other ranks, and the heartbeat that detects a lost rank.
 
-It has a thread and a channel of its own, so the heartbeat goes on while the learners wait for a horizon.
+These use their own thread and channel, so the heartbeat continues while the learners wait for a horizon.
 """
 
 import contextlib
@@ -21,16 +21,16 @@ from rollcast_proto.errors import RollcastError
 from rollcast_runtime.system import block_signals
 
 Order = Sequence[Frame]
-"""Its kind and its details, as JSON, and then any data."""
+"""A command from rank 0: its kind and details as JSON, followed by any data frames."""
 
 _HEARTBEATS_PER_TIMEOUT = 10
 _PIECE_BYTES = 1 << 22
-"""The timeout holds for each piece of an order, so that a large one may take its time."""
+"""Orders are sent in pieces of this size. The timeout applies per piece, so large orders do not hit it."""
 _END = -1
 
 
 class Broadcaster:
-    """Each order is followed by a collective of the `RankGroup`, so no more than one ever waits."""
+    """Sends or receives orders. A `RankGroup` collective follows each, so at most one is ever queued."""
 
     def __init__(
         self, group: RankGroup, on_end: Callable[[int | RollcastError], None] = lambda end: None
@@ -38,7 +38,7 @@ class Broadcaster:
         """`on_end` is called from the thread, with rank 0's exit status or with what went wrong."""
         self.group = group
         self.stop_signal = 0
-        """Set it on any rank to ask for a stop. All then have it."""
+        """Set this on any rank to request a stop. The heartbeat copies it to all ranks."""
         self.failure: RollcastError | None = None
         """Set, from the thread, once a rank is gone."""
         self._on_end = on_end
@@ -51,7 +51,7 @@ class Broadcaster:
         self._orders.put([json.dumps([kind, details]).encode(), *data])
 
     def receive(self) -> tuple[str, Any, list[bytes]]:
-        """Waits for as long as rank 0's heartbeat goes on."""
+        """The next order. This waits for as long as rank 0's heartbeat continues."""
         order = self._orders.get()
         assert isinstance(order, list)
         kind, details = json.loads(order[0])
@@ -73,7 +73,7 @@ class Broadcaster:
         self._on_end(status)
 
     def _round(self) -> int | None:
-        """Carry one order, or just a heartbeat. Gives the exit status once there is one."""
+        """Transmit one order, or just a heartbeat. Returns the exit status once there is one."""
         order: Order | int = ()
         if not self.group.rank:
             with contextlib.suppress(queue.Empty):

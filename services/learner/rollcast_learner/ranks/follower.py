@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 
 def follow(options: ServiceOptions, place: Place, device_name: str) -> NoReturn:
-    """Serve until rank 0 ends. A signal to stop is passed on to it, so that it saves first."""
+    """Train until rank 0 ends. A stop signal is forwarded to rank 0, so that it saves first."""
     work_on(device := choose_device(device_name, place.local_rank))
     registry = CollectorRegistry()
     ProcessCollector(namespace="rollcast", registry=registry)
@@ -72,7 +72,7 @@ def follow(options: ServiceOptions, place: Place, device_name: str) -> NoReturn:
 
 
 def _exit(end: int | RollcastError) -> NoReturn:
-    """At once, since another thread may be in a collective that will never end."""
+    """Exit immediately, since another thread may be stuck in a collective."""
     if isinstance(end, RollcastError):
         log.info("another learner is gone, so this one ends too", cause=str(end))
     os._exit(end if isinstance(end, int) else 1)
@@ -109,7 +109,7 @@ class _RankZero(Source):
                 for change in details["changes"]:
                     self._state.timeline.add(Change(**change))
                 return Horizon.from_parts(arrays, details["horizon"])
-            self._broadcaster.group.gather(self._obey(kind, details, arrays))
+            self._broadcaster.group.gather(self._handle_order(kind, details, arrays))
 
     def start(self, state: TrainState) -> None:
         """Rank 0 alone has envs."""
@@ -117,8 +117,8 @@ class _RankZero(Source):
     def publish(self, weights: dict[int, Weights]) -> None:
         """Rank 0 alone has workers."""
 
-    def _obey(self, kind: str, details: Any, arrays: dict[str, Array]) -> Any:
-        """Gives the answer."""
+    def _handle_order(self, kind: str, details: Any, arrays: dict[str, Array]) -> Any:
+        """Carry out an order other than an update, and return the reply for rank 0."""
         if kind == "report":
             return describe_device(self._device), source_files.hashes(), self._state.data_sha256
         if kind == "state":

@@ -22,7 +22,7 @@ from rollcast_proto.errors import RollcastError, UsageError
 from rollcast_runtime.address import Address, Place, cannot_listen, host_towards
 from rollcast_runtime.health import Health
 from rollcast_runtime.machine import usable_cores
-from rollcast_runtime.ports import RANKS, listen, located
+from rollcast_runtime.ports import RANKS, listen, with_known_port
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class RankLost(RollcastError):
 
 
 class RankGroup(Ranks):
-    """A call fails with RankLost once a rank has died, or has kept the others waiting for `timeout`."""
+    """All the ranks. A call raises RankLost if a rank has died, or keeps the others waiting for `timeout`."""
 
     def __init__(self, place: Place, device: torch.device, timeout: float) -> None:
         self.rank = place.rank
@@ -75,7 +75,7 @@ class RankGroup(Ranks):
         self.sent_bytes += part.nbytes * (self.size - 1)
 
     def confirm(self) -> None:
-        """With a timeout, NCCL's `wait` holds up this thread, not only its stream, and raises any error."""
+        """Raise any error of the last `join`. With a timeout, NCCL's `wait` blocks this thread too."""
         work, self._last_join = self._last_join, None
         if work is not None:
             with self.watching():
@@ -89,14 +89,14 @@ class RankGroup(Ranks):
         return [json.loads(row.tobytes()) for row in self.gather_tensors(self._notes, padded).numpy()]
 
     def gather_tensors(self, channel: Any, own: Tensor) -> Tensor:
-        """[ranks, ...]: each one's."""
+        """All-gather a tensor, with a new first axis for the ranks."""
         every = own.new_empty(self.size, *own.shape)
         with self.watching():
             channel.allgather([list(every)], [own]).wait()
         return every
 
     def new_channel(self, name: str) -> Any:
-        """Connections of gloo. One thread at a time may use them."""
+        """A new gloo process group, which only one thread may use at a time."""
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = timedelta(seconds=self.timeout)
@@ -116,7 +116,7 @@ class RankGroup(Ranks):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Turn torch's errors into ours."""
+        """Turn torch's distributed errors into RankLost, or into the error that another rank reported."""
         try:
             yield
         except RollcastError:
@@ -149,9 +149,10 @@ class RankGroup(Ranks):
 
 
 def meet(place: Place, timeout: float) -> distributed.Store:
-    """Wait for every rank, and give a store that is theirs alone.
+    """Wait for every rank, and return a store that is private to this start of the learners.
 
-    Torchrun's store outlives its workers, so rank 0 names each life, and a rank joins a life only once.
+    Torchrun's store outlives its workers, so rank 0 gives each start (a "life") an id, which a rank joins
+    once.
     """
     hosts = not (place.rank or place.store_is_torchruns)
     listener = listen(RANKS, place.store, _Listener) if hosts else None
@@ -182,7 +183,7 @@ def meet(place: Place, timeout: float) -> distributed.Store:
 
 
 class _Listener:
-    """The store's socket. Left to itself, torch would listen on every interface."""
+    """The store's listening socket. By default, torch would listen on every interface."""
 
     def __init__(self, address: Address) -> None:
         try:
@@ -196,7 +197,7 @@ class _Listener:
 
 def _reach(store: Address) -> Address | None:
     """The store's address, if it answers there."""
-    if address := located(store):
+    if address := with_known_port(store):
         with contextlib.suppress(OSError), socket.create_connection(address, timeout=3):
             return address
     return None

@@ -39,7 +39,7 @@ def _checksums(state: TrainState) -> dict[str, int]:
 
 
 def compare(group: RankGroup, state: TrainState) -> tuple[list[str], set[str]]:
-    """Every rank calls this after an update. Gives what differs among them, and all unrepeatable kernels."""
+    """Compare the ranks after an update. Returns the names that differ, and non-deterministic kernels."""
     digests = _checksums(state)
     own = zlib.crc32(json.dumps(digests, sort_keys=True).encode()), sorted(unrepeatable_kernels)
     overall, kernels = zip(*group.gather(own), strict=True)
@@ -49,7 +49,7 @@ def compare(group: RankGroup, state: TrainState) -> tuple[list[str], set[str]]:
 
 
 class LeaderState(TrainState):
-    """The state of rank 0, whose every update the other ranks make too."""
+    """The training state of rank 0, which has the other ranks make each update too."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class LeaderState(TrainState):
         checkpoints: Checkpoints,
         broadcaster: Broadcaster,
     ) -> None:
-        """The others build their states meanwhile. Call `teach` once this one is loaded."""
+        """The other ranks build their states meanwhile. Call `synchronise` once this one is loaded."""
         self._group = broadcaster.group
         self._send = broadcaster.send
         self._changes_sent = 0
@@ -68,8 +68,8 @@ class LeaderState(TrainState):
         self._send("begin", {"run": details, "folders": list(map(str, search_folders()))})
         super().__init__(run, device, new, checkpoints, self._group)
 
-    def teach(self) -> None:
-        """Check their code and their devices, and give them all that this state holds."""
+    def synchronise(self) -> None:
+        """Check the other ranks' data, code and devices, and send them this state."""
         provenance = self.run.provenance
         self._send("report", None)
         for rank, (device, files, data) in enumerate(self._group.gather(None)[1:], 1):
@@ -93,9 +93,9 @@ class LeaderState(TrainState):
         self._group.gather(None)
 
     def update(self, horizon: Horizon, check: Callable[[Horizon, Array], None]) -> dict[str, float]:
-        """Each gets the whole horizon, since an algorithm may shuffle it, or keep it, in any way.
+        """Update on every rank. Each gets the whole horizon, since an algorithm may shuffle or keep it.
 
-        If the update leaves them with another state, they take this rank's.
+        If the ranks' states differ afterwards, the others copy rank 0's.
         """
         arrays, others = horizon.parts()
         changes = [change.model_dump() for change in self.run.changes[self._changes_sent :]]

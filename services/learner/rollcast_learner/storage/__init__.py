@@ -1,1 +1,1 @@
-"""Checkpoints, in today's format and in earlier ones."""
+"""Checkpoints, in the current format and in earlier ones."""

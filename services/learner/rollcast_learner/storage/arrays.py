@@ -12,7 +12,7 @@ from rollcast_proto.spaces import Array
 T = TypeVar("T")
 Arrays = dict[str, Array]
 Points = list[RestartPoint | None]
-"""By group."""
+"""The restart point of each group."""
 
 
 def pack(arrays: Mapping[str, Array]) -> bytes:

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: written whole or not at all, verified when read, pruned last.
+"""Checkpoints on disk: written atomically, verified when read, and pruned only after a newer one is safe.
 
 checkpoints/step-000000102400/state.json           the format, a digest, and `RunState`
 checkpoints/step-000000102400/arrays.safetensors   every array, by name
@@ -65,20 +65,20 @@ class RunState(BaseModel):
     seconds: float = 0.0
     timed_steps: int = 0
     timed_seconds: float = 0.0
-    least_held_out_loss: float | None = None  # that of the `best` policy
+    least_held_out_loss: float | None = None  # the loss of the `best` policy
     log_sizes: dict[str, int] = {}
     chunks: list[Chunk] = []
     pool: list[PastVersion] = []
-    frozen: Chunk | None = None  # a file of arrays that do not change, by their hashes
-    frozen_names: dict[str, str] = {}  # the hash of each array that is there, and not in this checkpoint
-    algorithm: dict[str, Any] = {}  # what its state holds besides arrays
+    frozen: Chunk | None = None  # one file with the frozen arrays, keyed by their hashes
+    frozen_names: dict[str, str] = {}  # by array name, its key in that file
+    algorithm: dict[str, Any] = {}  # the algorithm's state other than arrays
     changes: list[Change] = []
     asked_changes: dict[str, Any] = {}  # the last `--change` flags, so that a restart does not repeat them
     callback_state: dict[str, Any] = {}
     first_code: str = ""  # a checksum of the user's files as the run began
-    marks: Marks = {}  # of the variables outside `self` that training has changed
-    steering: Marks = {}  # by name, the code of the callbacks that can change the run
-    callback_marks: Marks = {}  # of the variables that those have changed
+    marks: Marks = {}  # checksums of variables outside `self` that training has changed
+    steering: Marks = {}  # checksums of the code of callbacks that can change the run
+    callback_marks: Marks = {}  # checksums of variables that those callbacks have changed
     unanswered: UpdateResult | None = None  # the last update's, if a callback failed and must be called again
     format: int = Field(default=FORMAT, exclude=True)  # of the checkpoint that this was read from
     has_gaps: bool = Field(default=False, exclude=True)  # damaged chunks have been left out
@@ -99,7 +99,7 @@ class Checkpoint:
 
 
 class DamagedChunks(ValueError):
-    """A checkpoint that is sound but for some of its replay chunks."""
+    """A checkpoint that is intact except for some of its replay chunks."""
 
     def __init__(self, checkpoint: Checkpoint, chunks: list[Chunk]) -> None:
         super().__init__(f"the replay chunk {chunks[0].name} does not match its digest")
@@ -108,13 +108,13 @@ class DamagedChunks(ValueError):
 
 
 def _digest(format: int, state: object, arrays_sha256: str) -> str:
-    """That of format 1 does not cover the format's number."""
+    """A checkpoint's SHA-256. In format 1, it does not cover the format number."""
     covered = state if format == 1 else [format, state]
     return sha256(json.dumps(covered, sort_keys=True).encode() + arrays_sha256.encode())
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> str:
-    """Durably, and with no copy of them in memory. Gives the file's SHA-256."""
+    """Write arrays durably, without copying them in memory, and return the file's SHA-256."""
     path.touch()
     mode = path.stat().st_mode  # which safetensors would make private
     try:
@@ -144,9 +144,9 @@ class Checkpoints:
         self.chunks = ChunkStore(run)
 
     def newest(self, accept_damage: bool = False) -> Checkpoint | None:
-        """The newest sound checkpoint. Damaged ones after it are set aside, not deleted.
+        """The newest intact checkpoint. Newer damaged ones are renamed, not deleted.
 
-        If there is none, `accept_damage` takes the newest that lacks only some replay chunks.
+        If none is intact, `accept_damage` takes the newest that lacks only some replay chunks.
         """
         damaged: dict[Path, Exception] = {}
         for path in reversed(self._run.checkpoints()):
@@ -167,7 +167,7 @@ class Checkpoints:
             return _without_damage(usable[max(usable)])
         causes = "; ".join(f"{path.name}: {error}" for path, error in damaged.items())
         offer = (
-            " To go on without that chunk, no longer exact, add --set checkpoint.accept_damage=true."
+            " To resume without that chunk, which is not exact, add --set checkpoint.accept_damage=true."
             if usable
             else ""
         )
@@ -177,7 +177,7 @@ class Checkpoints:
         )
 
     def require(self, path: Path) -> Checkpoint:
-        """This very checkpoint, or an error that says what is wrong with it."""
+        """Read this checkpoint with no fallback, or raise an error that says what is wrong with it."""
         try:
             return self.read(path)
         except UsageError:
@@ -200,7 +200,7 @@ class Checkpoints:
         require_trust(saved["config"], self._run.path, Path(saved["origin"]))
         config = validate(migrate(saved["config"], formats[0]))
         state = RunState.model_validate(saved | {"config": config, "format": formats[0]})
-        if state.format < 4:  # its probe drew other Box actions, and packed observations otherwise
+        if state.format < 4:  # its env probe used other actions and another packing
             state.provenance.fingerprints = []
         checkpoint = Checkpoint(state, safetensors.numpy.load(data))
         if state.frozen:
@@ -233,10 +233,10 @@ class Checkpoints:
         buffers: Mapping[str, ReplayBuffer],
         frozen: Collection[str] = (),
     ) -> None:
-        """Write one, which counts once it is committed.
+        """Write a checkpoint, which takes effect only once it is committed.
 
-        Also brings `state.chunks` up to date, writing only the buffers' new rows. The `frozen` arrays, and
-        their copies as in a target network, are written once for all checkpoints.
+        This also updates `state.chunks`, writing only the buffers' new rows. The `frozen` arrays, and copies
+        of them such as in a target network, are written once for all checkpoints.
         """
         self._folder.mkdir(exist_ok=True)
         state.chunks = [c for pair in buffers.items() for c in self.chunks.write_buffer(*pair, state.chunks)]
@@ -244,7 +244,7 @@ class Checkpoints:
         self._draft(state, arrays, FORMAT)
 
     def commit(self, steps: int, state: RunState) -> None:
-        """The draft was made at `steps`. The run's `state` may have moved on since."""
+        """Make the draft the checkpoint at `steps`, and prune. `state` may be newer than the draft."""
         path = self._folder / f"step-{steps:012d}"
         # It is there already if a change has been withdrawn, or a run that never trained has begun anew.
         self._discard(path)
@@ -253,7 +253,7 @@ class Checkpoints:
         self._prune(state.config.checkpoint.keep, {chunk.name for chunk in state.shared_files})
 
     def adopt(self, checkpoint: Checkpoint, source: "Checkpoints", link: bool = False) -> None:
-        """Copy another run's checkpoint here, with its state as it is now, or only `link` to its chunks."""
+        """Copy another run's checkpoint here, with any edits to its state. With `link`, link its chunks."""
         self._folder.mkdir(exist_ok=True)
         for chunk in checkpoint.state.shared_files:
             self.chunks.copy_from(source.chunks, chunk, link)
@@ -313,9 +313,10 @@ class Checkpoints:
             move(path, next(name for name in names if not name.exists()))
 
     def _prune(self, keep: int, needed: set[str]) -> None:
-        """A checkpoint that the user has added files to is kept, and so are the chunks of their copies.
+        """Delete old checkpoints, and the chunks that neither a checkpoint nor a user's copy of one needs.
 
-        Whatever a reader holds on Windows is left for the next time.
+        A checkpoint that the user has added files to is kept. Files locked on Windows are left for the next
+        time.
         """
         for path in self._run.checkpoints()[:-keep]:
             if {file.name for file in path.iterdir()} <= _FILES:
@@ -337,7 +338,7 @@ class Checkpoints:
         self.chunks.remove_all_but(needed)
 
     def _discard(self, path: Path, patience: float = PATIENCE_SECONDS) -> None:
-        """It is renamed first, so that a kill leaves no half of it."""
+        """Delete a folder. It is renamed first, so that a kill cannot leave half a checkpoint."""
         if path.exists():
             discarded = self._folder / f"{_DISCARDED}{uuid.uuid4().hex}"
             patiently(path, lambda: path.rename(discarded), patience)

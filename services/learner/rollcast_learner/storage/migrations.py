@@ -1,8 +1,8 @@
-"""Reading older checkpoints.
+"""Migrations of older checkpoints to the current format.
 
-In format 1, tensors were known by their places, and a transition held whole stacks. In format 2, a
-transition did not know where in its episode it lay. In format 3, a game's rewards and ends lay in its
-observation, and the opponent of self-play in its action.
+In format 1, tensors were identified by position, and a transition held whole frame stacks. In format 2, a
+transition did not record its position in the episode. In format 3, a game's rewards and ends were part of its
+observation, and the self-play opponent was part of its action.
 """
 
 import copy
@@ -46,7 +46,7 @@ def name_tensors(old: Mapping[str, Array], fresh: Snapshot, policy: nn.Module) -
 
 
 def _split_weights(vector: Array, policy: nn.Module) -> Arrays:
-    """The vector has the policy's floating-point tensors, and none of its others."""
+    """Split format 1's flat vector, which holds only the policy's floating-point tensors, by name."""
     shapes = {
         name: tensor.shape for name, tensor in policy.state_dict().items() if tensor.is_floating_point()
     }
@@ -61,7 +61,7 @@ def _split_weights(vector: Array, policy: nn.Module) -> Arrays:
 
 
 def _places(names: list[str], saved: Arrays, policy: nn.Module) -> Iterator[tuple[str, str]]:
-    """Each old name with its new one. Adam had its means, its squares, and then a step for each parameter."""
+    """Pairs of old and new names. Adam's state was its means, its squares, then each parameter's step."""
     yield from ((old, new) for old, new in _RENAMED.items() if old in saved)
     listed = {old: [name for name in names if name.startswith(f"{new}.")] for old, new in _OPTIMISERS.items()}
     critics = [name for name, _ in policy.named_parameters() if name.startswith("critics.")]
@@ -87,7 +87,7 @@ def to_format_4(saved: Snapshot, spec: EnvSpec, algorithm: type) -> Snapshot:
 
 
 def _regroup(saved: Snapshot, prefix: str, algorithm: type) -> None:
-    """The built-in algorithms' anchors were loose attributes, and PPO had two names for its scaler."""
+    """Rename the built-in algorithms' attributes: loose anchors, and PPO's second name for its scaler."""
     values, keys = saved.values, saved.values[f"{prefix}self"]["keys"]
     built_in = [kind.__name__ for kind in algorithm.__mro__ if kind.__module__.startswith("rollcast.")]
     moves = {old: new for kind in built_in for old, new in _MOVED.get(kind, {}).items() if old in keys}
@@ -131,7 +131,7 @@ def split_stacks(chunk: Mapping[str, Array], spec: EnvSpec, depth: int, first_fr
 
 
 class EpisodeFinder:
-    """Gives the rows of a buffer's chunks, in order, a `place` and an `age`, from their shared frames."""
+    """Adds `place` and `age` to the rows of a buffer's chunks, in order, by following shared frames."""
 
     def __init__(self, envs: int) -> None:
         self._envs = envs

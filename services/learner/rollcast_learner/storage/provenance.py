@@ -1,4 +1,4 @@
-"""What every worker must match for a run to stay exact, and what has already gone wrong."""
+"""What every worker must match for a run to stay exact, and the reasons why it is not exact."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ from rollcast_runtime.source_files import Hashes
 
 log = structlog.get_logger()
 
-_CODE_FIX = "If the change is meant, resume the run with --set env.accept_new_code=true."
+_CODE_FIX = "If the change is intended, resume the run with --set env.accept_new_code=true."
 _REPORTED = ("spec", "generators", "time_limit", "on_gpu", "goals", "rivals", "lasting")
 """What the first env server's report defines for the run."""
 
@@ -21,7 +21,7 @@ _REPORTED = ("spec", "generators", "time_limit", "on_gpu", "goals", "rivals", "l
 class Provenance(BaseModel):
     spec: EnvSpec | None = None
     files: Hashes = {}
-    data: str = ""  # the hash of the data set's steps
+    data: str = ""  # the hash of the dataset's steps
     env_versions: dict[str, str] = {}
     fingerprints: list[int] = []
     generators: list[str] = []
@@ -35,7 +35,7 @@ class Provenance(BaseModel):
     probe: str = ""
     inexact: list[str] = []
     recoveries: int = 0
-    _in_use: set[str] = PrivateAttr(default_factory=set)  # files that this life of the learner has accepted
+    _in_use: set[str] = PrivateAttr(default_factory=set)  # files accepted since the learner started
 
     def note(self, reason: str) -> None:
         reason = scrubbed(reason)
@@ -73,7 +73,7 @@ class Provenance(BaseModel):
 
     @property
     def lost_in_rebuilding(self) -> str | None:
-        """Why the run is not exact once an env has been made anew in mid-run, if it is not."""
+        """The reason why rebuilding an env in mid-run makes the run inexact, or None if it does not."""
         if not self.lasting:
             return None
         return f"envs were rebuilt, which lost state that outlives their seeds: {', '.join(self.lasting[:3])}"
@@ -85,7 +85,7 @@ class Provenance(BaseModel):
         self.files = {name: digest for name, digest in self.files.items() if name not in names}
 
     def forget_changed(self, files: Hashes) -> bool:
-        """For a run that has not trained yet: whether any of these files is another by now."""
+        """Forget the files that have changed, and return whether any had. Use this only before training."""
         if changed := self.changed(files):
             self.forget(changed)
             self.probe = ""
@@ -97,7 +97,7 @@ class Provenance(BaseModel):
         accept_new_code: bool,
         whose: str = "the network's, the algorithm's or a callback's",
     ) -> str | None:
-        """Why a process that has loaded these files cannot take part, if it cannot."""
+        """The reason to refuse a process that has loaded these files, or None."""
         changed = self.changed(files)
         if changed and (not accept_new_code or self._in_use.intersection(changed)):
             return (
@@ -109,7 +109,7 @@ class Provenance(BaseModel):
         return None
 
     def add_late_code(self, files: Hashes) -> None:
-        """Files that an env imported only as it ran, when it is too late to turn its server away."""
+        """Record files that an env imported while running, when it is too late to refuse its server."""
         if changed := self.changed(files):
             self.note(f"the code in {', '.join(changed)} was changed in mid-run")
         self.files = self.files | files
@@ -120,7 +120,7 @@ class Provenance(BaseModel):
         self.env_versions = report.versions
         self.waiting = report.waiting
         if report.shared:
-            self.note(f"the envs of a process share {', '.join(report.shared[:3])}, which playing changes")
+            self.note(f"the envs of a process share {', '.join(report.shared[:3])}, which stepping changes")
         self.repeatable = report.unrepeatable is None
         if report.unrepeatable:
             self.note(f"the env is not repeatable: {report.unrepeatable}")

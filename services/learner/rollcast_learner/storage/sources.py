@@ -1,4 +1,4 @@
-"""The policies that a run starts from or learns from, and its copies, by which it goes on without them.
+"""A run's copies of its `--init-from` and teacher policies, which let it resume without the originals.
 
 checkpoints/sources/<hash of the name>.safetensors
 """
@@ -57,7 +57,7 @@ class Sources:
                 self._files.places[name] = found
 
     def under_saved_names(self, settings: Settings) -> Settings:
-        """The `settings` of a resume, in which another name for the same source counts as no change."""
+        """The `settings` of a resume, with each other name for the same source replaced by the saved one."""
         for key, given in _names_in(settings).items():
             if (name := self._names.get(key, given)) == given:
                 continue
@@ -76,7 +76,7 @@ class Sources:
         return reading_sources(self._files)
 
     def keep(self) -> None:
-        """Copy those that have been read."""
+        """Copy the source policies that have been read into the run folder."""
         for name, saved in self._files.read.items():
             if not (copy := _copy_of(name, self._folder)).exists():
                 copy.parent.mkdir(exist_ok=True)

@@ -1,1 +1,1 @@
-"""Talking to the workers: who may join, who holds which group, and when a horizon is whole."""
+"""The learner's side of the workers: admitting them, leasing groups, and assembling horizons."""

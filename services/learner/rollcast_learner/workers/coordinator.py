@@ -1,4 +1,4 @@
-"""The learner's side of the protocol. Messages and the time go in; messages collect in `outbox`."""
+"""The learner's side of the protocol, as a state machine. Outgoing messages collect in `outbox`."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ GATHER_SECONDS = 30.0
 """The longest that the first leases wait for the workers that the learner was told to expect."""
 SILENCE_SECONDS = 10.0
 STALL_SECONDS = 330.0
-"""A server that owes work and shows none for this long, plus a group's step timeouts, is given up."""
+"""A server with work to do is dropped after this long without progress, plus a group's step timeouts."""
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Coordinator:
         now: float,
         timeline: Timeline | None = None,
     ) -> None:
-        """The config is resolved and the weights exist: set the workers going."""
+        """Start the workers, once the config is resolved and the weights exist."""
         self._config = config = schema.config
         self._versions = versions
         self._starts = {replica: start_message(schema, replica) for replica in (False, True)}
@@ -92,18 +92,18 @@ class Coordinator:
             self._start(peer)
 
     def publish(self, versions: dict[int, m.Weights], now: float) -> None:
-        """An update is done. `versions` are the live ones."""
+        """Send the live `versions` to the replicas after an update."""
         assert self.rollouts is not None
         self.rollouts.trained(now)
         self._versions = versions
         for peer in self.replicas:
-            self._feed(peer)
+            self._send_weights(peer)
 
     def receive(self, peer: bytes, message: m.Message, now: float) -> bool:
-        """False if the message is stale. Raises ProtocolError if it is malformed."""
+        """Handle a message. Returns False if it is stale, and raises ProtocolError if it is malformed."""
         server, replica = self.servers.get(peer), self.replicas.get(peer)
         if server is None and replica is None:
-            return self._greet(peer, message, now)
+            return self._register(peer, message, now)
         if isinstance(message, m.Leave):
             self.lost(peer, now, left=True)
             return True
@@ -121,7 +121,7 @@ class Coordinator:
         return self._from_server(peer, server, message, now)
 
     def lost(self, peer: bytes, now: float, left: bool = False) -> None:
-        """A worker is gone: by its own word if `left`, or else without one."""
+        """Remove a worker. With `left`, it went on purpose, so this counts as no recovery."""
         tell = log.info if left else log.warning
         replica = self.replicas.pop(peer, None)
         if server := self.servers.pop(peer, None):
@@ -185,7 +185,7 @@ class Coordinator:
     def _can_act(self, server: bytes) -> bool:
         return server in self.replicas or bool(self.addresses())
 
-    def _greet(self, peer: bytes, message: m.Message, now: float) -> bool:
+    def _register(self, peer: bytes, message: m.Message, now: float) -> bool:
         if isinstance(message, m.ServerHello):
             self.servers[peer] = JoinedServer(message.name, now)
             if message.own_inference:
@@ -210,7 +210,7 @@ class Coordinator:
                 outgoing = rollouts.accept(peer, message, now)
                 self._send_all(outgoing or [])
                 if outgoing is not None:
-                    self._heed(message)
+                    self._note_files_and_warnings(message)
                 return outgoing is not None
             case m.Heartbeat() if rollouts:
                 if message.work != server.work:
@@ -230,7 +230,7 @@ class Coordinator:
             case m.CrashReport():
                 self._note_crash(message, now)
             case m.Failure() if server.admitted or self.provenance.spec is None:
-                # A server that is still looking may find the cause, such as that only one env can be open.
+                # Wait for the other servers, which may find the cause, such as an exclusive env.
                 server.failure = message.reason
                 if message.attributes:
                     raise NoSuchAttribute(message.reason, message.attributes)
@@ -257,15 +257,15 @@ class Coordinator:
             new = replica.loaded < 0
             replica.loaded = message.version
             if new:
-                self._welcome(peer, replica, now)
+                self._activate_replica(peer, replica, now)
         elif isinstance(message, m.Failure) and replica.loaded >= 0:
             raise RollcastError(message.reason)
         else:
             raise ProtocolError(f"{type(message).__name__} from a replica is out of place")
-        self._feed(peer)
+        self._send_weights(peer)
         return True
 
-    def _heed(self, fragment: m.Fragment) -> None:
+    def _note_files_and_warnings(self, fragment: m.Fragment) -> None:
         if fragment.files:
             self.provenance.add_late_code(fragment.files)
         for warning in set(fragment.warnings) - self._warned:
@@ -273,8 +273,8 @@ class Coordinator:
                 self._warned.add(warning)
                 log.warning(warning)
 
-    def _welcome(self, peer: bytes, replica: JoinedReplica, now: float) -> None:
-        """A replica has its first weights, so the servers that it can answer may have groups."""
+    def _activate_replica(self, peer: bytes, replica: JoinedReplica, now: float) -> None:
+        """Start using a replica that has its first weights, and lease groups to the servers it can answer."""
         assert self.rollouts is not None
         if replica.address is None:
             served = [peer] if self.servers[peer].admitted else []
@@ -335,7 +335,7 @@ class Coordinator:
         if now >= self._gather_until:
             self._send_all(self.rollouts.balance(now))
 
-    def _feed(self, peer: bytes) -> None:
+    def _send_weights(self, peer: bytes) -> None:
         """Send a replica the next live version that it lacks, one unacknowledged message at a time."""
         replica = self.replicas[peer]
         lacking = [version for version in self._versions if version > replica.sent]

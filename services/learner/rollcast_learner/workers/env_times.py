@@ -1,4 +1,4 @@
-"""For envs that overlap: how busy they are, which straggle, and what would help."""
+"""Timing of overlapping envs: how busy they are, which are stragglers, and what would help."""
 
 from collections import deque
 from typing import Any
@@ -12,7 +12,7 @@ from rollcast_runtime.pacing import pacing_advice
 _KEPT_HORIZONS = 8
 _LEAST_HORIZONS = 3
 _SLOWER = 1.5
-"""An env straggles if it has been so many times slower than the median in each of the last horizons."""
+"""A straggler has been this many times slower than the median in each of the last few horizons."""
 _MOST_NAMED = 5
 
 
@@ -28,7 +28,7 @@ class EnvTimes:
         self._fields = None
 
     def fields(self, steps_per_second: float | None, training_seconds: float) -> dict[str, Any] | None:
-        """As under `waits` in status.json."""
+        """The value of `waits` in status.json."""
         if not (self._seconds and steps_per_second):
             return None
         config, seconds = self._config, np.array(self._seconds)

@@ -20,7 +20,7 @@ PHASES = tuple(column.removesuffix("_seconds") for column in TIME_COLUMNS)
 
 
 def bottleneck(seconds: Mapping[str, float]) -> str:
-    """Transfer counts against the learner, whose link and intake it measures."""
+    """The slowest part of the system. Transfer counts towards the learner, whose link it measures."""
     shares = {"envs": seconds["stepping"], "inference": seconds["inference"]}
     shares["learner"] = seconds["training"] + seconds["transfer"]
     return max(shares, key=shares.__getitem__)

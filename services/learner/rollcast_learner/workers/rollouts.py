@@ -1,4 +1,4 @@
-"""Leases and horizons: which fragment counts, and when a horizon is whole. No sockets, no clock."""
+"""Assembles horizons from the fragments of leased groups, as a state machine with no sockets and no clock."""
 
 from dataclasses import dataclass, field
 
@@ -22,20 +22,20 @@ Outgoing = list[tuple[bytes, m.Message]]
 def changes_for(
     timeline: Timeline, config: Config, horizon: int, point: m.RestartPoint | None
 ) -> list[m.EnvChange]:
-    """Those that a group needs to start at `horizon`, from this point or afresh."""
+    """The env changes that a group needs in order to start at `horizon`, from `point` or from scratch."""
     oldest_seed = horizon * config.rollout.horizon - (int(point.ages.max()) if point else 0)
     return timeline.env_changes(oldest_seed, horizon - 1)
 
 
 @dataclass
 class _Group:
-    horizon: int  # the one that it owes next
+    horizon: int  # the next one that it must deliver
     point: m.RestartPoint | None  # at that horizon's start
     crashes: int = 0  # at that horizon
-    streak: int = 0  # since its last horizon without one
+    streak: int = 0  # crashes since its last horizon without one
     delivered: float = 0.0
     overflow: m.Overflow | None = None  # that keeps it from delivering that horizon
-    silent_deaths: set[tuple[int, int]] = field(default_factory=set)  # their places, in that horizon
+    silent_deaths: set[tuple[int, int]] = field(default_factory=set)  # each as (step, row), in that horizon
 
 
 class Rollouts:
@@ -56,9 +56,9 @@ class Rollouts:
         self._timeline = timeline
         self.version = version
         self.points = points
-        """After the horizon that was last taken."""
+        """The restart points after the last horizon that was taken."""
         self.times: dict[str, float] = {}
-        """That it took."""
+        """The seconds that the last horizon spent in each phase."""
         self.env_times = EnvTimes(config)
         self.leases = LeaseTable(config.groups, one_each=config.env.exclusive)
         self._groups = [_Group(version, point) for point in points]
@@ -79,13 +79,13 @@ class Rollouts:
         groups = list(enumerate(self._groups))
         unstarted = {number for number, group in groups if group.horizon == 0}
         pinned = {number for number, group in groups if self._is_pinned(group)}
-        return self._carry(self.leases.plan(now, unstarted, pinned))
+        return self._to_messages(self.leases.plan(now, unstarted, pinned))
 
     def dismiss(self, server: bytes) -> Outgoing:
-        return self._carry(self.leases.dismiss(server))
+        return self._to_messages(self.leases.dismiss(server))
 
     def accept(self, server: bytes, fragment: m.Fragment, now: float) -> Outgoing | None:
-        """None if the fragment is stale: under a dead lease, a repeat, or out of turn."""
+        """Accept a fragment. Returns None if it has an old lease, is a duplicate, or is out of turn."""
         number, config = fragment.group, self._config
         group = self._groups[number]
         in_turn = fragment.horizon == group.horizon <= self.version + config.rollout.lag
@@ -95,7 +95,7 @@ class Rollouts:
         replays = self._repeatable and config.env.replay
         group.point = restart.advance(group.point, fragment) if replays else None
         self._arrived.setdefault(group.horizon, {})[number] = fragment, group.point
-        # The last fragment to arrive is the one that the horizon waited for, so its times stand.
+        # The horizon waits for its last fragment, so each arrival overwrites the times.
         elapsed = now - max(group.delivered, self._published[config.acting_version(group.horizon)])
         self._times[group.horizon] = {
             "stepping_seconds": fragment.server_seconds,
@@ -110,21 +110,21 @@ class Rollouts:
         group.delivered = now
         movable = group.horizon < config.horizons and not self._is_pinned(group)
         steps = fragment.columns["ends"].size
-        return self._carry(self.leases.finished(number, steps, fragment.step_seconds, now, movable))
+        return self._to_messages(self.leases.finished(number, steps, fragment.step_seconds, now, movable))
 
     def note_overflow(self, server: bytes, overflow: m.Overflow) -> None:
         if overflow.group < len(self._groups) and self.leases.holds(server, overflow.group, overflow.lease):
             self._groups[overflow.group].overflow = overflow
 
     def is_envs_fault(self, crash: m.CrashReport) -> bool:
-        """A kill from outside leaves no traceback, and does not come twice at one step of one env."""
+        """Whether the env caused a crash. An outside kill has no traceback, and never recurs at one step."""
         return bool(crash.traceback) or any(
             number == crash.group and crash.place in group.silent_deaths
             for number, group in enumerate(self._groups)
         )
 
     def note_crash(self, crash: m.CrashReport, now: float) -> Outgoing:
-        """A group's env ended its server. The first time it is replayed; after that it starts afresh."""
+        """Handle an env that crashed its server. Its group is replayed once, and after that starts afresh."""
         number = crash.group
         if number is None or number >= len(self._groups) or crash.horizon != self._groups[number].horizon:
             return []
@@ -140,14 +140,14 @@ class Rollouts:
         if group.streak > self._config.env.max_faults:
             raise RollcastError(
                 f"an env of group {number} hung or crashed its server {group.streak} times in a row, "
-                f"past env.max_faults:\n{crash.traceback or 'It ended its process without a word.'}"
+                f"past env.max_faults:\n{crash.traceback or 'It exited with no traceback.'}"
             )
-        return self._carry(self.leases.renew(number, now)) if group.crashes > 1 else []
+        return self._to_messages(self.leases.renew(number, now)) if group.crashes > 1 else []
 
     def take(self) -> list[m.Fragment] | TooManyItems | None:
-        """The horizon that the next update trains on, once, when all of it is here.
+        """Remove and return the fragments for the next update, or None until all have arrived.
 
-        Overflows wait for the other groups too, so which bounds grow, and when, is no matter of timing.
+        An overflow also waits for the other groups, so that timing cannot affect which bounds grow, or when.
         """
         overflows = [g.overflow for g in self._groups if g.overflow and g.horizon == self.version]
         if len(self._arrived.get(self.version, ())) + len(overflows) < len(self._groups):
@@ -184,7 +184,7 @@ class Rollouts:
             return f"an env had gone more than {restart.MAX_REPLAY_STEPS} steps without a seed"
         return None
 
-    def _carry(self, orders: list[LeaseChange]) -> Outgoing:
+    def _to_messages(self, orders: list[LeaseChange]) -> Outgoing:
         outgoing: Outgoing = []
         for server, number, lease, grant in orders:
             group = self._groups[number]

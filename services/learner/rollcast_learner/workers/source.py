@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 _CHORE_SECONDS = 0.5
 _MOST_CHORE_SECONDS = 5.0
-"""Chores cost time for each server, so they come more rarely with hundreds of those."""
+"""The longest interval between chores, whose cost grows with the number of servers."""
 _ONE_MORE_SECONDS = 5.0
 
 
@@ -50,7 +50,7 @@ class _Question(NamedTuple):
 
 
 class RemoteSource(EnvSource):
-    """The training thread calls the methods of `EnvSource`, and each has the main thread do its work."""
+    """The training thread calls the `EnvSource` methods, which hand their work to the main thread."""
 
     def __init__(
         self, service: Service, options: LearnerOptions, reporter: Reporter, broadcaster: Broadcaster | None
@@ -84,7 +84,7 @@ class RemoteSource(EnvSource):
         self._coordinator.needs_workers = False
 
     def is_stopping(self) -> bool:
-        self._keeps_status = True  # only a run that goes on asks
+        self._keeps_status = True  # only a run with training left calls this
         return self.stop_status is not None
 
     def _open(self, config: Config, provenance: Provenance) -> None:
@@ -92,7 +92,7 @@ class RemoteSource(EnvSource):
         self._coordinator = Coordinator(
             incarnation, config, provenance, self._options.expected, time.monotonic()
         )
-        self._keeps_status = not self._options.folder.is_finished()  # which stays as it is, unless it goes on
+        self._keeps_status = not self._options.folder.is_finished()  # a finished run's file is kept
         self._opened.set()
 
     def acts_on_gpu(self) -> bool:
@@ -165,7 +165,7 @@ class RemoteSource(EnvSource):
         return horizon
 
     def _drop_frames(self, fragment: m.Fragment) -> None:
-        """So that a large horizon is never held twice."""
+        """Free a fragment's frames once they are copied, so that a large horizon is never held twice."""
         self._dropped_bytes += sum(frames.nbytes for frames in fragment.frames)
         fragment.frames = []
         if self._dropped_bytes > LARGE_BYTES // 2:
@@ -179,7 +179,7 @@ class RemoteSource(EnvSource):
         return answer.result()
 
     def serve(self, training: Future[None]) -> None:
-        """Answer the workers and the training thread until that has ended."""
+        """Serve the workers and the training thread until training ends."""
         training.add_done_callback(self._service.inbox.post)
         training.add_done_callback(lambda _: self._opened.set())
         self._opened.wait()
@@ -216,7 +216,7 @@ class RemoteSource(EnvSource):
             self._router.send(peer, message)
 
     def _guarded(self, work: Callable[..., T], *arguments: object) -> T | None:
-        """Whatever goes wrong in the main thread ends the run from the training thread, which can save it."""
+        """Call `work`, and keep any exception for the training thread, which saves the run and ends it."""
         try:
             return work(*arguments)
         except Exception as error:
