@@ -83,8 +83,8 @@ def pickle_given(names: Iterable[str]) -> dict[str, bytes]:
                 pickled[name] = cloudpickle.dumps(value)
         except Exception as error:
             raise UsageError(
-                f"{name} cannot be sent to Rollcast's processes: {error}. Create files, locks and connections "
-                "inside it, or move it to a file and name it as file.py:Name."
+                f"{name} cannot be sent to Rollcast's processes: {error}. Create files, locks and "
+                "connections inside it, or move it to a file and name it as file.py:Name."
             ) from None
     return pickled
 
@@ -214,7 +214,7 @@ def load_object(reference: str, key: str) -> Any:
     if source == SCRIPT:
         if (found := find_given(name)) is None:
             raise UsageError(
-                f"{key} is {name}, which a script or notebook passed to rollcast.train, so no file holds it. "
+                f"{key} is {name}, which a script or a notebook gave to rollcast.train, so no file holds it. "
                 "Pass it again from Python, or put it in a file and name it as file.py:Name."
             )
         note_scripted(name, found)

@@ -90,7 +90,7 @@ class Display:
 
     def _report_repeats(self) -> None:
         if self._repeats:
-            text = f"the last line was repeated {self._repeats} more time{'s' * (self._repeats > 1)}"
+            text = f"the last line came {self._repeats} more time{'s' * (self._repeats > 1)}"
             self._write(_json_line(text) if self._as_json else f"({text})")
             self._repeats = 0
 
