@@ -169,7 +169,11 @@ class SoftActorCritic(OffPolicy):
 
     @compiled
     def evaluate(self, batch: Batch) -> None:
-        """Add `features`, both critics' `q_values`, their mean `values`, and the `targets` for them."""
+        """Run the networks over a batch, before `loss` sees it.
+
+        This adds the critics' `features`, each critic's `q_values`, their mean as `values`, and the TD
+        `targets`. Override it to change a batch's observations or rewards.
+        """
         policy, settings = self.policy, self._replay_settings(self.config)
         seen = policy.inputs(batch.observations)
         batch.features = policy.critics.encoder(seen)
@@ -203,7 +207,10 @@ class SoftActorCritic(OffPolicy):
 
     @compiled
     def actor_loss(self, batch: Batch) -> Tensor:
-        """The actor's loss, with a learned temperature's. The batch is as it was drawn, with `noise`."""
+        """The actor's loss, plus the temperature's if that is learned.
+
+        `evaluate` has not run on this batch. It is as the buffer gave it, with the sampling `noise` added.
+        """
         policy, settings = self.policy, self._replay_settings(self.config)
         seen = policy.inputs(batch.observations)
         weights = getattr(batch, "weights", 1) * policy.inputs.relevance(seen)
