@@ -1,1 +1,1 @@
-"""What a policy would earn, estimated from logged episodes with no env."""
+"""Off-policy evaluation: a policy's return, estimated from logged episodes with no env."""

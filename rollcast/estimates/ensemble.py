@@ -1,4 +1,4 @@
-"""Small networks, trained side by side, that predict some numbers and some categorical variables."""
+"""An ensemble of small networks that predict continuous and categorical variables."""
 
 import itertools
 import math
@@ -15,33 +15,33 @@ _ROWS_AT_ONCE = 4096
 
 
 class Targets(NamedTuple):
-    """What followed each of N inputs. Unknown ones are NaN and -1."""
+    """The targets for N inputs. An unknown number is NaN, and an unknown category is -1."""
 
     numbers: Tensor  # [N, D]
     options: Tensor  # [N, C]
 
 
 class Prediction(NamedTuple):
-    """For K members and B rows."""
+    """The predictions of K members for B rows."""
 
     means: Tensor  # [K, B, D]
-    deviations: Tensor  # [K, B, D]
+    stds: Tensor  # [K, B, D]
     log_probabilities: list[Tensor]  # for each categorical variable, [K, B, options]
 
 
 class Noise(NamedTuple):
-    """What chance added to a `Prediction`, so that it can be added to another."""
+    """The noise that explains the targets under a `Prediction`, so that it can be applied to another."""
 
     residuals: Tensor  # [K, N, D]
-    deviations: Tensor  # [K, N, D]: those that were predicted for these residuals
-    quantiles: Tensor  # [K, N, C]: uniform numbers that choose the options which came
+    stds: Tensor  # [K, N, D]: the predicted standard deviations of these residuals
+    quantiles: Tensor  # [K, N, C]: uniform draws that reproduce the observed categories
 
     def at(self, rows: Tensor) -> "Noise":
         return Noise(*(own[:, rows] for own in self))
 
 
 class Ensemble:
-    """Each member is a least-squares fit plus a network, and learns from its own resample of the episodes."""
+    """K members, each a least-squares fit plus an MLP, trained on its own bootstrap sample of episodes."""
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class Ensemble:
         seed: int,
         seen: int | None = None,
     ) -> None:
-        """`counts` [K, N] are the rows' weights. A member stops where it best predicts those of weight 0.
+        """`counts` [K, N] are the rows' weights. Each member uses its rows of weight 0 for early stopping.
 
-        The network takes only the first `seen` inputs, and the least-squares fit all.
+        The MLP sees only the first `seen` inputs, and the least-squares fit sees them all.
         """
         self._seen = seen or inputs.shape[1]
         self._random = torch.Generator().manual_seed(seed)
@@ -81,44 +81,43 @@ class Ensemble:
             x = torch.baddbmm(self._layers[place + 1], x.relu() if place else x, self._layers[place])
         means, spreads, *logits = x.split([self._numbers, self._numbers, *self._sizes], 2)
         means = inputs @ self._linear[:, :-1] + self._linear[:, -1:] + self._scale * means
-        deviations = self._scale * (4 * (spreads / 2).tanh() - 1).exp()
-        return Prediction(means, deviations, [(3 * own).log_softmax(2) for own in logits])
+        stds = self._scale * (4 * (spreads / 2).tanh() - 1).exp()
+        return Prediction(means, stds, [(3 * own).log_softmax(2) for own in logits])
 
     @torch.no_grad()
     def noise(self, inputs: Tensor, targets: Targets) -> Noise:
-        """An unknown number gets no residual, and an unknown option any quantile."""
+        """Infer the noise. An unknown number gets no residual, and an unknown category a random quantile."""
         parts = []
-        for x, numbers, options in zip(
-            *(own.split(_ROWS_AT_ONCE) for own in (inputs, *targets)), strict=True
-        ):
+        chunks = (own.split(_ROWS_AT_ONCE) for own in (inputs, *targets))
+        for x, numbers, options in zip(*chunks, strict=True):
             predicted = self(x)
             quantiles = torch.rand(len(self._linear), *options.shape, generator=self._random)
             for place, log_p in enumerate(predicted.log_probabilities):
                 chance, below = (_chosen(p, options[:, place]) for p in (log_p.exp(), log_p.exp().cumsum(2)))
                 within = below - chance * (0.001 + 0.998 * quantiles[..., place])
                 quantiles[..., place] = torch.where(options[:, place] < 0, quantiles[..., place], within)
-            parts.append(((numbers - predicted.means).nan_to_num(), predicted.deviations, quantiles))
+            parts.append(((numbers - predicted.means).nan_to_num(), predicted.stds, quantiles))
         return Noise(*(torch.cat(own, 1) for own in zip(*parts, strict=True)))
 
     def _losses(self, inputs: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """[K] each: the error of the means and the options, and that of the standard deviations."""
+        """Two losses [K]: one for the means and categories, and one for the standard deviations."""
         predicted, known = self(inputs), ~targets.numbers.isnan()
         misses = (targets.numbers.nan_to_num() - predicted.means) * known
         errors = (misses / self._scale).square().sum(2)
         for place, log_p in enumerate(predicted.log_probabilities):
             options = targets.options[..., place]
             errors = errors - _chosen(log_p, options) * (options >= 0)
-        relative = (misses.detach() / predicted.deviations).square()
-        # Past four deviations the loss grows linearly, so that one outlier does not upset the shared layers.
+        relative = (misses.detach() / predicted.stds).square()
+        # The loss is linear past four standard deviations, so that outliers do not upset the shared layers.
         relative = torch.where(relative > 16, 8 * relative.clamp(min=16).sqrt() - 16, relative)
-        spread = (relative / 2 + predicted.deviations.log()) * known
+        spread = (relative / 2 + predicted.stds.log()) * known
         return errors.mean(1), spread.sum(2).mean(1)
 
     def _fit(self, inputs: Tensor, targets: Targets, counts: Tensor, steps: int) -> None:
         def of(rows: Tensor) -> tuple[Tensor, Targets]:
             return inputs[rows], Targets(*(own[rows] for own in targets))
 
-        unseen = of(torch.multinomial((counts == 0) + 1e-9, CHECKED_ROWS, True, generator=self._random))
+        validation = of(torch.multinomial((counts == 0) + 1e-9, CHECKED_ROWS, True, generator=self._random))
         drawn = torch.multinomial(counts, steps * BATCH, True, generator=self._random).split(BATCH, 1)
         optimiser = torch.optim.Adam(self._layers, LR, (0.9, 0.99), fused=True)
         best, least = [own.detach().clone() for own in self._layers], torch.full((len(counts),), math.inf)
@@ -132,18 +131,17 @@ class Ensemble:
             optimiser.zero_grad()
             if step in checks:
                 with torch.no_grad():
-                    errors, _ = self._losses(*unseen)
+                    errors, _ = self._losses(*validation)
                     for kept, own in zip(best, self._layers, strict=True):
                         kept[errors <= least] = own[errors <= least]
                     least = least.fmin(errors)
         self._layers = best
 
 
-def replayed(predicted: Prediction, noise: Noise, most_growth: Tensor | float) -> tuple[Tensor, Tensor]:
-    """The numbers [K, B, D] and the options [K, B, C] that this noise would give under the prediction."""
-    numbers = predicted.means + noise.residuals * (predicted.deviations / noise.deviations).clamp(
-        max=most_growth
-    )
+def apply_noise(predicted: Prediction, noise: Noise, most_growth: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The numbers [K, B, D] and the categories [K, B, C] that this noise gives under the prediction."""
+    growth = (predicted.stds / noise.stds).clamp(max=most_growth)
+    numbers = predicted.means + noise.residuals * growth
     options = [
         (log_p.exp().cumsum(2)[..., :-1] < noise.quantiles[..., place, None]).sum(2, keepdim=True)
         for place, log_p in enumerate(predicted.log_probabilities)
@@ -156,7 +154,7 @@ def _chosen(values: Tensor, options: Tensor) -> Tensor:
 
 
 def _least_squares(inputs: Tensor, numbers: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights [K, features + 1, D], and the size [D] of what they leave unexplained."""
+    """Ridge regression: the weights [K, features + 1, D], and the scale [D] of the residuals."""
     x = torch.cat([inputs, torch.ones(len(inputs), 1)], 1).double()
     weights, scale = torch.zeros(len(counts), x.shape[1], numbers.shape[1]), torch.ones(numbers.shape[1])
     known = ~numbers.isnan()

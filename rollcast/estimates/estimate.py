@@ -24,18 +24,20 @@ from rollcast_proto.packing import padding_frame
 from rollcast_proto.spaces import Array
 
 MEMBERS_QUANTILE, NORMAL_QUANTILE = 2.571, 1.96
-"""Student's for the six members, and the normal one, at 97.5%."""
+"""The 97.5% quantiles of Student's t for six members, and of the normal distribution."""
 MOST_OUTSIDE = 0.2
-"""With more of the policy's steps outside the data, the verdict is `unclear` whatever the interval."""
+"""If a larger share of the policy's steps is out of distribution, the verdict is always `unclear`."""
 NEIGHBOURS, FAR = 8000, 1.5
-"""A step is outside if it is this many times further from the logged ones than they are from each other."""
-LEAST_CHANCE, LEAST_FAR_SCORE = 0.02, 3.0
-DOUBTED_SHARE = 0.12
-"""Of any gain. The members share errors that their spread does not show, and that grow with the change."""
+"""A step is out of distribution if its nearest logged step is `FAR` times further away than is usual."""
+LEAST_PROBABILITY, LEAST_FAR_SCORE = 0.02, 3.0
+SHARED_ERROR = 0.12
+"""This share of the gain widens the interval, for errors that are common to all the members."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A policy's estimated return. `evaluate` describes the fields."""
+
     estimate: float
     interval: Interval
     logged: float
@@ -43,7 +45,7 @@ class Estimate:
     gain: float
     gain_interval: Interval
     episodes: int
-    outside: float  # the share of the policy's steps that the data says nothing about
+    outside: float  # the share of the policy's steps that are out of distribution
     trained_on: float  # the share of the episodes that the policy was trained on
     limits: dict[str, dict[str, Any]]  # by key, its `limit`, `estimate`, `interval`, `logged` and `verdict`
     notes: list[str]
@@ -53,19 +55,11 @@ class Estimate:
 
     def __str__(self) -> str:
         line = "{} {:.4g} (95% interval {:.4g} to {:.4g}), against {:.4g} in the data".format
-        lines = [
-            line(f"{self.verdict}: estimated return", self.estimate, *self.interval, self.logged)
-            + f", over {self.episodes:,} episodes",
-            *(
-                line(
-                    f"limit of {own['limit']:g} {own['verdict']}: {key}",
-                    own["estimate"],
-                    *own["interval"],
-                    own["logged"],
-                )
-                for key, own in self.limits.items()
-            ),
-        ]
+        lines = [line(f"{self.verdict}: estimated return", self.estimate, *self.interval, self.logged)]
+        lines[0] += f", over {self.episodes:,} episodes"
+        for key, cost in self.limits.items():
+            title = f"limit of {cost['limit']:g} {cost['verdict']}: {key}"
+            lines.append(line(title, cost["estimate"], *cost["interval"], cost["logged"]))
         return printable("\n".join([*lines, *(textwrap.fill(note, 100) for note in self.notes)]))
 
 
@@ -81,7 +75,7 @@ def _on_one_thread() -> Iterator[None]:
 
 
 class Estimator:
-    """A model of one data set, for policies with the spaces of `agent`."""
+    """A model of one dataset, which estimates the return of any policy with the spaces of `agent`."""
 
     def __init__(self, agent: Agent, data: str, config: Config, seed: int) -> None:
         """`config` has the data's `columns`, and the `limits` whose costs are estimated too."""
@@ -91,7 +85,7 @@ class Estimator:
         with torch.no_grad(), _on_one_thread():
             self._simulator = simulator = Simulator(history, spec, seed)
             self._logged = history.sums(history.outcomes)[simulator.episodes]
-            # The one policy whose return is known tests the model, when it is given other episodes' luck.
+            # The model's bias is measured on the behaviour policy, replayed with other episodes' noise.
             misses = simulator.replay(simulator.act_as_logged, shift=1).totals.mean(0) - self._logged
             self._bias = (misses.mean(0).square() - misses.var(0) / len(misses)).clamp(min=0).sqrt()
 
@@ -102,27 +96,27 @@ class Estimator:
         trained_on = share_trained_on(self._steps, agent.spec, agent.saved.data_sketch)
         replay = simulator.replay(_Policy(agent, history, self._seed if sample else None))
         gains = replay.totals - self._logged
-        # Reweighting would reward a policy for the lucky actions that it has learned by heart.
+        # Importance weights would reward a policy for lucky actions that it has memorised from this data.
         if history.probabilities is not None and not (agent.spec.continuous or sample or trained_on):
-            gains += self._reweighted(agent, history.probabilities)[simulator.episodes]
+            gains += self._doubly_robust(agent, history.probabilities)[simulator.episodes]
         outside = 1 - (1 - self._outside(replay)) * (1 - replay.overrun)
-        reaches = self._reaches(gains, replay.steps, outside, trained_on)
-        by_outcome = zip(history.logged.mean(0).tolist(), gains.mean((0, 1)).tolist(), *reaches, strict=True)
-        (logged, gain, gain_reach, reach), *costs = by_outcome
+        widths = self._half_widths(gains, replay.steps, outside, trained_on)
+        by_outcome = zip(history.logged.mean(0).tolist(), gains.mean((0, 1)).tolist(), *widths, strict=True)
+        (logged, gain, gain_width, width), *costs = by_outcome
 
         is_known, limits = outside <= MOST_OUTSIDE, {}
-        for (key, limit), (cost, change, _, own_reach) in zip(self._limits.items(), costs, strict=True):
-            interval = _around(cost + change, own_reach)
+        for (key, limit), (cost, change, _, cost_width) in zip(self._limits.items(), costs, strict=True):
+            interval = _around(cost + change, cost_width)
             verdict = limit_verdict(interval if is_known else None, limit)
             limits[key] = {"limit": limit, "estimate": cost + change, "interval": interval}
             limits[key] |= {"logged": cost, "verdict": verdict}
         return Estimate(
             estimate=logged + gain,
-            interval=_around(logged + gain, reach),
+            interval=_around(logged + gain, width),
             logged=logged,
-            verdict=verdict_of(_around(gain, max(gain_reach, reach)) if is_known else None),
+            verdict=verdict_of(_around(gain, max(gain_width, width)) if is_known else None),
             gain=gain,
-            gain_interval=_around(gain, gain_reach),
+            gain_interval=_around(gain, gain_width),
             episodes=len(history.logged),
             outside=outside,
             trained_on=trained_on,
@@ -130,8 +124,13 @@ class Estimator:
             notes=self._notes(outside, trained_on),
         )
 
-    def _reaches(self, gains: Tensor, steps: float, outside: float, trained_on: float) -> list[list[float]]:
-        """Half the width of each interval, for the gains and for the sums. `gains` is [K, E, outcomes]."""
+    def _half_widths(
+        self, gains: Tensor, steps: float, outside: float, trained_on: float
+    ) -> list[list[float]]:
+        """The intervals' half-widths, for the gains and for the returns. `gains` is [K, E, outcomes].
+
+        The sampling error and the terms of `of_model` are added in quadrature.
+        """
         history, by_episode, replayed = self.history, gains.mean(0), gains.shape[1]
         logged = torch.from_numpy(history.logged)
         share = replayed / len(logged)
@@ -139,15 +138,15 @@ class Estimator:
         of_sum = (by_episode + share * self._logged).var(0) / replayed
         of_sum += (1 - share) * logged.var(0) / len(logged)
 
-        # What an episode could gain or lose if nothing were known of it.
-        stakes = steps * (history.outcomes.std(0) + history.outcomes.mean(0).abs() * history.terminated.any())
-        doubted = DOUBTED_SHARE * (1 + trained_on) + outside / 2 + max(self._simulator.hidden_share, 0)
+        # The scale of an episode's return, which bounds the error where the data says nothing.
+        scale = steps * (history.outcomes.std(0) + history.outcomes.mean(0).abs() * history.terminated.any())
+        relative_error = SHARED_ERROR * (1 + trained_on) + outside / 2 + max(self._simulator.hidden_share, 0)
         of_model = [
             MEMBERS_QUANTILE * gains.mean(1).std(0) * math.sqrt(1 + 1 / MEMBERS),
             self._bias,
-            doubted * by_episode.mean(0),
-            3 * outside**3 * stakes,
-            stakes / len(logged),  # for events too rare to be in the log
+            relative_error * by_episode.mean(0),
+            3 * outside**3 * scale,
+            scale / len(logged),  # for events too rare to be in the log
         ]
         squares = torch.stack(of_model).square().sum(0)
         return [
@@ -156,7 +155,7 @@ class Estimator:
         ]
 
     def decisions(self, agent: Agent) -> Iterator[tuple[Tensor, Inputs, Tensor]]:
-        """Step by step through the whole episodes: their rows, what the policy is shown, and its actions."""
+        """For each time step of the complete episodes: the rows, the policy's inputs, and its actions."""
         history, policy = self.history, _Policy(agent, self.history, None)
         for step in range(history.longest):
             rows, goes_on = history.starts + (history.lengths - 1).clamp(max=step), step < history.lengths
@@ -164,72 +163,61 @@ class Estimator:
             shown = [None if own is None else own[goes_on.numpy()] for own in policy.shown]
             yield rows[goes_on], shown, actions[goes_on]
 
-    def _reweighted(self, agent: Agent, probabilities: Tensor) -> Tensor:
-        """[E, outcomes]: what makes the rewards doubly robust, in place of their unweighted residuals."""
+    def _doubly_robust(self, agent: Agent, probabilities: Tensor) -> Tensor:
+        """The doubly robust correction [E, outcomes]: importance-weighted minus unweighted residuals."""
         history, weights = self.history, torch.zeros(len(probabilities))
         for rows, _, actions in self.decisions(agent):
             weights[rows] = (actions == history.actions[rows]).all(1) / probabilities[rows]
         return history.sums((weights - 1)[:, None] * self._simulator.unseen_residuals())
 
     def _outside(self, replay: Replay) -> float:
-        """The share of steps in a state that the data lacks, or with an action that was not tried there."""
+        """The share of the replay's steps whose state or action is out of the data's distribution."""
         history, simulator = self.history, self._simulator
         random = torch.Generator().manual_seed(self._seed)
         rows = torch.randperm(len(history.age), generator=random)[:NEIGHBOURS]
         taken = torch.randperm(len(replay.actions), generator=random)[: NEIGHBOURS // 4]
-        (logged_scores, _), (scores, chances) = sides = [
-            simulator.strangeness(features, actions)
-            for features, actions in (
-                (simulator.features[rows], history.actions[rows]),
-                (replay.features[taken], replay.actions[taken]),
-            )
-        ]
-        logged, played = (
-            torch.cat([features, own.clamp(-9, 9) / 2], 1)
-            for features, (own, _) in zip(
-                (simulator.features[rows], replay.features[taken]), sides, strict=True
-            )
-        )
+        logged_scores, _ = simulator.behaviour_scores(simulator.features[rows], history.actions[rows])
+        scores, probabilities = simulator.behaviour_scores(replay.features[taken], replay.actions[taken])
+        logged = torch.cat([simulator.features[rows], logged_scores.clamp(-9, 9) / 2], 1)
+        played = torch.cat([replay.features[taken], scores.clamp(-9, 9) / 2], 1)
         some = slice(NEIGHBOURS // 4)
-        same_episode = history.stretch[rows][some, None] == history.stretch[rows]
+        same_episode = history.segment[rows][some, None] == history.segment[rows]
         usual = torch.cdist(logged[some], logged).masked_fill(same_episode, math.inf).amin(1).quantile(0.99)
         far = torch.cdist(played, logged).amin(1) > FAR * usual + 0.01
         if scores.numel():
             far |= (scores.abs() > logged_scores.abs().quantile(0.995, 0).clamp(min=LEAST_FAR_SCORE)).any(1)
-        options = torch.tensor(self._simulator.choices)
-        return float(
-            (far | (chances < (5 * LEAST_CHANCE / options).clamp(max=LEAST_CHANCE)).any(1)).float().mean()
-        )
+        least = (5 * LEAST_PROBABILITY / torch.tensor(simulator.choices)).clamp(max=LEAST_PROBABILITY)
+        return float((far | (probabilities < least).any(1)).float().mean())
 
     def _notes(self, outside: float, trained_on: float) -> list[str]:
         notes = []
         if outside > MOST_OUTSIDE / 4:
             notes.append(
-                f"In {outside:.0%} of its steps the policy leaves the data: it reaches states or takes "
+                f"In {outside:.0%} of its steps the policy leaves the data: it widths states or takes "
                 "actions that the log lacks, or outlasts its episodes. Log more varied actions, or train a "
                 "policy that keeps to these."
             )
         if trained_on >= 0.005:
             notes.append(
-                f"The policy was trained on {trained_on:.0%} of these episodes, so it may have learned their "
-                "luck, and the interval is wider for that. Later data gives a fairer estimate."
+                f"The policy was trained on {trained_on:.0%} of these episodes, so it may have overfitted "
+                "them, and the interval is wider. Later data gives a fairer estimate."
             )
         if self._simulator.hidden_share > LEAST_HIDDEN_SHARE:
             notes.append(
                 "Earlier actions have effects that the observations do not show, so the interval is wider. "
                 "Add the missing state to the observations."
             )
-        if self.history.partial_stretches:
-            notes.append("Episodes with missing steps taught the model, but count in neither return.")
+        if self.history.partial_segments:
+            notes.append("Episodes with missing steps were used to fit the model, but are in neither return.")
         return notes
 
 
-def _around(centre: float, reach: float) -> Interval:
-    return centre - reach, centre + reach
+def _around(centre: float, half_width: float) -> Interval:
+    return centre - half_width, centre + half_width
 
 
 class _Policy:
-    """An agent as an `Actor` of one replay, with its frame stacks and its hidden states."""
+    """An agent as the `Actor` of one replay, which keeps its frame stacks and hidden states."""
 
     def __init__(self, agent: Agent, history: History, sample_seed: int | None) -> None:
         self._agent, self._coder, self._acting = agent, history.coder, Acting(agent.saved.policy)

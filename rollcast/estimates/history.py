@@ -1,4 +1,4 @@
-"""Logged episodes as tensors, in the standardised form that a model of them takes."""
+"""Logged episodes as standardised tensors, ready for the dynamics model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,18 +19,18 @@ MOST_FEATURES = 1024
 MOST_OVERRUN = 3
 """Where the data shows no time limit, a replay may last this many times its longest episode."""
 MOST_LEVELS, LEAST_ROWS_PER_LEVEL = 32, 50
-"""A number with so few values, such as a flag or the hour, is predicted as a choice among them."""
+"""A number with at most this many values, such as a flag or the hour, is modelled as categorical."""
 
 
 class States(NamedTuple):
-    """Observations with their masks. The leading axes are any."""
+    """Observations with their action masks, under any leading axes."""
 
     numbers: Tensor  # standardised
     options: Tensor  # the index of each discrete element, of each number with few values, and of each mask
 
 
 class Coder:
-    """Between a policy's observations and `States`."""
+    """Converts between a policy's observations and `States`."""
 
     def __init__(self, spec: EnvSpec, table: Array) -> None:
         """`table` is [N, elements]: the observations' parts side by side, and then any masks."""
@@ -45,16 +45,16 @@ class Coder:
         self._is_number = self._is_quantity & np.array([len(own) > most for own in levels])
         self._levels = [own for own, is_number in zip(levels, self._is_number, strict=True) if not is_number]
         self.sizes = [len(own) for own in self._levels]
-        self._mean, self._deviation = table.mean(0), np.where(table.std(0) > 0, table.std(0), 1)
-        self._features = [  # for each variable with options, a row for each
-            _level_features((own - self._mean[place]) / self._deviation[place])
+        self._mean, self._std = table.mean(0), np.where(table.std(0) > 0, table.std(0), 1)
+        self._features = [  # for each categorical variable, [categories, features]
+            _level_features((own - self._mean[place]) / self._std[place])
             if self._is_quantity[place]
             else 2 * torch.eye(len(own))[:, int(len(own) == 2) :]
             for place, own in zip(np.flatnonzero(~self._is_number), self._levels, strict=True)
         ]
 
     def states(self, table: Array) -> States:
-        numbers = ((table - self._mean) / self._deviation)[:, self._is_number]
+        numbers = ((table - self._mean) / self._std)[:, self._is_number]
         options = np.zeros((len(table), len(self._levels)), np.int64)
         for place, column in enumerate(table.T[~self._is_number]):
             options[:, place] = self._levels[place].searchsorted(column)
@@ -65,13 +65,12 @@ class Coder:
         return torch.cat([states.numbers, *rows], -1)
 
     def observations(self, states: States) -> tuple[list[Array], Array | None]:
-        """The parts [B, ...] as on the wire, and the masks, with the leading axes of `states` joined."""
+        """The parts [B, ...] in the wire format, and the masks. The leading axes are flattened into B."""
         numbers, options = (own.flatten(0, -2).numpy() for own in states)
         table = np.zeros((len(numbers), len(self._mean)))
-        table[:, self._is_number] = numbers * self._deviation[self._is_number] + self._mean[self._is_number]
-        for column, levels, chosen in zip(
-            np.flatnonzero(~self._is_number), self._levels, options.T, strict=True
-        ):
+        table[:, self._is_number] = numbers * self._std[self._is_number] + self._mean[self._is_number]
+        categorical = np.flatnonzero(~self._is_number)
+        for column, levels, chosen in zip(categorical, self._levels, options.T, strict=True):
             table[:, column] = levels[chosen]
         parts = self._spec.observation
         *columns, masks = np.split(table, np.cumsum([part.size for part in parts]), 1)
@@ -85,30 +84,25 @@ class Coder:
 
 
 def _level_features(levels: Array) -> Tensor:
-    """Much changes where a store is empty or full, so the two ends have a flag each."""
+    """Each level's value, and flags for the two extremes, where dynamics often change (an empty store)."""
     ends = [levels == levels[0], levels == levels[-1]] if len(levels) > 2 else []
     return torch.tensor(np.column_stack([levels, *ends])).float()
 
 
 class History:
-    """N steps in stretches, of which E are whole episodes. `outcomes` are the reward, and then each cost."""
+    """N steps in segments, of which E are complete episodes. `outcomes` are the reward and each cost."""
 
     def __init__(
         self, steps: Steps, spec: EnvSpec, costs: Sequence[str], random: np.random.Generator
     ) -> None:
         width = sum(sum(part.sizes) or part.size for part in spec.observation)
-        if (
-            spec.agents
-            or width > MOST_FEATURES
-            or any(p.padded or p.kind == "image" for p in spec.observation)
-        ):
+        is_flat = not any(part.padded or part.kind == "image" for part in spec.observation)
+        if spec.agents or width > MOST_FEATURES or not is_flat:
             raise UsageError(
-                f"an estimate needs one agent whose observation has up to {MOST_FEATURES} numbers and "
-                f"options, with no images, sets, graphs or text, but this policy has {spec}. "
-                "Evaluate it in an env."
+                f"an estimate needs one agent whose observation has up to {MOST_FEATURES} features, with no "
+                f"images, sets, graphs or text, but this policy has {spec}. Evaluate it in an env."
             )
-        starts = steps.starts()
-        lengths = np.diff(starts, append=len(steps.ends))
+        starts, lengths = steps.starts(), steps.lengths()
         partial = np.zeros(len(steps.ends), bool) if steps.partial is None else steps.partial
         whole = ~np.logical_or.reduceat(partial, starts)
         if whole.sum() < LEAST_EPISODES:
@@ -117,30 +111,28 @@ class History:
                 f"{whole.sum()}. Give more, or cut a long log into episodes, such as days, with "
                 "columns.episode."
             )
-        outcomes = np.column_stack(
-            [steps.columns[name] for name in ("rewards", *(INFO + key for key in costs))]
-        )
+        outcomes = np.column_stack([steps.columns["rewards"], *(steps.columns[INFO + key] for key in costs)])
         self.logged = np.add.reduceat(outcomes, starts, dtype=float)[whole]
-        """[all whole episodes, outcomes]: their sums, also of those that the sample leaves out."""
-        self.partial_stretches = int(np.count_nonzero(~whole))
+        """[episodes, outcomes]: the sums of all complete episodes, including those not sampled below."""
+        self.partial_segments = int(np.count_nonzero(~whole))
 
         order = np.lexsort((random.random(len(starts)), ~whole))
         kept = np.zeros(len(starts), bool)
         kept[order[: max(LEAST_EPISODES, lengths[order].cumsum().searchsorted(MOST_ROWS, "right"))]] = True
         rows, lengths, whole = np.flatnonzero(np.repeat(kept, lengths)), lengths[kept], whole[kept]
         lasts, reached = lengths.cumsum() - 1, steps.reached()[rows]
-        self.stretch = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
-        self.age = torch.arange(len(rows)) - torch.from_numpy(lasts + 1 - lengths)[self.stretch]
+        self.segment = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
+        self.age = torch.arange(len(rows)) - torch.from_numpy(lasts + 1 - lengths)[self.segment]
         self.terminated = torch.from_numpy(steps.columns["terminated"][rows])
         self.knows_next = torch.from_numpy(reached != rows) & ~self.terminated
         horizons = _horizons(lengths, whole & ~self.terminated.numpy()[lasts], whole, random)
-        self.is_last = self.age + 1 == torch.from_numpy(horizons * whole)[self.stretch]
+        self.is_last = self.age + 1 == torch.from_numpy(horizons * whole)[self.segment]
         self.starts, self.lengths, self.horizons = (
             torch.from_numpy(own[whole]) for own in (lasts + 1 - lengths, lengths, horizons)
         )
         self.longest = int(self.lengths.max())
         self.usable = self.knows_next | self.terminated | self.is_last
-        """Before a gap, nothing tells whether the episode went on."""
+        """The rows to fit on. A row before a gap is left out, since the episode may have ended there."""
 
         arrays = [*steps.frames, *([steps.observed[MASKS]] if MASKS in steps.observed else [])]
         table = np.hstack(
@@ -154,13 +146,13 @@ class History:
         self.probabilities = None if probabilities is None else torch.from_numpy(probabilities[rows])
 
     def sums(self, values: Tensor) -> Tensor:
-        """[E, ...]: of `values` [N, ...] over each whole episode."""
+        """The sums [E, ...] of `values` [N, ...] over each complete episode."""
         running = torch.cat([torch.zeros_like(values[:1]), values.cumsum(0)])
         return running[self.starts + self.lengths] - running[self.starts]
 
 
 def _horizons(lengths: Array, timed_out: Array, whole: Array, random: np.random.Generator) -> Array:
-    """Each episode's time limit. One that terminated gets that of a random episode which lasted as long."""
+    """Each episode's time limit. A terminated one draws it from the truncated ones at least as long."""
     limits = np.sort(lengths[timed_out])
     if not len(limits) or limits[-1] < lengths[whole].max():
         limits = np.append(limits, MOST_OVERRUN * lengths[whole].max())

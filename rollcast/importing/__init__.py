@@ -1,1 +1,1 @@
-"""`rollcast import`: a model of Stable-Baselines3 as a policy file."""
+"""`rollcast import`: converting a Stable-Baselines3 model to a policy file."""

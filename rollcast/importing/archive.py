@@ -1,4 +1,4 @@
-"""The zip that Stable-Baselines3 saves. Each pickle in it has a description, which is read instead."""
+"""The zip that Stable-Baselines3 saves. Its pickles are never loaded: their JSON descriptions are read."""
 
 import contextlib
 import io
@@ -30,11 +30,11 @@ class Archive:
             version = archive.read(named).decode() if named in archive.namelist() else ""
         self.version = tuple(map(int, re.findall(r"\d+", version)[:2]))
         self.arguments = {key: value for key, value in arguments.items() if not key.startswith(":")}
-        """Its `policy_kwargs`. A value that is no JSON, such as a class, is there as its `str`."""
+        """The model's `policy_kwargs`. A value that JSON cannot hold, such as a class, is its `str`."""
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Blames the file for whatever its contents make the block raise."""
+        """Report any exception in the block as damage to the file."""
         try:
             yield
         except UsageError:

@@ -1,4 +1,4 @@
-"""From a model's actor to a policy that takes the same greedy actions. Its critic is not taken."""
+"""Converting a model's actor to a policy with the same greedy actions. The critic is not imported."""
 
 import contextlib
 import math
@@ -47,10 +47,22 @@ def import_model(
     config: Mapping[str, Any] | str | Path | None = None,
     trust: bool = False,
 ) -> Agent:
-    """The agent of a zip from Stable-Baselines3, which is also saved as `out`.
+    """Convert a Stable-Baselines3 or sb3-contrib model to a Rollcast agent, as `rollcast import` does.
 
-    `normaliser` is its saved `VecNormalize`, which needs `trust`, or False to say that its observations
-    were not normalised. `config` says what form the env had.
+    The agent's greedy actions equal the model's deterministic ones. Only the actor is imported.
+
+    Args:
+        model: The zip from `model.save`.
+        env: The env that the model was trained on: an id, `file.py:factory`, or a callable.
+        out: A policy file in which to save the agent.
+        normaliser: The file from `VecNormalize.save`, or False if the observations were not normalised.
+            False also accepts an env whose observation bounds or dtype differ from the model's.
+        config: Settings that recreate the training env, such as `env.kwargs`, `env.wrappers` and
+            `env.frame_stack`, as a nested dictionary or a file.
+        trust: Allow reading `normaliser`, which is a pickle.
+
+    Returns:
+        The imported agent.
     """
     archive = Archive(Path(model))
     with archive.reading():
@@ -74,9 +86,8 @@ def import_model(
     if (frames := resolved.env.frame_stack) > 1:
         padding = settings["env"].get("frame_padding") or _padding(archive, spaces, spec, placements, frames)
         padding = _zeros_before_scaling(archive, spec, scales) if padding == "zeros" else padding
-        resolved = resolve(
-            merge(settings, {"env": {"frame_padding": padding}}), spec, cuda=False, inspected=report
-        )
+        settings = merge(settings, {"env": {"frame_padding": padding}})
+        resolved = resolve(settings, spec, cuda=False, inspected=report)
 
     policy = build_policy(resolved, spec, initialise=True)
     with archive.reading():
@@ -123,7 +134,7 @@ def _settings(network: Network, spaces: dict[str, Space], statistics: Statistics
 
 
 def _scales(archive: Archive, statistics: Statistics, spec: EnvSpec, frames: int) -> dict[str, Array]:
-    """By key, the means and standard deviations: [2, one frame's numbers], or a whole stack's."""
+    """Each key's means and standard deviations, as [2, size of a frame] or [2, size of a stack]."""
     parts, scales = {part.name: part for part in spec.observation}, {}
     for key, (mean, deviation) in statistics.scales.items():
         if (part := parts.get(key)) and part.kind == "image":
@@ -142,7 +153,7 @@ def _scales(archive: Archive, statistics: Statistics, spec: EnvSpec, frames: int
 def _padding(
     archive: Archive, spaces: dict[str, Space], spec: EnvSpec, placements: dict[str, Placement], frames: int
 ) -> str:
-    """`env.frame_padding`. `VecFrameStack` pads with zeros, and Gymnasium's wrapper with the first frame."""
+    """Infer `env.frame_padding`: zeros for `VecFrameStack`, the first frame for Gymnasium's wrapper."""
     # Stable-Baselines3's Atari frames have an axis for their one channel, and Rollcast's have none.
     own_axis = spec.family != "atari" and any(placement.new_axis for placement in placements.values())
     grey = own_axis and all(len(part.shape) == 2 and part.image_shape for part in spec.observation)
@@ -156,7 +167,7 @@ def _padding(
 
 
 def _zeros_before_scaling(archive: Archive, spec: EnvSpec, scales: dict[str, Array]) -> str | list[float]:
-    """Where frames were normalised before they were stacked, the padding's zeros stand for the means."""
+    """The padding in raw units. If frames were normalised before stacking, zeros stand for the means."""
     boxes = [part for part in spec.observation if part.name in scales]
     if not any(scales[part.name].shape[1] == part.size for part in boxes):
         return "zeros"
@@ -182,7 +193,7 @@ def _fill_actor(
     for number, part in enumerate(parts):
         key, sources = part.name, placements[part.name].sources
         _require_same_encoder(archive, config, part, sources, key in network.cnns)
-        # Each side may scale an image before its first layer, whose weights make up the difference.
+        # The two libraries may scale images differently, so the first layer's weights absorb the ratio.
         gain = (part.high[0] or 1) if part.kind == "image" else 1
         gain /= 255 if spaces[key].is_image and archive.flag("normalize_images", True) else 1
         if key in network.cnns:
@@ -191,7 +202,7 @@ def _fill_actor(
             columns[key] = gain * columns[key][:, sources.ravel().argsort()[_own_sources(config, part)]]
     *hidden, (weight, bias) = (torch.cat([columns[part.name] for part in parts], 1), first_bias), *later
     layers |= {f"hidden.{number}": layer for number, layer in enumerate(hidden)}
-    if policy.spec.action[0].kind == "bits":  # it has a logit for each bit, and we have one for each value
+    if policy.spec.action[0].kind == "bits":  # the model has one logit per bit, and Rollcast has two
         weight, bias = (torch.stack([torch.zeros_like(own), own], 1).flatten(0, 1) for own in (weight, bias))
 
     tensors: dict[str, Tensor] = {"weight": weight, "bias": bias}
@@ -226,7 +237,7 @@ def _require_same_encoder(archive: Archive, config: Config, part: Part, sources:
 
 
 def _convolutions(cnn: list[Layer], gain: float, prefix: str) -> dict[str, Layer]:
-    """Its dense layer reads the channels one after another, and ours reads them pixel by pixel."""
+    """The CNN's layers under Rollcast's names. The dense layer's inputs are reordered to channels-last."""
     (first, first_bias), second, third, (dense, dense_bias) = cnn
     by_pixel = dense.unflatten(1, (len(third[1]), -1)).transpose(1, 2).flatten(1)
     layers = {"layers.0": (gain * first, first_bias), "layers.1": second, "layers.2": third}

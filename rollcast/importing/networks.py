@@ -1,4 +1,4 @@
-"""A model's actor as plain layers. Its class, each of its arguments and each tensor must be known."""
+"""A model's actor as plain layers. Any unknown class, argument or tensor is refused."""
 
 import re
 from typing import NamedTuple
@@ -13,9 +13,9 @@ Layer = tuple[Tensor, Tensor]
 
 
 class _Family(NamedTuple):
-    """Where the policies of one module keep their actor."""
+    """Where one family of Stable-Baselines3 policies keeps its actor."""
 
-    algo: str  # that holds it in Rollcast
+    algo: str  # the Rollcast algorithm that it is imported as
     extractor: str
     layers: tuple[str, ...]  # a `Sequential` or a `Linear` each, from the features to the actions
     activation: str  # the default
@@ -78,18 +78,20 @@ class Network:
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
         self._family = family = _family_of(archive)
-        self._left = {name: own for name, own in archive.weights.items() if not re.match(family.unused, name)}
+        self._unread = {
+            name: own for name, own in archive.weights.items() if not re.match(family.unused, name)
+        }
         self._require_known_arguments()
         self.algo = family.algo
         self.activation = self._activation()
         self.squashes, self.rescales = self._bounding()
-        """Whether its Box actions pass through tanh, and whether ±1 then stands for their bounds."""
+        """Whether Box actions are squashed by tanh, and whether ±1 is then rescaled to their bounds."""
         self.cnns = self._cnns()
-        """By key of the observation, or under "", a Nature CNN's three convolutions and its dense layer."""
+        """A Nature CNN's three convolutions and dense layer, by observation key ("" without a Dict)."""
         self.layers = self._dense_layers()
         """The hidden layers, and then the one that gives the actions' means, logits or values."""
-        if self._left:
-            raise archive.refusal(f"has the tensor {min(self._left)}, which is of no layer Rollcast knows")
+        if self._unread:
+            raise archive.refusal(f"has the tensor {min(self._unread)}, which is of no layer Rollcast knows")
 
     def _require_known_arguments(self) -> None:
         archive = self._archive
@@ -122,16 +124,18 @@ class Network:
             # Before 1.7, the MLP ends in tanh whatever was asked for.
             return asked or (not linear and archive.version < (1, 7)), asked
         if (asked := archive.flag("squash_output", False)) and not gsde:
-            raise archive.refusal("has squash_output without gSDE, and leaves its actions' bounds")
+            raise archive.refusal("has squash_output without gSDE, so its actions can exceed their bounds")
         return asked, asked
 
     def _cnns(self) -> dict[str, list[Layer]]:
         extractor = self._family.extractor
-        if any(name.startswith(f"pi_{extractor}.") for name in self._left):  # from 1.7 on, it has both names
-            self._left = {name: own for name, own in self._left.items() if not name.startswith(extractor)}
+        if any(
+            name.startswith(f"pi_{extractor}.") for name in self._unread
+        ):  # from 1.7 on, it has both names
+            self._unread = {name: own for name, own in self._unread.items() if not name.startswith(extractor)}
             extractor = f"pi_{extractor}"
         pattern = rf"({re.escape(extractor)}(?:\.extractors\.([^.]+))?)\.cnn\.0\.weight"
-        found = [match for name in self._left if (match := re.fullmatch(pattern, name))]
+        found = [match for name in self._unread if (match := re.fullmatch(pattern, name))]
         return {
             match[2] or "": [
                 *(self._layer(f"{match[1]}.cnn.{number}", 4) for number in (0, 2, 4)),
@@ -146,7 +150,7 @@ class Network:
         scale = shift = None
         for prefix in self._family.layers:
             for name in self._modules(prefix):
-                if f"{name}.ra_mean" in self._left:
+                if f"{name}.ra_mean" in self._unread:
                     scale, shift = self._renorm(name)
                     continue
                 weight, bias = self._layer(name)
@@ -162,11 +166,9 @@ class Network:
     def _modules(self, prefix: str) -> list[str]:
         """A `Linear`, or a `Sequential`'s modules with tensors. An activation follows each linear one."""
         names, number = [], 0
-        while (renorm := f"{prefix}.{number}.ra_mean" in self._left) or (
-            f"{prefix}.{number}.weight" in self._left
-        ):
+        while {f"{prefix}.{number}.ra_mean", f"{prefix}.{number}.weight"} & self._unread.keys():
             names.append(f"{prefix}.{number}")
-            number += 1 if renorm else 2
+            number += 1 if f"{names[-1]}.ra_mean" in self._unread else 2
         return names or [prefix] * (prefix == self._family.layers[-1])
 
     def _renorm(self, name: str) -> tuple[Tensor, Tensor]:
@@ -179,12 +181,12 @@ class Network:
 
     def _layer(self, name: str, axes: int = 2) -> Layer:
         weight = self._take(f"{name}.weight", axes)
-        if self._family is _ARS and f"{name}.bias" not in self._left:
+        if self._family is _ARS and f"{name}.bias" not in self._unread:
             return weight, torch.zeros(len(weight), dtype=weight.dtype)
         return weight, self._take(f"{name}.bias", 1)
 
     def _take(self, name: str, axes: int) -> Tensor:
-        if (tensor := self._left.pop(name, None)) is None:
+        if (tensor := self._unread.pop(name, None)) is None:
             raise self._archive.damage(f"it lacks the tensor {name}")
         if tensor.ndim != axes:
             raise self._archive.refusal(f"has the tensor {name}, which is of no layer Rollcast knows")
@@ -198,7 +200,5 @@ def _family_of(archive: Archive) -> _Family:
     if module == "sb3_contrib.common.recurrent.policies":
         raise archive.refusal("is recurrent")
     if module not in _FAMILIES:
-        raise archive.refusal(
-            f"has a policy class of its own, from {module}, whose code Rollcast does not read"
-        )
+        raise archive.refusal(f"has a policy class of its own, from {module}")
     return _FAMILIES[module]

@@ -20,35 +20,35 @@ _TIME_STEPS = (0.0, 0.01, 0.02, 0.05, 0.1, 1.0)
 
 
 class Statistics(NamedTuple):
-    scales: dict[str, tuple[Array, Array]]  # by key, or under "", a mean and a standard deviation
+    scales: dict[str, tuple[Array, Array]]  # the mean and standard deviation, by observation key
     clip: float
 
 
-class _StandIn:
+class _Stub:
     """Keeps the attributes of a pickled object whose package need not be installed."""
 
     origin = ""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None: ...
 
-    def __call__(self, *arguments: Any) -> "_StandIn":
-        return _StandIn()
+    def __call__(self, *arguments: Any) -> "_Stub":
+        return _Stub()
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state if isinstance(state, dict) else {})
 
 
 class _Reader(pickle.Unpickler):
-    """A `VecNormalize` holds the env's spaces and their generators, as `gym` or Gymnasium once made them."""
+    """Unpickles a `VecNormalize` with stubs for the `gym` or Gymnasium objects inside it."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module.partition(".")[0] == "numpy" and name in _ARRAY_BUILDERS) or module == "collections":
             return super().find_class(module, name)
-        return type(name, (_StandIn,), {"origin": f"{module}.{name}"})
+        return type(name, (_Stub,), {"origin": f"{module}.{name}"})
 
 
 def read_statistics(path: Path, trusted: bool) -> Statistics | None:
-    """Those of a saved `VecNormalize`, or None if it leaves the observations alone."""
+    """The statistics of a saved `VecNormalize`, or None if it does not normalise observations."""
     if not trusted:
         raise UsageError(
             f"{path} is a pickle, which is not safe to read unless you trust its source. "
@@ -93,9 +93,10 @@ def require_no_normaliser(archive: Archive, spaces: dict[str, Space], off_policy
 
 
 def _was_normalised(archive: Archive, spaces: dict[str, Space]) -> bool | None:
-    """For an off-policy model, which always keeps `_last_original_obs`. None, if nothing proves either.
+    """Whether an off-policy model was trained under `VecNormalize`, or None if the zip does not show it.
 
-    Under `VecNormalize`, `_last_obs` is that observation normalised, as float32. Otherwise it is the next.
+    Under `VecNormalize`, `_last_obs` is `_last_original_obs` normalised, as float32. Otherwise it is the
+    observation one step later.
     """
     originals, lasts = (_array_bytes(archive.data.get(name)) for name in ("_last_original_obs", "_last_obs"))
     boxes = {key: space for key, space in spaces.items() if space.kind == "Box"}
@@ -113,10 +114,10 @@ def _was_normalised(archive: Archive, spaces: dict[str, Space]) -> bool | None:
 
 
 def _are_both_raw(before: Array, after: Array) -> bool:
-    """Whether two observations share a law, to float32's last digits, that normalising one would break.
+    """Whether two observations satisfy an exact relation that normalising one of them would break.
 
-    A number has stayed as it was, has moved by the velocity beside it, or is a cosine beside its sine.
-    Mere closeness proves nothing, since a balanced pole is near 0 on both scales.
+    The relations are: an element is unchanged, has moved by the velocity beside it, or is a cosine beside
+    its sine. Mere closeness proves nothing, since a balanced pole is near 0 on both scales.
     """
     with np.errstate(invalid="ignore"):
         telling = np.abs(before - before.round()) > 1e-3  # a flag can keep its value under a normaliser
@@ -128,7 +129,7 @@ def _are_both_raw(before: Array, after: Array) -> bool:
 
 
 def _array_bytes(described: Any) -> dict[str, bytes]:
-    """The contents of a pickled array, or of a dict's by key. The pickle is only scanned for them."""
+    """The bytes of a pickled array, or of a dictionary's arrays by key. The pickle is scanned, not run."""
     if not described:
         return {}
     keys = [key for key in described if not key.startswith(":")] or [""]

@@ -1,4 +1,4 @@
-"""A model's spaces, from their descriptions, and how an env's parts must lie to be the same."""
+"""A model's spaces, parsed from their descriptions, and matched with an env's."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _UNBOUNDED = 1e37
 
 
 class Space(NamedTuple):
-    """Its arrays are text, as NumPy prints them. That leaves out the middle of a long one."""
+    """A space as the zip describes it. Its arrays are NumPy's printed text, which elides long ones."""
 
     kind: str  # Box, MultiBinary, or Discrete, which stands for MultiDiscrete too
     shape: tuple[int, ...] = ()
@@ -29,7 +29,7 @@ class Space(NamedTuple):
 
     @property
     def is_image(self) -> bool:
-        """Whether Stable-Baselines3 takes it for one: it then moves the channels first and divides by 255."""
+        """Whether Stable-Baselines3 treats it as an image: channels first, and divided by 255."""
         pixels = set(_numbers(self.low)) == {0} and set(_numbers(self.high)) == {255}
         return pixels and self.dtype == "uint8" and len(self.shape) == 3
 
@@ -52,7 +52,7 @@ class Placement(NamedTuple):
 
 
 def observation_spaces(archive: Archive) -> dict[str, Space]:
-    """By key, in the order in which the model joins them. A space that is no Dict has the key ""."""
+    """The spaces by key, in the model's order of concatenation. Without a Dict, the key is ""."""
     described = archive.data["observation_space"]
     if "spaces" not in described:
         return {"": _from_attributes(described)}
@@ -117,7 +117,7 @@ def require_same_actions(archive: Archive, space: Space, spec: EnvSpec) -> None:
 
 
 def require_same_boxes(archive: Archive, spaces: dict[str, Space], given: gym.Space[Any]) -> None:
-    """Other bounds or another dtype are the only trace in a zip of a wrapper that scaled the observations."""
+    """Require the same bounds and dtype, which are a zip's only trace of a scaling wrapper."""
     for key, space in spaces.items():
         if not isinstance(box := given[key] if isinstance(given, gym.spaces.Dict) else given, gym.spaces.Box):
             continue
@@ -134,11 +134,10 @@ def require_same_boxes(archive: Archive, spaces: dict[str, Space], given: gym.Sp
 def place_observation(
     archive: Archive, spaces: dict[str, Space], spec: EnvSpec, frames: int
 ) -> dict[str, Placement]:
-    """By key, how the model sees each part of the env's observation. It refuses an env that differs."""
+    """How the model sees each part of the env's observation, by key. An env that differs is refused."""
     keys = [part.name for part in spec.observation]
-    if sorted(keys) != sorted(spaces) or any(
-        part.nesting not in ((), ("dict",)) for part in spec.observation
-    ):
+    is_nested = any(part.nesting not in ((), ("dict",)) for part in spec.observation)
+    if is_nested or sorted(keys) != sorted(spaces):
         its = ", ".join(f"{key}: {space}".removeprefix(": ") for key, space in spaces.items())
         ours = ", ".join(map(str, spec.observation))
         raise archive.other_env(f"it observes ({its}), and the env gives ({ours})")

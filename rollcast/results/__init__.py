@@ -1,1 +1,1 @@
-"""Looking at a run: playing, plotting, exporting and verifying it."""
+"""Using a run's results: evaluating, diagnosing, plotting, exporting and verifying it."""

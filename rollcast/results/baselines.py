@@ -1,4 +1,4 @@
-"""A policy beside random and constant players, all from the same starts, and what each episode showed."""
+"""Rollouts for `diagnose`: a policy beside random and constant actions, all from the same seeds."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ POLICY, SAMPLED, RANDOM = "the policy", "the policy with its noise", "random pla
 MOST_CONSTANTS = 4
 MOST_ELEMENTS = 24
 MOST_FAULTS = 10
-"""Play stops at this many, since each costs a new process, and a hang costs its timeout too."""
+"""The rollouts stop at this many env faults, since each costs a new process, and a hang its timeout."""
 ELEMENT_STARTS = 5
-"""From so many starts, random play is repeated with each one of an action's elements changed."""
+"""For this many seeds, random play is repeated with each element of the action perturbed in turn."""
 
 Script = Callable[[Array, Array | None], Array]
-"""From random actions [1, width], and the masks, to the actions that are taken."""
+"""Maps random actions [1, width] and their masks to the actions that are taken."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Outcome:
     least_reward: float
     most_reward: float
     rewards: int  # a checksum of them all
-    observations: int
+    observations: int  # likewise
     observation_changed: bool
 
 
 @dataclass(frozen=True)
 class Plays:
-    """By player, and then by start. An episode in which the env failed is missing."""
+    """Outcomes by player and by start, which is a seed. An episode in which the env failed is missing."""
 
     outcomes: dict[str, dict[int, Outcome]]
     constants: list[str]
@@ -59,7 +59,7 @@ class Plays:
         return np.array([outcome.score for outcome in self.outcomes[player].values()])
 
     def gains(self, player: str, other: str) -> Array:
-        """The differences of their returns, start by start, in which the luck of a start cancels."""
+        """The paired differences of two players' returns, one for each start."""
         own, others = self.outcomes[player], self.outcomes[other]
         return np.array([own[start].score - others[start].score for start in own if start in others])
 
@@ -69,18 +69,18 @@ class Plays:
 
 
 def play_all(agent: Agent, starts: int) -> Plays:
-    contest = _Contest(agent, agent.config.seed)
+    match = _RoundRobin(agent, agent.config.seed)
     constants, elements = list(_constants(agent.spec)), list(_changed_elements(agent.spec))
-    scores = play_guarded(contest, contest.episodes_for(starts), MOST_FAULTS)
-    outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in contest.players}
+    scores = play_guarded(match, match.episodes_for(starts), MOST_FAULTS)
+    outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in match.players}
     for info in scores.infos:
         outcomes[info["player"]][info["start"]] = info["outcome"]
     changed = {name: outcomes.pop(name) for name in elements}
     return Plays(outcomes, constants, changed, scores.faults)
 
 
-class _Contest(Match):
-    """The players take turns, and those with a changed element leave after the first few starts."""
+class _RoundRobin(Match):
+    """Cycles through the players for each start. The perturbed players run only for the first few starts."""
 
     @cached_property
     def players(self) -> dict[str, Match]:
@@ -91,27 +91,25 @@ class _Contest(Match):
         return {POLICY: greedy, SAMPLED: replace(greedy, sample=True)} | scripted
 
     @cached_property
-    def _staying(self) -> int:
+    def _regular_players(self) -> int:
         return len(self.players) - len(_changed_elements(self.agent.spec))
 
     def episodes_for(self, starts: int) -> int:
-        return ELEMENT_STARTS * len(self.players) + (starts - ELEMENT_STARTS) * self._staying
+        return ELEMENT_STARTS * len(self.players) + (starts - ELEMENT_STARTS) * self._regular_players
 
     def play(self, env: Env, episode: int, *observers: Observer) -> Played:
         start, turn = divmod(episode, len(self.players))
         if start >= ELEMENT_STARTS:
-            start, turn = divmod(
-                episode - ELEMENT_STARTS * (len(self.players) - self._staying), self._staying
-            )
+            perturbed_episodes = ELEMENT_STARTS * (len(self.players) - self._regular_players)
+            start, turn = divmod(episode - perturbed_episodes, self._regular_players)
         name = list(self.players)[turn]
         steps: list[tuple[int, float, bool]] = []
 
         def observe(step: Step) -> None:
             frames = self.agent.config.env.frame_stack
             parts = (pack_part(part, step.observation, frames) for part in self.agent.spec.observation)
-            steps.append(
-                (zlib.crc32(b"".join(part.tobytes() for part in parts)), step.reward, step.terminated)
-            )
+            checksum = zlib.crc32(b"".join(part.tobytes() for part in parts))
+            steps.append((checksum, step.reward, step.terminated))
 
         played = self.players[name].play(env, start, *observers, observe)
         seen, (_, *rewards), terminated = zip(*steps, strict=True)
@@ -140,7 +138,7 @@ class _Scripted(Agent):
         self._script = script
 
     def _decide(self, rows: Sequence[Any], state: Array | None, masks: Array | None, sample: bool) -> Choice:
-        self._observations(rows, acting=True)  # which refuses one that no policy could act on
+        self._observations(rows, acting=True)  # so that an invalid observation is still refused
         return Choice(self._script(uniform_actions(self.spec, self._random, 1, masks), masks), None, {})
 
 
@@ -149,7 +147,7 @@ def _unchanged(actions: Array, masks: Array | None) -> Array:
 
 
 def _constants(spec: EnvSpec) -> dict[str, Script]:
-    """Each takes one place in every element's range. Where its option is forbidden, it takes another."""
+    """Constant actions across the action range. Where a mask forbids the constant, the action is random."""
     centre, reach = spec.action_span()
     options = np.array(spec.choices, np.int64)
 
@@ -166,17 +164,15 @@ def _constants(spec: EnvSpec) -> dict[str, Script]:
         return script
 
     if spec.continuous:
-        return {
-            f"always the {name} action": constant(n / 2)
-            for n, name in enumerate(("lowest", "middle", "highest"))
-        }
+        shares = {"lowest": 0.0, "middle": 0.5, "highest": 1.0}
+        return {f"always the {name} action": constant(share) for name, share in shares.items()}
     last = int(options.max()) - 1
     tried = sorted({round(n * last / (MOST_CONSTANTS - 1)) for n in range(MOST_CONSTANTS)})
     return {f"always option {option}": constant(option / max(1, last)) for option in tried}
 
 
 def _changed_elements(spec: EnvSpec) -> dict[str, Script]:
-    """Random play with one element mirrored, or moved to its next option."""
+    """Random play with one action element mirrored or, if discrete, moved to its next value."""
     centre, reach = spec.action_span()
 
     def changed(element: int) -> Script:

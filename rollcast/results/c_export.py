@@ -28,6 +28,9 @@ EPISODES, EPISODE_STEPS = 6, 8
 COMPILE_SECONDS = 900
 _MICROCONTROLLER = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16", "-Os"]
 _TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
+_BYTES = {"float": 4, "double": 8, "bool": 1} | {
+    f"{u}int{n * 8}_t": n for u in ("", "u") for n in (1, 2, 4, 8)
+}
 _TEMPORARY = re.compile(r"^    (\w+) (\w+)((?:\[\d+\])+);\n", re.MULTILINE)
 
 
@@ -40,34 +43,48 @@ def export(
     agent: str | None = None,
     trust: bool = False,
 ) -> str:
-    """Write a policy as `rollcast export` does, and give what that prints."""
+    """Export a greedy policy as ONNX, as C or as both, as `rollcast export` does.
+
+    The export is checked against the policy on random inputs before it is written. Checking C needs `cc`,
+    `gcc` or `clang`. If `arm-none-eabi-gcc` is installed, the flash size is measured for a Cortex-M4.
+
+    Args:
+        run: A run's folder or a policy file.
+        onnx: The ONNX file to write.
+        c: The folder in which to write `policy.h` and `policy.c`.
+        at: Which of the run's policies to export: `"last"`, `"best"` or a number of steps.
+        agent: In a multi-agent env, the agent whose policy to export. By default, each policy gets its own
+            ONNX file.
+        trust: Allow the run to load code that you have not named yourself.
+
+    Returns:
+        A description of what was written, and of what the calling program must do.
+    """
     with trusting(trust):
         writers = ((export_onnx, onnx), (export_c, c))
         return "\n".join(write(Path(run), Path(out).absolute(), at, agent) for write, out in writers if out)
 
 
 def export_c(run: Path, folder: Path, at: str = "last", agent: str | None = None) -> str:
-    """Write policy.h and policy.c into the folder, and say what they need."""
+    """Write policy.h and policy.c into the folder, and return a description of them."""
     own = load(run, at).of(agent)
     if own.spec.item_bounds:
-        raise UsageError("--c takes no sets, graphs or text. Use --onnx, or `rollcast serve`.")
+        raise UsageError("--c does not support sets, graphs or text. Use --onnx, or `rollcast serve`.")
     for name in ("policy.h", "policy.c"):
         require_replaceable(folder / name, ".c")
-    module, random = Portable(own).eval().requires_grad_(False), np.random.default_rng(0)
+    module = Portable(own).eval().requires_grad_(False)
     program = _Program(own, module)
     with tempfile.TemporaryDirectory() as scratch:
         for name, text in program.files.items():
             Path(scratch, name).write_text(text, "utf-8")
         compiler = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
         if compiler:
-            _require_agreement(own, module, program, compiler, Path(scratch), random)
+            _require_agreement(own, module, program, compiler, Path(scratch))
         flash = _flash(Path(scratch)) or f"about {program.weight_bytes:,} bytes of weights, and the code"
     for name, text in program.files.items():
         with writing(folder / name, ".c"):
             replace_file(folder / name, text.encode())
-    checked = (
-        "It has agreed with the policy." if compiler else "No C compiler was found, so it is NOT checked."
-    )
+    checked = "It agreed with the policy." if compiler else "No C compiler was found, so it is NOT checked."
     outside = [duty for duty in about(own)["caller_must"] if not re.search("stack|`state`|`valid`", duty)]
     return "\n".join(
         [
@@ -76,7 +93,7 @@ def export_c(run: Path, folder: Path, at: str = "last", agent: str | None = None
             f"RAM: about {program.state_bytes:,} bytes for each policy_state, and a few hundred of stack",
             "The caller must:",
             "  - call policy_reset as an episode starts, and policy_act with each new observation",
-            "  - check what policy_act returns. If that is not 0, the action is only a legal one",
+            "  - check what policy_act returns. If it is not 0, the action is only a legal fallback",
             *(f"  - {duty}" for duty in outside),
         ]
     )
@@ -102,18 +119,16 @@ class _Program:
         except (CodegenError, ShapeInferenceError, UnsupportedOpError) as error:
             raise RollcastError(f"this policy cannot be written as C: {error}. Use --onnx.") from None
 
-        frames, parts = (
-            agent.config.env.frame_stack,
-            {label("observation", p): p for p in agent.spec.observation},
-        )
+        frames = agent.config.env.frame_stack
+        parts = {label("observation", part): part for part in agent.spec.observation}
         padding = padding_observation(agent.spec.observation, agent.config.env)
         self.inputs = [_field(name, own, frames if name in parts else 1) for name, own in inputs.items()]
         for field in self.inputs:
             if part := parts.get(field["port"]):
-                field["least"], field["most"] = (
-                    part.starts,
-                    [a + b - 1 for a, b in zip(part.starts, part.sizes, strict=True)],
-                )
+                field["least"] = part.starts
+                field["most"] = [
+                    start + size - 1 for start, size in zip(part.starts, part.sizes, strict=True)
+                ]
                 field["padding"] = (
                     None if padding is None else np.ravel(value_at(padding, part.path)).tolist()
                 )
@@ -132,11 +147,8 @@ class _Program:
             name: templates.get_template(f"{name}.jinja").render(values) for name in ("policy.h", "policy.c")
         }
         self.checker = templates.get_template("policy_check.c.jinja").render(values)
-        sizes = {"float": 4, "double": 8, "bool": 1} | {
-            f"{u}int{n}_t": n // 8 for u in ("", "u") for n in (8, 16, 32, 64)
-        }
         self.state_bytes = sum(
-            sizes[kind] * math.prod(map(int, re.findall(r"\d+", shape))) for kind, _, shape in temporaries
+            _BYTES[kind] * math.prod(map(int, re.findall(r"\d+", shape))) for kind, _, shape in temporaries
         )
         self.state_bytes += sum(
             own.nbytes * (1 + (frames > 1 or name == "state")) for name, own in inputs.items()
@@ -153,13 +165,12 @@ def _field(port: str, example: Array, frames: int) -> dict[str, Any]:
         "type": _TYPES.get(example.dtype.name, f"{example.dtype.name}_t"),
         "shape": "".join(f"[{size}]" for size in shape),
         "size": math.prod(shape),
-        "dtype": example.dtype,
         "is_observation": port.startswith("observation"),
     }
 
 
 def _folded(model: Any) -> Any:
-    """With whatever follows from the weights alone computed now, so that it lies in flash and not in RAM."""
+    """The model after constant folding, so that the constants lie in flash and not in RAM."""
     import onnxruntime  # only now, since `compiler.graph` must first turn its telemetry off
 
     options = onnxruntime.SessionOptions()
@@ -178,7 +189,7 @@ def _rename(model: Any, old: str, new: str) -> None:
 
 
 def _without_allocation(source: str) -> tuple[str, list[tuple[str, str, str]]]:
-    """The generator's code with nothing public, and its temporaries, which move to the caller's struct."""
+    """The generated code with every symbol static, and its temporaries, which move to `policy_state`."""
     source = re.sub(
         r"/\*.*?\*/\n?|^extern const .*?;\n|^_Bool network_load.*?^}\n",
         "",
@@ -190,7 +201,7 @@ def _without_allocation(source: str) -> tuple[str, list[tuple[str, str, str]]]:
     body, names = _TEMPORARY.sub("", body), {name for _, name, _ in temporaries}
 
     def call(match: re.Match[str]) -> str:
-        """Before C23, an array of arrays does not turn into one that is const by itself."""
+        """Cast each argument, since before C23 an array of arrays does not convert to const implicitly."""
         arguments = (f"(void *){'scratch->' * (name in names)}{name}" for name in match[2].split(", "))
         return f"{match[1]}({', '.join(arguments)});"
 
@@ -200,26 +211,19 @@ def _without_allocation(source: str) -> tuple[str, list[tuple[str, str, str]]]:
 
 
 def _require_agreement(
-    agent: Agent,
-    module: Portable,
-    program: _Program,
-    compiler: str,
-    folder: Path,
-    random: np.random.Generator,
+    agent: Agent, module: Portable, program: _Program, compiler: str, folder: Path
 ) -> None:
-    """Play episodes of random inputs side by side, so that the stacks and the hidden states count too."""
+    """Compare the C program with the policy over whole episodes, to cover frame stacks and hidden states."""
     frames, ports = agent.config.env.frame_stack, {field["port"]: field for field in program.inputs}
     given, expected, held = [], [], {"state": np.zeros((EPISODES, module.policy.state_size), np.float32)}
+    random = np.random.default_rng(0)
     for _ in range(EPISODE_STEPS):
         drawn = dict(zip(ports, module.example(EPISODES, random), strict=True))
         for name, field in ports.items():
             if field["is_observation"] and frames > 1:
-                drawn[name] = newest = drawn[name][:, -1:]
-                first = (
-                    newest
-                    if field["padding"] is None
-                    else np.resize(field["padding"], newest.shape).astype(newest.dtype)
-                )
+                drawn[name] = first = newest = drawn[name][:, -1:]
+                if field["padding"] is not None:
+                    first = np.resize(field["padding"], newest.shape).astype(newest.dtype)
                 held[name] = np.concatenate([held.get(name, first.repeat(frames, 1))[:, 1:], newest], 1)
         with torch.no_grad():
             results = module(*(torch.from_numpy(held.get(name, drawn[name])) for name in ports))

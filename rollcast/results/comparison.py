@@ -1,4 +1,4 @@
-"""`rollcast compare`. Runs that differ only by seed are one experiment, known by the settings that differ."""
+"""`rollcast compare`. Runs that differ only in their seed form one experiment."""
 
 import json
 import statistics
@@ -20,21 +20,20 @@ from rollcast_runtime.csv_files import column_name, number_in, read_rows
 from rollcast_runtime.files import read_json
 
 EVALUATED = "eval."
-"""Before the name of a column of eval.csv."""
+"""The prefix that selects a column of eval.csv."""
 
-
-_CONSEQUENCES = {"env.id", "algo"}
-"""Where one of these differs, so do its presets, which a label need not spell out."""
+_PRESET_KEYS = {"env.id", "algo"}
+"""Keys that select presets. Where one differs, a label need not list the presets' differences too."""
 
 _DECISIVE = ("data", "callbacks", "stop_at")
-"""A resume may change these, yet they decide what a run learns."""
+"""Keys that count as operational, since a resume may change them, but that affect what a run learns."""
 
 
 @dataclass(frozen=True)
 class Experiment:
     paths: list[Path]
     settings: dict[str, Any]
-    differing: dict[str, Any]  # its value, or None, of each setting that another experiment has otherwise
+    differing: dict[str, Any]  # its value, or None, for each setting in which the experiments differ
 
     @property
     def label(self) -> str:
@@ -50,29 +49,24 @@ def shown_value(value: Any) -> str:
 
 
 def find_experiments(paths: Sequence[Path], brief: bool = False) -> list[Experiment]:
-    """A sweep's folder stands for all its runs.
+    """Group runs into experiments. A sweep's folder stands for all its runs.
 
-    If `brief`, experiments are set against only those with the same env and algorithm.
+    If `brief`, an experiment's settings are compared only with those of the same env and algorithm.
     """
     groups: dict[str, tuple[list[Path], dict[str, Any]]] = {}
     data_names: dict[str, str] = {}
     for path in {run.resolve(): run for given in paths for run in _runs_in(given)}.values():
         settings = _read_settings(path)
-        if sha256 := (read_json(path / "summary.json") or {}).get(
-            "data_sha256"
-        ):  # the content tells them apart
+        if sha256 := read_summary(path).get("data_sha256"):  # datasets are identified by their content
             name = f"{settings.get('data')} ({sha256[:8]})"
             settings["data"] = data_names.setdefault(sha256, name)
         groups.setdefault(json.dumps(settings, sort_keys=True), ([], settings))[0].append(path)
     everyone = [settings for _, settings in groups.values()]
     experiments = []
     for members, settings in groups.values():
-        kin = [
-            other
-            for other in everyone
-            if not brief or all(other[key] == settings[key] for key in _CONSEQUENCES)
-        ]
-        keys = [key for key in _differing(everyone) if key in _CONSEQUENCES or key in _differing(kin)]
+        peers = [other for other in everyone if all(other[key] == settings[key] for key in _PRESET_KEYS)]
+        shown = _PRESET_KEYS.union(_differing(peers if brief else everyone))
+        keys = [key for key in _differing(everyone) if key in shown]
         experiments.append(Experiment(members, settings, {key: settings.get(key) for key in keys}))
     return experiments
 
@@ -89,7 +83,7 @@ def _runs_in(path: Path) -> list[Path]:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    """A `--change` makes another experiment. A callback's changes do not, since each seed has its own."""
+    """The settings that define a run's experiment, including any `--change` but not callbacks' changes."""
     try:
         config = without_secrets(read_saved_settings(path))
     except (OSError, ValueError):
@@ -112,13 +106,19 @@ def _read_settings(path: Path) -> dict[str, Any]:
     }
 
 
+def read_log(run: Path, name: str = "progress.csv") -> list[dict[str, str]]:
+    """The rows of one of a run's CSV files, or none if the file is missing."""
+    return read_rows(run / name) if (run / name).is_file() else []
+
+
+def read_summary(run: Path) -> dict[str, Any]:
+    return read_json(run / "summary.json") or {}
+
+
 def last_value(run: Path, key: str) -> float | None:
     """The last number in a column of progress.csv, or of eval.csv."""
-    path = run / ("eval.csv" if key.startswith(EVALUATED) else "progress.csv")
-    numbers = (
-        number_in(row.get(column_name(key.removeprefix(EVALUATED))))
-        for row in reversed(read_rows(path) if path.exists() else [])
-    )
+    rows = read_log(run, "eval.csv" if key.startswith(EVALUATED) else "progress.csv")
+    numbers = (number_in(row.get(column_name(key.removeprefix(EVALUATED)))) for row in reversed(rows))
     return next((number for number in numbers if number is not None), None)
 
 
@@ -130,15 +130,15 @@ def compare_runs(paths: Sequence[Path], key: str = "mean_return") -> list[dict[s
     sign, key = -1 if key.startswith("-") else 1, key.removeprefix("-")
     rows: list[dict[str, Any]] = []
     for experiment in find_experiments(paths):
-        sound = [path for path in experiment.paths if not _has_failed(path)]
-        scores = [score for path in sound if (score := last_value(path, key)) is not None]
+        succeeded = [path for path in experiment.paths if read_summary(path).get("status") != "failed"]
+        scores = [score for path in succeeded if (score := last_value(path, key)) is not None]
         rows.append(
             {
                 "runs": list(map(str, experiment.paths)),
                 "settings": experiment.differing,
                 "seeds": len(experiment.paths),
-                "failed": len(experiment.paths) - len(sound),
-                "steps": int(min(last_value(path, "steps") or 0 for path in sound or experiment.paths)),
+                "failed": len(experiment.paths) - len(succeeded),
+                "steps": int(min(last_value(path, "steps") or 0 for path in succeeded or experiment.paths)),
                 "key": key,
                 "scores": scores,
                 "mean": statistics.fmean(scores) if scores else None,
@@ -155,26 +155,17 @@ def compare_runs(paths: Sequence[Path], key: str = "mean_return") -> list[dict[s
     return sorted(rows, key=lambda row: (row["mean"] is None, row["failed"] > 0, -sign * (row["mean"] or 0)))
 
 
-def _has_failed(run: Path) -> bool:
-    return (read_json(run / "summary.json") or {}).get("status") == "failed"
-
-
 def comparison_text(rows: list[dict[str, Any]]) -> str:
-    table = [
-        ["run", *rows[0]["settings"], "seeds", "steps", rows[0]["key"], "95% interval", "IQM", "95% interval"]
-    ]
+    def span(interval: Sequence[float] | None) -> str:
+        return "{:.4g} to {:.4g}".format(*interval) if interval else ""
+
+    titles = rows[0]["key"], "95% interval", "IQM", "95% interval"
+    table = [["run", *rows[0]["settings"], "seeds", "steps", *titles]]
     for row in rows:
-        reaches = [
-            "{:.4g} to {:.4g}".format(*row[own]) if row[own] else "" for own in ("interval", "iqm_interval")
-        ]
-        values = [
-            Path(row["runs"][0]).resolve().name,
-            *row["settings"].values(),
-            f"{row['seeds']} ({row['failed']} failed)" if row["failed"] else row["seeds"],
-            row["steps"],
-            row["mean"],
-        ]
-        table.append([*map(shown_value, values), reaches[0], shown_value(row["iqm"]), reaches[1]])
+        name = Path(row["runs"][0]).resolve().name
+        seeds = f"{row['seeds']} ({row['failed']} failed)" if row["failed"] else row["seeds"]
+        scores = row["mean"], span(row["interval"]), row["iqm"], span(row["iqm_interval"])
+        table.append(list(map(shown_value, [name, *row["settings"].values(), seeds, row["steps"], *scores])))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
     return printable("\n".join(lines))

@@ -10,24 +10,25 @@ import numpy as np
 
 from rollcast.agent import Agent, load
 from rollcast.results.baselines import POLICY, RANDOM, SAMPLED, Outcome, Plays, play_all
+from rollcast.results.comparison import read_log, read_summary
 from rollcast_config.changes import LOG_NAME
 from rollcast_learner.health_warnings import LEAST_ERRORS, NO_BETTER, is_better
 from rollcast_proto.errors import printable
-from rollcast_runtime.csv_files import number_in, read_rows
+from rollcast_runtime.csv_files import number_in
 from rollcast_runtime.files import read_json
 from rollcast_runtime.trust import trusting
 
 PLAYED_STEPS = 10_000
-"""About what each player gets, within these numbers of episodes."""
+"""Roughly how many steps each player gets, within the limits on episodes below."""
 LEAST_STARTS, USUAL_STARTS, MOST_STARTS = 12, 20, 5000
 LEAST_EVIDENCE = 3
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: dict[str, str]  # by kind; empty for a sound run
-    players: dict[str, dict[str, float | None]]  # each one's episodes, and their means
-    not_played: str | None = None  # why
+    findings: dict[str, str]  # by kind; empty if nothing is wrong
+    players: dict[str, dict[str, float | None]]  # each player's number of episodes, and their means
+    not_played: str | None = None  # why there were no rollouts
 
     def __str__(self) -> str:
         lines = [f"Only the logs were read, since {self.not_played}."] if self.not_played else []
@@ -35,10 +36,8 @@ class Diagnosis:
             lines.append(f"{'':<28}{'episodes':>9}{'return':>12}{'length':>9}{'success':>9}")
         for name, own in self.players.items():
             success = "" if own["success_rate"] is None else f"{own['success_rate']:.0%}"
-            lines.append(
-                ""
-                f"{name:<28}{own['episodes']:>9}{own['mean_return']:>12.4g}{own['mean_length']:>9.0f}{success:>9}"
-            )
+            means = f"{own['mean_return']:>12.4g}{own['mean_length']:>9.0f}"
+            lines.append(f"{name:<28}{own['episodes']:>9}{means}{success:>9}")
         found = [
             textwrap.fill(f"{kind}: {text}", 100, subsequent_indent="  ")
             for kind, text in self.findings.items()
@@ -47,13 +46,25 @@ class Diagnosis:
 
 
 def diagnose(run: str | Path, *, at: str | int = "last", trust: bool = False) -> Diagnosis:
-    """Play a trained policy beside random and constant ones, and read its run's logs."""
+    """Look for common mistakes in an env or a run, as `rollcast diagnose` does.
+
+    It reads the run's logs, and compares the policy's rollouts with those of random and constant actions.
+
+    Args:
+        run: A run's folder or a policy file.
+        at: Which of the run's policies to use: `"last"`, `"best"` or a number of steps.
+        trust: Allow the run to load code that you have not named yourself.
+
+    Returns:
+        A printable result. `findings` maps each kind of problem to its evidence and likely fix, and `players`
+            has each policy's mean return, episode length and success rate.
+    """
     with trusting(trust):
         return diagnose_agent(Path(run), load(run, at))
 
 
 def diagnose_agent(folder: Path, agent: Agent) -> Diagnosis:
-    rows = read_rows(folder / "progress.csv") if (folder / "progress.csv").is_file() else []
+    rows = read_log(folder)
     logged = _from_logs(folder, rows)
     if not agent.config.env.id:
         return Diagnosis(logged, {}, "the run has no env")
@@ -68,12 +79,11 @@ def diagnose_agent(folder: Path, agent: Agent) -> Diagnosis:
     found = {"env_fails": _env_fails(plays)}
     if not plays.cut_short and min(map(len, plays.outcomes.values())) >= LEAST_EVIDENCE:
         found |= {check.__name__.lstrip("_"): check(plays) for check in _CHECKS}
-        logged.pop(NO_BETTER, None)  # play is the better judge
+        logged.pop(NO_BETTER, None)  # the rollouts are better evidence than the logs
     findings = {kind: text for kind, text in found.items() if text}
     players = {name: _means(list(own.values())) for name, own in plays.outcomes.items() if own}
-    return Diagnosis(
-        findings | {kind: text for kind, text in logged.items() if kind not in findings}, players
-    )
+    findings |= {kind: text for kind, text in logged.items() if kind not in findings}
+    return Diagnosis(findings, players)
 
 
 def _means(outcomes: list[Outcome]) -> dict[str, float | None]:
@@ -87,7 +97,7 @@ def _means(outcomes: list[Outcome]) -> dict[str, float | None]:
 
 
 def _from_logs(folder: Path, rows: list[dict[str, str]]) -> dict[str, str]:
-    status = read_json(folder / "summary.json") or read_json(folder / "status.json") or {}
+    status = read_summary(folder) or read_json(folder / "status.json") or {}
     findings = {kind: f"{text[0].upper()}{text[1:]}." for kind, text in status.get("health", {}).items()}
     curve = [
         (int(row["steps"]), score) for row in rows if (score := number_in(row["mean_return"])) is not None
@@ -109,11 +119,11 @@ def _from_logs(folder: Path, rows: list[dict[str, str]]) -> dict[str, str]:
 def _env_fails(plays: Plays) -> str | None:
     if not plays.faults:
         return None
-    stopped = " Play was stopped there, so mend this, and then diagnose again." if plays.cut_short else ""
+    stopped = " Play was stopped there, so fix this, and then diagnose again." if plays.cut_short else ""
     return (
         f"The env failed in {len(plays.faults)} episodes, first with: "
         f"{plays.faults[0].strip().splitlines()[-1]}. "
-        f"It should take every action of its action space.{stopped}"
+        f"It should accept every action in its action space.{stopped}"
     )
 
 
@@ -166,8 +176,8 @@ def _observations_do_not_change(plays: Plays) -> str | None:
         return None
     return (
         f"In {len(longer)} episodes of up to {max(outcome.length for outcome in longer)} steps, the "
-        "observation never differed from the one that `reset` gave. Check that `step` builds it anew from "
-        "the present state."
+        "observation never differed from the one that `reset` gave. Check that `step` recomputes it from "
+        "the current state."
     )
 
 
@@ -177,8 +187,8 @@ def _no_reward(plays: Plays) -> str | None:
     if len(rewards) > 1 or len({outcome.score for outcome in outcomes}) > 1:
         return None
     return (
-        f"Every step of {len(outcomes)} episodes paid {rewards.pop():g}, so there is nothing to learn from. "
-        "If the goal is only hard to find, pay for getting nearer, or start nearer with a curriculum."
+        f"Every step of {len(outcomes)} episodes had the reward {rewards.pop():g}, so there is no signal. "
+        "If the reward is sparse, add reward shaping, or start nearer the goal with a curriculum."
     )
 
 
@@ -204,11 +214,8 @@ def _failing_early_pays(plays: Plays) -> str | None:
         if failed and others:
             failure, other = (max(own, key=lambda outcome: outcome.score) for own in (failed, others))
             best = max(outcome.score for outcome in start.values())
-            if (
-                failure.score > other.score
-                and failure.length < other.length
-                and (told or failure.score >= best)
-            ):
+            pays_to_stop = failure.score > other.score and failure.length < other.length
+            if pays_to_stop and (told or failure.score >= best):
                 pairs.append((failure, other))
     if len(pairs) < max(LEAST_EVIDENCE, len(plays.by_start()) / (5 if told else 2)):
         return None
@@ -217,7 +224,7 @@ def _failing_early_pays(plays: Plays) -> str | None:
     return (
         f"From {len(pairs)} of {len(plays.by_start())} starts, {how} "
         f"paid {early['mean_return']:.4g} in {early['mean_length']:.0f} steps, and the best episode that "
-        f"{otherwise} paid {others_means['mean_return']:.4g}. Steps cost, and an end stops the cost. "
+        f"{otherwise} paid {others_means['mean_return']:.4g}. Ending early avoids the cost per step. "
         "Make a failure cost more than the steps that it saves, or add a constant to every reward."
     )
 
@@ -236,8 +243,8 @@ def _success_does_not_pay(plays: Plays) -> str | None:
     won, stayed = np.mean(lingered, 0)
     return (
         f"From {len(lingered)} starts, another player succeeded and got {won:.4g}, while the policy ran out "
-        f"of time and got {stayed:.4g}. Pay more for success than the steps that it ends could earn, or let "
-        "it not end the episode."
+        f"of time and got {stayed:.4g}. Reward success more than the remaining steps could earn, or do not "
+        "end the episode on success."
     )
 
 
@@ -247,7 +254,7 @@ def _no_better_than_random(plays: Plays) -> str | None:
         return None
     return (
         f"Over {len(policy)} episodes the policy's return is {policy.mean():.4g} ± {policy.std():.2g}, and "
-        f"random play's is {random.mean():.4g} ± {random.std():.2g}. Mend any other finding first. Then "
+        f"random play's is {random.mean():.4g} ± {random.std():.2g}. Fix any other finding first. Then "
         "check that the observation holds what the reward depends on, and train for longer."
     )
 
@@ -257,7 +264,7 @@ def _needs_its_noise(plays: Plays) -> str | None:
         return None
     greedy, sampled = map(plays.scores, (POLICY, SAMPLED))
     return (
-        f"The policy gets {sampled.mean():.4g} with its noise, but {greedy.mean():.4g} without, as it is "
+        f"The policy gets {sampled.mean():.4g} when sampling, but {greedy.mean():.4g} greedily, as it is "
         "evaluated and exported. It may be stuck in states that look alike: add to the observation, or set "
         "policy.recurrent. Otherwise train for longer, or evaluate with --sample."
     )
@@ -270,7 +277,7 @@ def _constant_does_as_well(plays: Plays) -> str | None:
     constant, policy = map(plays.scores, (best, POLICY))
     return (
         f"Taking {best} gets {constant.mean():.4g}, and the policy gets {policy.mean():.4g}. Either the "
-        "reward pays for doing one thing throughout, or the policy has not learnt to use its observations."
+        "reward favours one constant action, or the policy has not learnt to use its observations."
     )
 
 
@@ -286,4 +293,4 @@ _CHECKS = (
     _needs_its_noise,
     _constant_does_as_well,
 )
-"""Each is named for its kind of finding. Causes come before symptoms."""
+"""Each function's name is its finding's kind in `--json`. Causes come before symptoms."""

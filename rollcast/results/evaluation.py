@@ -1,4 +1,4 @@
-"""Playing a policy for whole episodes."""
+"""Rolling out a policy for whole episodes."""
 
 import contextlib
 import itertools
@@ -36,7 +36,7 @@ from rollcast_runtime.trust import remember
 log = structlog.get_logger()
 
 MOST_PLAYERS = 32 if system.CAN_FORK else 4
-"""The processes in which the episodes of an env that waits overlap. A spawned one imports torch anew."""
+"""The most processes for overlapping an env that waits. Spawning costs more, since each imports torch."""
 
 
 class Played(NamedTuple):
@@ -53,8 +53,8 @@ class Scores:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     infos: list[dict[str, Any]] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # why each dropped episode was
-    seeds: list[int] = field(default_factory=list)  # the env's, for each of the `returns`
+    faults: list[str] = field(default_factory=list)  # the error of each dropped episode
+    seeds: list[int] = field(default_factory=list)  # the env's seed for each of the `returns`
     reported: set[str] = field(default_factory=set)  # the keys of `limits` that some step's info had
 
     def add(self, result: "Played | str") -> None:
@@ -83,11 +83,8 @@ class Scores:
     @property
     def outcomes(self) -> dict[str, int]:
         """Against an opponent, the counts of `wins`, `draws` and `losses`."""
-        return {
-            key: sum(info[key] for info in self.infos)
-            for key in OUTCOMES
-            if self.infos and key in self.infos[0]
-        }
+        keys = [key for key in OUTCOMES if self.infos and key in self.infos[0]]
+        return {key: sum(info[key] for info in self.infos) for key in keys}
 
     @property
     def mean(self) -> float:
@@ -119,22 +116,22 @@ class Scores:
 
 @dataclass(frozen=True)
 class Match:
-    """An agent, and how its episodes are played."""
+    """An agent, and the settings with which it is rolled out."""
 
     agent: Agent
     seed: int
     sample: bool = False
-    settings: Settings = field(default_factory=dict)  # of the tables env, eval and atari, over the run's
+    settings: Settings = field(default_factory=dict)  # overrides of env, eval, atari and limits
     video: Path | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A child that is spawned reads the policy's file for itself."""
+        """Pickle the policy as its path, so that a spawned child reads the file itself."""
         rest = [getattr(self, own.name) for own in fields(self)[1:]]
         return _loaded_match, (type(self), self.agent.saved.path.absolute(), *rest)
 
     @cached_property
     def config(self) -> Config:
-        """The run's, with the env in the form that is evaluated."""
+        """The run's config, with the evaluation's env settings applied."""
         if other := sorted(self.settings.keys() - {"env", "eval", "atari", "limits"}):
             raise UsageError(
                 f"an evaluation can only set keys of env, eval, atari and limits, not of {other[0]}."
@@ -163,11 +160,11 @@ class Match:
 
     @property
     def given(self) -> list[str]:
-        """The user's objects that a child must be handed."""
+        """The names of the user's in-memory objects that a child process needs."""
         return given_names(self.config.model_dump())
 
     def seeds(self, episode: int) -> list[int]:
-        """The env's seed, and that of the policy's noise."""
+        """The env's seed, and the seed of the policy's action noise."""
         seeds: list[int] = stream(self.seed, Purpose.EVALUATION, episode).integers(2**31, size=2).tolist()
         return seeds
 
@@ -211,28 +208,28 @@ def play_guarded(match: Match, episodes: int, most_faults: float = math.inf) -> 
 
     An episode in which the env raises, hangs or crashes is dropped and counted, up to `most_faults`.
     """
-    match.opponent  # noqa: B018  (a mistake in it is the user's, and no fault of the env's)
+    match.opponent  # noqa: B018  (raise a usage error here, so that it is not taken for an env fault)
     env, scores = match.config.env, Scores()
     most = 1 if env.exclusive else min(MOST_PLAYERS, env.concurrency or env.count)
     results: Any = iter(GuardedEpisodes(partial(_play, match), episodes, most, env.step_timeout, match.given))
     with contextlib.closing(results):
         for result in results:
-            _take(result, match, scores)
+            _collect(result, match, scores)
             if len(scores.faults) >= most_faults:
                 break
     return scores
 
 
 def play_here(match: Match, episodes: int) -> Scores:
-    """Play in this process, where a debugger can follow."""
+    """Roll out in this process, where a debugger can follow."""
     scores = Scores()
     while scores.count < episodes:  # after a fault, the env is made anew
         for result in _episodes(replace(match, video=None), iter(range(scores.count, episodes))):
-            _take(result, match, scores)
+            _collect(result, match, scores)
     return scores
 
 
-def _take(result: Played | str, match: Match, scores: Scores) -> None:
+def _collect(result: Played | str, match: Match, scores: Scores) -> None:
     scores.add(result)
     if not isinstance(result, str):
         match.keep(result)
@@ -241,13 +238,13 @@ def _take(result: Played | str, match: Match, scores: Scores) -> None:
 def _episodes(
     match: Match, episodes: Iterator[int], beat: Callable[[], None] = lambda: None
 ) -> Iterator[Played | str]:
-    """Each episode's result, up to the first fault. One that outgrows a guessed bound is played again."""
+    """Each episode's result, up to the first fault. One that exceeds a guessed item bound is repeated."""
     first = next(episodes)
-    with _made_env(match, records=first == 0) as (env, filming):
+    with _made_env(match, records=first == 0) as (env, recorders):
         match = replace(match, agent=match.agent.for_env(env, match.config))
         for episode in itertools.chain([first], episodes):
             beat()
-            observers = filming if episode == 0 else []
+            observers = recorders if episode == 0 else []
             try:
                 result: Played | str = match.play(env, episode, lambda _: beat(), *observers)
             except TooManyItems as overflow:
@@ -294,16 +291,15 @@ def _made_env(match: Match, records: bool) -> Iterator[tuple[Env, list[Observer]
 
 
 def settings_for(env: str | Callable[..., Any] | None, config: Mapping[str, Any] | None) -> Settings:
-    """Those of a `Match`, which the user has named."""
-    settings = check_settings(
-        with_names(merge(refuse_facts(dict(config or {})), {} if env is None else {"env": {"id": env}}))
-    )
+    """The `Match.settings` for the user's arguments. Any code that they name is marked as trusted."""
+    given = merge(refuse_facts(dict(config or {})), {} if env is None else {"env": {"id": env}})
+    settings = check_settings(with_names(given))
     remember(settings)
     return settings
 
 
 def play_episodes(match: Match, episodes: int) -> Scores:
-    """`play_guarded`, which tells the user of any faults."""
+    """Like `play_guarded`, but warns of faults, and raises if every episode failed."""
     scores = play_guarded(match, episodes)
     if not scores.returns:
         raise RollcastError(f"the env failed in every episode:\n{scores.faults[-1]}")

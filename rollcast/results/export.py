@@ -25,7 +25,7 @@ _CHECKED_BATCHES = (1, 7, 64)
 
 
 def export_onnx(run: Path, path: Path, at: str = "last", agent: str | None = None) -> str:
-    """Write the file, and describe its inputs and outputs. A game's policies are named in their files'."""
+    """Write the file, and describe its inputs and outputs. Several policies get a file each."""
     try:
         import onnxscript  # noqa: F401
     except ImportError:
@@ -49,7 +49,7 @@ def _export(saved: Agent, path: Path) -> str:
     session = open_session(data)
     if any(isinstance(port.shape[0], int) for port in session.get_inputs()):
         raise RollcastError(
-            "this policy fixes its number of rows, as len(x) does in an export. Write x.shape[0] instead."
+            "this policy fixes its batch size, as len(x) does in an export. Write x.shape[0] instead."
         )
     _require_agreement(module, session, random)
     with writing(path, ".onnx"):
@@ -62,11 +62,12 @@ def _export(saved: Agent, path: Path) -> str:
 
 
 def about(saved: Agent) -> dict[str, Any]:
-    """The file's metadata. `caller_must` has what training did around the policy, and the file does not."""
+    """The export's metadata. `caller_must` lists the preprocessing that the export leaves to its caller."""
     config, spec = saved.config, saved.spec
     env = without_secrets(config.env.model_dump(mode="json"))
     atari = config.atari.model_dump() if spec.family == "atari" else None
     padding = "copies of it" if env["frame_padding"] == "first" else env["frame_padding"]
+    stacks = env["frame_stack"] > 1
     duties = {
         f"make the env with the arguments {env['kwargs']}": env["kwargs"],
         f"preprocess Atari's frames as in training, with {atari}": atari,
@@ -75,13 +76,11 @@ def about(saved: Agent) -> dict[str, Any]:
             for place, wrapper in enumerate(env["wrappers"], 1)
         },
         "append the episode's number of steps so far to the observation": env["add_timestep"],
-        f"stack the last {env['frame_stack']} observations, oldest first, as rollcast.make_env does": (
-            env["frame_stack"] > 1
-        ),
-        f"fill the stack before an episode's first observation with {padding}": env["frame_stack"] > 1,
+        f"stack the last {env['frame_stack']} observations, oldest first, as rollcast.make_env does": stacks,
+        f"fill the stack before an episode's first observation with {padding}": stacks,
         "give the env's action mask as `mask`": spec.masked,
         "give zeros as `state` as an episode starts, and then each `next_state`": saved.module.state_size,
-        "check `valid`. Where it is false, an input was not usable, and the action is only a legal one": True,
+        "check `valid`. Where it is false, an input was invalid, and the action is a legal fallback": True,
     }
     kept = {key: env[key] for key in ("kwargs", "wrappers", "add_timestep", "frame_stack", "frame_padding")}
     must = [duty for duty, applies in duties.items() if applies]
@@ -122,7 +121,7 @@ def _require_agreement(module: Portable, session: Any, random: np.random.Generat
         if not ours[-1].all():
             raise RollcastError(
                 "on random inputs, the policy chose an action that is not finite, is outside the space, or "
-                "is forbidden by the mask, so nothing was written. Mend its `greedy`."
+                "is forbidden by the mask, so nothing was written. Fix its `greedy`."
             )
         close = [
             np.isclose(a, b.numpy(), 1e-3, 1e-4).reshape(rows, -1) for a, b in zip(theirs, ours, strict=True)

@@ -30,21 +30,21 @@ from rollcast_runtime.trust import trusting
 from rollcast_runtime.usercode import load_object, name_object
 
 PAIRED_EPISODES = 100
-"""Unless more are set. Fewer would seldom tell two policies apart."""
+"""The default with a baseline, since fewer episodes would seldom tell two policies apart."""
 WORST_EPISODES = 5
-_WHAT_A_POLICY_SEES = {"frame_stack", "frame_padding", "add_timestep", "item_bounds"}
+_OBSERVATION_KEYS = {"frame_stack", "frame_padding", "add_timestep", "item_bounds"}
 
 
 @dataclass(frozen=True)
-class Judged(Scores):
-    """Scores, with how they stand against the `limits` and against any baseline."""
+class ComparedScores(Scores):
+    """Scores, compared with the `limits` and with any baseline."""
 
     limits: dict[str, float] = field(default_factory=dict)
     baseline: Scores | None = None
 
     @cached_property
     def pairs(self) -> list[dict[str, Any]]:
-        """The episodes that both finished, from the policy's worst loss to its largest gain."""
+        """The episodes that both the policy and the baseline finished, in order of increasing gain."""
         others = dict(zip(self.baseline.seeds, self.baseline.returns, strict=True)) if self.baseline else {}
         pairs = [
             {"seed": seed, "return": own, "baseline": others[seed], "gain": own - others[seed]}
@@ -69,7 +69,7 @@ class Judged(Scores):
 
     @property
     def costs(self) -> dict[str, dict[str, Any]]:
-        """By key, its `limit`, the `estimate` of its mean sum with the `interval`, and a `verdict`."""
+        """For each limit: the `limit`, the `estimate` and `interval` of the mean cost, and a `verdict`."""
         found: dict[str, dict[str, Any]] = {}
         for key, limit in self.limits.items():
             sums = [info[f"{key}:sum"] for info in self.infos]
@@ -97,15 +97,15 @@ class Judged(Scores):
             lines.append(
                 f"limit of {own['limit']:g} {own['verdict']}: {key} {own['estimate']:.4g}"
                 f"{_shown(own['interval'])}, and over the limit in {own['over']:.0%} of the episodes"
-                + ". No step's info had this key: check its spelling, or have the env report 0"
-                * (not own["reported"])
             )
+            if not own["reported"]:
+                lines[-1] += ". No step's info had this key: check its spelling, or have the env report 0"
         if self.baseline is not None:
             lines.append(f"baseline: {str(self.baseline).splitlines()[0]}")
             lines.append(
                 f"{self.verdict}: gain {self.gain:.4g}{_shown(self.gain_interval)}, on the same seeds"
             )
-            lines.append("the worst episodes, which env.reset(seed=SEED) starts again:")
+            lines.append("the worst episodes, which env.reset(seed=SEED) reproduces:")
             lines += [
                 "  seed {seed}: {return:.4g} against {baseline:.4g}".format_map(pair)
                 for pair in self.pairs[:WORST_EPISODES]
@@ -117,8 +117,8 @@ def _shown(interval: Interval | None) -> str:
     return " (95% interval {:.4g} to {:.4g})".format(*interval) if interval else ""
 
 
-class _Rule(Agent):
-    """A user's function from an observation to an action. It sees one frame, whatever the policy stacks."""
+class _FunctionAgent(Agent):
+    """A user's function from an observation to an action, as an agent. It sees unstacked observations."""
 
     def __init__(self, agent: Agent, name: str) -> None:
         super().__init__(agent.saved)
@@ -129,7 +129,7 @@ class _Rule(Agent):
         try:
             actions = pack_action(self.spec, self._function(obs), is_executed=False)[None]
             return self._gate(actions, masks)[0], Choice(actions, None, {})
-        except Exception as error:  # which is no fault of the env's, so no episode is dropped for it
+        except Exception as error:  # not the env's fault, so it must not just drop the episode
             raise ForbiddenAction(
                 f"the baseline {self._name} failed: {type(error).__name__}: {error}"
             ) from None
@@ -137,7 +137,7 @@ class _Rule(Agent):
 
 @dataclass(frozen=True)
 class _BaselineMatch(Match):
-    """Its `settings` are a whole config: that of the judged policy's env, as the baseline must see it."""
+    """A baseline's rollouts. `settings` is a whole config: the policy's env, as the baseline sees it."""
 
     rule: str | None = None  # `random` or a function, which plays in place of the agent
 
@@ -155,10 +155,10 @@ class _BaselineMatch(Match):
         return self._scripted(env).play(env, episode, *observers)
 
     def _scripted(self, env: Env) -> Match:
-        """A policy with no env has the bounds of its data, which may be narrower than the env's."""
+        """The rule's match. It uses the env's action bounds, since an offline policy's may be narrower."""
         if "scripted" not in vars(self):
             agent = self.agent.for_spec(self.agent.spec.changed(action=parts_of(env.action_space, "action")))
-            player = random_agent(agent) if self.rule == RANDOM else _Rule(agent, str(self.rule))
+            player = random_agent(agent) if self.rule == RANDOM else _FunctionAgent(agent, str(self.rule))
             vars(self)["scripted"] = replace(self, agent=player, rule=None)
         return vars(self)["scripted"]  # type: ignore[no-any-return]
 
@@ -170,15 +170,15 @@ def _baseline_match(match: Match, baseline: str | os.PathLike[str] | Callable[[A
         other = load(name)
         if other.config.env.id and other.config.env.wrappers != match.agent.config.env.wrappers:
             raise UsageError(
-                f"{name} was trained with other wrappers, so it may see or earn other things. "
+                f"{name} was trained with other wrappers, so its observations or rewards may differ. "
                 "Evaluate each run by itself, with the same --seed."
             )
-        settings["env"] |= padding_to(other.spec, other.config.env).model_dump(include=_WHAT_A_POLICY_SEES)
+        settings["env"] |= padding_to(other.spec, other.config.env).model_dump(include=_OBSERVATION_KEYS)
         settings["policy"] = other.config.policy.model_dump()
         return _BaselineMatch(other, match.seed, match.sample, settings)
     if match.agent.spec.agents:
         raise UsageError(
-            "in a game, the baseline must be a run or a policy file. For a rival, use --against."
+            "in a game, the baseline must be a run or a policy file. For an opponent, use --against."
         )
     if name == RANDOM and match.config.env.exclusive:
         raise UsageError("an exclusive env gets no random actions. Give another baseline.")
@@ -189,17 +189,17 @@ def _baseline_match(match: Match, baseline: str | os.PathLike[str] | Callable[[A
     return _BaselineMatch(match.agent, match.seed, False, settings, rule=name)
 
 
-def judge(match: Match, episodes: int, baseline: Any = None) -> Judged:
+def compared_scores(match: Match, episodes: int, baseline: Any = None) -> ComparedScores:
     other = None if baseline is None else _baseline_match(replace(match, video=None), baseline)
     scores, theirs = play_episodes(match, episodes), play_episodes(other, episodes) if other else None
-    judged = Judged(**vars(scores), limits=match.config.limits, baseline=theirs)
-    if theirs and not judged.pairs:
+    compared = ComparedScores(**vars(scores), limits=match.config.limits, baseline=theirs)
+    if theirs and not compared.pairs:
         raise RollcastError("in every episode the env failed for the policy or for the baseline.")
-    return judged
+    return compared
 
 
 def estimator_for(agent: Agent, data: Any, settings: dict[str, Any], seed: int) -> Estimator:
-    """`settings` lie over the run's `columns` and `limits`."""
+    """An estimator for this data. `settings` override the run's `columns` and `limits`."""
     if other := sorted(settings.keys() - {"columns", "limits"}):
         raise UsageError(
             f"--data uses no env, so it takes only keys of columns and limits, not of {other[0]}."
@@ -225,10 +225,31 @@ def evaluate(
     config: Mapping[str, Any] | None = None,
     video: str | Path | None = None,
     trust: bool = False,
-) -> Judged | Estimate:
-    """Play a trained policy, as `rollcast eval` does, or with `data` estimate its return from those episodes.
+) -> ComparedScores | Estimate:
+    """Evaluate a policy in an env or, with `data`, estimate its return offline, as `rollcast eval` does.
 
-    `config` may set keys of `env`, `eval`, `atari` and `limits`, or with `data` of `columns` and `limits`.
+    Args:
+        run: A run's folder or a policy file.
+        at: Which of the run's policies to use: `"last"`, `"best"` or a number of steps.
+        env: An env to use instead of the run's: an id, `file.py:factory`, or a callable.
+        episodes: The number of episodes. The default is `eval.episodes`, or at least 100 with a baseline.
+        seed: The seed from which the episodes' seeds are derived. The default is the run's.
+        sample: Sample actions instead of acting greedily.
+        against: In a multi-agent env, the opponent: a run, a policy file or `"random"`.
+        baseline: A controller to compare with on the same seeds: a run, a policy file, `"random"`, or a
+            function from one observation to an action. A function's Box actions are clipped to their bounds.
+        data: A dataset or a DataFrame of logged episodes, from which to estimate the return with no env.
+        config: Settings that override the run's, as a nested dictionary. It may set keys of `env`, `eval`,
+            `atari` and `limits` or, with `data`, of `columns` and `limits`.
+        video: An `.mp4` or `.gif` file in which to record the first episode.
+        trust: Allow the run to load code that you have not named yourself.
+
+    Returns:
+        A printable result, whose `as_dict()` is the output of `--json`. With an env, it has each episode's
+            `returns`, `lengths` and `seeds`, the returns' `mean` and `std`, the `info` keys' means, the
+            `outcomes` against an opponent, and the `costs` of any limits. A baseline adds `gain`,
+            `gain_interval`, `verdict` and the per-seed `pairs`. With `data`, it has `estimate`, `interval`,
+            `logged`, `gain`, `gain_interval`, `verdict`, `episodes`, `outside`, `trained_on` and `limits`.
     """
     settings = settings_for(env, config)
     if against is not None:
@@ -238,8 +259,8 @@ def evaluate(
         seed = agent.config.seed if seed is None else seed
         if data is not None:
             if baseline is not None or episodes or video:
-                raise UsageError("--data plays nothing, so leave out --baseline, --episodes and --video.")
+                raise UsageError("--data uses no env, so leave out --baseline, --episodes and --video.")
             return estimator_for(agent, data, settings, seed)(agent, sample)
         match = Match(agent, seed, sample, settings, None if video is None else Path(video).absolute())
         usual = max(match.config.eval.episodes, PAIRED_EPISODES * (baseline is not None))
-        return judge(match, episodes or usual, baseline)
+        return compared_scores(match, episodes or usual, baseline)

@@ -1,4 +1,4 @@
-"""One episode in progress: of an agent alone in its env, or of a game."""
+"""One episode in progress, in a single-agent or a multi-agent env."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,19 +22,19 @@ OUTCOMES = ("wins", "draws", "losses")
 
 @dataclass(slots=True)
 class Step:
-    """What an env gave at its reset or for an action. A game's has only `choices`, by agent."""
+    """The result of an env's reset or step. A multi-agent step has `choices` instead of `choice`."""
 
     observation: Any
     info: dict[Any, Any]
     over: bool = False
     reward: float = 0.0
     terminated: bool = False
-    choice: Choice | None = None  # what led to it
-    choices: dict[Any, Choice] | None = None  # but for an opponent's
+    choice: Choice | None = None  # the decision that led to this step
+    choices: dict[Any, Choice] | None = None  # by agent, except for opponents
 
 
 Observer = Callable[[Step], None]
-"""Copies what it keeps, since an env may reuse its arrays."""
+"""A callback for each step. It must copy what it keeps, since an env may reuse its arrays."""
 
 
 class SoloEpisode:
@@ -54,15 +54,14 @@ class SoloEpisode:
         observation, reward, terminated, truncated, info = self._env.step(action)
         life_lost = agent.spec.family == "atari" and info.get(LIFE_LOST)  # clears the state, as in training
         self._state = None if life_lost else choice.state
-        step = Step(
-            observation, info, bool(terminated or truncated), pack_reward(reward), bool(terminated), choice
-        )
+        over = bool(terminated or truncated)
+        step = Step(observation, info, over, pack_reward(reward), bool(terminated), choice)
         self.score += step.reward
         return step
 
 
 class GameEpisode:
-    """Against an `opponent`, the agent takes each side in turn, or each seat if there are not two sides."""
+    """A multi-agent episode. Against an `opponent`, the agent takes each side, or each seat, in turn."""
 
     def __init__(
         self, env: Env, agent: Agent, opponent: Agent | str | None, episode: int, sample: bool, seed: int
@@ -91,19 +90,13 @@ class GameEpisode:
         """Who won, by the mean returns; or else each policy's return, if there are several."""
         if self._opponent is not None and not self._ours.all():
             theirs = self._returns[~self._ours].mean()
-            return dict(
-                zip(
-                    OUTCOMES,
-                    map(int, (self.score > theirs, self.score == theirs, self.score < theirs)),
-                    strict=True,
-                )
-            )
+            results = self.score > theirs, self.score == theirs, self.score < theirs
+            return dict(zip(OUTCOMES, map(int, results), strict=True))
         policies = self._agent.policies if len(self._agent.policies) > 1 else {}
+        seated = [self._agent.of(name) for name in self._agent.spec.agents]
         return {
-            f"{name}/mean_return": float(
-                self._returns[[self._agent.of(a) is own for a in self._agent.spec.agents]].mean()
-            )
-            for name, own in policies.items()
+            f"{name}/mean_return": float(self._returns[[own is policy for own in seated]].mean())
+            for name, policy in policies.items()
         }
 
     def step(self, last: Step) -> Step:

@@ -32,9 +32,19 @@ class _Run:
 def plot(
     *runs: str | Path, out: str | Path | None = None, x: str = "steps", keys: Sequence[str] | None = None
 ) -> Any:
-    """A matplotlib figure, which a notebook shows. With `out`, it is also written to that file.
+    """Plot learning curves, as `rollcast plot` does.
 
-    `keys` are columns of progress.csv or monitor.csv, or `eval.COLUMN`. Unset, they are the info keys.
+    Runs that differ only in their seed are drawn as their median, with a band from the lowest to the highest.
+
+    Args:
+        *runs: The folders of runs or sweeps.
+        out: An image file in which to save the figure.
+        x: The horizontal axis: `"steps"` or `"time"`.
+        keys: What to plot below the return: columns of `progress.csv` or `monitor.csv`, or `eval.COLUMN`. The
+            default is the logged info keys.
+
+    Returns:
+        A matplotlib figure, which a notebook displays.
     """
     try:
         from matplotlib.figure import Figure
@@ -83,19 +93,15 @@ def _panels(runs: list[_Run], keys: Sequence[str] | None) -> list[str]:
     keys = [column_name(key) for key in keys or ()]
     if unknown := [key for key in keys if key not in found]:
         raise UsageError(f"no run has numbers under {unknown[0]!r}. There are: {', '.join(found)}.")
-    usual = [
-        SUCCESS,
-        "elo",
-        *(key for key in found if key.endswith("/mean_return") and not key.startswith(EVALUATED)),
-    ]
+    by_policy = [key for key in found if key.endswith("/mean_return") and not key.startswith(EVALUATED)]
+    usual = [SUCCESS, "elo", *by_policy]
     info_keys = dict.fromkeys(key for run in runs for key in (*run.info_keys, *usual) if key in run.curves)
     panels = [key for key in keys or info_keys if key != "mean_return"]
     returns = [run.curves.get(prefix + "mean_return") for run in runs for prefix in ("", EVALUATED)]
     if not any(returns):
-        usual = [key for key in (REWARD_PER_STEP, HELD_OUT_LOSS) if key in found]
-        return list(dict.fromkeys([*usual[: REWARD_PER_STEP in usual or not panels], *panels])) or [
-            REWARD_PER_STEP
-        ]
+        if REWARD_PER_STEP in found:
+            return list(dict.fromkeys([REWARD_PER_STEP, *panels]))
+        return list(dict.fromkeys(panels)) or [HELD_OUT_LOSS if HELD_OUT_LOSS in found else REWARD_PER_STEP]
     zero_sum = "elo" in panels and not any(curve[1].any() for curve in returns if curve)
     return panels if zero_sum else [_RETURN, *panels]
 
@@ -137,7 +143,7 @@ def _read_run(path: Path, x: str) -> _Run:
 
 
 def _recent_mean(values: Array, ended: Array) -> Array:
-    """For each count in `ended`, the mean of the numbers among the last episodes up to it."""
+    """For each episode count in `ended`, the mean over the last `_WINDOW` episodes, ignoring NaN."""
     sums, counts = (np.cumsum([0, *terms]) for terms in (np.nan_to_num(values), np.isfinite(values)))
     first = np.maximum(ended - _WINDOW, 0)
     with np.errstate(invalid="ignore"):

@@ -1,4 +1,4 @@
-"""A policy as one torch module that takes and gives the env's own values, which is what an export holds."""
+"""The torch module that is exported: a policy that takes raw observations and returns the env's actions."""
 
 from functools import cached_property
 
@@ -30,7 +30,7 @@ def _random_values(
     random: np.random.Generator,
     module: nn.Module | None = None,
 ) -> Array:
-    """[*rows, *part.shape] in the input's dtype. A Box is spread as its normaliser saw it in training."""
+    """Random inputs [*rows, *part.shape]. A Box is drawn with its normaliser's statistics."""
     values: Array
     if part.discrete:
         values = random.integers(part.sizes, size=(*rows, part.size)) + part.starts
@@ -55,7 +55,7 @@ def _random_padded(part: Part, rows: int, wide: bool, random: np.random.Generato
     return [lengths, *links, *(_random_values(field, (rows, bound), wide, random) for field in part.fields)]
 
 
-def _needs_digits(saved: Agent, part: Part, module: nn.Module) -> bool:
+def _needs_float64(saved: Agent, part: Part, module: nn.Module) -> bool:
     """Whether this policy would notice if the part's numbers came as float32."""
     if isinstance(module, Normaliser):
         return bool((module.mean.abs() / FLOAT32_INTEGERS > _MOST_ROUNDING * module.deviation).any())
@@ -63,7 +63,7 @@ def _needs_digits(saved: Agent, part: Part, module: nn.Module) -> bool:
 
 
 def _is_usable(part: Part, x: Tensor, frames: int) -> Tensor:
-    """[B], for a part as on the wire."""
+    """Whether each row [B] of a part in the wire format is finite and, if discrete, in its space."""
     if part.kind == "choice":
         fits = (x >= 0) & (x < torch.tensor(part.sizes * frames))
     else:
@@ -86,7 +86,7 @@ class Portable(nn.Module):
         self.output_names += ["next_state"] * bool(saved.module.state_size) + ["valid"]
         self._gate = ActionGate(saved.spec, torch)
         pairs = zip(saved.spec.observation, saved.module.inputs.parts, strict=True)
-        self._wide = [part for part, module in pairs if _needs_digits(saved, part, module)]
+        self._wide = [part for part, module in pairs if _needs_float64(saved, part, module)]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, named = self._spec, dict(zip(self.input_names, inputs, strict=True))
@@ -107,21 +107,20 @@ class Portable(nn.Module):
         if state is not None and decision.state is not None:
             valid = valid & state.isfinite().all(1) & decision.state.isfinite().all(1)
             states = [torch.where(valid[:, None], decision.state, state)]
-        actions = torch.where(valid[:, None], actions, self._legal_actions(actions, mask))
+        actions = torch.where(valid[:, None], actions, self._fallback_actions(actions, mask))
         return *self._gate.leaves(actions), *states, valid
 
     @cached_property
     @torch.no_grad()
     def ports(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        """By name, an example with one row of each input, and of each output."""
+        """A one-row example of each input and of each output, by name."""
         inputs = self.example(1, np.random.default_rng(0))
         outputs = [own.numpy() for own in self(*map(torch.from_numpy, inputs))]
-        return dict(zip(self.input_names, inputs, strict=True)), dict(
-            zip(self.output_names, outputs, strict=True)
-        )
+        by_input = dict(zip(self.input_names, inputs, strict=True))
+        return by_input, dict(zip(self.output_names, outputs, strict=True))
 
-    def _legal_actions(self, like: Tensor, mask: Tensor | None) -> Tensor:
-        """A file cannot raise, so it gives the middle of each Box, and the first option that is allowed."""
+    def _fallback_actions(self, like: Tensor, mask: Tensor | None) -> Tensor:
+        """The fallback, since an export cannot raise: each Box's centre, and the first allowed action."""
         spec = self._spec
         columns = [self.policy.action_centre.expand(like.shape[0], -1)] if spec.continuous else []
         if mask is not None:
@@ -147,6 +146,6 @@ class Portable(nn.Module):
         return arrays
 
     def _blank(self, part: Part, other: Tensor) -> Tensor:
-        """In place of a part that only the critic sees."""
+        """Zeros in place of a part that only the critic sees."""
         shape = (other.shape[0], *part.stacked_shape(self._frames))
         return torch.zeros(shape, dtype=getattr(torch, part.wire_dtype.name))

@@ -29,7 +29,7 @@ from rollcast_proto.spaces import EnvSpec, Part
 
 
 class EpisodeRecorder:
-    """Keeps one episode as named columns. Of a stack of frames it keeps the newest, as the env gave it."""
+    """Records one episode as named columns. Of each frame stack, only the newest frame is kept."""
 
     def __init__(
         self, seen: Space[Any], action: Space[Any], spec: EnvSpec, config: EnvConfig, agent: Any = None
@@ -52,7 +52,7 @@ class EpisodeRecorder:
         self._extras: dict[str, list[Any]] = defaultdict(list)
 
     def add(self, step: Step, mask: Any) -> None:
-        unseen = step.terminated and step.observation is None  # as in a game. The one before stands in
+        unseen = step.terminated and step.observation is None  # as in games; repeat the last one
         for rows, part in zip(self._observed, self._parts, strict=True):
             rows.append(rows[-1] if unseen else self._copy_of(part, step.observation))
         # Training does not read the infos of a reset.
@@ -92,7 +92,7 @@ class EpisodeRecorder:
         return {"observations": observations, "actions": actions, "rewards": rewards, "infos": infos} | ends
 
     def _copy_of(self, part: Part, observation: Any) -> Any:
-        """A Box that is float32 only in name keeps the digits that the policy sees."""
+        """A copy of one part. A Box that is declared float32 but holds float64 keeps its precision."""
         if part.kind == "items":
             return pack_part(part, observation)
         if part.kind == "text":
@@ -112,7 +112,7 @@ class SoloRecorder:
 
 
 class GameRecorder:
-    """Each life of an agent is an episode, with the steps that training would give it.
+    """Records each life of each agent as an episode, with the steps that training would give it.
 
     A step runs from an action to the agent's next turn or its end, and earns every reward in between.
     """
@@ -143,13 +143,9 @@ class GameRecorder:
         for agent, observation in moment.acting.items():
             if agent not in self._open:
                 self._dead.pop(agent, None)
-                seen, action = (
-                    _without_mask(game.game.observation_space(agent)),
-                    game.game.action_space(agent),
-                )
-                self._lives[agent] = EpisodeRecorder(
-                    seen, action, game.seats[agent].spec, self._config, agent
-                )
+                seen, spec = _without_mask(game.game.observation_space(agent)), game.seats[agent].spec
+                action = game.game.action_space(agent)
+                self._lives[agent] = EpisodeRecorder(seen, action, spec, self._config, agent)
             self._close(agent, self._open.pop(agent, Step(None, {})), observation)
 
     def _close(self, agent: Any, step: Step, observation: Any) -> None:

@@ -1,4 +1,4 @@
-"""`rollcast record`: a policy's episodes as a Minari data set."""
+"""`rollcast record`: a policy's episodes as a Minari dataset."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -22,8 +22,8 @@ from rollcast_runtime.files import move
 from rollcast_runtime.trust import trusting
 
 
-def _set_of(agent: Agent, player: Any, folder: Path) -> Path:
-    """Where the episodes of one of its agents go. With several policies, each has a set inside `folder`."""
+def _dataset_of(agent: Agent, player: Any, folder: Path) -> Path:
+    """The folder for one agent's episodes. With several policies, each has a dataset inside `folder`."""
     listed = roles(agent.config, agent.spec)
     names = {seat.name: folder_name(role.name) for role in listed for seat in role.seats}
     return (folder / names[str(player)] if len(listed) > 1 else folder) / "data"
@@ -38,7 +38,7 @@ class _Recording(Match):
         game = env.unwrapped
         recorder = GameRecorder(game, config) if isinstance(game, Game) else SoloRecorder(env, spec, config)
         played = super().play(env, episode, *observers, recorder.add)
-        seed = None if spec.agents else self.seeds(episode)[0]  # which would not repeat one agent's episode
+        seed = None if spec.agents else self.seeds(episode)[0]  # no seed repeats one agent's episode
         steps = [
             (own.agent, own.spaces, self._registered(), own.episode() | {"seed": seed})
             for own in recorder.episodes
@@ -50,10 +50,10 @@ class _Recording(Match):
         from rollcast_learner.datasets.minari_sets import append_episode
 
         for agent, *episode in played.steps:
-            append_episode(_set_of(self.agent, agent, self.folder), *episode)
+            append_episode(_dataset_of(self.agent, agent, self.folder), *episode)
 
     def _registered(self) -> Any:
-        """Minari can make the env again only if its id alone says what it is."""
+        """The env's Gymnasium spec, if that alone lets Minari recreate the env."""
         env, spec = self.config.env, self.agent.spec
         changed = env.kwargs or env.wrappers or env.add_timestep or env.max_episode_steps or env.vector
         found = None if changed or spec.agents or spec.family == "atari" else gym.registry.get(env.id)
@@ -83,7 +83,28 @@ def record(
     config: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> Recorded:
-    """Play as `evaluate` does, and keep the episodes. `out` is a new folder, or an id for Minari."""
+    """Roll out a policy and save its episodes as a Minari dataset, as `rollcast record` does.
+
+    Images and float64 values are stored losslessly. The dataset also has the action masks, the infos in
+    `env.step_keys` and, under the info `policy_extras`, the extras of the policy's decisions. After
+    `minari.combine_datasets`, an extra is loaded only if it has the same dtype and shape in every episode.
+    Minari cannot store a Sequence or a Graph, so each becomes a Dict of padded arrays until it is loaded.
+
+    Args:
+        run: A run's folder or a policy file.
+        out: A new folder. A string that ends in a version, such as `"cartpole/weak-v0"`, is instead an id in
+            Minari's local store, unless its first part is an existing folder.
+        episodes: The number of episodes.
+        at: Which of the run's policies to use: `"last"`, `"best"` or a number of steps.
+        env: An env to use instead of the run's: an id, `file.py:factory`, or a callable.
+        seed: The seed from which the episodes' seeds are derived. The default is the run's.
+        sample: Sample actions instead of acting greedily, for more varied data.
+        config: Settings of `env`, `eval` and `atari` that override the run's, as a nested dictionary.
+        trust: Allow the run to load code that you have not named yourself.
+
+    Returns:
+        The dataset's `path` and the episodes' `scores`. The result can itself be used as a path.
+    """
     from rollcast_learner.datasets.minari_sets import finish_set, place_for  # Minari is an extra
 
     if episodes < 1:
@@ -101,7 +122,7 @@ def record(
             seed = agent.config.seed if seed is None else seed
             match = _Recording(agent, seed, sample, settings_for(env, config), folder=draft)
             scores = play_episodes(match, episodes)
-            sets = {_set_of(agent, player, draft) for player in agent.spec.agents or [None]}
+            sets = {_dataset_of(agent, player, draft) for player in agent.spec.agents or [None]}
             if not any(data.exists() for data in sets):
                 raise UsageError(
                     "no agent finished a step, so there is nothing to record. Raise eval.max_steps."

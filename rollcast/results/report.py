@@ -11,18 +11,25 @@ from typing import Any
 from rollcast.agent import Agent, load
 from rollcast.estimates.estimate import Estimate
 from rollcast.outputs import require_replaceable, writing
+from rollcast.results.comparison import read_log, read_summary
 from rollcast.results.diagnosis import diagnose_agent
 from rollcast.results.evaluation import Match, settings_for
-from rollcast.results.judging import PAIRED_EPISODES, WORST_EPISODES, Judged, estimator_for, judge
+from rollcast.results.importance import permutation_importance, played_inputs
+from rollcast.results.judging import (
+    PAIRED_EPISODES,
+    WORST_EPISODES,
+    ComparedScores,
+    compared_scores,
+    estimator_for,
+)
 from rollcast.results.players import RANDOM
 from rollcast.results.plots import plot
-from rollcast.results.reliance import played_inputs, reliance
 from rollcast_config.settings import to_toml
 from rollcast_policy.acting import Inputs
 from rollcast_proto.errors import UsageError, missing_extra, printable
 from rollcast_proto.secrets import without_secrets
-from rollcast_runtime.csv_files import HELD_OUT_LOSS, read_rows
-from rollcast_runtime.files import read_json, replace_file
+from rollcast_runtime.csv_files import HELD_OUT_LOSS
+from rollcast_runtime.files import replace_file
 from rollcast_runtime.trust import trusting
 
 MOST_VIDEO_BYTES = 20 << 20
@@ -48,9 +55,25 @@ def report(
     config: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> Path:
-    """Write the report, and give its path. The arguments are those of `evaluate`.
+    """Write a self-contained HTML report on a policy, as `rollcast report` does.
 
-    With an env the policy is played, by default beside random play. With `data` its return is estimated.
+    The page needs no network and runs no script. It embeds the run's latest video if that is at most 20 MB.
+
+    Args:
+        run: A run's folder or a policy file.
+        out: The file to write. The default is `report.html` in the run's folder, or beside a policy file.
+        at: Which of the run's policies to use: `"last"`, `"best"` or a number of steps.
+        baseline: A controller to compare with, as for `evaluate`. Without `data`, the default is random play.
+        data: A dataset or a DataFrame of logged episodes, from which the return is also estimated.
+        env: An env to use instead of the run's: an id, `file.py:factory`, or a callable.
+        episodes: The number of episodes to roll out. The default is 100.
+        seed: The seed from which the episodes' seeds are derived. The default is the run's.
+        sample: Sample actions instead of acting greedily.
+        config: Settings that override the run's, as for `evaluate`.
+        trust: Allow the run to load code that you have not named yourself.
+
+    Returns:
+        The report's path.
     """
     try:
         import jinja2
@@ -64,34 +87,26 @@ def report(
         seed = agent.config.seed if seed is None else seed
         of_data = {key: own for key, own in settings.items() if key in ("columns", "limits")}
         of_env = {key: own for key, own in settings.items() if key != "columns" or data is None}
-        estimate, judged, match, samples = None, None, None, list[Inputs]()
+        estimate, scores, samples = None, None, list[Inputs]()
         if data is not None:
             estimator = estimator_for(agent, data, of_data, seed)
-            estimate, samples = (
-                estimator(agent, sample),
-                [shown for _, shown, _ in estimator.decisions(agent)],
-            )
+            estimate = estimator(agent, sample)
+            samples = [shown for _, shown, _ in estimator.decisions(agent)]
         # An exclusive env may be a real machine, which nobody expects a report to move.
         has_env = agent.config.env.id and not agent.config.env.exclusive
         if has_env or baseline is not None or of_env.keys() - {"limits"}:
             match = Match(agent, seed, sample, of_env)
-            if baseline is None and data is None and not (agent.spec.agents or match.config.env.exclusive):
+            may_probe = not (agent.spec.agents or match.config.env.exclusive)
+            if baseline is None and data is None and may_probe:
                 baseline = RANDOM
-            judged = judge(match, episodes or PAIRED_EPISODES, baseline)
-            samples = samples or (
-                [] if agent.spec.agents or match.config.env.exclusive else played_inputs(match)
-            )
+            scores = compared_scores(match, episodes or PAIRED_EPISODES, baseline)
+            if may_probe and not samples:
+                samples = played_inputs(match)
         diagnosis = diagnose_agent(folder, agent)
 
     rival = "random play" if baseline == RANDOM else "the baseline"
-    limits = [
-        own | {"key": key, "source": source}
-        for source, costs in (
-            ("played", judged and judged.costs),
-            ("estimated", estimate and estimate.limits),
-        )
-        for key, own in (costs or {}).items()
-    ]
+    costs = {"played": scores.costs if scores else {}, "estimated": estimate.limits if estimate else {}}
+    limits = [own | {"key": key, "source": source} for source in costs for key, own in costs[source].items()]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -104,23 +119,21 @@ def report(
         name=folder.absolute().name,
         agent=agent,
         at=at,
-        headline=_headline(judged, estimate, rival, limits),
-        judged=judged,
+        headline=_headline(scores, estimate, rival, limits),
+        scores=scores,
         estimate=estimate,
         rival=rival,
         baseline=baseline and _short_name(baseline),
         data=_short_name(data),
-        worst=judged.pairs[:WORST_EPISODES] if judged else [],
+        worst=scores.pairs[:WORST_EPISODES] if scores else [],
         limits=limits,
         curves=_curves(folder),
         diagnosis=diagnosis,
-        reliance=list(reliance(agent, samples).items())[:SHOWN_INPUTS] if samples else [],
+        importance=list(permutation_importance(agent, samples).items())[:SHOWN_INPUTS] if samples else [],
         video=_video(folder, agent),
-        summary=read_json(folder / "summary.json") or {},
+        summary=read_summary(folder),
         config=to_toml(without_secrets(agent.config.model_dump(exclude_none=True))),
-        command=shlex.join(
-            ["rollcast", "train", "--config", f"{folder.absolute().name}/config.toml", "--out", "again"]
-        ),
+        command=f"rollcast train --config {shlex.quote(f'{folder.absolute().name}/config.toml')} --out again",
     )
     with writing(path, ".html"):
         replace_file(path, page.encode())
@@ -128,31 +141,27 @@ def report(
 
 
 def _headline(
-    judged: Judged | None, estimate: Estimate | None, rival: str, limits: list[dict[str, Any]]
+    scores: ComparedScores | None, estimate: Estimate | None, rival: str, limits: list[dict[str, Any]]
 ) -> dict[str, str]:
-    """Its `text`, and its `mood`: good only if everything that was measured is."""
-    verdicts = {rival: judged.verdict} if judged and judged.baseline else {}
+    """The headline's `text`, and its `mood`, which is good only if every verdict is."""
+    verdicts = {rival: scores.verdict} if scores and scores.baseline else {}
     verdicts |= {"the logged episodes": estimate.verdict} if estimate else {}
     sentences = [_HEADLINES[verdict].format(other) for other, verdict in verdicts.items()]
     if estimate and estimate.verdict == "unclear":
         sentences[-1] = "The data cannot tell whether it is better"
     found = {*verdicts.values(), *(own["verdict"] for own in limits)}
-    for verdict, text in (
-        ("exceeded", "It exceeds its limit on {}"),
-        ("unclear", "It may exceed its limit on {}"),
-    ):
-        if keys := [*{own["key"]: None for own in limits if own["verdict"] == verdict}]:
-            sentences.insert(0 if verdict == "exceeded" else len(sentences), text.format(" and ".join(keys)))
-            break
-    else:
-        sentences += ["It keeps its limits"] * bool(limits)
-    mood = (
-        "bad"
-        if found & {"worse", "exceeded"}
-        else "unclear"
-        if "unclear" in found or not verdicts
-        else "good"
+    exceeded, unclear = (
+        dict.fromkeys(own["key"] for own in limits if own["verdict"] == verdict)
+        for verdict in ("exceeded", "unclear")
     )
+    if exceeded:
+        sentences.insert(0, f"It exceeds its limit on {' and '.join(exceeded)}")
+    elif unclear:
+        sentences.append(f"It may exceed its limit on {' and '.join(unclear)}")
+    elif limits:
+        sentences.append("It keeps its limits")
+    mood = "unclear" if "unclear" in found or not verdicts else "good"
+    mood = "bad" if found & {"worse", "exceeded"} else mood
     return {"text": ". ".join(sentences or ["Not compared with anything"]) + ".", "mood": mood}
 
 
@@ -164,7 +173,7 @@ def _shown(value: Any) -> Any:
 
 
 def _short_name(source: Any) -> str:
-    """The report may be sent on, so it leaves out folders."""
+    """A source's name without its folders, since the report may be shared."""
     if isinstance(source, str | os.PathLike):
         return Path(source).name
     return str(getattr(source, "__name__", type(source).__name__))
@@ -179,17 +188,12 @@ def _embedded(content: bytes) -> str:
 
 
 def _curves(folder: Path) -> str | None:
-    rows = read_rows(folder / "progress.csv") if (folder / "progress.csv").is_file() else []
-    losses = [
-        key
-        for key in ("imitation_loss", HELD_OUT_LOSS)
-        if rows and HELD_OUT_LOSS in rows[-1] and key in rows[-1]
-    ]
-    try:
-        figure = plot(folder, keys=losses or None) if rows else None
-    except UsageError:
+    if not (rows := read_log(folder)):
         return None
-    if figure is None:
+    losses = [key for key in ("imitation_loss", HELD_OUT_LOSS) if key in rows[-1]]
+    try:
+        figure = plot(folder, keys=losses if HELD_OUT_LOSS in losses else None)
+    except UsageError:
         return None
     figure.set_size_inches(5.4, 0.5 + 2.1 * len(figure.axes))
     figure.savefig(image := io.BytesIO(), format="png", dpi=220)
@@ -197,7 +201,7 @@ def _curves(folder: Path) -> str | None:
 
 
 def _video(folder: Path, agent: Agent) -> dict[str, Any] | None:
-    """The latest one that is of no later policy."""
+    """The run's latest video up to the policy's step count, unless it is too large."""
     videos = {int(file.stem[5:]): file for file in folder.glob(f"videos/step-{'[0-9]' * 12}.mp4")}
     steps = max((own for own in videos if own <= agent.steps), default=None)
     if steps is None or videos[steps].stat().st_size > MOST_VIDEO_BYTES:

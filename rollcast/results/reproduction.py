@@ -1,4 +1,4 @@
-"""`rollcast reproduce`: playing the steps that led to an env's fault or crash again, in this process."""
+"""`rollcast reproduce`: replaying, in this process, the steps that led to an env's fault or crash."""
 
 import contextlib
 import faulthandler
@@ -28,20 +28,20 @@ class _Recurred(BaseException):
 
 
 def reproduce(folder: RunFolder, number: int | None, env: str | None, debugger: bool) -> int:
-    """Give the exit status: 1 if the fault came again. A crash ends this process as it ended the server."""
+    """Returns the exit status, 1 if the fault recurred. A crash ends this process as it did the server."""
     number, record, actions = Faults(folder).read(number)
     config = _env_config(folder, env)
     remember({"env": {"id": env}})
     require_trust(config.model_dump(), folder.path, folder.origin(), ENV_KEYS)
     if len(actions) < record.end - min(record.seeded_at):
         raise UsageError(f"fault {number} came too long after its env's seed for all the actions to be kept.")
-    envs = [config.group_envs(record.group)[row] for row in record.rows]
+    numbers = config.group_envs(record.group)
+    envs = [numbers[row] for row in record.rows]
     who = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
     _say(
         f"fault {number}: {who}, {len(actions)} steps after the seed {record.seeds[0]}, with {_cause(record)}"
     )
     faulthandler.enable(2)
-    numbers = config.group_envs(record.group)
     with contextlib.closing(make_envs(config, record.spec, numbers, Watch(on_fault=_recur))) as group:
         try:
             _play(group, record, actions, pause=debugger and record.kind == "crash")
@@ -64,7 +64,7 @@ def _play(group: Envs, record: FaultRecord, actions: Array, pause: bool) -> None
     for step in range(record.end - len(actions), record.end + 1):
         last = step == record.end - (0 if record.end in seeded_at else 1)
         if pause and last:
-            pdb.set_trace(header="What crashed comes next. Set a breakpoint in the env, or step into it.")
+            pdb.set_trace(header="The next call crashed. Set a breakpoint in the env, or step into it.")
         if (starting := seeded_at == step).any():
             list(group.start(rows[starting].tolist(), seeds[starting].tolist(), step))
         if step < record.end:

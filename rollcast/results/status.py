@@ -42,10 +42,9 @@ def fetch_status(target: str) -> dict[str, Any]:
             status |= {"status": "stopped", "waiting_for": "its learner, which has gone silent"}
         return status
     url = (target if "://" in target else f"http://{target}").rstrip("/").removesuffix("/status")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"{url}/status", timeout=5
-        ) as reply:
+        with opener.open(f"{url}/status", timeout=5) as reply:
             return dict(json.load(reply))
     except (OSError, ValueError) as error:
         raise RollcastError(
@@ -69,7 +68,7 @@ def advice(status: Mapping[str, Any]) -> str:
         return "they wait, but take turns; `rollcast check` says why, and more env servers help"
     groups, servers = status.get("groups"), len(status["env_servers"])
     if not groups or servers < groups:
-        return f"add env servers, up to {groups or 'one a group'}"
+        return f"add env servers, up to {groups or 'one per group'}"
     setting = "a higher env.count"
     if (size := status.get("group_size") or 1) > 1:
         setting += f" or an env.group_size under {size}"
@@ -77,7 +76,7 @@ def advice(status: Mapping[str, Any]) -> str:
 
 
 def progress_lines(status: Mapping[str, Any]) -> list[str]:
-    """How far the run is, how it scores, and the algorithm's numbers. Any of them may be empty."""
+    """Three lines: the run's progress, its scores, and the algorithm's metrics. Any may be empty."""
     pace = [f"{status['steps']:,}/{status['total_steps']:,} steps"] if status["total_steps"] else []
     if status["waiting_for"]:
         pace.append(f"waiting for {status['waiting_for']}")

@@ -1,4 +1,4 @@
-"""`rollcast verify`: training again between a run's checkpoints, to see if it ends in the same weights."""
+"""`rollcast verify`: retraining between a run's checkpoints, to check that the weights are reproduced."""
 
 import contextlib
 import shutil
@@ -40,25 +40,20 @@ class Verdict:
     agree: bool = True
     checked: list[tuple[int, int]] = field(default_factory=list)  # from and to, in updates
     first_differing_update: int | None = None
-    differs: str | None = None  # "episodes", or "weights" if only they do
+    differs: str | None = None  # "episodes", or "weights" if only the weights differ
     notes: list[str] = field(default_factory=list)  # what may explain a difference
 
     def __str__(self) -> str:
         if self.agree:
             first, last = self.checked[0][0], self.checked[-1][1]
             return f"updates {first + 1} to {last} repeat: the same weights and the same episodes"
-        what = (
-            "the episodes differ"
-            if self.differs == "episodes"
-            else "the episodes agree, and only the weights differ"
-        )
-        return "\n".join(
-            [f"update {self.first_differing_update} is the first that does not repeat: {what}", *self.notes]
-        )
+        what = "differ" if self.differs == "episodes" else "agree, and only the weights differ"
+        where = f"update {self.first_differing_update} is the first that does not repeat"
+        return "\n".join([f"{where}: the episodes {what}", *self.notes])
 
 
 def verify_run(folder: RunFolder, device: str) -> Verdict:
-    """Each span between two kept checkpoints in turn, or from the start if only one is kept."""
+    """Retrain each span between two kept checkpoints, or from the start if only one is kept."""
     paths = folder.checkpoints()
     if not paths or paths[-1].name.endswith("-000000000000"):
         raise UsageError(f"{folder.path} has no checkpoint after an update. Give the --out folder of a run.")
@@ -94,7 +89,7 @@ def _repeat(
     with contextlib.closing(LocalSource(scratch, device)) as envs:
         source = source_for(settings, scratch, envs, describe_run)
         state, writer = open_run(settings, scratch, source, device)
-        if start is None:  # otherwise the checkpoint has held the run to its data
+        if start is None:  # otherwise loading the checkpoint has checked the data's hash
             end.state.provenance.require_data(state.data_sha256, state.config.data)
         source.start(state)
         for _ in train(state, source, writer):
@@ -102,7 +97,7 @@ def _repeat(
                 difference = recorded[state.version].difference(writer.evidence.latest)
             if difference or state.version == last:
                 break
-            # A run promises to repeat through crashes too, so halfway the envs are lost and replayed.
+            # A run must be reproducible through crashes too, so the envs are rebuilt and replayed halfway.
             if state.version == (first + last) // 2 and all(source.points):
                 envs.rebuild_groups()
     verdict.checked.append((first, last))
@@ -114,7 +109,7 @@ def _repeat(
 
 
 def _prepare(folder: RunFolder, start: Checkpoint | None, end: Checkpoint, scratch: RunFolder) -> Settings:
-    """Give `scratch` the earlier state, under the later config and changes, and give its settings."""
+    """Put the earlier state in `scratch`, with the later config and changes, and return the settings."""
     changes = [change for change in end.state.changes if change.key != STOP]
     write_changes(scratch / LOG_NAME, changes)
     own = {"changes": str(scratch / LOG_NAME), "env": {"accept_new_code": True}}

@@ -27,7 +27,7 @@ _FORMATS: dict[str, dict[str, Any]] = {
 
 @contextlib.contextmanager
 def recording(config: Config, streams: OwnStreams, path: Path) -> Iterator[tuple[Env, Callable[[], None]]]:
-    """Give the run's env, and a function that adds its present image to the video."""
+    """Yield the run's env, and a function that adds its current image to the video."""
     try:
         import imageio_ffmpeg
     except ImportError:
@@ -48,11 +48,8 @@ def recording(config: Config, streams: OwnStreams, path: Path) -> Iterator[tuple
     with contextlib.closing(env):
         env.reset(seed=0)
         height, width = _image(env).shape[:2]
-        fps = (
-            60 / config.atari.frame_skip
-            if find_wrapper(env, AtariGame)
-            else env.metadata.get("render_fps", 30)
-        )
+        is_atari = find_wrapper(env, AtariGame)
+        fps = 60 / config.atari.frame_skip if is_atari else env.metadata.get("render_fps", 30)
         if path.suffix.lower() == ".gif":  # viewers slow down anything faster than 50 frames a second
             options = {**options, "output_params": ["-r", str(min(fps, 50))]}
         with writing(path, path.suffix):
@@ -66,7 +63,7 @@ def recording(config: Config, streams: OwnStreams, path: Path) -> Iterator[tuple
 
 
 def preview(video: Path) -> bytes:
-    """A small GIF of its first 20 seconds, which is what TensorBoard can show."""
+    """A small GIF of a video's first 20 seconds, since TensorBoard cannot show an MP4."""
     import imageio_ffmpeg
 
     smaller = "fps=15,scale='min(320,iw)':-1,split[a][b];[a]palettegen[colours];[b][colours]paletteuse"
@@ -87,11 +84,8 @@ def _render_off_screen() -> None:
 
 
 def _image(env: Env) -> np.ndarray[Any, Any]:
-    if (
-        "mujoco" in sys.modules
-        and sys.platform == "linux"
-        and not {"DISPLAY", "MUJOCO_GL"} & os.environ.keys()
-    ):
+    cannot_draw = sys.platform == "linux" and not {"DISPLAY", "MUJOCO_GL"} & os.environ.keys()
+    if cannot_draw and "mujoco" in sys.modules:
         raise UsageError(
             "MuJoCo needs OSMesa or EGL to draw without a display. On Debian: apt install libosmesa6"
         )

@@ -1,4 +1,4 @@
-"""`rollcast eval --watch`: plays each policy that a run saves. Nothing feeds back into training."""
+"""`rollcast eval --watch`: evaluates each policy that a run saves, without affecting training."""
 
 import contextlib
 import subprocess
@@ -27,7 +27,7 @@ _REMINDER_SECONDS = 60.0
 
 
 class Evaluator:
-    """Plays the policies that eval.csv lacks. Only one may exist for a folder."""
+    """Evaluates the policies that eval.csv lacks. Only one may exist for a folder."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Evaluator:
         self._can_record = True
 
     def catch_up(self) -> None:
-        # A learner that resumes cuts these files back, so they are read anew each time.
+        # A learner that resumes truncates these files, so they are read again each time.
         while lacking := self._folder.policy_steps() - read_evaluations(self._folder).keys():
             with contextlib.suppress(FileNotFoundError):
                 self._evaluate(min(lacking))
@@ -65,20 +65,14 @@ class Evaluator:
         path = self._folder.policy_at(steps)
         saved, agent = path.read_bytes(), load(path)
         settings = agent.config.eval
-        match = Match(
-            agent, agent.config.seed if self._seed is None else self._seed, self._sample or settings.sample
-        )
+        seed = agent.config.seed if self._seed is None else self._seed
+        match = Match(agent, seed, self._sample or settings.sample)
         scores = self._play(match, self._episodes or settings.episodes)
-        if path.read_bytes() != saved:  # it was taken back while it was being played
+        if path.read_bytes() != saved:  # a resumed learner has replaced it meanwhile
             return
         if scores.faults:
-            cause = scores.faults[0].strip().splitlines()[-1]
-            log.warning(
-                "episodes were dropped from an evaluation",
-                steps=steps,
-                dropped=len(scores.faults),
-                cause=cause,
-            )
+            dropped, cause = len(scores.faults), scores.faults[0].strip().splitlines()[-1]
+            log.warning("episodes were dropped from an evaluation", steps=steps, dropped=dropped, cause=cause)
         mean, std = (scores.mean, scores.std) if scores.returns else (None, None)
         row = Evaluation(mean, std, len(scores.returns), len(scores.faults), scores.info)
         if settings.best_by.removeprefix("-") not in row.as_row() and not self._warned:
@@ -91,7 +85,7 @@ class Evaluator:
         log.info("evaluated", steps=steps, mean_return=mean and round(mean, 2))
 
     def _record(self, match: Match, steps: int) -> None:
-        """The first episode is played once more, so that no score depends on the drawing."""
+        """Record a video from a repeat of the first episode, so that rendering cannot affect a score."""
         video = self._folder.video_at(steps)
         draft = video.with_name(".draft.mp4")
         try:
@@ -118,9 +112,9 @@ class Evaluator:
 def watch_run(
     folder: RunFolder, episodes: int | None, seed: int | None, sample: bool, lifetime: Lifetime
 ) -> None:
-    """Go on from where eval.csv stands, until the run is over and every policy has been played.
+    """Continue eval.csv until the run is over and every policy has been evaluated.
 
-    An extended run looks finished until its learner has started, so one that may start first should `stay`.
+    An extended run looks finished until its learner has started, so if this may start first, use `stay`.
     """
     torch.set_num_threads(1)
     evaluations = Evaluator(folder, play_guarded, episodes, seed, sample)

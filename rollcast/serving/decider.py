@@ -1,4 +1,4 @@
-"""`/act` and `/reward`. Whatever has arrived by one turn of the event loop is one batch."""
+"""`/act` and `/reward`. The requests that arrive in one turn of the event loop form a batch."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ import structlog
 from rollcast.serving.metrics import Metrics
 from rollcast.serving.policies import BATCH_SIZES, Policies, Served
 from rollcast.serving.requests import Refusal, flag_in, name_in, parsed, reward_in
-from rollcast.serving.sessions import Memory, Recent
+from rollcast.serving.sessions import ExpiringCache, SessionState
 from rollcast_learner.datasets.decision_log import Conflict, Decision, DecisionLog, LogFull, Outcome
 from rollcast_proto.games import MASK
 from rollcast_proto.padding import item_counts
@@ -36,11 +36,11 @@ Answer = asyncio.Future[bytes]
 
 
 @dataclass(slots=True)
-class _Asked:
+class _ActRequest:
     agent: str | None
     frames: list[Array]
     mask: Array | None
-    game: str | None  # the session, as a game's agents share it
+    game: str | None  # in a multi-agent env, the session that the agents share
     session: str | None
     reset: bool
     id: str | None
@@ -48,7 +48,7 @@ class _Asked:
 
     @property
     def checksum(self) -> int:
-        """Tells a repeated request from another one with the same id."""
+        """Distinguishes a retry from a different request with the same id."""
         arrays = (*self.frames, *([] if self.mask is None else [self.mask]))
         return zlib.crc32(b"".join([repr(self.session).encode(), *(own.tobytes() for own in arrays)]))
 
@@ -66,42 +66,38 @@ class Decider:
         self.policies, self.decisions, self._metrics = policies, decisions, metrics
         self._random = np.random.default_rng() if sample else None
         room = MOST_SESSION_BYTES // max(own.session_bytes for own in policies.by_name.values())
-        self.sessions = Recent[Memory](min(most_sessions, room), session_seconds)
-        self._players = Recent[set[str | None]](most_sessions, session_seconds)
-        """By a game's session, the agents that have acted in its episode."""
-        self._answers = Recent[tuple[int, bytes]](REMEMBERED_IDS, session_seconds)
+        self.sessions = ExpiringCache[SessionState](min(most_sessions, room), session_seconds)
+        self._players = ExpiringCache[set[str | None]](most_sessions, session_seconds)
+        """For each multi-agent session, the agents that have acted in the current episode."""
+        self._answers = ExpiringCache[tuple[int, bytes]](REMEMBERED_IDS, session_seconds)
         self._ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
-        self._asked: list[_Asked] = []
-        self._told: list[tuple[Outcome, Answer]] = []
+        self._requests: list[_ActRequest] = []
+        self._outcomes: list[tuple[Outcome, Answer]] = []
         self._loop = asyncio.get_running_loop()
 
     def act(self, body: bytes) -> Answer:
         fields = parsed(body, ACT_FIELDS)
-        agent, session, observation = (
-            name_in(fields, "agent"),
-            name_in(fields, "session"),
-            fields.get("observation"),
-        )
+        agent, session = name_in(fields, "agent"), name_in(fields, "session")
+        observation = fields.get("observation")
         reader, mask = self.policies.of(agent).reader, fields.get("mask")
         if mask is None and self.policies.whole.spec.agents and isinstance(observation, dict):
             mask = observation.get(MASK)
         if mask is None and reader.spec.masked and self.policies.whole.config.policy.points_at is None:
-            raise Refusal(400, "mask", "is missing, and this policy was trained with masks. Give the env's.")
-        if game := agent and session:  # each of a game's agents has its own memory
+            raise Refusal(400, "mask", "is missing, and this policy was trained with action masks.")
+        if game := agent and session:  # each agent has its own hidden state and frame stack
             session = orjson.dumps([session, agent]).decode()
         frames, allowed = reader.frames(observation), reader.mask(mask)
         reset, id = flag_in(fields, "reset"), name_in(fields, "id")
-        self._asked.append(
-            _Asked(agent, frames, allowed, game, session, reset, id, answer := self._promise())
-        )
+        answer = self._new_answer()
+        self._requests.append(_ActRequest(agent, frames, allowed, game, session, reset, id, answer))
         return answer
 
     def reward(self, body: bytes) -> Answer:
         if self.decisions is None:
-            raise Refusal(404, None, "this server keeps no rewards. Start it with --log or --learn.")
+            raise Refusal(404, None, "this server does not log rewards. Start it with --log or --learn.")
         fields, reader = parsed(body, REWARD_FIELDS), self.policies.of(None).reader
         if (id := name_in(fields, "id")) is None:
-            raise Refusal(400, "id", "is missing. Give the one that /act answered with.")
+            raise Refusal(400, "id", "is missing. Send the id that /act returned.")
         last, executed = fields.get("observation"), fields.get("executed_action")
         outcome = Outcome(
             id,
@@ -111,138 +107,135 @@ class Decider:
             None if last is None else reader.frames(last),
             None if executed is None else reader.action(executed),
         )
-        self._told.append((outcome, answer := self._promise()))
+        self._outcomes.append((outcome, answer := self._new_answer()))
         return answer
 
-    def _promise(self) -> Answer:
-        if (waiting := len(self._asked) + len(self._told)) >= MOST_WAITING:
+    def _new_answer(self) -> Answer:
+        if (waiting := len(self._requests) + len(self._outcomes)) >= MOST_WAITING:
             raise Refusal(429, None, f"{MOST_WAITING} requests are waiting. Try again soon.")
         if not waiting:
             self._loop.call_soon(self._flush)
         return self._loop.create_future()
 
     def _flush(self) -> None:
-        """Answer one batch. Nothing is answered or remembered before the log has it."""
-        batch, told, self._told = self._next_batch(), self._told, []
-        if self._asked:
+        """Answer one batch. Responses and session updates wait until the log has committed it."""
+        batch, outcomes, self._outcomes = self._next_batch(), self._outcomes, []
+        if self._requests:
             self._loop.call_soon(self._flush)
         effects: list[Callable[[], None]] = []
         try:
             with self.decisions.transaction() if self.decisions else contextlib.nullcontext():
-                results = [*self._decide(batch, effects), *(self._take(own, effects) for own, _ in told)]
+                results = [
+                    *self._decide(batch, effects),
+                    *(self._log_outcome(own, effects) for own, _ in outcomes),
+                ]
         except Exception as error:
             if is_full := isinstance(error, LogFull):
                 self._metrics.failed_writes.inc()
             else:
                 log.exception("a batch failed")
-            refusal = Refusal(507 if is_full else 500, None, f"nothing was decided or kept: {error}")
-            results, effects = [refusal] * (len(batch) + len(told)), []
+            refusal = Refusal(507 if is_full else 500, None, f"nothing was changed: {error}")
+            results, effects = [refusal] * (len(batch) + len(outcomes)), []
         for effect in effects:
             effect()
-        for answer, result in zip(
-            [*(own.answer for own in batch), *(own for _, own in told)], results, strict=True
-        ):
-            if answer.done():  # its caller has left
+        answers = [request.answer for request in batch] + [answer for _, answer in outcomes]
+        for answer, result in zip(answers, results, strict=True):
+            if answer.done():  # the caller has disconnected
                 continue
             answer.set_exception(result) if isinstance(result, Refusal) else answer.set_result(result)
 
-    def _next_batch(self) -> list[_Asked]:
-        """Of one policy, with each session and each id once. So a session's requests keep their order."""
-        batch: list[_Asked] = []
-        later: list[_Asked] = []
+    def _next_batch(self) -> list[_ActRequest]:
+        """Take requests for one policy, with each session and id at most once, to keep sessions in order."""
+        batch: list[_ActRequest] = []
+        later: list[_ActRequest] = []
         taken: set[object] = set()
-        first = self._asked and self.policies.of(self._asked[0].agent)
-        for asked in self._asked:
-            fits = len(batch) < BATCH_SIZES[-1] and self.policies.of(asked.agent) is first
-            if asked.session or asked.id:
-                keys = {asked.game or asked.session, (asked.id,)} - {None, (None,)}
+        first = self._requests and self.policies.of(self._requests[0].agent)
+        for request in self._requests:
+            fits = len(batch) < BATCH_SIZES[-1] and self.policies.of(request.agent) is first
+            if request.session or request.id:
+                keys = {request.game or request.session, (request.id,)} - {None, (None,)}
                 fits &= taken.isdisjoint(keys)
                 taken |= keys
-            (batch if fits else later).append(asked)
-        self._asked = later
+            (batch if fits else later).append(request)
+        self._requests = later
         return batch
 
-    def _decide(self, batch: list[_Asked], effects: list[Callable[[], None]]) -> list[bytes | Refusal]:
+    def _decide(self, batch: list[_ActRequest], effects: list[Callable[[], None]]) -> list[bytes | Refusal]:
         if not batch:
             return []
         served = self.policies.of(batch[0].agent)
-        results: list[Any] = [self._repeated(asked) or self._memory(served, asked) for asked in batch]
-        places = [place for place, result in enumerate(results) if isinstance(result, Memory)]
+        results: list[Any] = [self._repeated(own) or self._session_state(served, own) for own in batch]
+        places = [place for place, result in enumerate(results) if isinstance(result, SessionState)]
         if not places:
             return results
-        rows, memories = [batch[place] for place in places], [results[place] for place in places]
-        seen = [served.stacked(own.frames, memory.stacks) for own, memory in zip(rows, memories, strict=True)]
-        masks = self._masks(
-            served, rows, observations := [np.array(part) for part in zip(*seen, strict=True)]
-        )
-        states = np.array([memory.state for memory in memories]) if served.state_size else None
+        rows, sessions = [batch[place] for place in places], [results[place] for place in places]
+        seen = [served.stacked(new.frames, old.stacks) for new, old in zip(rows, sessions, strict=True)]
+        observations = [np.array(part) for part in zip(*seen, strict=True)]
+        masks = self._masks(served, rows, observations)
+        states = np.array([session.state for session in sessions]) if served.state_size else None
         choice = served.acting.decide(observations, masks, states, self._random)
-        sound = served.gate.allows(choice.actions, masks)
+        valid = served.gate.allows(choice.actions, masks)
         if choice.state is not None:
-            sound &= np.isfinite(choice.state).all(1)
-        actions = iter(served.gate(choice.actions[sound], None) if sound.any() else ())
+            valid &= np.isfinite(choice.state).all(1)
+        actions = iter(served.gate(choice.actions[valid], None) if valid.any() else ())
         self._metrics.note_batch(len(rows))
-        for row, (place, asked, is_sound) in enumerate(zip(places, rows, sound.tolist(), strict=True)):
-            if not is_sound:
+        for row, (place, request, is_valid) in enumerate(zip(places, rows, valid.tolist(), strict=True)):
+            if not is_valid:
                 results[place] = Refusal(422, "observation", "leads to no finite action. Check its scale.")
                 continue
-            id, version = asked.id or next(self._ids), self.policies.version
-            results[place] = answer = orjson.dumps(
-                {"action": next(actions), "id": id, "version": version}, _listed, _JSON_OPTIONS
-            )
+            id, version = request.id or next(self._ids), self.policies.version
+            results[place] = answer = _to_json({"action": next(actions), "id": id, "version": version})
             if self.decisions:
-                log_prob = (
-                    0.0 if choice.log_probs is None or self._random is None else float(choice.log_probs[row])
-                )
+                log_probs = None if self._random is None else choice.log_probs
+                log_prob = 0.0 if log_probs is None else float(log_probs[row])
                 mask = masks[row] if masks is not None else None
-                made = asked.frames, mask, choice.actions[row], log_prob, version, asked.checksum, answer
-                self.decisions.add(Decision(id, asked.session, asked.reset, *made))
-            elif asked.id:
-                self._answers.set(id, (asked.checksum, answer))
-            if asked.game and (players := self._players_before(asked)) is not None:
-                effects.append(partial(self._players.set, asked.game, players | {asked.agent}))
-            if asked.session and served.remembers:
+                made = request.frames, mask, choice.actions[row], log_prob, version, request.checksum, answer
+                self.decisions.add(Decision(id, request.session, request.reset, *made))
+            elif request.id:
+                self._answers.set(id, (request.checksum, answer))
+            if request.game and (players := self._players_before(request)) is not None:
+                effects.append(partial(self._players.set, request.game, players | {request.agent}))
+            if request.session and served.is_stateful:
                 state = None if choice.state is None else choice.state[row].copy()
-                memory = Memory(seen[row] if served.frames > 1 else None, state)
-                effects.append(partial(self.sessions.set, asked.session, memory))
+                session = SessionState(seen[row] if served.frames > 1 else None, state)
+                effects.append(partial(self.sessions.set, request.session, session))
         return results
 
-    def _masks(self, served: Served, rows: list[_Asked], observations: list[Array]) -> Array | None:
+    def _masks(self, served: Served, rows: list[_ActRequest], observations: list[Array]) -> Array | None:
         spec, points_at = served.spec, served.agent.config.policy.points_at
-        if not spec.masked and all(asked.mask is None for asked in rows):
+        if not spec.masked and all(request.mask is None for request in rows):
             return None
         every = np.ones(sum(spec.choices), bool)
-        masks = np.array([every if asked.mask is None else asked.mask for asked in rows])
+        masks = np.array([every if request.mask is None else request.mask for request in rows])
         for part, tables in zip(spec.observation, observations, strict=True):
             if part.is_pointed_at(points_at):
                 masks &= np.arange(len(every)) < item_counts(part, tables).clip(1)[:, None]
         return masks
 
-    def _repeated(self, asked: _Asked) -> bytes | Refusal | None:
-        if asked.id is None:
+    def _repeated(self, request: _ActRequest) -> bytes | Refusal | None:
+        if request.id is None:
             return None
-        if not (
-            first := self.decisions.answer_to(asked.id) if self.decisions else self._answers.get(asked.id)
-        ):
+        first = self.decisions.answer_to(request.id) if self.decisions else self._answers.get(request.id)
+        if not first:
             return None
         other = Refusal(409, "id", "has been used for another request. Give each decision an id of its own.")
-        return first[1] if first[0] == asked.checksum else other
+        return first[1] if first[0] == request.checksum else other
 
-    def _players_before(self, asked: _Asked) -> set[str | None] | None:
-        """A `reset` starts a game's next episode, unless this agent has yet to act in the present one."""
-        players = self._players.get(asked.game) if asked.game else None
-        return set() if asked.reset and (players is None or asked.agent in players) else players
+    def _players_before(self, request: _ActRequest) -> set[str | None] | None:
+        """The agents that have acted in this episode. A `reset` from one of them starts a new episode."""
+        players = self._players.get(request.game) if request.game else None
+        return set() if request.reset and (players is None or request.agent in players) else players
 
-    def _memory(self, served: Served, asked: _Asked) -> Memory | Refusal:
-        if asked.game and (players := self._players_before(asked)) is not None:
-            asked.reset = asked.agent not in players
-        if not (served.remembers and asked.session) or asked.reset:
-            return Memory(None, np.zeros(served.state_size, np.float32))
-        return self.sessions.get(asked.session) or Refusal(
-            410, "session", 'is unknown, over or expired, so its memory is gone. Start it with "reset": true.'
+    def _session_state(self, served: Served, request: _ActRequest) -> SessionState | Refusal:
+        if request.game and (players := self._players_before(request)) is not None:
+            request.reset = request.agent not in players
+        if not (served.is_stateful and request.session) or request.reset:
+            return SessionState(None, np.zeros(served.state_size, np.float32))
+        return self.sessions.get(request.session) or Refusal(
+            410, "session", 'is unknown, finished or expired, so it has no state. Send "reset": true.'
         )
 
-    def _take(self, outcome: Outcome, effects: list[Callable[[], None]]) -> bytes | Refusal:
+    def _log_outcome(self, outcome: Outcome, effects: list[Callable[[], None]]) -> bytes | Refusal:
         assert self.decisions is not None
         try:
             is_new, ended = self.decisions.add_outcome(outcome)
@@ -253,9 +246,8 @@ class Decider:
         return orjson.dumps({"id": outcome.id})
 
 
-_JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-
-
-def _listed(value: Any) -> Any:
-    """For an array that orjson does not take as it is."""
-    return value.tolist()
+_to_json = partial(
+    orjson.dumps,
+    default=lambda array: array.tolist(),  # for arrays that orjson cannot serialise directly
+    option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS,
+)

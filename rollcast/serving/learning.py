@@ -1,4 +1,4 @@
-"""`serve --learn`: the learner's process. It meets the server only in the log and in the policy's file."""
+"""The learner process of `serve --learn`. It shares only the log and the policy file with the server."""
 
 import os
 import time
@@ -32,14 +32,14 @@ NICENESS = 10
 def live_settings(algo: Any, config: Mapping[str, Any] | Path | None, more: Settings) -> Settings:
     given = read_settings(config, algo) if isinstance(config, Path) else refuse_facts(dict(config or {}))
     settings = check_settings(with_names(merge(given, more, {"algo": algo} if algo else {})))
-    if is_offline(settings.get("algo", "ppo")):
-        raise UsageError(f"{algo} learns from a whole data set. Use --log, and then train with --data.")
+    if is_offline(name := settings.get("algo", "ppo")):
+        raise UsageError(f"{name} is an offline algorithm. Use --log, and then train with --data.")
     remember(settings)
     return merge(settings, {"live": True, "env": {"id": ""}})
 
 
 def learn(settings: Settings, folder: RunFolder, service: ServiceOptions, trust: bool) -> int:
-    """Train until a signal, or until the run's `steps`. The parent hears once the run's policy is written."""
+    """Train until a signal or the run's `steps`. The parent is notified once the first policy is written."""
     service.set_up("learner")
     thread_pool.most_helpers = min(thread_pool.most_helpers, max(0, (os.cpu_count() or 1) - 2))
     if hasattr(os, "nice"):  # so that callers come first where the two share a core

@@ -14,17 +14,17 @@ class Metrics:
             return Gauge(f"rollcast_serve_{name}", text, registry=registry)
 
         self._decisions = counter("decisions", "Actions chosen.")
-        self._batches = counter("batches", "Passes through the policy.")
+        self._batches = counter("batches", "Forward passes of the policy.")
         self.refusals = counter("refusals", "Requests that were refused.", "status")
         self.rewards = counter("rewards", "Rewards that callers have given.")
         self.default_rewards = counter("default_rewards", "Decisions whose reward never came.")
-        self.failed_writes = counter("failed_writes", "Batches that the log could not take.")
+        self.failed_writes = counter("failed_writes", "Batches that could not be written to the log.")
         self.version = gauge("version", "The version of the policy that is served.")
-        self.sessions = gauge("sessions", "Sessions whose memory is held.")
+        self.sessions = gauge("sessions", "Sessions whose hidden state or frame stack is held.")
         self.stale = gauge("stale", "1 if the latest policy file was refused, or the learner has failed.")
         self.seconds = Histogram(
             "rollcast_serve_seconds",
-            "From a request to its answer.",
+            "Request latency.",
             buckets=LATENCY_BUCKETS,
             registry=registry,
         )

@@ -18,7 +18,7 @@ SERVER = {"name": "rollcast", "version": "1", "extensions": ["binary_tensor_data
 
 
 def model_named(policies: Policies, name: str) -> Served:
-    """A game with several policies has the models `policy.NAME`."""
+    """The policy with this model name: `policy`, or `policy.NAME` if there are several."""
     models = {f"{MODEL}.{own}".rstrip("."): served for own, served in policies.by_name.items()}
     if name not in models:
         raise Refusal(404, "model", f"must be one of {', '.join(models)}.")
@@ -54,7 +54,7 @@ def configuration(served: Served, name: str) -> dict[str, Any]:
 def infer(
     served: Served, name: str, version: int, body: bytes, header_length: str | None
 ) -> tuple[bytes, bytes]:
-    """The answer's JSON, and the binary tensors that follow it."""
+    """Returns the response's JSON header, and the binary tensors that follow it."""
     try:
         cut = len(body) if header_length is None else int(header_length)
         request, portable = parsed(body[:cut], ("id", "parameters", "inputs", "outputs")), served.portable
@@ -65,9 +65,7 @@ def infer(
             for own in request.get("outputs") or [{"name": key} for key in portable.output_names]
         }
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-        raise Refusal(
-            400, "inputs", "must be a list of tensors, each with its name, datatype, shape and data."
-        ) from None
+        raise Refusal(400, "inputs", "must list tensors with name, datatype, shape and data.") from None
     if not wanted.keys() <= set(portable.output_names):
         raise Refusal(400, "outputs", f"must be among {', '.join(portable.output_names)}.")
     try:
@@ -78,13 +76,12 @@ def infer(
     outputs, tail = [], []
     for key, is_binary in wanted.items():
         array = results[key].numpy()
-        outputs.append({"name": key, "datatype": _datatype(array), "shape": array.shape})
-        outputs[-1] |= (
-            {"parameters": {"binary_data_size": array.nbytes}}
-            if is_binary
-            else {"data": array.ravel().tolist()}
-        )
-        tail += [array.tobytes()] * bool(is_binary)
+        output = {"name": key, "datatype": _datatype(array), "shape": array.shape}
+        if is_binary:
+            outputs.append(output | {"parameters": {"binary_data_size": array.nbytes}})
+            tail.append(array.tobytes())
+        else:
+            outputs.append(output | {"data": array.ravel().tolist()})
     answer = {"model_name": name, "model_version": str(version), "outputs": outputs}
     return orjson.dumps(answer | ({"id": request["id"]} if "id" in request else {})), b"".join(tail)
 
@@ -95,14 +92,10 @@ def _inputs(given: Any, ports: dict[str, Array], tail: memoryview) -> list[Array
     arrays, rows = {}, given[0]["shape"][0]
     for own in given:
         port = ports[name := own["name"]]
-        if (
-            own["datatype"] != _datatype(port)
-            or own["shape"] != [rows, *port.shape[1:]]
-            or not 0 < rows <= MOST_ROWS
-        ):
-            shape = ["B", *port.shape[1:]]
+        datatype, shape = _datatype(port), port.shape[1:]
+        if own["datatype"] != datatype or own["shape"] != [rows, *shape] or not 0 < rows <= MOST_ROWS:
             raise Refusal(
-                400, name, f"must be {_datatype(port)} of the shape {shape}, with B up to {MOST_ROWS}."
+                400, name, f"must be {datatype} of shape {['B', *shape]}, with B up to {MOST_ROWS}."
             )
         if size := (own.get("parameters") or {}).get("binary_data_size"):
             array, tail = np.frombuffer(tail[:size], port.dtype), tail[size:]
@@ -110,11 +103,8 @@ def _inputs(given: Any, ports: dict[str, Array], tail: memoryview) -> list[Array
             array = np.array(own["data"])
         with np.errstate(all="ignore"):
             cast = array.astype(port.dtype) if array.dtype.kind in "biuf" else None
-        if (
-            cast is None
-            or cast.size != math.prod(own["shape"])
-            or (port.dtype.kind != "f" and (cast != array).any())
-        ):
+        size = math.prod(own["shape"])
+        if cast is None or cast.size != size or (port.dtype.kind != "f" and (cast != array).any()):
             raise Refusal(400, name, "must have one number of its datatype for each element of its shape.")
         arrays[name] = cast.reshape(own["shape"])
     return [arrays[name] for name in ports]

@@ -14,16 +14,18 @@ Schema = dict[str, Any]
 
 _NAME = {"type": ["string", "integer"], "minLength": 1, "maxLength": MOST_NAME_LENGTH}
 _NUMBER = {"type": "number", "minimum": -LARGEST_REWARD, "maximum": LARGEST_REWARD}
+_BEARER = {"type": "http", "scheme": "bearer"}
+_SECURITY = {"components": {"securitySchemes": {"token": _BEARER}}, "security": [{"token": []}]}
 _REFUSALS = {
     "400": "A field is wrong.",
     "401": "The token is missing or wrong.",
     "404": "There is no such decision, or the server has no log.",
-    "409": "The id was used otherwise, or its decision is closed.",
-    "410": "The session's memory is gone.",
+    "409": "The id belongs to a different request, or its decision already has a reward.",
+    "410": "The session is unknown, finished or expired.",
     "413": "The body is too large.",
     "422": "The observation leads to no finite action.",
     "429": "Too many requests are waiting.",
-    "507": "The log cannot be written, so nothing was decided or kept.",
+    "507": "The log cannot be written, so the request changed nothing.",
 }
 
 
@@ -42,9 +44,7 @@ def describe(policies: Policies, has_log: bool, has_token: bool) -> Schema:
             _array({"enum": [0, 1, False, True]}, (size,)) | {"contains": {"enum": [1, True]}}
             for size in sizes
         ]
-        act["mask"] = _either(masks) | {
-            "description": "The allowed options of each discrete element in turn."
-        }
+        act["mask"] = _either(masks) | {"description": "The masks of all discrete actions, concatenated."}
     if agents := policies.whole.spec.agents:
         act["agent"] = {"enum": list(agents)}
     needs_mask = served[0].spec.masked and not agents and policies.whole.config.policy.points_at is None
@@ -52,21 +52,13 @@ def describe(policies: Policies, has_log: bool, has_token: bool) -> Schema:
     answer = _object({"action": action, "id": {"type": "string"}, "version": {"type": "integer"}})
     paths = {"/act": _operation("Choose an action.", _object(act, required), answer)}
     if has_log:
-        flags = dict.fromkeys(("terminated", "truncated"), {"type": "boolean"})  # noqa: RUF024
-        reward = {
-            "id": _NAME,
-            "reward": _NUMBER,
-            **flags,
-            "observation": observation,
-            "executed_action": action,
-        }
+        flag = {"type": "boolean"}
+        reward: Schema = {"id": _NAME, "reward": _NUMBER, "terminated": flag, "truncated": flag}
+        reward |= {"observation": observation, "executed_action": action}
         kept = _object({"id": {"type": "string"}})
         paths["/reward"] = _operation("Give a decision's reward.", _object(reward, ["id", "reward"]), kept)
-    security = {"components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}}
     info = {"title": "A Rollcast policy", "version": str(policies.version)}
-    return {"openapi": "3.1.0", "info": info, "paths": paths} | (
-        security | {"security": [{"token": []}]} if has_token else {}
-    )
+    return {"openapi": "3.1.0", "info": info, "paths": paths} | (_SECURITY if has_token else {})
 
 
 def _operation(summary: str, request: Schema, answer: Schema) -> Schema:
@@ -76,13 +68,8 @@ def _operation(summary: str, request: Schema, answer: Schema) -> Schema:
     refusal = body(_object({"error": {"type": "string"}, "field": {"type": ["string", "null"]}}))
     responses = {status: refusal | {"description": text} for status, text in _REFUSALS.items()}
     responses["200"] = body(answer) | {"description": "Done."}
-    return {
-        "post": {
-            "summary": summary,
-            "requestBody": body(request) | {"required": True},
-            "responses": responses,
-        }
-    }
+    required = body(request) | {"required": True}
+    return {"post": {"summary": summary, "requestBody": required, "responses": responses}}
 
 
 def _observation(served: Served) -> Schema:

@@ -9,6 +9,7 @@ import numpy as np
 from rollcast.agent import Agent
 from rollcast.results.portable import Portable
 from rollcast.serving.requests import Reader, Refusal
+from rollcast_learner.datasets.steps import frame_bytes
 from rollcast_policy.acting import Acting
 from rollcast_policy.contract import made_up_inputs
 from rollcast_policy.saved import SavedPolicy
@@ -18,16 +19,16 @@ from rollcast_proto.packing import padding_frame
 from rollcast_proto.spaces import Array
 
 BATCH_SIZES = 1, 4, 16, 64
-"""A pass is compiled for each, and a batch is padded to the next. None is larger than the last."""
+"""A forward pass is compiled for each size, and a batch is padded to the next one up."""
 MOST_PADDED_NUMBERS = 1 << 12
 """With a larger observation, padding would cost more than compiling saves."""
 
 
 class Served:
-    """One policy. A game has one for each of its policies."""
+    """One policy, ready to serve. A multi-agent env may have several."""
 
     def __init__(self, agent: Agent, sample: bool, logs: bool, compiles: bool) -> None:
-        """Raises UsageError if it cannot act. A log also needs the parts that only a critic sees."""
+        """Raises UsageError if the policy cannot act. With `logs`, critic-only parts are read too."""
         self.agent, self.spec, policy = agent, agent.spec, agent.saved.policy
         settings = agent.config.policy
         hidden = [
@@ -37,19 +38,19 @@ class Served:
         ]
         self.reader, self.gate = Reader(self.spec, hidden), ActionGate(self.spec)
         self.frames, self.state_size = agent.config.env.frame_stack, policy.state_size
-        self.remembers = self.frames > 1 or self.state_size > 0
+        self.is_stateful = self.frames > 1 or self.state_size > 0
         self._padding = padding_frame(self.spec.observation, agent.config.env)
         self.acting = Acting(policy)
         self.acting.compiles &= compiles
         numbers = self.frames * sum(part.size for part in self.spec.observation)
         self.acting.batch_sizes = BATCH_SIZES if numbers <= MOST_PADDED_NUMBERS else BATCH_SIZES[:1]
-        is_sound = all(own.isfinite().all() for own in policy.parameters())
+        is_valid = all(own.isfinite().all() for own in policy.parameters())
         random = np.random.default_rng(0)
         for rows in self.acting.batch_sizes if self.acting.compiles else (1,):
             observations, masks, state = made_up_inputs(policy, rows, random)
             choice = self.acting.decide(observations, masks, state, random if sample else None)
-            is_sound &= self.gate.allows(choice.actions, masks).all()
-        if not is_sound:
+            is_valid &= self.gate.allows(choice.actions, masks).all()
+        if not is_valid:
             raise UsageError(f"{agent.saved.path} has weights, or gives actions, that are not finite.")
 
     @cached_property
@@ -57,8 +58,8 @@ class Served:
         return Portable(Agent(self.agent.saved)).eval()
 
     @property
-    def form(self) -> object:
-        """What callers and sessions rely on. A policy that takes this one's place must have the same."""
+    def interface(self) -> object:
+        """What callers and sessions rely on. A replacement for this policy must have the same."""
         observation = [part.changed(wide=False) for part in self.spec.observation]
         names = self.agent.config.columns.model_dump(include={"observations", "actions", "choices"})
         return (
@@ -75,11 +76,10 @@ class Served:
 
     @property
     def session_bytes(self) -> int:
-        frame = sum(part.size * part.wire_dtype.itemsize for part in self.spec.observation)
-        return 1024 + 4 * self.state_size + frame * self.frames * (self.frames > 1)
+        return 1024 + 4 * self.state_size + frame_bytes(self.spec) * self.frames * (self.frames > 1)
 
     def stacked(self, frames: list[Array], before: list[Array] | None) -> list[Array]:
-        """What the policy sees, where it last saw `before`, or None at an episode's start."""
+        """The frame stacks after adding `frames` to `before`, which is None at an episode's start."""
         if self.frames == 1:
             return frames
         before = before or [np.concatenate([own] * self.frames) for own in self._padding or frames]
@@ -91,20 +91,20 @@ class Policies:
     version: int
     stamp: object  # of its file
     whole: Agent
-    by_name: dict[str, Served]  # by the names of a game's agents and policies, and under "" any only one
+    by_name: dict[str, Served]  # by agent or policy name, and also under "" if there is only one
 
     @classmethod
     def read(
         cls, path: Path, sample: bool, logs: bool, compiles: bool, before: "Policies | None"
     ) -> "Policies":
-        """Its version is its steps, or if that would not be higher than the one `before`, the next number."""
+        """Load a policy file. Its version is its steps, or `before.version + 1` if that is higher."""
         stamp, whole = stamp_of(path), Agent(SavedPolicy.read(path))
         served = {id(own): Served(own, sample, logs, compiles) for own in whole.policies.values() or [whole]}
         names = [*whole.policies, *whole.spec.agents, *[""] * (len(served) == 1)]
         by_name = {name: served[id(whole.of(name or None))] for name in names}
-        if before and _forms(by_name) != _forms(before.by_name):
+        if before and _interfaces(by_name) != _interfaces(before.by_name):
             raise UsageError(
-                f"{path} has other spaces, columns, frames or hidden states than the policy that is being "
+                f"{path} has other spaces, columns, frame stacks or hidden states than the policy being "
                 f"served. It has {whole.spec}. Start another server for it."
             )
         return cls(max(whole.steps, before.version + 1 if before else 0), stamp, whole, by_name)
@@ -125,5 +125,5 @@ def stamp_of(path: Path) -> object:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _forms(by_name: dict[str, Served]) -> dict[str, object]:
-    return {name: own.form for name, own in by_name.items()}
+def _interfaces(by_name: dict[str, Served]) -> dict[str, object]:
+    return {name: own.interface for name, own in by_name.items()}

@@ -1,4 +1,4 @@
-"""A caller's JSON as arrays on the wire. Whatever does not fit the policy is refused, with its field."""
+"""Converting a request's JSON to arrays in the wire format. A refusal names the field that is wrong."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Refusal(Exception):
 
 
 def parsed(body: bytes, allowed: Collection[str]) -> dict[str, Any]:
-    """A misspelled field, such as `session`, would silently change the answer, so none is ignored."""
+    """The body's fields. Unknown ones are refused, since a misspelled `session` would change the answer."""
     try:
         fields = orjson.loads(body)
     except orjson.JSONDecodeError as error:
@@ -35,7 +35,7 @@ def parsed(body: bytes, allowed: Collection[str]) -> dict[str, Any]:
         raise Refusal(400, "body", "must be a JSON object.")
     for field in fields:
         if field not in allowed:
-            raise Refusal(400, field[:MOST_NAME_LENGTH], f"is no field. They are: {', '.join(allowed)}.")
+            raise Refusal(400, field[:MOST_NAME_LENGTH], f"is unknown. The fields are: {', '.join(allowed)}.")
     return fields
 
 
@@ -61,7 +61,7 @@ def reward_in(fields: dict[str, Any]) -> float:
 
 @dataclass(frozen=True)
 class Reader:
-    """Of one policy's observations, masks and actions. The `unread` parts are left as zeros."""
+    """Reads one policy's observations, masks and actions. The `unread` parts are left as zeros."""
 
     spec: EnvSpec
     unread: Collection[int] = ()

@@ -1,4 +1,4 @@
-"""The server's HTTP side: who may ask, how much, and which path leads where."""
+"""The server's HTTP layer: authentication, size limits and routing."""
 
 import asyncio
 import hmac
@@ -21,17 +21,17 @@ from rollcast_runtime.health import TIMED_EVERY
 
 MOST_BODY_BYTES = 1 << 24
 MOST_UNFINISHED_BYTES = 1 << 28
-"""Of all the bodies that are still arriving."""
+"""The limit on the total size of the bodies that are still arriving."""
 BODY_SECONDS = 30.0
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config|)")
 _PROBES = "/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"
 _JSON = {"Content-Type": "application/json"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "POST"}}
 
 
 def _json(value: Any, status: int = 200) -> web.Response:
-    return web.Response(
-        body=orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY), status=status, headers=_JSON
-    )
+    body = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    return web.Response(body=body, status=status, headers=_JSON)
 
 
 class Routes:
@@ -61,9 +61,7 @@ class Routes:
         except Refusal as refusal:
             self._metrics.refusals.labels(refusal.status).inc()
             response = _json({"error": scrubbed(str(refusal)), "field": refusal.field}, refusal.status)
-            response.headers.update(
-                {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "POST"}}.get(refusal.status, {})
-            )
+            response.headers.update(_ERROR_HEADERS.get(refusal.status, {}))
         finally:
             self.open -= 1
         if timed:
@@ -78,7 +76,7 @@ class Routes:
             if not hmac.compare_digest(given.replace(b"bearer ", b"Bearer ", 1), self._token):
                 raise Refusal(401, "Authorization", "must be `Bearer` and the server's token.")
         elif "Origin" in request.headers:  # or any web page could send rewards to a server on loopback
-            raise Refusal(403, "Origin", "is set, as by a browser, which needs a server with --token.")
+            raise Refusal(403, "Origin", "is set, and browsers are refused unless the server has --token.")
         if self.open > 2 * MOST_WAITING:
             raise Refusal(429, None, "too many requests are open. Try again soon.")
 

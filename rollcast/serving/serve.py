@@ -33,26 +33,35 @@ class ServeOptions:
     policy: Annotated[str | Path | None, Flag("A run's folder, or a policy file.", "POLICY", name="POLICY")]
     _: KW_ONLY
     http: Annotated[str, Flag("Where to listen.", "HOST:PORT")] = "127.0.0.1:8000"
-    at: Annotated[str, Flag("Which of a run's policies.", "best|last|STEPS")] = "last"
+    at: Annotated[str, Flag("Which of a run's policies to serve.", "best|last|STEPS")] = "last"
     token: Annotated[Path | None, Flag("A file with the bearer token that callers must give.", "FILE")] = None
-    insecure: Annotated[bool, Flag("Allow other hosts without a token.")] = False
-    watch: Annotated[bool, Flag("Take up each new policy that is written there.")] = False
-    sample: Annotated[bool, Flag("Explore: sample actions instead of taking the likeliest.")] = False
-    log: Annotated[Path | None, Flag("Keep each decision and its reward, as a data set.", "DIR")] = None
-    learn: Annotated[Path | None, Flag("Sample, log and train in this run, and serve its policy.", "RUN")] = (
-        None
-    )
+    insecure: Annotated[bool, Flag("Accept other hosts' requests without a token.")] = False
+    watch: Annotated[bool, Flag("Reload the policy whenever its file changes.")] = False
+    sample: Annotated[bool, Flag("Sample actions instead of acting greedily.")] = False
+    log: Annotated[Path | None, Flag("Log decisions and rewards here, as a dataset.", "DIR")] = None
+    learn: Annotated[Path | None, Flag("Train online in this run's folder.", "RUN")] = None
     algo: Algo = None
     config: ConfigFile = None
     reward_wait: Annotated[str, Flag("How long a decision waits for its reward.", "TIME")] = "10m"
     default_reward: Annotated[float, Flag("The reward of a decision that gets none.", "NUMBER")] = 0.0
-    session_timeout: Annotated[str, Flag("How long a silent session is kept.", "TIME")] = "6h"
-    max_sessions: Annotated[int, Flag("Past so many, the longest silent expires.", "N", min=1)] = 100_000
+    session_timeout: Annotated[str, Flag("How long an idle session is kept.", "TIME")] = "6h"
+    max_sessions: Annotated[int, Flag("The most sessions to keep at once.", "N", min=1)] = 100_000
 
 
 @with_groups
 def serve(options: ServeOptions, *, trust: bool = False) -> None:
-    """Serve a policy as `rollcast serve` does, until Ctrl-C or SIGTERM. Call it on the main thread."""
+    """Serve a policy over HTTP, as `rollcast serve` does.
+
+    Call this on the main thread. It returns after Ctrl-C or SIGTERM.
+
+    Args:
+        at: Which of the run's policies to serve: `"last"`, `"best"` or a number of steps.
+        learn: A run folder in which to train online. It implies `sample`, `watch` and a log in that folder.
+        algo: With `learn`, the algorithm.
+        config: With `learn`, the training settings, as a nested dictionary or a file.
+        max_sessions: The most sessions to keep. Beyond that, the one that has been idle longest expires.
+        trust: Allow the run to load code that you have not named yourself.
+    """
     if not structlog.is_configured():
         configure_logging("serve", "text")
     with trusting(trust), outside_event_loop():
@@ -60,7 +69,7 @@ def serve(options: ServeOptions, *, trust: bool = False) -> None:
 
 
 def run_server(options: ServeOptions, assigned: Settings, service: ServiceOptions, trust: bool) -> int:
-    """`assigned` are the `--set` flags. Gives the exit status."""
+    """Run the server, and return the exit status. `assigned` holds the `--set` flags."""
     try:
         from rollcast.serving.server import Server, listening, run_loop
     except ModuleNotFoundError:
@@ -73,7 +82,7 @@ def run_server(options: ServeOptions, assigned: Settings, service: ServiceOption
 
     torch.set_num_threads(1)
     address, token = Address.parse(options.http, "--http"), _read_token(options.token)
-    _require_sense(options, assigned, address)
+    _check_options(options, assigned, address)
     waits = parse_duration(options.reward_wait), parse_duration(options.session_timeout)
     run = options.learn and RunFolder(Path(options.learn)).pinned()
     place, sample = run / "log" if run else options.log, options.sample or bool(run)
@@ -87,9 +96,7 @@ def run_server(options: ServeOptions, assigned: Settings, service: ServiceOption
         policies, decisions, learner = read(file, None), None, None
         listener = stack.enter_context(listening(address))
         if place and "" not in policies.by_name:
-            raise UsageError(
-                "a log holds one policy's decisions, and this game has several. Serve it without."
-            )
+            raise UsageError("an env with several policies cannot be logged. Leave out --log and --learn.")
         if run:
             run.require_ours()
             _require_same_spaces(options, policies.whole.spec)
@@ -103,9 +110,7 @@ def run_server(options: ServeOptions, assigned: Settings, service: ServiceOption
             if not signals:
                 policies = read(file := run.last_policy, None)
         watches, limits = options.watch or bool(run), (options.max_sessions, waits[1])
-        server = Server(
-            listener, file, partial(read, file), watches, sample, token, decisions, learner, *limits
-        )
+        server = Server(listener, file, read, watches, sample, token, decisions, learner, *limits)
         run_loop(server, policies, signals)
     return 128 + signals[0]
 
@@ -119,7 +124,7 @@ def _start_learner(
     stack: contextlib.ExitStack,
     signals: list[int],
 ) -> Child:
-    """Wait until it has opened its run, so that a mistake in the settings ends the command."""
+    """Start the learner and wait until it has opened its run, so that a bad setting ends the command."""
     from rollcast.agent import find_policy
     from rollcast.serving.learning import learn, live_settings
 
@@ -141,7 +146,7 @@ def _start_learner(
 
 
 def _require_same_spaces(options: ServeOptions, live: EnvSpec) -> None:
-    """A run goes on from its own weights. POLICY may be gone by then, but may not be another task's."""
+    """A resumed run uses its own weights, so POLICY may be gone, but it must not have other spaces."""
     from rollcast.agent import load
 
     if Path(str(options.policy)).exists():
@@ -162,7 +167,7 @@ def _read_token(file: Path | None) -> str | None:
     return token or None
 
 
-def _require_sense(options: ServeOptions, assigned: Settings, address: Address) -> None:
+def _check_options(options: ServeOptions, assigned: Settings, address: Address) -> None:
     if not (address.loopback or options.token or options.insecure):
         raise UsageError(
             f"other hosts could reach {address}, and ask for actions or send rewards. Give --token FILE, "

@@ -1,4 +1,4 @@
-"""A server's life: its start, the policy files that it takes up, its learner, and its orderly end."""
+"""The server's lifecycle: start-up, policy reloads, supervising the learner, and graceful shutdown."""
 
 import asyncio
 import contextlib
@@ -28,14 +28,14 @@ log = structlog.get_logger()
 
 TICK_SECONDS = 0.05
 QUIET_SECONDS, MOST_DRAINING_SECONDS = 0.3, 10.0
-"""After a signal, the server answers until no request has come for the first time, or until the second."""
+"""After a signal, the server drains until it has been idle for `QUIET_SECONDS`, up to the second limit."""
 
 
 @dataclass(frozen=True)
 class Server:
     listener: socket.socket
     file: Path
-    read: Callable[[Policies | None], Policies]
+    read: Callable[[Path, Policies | None], Policies]
     watches: bool
     sample: bool
     token: str | None
@@ -62,11 +62,11 @@ class Server:
         health.wait_for(None)
         log.info("serving", http=str(Address(*self.listener.getsockname()[:2])), version=policies.version)
 
-        keeper = _Keeper(self, decider, metrics)
-        watching = asyncio.create_task(keeper.watch())
+        maintenance = _Maintenance(self, decider, metrics)
+        watching = asyncio.create_task(maintenance.watch())
         while not signals:
             await asyncio.sleep(TICK_SECONDS)
-            keeper.tend()
+            maintenance.tick()
         watching.cancel()
         health.wait_for("nothing: it is shutting down")
         routes.is_draining, deadline = True, time.monotonic() + MOST_DRAINING_SECONDS
@@ -79,8 +79,8 @@ class Server:
         await runner.cleanup()
 
 
-class _Keeper:
-    """What goes on between requests."""
+class _Maintenance:
+    """The background work: expiring sessions, default rewards, restarting the learner, and reloads."""
 
     def __init__(self, server: Server, decider: Decider, metrics: Metrics) -> None:
         self._server, self._decider, self._metrics = server, decider, metrics
@@ -88,7 +88,7 @@ class _Keeper:
         self._is_refused = self._has_failed = False
         metrics.stale.set_function(lambda: self._is_refused or self._has_failed)
 
-    def tend(self) -> None:
+    def tick(self) -> None:
         self._decider.sessions.prune()
         if decisions := self._server.decisions:
             try:
@@ -100,7 +100,9 @@ class _Keeper:
                 self._learner.keep_alive()
         except RollcastError as error:
             self._learner, self._has_failed = None, True
-            log.error(f"the learner has failed, and the last policy is served and logged on: {error}")
+            log.error(
+                f"the learner has failed, so serving and logging continue with the last policy: {error}"
+            )
 
     async def watch(self) -> None:
         server, decider = self._server, self._decider
@@ -111,15 +113,14 @@ class _Keeper:
                 continue
             seen = stamp
             try:
-                decider.policies = await asyncio.to_thread(server.read, decider.policies)
+                decider.policies = await asyncio.to_thread(server.read, server.file, decider.policies)
             except Exception as error:
                 self._is_refused = True
-                log.warning(f"a new policy was refused, and the old one goes on: {error}")
+                log.warning(f"a new policy was refused, so the old one is still served: {error}")
             else:
                 self._is_refused = False
-                (log.debug if server.learner else log.info)(
-                    "serving a new policy", version=decider.policies.version
-                )
+                note = log.debug if server.learner else log.info
+                note("serving a new policy", version=decider.policies.version)
 
 
 def listening(address: Address) -> socket.socket:

@@ -1,4 +1,4 @@
-"""What the server remembers between requests: each session's memory, and the latest answers by their ids."""
+"""The server's state between requests: sessions, and recent responses by id."""
 
 import time
 from collections import OrderedDict
@@ -9,13 +9,13 @@ from rollcast_proto.spaces import Array
 T = TypeVar("T")
 
 
-class Memory(NamedTuple):
+class SessionState(NamedTuple):
     stacks: list[Array] | None  # for each part, the frames that the policy last saw
-    state: Array | None
+    state: Array | None  # the recurrent network's hidden state
 
 
-class Recent(Generic[T]):
-    """Up to `most` values. One is forgotten `seconds` after it was set, or sooner if it is the oldest."""
+class ExpiringCache(Generic[T]):
+    """Holds up to `most` values, each for `seconds` after it was set. The oldest is evicted first."""
 
     def __init__(self, most: int, seconds: float) -> None:
         self._most, self._seconds = most, seconds

@@ -150,10 +150,10 @@ def test_graphs_in_an_npz_may_be_padded_with_anything():
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [
-        ("observations.map.nodes.length", [2, -1], "has -1 in row 1, which is no count"),
+        ("observations.map.nodes.length", [2, -1], "has -1 in row 1, which is not a count"),
         ("observations.map.nodes.length", [4, 1], "Pad each row to 4 items"),
         ("observations.map.nodes.length", [2, 3], "items has 9 in row 1, which is out of the bounds"),
-        ("observations.map.edges.links", [[[0, 2]], [[0, 0]]], "has 2 in row 0, which is no node"),
+        ("observations.map.edges.links", [[[0, 2]], [[0, 0]]], "has 2 in row 0, which is not a node"),
         ("observations.map.edges.items", [[np.nan], [0]], "has nan in row 0"),
         ("actions", [1, 1], "point past the last item of map"),
     ],

@@ -74,10 +74,10 @@ def test_spaces_that_are_plain_or_declared():
     ("env", "setting", "words"),
     [
         ("CartPole-v1", "columns.choices.actions=[0,1,2]", "another space than the env"),
-        ("", "columns.choices.action=[0,1]", "columns has action, but the run has observations, actions"),
+        ("", "columns.choices.action=[0,1]", "names action, but the run has observations, actions"),
         ("", "columns.choices.actions=[0,2]", "count up by 1"),
         ("", "columns.choices.actions=[1,2]", "actions has 0 in row 0"),
-        ("", "columns.bounds.actions=[1,0]", "columns does not fit actions"),
+        ("", "columns.bounds.actions=[1,0]", "`columns` does not fit actions"),
     ],
 )
 def test_a_declared_space_must_agree(local, env, setting, words):

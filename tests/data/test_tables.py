@@ -101,11 +101,14 @@ def with_cell(table, row, column, value):
     ("change", "message"),
     [
         (lambda t: with_cell(t, 30, "price", "N/A"), "row 34 lacks price.*columns.missing"),
-        (lambda t: with_cell(t, 30, "price", "12 ct"), "row 34 has '12 ct' under price, which is no number"),
+        (
+            lambda t: with_cell(t, 30, "price", "12 ct"),
+            "row 34 has '12 ct' under price, which is not a number",
+        ),
         (lambda t: with_cell(t, 30, "price", "inf"), "row 34 has 'inf' under price"),
         (lambda t: with_cell(t, 30, "load", 140), "row 34 has 140 under load.*columns.bounds.load"),
         (lambda t: with_cell(t, 30, "day", ""), "row 34 has no value under day"),
-        (lambda t: with_cell(t, 30, "time", "soon"), "row 34 has 'soon' under time, which is no date"),
+        (lambda t: with_cell(t, 30, "time", "soon"), "row 34 has 'soon' under time, which is not a date"),
         (lambda t: with_cell(t, 30, "time", t.time[29]), "row 33 and row 34 have the same time"),
         (lambda t: t.drop(30), "row 33 and row 34 are 2 usual steps apart under time.*columns.gaps"),
         (lambda t: t[:240].assign(time=t.time.dt.strftime("%d/%m/%Y %H:%M")), "row 4 .*columns.day_first"),

@@ -34,7 +34,7 @@ def fewer_episodes(monkeypatch):
         pytest.param(
             "StaleReward", "reward_ignores_actions", "the very same rewards", marks=pytest.mark.long
         ),
-        ("NeverPays", "no_reward", "paid 0"),
+        ("NeverPays", "no_reward", "the reward 0"),
         ("CheapFailure", "failing_early_pays", "failing paid -"),
         pytest.param("UntoldFailure", "failing_early_pays", "a constant action", marks=pytest.mark.long),
         pytest.param("Brittle", "env_fails", "the motor burnt out", marks=pytest.mark.long),

@@ -259,3 +259,8 @@ def test_a_learner_gives_the_same_weights_whenever_it_reads_the_log(tmp_path, al
     in_parts, at_once = learn(tmp_path / "run"), learn(tmp_path / "again")
     assert in_parts["exact"] and in_parts["weights_sha256"] == at_once["weights_sha256"]
     assert (at_once["status"], at_once["mean_return"]) == ("finished", 3)
+
+
+def test_an_offline_algorithm_is_refused_by_its_name_wherever_it_was_set():
+    with pytest.raises(rollcast.UsageError, match=r"^iql is an offline algorithm"):
+        live_settings(None, {"algo": "iql"}, {})

@@ -1,1 +1,1 @@
-"""Data sets: read from files, checked against an env, and held as a replay buffer."""
+"""Datasets: read from files, checked against an env, and held as a replay buffer."""

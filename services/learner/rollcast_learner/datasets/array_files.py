@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_learner.datasets.arrays import Arrays, Misfit, blown_up, frames_of, require_allowed
+from rollcast_learner.datasets.arrays import Arrays, DataError, diverged_rows, frames_of, require_allowed
 from rollcast_learner.datasets.joins import fingerprints, gaps_in, successors
 from rollcast_learner.datasets.spaces import part_of
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps, frame_bytes, require_room
@@ -25,11 +25,11 @@ _FLAGS = {
     _MASKS: (_MASKS, "infos.action_mask"),
     _NEXT_MASKS: (_NEXT_MASKS,),
 }
-"""The names that an array of flags may have. `dones` marks an episode's end of either kind."""
+"""The accepted names of each boolean array. `dones` marks an episode's end of either kind."""
 NEXT = "next_observations", "next_obs"
 _NO_ENDS = (
-    "no episode ends in it: terminations and truncations are missing or all false. Mark the last step of "
-    "each episode in one of them, or of one long log in truncations."
+    "no episode ends in it: terminations and truncations are missing or all false. Mark each episode's last "
+    "step in one of them. For one continuous log, mark its last row in truncations."
 )
 _INTERLEAVED = (
     "its time limits come in adjacent rows, as they do where the rows of several envs alternate, so the next "
@@ -37,13 +37,13 @@ _INTERLEAVED = (
 )
 
 
-class ArraySet(Arrays, Reader):
+class ArrayReader(Arrays, Reader):
     def __init__(self, *files: Mapping[str, Any]) -> None:
         self._files = files
-        super().__init__(files[0] if len(files) == 1 else _Joined(files))
+        super().__init__(files[0] if len(files) == 1 else _Concatenated(files))
 
     def spec(self, columns: ColumnsConfig, env: EnvConfig, earlier: EnvSpec | None) -> EnvSpec:
-        """A part's space is what `columns` declares, or else the `earlier` run's, or else its array's."""
+        """Each part's space comes from `columns`, or else from the `earlier` run, or else from its array."""
         mask_names = self.present(_FLAGS[_MASKS])
         parts = []
         for role, known in (
@@ -73,7 +73,7 @@ class ArraySet(Arrays, Reader):
         require_room(count * frame_bytes(spec))
         frames = [frames_of(self.read, "observations", part, count) for part in spec.observation]
         steps = Steps(dict(enumerate(frames)), columns | {"terminated": terminated}, ends, unclear)
-        del frames  # or joining would keep a second copy of each
+        del frames  # otherwise `_join` would keep a second copy of each
         if spec.masked and (masks := self._flags(_MASKS, count, (sum(spec.choices),))) is not None:
             require_allowed(_MASKS, spec, masks, columns["actions"])
             steps.observed[MASKS] = masks
@@ -89,14 +89,14 @@ class ArraySet(Arrays, Reader):
     def require_understood(self) -> None:
         harmless = "infos.", "metadata.", "infos/", "metadata/", _MASKS, _NEXT_MASKS
         if unknown := [name for name in self.unread if not name.startswith(harmless)]:
-            raise Misfit(
+            raise DataError(
                 f"the run has no use for {', '.join(unknown[:20])}, which may change what its other arrays "
-                "mean. It reads the run's observations and actions, rewards, terminations, truncations, "
-                "next_observations and action_masks. Rename each, leave it out, or save it as infos.NAME."
+                "mean. The known arrays are observations, actions, rewards, terminations, truncations, "
+                "next_observations and action_masks. Rename or remove any other, or save it as infos.NAME."
             )
 
     def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
-        """Runs up to that format knew fewer names, and took each row to lead to the next."""
+        """Format 3 knew fewer array names, and assumed that each row leads to the next."""
         count = len(steps.ends)
         terminated, truncated = (
             np.any(
@@ -113,7 +113,7 @@ class ArraySet(Arrays, Reader):
         return Steps(observed, read.columns | {"terminated": terminated}, read.ends)
 
     def _ends(self, count: int) -> tuple[Array, Array, str | None]:
-        """Where episodes terminate, where they end either way, and why the two cannot be told, if so."""
+        """The terminations [N], the ends of either kind [N], and an error text if they are ambiguous."""
         given = [self._flags(kind, count) for kind in ("terminations", "truncations", "dones")]
         terminated, truncated, done = (np.zeros(count, bool) if own is None else own for own in given)
         if given[2] is None:
@@ -127,26 +127,26 @@ class ArraySet(Arrays, Reader):
             return done & ~truncated, done | truncated, alone if given[1] is None else None
         wrong = (terminated & ~done) | (done & ~terminated & ~truncated & (given[1] is not None))
         if wrong.any():
-            raise Misfit(
+            raise DataError(
                 f"{name} disagrees with the terminations and truncations in row {wrong.argmax()}. "
                 "Keep only the arrays that are right."
             )
         return terminated, done | truncated, None
 
     def _join(self, steps: Steps, spec: EnvSpec) -> None:
-        """End a stretch wherever the next row is not the next step, and add what its last row led to."""
+        """End a segment wherever the next row is not the next step, and append its final observation."""
         count, seen, terminated = len(steps.ends), steps.observed, steps.columns["terminated"]
         reached: dict[str | int, Array] = {
             place: self._next_frames(part, terminated) for place, part in enumerate(spec.observation)
         }
         if MASKS in seen and (masks := self._flags(_NEXT_MASKS, count, seen[MASKS].shape[1:])) is not None:
             reached[MASKS] = masks
-        # A double that was saved as float32 in one array equals itself in another only once rounded.
+        # If either array was saved as float32, float64 observations match only after rounding.
         rounded = [
             place
             for place, part in enumerate(spec.observation)
             if seen[place].dtype == np.float64
-            and self.singles
+            and self.float32_names
             & {label(role, own) for role in ("observations", *NEXT) for own in array_parts(part)}
         ]
         before, after = (
@@ -173,39 +173,43 @@ class ArraySet(Arrays, Reader):
     def _next_frames(self, part: Part, terminated: Array) -> Array:
         def read(name: str) -> Array:
             reached = self.read(name)
-            if len(rows := blown_up(reached, terminated)):
+            if len(rows := diverged_rows(reached, terminated)):
                 before = self.read(".".join(["observations", *name.split(".")[1:]]))
                 if before.size == reached.size:
                     reached[rows] = before.reshape(reached.shape)[rows]
             return reached
 
         if not (roles := self._next_roles(part)):
-            raise Misfit("next_observations has only some of the observation's keys. Give all or none.")
-        return _agreed({label(role, part): frames_of(read, role, part, len(terminated)) for role in roles})
+            raise DataError("next_observations has only some of the observation's keys. Give all or none.")
+        return _require_equal(
+            {label(role, part): frames_of(read, role, part, len(terminated)) for role in roles}
+        )
 
     def _flags(self, kind: str, count: int, shape: tuple[int, ...] = ()) -> Array | None:
         arrays = {name: self.flags(name, count, shape) for name in self.present(_FLAGS[kind])}
-        return _agreed(arrays) if arrays else None
+        return _require_equal(arrays) if arrays else None
 
     def _leaves(self, role: str) -> list[str]:
-        """The names of its arrays, in the order of a Dict space's parts."""
+        """The names of the arrays for this role, in the order of a Dict space's parts."""
         nested = sorted(
             (name for name in self.names if name.startswith(f"{role}.")), key=lambda name: name.split(".")
         )
         return self.present([role]) or nested or [role]
 
 
-def open_arrays(paths: Sequence[Path]) -> ArraySet:
+def open_arrays(paths: Sequence[Path]) -> ArrayReader:
     files = [_hdf5(path) if path.suffix.lower() in HDF5_SUFFIXES else _npz(path) for path in paths]
     for path, file in zip(paths, files, strict=True):
         if different := sorted(set(file) ^ set(files[0])):
-            raise Misfit(f"only one of {paths[0].name} and {path.name} has {different[0]}. Save them alike.")
-    return ArraySet(*files)
+            raise DataError(
+                f"only one of {paths[0].name} and {path.name} has {different[0]}. Make them match."
+            )
+    return ArrayReader(*files)
 
 
 def _npz(path: Path) -> Mapping[str, Any]:
     if not zipfile.is_zipfile(path):
-        raise Misfit(
+        raise DataError(
             "it is not a whole .npz file. Write one with numpy.savez, or if it is a table, end its name in "
             ".csv, .parquet or .xlsx."
         )
@@ -215,7 +219,7 @@ def _npz(path: Path) -> Mapping[str, Any]:
 
 
 def _hdf5(path: Path) -> Mapping[str, Any]:
-    """As D4RL writes it. A group's name goes before those of its arrays, with a dot."""
+    """The arrays of a file in D4RL's layout. An array in a group is named GROUP.ARRAY."""
     try:
         import h5py
 
@@ -224,16 +228,16 @@ def _hdf5(path: Path) -> Mapping[str, Any]:
     except ImportError:
         raise missing_extra("an HDF5 file", "tables") from None
     except OSError as error:
-        raise Misfit(f"it is not a whole HDF5 file ({error}). Copy it again.") from None
+        raise DataError(f"it is not a whole HDF5 file ({error}). Copy it again.") from None
     arrays = {name.replace("/", "."): own for name, own in found.items() if isinstance(own, h5py.Dataset)}
     if linked := [name for name, own in arrays.items() if own.external or own.is_virtual]:
-        raise Misfit(f"{linked[0]} lies in other files. Save it inside this one.")
+        raise DataError(f"{linked[0]} is stored in other files. Save it inside this one.")
     require_room(sum(own.nbytes for own in arrays.values()))
     return arrays
 
 
-class _Joined(Mapping[str, Array]):
-    """The arrays of several files, one after another."""
+class _Concatenated(Mapping[str, Array]):
+    """The arrays of several files, concatenated."""
 
     def __init__(self, files: Sequence[Mapping[str, Any]]) -> None:
         self._files = files
@@ -252,17 +256,17 @@ class _Joined(Mapping[str, Array]):
 
 
 def _looks_interleaved(limits: Array) -> bool:
-    """Envs that run side by side reach their time limits together, which reads as episodes of one step."""
+    """Whether truncations come in adjacent rows, as when parallel envs reach their time limits together."""
     adjacent, count = np.count_nonzero(limits[1:] & limits[:-1]), np.count_nonzero(limits)
     return bool(adjacent >= max(2, count / 2) and count <= len(limits) / 4)
 
 
-def _agreed(arrays: dict[str, Array]) -> Array:
-    """The content of arrays that have other names for the same thing."""
+def _require_equal(arrays: dict[str, Array]) -> Array:
+    """The content of arrays that are aliases of each other. They must be equal."""
     (name, first), *others = arrays.items()
     for other, array in others:
         if (differs := (array != first).reshape(len(first), -1).any(1)).any():
-            raise Misfit(
+            raise DataError(
                 f"{name} and {other} are names for the same array, but differ in row {differs.argmax()}. "
                 "Keep only the one that is right."
             )

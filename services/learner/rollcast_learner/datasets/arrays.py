@@ -1,4 +1,4 @@
-"""The named arrays of a file or an episode, and the checks that bring them into their form on the wire."""
+"""The named arrays of a file or an episode, checked and converted to the wire format."""
 
 import zipfile
 import zlib
@@ -19,18 +19,18 @@ _ROUNDING = 1e-6
 _SAME_SPACES = "Use data of an env with the same spaces."
 
 
-class Misfit(ValueError):
-    """An array that cannot be trained on. The text names it, the cause and the fix."""
+class DataError(ValueError):
+    """Data that cannot be trained on. The message names the array, the cause and the fix."""
 
 
 class Arrays:
-    """Arrays by their dotted names. `unread` keeps the names of those that the run has had no use for."""
+    """Arrays by their dotted names. `unread` holds the names of those that have not been read."""
 
     def __init__(self, held: Mapping[str, Any]) -> None:
         self._held = held
         self.names = list(held)
         self.unread = dict.fromkeys(held)
-        self.singles: set[str] = set()  # those that have been read, and were saved as float32
+        self.float32_names: set[str] = set()  # among the arrays that have been read
 
     def present(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name in self._held]
@@ -38,24 +38,24 @@ class Arrays:
     def read(self, name: str) -> Array:
         if name not in self._held:
             held = ", ".join(self.names[:20]) or "nothing"
-            raise Misfit(f"it has no array {name}, only {held}. Save one under that name.")
+            raise DataError(f"it has no array {name}, only {held}. Save one under that name.")
         self.unread.pop(name, None)
         try:
             array = np.asarray(self._held[name])
         except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             if "allow_pickle" in str(error):
-                raise Misfit(
+                raise DataError(
                     f"{name} holds Python objects, which would have to be unpickled. Save arrays of numbers "
                     f"with rows of one shape, and a Dict's as {name}.KEY."
                 ) from None
-            raise Misfit(f"{name} cannot be read ({error}). Save the file again.") from None
+            raise DataError(f"{name} cannot be read ({error}). Save the file again.") from None
         if array.dtype.kind == "f" and array.itemsize == 4:
-            self.singles.add(name)
+            self.float32_names.add(name)
         return array
 
     def filled(self, name: str) -> Array:
         if not (array := np.atleast_1d(self.read(name))).size:
-            raise Misfit(f"{name} has no rows. Give a row for each step.")
+            raise DataError(f"{name} has no rows. Give a row for each step.")
         return array
 
     def flags(self, name: str, count: int, shape: tuple[int, ...] = ()) -> Array:
@@ -70,12 +70,12 @@ class Arrays:
         columns |= {name: rows_of(name, self.read(name), count) for name in self.present(["rewards"])}
         columns |= {INFO + key: self._infos(INFO + key, count) for key in info_keys}
         for name in sorted(name for name in self.names if name.startswith(EXTRA)):
-            array = self.read(name)  # which may be infinite, as a masked action's logit is
+            array = self.read(name)  # an extra may be infinite, like a masked action's logit
             columns[name] = _shaped(name, array, count, array.shape[1:], array.dtype.newbyteorder("="))
         return columns
 
     def room_needed(self, role: str, part: Part) -> int:
-        """The most items or bytes in a row of this padded part."""
+        """The largest number of items, or bytes of text, in any row of this padded part."""
         if not self.present([name := label(role, array_parts(part)[0])]):
             return 0
         array = self.filled(name)
@@ -93,21 +93,20 @@ class Arrays:
                 choices.append(_indices(name, part, array).astype(np.float32))
                 continue
             low, high = (bound.astype(np.float32) for bound in part.bounds())
-            outside = (array < low - _ROUNDING * abs(low)) | (array > high + _ROUNDING * abs(high))
             bounds = f"which is out of the run's bounds, {low.min():g} to {high.max():g}"
             fix = (
-                "Give actions in the env's own units, clipped as it got them. Without an env, widen the "
+                "Give actions in the env's own units, as the env received them. Without an env, widen the "
                 f"bounds with columns.bounds.{name}=[LOW,HIGH]."
             )
-            _refuse(name, outside, array, bounds, fix)
+            _refuse(name, ~within_bounds(array, low, high), array, bounds, fix)
             boxes.append(array)
         columns = boxes + choices
         return columns[0] if len(columns) == 1 else np.concatenate(columns, 1)
 
     def _infos(self, name: str, count: int) -> Array:
-        """As doubles, so that ids keep their digits."""
+        """An info column as float64, so that ids keep their precision."""
         if not self.present([name]):
-            raise Misfit(f"it has no array {name}, which env.step_keys names. Record the infos too.")
+            raise DataError(f"it has no array {name}, which env.step_keys names. Record the infos too.")
         column = rows_of(name, given := self.read(name), count, dtype=np.float64)
         if given.dtype.kind in "iu":
             why = "which has more digits than a double"
@@ -116,13 +115,13 @@ class Arrays:
 
 
 def frames_of(read: Callable[[str], Array], role: str, part: Part, count: int) -> Array:
-    """One part of `count` observations, as on the wire. It may reuse the memory of what `read` gives."""
+    """One part of `count` observations in the wire format. It may overwrite the arrays from `read`."""
     if part.kind == "items":
-        return _tables(read, role, part, count)
+        return _padded_frames(read, role, part, count)
     array = read(name := label(role, part))
     if part.kind == "text":
         if array.dtype.kind != "U" or array.shape != (count,):
-            raise Misfit(
+            raise DataError(
                 f"{name} has {array.dtype} {list(array.shape)}. Give a string for each of the {count} rows."
             )
         alone = part.changed(path=(), nesting=())
@@ -136,7 +135,7 @@ def frames_of(read: Callable[[str], Array], role: str, part: Part, count: int) -
 
 
 def _values(name: str, part: Part, array: Array, count: int, shape: tuple[int, ...]) -> Array:
-    """[count, *shape] of the env's own values, which lie in the part's space, in the dtype of the wire."""
+    """The array as [count, *shape] in the wire's dtype, once its values are known to fit the space."""
     array = rows_of(name, array, count, shape, part.wire_dtype if part.wire_dtype.kind == "f" else None)
     if part.discrete:
         _indices(name, part, array)
@@ -144,15 +143,15 @@ def _values(name: str, part: Part, array: Array, count: int, shape: tuple[int, .
         with np.errstate(invalid="ignore"):
             lost = array != array.astype(part.wire_dtype)
         fix = "Give whole numbers as the env does, and pixels from 0 to 255."
-        _refuse(name, lost, array, f"which is no {part.wire_dtype}", fix)
+        _refuse(name, lost, array, f"which does not fit {part.wire_dtype}", fix)
     return array.astype(part.wire_dtype, copy=not array.flags.writeable)
 
 
-def _tables(read: Callable[[str], Array], role: str, part: Part, count: int) -> Array:
-    """The arrays may be padded to any width, with anything."""
+def _padded_frames(read: Callable[[str], Array], role: str, part: Part, count: int) -> Array:
+    """A Sequence or Graph part in the wire format. The arrays' padding may have any width and content."""
     length, *others = array_parts(part)
     lengths = rows_of(name := label(role, length), read(name), count, dtype=None)
-    _refuse(name, (lengths < 0) | (lengths % 1 != 0), lengths, "which is no count", "Give whole numbers.")
+    _refuse(name, (lengths < 0) | (lengths % 1 != 0), lengths, "which is not a count", "Give whole numbers.")
     why = f"but the run has room for {part.shape[0]}"
     _refuse(name, lengths > part.shape[0], lengths, why, "Raise env.max_items.")
     width = max(1, int(lengths.max()))
@@ -161,7 +160,9 @@ def _tables(read: Callable[[str], Array], role: str, part: Part, count: int) -> 
     for own in others:
         array = read(name := label(role, own))
         if array.ndim < 2 or array.shape[1] < width:
-            raise Misfit(f"{name} has the shape {list(array.shape)}. Pad each row to {width} items or more.")
+            raise DataError(
+                f"{name} has the shape {list(array.shape)}. Pad each row to {width} items or more."
+            )
         array = _shaped(name, array[:, :width], count, (width, *own.shape), None).reshape(count, width, -1)
         array = np.where(present[..., None], array, own.starts or 0)
         arrays.append(_values(name, own, array, count, array.shape[1:]))
@@ -169,7 +170,13 @@ def _tables(read: Callable[[str], Array], role: str, part: Part, count: int) -> 
         name = f"{label(role, part).removesuffix('edges')}nodes.{LENGTH}"
         links, nodes = arrays[0], rows_of(name, read(name), count)[:, None, None]
         wrong = present[..., None] & ((links < 0) | (links >= nodes) | (links % 1 != 0))
-        _refuse(label(role, others[0]), wrong, links, "which is no node there", "Number the nodes from 0.")
+        _refuse(
+            label(role, others[0]),
+            wrong,
+            links,
+            "which is not a node of that graph",
+            "Number the nodes from 0.",
+        )
     tables = np.zeros((count, *part.shape), part.wire_dtype)
     tables[:, :width] = to_wire(part.changed(shape=(width, part.shape[1])), [lengths, *arrays])
     return tables
@@ -178,7 +185,7 @@ def _tables(read: Callable[[str], Array], role: str, part: Part, count: int) -> 
 def rows_of(
     name: str, array: Array, count: int, shape: tuple[int, ...] = (), dtype: DTypeLike | None = np.float32
 ) -> Array:
-    """`count` rows of finite numbers of this shape, in `dtype` or their own."""
+    """The array as [count, *shape] of finite numbers, in `dtype` or, if that is None, in its own."""
     array = _shaped(name, array, count, shape, dtype)
     if array.dtype.kind == "f" and not _is_finite(np.array([array.min(), array.max()])).all():
         why = "which is NaN, infinite or too large for float32"
@@ -187,16 +194,16 @@ def rows_of(
 
 
 def _shaped(name: str, array: Array, count: int, shape: tuple[int, ...], dtype: DTypeLike | None) -> Array:
-    """Axes of length 1 come and go."""
+    """The array as [count, *shape]. Axes of length 1 are added or removed as needed."""
     if array.dtype.kind not in "biuf":
-        raise Misfit(f"{name} holds {array.dtype} values, not numbers. Convert them.")
+        raise DataError(f"{name} holds {array.dtype} values, not numbers. Convert them.")
     if array.ndim == 0 or len(array) != count:
-        raise Misfit(
+        raise DataError(
             f"{name} has {len(array) if array.ndim else 'no'} rows, but the lengths must agree, "
             f"and the actions call for {count}. Give each array a row for each step."
         )
     if [size for size in array.shape[1:] if size != 1] != [size for size in shape if size != 1]:
-        raise Misfit(
+        raise DataError(
             f"{name} has rows of the shape {list(array.shape[1:])}, but the run's space has {list(shape)}. "
             + _SAME_SPACES
         )
@@ -204,7 +211,7 @@ def _shaped(name: str, array: Array, count: int, shape: tuple[int, ...], dtype: 
         return np.ascontiguousarray(array, dtype).reshape(count, *shape)
 
 
-def blown_up(reached: Array, terminated: Array) -> Array:
+def diverged_rows(reached: Array, terminated: Array) -> Array:
     """The rows whose episode terminates in an observation that is not finite.
 
     No target reads that observation, so the one before it can stand in, as it does in an env.
@@ -223,6 +230,12 @@ def require_allowed(name: str, spec: EnvSpec, masks: Array, actions: Array) -> N
     _refuse("actions", forbidden, actions[:, spec.continuous :], f"which {name} does not allow", fix)
 
 
+def within_bounds(actions: Array, low: Any, high: Any) -> Array:
+    """Whether each action is within the bounds, with a tolerance for float32 rounding."""
+    fits: Array = (actions >= low - _ROUNDING * abs(low)) & (actions <= high + _ROUNDING * abs(high))
+    return fits
+
+
 def _is_finite(array: Array) -> Array:
     fits: Array = abs(array) <= np.float32(LARGEST_REWARD)
     return fits
@@ -238,4 +251,4 @@ def _indices(name: str, part: Part, array: Array) -> Array:
 def _refuse(name: str, wrong: Array, array: Array, why: str, fix: str) -> None:
     if wrong.any():
         place = int(wrong.argmax())
-        raise Misfit(f"{name} has {array.flat[place]:.10g} in row {place // array[0].size}, {why}. {fix}")
+        raise DataError(f"{name} has {array.flat[place]:.10g} in row {place // array[0].size}, {why}. {fix}")

@@ -1,4 +1,4 @@
-"""A table's cells as numbers, times and options, however people spell them. A missing one becomes NaN."""
+"""Parsing a table's cells as numbers, times and choices, in any common notation. Missing cells become NaN."""
 
 import datetime
 import re
@@ -28,7 +28,7 @@ _EPOCH = datetime.datetime(1970, 1, 1)
 
 
 class BadCell(Exception):
-    """The cell at `place` in its array. The text goes on from the cell's value, and names the fix."""
+    """An invalid cell at the index `place`. The message continues "row N has VALUE, ..."."""
 
     def __init__(self, place: int, why: str) -> None:
         super().__init__(why)
@@ -41,7 +41,7 @@ def require(good: Any, why: str) -> None:
 
 
 def texts(cells: Any) -> Any:
-    """Trimmed and in lower case, with null for a blank."""
+    """The cells as trimmed lower-case text, with null for a blank."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string())))
     return pc.if_else(pc.equal(text, ""), None, text)
 
@@ -50,8 +50,8 @@ def blanks(cells: Any) -> Array:
     return np.asarray(cells.is_null(nan_is_null=True) if _is_numeric(cells) else texts(cells).is_null())
 
 
-def _given(cells: Any) -> Any:
-    """As `texts`, with null for each way to write that a value is missing."""
+def _without_missing(cells: Any) -> Any:
+    """Like `texts`, with null for every spelling of a missing value."""
     text = texts(cells)
     return pc.if_else(pc.is_in(text, _MISSING), None, text)
 
@@ -71,14 +71,14 @@ def _matches(text: Any, pattern: str) -> Array:
 
 
 class Numbers:
-    """Reads one file's numbers. Its decimal mark is settled by the first cell that allows only one."""
+    """Parses one file's numbers. The decimal mark is inferred from the first batch that is unambiguous."""
 
     def __init__(self, mark: str | None) -> None:
         self.mark = mark
 
-    def settle(self, columns: Sequence[Any]) -> None:
-        """Call this with each batch's columns of numbers, before they are read."""
-        spelled = [self._spelled(cells) for cells in columns if not (self.mark or _is_numeric(cells))]
+    def infer_mark(self, columns: Sequence[Any]) -> None:
+        """Infer the decimal mark from a batch's numeric columns. Call this before parsing them."""
+        spelled = [self._normalised(cells) for cells in columns if not (self.mark or _is_numeric(cells))]
         fits = [[_matches(text, self._pattern(mark)) for mark in ".,"] for text in spelled]
         dots, commas = (sum(np.count_nonzero(own[side] > own[1 - side]) for own in fits) for side in (0, 1))
         if dots or commas:
@@ -90,9 +90,9 @@ class Numbers:
                 return _floats(cells)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             pass
-        text, mark = self._spelled(cells), self.mark or "."
-        why = f"which is no number with the decimal mark {mark!r}. Give plain numbers, without units"
-        require(_matches(text, self._pattern(mark)), f"{why}, or list its options under columns.choices")
+        text, mark = self._normalised(cells), self.mark or "."
+        why = f"which is not a number with the decimal mark {mark!r}. Give plain numbers, without units"
+        require(_matches(text, self._pattern(mark)), f"{why}, or list its values under columns.choices")
         if not self.mark:
             why = 'in which the mark may separate thousands. Set columns.decimal to "." or ","'
             require(_matches(text, "^[^.,]*$"), why)
@@ -101,7 +101,7 @@ class Numbers:
 
     def fit(self, cells: Any) -> bool:
         """Whether the first cell that has a value is a number."""
-        first = self._spelled(cells.slice(0, 1000)).drop_null().slice(0, 1)
+        first = self._normalised(cells.slice(0, 1000)).drop_null().slice(0, 1)
         return any(_matches(first, self._pattern(mark)).all() for mark in ".,")
 
     @staticmethod
@@ -109,14 +109,17 @@ class Numbers:
         return _NUMBER.format(mark=mark, groups=_GROUPS[mark])
 
     @staticmethod
-    def _spelled(cells: Any) -> Any:
-        text = pc.replace_substring(_given(cells), "\u2212", "-")
+    def _normalised(cells: Any) -> Any:
+        text = pc.replace_substring(_without_missing(cells), "\u2212", "-")
         return pc.replace_substring_regex(pc.replace_substring_regex(text, _TRUE, "1"), _FALSE, "0")
 
 
 def require_flags(cells: Any) -> None:
     if not _is_numeric(cells):
-        require(_matches(_given(cells), rf"{_TRUE}|{_FALSE}|^[\d.,]+$"), "which is not true, false, 1 or 0")
+        require(
+            _matches(_without_missing(cells), rf"{_TRUE}|{_FALSE}|^[\d.,]+$"),
+            "which is not true, false, 1 or 0",
+        )
 
 
 def are_numbers(options: Sequence[Any]) -> bool:
@@ -124,7 +127,7 @@ def are_numbers(options: Sequence[Any]) -> bool:
 
 
 def positions(cells: Any, options: Sequence[Any], numbers: Numbers) -> Array:
-    """Of each cell's value among the `options`."""
+    """The index of each cell's value among the `options`."""
     if are_numbers(options):
         values = numbers(cells)
         hits = np.isclose(values[:, None], np.array(options, float), 1e-7, 0)
@@ -133,19 +136,22 @@ def positions(cells: Any, options: Sequence[Any], numbers: Numbers) -> Array:
         encoded = texts(cells).fill_null("").dictionary_encode()
         places = {plain_name(option): place for place, option in enumerate(options)}
         known = [places.get(plain_name(text), np.nan) for text in encoded.dictionary.to_pylist()]
-        found, missing = np.array(known, float)[encoded.indices], np.asarray(_given(cells).is_null())
-    require(missing | ~np.isnan(found), f"which is none of its options, {list(options)}. Add it to those")
+        found, missing = (
+            np.array(known, float)[encoded.indices],
+            np.asarray(_without_missing(cells).is_null()),
+        )
+    require(missing | ~np.isnan(found), f"which is not among its columns.choices, {list(options)}. Add it")
     return found
 
 
 def plain_times(cells: Any, numbers: Numbers) -> Array | None:
-    """Step numbers, or microseconds. None if these are dates in another form than ISO 8601's."""
+    """The cells as step numbers or microseconds, or None for dates that are not in ISO 8601."""
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         return _floats(cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()))
     if pa.types.is_duration(cells.type) or pa.types.is_time64(cells.type):
         return _floats(cells.cast(pa.int64()))
     if _is_numeric(cells) or numbers.fit(cells):
-        numbers.settle([cells])
+        numbers.infer_mark([cells])
         return numbers(cells)
     for zone in (None, "UTC"):
         try:
@@ -155,9 +161,9 @@ def plain_times(cells: Any, numbers: Numbers) -> Array | None:
     return None
 
 
-def spelled_times(cells: Any, day_first: bool | None) -> Array:
-    """Microseconds. Each date and each time of day is parsed once, so a long table is quick to read."""
-    text = _given(cells)
+def free_form_times(cells: Any, day_first: bool | None) -> Array:
+    """Free-form dates as microseconds. For speed, each distinct date and time of day is parsed once."""
+    text = _without_missing(cells)
     clocks = pc.struct_field(pc.extract_regex(text, re.sub(r"\((?!\?)", "(?:", _CLOCK)), "clock")
     dates = pc.utf8_trim(pc.replace_substring_regex(text, _CLOCK, " "), " ,")
     dates, clocks = (own.fill_null("").dictionary_encode() for own in (dates, clocks))
@@ -171,18 +177,18 @@ def spelled_times(cells: Any, day_first: bool | None) -> Array:
         elif all(second <= 12 for _, second, _ in pairs.values()) and len(pairs) > 1:
             why = "whose day may come first or second. Set columns.day_first to true or false"
             require(~np.isin(dates.indices, list(pairs)), why)
-    days = np.array([_moment(date, bool(day_first) and n in pairs) for n, date in enumerate(spelled)])
+    days = np.array([_microseconds(date, bool(day_first) and n in pairs) for n, date in enumerate(spelled)])
     days[[n for n, pair in pairs.items() if (pair[1] if day_first else pair[0]) > 12]] = np.nan
     times = (
         days[dates.indices]
-        + np.array([_moment(own) for own in clocks.dictionary.to_pylist()])[clocks.indices]
+        + np.array([_microseconds(own) for own in clocks.dictionary.to_pylist()])[clocks.indices]
     )
     missing = np.asarray(text.is_null())
-    require(missing | ~np.isnan(times), "which is no date like the others. Write it as 2024-01-31 13:00")
+    require(missing | ~np.isnan(times), "which is not a date like the others. Write it as 2024-01-31 13:00")
     return np.where(missing, np.nan, times)
 
 
-def _moment(text: str, day_first: bool = False) -> float:
+def _microseconds(text: str, day_first: bool = False) -> float:
     """A date or a time of day, in microseconds from the start of 1970."""
     try:
         moment = dateutil.parser.parse(text.upper(), default=_EPOCH, dayfirst=day_first) if text else _EPOCH
@@ -193,14 +199,14 @@ def _moment(text: str, day_first: bool = False) -> float:
 
 
 def ranks(chunks: Sequence[Any]) -> Array:
-    """For names from `texts`, a number each, or -1 for a blank. Numbers and dates keep their own order."""
+    """Each episode name's rank, or -1 for a blank. Numbers and dates are sorted by value."""
     encoded = pa.chunked_array(chunks, pa.string()).dictionary_encode().combine_chunks()
     names, keys = encoded.dictionary, np.zeros(len(encoded.dictionary))
     try:
         if Numbers(None).fit(names):
             keys = Numbers(".")(names)
         elif len(names) and _matches(names, r"^\d+[./-]\d+[./-]\d+").all():
-            keys = spelled_times(names, None)
+            keys = free_form_times(names, None)
     except BadCell:
         pass
     order = np.lexsort((np.asarray(pc.rank(names)), keys))

@@ -1,8 +1,8 @@
 """The log of `serve`: each decision, joined with its reward and with the next decision of its session.
 
-It is one SQLite database, so a batch is kept whole or not at all, an id is kept once, and a learner can read
-while the server writes. A step is closed, and never changes again, once its reward and what it led to are
-known and the step before it is closed. Steps are numbered as they close, which is the order of training.
+The log is one SQLite database, so batches are atomic, ids are unique, and a learner can read while the server
+writes. A step is closed, and never changes again, once its reward and next observation are known and the step
+before it is closed. Steps are numbered as they close, and are trained on in that order.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class Decision(NamedTuple):
     reset: bool
     frames: list[Array]
     mask: Array | None
-    action: Array  # as the policy drew it, before any clipping
+    action: Array  # as the policy sampled it, before any clipping
     log_prob: float
     version: int
     checksum: int  # of the request
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
 
 class LogFull(OSError):
-    """The transaction is undone."""
+    """The log could not be written, and the transaction was rolled back."""
 
 
 class Conflict(Exception):
@@ -74,15 +74,14 @@ class Conflict(Exception):
 
 
 def open_log(folder: Path) -> tuple[sqlite3.Connection, EnvSpec]:
-    """For reading."""
+    """Open the log read-only, and return it with its spaces."""
     try:
-        database = sqlite3.connect(
-            f"{(folder / FILE).absolute().as_uri()}?mode=ro", uri=True, isolation_level=None
-        )
+        uri = f"{(folder / FILE).absolute().as_uri()}?mode=ro"
+        database = sqlite3.connect(uri, uri=True, isolation_level=None)
         format, spec = database.execute("SELECT format, spec FROM about").fetchone()
     except (sqlite3.Error, TypeError) as error:
         raise UsageError(
-            f"{folder} holds no whole log of `serve` ({error}). Copy all of its files."
+            f"{folder} is not a complete log of `serve` ({error}). Copy all its files."
         ) from None
     require_format(format, folder)
     database.row_factory = sqlite3.Row
@@ -90,7 +89,7 @@ def open_log(folder: Path) -> tuple[sqlite3.Connection, EnvSpec]:
 
 
 def frames_in(blobs: Sequence[bytes], spec: EnvSpec) -> list[Array]:
-    """For each part, [N, ...]."""
+    """Stored observations as one array [N, ...] for each part."""
     layout = np.dtype([(str(n), part.wire_dtype, part.wire_shape) for n, part in enumerate(spec.observation)])
     rows = np.frombuffer(b"".join(blobs), layout)
     return [rows[str(place)].copy() for place in range(len(spec.observation))]
@@ -105,7 +104,7 @@ def _blob(arrays: Sequence[Array] | None) -> bytes | None:
 
 
 class DecisionLog:
-    """The server's side. Only one may have a folder open."""
+    """The writer of a log. Only one may have a folder open at a time."""
 
     def __init__(
         self,
@@ -115,8 +114,12 @@ class DecisionLog:
         session_seconds: float,
         default_reward: float,
     ) -> None:
-        self._spec, self._folder, self._default_reward = spec, folder, default_reward
-        self._waits, self._opened = (reward_seconds, session_seconds), time.time()
+        self._spec, self._default_reward = spec, default_reward
+        self._reward_seconds, self._session_seconds, self._opened = (
+            reward_seconds,
+            session_seconds,
+            time.time(),
+        )
         try:
             self._database = sqlite3.connect(folder / FILE, isolation_level=None)
             self._database.row_factory, self._run = sqlite3.Row, self._database.execute
@@ -124,19 +127,15 @@ class DecisionLog:
             if not (about := self._run("SELECT * FROM about").fetchone()):
                 self._run("INSERT INTO about VALUES (?, ?)", (FORMAT, spec.model_dump_json()))
         except sqlite3.Error as error:
-            raise UsageError(
-                f"cannot open the log in {folder}: {error}. Mend that, or give another."
-            ) from None
+            raise UsageError(f"cannot open the log in {folder}: {error}. Choose another folder.") from None
         if about:
             require_format(about["format"], folder)
             logged = EnvSpec.model_validate_json(about["spec"])
-            if (logged.observation, logged.action, logged.masked) != (
-                spec.observation,
-                spec.action,
-                spec.masked,
+            if any(
+                getattr(logged, name) != getattr(spec, name) for name in ("observation", "action", "masked")
             ):
                 raise UsageError(
-                    f"{folder} is a log of {logged}, and the policy has {spec}. Give a new folder."
+                    f"{folder} is a log of {logged}, but the policy has {spec}. Use a new folder."
                 )
 
     def close(self) -> None:
@@ -144,7 +143,7 @@ class DecisionLog:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Once this has ended, neither a crash nor a power cut loses what was added in it."""
+        """A transaction that survives a crash or a power cut once the block has ended."""
         try:
             self._run("BEGIN IMMEDIATE")
             yield
@@ -177,7 +176,7 @@ class DecisionLog:
             self._close_from(before["number"])
 
     def add_outcome(self, outcome: Outcome) -> tuple[bool, str | None]:
-        """Gives whether it is new, and the session whose latest decision it has ended, if there is one."""
+        """Returns whether the outcome is new, and the session whose current episode it ended, if any."""
         query = (
             "SELECT decisions.*, mask, last_frames FROM decisions JOIN observations USING (number) "
             "WHERE id = ?"
@@ -187,60 +186,57 @@ class DecisionLog:
         if row["is_default"]:
             raise Conflict("names a decision that was closed with --default-reward. Raise --reward-wait.")
         number, executed = row["number"], outcome.executed_action
+        executed_blob, last_frames = (
+            None if executed is None else executed.tobytes(),
+            _blob(outcome.last_frames),
+        )
         if row["reward"] is not None:
             differing = {
                 "reward": row["reward"] != outcome.reward,
                 "terminated": outcome.terminated and row["ending"] != End.TERMINATED,
                 "truncated": outcome.truncated and not row["ending"],
-                "observation": _blob(outcome.last_frames) not in (None, row["last_frames"]),
-                "executed_action": executed is not None and executed.tobytes() != row["executed_action"],
+                "observation": last_frames not in (None, row["last_frames"]),
+                "executed_action": executed_blob not in (None, row["executed_action"]),
             }
             if fields := ", ".join(field for field, differs in differing.items() if differs):
                 raise Conflict(f"names a decision that already has its outcome, which differs in: {fields}.")
             return False, None
         masks = rows_in([row["mask"]], bool) if row["mask"] else None
         if executed is not None and not ActionGate(self._spec).allows(executed[None], masks)[0]:
-            raise Conflict(
-                "is one that the decision's mask ruled out, so no policy could learn it. Mend the mask.",
-                400,
-                "executed_action",
-            )
-        self._update(
-            number, reward=outcome.reward, executed_action=None if executed is None else executed.tobytes()
-        )
+            why = "is forbidden by the decision's mask, so no policy could learn it. Correct the mask."
+            raise Conflict(why, 400, "executed_action")
+        self._update(number, reward=outcome.reward, executed_action=executed_blob)
         ends = outcome.terminated or outcome.truncated
         if ends:  # a decision that followed with no `reset` begins the next episode
             self._update(number, ending=End.TERMINATED if outcome.terminated else End.TRUNCATED, next=None)
             self._update(row["next"], previous=None)
-        if outcome.last_frames is not None:
-            self._run(
-                "UPDATE observations SET last_frames = ? WHERE number = ?",
-                (_blob(outcome.last_frames), number),
-            )
+        if last_frames is not None:
+            self._run("UPDATE observations SET last_frames = ? WHERE number = ?", (last_frames, number))
         self._close_from(number)
         self._close_from(row["next"] if ends else None)
         is_latest = ends and row["session"] and self._latest_of(row["session"])["number"] == number
         return True, row["session"] if is_latest else None
 
     def close_overdue(self) -> int:
-        """Gives how many got the default reward. Time in which no server was running does not count."""
-        now, found = time.time(), []
-        for lack, seconds in zip(("reward IS NULL", "next IS NULL AND ending = 0"), self._waits, strict=True):
-            due = now - seconds if now - seconds > self._opened else 0
-            query = (
-                f"SELECT number FROM decisions WHERE {lack} AND time < ? ORDER BY time LIMIT {CLOSED_AT_ONCE}"
-            )
-            found.append([row[0] for row in self._run(query, (due,))])
-        changes: list[dict[str, Any]] = [
-            {"reward": self._default_reward, "is_default": 1},
-            {"ending": End.TRUNCATED},
-        ]
-        with self.transaction() if any(found) else contextlib.nullcontext():
-            for numbers, change in zip(found, changes, strict=True):
-                for number in numbers:
-                    self._update(number, **change)
-                    self._close_from(number)
-        return len(found[0])
+        """Apply default rewards and truncate idle sessions. Returns the number of default rewards."""
+        unrewarded = self._overdue("reward IS NULL", self._reward_seconds)
+        idle = self._overdue("next IS NULL AND ending = 0", self._session_seconds)
+        with self.transaction() if unrewarded or idle else contextlib.nullcontext():
+            for number in unrewarded:
+                self._update(number, reward=self._default_reward, is_default=1)
+                self._close_from(number)
+            for number in idle:
+                self._update(number, ending=End.TRUNCATED)
+                self._close_from(number)
+        return len(unrewarded)
+
+    def _overdue(self, state: str, seconds: float) -> list[int]:
+        """The decisions that have been in this state for too long. The wait restarts with the server."""
+        due = time.time() - seconds
+        query = (
+            f"SELECT number FROM decisions WHERE {state} AND time < ? ORDER BY time LIMIT {CLOSED_AT_ONCE}"
+        )
+        return [row[0] for row in self._run(query, (due if due > self._opened else 0,))]
 
     def _latest_of(self, session: str | None) -> Any:
         query = "SELECT number, ending FROM decisions WHERE session = ? ORDER BY number DESC LIMIT 1"

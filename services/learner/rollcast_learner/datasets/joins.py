@@ -1,4 +1,4 @@
-"""Which row of a file is the step after which, as its observations and next observations show."""
+"""Reconstructing trajectories: which row follows which, found by matching observations."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _MOST_GAPS = 1 / 3
 
 
 def fingerprints(parts: Sequence[Array]) -> Array:
-    """[N]: a 64-bit hash of each row of these arrays [N, ...], by which equal rows are found."""
+    """A 64-bit hash [N] of each row of these arrays [N, ...]."""
     random, hashes = np.random.default_rng(0), np.zeros(len(parts[0]), np.uint64)
     for part in parts:
         word = np.dtype(f"u{math.gcd(part[0].nbytes, 4)}")
@@ -25,10 +25,10 @@ def fingerprints(parts: Sequence[Array]) -> Array:
 
 
 def successors(seen: Array, reached: Array, ends: Array) -> tuple[Array, Array]:
-    """For each row, the row of its episode's next step, and any row that starts where it led. -1 is none.
+    """For each row, the row of the next step, and any row that starts from its next observation; -1 for none.
 
-    `seen` and `reached` are the fingerprints of the observations and the next ones. In a file that is out
-    of order, two rows may meet by chance, so there only an observation that occurs once joins them.
+    `seen` and `reached` are the fingerprints of the observations and the next observations. In a shuffled
+    file two rows may match by chance, so there only an observation that occurs once joins them.
     """
     count, goes_on = len(seen), ~ends
     following = np.where(goes_on & np.append(reached[:-1] == seen[1:], False), np.arange(1, count + 1), -1)
@@ -43,7 +43,7 @@ def successors(seen: Array, reached: Array, ends: Array) -> tuple[Array, Array]:
     arrivals = np.bincount(places[found], minlength=len(values))
     certain = np.where((starts[places] == 1) & (arrivals[places] == 1), alike, -1)
     in_order = not gaps or gaps <= _MOST_GAPS * (goes_on.sum() - starts[places[found]].sum() / count)
-    # Where envs that share a slow observation alternate, the row after a gap starts where the last one did.
+    # If interleaved envs share a slowly changing observation, the rows on both sides of a gap are equal.
     in_order &= 2 * np.count_nonzero(breaks & (seen[:-1] == seen[1:])) <= gaps
     return np.where(in_order & (following >= 0), following, certain), alike
 
@@ -59,7 +59,12 @@ def episode_order(following: Array) -> Array:
     return np.lexsort((ages, first))
 
 
+def segment_starts(ends: Array) -> Array:
+    """The first row of each segment, given a mask [N] of their last rows."""
+    return np.flatnonzero(np.append(True, ends[:-1]))
+
+
 def gaps_in(following: Array, order: Array) -> Array:
-    """[N]: where, in this order, the next row is not the next step."""
+    """A mask [N] of the places in `order` where the next row is not the next step."""
     gaps: Array = following[order] != np.append(order[1:], len(order))
     return gaps

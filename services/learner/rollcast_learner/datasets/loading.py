@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -15,7 +16,7 @@ from rollcast_config.roles import roles
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets import decision_log
 from rollcast_learner.datasets.array_files import NEXT, open_arrays
-from rollcast_learner.datasets.arrays import EXTRA, INFO, Misfit
+from rollcast_learner.datasets.arrays import EXTRA, INFO, DataError
 from rollcast_learner.datasets.holdout import split
 from rollcast_learner.datasets.served_steps import ServedSteps
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps
@@ -31,17 +32,17 @@ from rollcast_proto.spaces import Array, EnvSpec
 log = structlog.get_logger()
 
 _FEW_GAPS = 100
-"""So few rows with an unknown next step are accepted in a data set of any size."""
+"""Up to this many rows with an unknown next step are accepted, however small the dataset."""
 _FIRST_BOUNDS = {"items": 32, "text": MOST_TEXT_BYTES // 2}
-"""With no env to guess them from. They grow until they hold the data."""
+"""The initial bounds of padded parts when there is no env. They grow until the data fits."""
 
 
 class Loaded(NamedTuple):
     buffer: ReplayBuffer
-    sha256: str  # of the steps, in whichever form the file has them
-    reread: bool  # it is the data that the run began with, but an earlier release took other steps from it
+    sha256: str  # of the steps, independent of the file's format
+    reread: bool  # the run began with this file, but an earlier release read it as different steps
     held_out: ReplayBuffer | None
-    sketch: Array  # by which the episodes in `buffer` are known again
+    sketch: Array  # identifies the episodes in `buffer`; see `holdout`
 
 
 def spec_of(
@@ -70,7 +71,7 @@ def folder_name(policy: str) -> str:
 
 
 def data_by_policy(config: Config, spec: EnvSpec) -> list[tuple[str, EnvSpec]]:
-    """Each policy's data set and spaces. With several policies, `--data` is a folder with a set for each."""
+    """Each policy's dataset and spaces. With several policies, `--data` is a folder with one for each."""
     assert config.data is not None
     if len(listed := roles(config, spec)) == 1:
         return [(config.data, listed[0].spec)]
@@ -87,7 +88,7 @@ def data_by_policy(config: Config, spec: EnvSpec) -> list[tuple[str, EnvSpec]]:
 
 
 def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
-    """`spec`, whose guessed bounds have grown until they hold every observation of the run's data set."""
+    """`spec`, with its guessed item bounds grown to fit every observation in the run's dataset."""
     if not (config.data and spec.item_bounds):
         return spec
     needs = dict.fromkeys(spec.item_bounds, 0)
@@ -102,7 +103,7 @@ def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
         name = lacking[0]
         refusal = (
             f"--data {config.data}: it needs room for {needs[name]} in {name or 'the observation'}, and the "
-            f"run has {spec.item_bounds[name]}. Nothing is cut, so raise env.max_items, or unset it."
+            f"run has {spec.item_bounds[name]}. Data is never truncated, so raise env.max_items or unset it."
         )
         spec = grown(spec, config.env, TooManyItems(refusal, lacking))
     return spec
@@ -111,9 +112,9 @@ def with_room_for_data(config: Config, spec: EnvSpec) -> EnvSpec:
 def load_data(
     config: Config, spec: EnvSpec, state_size: int, device: torch.device, began_with: str | None = None
 ) -> Loaded:
-    """`state_size` is that of the policy's hidden state, which is taken to be empty before each sequence.
+    """Load the run's dataset. `state_size` is the size of the policy's hidden state.
 
-    Unless the run is new, `began_with` is the hash that it has recorded.
+    When a run resumes, `began_with` is the dataset hash that it recorded.
     """
     assert config.data is not None
     needs_history = config.env.frame_stack > 1 or state_size > 0
@@ -125,7 +126,7 @@ def load_data(
             reader.require_understood()
             _require_what_is_needed(config, steps, needs_history)
             if reader.unread:
-                log.warning("the run does not use all of its data set", unused=", ".join(reader.unread))
+                log.warning("the run does not use all of its dataset", unused=", ".join(reader.unread))
         reread = (
             bool(began_with) and began_with != sha256 and began_with == _hash_of_format_3(reader, steps, spec)
         )
@@ -144,20 +145,17 @@ def load_data(
         steps_back = np.arange(config.env.frame_stack)[::-1]
         for side, lead in (("seen", 0), ("reached", 1)):
             columns[side][steps_back > columns["age"][:, None] + lead] = len(frames[0]) - 1
-    del steps  # whose columns would outlive their two halves
+    del steps  # so that each column is freed once it has been split
     held_out = None
+    buffer_of = partial(ReplayBuffer.holding, config, spec, frames)
     if held.any():
-        held_out = ReplayBuffer.holding(
-            config, spec, frames, _some_rows(dict(columns), held), torch.device("cpu")
-        )
-        columns = _some_rows(columns, ~held)
-    return Loaded(
-        ReplayBuffer.holding(config, spec, frames, columns, device), sha256, reread, held_out, sketch
-    )
+        held_out = buffer_of(_select_rows(dict(columns), held), torch.device("cpu"))
+        columns = _select_rows(columns, ~held)
+    return Loaded(buffer_of(columns, device), sha256, reread, held_out, sketch)
 
 
 def logged_steps(name: str, columns: ColumnsConfig, spec: EnvSpec, info_keys: Sequence[str]) -> Steps:
-    """Whole episodes in order, for judging a policy with `spec`. Their actions may lie past its bounds."""
+    """The steps in episode order, for off-policy evaluation. Actions may exceed the bounds of `spec`."""
     unbounded = [
         part if part.discrete else part.changed(low=(None,) * part.size, high=(None,) * part.size)
         for part in spec.action
@@ -166,16 +164,14 @@ def logged_steps(name: str, columns: ColumnsConfig, spec: EnvSpec, info_keys: Se
         steps = reader.steps(spec if spec.agents else spec.changed(action=unbounded), info_keys)
         reader.require_understood()
         if "rewards" not in steps.columns:
-            raise Misfit(
-                "it has no rewards. Name a table's in columns.reward, or save an array of that name."
-            )
+            raise DataError("it has no rewards. Set columns.reward for a table, or save an array `rewards`.")
         if unclear := steps.unclear_order or steps.unclear_ends:
-            raise Misfit(unclear)
+            raise DataError(unclear)
     return steps.in_episode_order()
 
 
-def _some_rows(columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
-    """In place, a column at a time."""
+def _select_rows(columns: dict[str, Array], chosen: Array) -> dict[str, Array]:
+    """Keep only the `chosen` rows. It works in place, a column at a time, to save memory."""
     for name, column in columns.items():
         columns[name] = column[chosen]
     places = np.arange(len(columns["place"]), dtype=np.int32)
@@ -194,38 +190,36 @@ def reading(name: str, columns: ColumnsConfig, info_keys: Sequence[str] = ()) ->
         elif files := data_files(name):
             yield open_arrays(files)
         elif name.lower().endswith((".npz", *TABLE_SUFFIXES, *HDF5_SUFFIXES)):
-            raise Misfit("there is no such file.")
+            raise DataError("there is no such file.")
         else:
-            from rollcast_learner.datasets.minari_sets import MinariSet
+            from rollcast_learner.datasets.minari_sets import MinariReader
 
-            yield MinariSet(name)
-    except Misfit as error:
+            yield MinariReader(name)
+    except DataError as error:
         raise UsageError(f"--data {name}: {error}") from None
 
 
 def _require_what_is_needed(config: Config, steps: Steps, needs_history: bool) -> None:
     needs_rewards = algorithm_class(config.algo).needs_rewards
     if needs_rewards and "rewards" not in steps.columns:
-        fix = (
-            "Name their column in columns.reward" if config.columns.actions else "Save an array of that name"
-        )
-        raise Misfit(f"it has no rewards, which {config.algo} needs. {fix}, or use --algo bc.")
+        fix = "Set columns.reward" if config.columns.actions else "Save an array of that name"
+        raise DataError(f"it has no rewards, which {config.algo} needs. {fix}, or use --algo bc.")
     if (needs_rewards or needs_history) and steps.unclear_order:
-        raise Misfit(steps.unclear_order)
+        raise DataError(steps.unclear_order)
     if needs_rewards and steps.unclear_ends:
-        raise Misfit(steps.unclear_ends)
+        raise DataError(steps.unclear_ends)
     count = len(steps.ends)
-    blind = np.count_nonzero(steps.ends & ~steps.columns["terminated"]) * (len(steps.frames[0]) == count)
-    if needs_rewards and blind > max(_FEW_GAPS, count // 4) and not steps.ends.all():
-        raise Misfit(
-            f"{blind:,} of its {count:,} rows are time limits, and it does not tell what they led to, so the "
+    no_next = np.count_nonzero(steps.ends & ~steps.columns["terminated"]) * (len(steps.frames[0]) == count)
+    if needs_rewards and no_next > max(_FEW_GAPS, count // 4) and not steps.ends.all():
+        raise DataError(
+            f"{no_next:,} of its {count:,} rows are time limits, with no next observation, so the "
             "later effects of actions would be undervalued. Save next_observations, or if nothing follows "
             "those steps, mark them in terminations."
         )
     if needs_history and steps.unclear_ends and not steps.ends[:-1].any():
-        raise Misfit(steps.unclear_ends)
+        raise DataError(steps.unclear_ends)
     if needs_history and steps.unjoined > max(_FEW_GAPS, count // 2):
-        raise Misfit(
+        raise DataError(
             f"the next step of {steps.unjoined:,} of its rows is missing, or cannot be told from others "
             "with the same observation, so a frame stack or a recurrent network would have no history. "
             "Sort the rows by episode and then by time, or unset env.frame_stack and policy.recurrent."
@@ -233,13 +227,13 @@ def _require_what_is_needed(config: Config, steps: Steps, needs_history: bool) -
 
 
 def _masks_of(steps: Steps, spec: EnvSpec, points_at: str | None) -> Array:
-    """The data's masks, or all actions. As in an env, a policy that points cannot choose a missing item."""
+    """The data's action masks, or all true. As in an env, a pointer policy cannot choose padding."""
     masks = steps.observed.get(MASKS, np.ones((len(steps.frames[0]), sum(spec.choices)), bool))
     for part, tables in zip(spec.observation, steps.frames, strict=True):
         if part.is_pointed_at(points_at):
             has_item = np.arange(spec.choices[0]) < item_counts(part, tables).clip(1)[:, None]
             if not has_item[np.arange(len(steps.ends)), steps.columns["actions"][:, 0].astype(int)].all():
-                raise Misfit(
+                raise DataError(
                     f"some of its actions point past the last item of {points_at}. "
                     "Unset policy.points_at, or use data whose actions are the items' indices."
                 )
@@ -248,7 +242,7 @@ def _masks_of(steps: Steps, spec: EnvSpec, points_at: str | None) -> Array:
 
 
 def _hash_of_format_3(reader: Reader, steps: Steps, spec: EnvSpec) -> str:
-    """That format held every Box but an image of bytes, and every info, as float32, and read no extras."""
+    """The hash as format 3 computed it: without extras, and in float32 except for byte images."""
     read = reader.as_in_format_3(steps, spec)
     for place, part in enumerate(spec.observation):
         if not (part.discrete or part.padded or (part.kind, part.dtype) == ("image", "uint8")):
@@ -263,8 +257,7 @@ def _hash_of_format_3(reader: Reader, steps: Steps, spec: EnvSpec) -> str:
 
 def _frame_numbers(steps: Steps, depth: int) -> dict[str, Array]:
     rows = np.arange(len(steps.ends), dtype=np.int32)
-    lasts = rows[steps.ends]
-    ages = rows - np.repeat(np.append(0, lasts[:-1] + 1).astype(np.int32), np.diff(lasts, prepend=-1))
+    ages = rows - np.repeat(steps.starts().astype(np.int32), steps.lengths())
     seen, reached = rows[:, None], steps.reached()[:, None]
     if depth > 1:
         seen = seen - np.minimum(np.arange(depth, dtype=np.int32)[::-1], ages[:, None])

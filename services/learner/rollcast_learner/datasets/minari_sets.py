@@ -1,4 +1,4 @@
-"""Minari's data sets, read and written through its own library, an episode at a time."""
+"""Minari datasets, read and written through Minari's own library, an episode at a time."""
 
 import contextlib
 import re
@@ -10,7 +10,15 @@ from urllib.parse import unquote
 import numpy as np
 
 from rollcast_config.settings import flatten
-from rollcast_learner.datasets.arrays import EXTRA, INFO, Arrays, Misfit, blown_up, frames_of, require_allowed
+from rollcast_learner.datasets.arrays import (
+    EXTRA,
+    INFO,
+    Arrays,
+    DataError,
+    diverged_rows,
+    frames_of,
+    require_allowed,
+)
 from rollcast_learner.datasets.spaces import RECORDED_EXTRAS, original_space
 from rollcast_learner.datasets.steps import MASKS, Reader, Steps, frame_bytes, require_room
 from rollcast_proto.columns import ColumnsConfig
@@ -30,33 +38,32 @@ try:
     from minari.dataset.minari_storage import MinariStorage
     from minari.storage.datasets_root_dir import get_dataset_path
 except ImportError:
-    raise missing_extra("a Minari data set", "minari") from None
+    raise missing_extra("a Minari dataset", "minari") from None
 
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError)
 
 
-class MinariSet(Reader):
+class MinariReader(Reader):
     def __init__(self, name: str) -> None:
-        """`name` is its folder, or its id."""
+        """`name` is the dataset's folder or id."""
         folder = Path(name) if Path(name).exists() else get_dataset_path(name)
         if not folder.exists():
-            raise Misfit(
-                "there is no such file or folder, and Minari has no data set with that id here. "
+            raise DataError(
+                "there is no such file or folder, and Minari has no dataset with that id here. "
                 "`minari list local` shows those that it has, and `minari download` fetches one."
             )
         folder = folder / "data" if (folder / "data").is_dir() else folder
         try:
             if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(folder).keys():
-                raise ValueError("it lacks its spaces, and to learn them Minari would run code that it names")
+                raise ValueError("it does not store its spaces, and Minari would run code to find them")
             self._set = minari.MinariDataset(folder)
         except _DAMAGE as error:
-            raise Misfit(f"Minari cannot open it: {error}. Give the folder of a whole data set.") from None
+            raise DataError(f"Minari cannot open it: {error}. Give the folder of a whole dataset.") from None
         if not self._set.total_steps:
-            raise Misfit("it has no steps. Record some.")
+            raise DataError("it has no steps. Record some.")
         self._episode_ends = np.zeros(self._set.total_steps, bool)
 
     def spec(self, columns: ColumnsConfig, env: EnvConfig, earlier: EnvSpec | None) -> EnvSpec:
-        """It states its own spaces."""
         action = parts_of(self._set.action_space, "action")
         with _in_episode(0):
             masked = any(part.discrete for part in action) and MASK in (self._set[0].infos or {})
@@ -93,21 +100,21 @@ class MinariSet(Reader):
                 whole.ends[places] = own.ends
                 self._episode_ends[first - 1] = True
         if first != count:
-            raise Misfit(
-                f"its episodes have {first} steps, and its metadata {count}. Copy the data set again."
+            raise DataError(
+                f"its episodes have {first} steps, and its metadata {count}. Copy the dataset again."
             )
-        # A row that is marked as an end is one, even in the middle of what Minari calls an episode.
+        # A termination or truncation ends the episode, even in the middle of what Minari calls an episode.
         marked, whole.ends = whole.ends, self._episode_ends
         return whole.arranged(np.arange(count), whole.ends | marked) if (marked > whole.ends).any() else whole
 
     def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
-        """Runs up to that format read only the flags of an episode's last step."""
+        """Format 3 read only the flags of an episode's last step."""
         read = steps.arranged(np.arange(len(steps.ends)), self._episode_ends)
         read.columns["terminated"] &= read.ends
         return read
 
     def _keep_shared_extras(self, whole: dict[str, Array], episode: dict[str, Array]) -> None:
-        """Recordings of several policies may have been combined. An extra counts if all have it alike."""
+        """Drop any extra whose dtype or shape differs between episodes, as in combined recordings."""
         forms = [
             {(name, own.dtype, own.shape[1:]) for name, own in side.items()} for side in (whole, episode)
         ]
@@ -120,14 +127,14 @@ class MinariSet(Reader):
 def _in_episode(number: int) -> Iterator[None]:
     try:
         yield
-    except (Misfit, TooManyItems) as error:
-        raise Misfit(f"in episode {number}, {error}") from None
+    except (DataError, TooManyItems) as error:
+        raise DataError(f"in episode {number}, {error}") from None
     except _DAMAGE as error:
-        raise Misfit(f"Minari cannot read episode {number} ({error!r}). Copy the data set again.") from None
+        raise DataError(f"Minari cannot read episode {number} ({error!r}). Copy the dataset again.") from None
 
 
 def _arrays_of(episode: Any, parts: dict[str, tuple[Part, ...]], info_keys: Sequence[str]) -> Arrays:
-    """Under the names that an `.npz` file has. Observations and masks keep their one row more."""
+    """An episode's arrays, named as in an `.npz` file. Observations and masks have one extra row."""
     held = {
         label(role, part): value_at(getattr(episode, role), part.path)
         for role in parts
@@ -144,19 +151,23 @@ def _arrays_of(episode: Any, parts: dict[str, tuple[Part, ...]], info_keys: Sequ
 
 
 def _steps_of(episode: Arrays, spec: EnvSpec, info_keys: Sequence[str]) -> Steps:
-    """Its `ends` are its terminations and truncations, and `observed` has one more row."""
+    """One episode's steps. `ends` has its terminations and truncations, and `observed` one extra row."""
     columns = episode.columns(spec, info_keys)
     length = len(columns["actions"])
     columns["terminated"] = terminated = episode.flags("terminations", length)
 
     def read(name: str) -> Array:
         if len(seen := episode.read(name)) != length + 1:
-            raise Misfit(
+            raise DataError(
                 f"{name} has {len(seen)} rows for {length} steps, but a Minari episode has one more than its "
                 "steps: the one from the reset, and then one after each step, the last included. "
                 "Record them all."
             )
-        return np.concatenate([seen[:-1], seen[-2:-1]]) if len(blown_up(seen[-1:], terminated[-1:])) else seen
+        return (
+            np.concatenate([seen[:-1], seen[-2:-1]])
+            if len(diverged_rows(seen[-1:], terminated[-1:]))
+            else seen
+        )
 
     frames = [frames_of(read, "observations", part, length + 1) for part in spec.observation]
     steps = Steps(dict(enumerate(frames)), columns, terminated | episode.flags("truncations", length))
@@ -176,26 +187,22 @@ def _array_parts(parts: Sequence[Part]) -> tuple[Part, ...]:
 
 
 def _require_same(role: str, its: tuple[Part, ...], ours: tuple[Part, ...]) -> None:
-    """Its observations may have more keys than the env's."""
+    """Require the dataset's spaces to match the env's. Its observations may have additional keys."""
     found = {part.path: part for part in its}
     for part in ours:
         own = found.get(part.path)
-        both_discrete = own is not None and own.discrete and part.discrete  # MiniGrid's codes are a Box there
+        # Sizes are compared only if both are discrete, since a dataset may store MiniGrid's codes as a Box.
+        other_sizes = own is not None and own.discrete and part.discrete and own.sizes != part.sizes
         more = role == "actions" and len(its) > len(ours)
-        if (
-            own is None
-            or more
-            or own.form.shape != part.form.shape
-            or (both_discrete and own.sizes != part.sizes)
-        ):
-            raise Misfit(
+        if own is None or more or other_sizes or own.form.shape != part.form.shape:
+            raise DataError(
                 f"its {role} have the space ({', '.join(map(str, its))}), but the env's have "
                 f"({', '.join(map(str, ours))}). Use data of an env with the same spaces."
             )
         if role == "actions" and not (own.discrete or part.discrete):
             stated, wanted = np.array(own.bounds()), np.array(part.bounds())
             if (np.isfinite(stated) & np.isfinite(wanted) & ~np.isclose(stated, wanted)).any():
-                raise Misfit(
+                raise DataError(
                     f"its {label(role, part)} have the bounds {stated.tolist()}, and the env's "
                     f"{wanted.tolist()}, so their units may differ. Give the env the wrappers that the data "
                     "was recorded with."
@@ -203,9 +210,9 @@ def _require_same(role: str, its: tuple[Part, ...], ours: tuple[Part, ...]) -> N
 
 
 def place_for(out: str | Path) -> tuple[Path, str]:
-    """A new set's folder and id. Text that could be either is a folder if its first part is one here."""
+    """A new dataset's folder and id. `out` is an id if it has a version and its first part is no folder."""
     if str(out).lower().endswith(".npz"):
-        raise UsageError(f"a Minari data set is a folder, so {out} is no name for it. Leave out the .npz.")
+        raise UsageError(f"a Minari dataset is a folder, so it cannot be named {out}. Leave out the .npz.")
     match = DATASET_ID_RE.fullmatch(out) if isinstance(out, str) else None
     if match and match["version"] and not Path(Path(out).parts[0]).exists():
         folder, dataset_id = get_dataset_path(out), str(out)
@@ -219,7 +226,7 @@ def place_for(out: str | Path) -> tuple[Path, str]:
 
 
 def append_episode(folder: Path, spaces: tuple[Any, Any], env_spec: Any, fields: dict[str, Any]) -> None:
-    """The first episode creates the set, with these observation and action `spaces`."""
+    """Add an episode. The first one creates the dataset, with these observation and action `spaces`."""
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         MinariStorage.new(folder, *spaces, env_spec, jpeg_encoding=False)

@@ -1,4 +1,4 @@
-"""The log of `serve` as a data set. It has every decision that has a reward by now."""
+"""The log of `serve` as a dataset, with every decision that has a reward so far."""
 
 import contextlib
 from collections.abc import Sequence
@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rollcast_learner.datasets.array_files import ArraySet
-from rollcast_learner.datasets.arrays import EXTRA, Misfit
+from rollcast_learner.datasets.array_files import ArrayReader
+from rollcast_learner.datasets.arrays import EXTRA, DataError
 from rollcast_learner.datasets.decision_log import FILE, frames_in, open_log, rows_in
+from rollcast_learner.datasets.joins import segment_starts
 from rollcast_learner.datasets.steps import PROBABILITY, Steps, require_room
 from rollcast_proto.columns import ColumnsConfig
 from rollcast_proto.config import EnvConfig
@@ -26,18 +27,18 @@ WHERE d.reward IS NOT NULL ORDER BY d.session, d.number
 """
 
 
-class ServedSteps(ArraySet):
+class ServedSteps(ArrayReader):
     def __init__(self, folder: Path) -> None:
         require_room(3 * (folder / FILE).stat().st_size)
         database, self._spec = open_log(folder)
         with contextlib.closing(database):
             database.row_factory = None
             if not (rows := database.execute(_ROWS).fetchall()):
-                raise Misfit("no decision in it has a reward yet. Send rewards to /reward.")
+                raise DataError("no decision in it has a reward yet. Send rewards to /reward.")
         spec, (*numbers, actions, masks, seen, reached, next_masks) = self._spec, zip(*rows, strict=True)
         number, previous, following, endings, rewards, log_probs, replaced = np.array(numbers, float)
         lasts = np.append(following[:-1] != number[1:], True)
-        starts = np.flatnonzero(np.append(True, lasts[:-1]))
+        starts = segment_starts(lasts)
         lacks_steps = ~np.isnan(previous[starts]) | (endings[lasts] == End.NONE)
         self._partial = np.repeat(lacks_steps, np.diff(starts, append=len(rows)))
 
@@ -47,12 +48,9 @@ class ServedSteps(ArraySet):
             for part, frames in zip(spec.observation, frames_in(blobs, spec), strict=True):
                 names = (label(role, own) for own in array_parts(part))
                 arrays |= zip(names, from_wire(part, frames), strict=True)
-        arrays |= zip(
-            (label("actions", part) for part in spec.action),
-            ActionGate(spec).leaves(rows_in(actions)),
-            strict=True,
-        )
-        if not replaced.any():  # the probabilities are of the actions that were chosen
+        names = (label("actions", part) for part in spec.action)
+        arrays |= zip(names, ActionGate(spec).leaves(rows_in(actions)), strict=True)
+        if not replaced.any():  # the logged probabilities do not apply to an `executed_action`
             arrays[EXTRA + PROBABILITY] = np.exp(log_probs.clip(-80, 80)).astype(np.float32)
         if any(masks):
             every = bytes([1] * sum(spec.choices))

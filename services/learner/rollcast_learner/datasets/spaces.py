@@ -1,4 +1,4 @@
-"""A data set's spaces, as `columns` declares them, as its values show them, or as Minari stores them."""
+"""A dataset's spaces: declared in `columns`, inferred from its values, or stored by Minari."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollcast_learner.datasets.arrays import Misfit, rows_of
+from rollcast_learner.datasets.arrays import DataError, rows_of
 from rollcast_proto.columns import ColumnsConfig
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.gym_spaces import TRIAL_BOUND, parts_of
@@ -22,14 +22,14 @@ RECORDED_EXTRAS = "policy_extras"
 _LENGTHS = {stack: spaces.Box(0, 2**31 - 1 - stack, (), np.int32) for stack in (False, True)}
 """The space of a stored Sequence's length, by its `stack`.
 
-It tells such a Dict from an env's own, since `minari.combine_datasets` keeps no metadata but the spaces.
+The bounds tell a stored Sequence from an ordinary Dict, since `minari.combine_datasets` drops other metadata.
 """
-_FEW_VALUES = 16
-"""So few whole numbers may be discrete actions, even if they are saved as floats."""
+FEW_VALUES = 16
+"""Actions with at most this many distinct values may be discrete, even if they are saved as floats."""
 _MOST_OPTIONS = 32
-"""More whole numbers than this may be set points, even if they count up from 0."""
+"""Integer actions with more values than this may be set points, even if they count up from 0."""
 _LEAST_LEVELS, _LARGE = 256, 1024
-"""An action whose values are this large must have so many float32 values within its range."""
+"""An action beyond `_LARGE` needs at least `_LEAST_LEVELS` float32 values within its range."""
 
 
 def storable_space(space: Space, parts: Sequence[Part] = ()) -> Space:
@@ -81,7 +81,7 @@ def part_of(
     mask_width: int | None = None,
     env: EnvConfig | None = None,
 ) -> Part:
-    """Of the array [N, ...] with this dotted name. `mask_width` is that of masks for it alone."""
+    """The part for the array [N, ...] with this dotted name. `mask_width` is the width of its masks."""
     role, *path = name.split(".")
     space = _declared(name, array.shape[1:], columns)
     if space is None and role == "observations" and array.dtype.kind == "U":
@@ -97,24 +97,21 @@ def part_of(
 
 
 def require_declared(spec: EnvSpec, columns: ColumnsConfig) -> None:
-    """What `columns` says must hold of the run's spaces, whichever source those have."""
+    """Require the run's spaces to agree with `columns.bounds` and `columns.choices`."""
     parts = {label("observations", part): part for part in spec.observation}
     parts |= {label("actions", part): part for part in spec.action}
     if columns.observations or columns.actions:
-        raise Misfit("columns.observations and columns.actions are for tables, and this is none. Unset them.")
+        raise DataError("columns.observations and columns.actions apply only to tables. Unset them.")
     for name in columns.names:
         if name in columns.bounds and name in columns.choices:
-            raise Misfit(f"{name} has both columns.bounds and columns.choices. Keep one.")
+            raise DataError(f"{name} has both columns.bounds and columns.choices. Keep one.")
         if name not in parts:
-            raise Misfit(
-                f"the table columns has {name}, but the run has {', '.join(parts)}. Name one of those."
-            )
+            raise DataError(f"`columns` names {name}, but the run has {', '.join(parts)}. Use one of those.")
         own, said = parts[name], part_of(name, np.empty((0, *parts[name].shape)), columns)
         bounds = [np.array(part.bounds(), np.float32).tolist() for part in (own, said)]
         if (own.sizes, own.starts, bounds[0]) != (said.sizes, said.starts, bounds[1]):
-            raise Misfit(
-                f"the table columns gives {name} another space than the env or the data set does, which is "
-                f"{own}. Unset it."
+            raise DataError(
+                f"`columns` gives {name} another space than the env's or the dataset's, {own}. Unset it."
             )
 
 
@@ -122,25 +119,22 @@ def _declared(name: str, shape: tuple[int, ...], columns: ColumnsConfig) -> Spac
     try:
         if name in columns.bounds:
             if not name.startswith("actions"):
-                raise Misfit(f"columns.bounds has {name}, but only actions have bounds. Remove it.")
+                raise DataError(f"columns.bounds has {name}, but only actions have bounds. Remove it.")
             low, high = (np.broadcast_to(np.float64(side), shape or 1) for side in columns.bounds[name])
             return action_box(name, low.reshape(shape), high.reshape(shape))
         if name in columns.choices:
-            lists = (
-                columns.choices[name]
-                if isinstance(columns.choices[name][0], list)
-                else [columns.choices[name]]
-            )
+            choices = columns.choices[name]
+            lists = choices if isinstance(choices[0], list) else [choices]
             if any(options != list(range(options[0], options[0] + len(options))) for options in lists):
-                raise Misfit(f"the options of the array {name} must be whole numbers that count up by 1.")
+                raise DataError(f"the choices of the array {name} must be whole numbers that count up by 1.")
             starts, sizes = np.array([(min(options), len(options)) for options in lists]).T
             starts, sizes = (np.broadcast_to(side, int(np.prod(shape))) for side in (starts, sizes))
             return _discrete(starts, sizes, shape)
-    except Misfit:
+    except DataError:
         raise
     except (ValueError, TypeError) as error:
-        raise Misfit(
-            f"the table columns does not fit {name}, whose rows have the shape {list(shape)} ({error}). "
+        raise DataError(
+            f"`columns` does not fit {name}, whose rows have the shape {list(shape)} ({error}). "
             "Give one entry for all of a row's elements, or one for each."
         ) from None
     return None
@@ -174,7 +168,7 @@ def _action_space(name: str, array: Array, mask_width: int | None) -> Space:
         counts_up = all(np.array_equal(own, np.arange(len(own))) for own in values)
         if not floats and counts_up and sizes.min() > 1 and sizes.max() <= _MOST_OPTIONS:
             return _discrete(0 * sizes, sizes, shape)
-        if not floats or sizes.max() <= _FEW_VALUES or all(abs(own[0]) <= 1 for own in values):
+        if not floats or sizes.max() <= FEW_VALUES or all(abs(own[0]) <= 1 for own in values):
             raise _ambiguous(name, array, f"set columns.bounds.{name}=[LOW,HIGH]")
     return action_box(name, np.asarray(array.min(0), float), np.asarray(array.max(0), float))
 
@@ -182,16 +176,16 @@ def _action_space(name: str, array: Array, mask_width: int | None) -> Space:
 def action_box(name: str, low: Array, high: Array) -> spaces.Box:
     coarse = (abs(low) > _LARGE) & (low < high) & (high - low < _LEAST_LEVELS * abs(low) / FLOAT32_INTEGERS)
     if coarse.any():
-        raise Misfit(
+        raise DataError(
             f"{name} lies between {low[coarse][0]} and {high[coarse][0]}, which a policy's float32 can "
             "hardly tell apart. Save each action as an offset from there."
         )
     return spaces.Box(low.astype(np.float32), high.astype(np.float32), low.shape)
 
 
-def _ambiguous(name: str, array: Array, fix_for_box: str) -> Misfit:
-    return Misfit(
-        f"{name} holds whole numbers from {array.min():.0f} to {array.max():.0f}, which leave its "
-        "space open. Name the env. Without one, list every option of a discrete space, as in "
+def _ambiguous(name: str, array: Array, fix_for_box: str) -> DataError:
+    return DataError(
+        f"{name} holds whole numbers from {array.min():.0f} to {array.max():.0f}, so its space is "
+        "ambiguous. Name the env. Without one, list every value of a discrete space, as in "
         f"columns.choices.{name}=[0,1,2], or for a Box {fix_for_box}."
     )

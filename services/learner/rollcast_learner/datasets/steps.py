@@ -1,4 +1,4 @@
-"""The steps of a data set as named columns, and what every format's reader gives."""
+"""The steps of a dataset as named columns, and the interface of each format's reader."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rollcast_learner.datasets.arrays import INFO, Arrays, Misfit
-from rollcast_learner.datasets.joins import episode_order, fingerprints, gaps_in
+from rollcast_learner.datasets.arrays import INFO, Arrays, DataError
+from rollcast_learner.datasets.joins import episode_order, fingerprints, gaps_in, segment_starts
 from rollcast_learner.datasets.spaces import require_declared
 from rollcast_proto.columns import ColumnsConfig
 from rollcast_proto.config import EnvConfig
@@ -24,18 +24,18 @@ PROBABILITY = "probability"
 
 @dataclass
 class Steps:
-    """N steps, in stretches of rows that each lead to the next.
+    """N steps, in E segments of consecutive rows. A segment is an episode, or a part of one between gaps.
 
-    E rows may follow in `observed`: what each stretch's last step led to.
+    `observed` may have E more rows: the observation that follows each segment's last step.
     """
 
     observed: dict[str | int, Array]  # [N + E, ...]: each part's frames by its place, and any `masks`
     columns: dict[str, Array]  # [N, ...]: `actions`, `terminated`, and any `rewards`, infos and extras
-    ends: Array  # [N]: the last step of each stretch
-    unclear_ends: str | None = None  # why the file does not tell how its episodes end
-    unclear_order: str | None = None  # why the next row may not be the next step
+    ends: Array  # [N]: the last step of each segment
+    unclear_ends: str | None = None  # an error text, if the kinds of episode end are ambiguous
+    unclear_order: str | None = None  # an error text, if the rows may be out of order
     following: Array | None = None  # [N]: the row of the next step or -1, where rows may be out of order
-    unjoined: int = 0  # the steps in mid-episode for which that is -1
+    unjoined: int = 0  # the number of steps in mid-episode whose `following` is -1
     partial: Array | None = None  # [N]: the rows of episodes that lack some of their steps
 
     @property
@@ -43,7 +43,7 @@ class Steps:
         return [array for name, array in self.observed.items() if name != MASKS]
 
     def sha256(self, parts: Sequence[Part] = ()) -> str:
-        """It leaves out the padding of `parts`, so that it stays the same when a bound grows."""
+        """The hash of the steps. It omits the padding of `parts`, so it is unchanged when a bound grows."""
         frames, columns = self.frames, dict(self.columns)
         for place, part in enumerate(parts):
             if part.padded:
@@ -58,14 +58,14 @@ class Steps:
         return digest.hexdigest()
 
     def reached(self) -> Array:
-        """[N]: the frame that each step led to. Where that is unknown, the one before it stands in."""
+        """The index [N] of each step's next observation, or of its own if the next is unknown."""
         count = len(self.ends)
         frames, lasts = np.arange(1, count + 1, dtype=np.int32), np.flatnonzero(self.ends)
         frames[lasts] = count + np.arange(len(lasts)) if len(self.observed[0]) > count else lasts
         return frames
 
     def arranged(self, order: Array, ends: Array) -> "Steps":
-        """A copy with the rows in this `order`, in stretches with these `ends`."""
+        """A copy with the rows in this `order`, in segments with these `ends`."""
         frames = np.concatenate([order, self.reached()[order[ends]]])
         observed = {name: array[frames] for name, array in self.observed.items()}
         columns = {name: column[order] for name, column in self.columns.items()}
@@ -78,11 +78,14 @@ class Steps:
         return self.arranged(order, gaps_in(self.following, order))
 
     def starts(self) -> Array:
-        """The first row of each stretch."""
-        return np.flatnonzero(np.append(True, self.ends[:-1]))
+        """The first row of each segment."""
+        return segment_starts(self.ends)
 
-    def stretch_hashes(self, parts: Sequence[Part]) -> Array:
-        """For each stretch, 64 bits by which it is known in any file. `parts` are the observation's."""
+    def lengths(self) -> Array:
+        return np.diff(self.starts(), append=len(self.ends))
+
+    def segment_hashes(self, parts: Sequence[Part]) -> Array:
+        """A 64-bit hash of each segment, independent of the file. `parts` are the observation's."""
         starts = self.starts()
         firsts = [
             own[starts].astype(np.float32)
@@ -90,11 +93,11 @@ class Steps:
             if not part.padded
         ]
         hashes: Array = np.add.reduceat(fingerprints([self.columns["actions"]]), starts)
-        return hashes + fingerprints([*firsts, np.diff(starts, append=len(self.ends)).astype(np.int32)])
+        return hashes + fingerprints([*firsts, self.lengths().astype(np.int32)])
 
 
 class Reader(ABC):
-    """One format of data set."""
+    """Reads one dataset format."""
 
     unread: dict[str, None]
     """After `steps`, the names of the arrays that the run has no use for."""
@@ -105,13 +108,13 @@ class Reader(ABC):
 
     @abstractmethod
     def pieces(self, spec: EnvSpec) -> Iterator[Arrays]:
-        """Its arrays as they were saved, in one piece or in one for each episode."""
+        """The raw arrays, in one piece or in one for each episode."""
 
     @abstractmethod
     def steps(self, spec: EnvSpec, info_keys: Sequence[str]) -> Steps: ...
 
     def widened(self, spec: EnvSpec) -> EnvSpec:
-        """`spec`, with 64 bits for each float32 Box in which the data has more digits than that holds."""
+        """`spec`, with each float32 Box widened to 64 bits if the data needs that precision."""
         first = next(self.pieces(spec))
 
         def values_of(part: Part) -> Array:
@@ -128,14 +131,14 @@ class Reader(ABC):
         return None
 
     def as_in_format_3(self, steps: Steps, spec: EnvSpec) -> Steps:
-        """A copy of the steps whose hash a run of that format has recorded for this data."""
+        """A copy of the steps as run format 3 read them, to recognise the hash that it recorded."""
         return replace(steps, observed=dict(steps.observed))
 
 
 def require_room(size: int) -> None:
     if size > (room := usable_memory()):
-        raise Misfit(
-            f"it takes {size_text(size)}, and this machine has {size_text(room)}. Use fewer episodes."
+        raise DataError(
+            f"it needs {size_text(size)} of memory, but there is {size_text(room)}. Use fewer episodes."
         )
 
 

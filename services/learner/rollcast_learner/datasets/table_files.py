@@ -1,4 +1,4 @@
-"""CSV, Parquet and Excel files as batches of cells, with the numbers by which a reader finds their rows."""
+"""CSV, Parquet and Excel files as batches of cells, with their row numbers for error messages."""
 
 import csv
 import itertools
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast_learner.datasets.arrays import Misfit
+from rollcast_learner.datasets.arrays import DataError
 from rollcast_proto.errors import missing_extra
 from rollcast_proto.spaces import Array
 
@@ -35,7 +35,7 @@ Cells = tuple[Array, list[Any]]
 
 
 def plain_name(name: Any) -> str:
-    """A column's name or an option, without the differences that a person would not see or mean."""
+    """A column name or a choice, normalised for case, white space and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "").casefold().split())
 
 
@@ -46,7 +46,7 @@ def _slug(name: Any) -> str:
 class TableFile:
     header: list[str]
     decimal: str | None = None
-    """The decimal mark of its text, if its format tells."""
+    """The decimal mark, if the file's format determines it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,7 +65,7 @@ class TableFile:
         places = exact or [place for place, own in enumerate(self.header) if _slug(own) == _slug(name)]
         if len(places) != 1:
             count = f"{len(places)} columns" if places else "no column"
-            raise Misfit(
+            raise DataError(
                 f"{self.path.name} has {count} named {name!r}. Its columns are {listed(self.header)}. "
                 "Give each column a name of its own, and use those names under `columns`."
             )
@@ -77,7 +77,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def open_table(path: Path, names: Sequence[str], sheet: str | None) -> TableFile:
-    """The header is the row that has the most of these `names`."""
+    """Open a table. Its header is taken to be the row that has the most of these `names`."""
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             return _Parquet(path)
@@ -88,10 +88,10 @@ def open_table(path: Path, names: Sequence[str], sheet: str | None) -> TableFile
         raise _unreadable(path, error) from None
 
 
-def _unreadable(path: Path, error: Exception) -> Misfit:
+def _unreadable(path: Path, error: Exception) -> DataError:
     if isinstance(error, UnicodeError) or "UTF8" in str(error):
-        return Misfit(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8, or as a workbook.")
-    return Misfit(f"{path.name} cannot be read ({str(error)[:200]}). Save the file again.")
+        return DataError(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8, or as a workbook.")
+    return DataError(f"{path.name} cannot be read ({str(error)[:200]}). Save the file again.")
 
 
 def _header_score(row: Sequence[Any], names: Sequence[str]) -> tuple[int, int]:
@@ -127,25 +127,20 @@ class _Csv(TableFile):
 
         names, first = [str(place) for place in range(self._width)], self._skipped + 2
         wanted = [str(place) for place in sorted(set(places))]
+        read = pa.csv.ReadOptions(
+            use_threads=False, block_size=4 * MOST_LINE_BYTES, skip_rows=self._skipped + 1, column_names=names
+        )
+        parse = pa.csv.ParseOptions(
+            delimiter=self._separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=on_other_width,
+        )
+        convert = pa.csv.ConvertOptions(
+            column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
+        )
         try:
-            for batch in pa.csv.open_csv(
-                self.path,
-                pa.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=4 * MOST_LINE_BYTES,
-                    skip_rows=self._skipped + 1,
-                    column_names=names,
-                ),
-                pa.csv.ParseOptions(
-                    delimiter=self._separator,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_other_width,
-                ),
-                pa.csv.ConvertOptions(
-                    column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
-                ),
-            ):
+            for batch in pa.csv.open_csv(self.path, read, parse, convert):
                 rows = np.setdiff1d(first + np.arange(len(batch) + len(blank)), blank, True)[: len(batch)]
                 first = rows[-1] + 1 if len(rows) else first
                 yield rows, [batch[str(place)] for place in places]
@@ -154,9 +149,9 @@ class _Csv(TableFile):
                 return
             if not broken:
                 raise
-            raise Misfit(
+            raise DataError(
                 f"row {broken[0].number} of {self.path.name} has {broken[0].actual_columns} cells, but the "
-                f"table has {self._width} columns: {broken[0].text[:80]!r}. Mend or delete that row."
+                f"table has {self._width} columns: {broken[0].text[:80]!r}. Correct or delete that row."
             ) from None
 
 
@@ -180,11 +175,13 @@ class _Workbook(TableFile):
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if sum(member.file_size for member in archive.infolist()) > MOST_WORKBOOK_BYTES:
-                    raise Misfit(f"{path.name} unpacks to more than 1 GiB. Save the table as CSV or Parquet.")
+                    raise DataError(
+                        f"{path.name} unpacks to more than 1 GiB. Save the table as CSV or Parquet."
+                    )
         with warnings.catch_warnings(action="ignore"), CalamineWorkbook.from_path(path) as book:
             titles = [own for own in book.sheet_names if sheet is None or _slug(own) == _slug(sheet)]
             if not titles:
-                raise Misfit(f"columns.sheet is {sheet!r}, but the sheets are {listed(book.sheet_names)}.")
+                raise DataError(f"columns.sheet is {sheet!r}, but the sheets are {listed(book.sheet_names)}.")
             sheets = {own: book.get_sheet_by_name(own).to_python(False) or [[]] for own in titles}
         headers = {
             title: max(
@@ -193,7 +190,7 @@ class _Workbook(TableFile):
             for title, rows in sheets.items()
         }
         if names and len(full := [own for own in titles if headers[own][0][0] == len(set(names))]) > 1:
-            raise Misfit(f"the sheets {listed(full)} all have the columns. Choose one with columns.sheet.")
+            raise DataError(f"the sheets {listed(full)} all have the columns. Choose one with columns.sheet.")
         title = max(titles, key=headers.__getitem__)
         self._skipped = -headers[title][1]
         header, *self._rows = sheets[title][self._skipped :]

@@ -1,4 +1,4 @@
-"""A table with a row for each step: which of its columns make the spaces, and its steps."""
+"""A table with a row for each step, read as spaces and steps."""
 
 import json
 import re
@@ -10,19 +10,17 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast_learner.datasets import cells
-from rollcast_learner.datasets.arrays import EXTRA, INFO, Arrays, Misfit
-from rollcast_learner.datasets.spaces import action_box
+from rollcast_learner.datasets.arrays import EXTRA, INFO, Arrays, DataError, within_bounds
+from rollcast_learner.datasets.spaces import FEW_VALUES, action_box
 from rollcast_learner.datasets.steps import PROBABILITY, Reader, Steps
 from rollcast_learner.datasets.table_files import listed, open_table, plain_name
-from rollcast_learner.datasets.table_rows import TableRows, count_up, options_of
+from rollcast_learner.datasets.table_rows import TableRows, are_consecutive, choices_of
 from rollcast_proto.columns import ColumnsConfig
 from rollcast_proto.config import EnvConfig
 from rollcast_proto.gym_spaces import parts_of
 from rollcast_proto.spaces import Array, EnvSpec, Part
 
 _KINDS = "vector", "choice", "bits"
-_FEW_VALUES = 16
-_ROUNDING = 1e-6
 _USUAL_NAMES = {
     "episode": "episode|batch|run|session|trial",
     "time": "time|date|step|^t$",
@@ -30,8 +28,8 @@ _USUAL_NAMES = {
     "reward": "reward|profit|cost",
     "actions": "action|set_?point|_sp|command",
 }
-_latest: dict[Any, TableRows] = {}
-"""A run asks for a table's spaces and then for its steps, and need not read it twice."""
+_cache: dict[Any, TableRows] = {}
+"""A cache of the last table, since a run asks first for its spaces and then for its steps."""
 
 
 class Table(Reader):
@@ -49,7 +47,7 @@ class Table(Reader):
         names = [*(name for own in self._roles.values() for name in own), columns.episode, columns.time]
         self._files = [open_table(path, [name for name in names if name], columns.sheet) for path in paths]
         if not (columns.observations and columns.actions):
-            raise Misfit(self._advice())
+            raise DataError(self._suggested_config())
         self._require_distinct()
         self._key = [(path, path.stat().st_mtime_ns) for path in paths], columns, list(info_keys)
 
@@ -66,20 +64,19 @@ class Table(Reader):
         return spec.changed(observation=parts)
 
     def pieces(self, spec: EnvSpec) -> Iterator[Arrays]:
-        raise Misfit("a table cannot hold sets, graphs or text. Use an .npz file or a Minari data set.")
+        raise DataError("a table cannot hold sets, graphs or text. Use an .npz file or a Minari dataset.")
 
     def require_declared(self, spec: EnvSpec, columns: ColumnsConfig) -> None:
         for part, places in self._layout("actions", spec.action):
             for element, place in enumerate(places if not part.discrete else ()):
                 own = np.array(part.bounds(), np.float32)[:, element].tolist()
-                if (said := self._bounds(name := columns.actions[place])) and np.array(
-                    said, np.float32
-                ).tolist() != own:
-                    raise Misfit(f"columns.bounds.{name} is {said}, but the env has {own}. Unset it.")
+                said = self._bounds(name := columns.actions[place])
+                if said and np.array(said, np.float32).tolist() != own:
+                    raise DataError(f"columns.bounds.{name} is {said}, but the env has {own}. Unset it.")
 
     def steps(self, spec: EnvSpec, info_keys: Sequence[str]) -> Steps:
         rows = self._rows(wide=any(part.wide for part in spec.observation))
-        _latest.clear()
+        _cache.clear()
         observed: dict[str | int, Array] = {}
         for place, (part, places) in enumerate(self._layout("observations", spec.observation)):
             values = self._values(rows, "observations", part, places).astype(part.wire_dtype, copy=False)
@@ -94,32 +91,32 @@ class Table(Reader):
         columns |= {INFO + key: rows.values["infos"][:, place].copy() for place, key in enumerate(info_keys)}
         for name, column in zip(self._roles[PROBABILITY], rows.values[PROBABILITY].T, strict=True):
             fits = (column > 0) & ((column <= 1) | bool(spec.continuous))
-            _require(rows, name, column, fits, "which is no probability. Give numbers above 0 and up to 1")
+            _require(rows, name, column, fits, "which is not a probability. Give numbers above 0 and up to 1")
             columns[EXTRA + PROBABILITY] = column
         for name, column in zip(self._roles["terminated"], rows.values["terminated"].T, strict=True):
             _require(rows, name, column, (column == 0) | (column == 1), "which is neither true nor false")
         columns["terminated"] = np.asarray(rows.values["terminated"].any(1))
-        return Steps(observed, columns, rows.ends, unclear_order=self._disorder(), partial=rows.partial)
+        return Steps(observed, columns, rows.ends, unclear_order=self._order_error(), partial=rows.partial)
 
     def _rows(self, wide: bool = False) -> TableRows:
-        if (key := repr((self._key, wide))) not in _latest:
-            _latest.clear()
-            _latest[key] = TableRows(self._files, self._columns, self._roles, wide)
-        return _latest[key]
+        if (key := repr((self._key, wide))) not in _cache:
+            _cache.clear()
+            _cache[key] = TableRows(self._files, self._columns, self._roles, wide)
+        return _cache[key]
 
     def _require_distinct(self) -> None:
         columns = self._columns
         seen, chosen = ([plain_name(name) for name in own] for own in (columns.observations, columns.actions))
         for name in (*seen, *chosen):
             if [*seen, *chosen, *map(plain_name, self._roles["rewards"])].count(name) > 1:
-                raise Misfit(
+                raise DataError(
                     f"`columns` names {name} twice. A row's observations must be what was known before its "
                     "action and its reward. To show the policy an earlier value, add a shifted column."
                 )
         for key, allowed in (("bounds", chosen), ("choices", [*seen, *chosen])):
             for name in getattr(columns, key):
-                if plain_name(name) not in allowed or (self._bounds(name) and options_of(columns, name)):
-                    raise Misfit(
+                if plain_name(name) not in allowed or (self._bounds(name) and choices_of(columns, name)):
+                    raise DataError(
                         f"columns.{key} has {name}, but only an action has bounds, and only an action or an "
                         "observation with no bounds has choices. Remove it."
                     )
@@ -128,17 +125,19 @@ class Table(Reader):
         for key, sides in self._columns.bounds.items():
             if plain_name(key) == plain_name(name):
                 if not (cells.are_numbers(sides) and sides[0] <= sides[1]):
-                    raise Misfit(f"columns.bounds.{key} is {sides}, but it must be [low, high].")
+                    raise DataError(f"columns.bounds.{key} is {sides}, but it must be [low, high].")
                 return sides
         return None
 
     def _space(self, role: str) -> Any:
-        """A Box or a MultiDiscrete in the columns' order, or if they are of both kinds a Dict of them."""
+        """A Box or a MultiDiscrete in the columns' order, or a Dict if the columns are of both kinds."""
         names = self._roles[role]
         leaves: list[Any] = []
         for place, name in enumerate(names):
-            if options := options_of(self._columns, name):
-                leaves.append(spaces.Discrete(len(options), start=options[0] if count_up(options) else 0))
+            if options := choices_of(self._columns, name):
+                leaves.append(
+                    spaces.Discrete(len(options), start=options[0] if are_consecutive(options) else 0)
+                )
             elif role == "observations":
                 leaves.append(spaces.Box(-np.inf, np.inf, ()))
             else:
@@ -153,7 +152,7 @@ class Table(Reader):
         return spaces.Dict(dict(zip(names, leaves, strict=True)))
 
     def _layout(self, role: str, parts: Sequence[Part]) -> list[tuple[Part, list[int]]]:
-        """Each part with the places of its columns. A Dict's key takes those that begin with it."""
+        """Each part with the indices of its columns. A Dict's key takes the columns that begin with it."""
         names = [plain_name(name) for name in self._roles[role]]
         owners = [part for part in parts for _ in range(part.size)][: len(names)]
         if len(parts) > 1 and any("dict" in part.nesting for part in parts):
@@ -165,7 +164,7 @@ class Table(Reader):
         layout = [(part, [place for place, owner in enumerate(owners) if owner is part]) for part in parts]
         fits = all(len(places) == part.size and part.kind in _KINDS for part, places in layout)
         if not fits or len(owners) != len(names):
-            raise Misfit(
+            raise DataError(
                 f"columns.{role} is {listed(self._roles[role])}, but the run's {role} are "
                 f"({', '.join(map(str, parts))}). List a column for each element, in order. For a Dict, "
                 "begin each column's name with its key."
@@ -173,52 +172,48 @@ class Table(Reader):
         return layout
 
     def _values(self, rows: TableRows, role: str, part: Part, places: list[int]) -> Array:
-        """[N, size]: a part's numbers, or the indices of its options."""
+        """One part's values [N, size], which for a discrete part are indices."""
         whole = rows.values[role]
         values = whole if len(places) == whole.shape[1] else whole[:, places]
-        for element, (name, column) in enumerate(
-            zip(np.take(self._roles[role], places), values.T, strict=True)
-        ):
-            options = options_of(self._columns, name)
-            if options and cells.are_numbers(options) and (count_up(options) or not part.discrete):
+        for element, column in enumerate(values.T):
+            name = self._roles[role][places[element]]
+            options = choices_of(self._columns, name)
+            if options and cells.are_numbers(options) and (are_consecutive(options) or not part.discrete):
                 column[:] = np.take(options, column.astype(int))
             elif options and part.discrete:
                 if len(options) != part.sizes[element]:
-                    raise Misfit(
-                        f"columns.choices.{name} has {len(options)} options, but the run has {part}."
+                    raise DataError(
+                        f"columns.choices.{name} has {len(options)} values, but the run has {part}."
                     )
                 continue
             if part.discrete:
                 indices = column - part.starts[element]
                 fits = (indices >= 0) & (indices < part.sizes[element]) & (indices % 1 == 0)
-                _require(
-                    rows, name, column, fits, f"which is no option of ({part}). Set columns.choices.{name}"
-                )
+                _require(rows, name, column, fits, f"which is not in ({part}). Set columns.choices.{name}")
                 column[:] = indices
             elif role == "actions":
                 low, high = (np.float32(side[element]) for side in part.bounds())
-                fits = (column >= low - _ROUNDING * abs(low)) & (column <= high + _ROUNDING * abs(high))
-                why = f"which is outside {low:g} to {high:g}. Mend it, or widen columns.bounds.{name}"
+                fits = within_bounds(column, low, high)
+                why = f"which is outside {low:g} to {high:g}. Correct it, or widen columns.bounds.{name}"
                 _require(rows, name, column, fits, why)
         return values
 
-    def _disorder(self) -> str | None:
-        """Why rows with no `columns.time` may be out of order: another column looks like their times."""
+    def _order_error(self) -> str | None:
+        """An error text if `columns.time` is unset, and an unused column of times is out of order."""
         used = {plain_name(name) for names in self._roles.values() for name in names}
+        used.add(plain_name(self._columns.episode))
         for name in self._files[0].header if not self._columns.time else ():
-            if plain_name(name) not in used | {plain_name(self._columns.episode)} and re.search(
-                _USUAL_NAMES["time"], plain_name(name)
-            ):
+            if plain_name(name) not in used and re.search(_USUAL_NAMES["time"], plain_name(name)):
                 timed = self._columns.model_copy(update={"time": name.strip(), "gaps": "join"})
                 try:
                     by_time = TableRows(self._files, timed, self._roles, False)
-                except Misfit:
+                except DataError:
                     continue
                 if not by_time.was_in_order:
                     return f"its rows are not in the order of {name!r}. Set columns.time, or sort the rows."
         return None
 
-    def _advice(self) -> str:
+    def _suggested_config(self) -> str:
         names = [name.strip() for name in self._files[0].header if name.strip()]
         guesses, left = {}, list(names)
         for role, pattern in _USUAL_NAMES.items():
@@ -226,11 +221,9 @@ class Table(Reader):
             guesses[role] = found if role == "actions" else found[:1]
             left = [name for name in left if name not in guesses[role]]
         guesses["reward"] = ["-" * ("cost" in name.lower()) + name for name in guesses["reward"]]
-        lines = [f"observations = {json.dumps(left, ensure_ascii=False)}"]
-        lines.append(f"actions = {json.dumps(guesses.pop('actions'), ensure_ascii=False)}")
-        lines += [
-            f"{role} = {json.dumps(own[0], ensure_ascii=False)}" for role, own in guesses.items() if own
-        ]
+        config: dict[str, Any] = {"observations": left, "actions": guesses.pop("actions")}
+        config |= {role: found[0] for role, found in guesses.items() if found}
+        lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in config.items()]
         return (
             f"a table needs columns.observations and columns.actions. Its columns are {listed(names)}. "
             "Here is a guess from their names. Correct it, save it as columns.toml, and add "
@@ -239,12 +232,11 @@ class Table(Reader):
 
 
 def _range_of(name: str, column: Array) -> list[float]:
-    if not (column % 1).any() or len(np.unique(column[:100_000])) <= min(_FEW_VALUES, len(column) / 10):
+    if not (column % 1).any() or len(np.unique(column[:100_000])) <= min(FEW_VALUES, len(column) / 10):
         low, high = (f"{side:g}" for side in (column.min(), column.max()))
-        raise Misfit(
-            f"{name} holds whole numbers or only a few values, from {low} to {high}, which may be a range or "
-            f"a set of options. Set columns.bounds.{name}=[{low},{high}], or list them in "
-            f"columns.choices.{name}."
+        raise DataError(
+            f"{name} holds whole numbers or only a few values, from {low} to {high}, so it may be continuous "
+            f"or discrete. Set columns.bounds.{name}=[{low},{high}], or list them in columns.choices.{name}."
         )
     return [column.min(), column.max()]
 
@@ -252,4 +244,4 @@ def _range_of(name: str, column: Array) -> list[float]:
 def _require(rows: TableRows, name: str, column: Array, fits: Array, why: str) -> None:
     if not fits.all():
         row = int(fits.argmin())
-        raise Misfit(f"{rows.where(row)} has {column[row]:g} under {name}, {why}.")
+        raise DataError(f"{rows.where(row)} has {column[row]:g} under {name}, {why}.")

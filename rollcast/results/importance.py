@@ -1,4 +1,4 @@
-"""Which inputs a policy relies on: how far its actions move when one input is shuffled among the steps."""
+"""Permutation importance: how far a policy's actions move when one input is shuffled among the steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ MOST_ELEMENTS = 128
 
 @dataclass(frozen=True)
 class _Sampling(Match):
-    """Keeps some steps of each episode: the masks, the hidden states, and the observations' parts."""
+    """Keeps a random sample of each episode's policy inputs: masks, hidden states and observations."""
 
     samples: list[Inputs] = field(default_factory=list)
 
@@ -34,9 +34,8 @@ class _Sampling(Match):
             if not step.over:
                 mask = read_mask(step.info) if spec.masked else None
                 masks = np.ones(sum(spec.choices), bool) if mask is None else pack_mask(spec, mask)
-                state = (
-                    step.choice.state[0] if step.choice and step.choice.state is not None else np.zeros(size)
-                )
+                states = step.choice.state if step.choice else None
+                state = np.zeros(size) if states is None else states[0]
                 parts = [
                     pack_part(p, step.observation, frames).astype(p.wire_dtype) for p in spec.observation
                 ]
@@ -56,17 +55,16 @@ def played_inputs(match: Match) -> list[Inputs]:
     return sampling.samples
 
 
-def reliance(agent: Agent, samples: Sequence[Inputs]) -> dict[str, float]:
-    """By input, from the highest: the share of discrete actions that change, or a Box's move in its range."""
+def permutation_importance(agent: Agent, samples: Sequence[Inputs]) -> dict[str, float]:
+    """Each input's importance, highest first: the share of actions that change, or of a Box's range."""
     random, spec, acting = np.random.default_rng(0), agent.spec, Acting(agent.saved.policy)
     if len({tuple(own.shape[1:] for own in sample if own is not None) for sample in samples}) != 1:
         return {}
     columns: list[Any] = [
         None if own[0] is None else np.concatenate(own) for own in zip(*samples, strict=True)
     ]
-    if [own.shape[1:] for own in columns[2:]] != [
-        p.stacked_shape(agent.config.env.frame_stack) for p in spec.observation
-    ]:
+    frames = agent.config.env.frame_stack
+    if [own.shape[1:] for own in columns[2:]] != [part.stacked_shape(frames) for part in spec.observation]:
         return {}
     rows = random.permutation(len(columns[2]))[: _most_steps(agent)]
     masks, state, *parts = (None if own is None else own[rows] for own in columns)
@@ -82,17 +80,17 @@ def reliance(agent: Agent, samples: Sequence[Inputs]) -> dict[str, float]:
     usual, moved = decide(parts, state), {}
     for name, place, element in _inputs(agent):
         shuffled = parts[place].copy()  # type: ignore[union-attr]
-        by_frame = shuffled.reshape(len(rows), agent.config.env.frame_stack, -1)
+        by_frame = shuffled.reshape(len(rows), frames, -1)
         by_frame[..., element] = by_frame[order][..., element]
         moved[name] = decide([*parts[:place], shuffled, *parts[place + 1 :]], state)
     if state is not None:
-        moved["its memory of earlier steps"] = decide(parts, state[order])
+        moved["the hidden state"] = decide(parts, state[order])
     shares = {name: float(np.abs(own - usual).clip(max=1).mean()) for name, own in moved.items()}
     return dict(sorted(shares.items(), key=lambda item: -item[1]))
 
 
 def _inputs(agent: Agent) -> Iterator[tuple[str, int, int | slice]]:
-    """The name, the part and the element of each."""
+    """Each input's name, the index of its part, and its element within the part."""
     parts, columns = agent.spec.observation, agent.config.columns.observations
     for place, part in enumerate(parts):
         name = part.name or "observation"
