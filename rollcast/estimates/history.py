@@ -142,8 +142,9 @@ class History:
         self.seen, self.reached = map(self.coder.states, np.split(table, 2))
         self.actions = torch.from_numpy(steps.columns["actions"][rows])
         self.outcomes = torch.from_numpy(outcomes[rows]).double()
-        probabilities = steps.columns.get(EXTRA + PROBABILITY)
-        self.probabilities = None if probabilities is None else torch.from_numpy(probabilities[rows])
+        self.probabilities = None
+        if (probabilities := steps.columns.get(EXTRA + PROBABILITY)) is not None:  # an extra has any dtype
+            self.probabilities = torch.from_numpy(probabilities[rows]).float().squeeze(-1)
 
     def sums(self, values: Tensor) -> Tensor:
         """The sums [E, ...] of `values` [N, ...] over each complete episode."""

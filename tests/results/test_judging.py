@@ -152,6 +152,12 @@ def test_logged_probabilities_correct_a_model_that_has_learned_nothing(tmp_path,
     ).finish()
     found = rollcast.evaluate(tmp_path / "run", data=data[200:], config={"columns": {"probability": "p"}})
     assert found.estimate == pytest.approx(1, abs=0.07) and found.logged == pytest.approx(0.5, abs=0.03)
+    arrays = {"observations": context, "actions": arm, "rewards": data.won, "terminations": np.ones(3000)}
+    arrays["extras.probability"] = np.full((3000, 1), 0.5, np.float64)
+    np.savez(tmp_path / "log.npz", **{name: np.asarray(own)[200:] for name, own in arrays.items()})
+    assert rollcast.evaluate(tmp_path / "run", data=tmp_path / "log.npz").estimate == pytest.approx(
+        1, abs=0.07
+    )
 
 
 @pytest.fixture(scope="module")
