@@ -1,4 +1,4 @@
-"""d3rlpy on a data set, for ever. It marks each 100 gradient steps.
+"""d3rlpy on a dataset, for ever. It marks each 100 gradient steps.
 
 python -m benchmarks.peers.d3rlpy bc|iql FILE WIDTH THREADS
 """

@@ -1,4 +1,4 @@
-# One run, in the namespace that you apply it to. docs/deployment.md has the commands.
+# One run, in the namespace that you apply it to. docs/kubernetes.md has the commands.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [base]

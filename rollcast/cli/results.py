@@ -166,8 +166,6 @@ def export(
     trust: o.Trust = False,
 ) -> None:
     """Export the deterministic policy as ONNX or C, after checking that the export agrees with torch."""
-    if not (onnx or c):
-        raise UsageError("say what to write, with --onnx FILE or --c DIR.")
     show = o.result_printer("export", log_level="info")
     from rollcast.results.c_export import export as write
 

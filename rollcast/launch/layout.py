@@ -87,7 +87,9 @@ class Layout:
         if replicas is None:  # with --bind, start one for any torch-free env servers that join
             replicas = int(not self._own_inference or options.bind is not None)
         cores = self.cluster.resources("CPU") if self.cluster else usable_cores()
-        spare_cores = max(1, cores if self._own_inference else cores - replicas)
+        # A replica on a GPU mostly waits. Saving a core for it could leave one server with two groups, and
+        # every horizon would then take twice as long.
+        spare_cores = max(1, cores if self._own_inference or on_gpu else cores - replicas)
         if self.exclusive_groups or simulates_on_gpu:
             spare_cores = self.exclusive_groups or 1
         self._most_env_servers = spare_cores if options.env_servers is None else options.env_servers

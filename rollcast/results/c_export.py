@@ -60,6 +60,8 @@ def export(
     Returns:
         A description of what was written, and of what the calling program must do.
     """
+    if not (onnx or c):
+        raise UsageError("say what to write, with --onnx FILE or --c DIR, or in Python with onnx= or c=.")
     with trusting(trust):
         writers = ((export_onnx, onnx), (export_c, c))
         return "\n".join(write(Path(run), Path(out).absolute(), at, agent) for write, out in writers if out)

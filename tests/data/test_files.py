@@ -1,4 +1,4 @@
-"""Data sets in and out: Minari's own, recordings, and `.npz` files as people save them."""
+"""Datasets in and out: Minari's own, recordings, and `.npz` files as people save them."""
 
 import json
 import subprocess

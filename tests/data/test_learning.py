@@ -1,4 +1,4 @@
-"""Learning from data sets and teachers, and going on from another algorithm's actor."""
+"""Learning from datasets and teachers, and going on from another algorithm's actor."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""A data set's numbers keep their digits, and only the last one of a terminated episode may be NaN."""
+"""A dataset's numbers keep their digits, and only the last one of a terminated episode may be NaN."""
 
 import gymnasium as gym
 import numpy as np

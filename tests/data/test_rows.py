@@ -1,4 +1,4 @@
-"""Every array of a data set is used or named, and whatever it says twice must agree."""
+"""Every array of a dataset is used or named, and whatever it says twice must agree."""
 
 import subprocess
 import sys
@@ -246,7 +246,7 @@ def test_a_run_whose_data_was_misread_goes_on_and_says_so(tmp_path, monkeypatch)
         before.setattr("rollcast_learner.datasets.steps.Steps.sha256", lambda *_: MISREAD)
         LocalRun(*task, "policy.compile=false").finish(1)
     [reason] = LocalRun(*task).finish(1)["inexact_reasons"]
-    assert "took other steps from the same data set" in reason
+    assert "took other steps from the same dataset" in reason
 
 
 class Costly(gym.Env):

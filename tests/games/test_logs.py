@@ -100,7 +100,7 @@ def test_a_recurrent_teacher_remembers_each_step_once_across_horizons(local, tmp
 
 def test_each_policy_needs_a_data_set(local, tmp_path):
     data = rollcast.record(untrained(game("Signal"), tmp_path), tmp_path / "play", episodes=1).path
-    with pytest.raises(rollcast.UsageError, match=r"policies speaker, listener.*one data set for each"):
+    with pytest.raises(rollcast.UsageError, match=r"policies speaker, listener.*one dataset for each"):
         local(game("Signal"), "algo=iql", f"data={data / 'speaker'}")
 
 

@@ -6,7 +6,7 @@ from benchmarks import runs
 from tests.support.envs import env
 
 SMALL = ("env.count=8", "env.group_size=2", "rollout.horizon=16", "ppo.epochs=2", "ppo.minibatch=64")
-ANY_LENGTH = ("ppo.anneal_lr=false", "ppo.novelty_steps=2000", "ppo.std_speed=1")
+ANY_LENGTH = ("ppo.anneal_lr=false", "ppo.novelty_steps=2000", "ppo.std_speed=1", "sac.lr=1e-3")
 """The defaults that would follow `steps`, for runs that differ only in their length."""
 OFF_POLICY = ("policy.hidden=[32,32]", "sac.batch=32", "sac.warmup_steps=200", "sac.updates_per_step=0.05")
 IMAGE = (env("Dot"), *SMALL, "env.frame_stack=3", "policy.hidden=[32]", "learner.threads=2")

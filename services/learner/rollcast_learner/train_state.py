@@ -285,7 +285,7 @@ class TrainState:
             for (name, spec), own in sets
         ]
         if first.reread:
-            provenance.note("the release that began the run took other steps from the same data set")
+            provenance.note("the release that began the run took other steps from the same dataset")
             provenance.data = first.sha256
         joined = hashlib.sha256("".join(own.sha256 for own in loaded).encode()).hexdigest()
         return loaded, joined if others else first.sha256

@@ -81,7 +81,7 @@ def data_by_policy(config: Config, spec: EnvSpec) -> list[tuple[str, EnvSpec]]:
         if len(found := [place for place in places if place.exists()]) != 1:
             raise UsageError(
                 f"--data {config.data}: the game has the policies {', '.join(own.name for own in listed)}, "
-                f"so give a folder with one data set for each, such as either {places[0]} or {places[1]}."
+                f"so give a folder with one dataset for each, such as either {places[0]} or {places[1]}."
             )
         sets.append((str(found[0]), role.spec))
     return sets
