@@ -59,9 +59,9 @@ TASKS = {
     "lock": ("examples/curriculum.py:Lock --steps 60k", 3),
     "lock-curriculum": ("--config examples/curriculum.toml", 3),
     "humanoid-oac": ("Humanoid-v5 --algo oac --steps 7k", 1),
-    "kung-fu": ("--config examples/kung_fu.toml", 1),
+    "kung-fu": ("--config examples/kung_fu.toml", 3),
     "breakout": ("BreakoutNoFrameskip-v4 --steps 300k", 1),
-    "pong": ("PongNoFrameskip-v4 --steps 3M --stop-at 15", 1),
+    "pong": ("PongNoFrameskip-v4 --steps 3M --stop-at 18", 1),
 }
 
 

@@ -4,8 +4,8 @@ import contextlib
 import math
 import mmap
 import tempfile
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,22 +23,62 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     return np.ndarray(shape, dtype, mmap.mmap(-1, size)) if size > LARGE_BYTES else np.zeros(shape, dtype)
 
 
-def joined_log(pieces: Sequence[Array]) -> Array:
-    """`np.concatenate`, into a temporary file if the result is large and there is room for one."""
-    if sum(piece.nbytes for piece in pieces) > LARGE_LOG_BYTES:
-        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-            for piece in pieces:
-                file.write(np.ascontiguousarray(piece).data)
-                page_out(piece)
-            file.flush()
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.ndarray((sum(map(len, pieces)), *pieces[0].shape[1:]), pieces[0].dtype, mapped)
-    return np.concatenate(pieces)
+class _LogFile(mmap.mmap):
+    """A mapped temporary file that is only ever appended to, so earlier views of it stay valid."""
+
+    file: IO[bytes]
+    end: int  # the address after its last row
+
+
+def joined_log(earlier: Array, new: Array) -> Array:
+    """`np.concatenate`. A large result lies in a temporary file if there is room, and grows in place."""
+    size = earlier.nbytes + new.nbytes
+    if size > LARGE_LOG_BYTES:
+        with contextlib.suppress(OSError):
+            log, first = _base(earlier), earlier.ctypes.data
+            is_tail = isinstance(log, _LogFile) and log.end == first + earlier.nbytes
+            if not (is_tail and first + size <= _address(log) + len(log)):
+                log = _new_log(2 * size)
+                first = log.end
+                _append(log, earlier)
+            _append(log, new)
+            return np.ndarray(
+                (len(earlier) + len(new), *new.shape[1:]), new.dtype, log, first - _address(log)
+            )
+    return np.concatenate([earlier, new])
+
+
+def _new_log(capacity: int) -> _LogFile:
+    with contextlib.ExitStack() as on_error:
+        file = on_error.enter_context(tempfile.TemporaryFile())
+        file.truncate(capacity)
+        log = _LogFile(file.fileno(), capacity, access=mmap.ACCESS_READ)
+        on_error.pop_all()
+    weakref.finalize(log, file.close)
+    log.file, log.end = file, _address(log)
+    return log
+
+
+def _append(log: _LogFile, rows: Array) -> None:
+    """Write through the file, since a full disk would crash a write to the mapping."""
+    log.file.seek(log.end - _address(log))
+    log.file.write(np.ascontiguousarray(rows).data)
+    log.file.flush()
+    log.end += rows.nbytes
+    page_out(rows)
+
+
+def _address(log: _LogFile) -> int:
+    return int(np.frombuffer(log, np.uint8).ctypes.data)
+
+
+def _base(array: Array) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.base
 
 
 def page_out(array: Array) -> None:
     """If the array is a view of a mapped file, release that file's pages. The values stay readable."""
-    while isinstance(base := array.base, np.ndarray):
-        array = base
-    if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+    if isinstance(base := _base(array), mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         base.madvise(mmap.MADV_DONTNEED)

@@ -45,7 +45,7 @@ def advance(point: RestartPoint | None, fragment: Fragment) -> RestartPoint | No
         new = fragment.columns[name]
         if earlier <= 0:
             return new[-earlier:].copy()
-        return joined_log([getattr(point, name)[-earlier:], new])
+        return joined_log(getattr(point, name)[-earlier:], new)
 
     return RestartPoint(
         seeds=fragment.seeds,

@@ -2,12 +2,25 @@
 
 import mmap
 
+import numpy as np
 import pytest
 
 from rollcast_proto import mapping
 from rollcast_runtime import faults
 from tests.support.inprocess import LocalRun
 from tests.support.tasks import TASKS
+
+
+def test_a_log_grows_in_place_and_no_earlier_view_changes(monkeypatch):
+    monkeypatch.setattr(mapping, "LARGE_LOG_BYTES", 0)
+    random = np.random.default_rng(0)
+    logs = [(first := random.random((40, 3)), first)]
+    for _ in range(200):  # mostly the newest log, but also an older one, as after a rolled-back horizon
+        log, expected = logs[-1 if random.random() < 0.9 else random.integers(len(logs))]
+        dropped, new = random.integers(4), random.random((4, 3))
+        logs.append((mapping.joined_log(log[dropped:], new), np.concatenate([expected[dropped:], new])))
+    assert all(np.array_equal(log, expected) for log, expected in logs)
+    assert len({id(log.base) for log, _ in logs}) < 50
 
 
 @pytest.mark.exact
