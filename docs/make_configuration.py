@@ -50,7 +50,8 @@ stays constant. The tables below write that as 0.2 → 0.05 over 50%. Without `f
 
 ## Where a value comes from
 
-`--why` prints each value with its origin. In Python, `rollcast.config(...).origins` has the same information.
+`--why` prints each value with its origin. A preset may come from a base class, such as `OffPolicy`.
+In Python, `rollcast.config(...).origins` has the same information.
 
 ```console
 rollcast config Hopper-v5 --algo sac --steps 50k --why

@@ -49,7 +49,8 @@ class PpoSettings(AlgorithmSettings):
     """The critic's target: `gae` for advantage plus value, or `return` for the bootstrapped discounted
     return."""
     critic_warmup: int = Field(0, ge=0)
-    """The number of initial env steps in which only the critic trains."""
+    """The number of initial env steps in which only the critic trains. A preset's value is raised to four
+    updates, and capped at a quarter of the run."""
     anchor: float = Field(0.0, ge=0)
     """The weight of the KL divergence from the starting policy."""
     start_entropy: float = Field(1.0, ge=0.25, le=1)
