@@ -129,6 +129,16 @@ def test_a_clone_learns_to_point(local, algo, name):
     assert local(env("Largest"), "env.kwargs.most=9", f"init_from={clone.out}").spec.choices == (9,)
 
 
+def test_iql_finds_the_best_item_in_random_choices(local):
+    untrained = local(env("Largest"), POINTS, *SMALL, "ppo.lr=0", "steps=1")
+    untrained.finish()
+    path = rollcast.record(untrained.out, "random", episodes=100, sample=True).path
+    own = "iql.lr=5e-3", "iql.batch=64", "iql.gamma=0", "iql.tau=0.1", "rollout.horizon=50", "steps=300"
+    run = local(env("Largest"), "algo=iql", f"data={path}", POINTS, *OFFLINE, *own)
+    run.finish()
+    assert played(run, env("Largest"), 30).mean > 3.2  # chance gets 1.6
+
+
 GRAPHS = {
     "observations.map.nodes.length": [2, 1],
     "observations.map.nodes.items": [[1, 0, 9], [1, 9, 9]],

@@ -44,8 +44,13 @@ class ActionValues(nn.Module):
         self.encoder = policy.make_encoder(critic=True)
         if policy.memories:  # a dataset stores no hidden states, so this core is not in the policy's
             self.encoder = RecurrentEncoder(self.encoder, self.encoder.width, policy.config.policy)
-        inputs, outputs = self.encoder.width + spec.continuous, 1 + sum(spec.choices)
+        # The encoder pools a set, so only a pointer can tell which item an action chooses.
+        self.pointer = policy.make_pointer(self.encoder.width)
+        inputs, outputs = self.encoder.width + spec.continuous, 1 if self.pointer else 1 + sum(spec.choices)
         self.twins = nn.ModuleList(policy.make_layers(inputs, outputs, critic=True) for _ in range(2))
+        if self.pointer:
+            width = policy.config.policy.item_width
+            self.scores = nn.ModuleList(policy.make_layers(width, 1) for _ in range(2))
         self.register_buffer("centre", torch.tensor(spec.action_span()[0]))
         self.register_buffer("reach", torch.tensor(spec.action_span()[1].clip(1e-30)))
         self.register_buffer("first_options", torch.tensor(np.cumsum([1, *spec.choices])[:-1]))
@@ -55,6 +60,9 @@ class ActionValues(nn.Module):
         if boxes:
             x = torch.cat([x, (actions[:, :boxes] - self.centre) / self.reach], 1)
         outputs = [twin(x) for twin in self.twins]
+        if self.pointer:
+            scores = (self.pointer(inputs, x, score) for score in self.scores)
+            outputs = [torch.cat(pair, 1) for pair in zip(outputs, scores, strict=True)]
         if not len(self.first_options):
             return [y.squeeze(1) for y in outputs]
         options = actions[:, boxes:].long() + self.first_options
