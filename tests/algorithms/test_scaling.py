@@ -99,6 +99,7 @@ def test_the_rewards_units_change_only_the_values(tmp_path):
     assert larger.value(seen) == pytest.approx(1000 * plain.value(seen), rel=0.01)
 
 
+@pytest.mark.long
 def test_another_runs_weights_keep_their_scaling_and_their_activation(tmp_path):
     for number, robust in enumerate(["true", "false"]):
         first = trained(tmp_path / f"{number}", "Thermostat", "steps=4k", f"policy.robust_scaling={robust}")

@@ -123,7 +123,10 @@ def test_an_env_has_its_own_stream_there_even_if_it_starts_cuda():
     assert torch.rand(1, device="cuda").item() == drawn
 
 
-@pytest.mark.parametrize("touch", ["torch.ones(1, device='cuda')", "torch.cuda.is_available()"])
+@pytest.mark.parametrize(
+    "touch",
+    ["torch.ones(1, device='cuda')", pytest.param("torch.cuda.is_available()", marks=pytest.mark.long)],
+)
 def test_an_env_on_the_gpu_is_evaluated_after_the_caller_has_used_it(tmp_path, gpus_for_processes, touch):
     rollcast.Agent.new(simulator("Dice")).save(file := tmp_path / "policy.safetensors")
     script = f"import torch, rollcast; {touch}; print(rollcast.evaluate({str(file)!r}, episodes=2).lengths)"
@@ -131,6 +134,7 @@ def test_an_env_on_the_gpu_is_evaluated_after_the_caller_has_used_it(tmp_path, g
     assert done.stdout.strip() == b"[1, 1]", done.stderr.decode()
 
 
+@pytest.mark.long
 def test_a_jax_env_is_probed_and_keeps_its_precision(tmp_path):
     script = f"""
 import jax

@@ -19,7 +19,7 @@ from tests.data.test_rows import FOUR, read
 from tests.support import items
 from tests.support.inprocess import LocalRun
 from tests.support.items import env
-from tests.support.tasks import SMALL, like_sac
+from tests.support.tasks import SMALL, like_sac, mostly_long
 
 TINY = "policy.item_width=8", "policy.item_layers=1", "policy.hidden=[16]", "policy.compile=false"
 OFFLINE = *TINY, "eval.every_steps=0", "rollout.horizon=2", "steps=4"
@@ -54,7 +54,7 @@ def played(run, name, episodes=1, **tables):
     return play_here(Match(rollcast.load(run.out), 0, settings=settings_for(name, tables)), episodes)
 
 
-@pytest.mark.parametrize("name", ["Everything", "Member", "Cheapest", "Order"])
+@pytest.mark.parametrize("name", mostly_long(["Everything", "Member", "Cheapest", "Order"], "Everything"))
 def test_the_loaded_steps_are_what_the_env_gave(local, name):
     path = recorded(env(name), episodes=4)
     runs = [local(given, "algo=iql", f"data={path}", *OFFLINE) for given in (env(name), "")]
@@ -106,6 +106,7 @@ def test_a_run_with_demonstrations_resumes_after_its_bound_has_grown(tmp_path):
     assert LocalRun(*task).finish()["exact"]
 
 
+@pytest.mark.long
 def test_recordings_with_other_bounds_combine():
     recorded(env("Heap"), "few-v0"), recorded(env("Heap"), "many-v0", config=FAST_HEAP)
     with warnings.catch_warnings(action="ignore"):

@@ -11,7 +11,7 @@ from rollcast_proto.errors import UsageError
 from rollcast_runtime.files import read_json
 from tests.support.inprocess import LocalRun
 from tests.support.items import env
-from tests.support.tasks import SMALL, like_sac
+from tests.support.tasks import SMALL, like_sac, mostly_long
 
 SETTINGS = (*SMALL, "policy.item_width=8", "steps=768")
 CASES = {
@@ -36,7 +36,7 @@ def test_a_policy_learns_past_all_that_random_play_has_shown(local):
     assert summary["exact"] and rollcast.evaluate(run.out, episodes=1).returns == [59]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_long(CASES, "ppo"))
 def test_it_resumes_before_between_and_after_the_growths(local, tmp_path, name):
     whole = local(*CASES[name], change=CURRICULUM)
     assert whole.finish()["exact"] and whole.state.spec.item_bounds == GROWN

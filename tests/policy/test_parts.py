@@ -43,7 +43,7 @@ def test_a_heads_samples_are_legal_and_follow_its_log_probabilities():
     assert counts == pytest.approx(chances, abs=0.03)
 
 
-@pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.parametrize("algo", ["ppo", pytest.param("sac", marks=pytest.mark.long)])
 def test_own_parts_resume_to_the_same_weights_and_export(local, tmp_path, algo):
     task = (
         *BOTH,
@@ -88,6 +88,7 @@ def test_a_head_with_embeddings_is_compiled_and_agrees_with_torch(local):
     assert [program.compiled for program in prepared.step._recordings._programs.values()] == [True]
 
 
+@pytest.mark.long
 def test_the_transformer_recalls(local):
     small = "policy.hidden=[16]", "policy.recurrent_size=16", "ppo.lr=5e-3", "ppo.epochs=4"
     run = local(env("Recall"), TRANSFORMER, *small, "steps=6k")

@@ -186,6 +186,7 @@ def test_the_command_prints_an_estimate_as_json(clone):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+@pytest.mark.long
 def test_a_report_opens_in_chromium_with_no_request_and_no_secret(local, tmp_path):
     from playwright.sync_api import sync_playwright
 
