@@ -15,6 +15,8 @@ HIDES_VELOCITY = '--set env.wrappers=["examples/no_velocity.py:NoVelocity"]'
 NO_VELOCITY = f"CartPole-v1 --steps 200k {HIDES_VELOCITY}"
 GRU = "--set policy.recurrent=gru"
 EVALUATED = "--set eval.every_steps=10k --set eval.episodes=3"
+CLASSIC = {"car", "mountain", "cartpole", "acrobot", "pendulum", "no-velocity-gru", "no-velocity-long"}
+"""These are evaluated on 100 episodes, as Gymnasium's thresholds are."""
 
 # Each task's arguments, and how many seeds it gets.
 TASKS = {
@@ -24,8 +26,8 @@ TASKS = {
     "pendulum-lag": ("Pendulum-v1 --set rollout.lag=4", 3),
     "mountain": ("MountainCar-v0", 3),
     "repeat-previous": ("popgym:popgym-RepeatPreviousMedium-v0 --set policy.recurrent=long", 3),
-    "no-velocity-gru": (f"{NO_VELOCITY} {GRU}", 1),
-    "no-velocity-long": (f"{NO_VELOCITY} --set policy.recurrent=long", 1),
+    "no-velocity-gru": (f"{NO_VELOCITY} {GRU}", 3),
+    "no-velocity-long": (f"{NO_VELOCITY} --set policy.recurrent=long", 3),
     "acrobot": ("Acrobot-v1", 3),
     "pendulum": ("Pendulum-v1", 3),
     "no-velocity": (NO_VELOCITY, 1),
@@ -77,9 +79,8 @@ def main() -> None:
         for seed in range(options.seeds or seeds):
             out = options.out / f"{task}-{seed}"
             summary = runs.train(out, *line.split(), "--seed", seed)
-            played = subprocess.run(
-                runs.command("eval", out, "--json"), capture_output=True, check=True
-            ).stdout
+            command = runs.command("eval", out, "--json", "--episodes", 100 if task in CLASSIC else 10)
+            played = subprocess.run(command, capture_output=True, check=True).stdout
             for warning in summary["health"].values():
                 print(f"{task}, seed {seed}: {warning}")
             results.append((summary["mean_return"], json.loads(played)["mean_return"], summary["seconds"]))
