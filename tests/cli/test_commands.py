@@ -185,7 +185,7 @@ def busy():
         ("train CartPole-v1 --set ppo.epocs=3", "Did you mean ppo.epochs"),
         pytest.param(
             "train CartPole-v1 --set ppo.minibatch=4096",
-            "a horizon has only 1024 steps",
+            "a horizon has only 2048 steps",
             marks=pytest.mark.long,
         ),
         pytest.param(

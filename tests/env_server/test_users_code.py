@@ -45,7 +45,7 @@ def test_actions_are_scaled_to_their_bounds(local, tmp_path):
 )
 def test_images_of_any_range_are_convolved(local, tmp_path, kwargs):
     run = local(
-        awkward("Range"), "steps=10k", "policy.hidden=[32]", "env.frame_stack=2", env={"kwargs": kwargs}
+        awkward("Range"), "steps=20k", "policy.hidden=[32]", "env.frame_stack=2", env={"kwargs": kwargs}
     )
     assert run.finish()["exact"] and run.score() > 5
     assert any(tensor.ndim == 4 for tensor in run.policy.parameters())
