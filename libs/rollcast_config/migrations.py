@@ -19,7 +19,7 @@ MIGRATIONS: dict[int, Settings] = {
         "policy": {"convolve_tables": True, "robust_scaling": False, "embed_choices": False},
         "ppo": {"saturation_coef": 0.0},
     },
-    4: {"ppo": {"novelty": 0.0, "steady_kl": 0.0, "std_speed": 1.0}},
+    4: {"ppo": {"novelty": 0.0, "steady_kl": 0.0, "std_speed": 1.0, "deadline_baseline": False}},
 }
 """For the keys that each format added, the values that reproduce what earlier runs did."""
 

@@ -124,7 +124,8 @@ class PPO(Algorithm):
         explores = self.config.ppo.novelty and self.config.ppo.novelty_steps and counted_parts(self.policy)
         self._novelties = [Novelty(self.policy)] if explores else []
         self._kl_controllers = [KlController()] if self.config.ppo.steady_kl else []
-        self.reward_scaler = ReturnScaler() if isinstance(self.policy.critic, ValueHead) else RewardScaler()
+        robust = isinstance(self.policy.critic, ValueHead)
+        self.reward_scaler = ReturnScaler(self.config.ppo.deadline_baseline) if robust else RewardScaler()
         self._anneals = self.config.ppo.anneal_lr and not isinstance(self.config.ppo.lr, Linear)
 
     def update(self, horizon: Horizon) -> None:
@@ -132,6 +133,7 @@ class PPO(Algorithm):
         ppo, valid = self.config.ppo, horizon.valid
         self.log("lr", lr := self._learning_rate(horizon))
         rewards = self.reward_scaler.scale(horizon, ppo.gamma) if ppo.normalize_reward else horizon.rewards
+        self.reward_scaler.watch(horizon)
         if not valid.any():
             return
         data, values = self._minibatches(horizon)

@@ -19,7 +19,7 @@ STD_STEPS, MAX_STD_SPEED = 300_000, 10
 
 _ROBUST = {
     "policy": {"robust_scaling": True},
-    "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1},
+    "ppo": {"lr": 1.5e-3, "gae_lambda": 0.9, "saturation_coef": 0.1, "deadline_baseline": True},
 }
 
 PRESETS: Presets = {

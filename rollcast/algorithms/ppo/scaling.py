@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.algorithms.ppo.deadline import DeadlineBaseline
 from rollcast_learner.data.horizon import Horizon
 from rollcast_policy.networks.layers import Dense
 from rollcast_policy.networks.normaliser import CLIP, RunningMoments
@@ -20,6 +21,8 @@ That is true of a state that diverged, and not of a rare large cost, which is on
 MIN_RELEVANCE = 0.1
 """States with a lower weight than this do not count towards the scale of the values."""
 MAX_SPREAD = 3.0
+BASELINE_FITS = 4
+"""A `DeadlineBaseline` must take its part of the return before the critic does, or they share it for long."""
 MAX_NORM = 5.0
 _MIN_STD = 1e-4  # of the mean, since values are float32
 
@@ -54,6 +57,9 @@ class RewardScaler:
         self.moments.add(returns[horizon.active])
         scaled: Array = np.clip(horizon.rewards / self.moments.deviation, -CLIP, CLIP)
         return scaled
+
+    def watch(self, horizon: Horizon) -> None:
+        pass
 
     def estimate(
         self,
@@ -100,7 +106,8 @@ class ValueHead(Dense):
 class ReturnScaler:
     """Leaves the rewards as they are, and standardises the value targets by their recent statistics."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadline_baseline: bool = False) -> None:
+        self.baselines = [DeadlineBaseline()] if deadline_baseline else []
         self.limits = np.zeros(2)  # the lowest and the highest possible value
         self.heaviest = 0.0  # the largest mean magnitude in an update, since rewards were last forgotten
         # A row for each recent update:
@@ -109,6 +116,10 @@ class ReturnScaler:
 
     def scale(self, horizon: Horizon, gamma: float) -> Array:
         return horizon.rewards
+
+    def watch(self, horizon: Horizon) -> None:
+        for baseline in self.baselines:
+            baseline.watch(horizon)
 
     def estimate(
         self,
@@ -119,11 +130,22 @@ class ReturnScaler:
         first: bool,
     ) -> tuple[dict[str, Array], Array]:
         (head, values, next_values, gamma), valid, weights = critic, horizon.valid, relevance()
+        near = valid & (weights > MIN_RELEVANCE)
         if first:
             self.add_rewards(horizon.rewards[valid], values[valid], gamma)
-        advantages, returns = estimator(*self.corrected(horizon, values, next_values, gamma))
+
+        def estimated(before: Array | float = 0.0, after: Array | float = 0.0) -> tuple[Array, Array]:
+            return estimator(*self.corrected(horizon, values + before, next_values + after, gamma))
+
+        if baseline := next((own for own in self.baselines if len(own.table)), None):
+            for _ in range(BASELINE_FITS * first):
+                baseline.fit(estimated(*baseline.values())[1], values, near * weights**2)
+            advantages, returns = estimated(*baseline.values())
+            baseline.centre()
+            returns = returns - baseline.values()[0]
+        else:
+            advantages, returns = estimated()
         if first:
-            near = valid & (weights > MIN_RELEVANCE)
             self.fit(head, returns[near], values[near])
         targets = (returns - head.mean.item()) / head.deviation.item()
         advantages = weighed_and_standardised(advantages, weights, valid)

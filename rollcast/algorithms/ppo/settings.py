@@ -20,6 +20,8 @@ class PpoSettings(AlgorithmSettings):
     """The discount factor."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """The λ of generalised advantage estimation (GAE)."""
+    deadline_baseline: bool = False
+    """With `policy.robust_scaling`, allow for [a hidden deadline](built-in.md#a-hidden-deadline)."""
     recompute_every: int = Field(0, ge=0)
     """The interval at which advantages and value targets are recomputed, in epochs. 0 means never."""
     clip: float = Field(0.2, gt=0)
