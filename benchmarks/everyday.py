@@ -1,7 +1,7 @@
 """The defaults on everyday envs, as shares of each env's simple expert. It also serves for searches.
 
 python -m benchmarks.everyday [ENV...] [--seeds 3] [--algo ppo] [--set KEY=VALUE ...] [--sb3]
-                              [--units rewards|observations|shifted] [--out runs/everyday]
+                              [--variant rewards|observations|shifted|deadline] [--out runs/everyday]
 
 A score is 1 for the expert and 0 for random play. Where random play is worse than the expert by more than
 twice the expert's return, as when it blows up, 0 is put there instead. All play the same episodes.
@@ -34,15 +34,23 @@ PLAYED_STEPS = {
 }
 USUAL_STEPS = 10_000
 PLAYED_AT_ONCE = 50
-UNITS = {"rewards": {"reward": 1000}, "observations": {"scale": 1000}, "shifted": {"shift": 1000}}
+VARIANTS = {
+    "rewards": {"reward": 1000},
+    "observations": {"scale": 1000},
+    "shifted": {"shift": 1000},
+    "deadline": {"terminates": True},
+}
 
 
-class OtherUnits(gym.Wrapper):
-    """`shift` is in multiples of the first observation's size, so that float32 still holds the differences."""
+class Variant(gym.Wrapper):
+    """An env in other units, or one that `terminates` at its time limit.
 
-    def __init__(self, env, reward=1, scale=1, shift=0):
+    `shift` is in multiples of the first observation's size, so that float32 still holds the differences.
+    """
+
+    def __init__(self, env, reward=1, scale=1, shift=0, terminates=False):
         super().__init__(env)
-        self._reward, self._scale = reward, scale
+        self._reward, self._scale, self._terminates = reward, scale, terminates
         self._shift = shift * np.abs(env.reset(seed=0)[0]).clip(max=1)
 
     def reset(self, **options):
@@ -50,17 +58,18 @@ class OtherUnits(gym.Wrapper):
         return self._scale * observation + self._shift, info
 
     def step(self, action):
-        observation, reward, *rest = self.env.step(action)
-        return self._scale * observation + self._shift, self._reward * reward, *rest
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        ends = (terminated or truncated, False) if self._terminates else (terminated, truncated)
+        return self._scale * observation + self._shift, self._reward * reward, *ends, info
 
 
-def make(name, units=None):
-    return OtherUnits(ENVS[name](), **UNITS[units]) if units else ENVS[name]()
+def make(name, variant=None):
+    return Variant(ENVS[name](), **VARIANTS[variant]) if variant else ENVS[name]()
 
 
-def mean_return(name: str, act: Callable, units: str | None = None) -> float:
+def mean_return(name: str, act: Callable, variant: str | None = None) -> float:
     """`act` takes a list of envs and their observations. Returns are in the env's own units."""
-    envs = [make(name, units) for _ in range(PLAYED_AT_ONCE)]
+    envs = [make(name, variant) for _ in range(PLAYED_AT_ONCE)]
     returns = []
     for _ in range(_rounds(name)):
         live = {env: env.reset(seed=10**6 + len(returns) + place)[0] for place, env in enumerate(envs)}
@@ -76,7 +85,7 @@ def mean_return(name: str, act: Callable, units: str | None = None) -> float:
                 if terminated or truncated:
                     del live[env]
         returns += scores.values()
-    return statistics.fmean(returns) / UNITS.get(units, {}).get("reward", 1)
+    return statistics.fmean(returns) / VARIANTS.get(variant, {}).get("reward", 1)
 
 
 def _rounds(name: str) -> int:
@@ -88,8 +97,8 @@ def masks_of(envs):
     return [env.action_masks() for env in envs] if hasattr(envs[0], "action_masks") else None
 
 
-def greedy_return(name: str, agent: rollcast.Agent, units: str | None = None) -> float:
-    return mean_return(name, lambda envs, seen: agent.act_batch(seen, mask=masks_of(envs))[0], units)
+def greedy_return(name: str, agent: rollcast.Agent, variant: str | None = None) -> float:
+    return mean_return(name, lambda envs, seen: agent.act_batch(seen, mask=masks_of(envs))[0], variant)
 
 
 @cache
@@ -113,13 +122,13 @@ def score(name: str, achieved: float) -> float:
 
 def rollcast_result(name: str, seed: int, options: argparse.Namespace, out: Path) -> tuple[float, list[str]]:
     """The greedy return, and the kinds of warning at the run's end."""
-    settings = [f"env.kwargs.name={name}", *[f"env.kwargs.units={options.units}"] * bool(options.units)]
+    settings = [f"env.kwargs.name={name}", *[f"env.kwargs.variant={options.variant}"] * bool(options.variant)]
     flags = ["--algo", options.algo, "--seed", seed, "--env-servers", 1, *runs.sets(*settings, *options.set)]
     try:
         summary = runs.train(out, "benchmarks.everyday:make", *flags)
     except RuntimeError as error:
         return float("nan"), [str(error)[-300:]]
-    return greedy_return(name, rollcast.load(out), options.units), list(summary["health"])
+    return greedy_return(name, rollcast.load(out), options.variant), list(summary["health"])
 
 
 def sb3_result(name: str, seed: int) -> tuple[float, list[str]]:
@@ -135,7 +144,7 @@ def main() -> None:
     parser.add_argument("--algo", default="ppo")
     parser.add_argument("--set", nargs="*", default=[])
     parser.add_argument("--sb3", action="store_true", help="train Stable-Baselines3 instead")
-    parser.add_argument("--units", choices=UNITS)
+    parser.add_argument("--variant", choices=VARIANTS)
     parser.add_argument("--jobs", type=int, default=usable_cores())
     parser.add_argument("--out", type=Path, help="keep the runs here")
     options = parser.parse_args()

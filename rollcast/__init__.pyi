@@ -3,8 +3,6 @@
 from rollcast import algorithms as algorithms
 from rollcast import sb3 as sb3
 from rollcast.agent import Agent as Agent
-from rollcast.agent import load as load
-from rollcast.agent import make_env as make_env
 from rollcast.algorithms.anchor import Anchor as Anchor
 from rollcast.algorithms.bc.algorithm import BC as BC
 from rollcast.algorithms.crossq.algorithm import CrossQ as CrossQ
@@ -26,6 +24,8 @@ from rollcast.collectors.torch_envs import make_vec_envs as make_vec_envs
 from rollcast.collectors.vector_env import VectorEnv as VectorEnv
 from rollcast.configuration import config as config
 from rollcast.importing.models import import_model as import_model
+from rollcast.loading import load as load
+from rollcast.loading import make_env as make_env
 from rollcast.results.c_export import export as export
 from rollcast.results.diagnosis import diagnose as diagnose
 from rollcast.results.judging import evaluate as evaluate

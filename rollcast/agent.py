@@ -1,25 +1,20 @@
-"""A trained policy and its env in the caller's own process, with no service running."""
+"""A trained policy in the caller's own process, with no service running."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollcast.outputs import writing
-from rollcast.run_settings import gather_settings, name_env, resolve_for_env
-from rollcast_config.settings import validate
+from rollcast.run_settings import gather_settings, resolve_for_env
 from rollcast_env_server.envs.arrays import finite
 from rollcast_env_server.factory.batches import row_of
-from rollcast_env_server.factory.build import Env, build_env
+from rollcast_env_server.factory.build import Env
 from rollcast_env_server.factory.describe import describe
-from rollcast_env_server.factory.generators import OwnStreams
-from rollcast_env_server.games.game import Game
 from rollcast_policy.acting import Acting, Choice
 from rollcast_policy.build import build_policy
 from rollcast_policy.cuda import on_device, to_tensor
@@ -33,12 +28,9 @@ from rollcast_proto.config import Config
 from rollcast_proto.errors import TooManyItems, UsageError
 from rollcast_proto.games import MASK, STATE, flat_state
 from rollcast_proto.gate import ActionGate
-from rollcast_proto.gym_spaces import parts_of
-from rollcast_proto.packing import BadValue, pack_mask, pack_part, padding_observation
+from rollcast_proto.packing import BadValue, pack_mask, pack_part
 from rollcast_proto.spaces import Array, EnvSpec
 from rollcast_runtime.files import replace_file
-from rollcast_runtime.runfolder import RunFolder
-from rollcast_runtime.trust import remember, trusting
 
 _CPU = torch.device("cpu")
 
@@ -133,7 +125,7 @@ class Agent:
 
     def for_env(self, env: Env, config: Config) -> "Agent":
         """Return the same agent for an `env` that was built from `config`. Its spaces must be compatible."""
-        return self.for_spec(_spec_in(env, config, self.saved))
+        return self.for_spec(spec_in(env, config, self.saved))
 
     def seed(self, seed: int | None) -> None:
         """Seed the sampling of `act(sample=True)`. A `seed` of None takes fresh entropy."""
@@ -360,80 +352,10 @@ def _mask_in(obs: Any) -> Any:
     return obs.get(MASK) if isinstance(obs, Mapping) else None
 
 
-def find_policy(run: str | Path, at: str | int = "last") -> Path:
-    if Path(run).is_file():
-        return Path(run)
-    if at not in ("last", "best"):
-        try:
-            at = validate({"eval": {"every_steps": at}}).eval.every_steps
-        except UsageError:
-            raise UsageError(f"--at must be best, last or a number of steps, not {at!r}.") from None
-    return RunFolder(Path(run)).find_policy(at)
-
-
-def read_policy(run: str | Path, at: str | int = "last") -> SavedPolicy:
-    return SavedPolicy.read(find_policy(run, at))
-
-
-def load(run: str | Path, at: str | int = "last", *, trust: bool = False) -> Agent:
-    """Load a trained policy as an `Agent`. No service needs to be running.
-
-    Args:
-        run: A run's folder, or a policy file.
-        at: `"last"`, `"best"`, or a number of steps, which picks the first policy saved at or after it.
-        trust: Allow code that the policy names, but that you have never named yourself.
-    """
-    with trusting(trust):
-        return Agent(read_policy(run, at))
-
-
-def make_env(
-    run: str | Path, *, env: str | Callable[..., Any] | None = None, trust: bool = False, **kwargs: Any
-) -> Any:
-    """Make one env with a run's wrappers and preprocessing. For a multi-agent game, it is a PettingZoo env.
-
-    Args:
-        run: A run's folder, or a policy file.
-        env: Another env to use, named as for `train`. It must have the same spaces.
-        trust: Allow code that the run names, but that you have never named yourself.
-        **kwargs: Arguments for the env, such as `render_mode`.
-    """
-    with trusting(trust):
-        saved, named = read_policy(run), name_env(env)
-        remember({"env": {"id": named}})
-        config = _with_env(saved.config, named, kwargs)
-        saved.require_env(config)
-    with contextlib.ExitStack() as on_error:
-        made = on_error.enter_context(env_for(config))
-        _spec_in(made, config, saved)
-        on_error.pop_all()
-    return made.unwrapped.game if isinstance(made.unwrapped, Game) else made
-
-
-def _spec_in(env: Env, config: Config, saved: SavedPolicy) -> EnvSpec:
+def spec_in(env: Env, config: Config, saved: SavedPolicy) -> EnvSpec:
     """Check the live env's spaces, since its code or its settings may have changed since training."""
     if config.env.frame_stack > 1:
         env = env.env  # type: ignore[attr-defined]
     lacks_masks = not saved.config.env.id and saved.spec.choices
     live = describe(env, env.reset(seed=0)[1] if lacks_masks else {}, config.env)
     return spec_for_env(saved.config, saved.spec, live, config.env.id)
-
-
-def env_for(
-    config: Config, env_id: str | None = None, streams: OwnStreams | None = None, /, **kwargs: Any
-) -> Env:
-    env = build_env(_with_env(config, env_id, kwargs).env, config.atari, streams=streams)
-    if (frames := config.env.frame_stack) == 1:
-        return env
-    padding = padding_observation(parts_of(env.observation_space, "observation"), config.env)
-    stacked = gym.wrappers.FrameStackObservation(
-        env, frames, padding_type="reset" if padding is None else "zero"
-    )
-    if padding is not None:  # the wrapper's own padding must lie within the space's bounds
-        stacked.padding_value = padding
-    return stacked
-
-
-def _with_env(config: Config, env_id: str | None, kwargs: dict[str, Any]) -> Config:
-    changes = {"id": env_id or config.env.id, "kwargs": config.env.kwargs | kwargs}
-    return config.model_copy(update={"env": config.env.model_copy(update=changes)})

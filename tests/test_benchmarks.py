@@ -41,7 +41,7 @@ def test_a_spare_takes_over_and_checkpoints_are_timed(tmp_path, capsys, monkeypa
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["everyday", "Pricing", "--seeds", 1, "--units", "shifted"], "Pricing      random"),
+        (["everyday", "Pricing", "--seeds", 1, "--variant", "shifted"], "Pricing      random"),
         (["search", "Pricing", "--mixes", 2, "--vary", "ppo.lr=[0,1e-3]"], "ppo.lr=0.001"),
     ],
 )

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcast.agent import Agent, load
+from rollcast.agent import Agent
+from rollcast.loading import load
 from rollcast.outputs import require_replaceable, writing
 from rollcast.results.export import about, convert, export_onnx
 from rollcast.results.portable import Portable

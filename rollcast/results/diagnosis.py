@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rollcast.agent import Agent, load
+from rollcast.agent import Agent
+from rollcast.loading import load
 from rollcast.results.baselines import POLICY, RANDOM, SAMPLED, Outcome, Plays, play_all
 from rollcast.results.comparison import read_log, read_summary
 from rollcast_config.changes import LOG_NAME

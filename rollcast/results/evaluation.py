@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import structlog
 import torch
 
-from rollcast.agent import Agent, env_for, load
+from rollcast.agent import Agent
+from rollcast.loading import env_for, load
 from rollcast.results.players import OUTCOMES, RANDOM, GameEpisode, Observer, SoloEpisode, Step
 from rollcast.results.video import recording
 from rollcast.run_settings import given_names, with_names

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.agent import Agent, load
+from rollcast.agent import Agent
+from rollcast.loading import load
 from rollcast.outputs import require_replaceable, writing
 from rollcast.results.portable import Portable
 from rollcast_policy.compiler.graph import open_session

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agent import Agent, load
+from rollcast.agent import Agent
 from rollcast.estimates.estimate import Estimate, Estimator
 from rollcast.frames import is_frame, saved_frame
 from rollcast.intervals import Interval, limit_verdict, mean_interval, verdict_of
+from rollcast.loading import load
 from rollcast.results.baselines import random_agent
 from rollcast.results.evaluation import Match, Played, Scores, play_episodes, settings_for
 from rollcast.results.players import RANDOM, Observer

@@ -8,7 +8,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from rollcast.agent import Agent, load
+from rollcast.agent import Agent
+from rollcast.loading import load
 from rollcast.results.evaluation import Match, Played, Scores, play_episodes, settings_for
 from rollcast.results.players import Observer
 from rollcast.results.recorders import GameRecorder, SoloRecorder

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rollcast.agent import Agent, load
+from rollcast.agent import Agent
 from rollcast.estimates.estimate import Estimate
+from rollcast.loading import load
 from rollcast.outputs import require_replaceable, writing
 from rollcast.results.comparison import read_log, read_summary
 from rollcast.results.diagnosis import diagnose_agent

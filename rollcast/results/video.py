@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agent import env_for
+from rollcast.loading import env_for
 from rollcast.outputs import writing
 from rollcast_env_server.factory.atari import AtariGame
 from rollcast_env_server.factory.build import Env, find_wrapper

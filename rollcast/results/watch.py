@@ -9,7 +9,7 @@ from dataclasses import replace
 import structlog
 import torch
 
-from rollcast.agent import load
+from rollcast.loading import load
 from rollcast.results.evaluation import Match, Scores, play_guarded
 from rollcast.results.status import is_live
 from rollcast.results.video import preview

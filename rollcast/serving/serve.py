@@ -76,7 +76,7 @@ def run_server(options: ServeOptions, assigned: Settings, service: ServiceOption
         raise missing_extra("rollcast serve", "serve") from None
     import torch
 
-    from rollcast.agent import find_policy
+    from rollcast.loading import find_policy
     from rollcast.serving.policies import Policies
     from rollcast_learner.datasets.decision_log import DecisionLog
 
@@ -125,7 +125,7 @@ def _start_learner(
     signals: list[int],
 ) -> Child:
     """Start the learner and wait until it has opened its run, so that a bad setting ends the command."""
-    from rollcast.agent import find_policy
+    from rollcast.loading import find_policy
     from rollcast.serving.learning import learn, live_settings
 
     config: Any = options.config if isinstance(options.config, Mapping | None) else Path(options.config)
@@ -147,7 +147,7 @@ def _start_learner(
 
 def _require_same_spaces(options: ServeOptions, live: EnvSpec) -> None:
     """A resumed run uses its own weights, so POLICY may be gone, but it must not have other spaces."""
-    from rollcast.agent import load
+    from rollcast.loading import load
 
     if Path(str(options.policy)).exists():
         given = load(str(options.policy), options.at).spec

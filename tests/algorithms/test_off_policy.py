@@ -30,7 +30,7 @@ def changes_in_one_update(run):
 def test_other_units_change_only_the_values(local, algo, name):
     values, seen = [], np.float32({"Thermostat": [290, 275, 293], "Battery": [500, 3, 60]}[name])
     for units, factor in (("", 1), ("rewards", 1), ("observations", 1000)):
-        settings = f"env.kwargs.name={name}", f"env.kwargs.units='{units}'", "steps=384"
+        settings = f"env.kwargs.name={name}", f"env.kwargs.variant='{units}'", "steps=384"
         run = local("benchmarks.everyday:make", *SMALL, *like_sac(algo), *settings)
         run.finish()
         values.append(rollcast.load(run.out).value(factor * seen))

@@ -93,7 +93,7 @@ def test_only_what_sampling_cannot_undo_is_penalised():
 
 def test_the_rewards_units_change_only_the_values(tmp_path):
     plain = trained(tmp_path / "plain", "Thermostat", "steps=6k")
-    larger = trained(tmp_path / "larger", "Thermostat", "steps=6k", "env.kwargs.units=rewards")
+    larger = trained(tmp_path / "larger", "Thermostat", "steps=6k", "env.kwargs.variant=rewards")
     seen = np.float32([290, 275, 293])
     assert larger.act(seen)[0] == pytest.approx(plain.act(seen)[0], rel=0.01)
     assert larger.value(seen) == pytest.approx(1000 * plain.value(seen), rel=0.01)

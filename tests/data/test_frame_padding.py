@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rollcast
-from rollcast.agent import env_for
+from rollcast.loading import env_for
 from rollcast_learner.data.horizon import Horizon
 from rollcast_learner.data.replay import ReplayBuffer
 from rollcast_learner.datasets.loading import load_data

@@ -9,8 +9,8 @@ import torch
 
 import rollcast
 from benchmarks import runs
-from rollcast.agent import env_for
 from rollcast.check import check_env
+from rollcast.loading import env_for
 from rollcast.results.evaluation import Match
 from rollcast_env_server.envs.infos import StepInfos
 from rollcast_learner.data.horizon import Horizon

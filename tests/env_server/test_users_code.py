@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import rollcast
 from benchmarks import runs
-from rollcast.agent import env_for
 from rollcast.check import check_env
+from rollcast.loading import env_for
 from rollcast.results.export import export_onnx
 from rollcast.run_settings import gather_settings
 from rollcast_config.reading import read_settings

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rollcast.agent import env_for, load
+from rollcast.loading import env_for, load
 from rollcast.local_source import LocalSource
 from rollcast.results.evaluation import Match, play_here
 from rollcast.results.watch import Evaluator
