@@ -19,9 +19,9 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
-def scrub_output() -> None:
-    """Redact secrets from all that Python prints. Call this only in Rollcast's own processes."""
-    for stream in (sys.stdout, sys.stderr):
+def scrub_output(*streams: TextIO) -> None:
+    """Redact secrets from what Python prints, by default anywhere. Call this only in Rollcast's processes."""
+    for stream in streams or (sys.stdout, sys.stderr):
         _scrubbing(stream)
 
 

@@ -31,7 +31,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     use_utf8()
-    scrub_output()
+    scrub_output(sys.stderr)  # the command adds standard output, where help could pass for a secret
     try:
         from rollcast_runtime.machine import QUIET_THREADS
 

@@ -18,7 +18,7 @@ from rollcast_runtime.keys import Key
 from rollcast_runtime.logs import configure_logging
 from rollcast_runtime.service import PEER_TIMEOUT, Lifetime, ServiceOptions
 from rollcast_runtime.sockets import Security
-from rollcast_runtime.streams import reserve_stdout
+from rollcast_runtime.streams import reserve_stdout, scrub_output
 from rollcast_runtime.trust import trusting
 
 
@@ -135,7 +135,13 @@ class LifetimeFlags:
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
     """Expand the function's groups, and turn each `Flag` into Typer's option or argument."""
-    command = with_groups(function)
+    grouped = with_groups(function)
+
+    @functools.wraps(grouped)
+    def command(**options: Any) -> None:
+        scrub_output()
+        grouped(**options)
+
     parameters = [p.replace(annotation=_for_typer(p)) for p in inspect.signature(command).parameters.values()]
     vars(command)["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

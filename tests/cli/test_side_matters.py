@@ -143,3 +143,7 @@ def test_a_limit_on_any_cgroup_above_this_process_counts(tmp_path, monkeypatch, 
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     assert machine.usable_memory() == 1_000_000
+
+
+def test_help_is_not_taken_for_a_secret():
+    assert "--token FILE" in command("serve", "--help").stdout
