@@ -52,6 +52,7 @@ class AlgorithmSettings(Table):
     """The base class for an algorithm's hyperparameters, which become a table of the config.
 
     Declare each as an annotated attribute with a default. Any float also accepts a `Linear` schedule.
+    If the class subclasses a parent algorithm's `Settings`, it extends the parent's table.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)

@@ -19,7 +19,9 @@ class ActionHead(nn.Module):
 
     Subclass it, define `forward`, and name your class in `policy.head`. Later elements may depend on earlier
     ones, which makes the policy autoregressive. Sampling, greedy actions, log-probabilities and the export
-    all run the same `forward`.
+    all run the same `forward`. The entropy is the sum of each element's, given the earlier choices.
+
+    Rollcast does not initialise a head, so start its output layers near zero.
     """
 
     def __init__(self, inputs: int, spec: EnvSpec) -> None:
@@ -31,9 +33,12 @@ class ActionHead(nn.Module):
     def forward(self, features: Tensor, observations: Any, choose: Callable[..., Tensor]) -> None:
         """Choose the action by calling `choose` for each of its elements, and return nothing.
 
-        `features` is [B, inputs]. `observations` holds the unnormalised parts, by position or by key.
+        `features` is [B, inputs]. `observations` holds the unnormalised parts, by position or by key. A
+        `Discrete` has the shape [B, 1], a `MultiDiscrete` is flat, an image has its channels first, and
+        stacked frames are concatenated on the second axis. A part that only the critic sees is None.
 
-        - `choose(logits, mask=None)` returns the index [B] of the next discrete element.
+        - `choose(logits, mask=None)` returns the index [B] of the next discrete element, with a Dict's keys
+          in sorted order. The env's mask applies too, and alone if the two together allow nothing.
         - `choose(mean, log_std)` returns the next n Box elements [B, n], scaled so that the bounds are ±1.
         """
         raise NotImplementedError(

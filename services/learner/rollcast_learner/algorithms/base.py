@@ -53,8 +53,16 @@ class Backend(Protocol):
 def compiled(method: Method) -> Method:
     """Mark a loss method to be recorded once, and then replayed without Python on several threads.
 
-    The loss must be a mean over rows, draw no random numbers, and change no state. Otherwise it falls back to
-    torch, and the log says why. An override in a subclass runs in plain torch, unless it is marked too.
+    An override in a subclass runs in plain torch, unless it is marked too. Inside a marked loss, a scheduled
+    hyperparameter is a tensor. Replacing a tensor, a module or a number that the loss reads causes a new
+    recording, which takes tens of milliseconds, so change tensors in place.
+
+    The loss falls back to torch, and the log says why, if it:
+
+    - draws random numbers, changes any state, or is not a mean over rows;
+    - reads something that is replaced at every step;
+    - reads an array of over 1 MiB, a container of over 4,096 items, or an object written in C, such as an
+      iterator or a DataFrame. Rollcast cannot watch those for changes, so use a tensor.
     """
     vars(method)["compiled"] = True
     return method
@@ -137,7 +145,10 @@ class Algorithm(Configurable, ABC):
 
     @classmethod
     def warmup_steps(cls, config: Config) -> int:
-        """Return the number of initial env steps that use uniformly random actions."""
+        """Return the number of initial env steps that use uniformly random actions.
+
+        In those steps, `log_probs` are 0, and `extras` describe an action that was not taken.
+        """
         return 0
 
     def setup(self) -> None:
