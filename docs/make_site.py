@@ -125,7 +125,7 @@ def main() -> None:
         gather(page)
     command = typer.main.get_command(build_app())
     commands = get_docs_for_click(obj=command, ctx=typer.Context(command), name="rollcast", title="Commands")
-    # Typer's list of the commands cuts their help short, and the page has a table of contents anyway.
+    # The page has a table of contents, so it needs no list of the commands.
     write("reference/commands.md", re.sub(r"\*\*Commands\*\*:.*?(?=##)", "", commands, flags=re.S))
     names = public_names()
     for page, (title, prefixes) in REFERENCE.items():

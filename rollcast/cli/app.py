@@ -1,6 +1,7 @@
 """The commands that `rollcast` offers."""
 
 import errno
+import inspect
 import math
 from functools import partial
 from pathlib import Path
@@ -48,7 +49,8 @@ def build_app() -> typer.Typer:
         *(services.learner, services.inference, services.env_server, supervise, services.keygen),
     ):
         name = {"evaluate": "eval", "import_model": "import"}.get(command.__name__)
-        app.command(name)(o.as_command(command))
+        summary = inspect.cleandoc(command.__doc__ or "").partition("\n")[0]  # Typer's own is cut short
+        app.command(name, short_help=summary)(o.as_command(command))
     return app
 
 

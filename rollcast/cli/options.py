@@ -158,4 +158,6 @@ def _for_typer(parameter: inspect.Parameter) -> Any:
     details = {"envvar": f"ROLLCAST_{name.upper()}", "show_envvar": False, **flag.details}
     if name.isupper():
         return Annotated[kind, typer.Argument(**details)]
+    usual = {int: "N", Path: "FILE", str: name.upper()}
+    details["metavar"] = details["metavar"] or usual.get((get_args(kind) or [kind])[0])
     return Annotated[kind, typer.Option(f"--{name.replace('_', '-')}", **details)]

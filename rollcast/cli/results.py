@@ -174,7 +174,9 @@ def export(
 
 def compare(
     runs: Annotated[list[Path], PlainFlag("Runs, or the folders of sweeps.", "RUN...", name="RUNS")],
-    key: Annotated[str, PlainFlag("The score: a column of progress.csv, or eval.COLUMN.")] = "mean_return",
+    key: Annotated[
+        str, PlainFlag("The score: a column of progress.csv, or eval.COLUMN.", "COLUMN")
+    ] = "mean_return",
     as_json: o.AsJson = False,
 ) -> None:
     """Show the settings that differ between runs, and their scores with confidence intervals over seeds."""

@@ -73,7 +73,8 @@ def sweep(
         str | None,
         PlainFlag(
             "The score: a column of progress.csv, or eval.COLUMN. A leading - minimises it. "
-            "Default: mean_return, or eval.mean_return for offline algorithms."
+            "Default: mean_return, or eval.mean_return for offline algorithms.",
+            "COLUMN",
         ),
     ] = None,
     max_time: MaxTime = None,

@@ -147,3 +147,8 @@ def test_a_limit_on_any_cgroup_above_this_process_counts(tmp_path, monkeypatch, 
 
 def test_help_is_not_taken_for_a_secret():
     assert "--token FILE" in command("serve", "--help").stdout
+
+
+def test_help_cuts_no_summary_short():
+    listed = command("--help").stdout.partition("Commands:")[2]
+    assert "train" in listed and "..." not in listed
