@@ -48,16 +48,34 @@ class Growing(Hoard):
         return observation, reward, terminated and self.length < 23, terminated and self.length >= 23, {}
 
 
+class Overtime(Hoard):
+    """One episode in twenty goes on for longer, and one in fifty for much longer."""
+
+    def begin(self):
+        self.stock, self.length = 0, self.np_random.choice([20, 21, 60], p=[0.93, 0.05, 0.02])
+
+
+class Settling(Hoard):
+    """Episodes come to have the same length, as they do when a policy has found the shortest way."""
+
+    episodes = 0
+
+    def begin(self):
+        self.episodes += 1
+        self.stock, self.length = 0, 6 + self.np_random.integers(20) * (self.episodes < 3)
+
+
 def here(name):
     return f"{__file__}:{name}"
 
 
-def test_an_action_that_only_shows_the_time_is_not_learnt(tmp_path):
+@pytest.mark.parametrize("name", ["Hoard", "Overtime"])
+def test_an_action_that_only_shows_the_time_is_not_learnt(tmp_path, name):
     scores = []
     for on in ("true", "false"):
-        run = LocalRun(tmp_path / on, here("Hoard"), *QUICK, "steps=10k", f"ppo.deadline_baseline={on}")
+        run = LocalRun(tmp_path / on, here(name), *QUICK, "steps=10k", f"ppo.deadline_baseline={on}")
         run.finish()
-        scores.append(run.score())
+        scores.append(rollcast.evaluate(run.out, env=here("Hoard")).mean)
     assert scores[0] == -200 and scores[1] < -210
 
 
@@ -69,16 +87,16 @@ def test_the_critic_and_the_baseline_add_up_to_the_return(local):
     assert values == pytest.approx(-10 * (1 - 0.99 ** np.arange(20, 0, -1)) / 0.01, abs=5)
 
 
-@pytest.mark.parametrize("name", ["Clocked", "Truncated"])
+@pytest.mark.parametrize("name", ["Clocked", "Truncated", "Settling"])
 def test_other_envs_train_as_they_would_without_it(tmp_path, name):
     on, off = (
-        LocalRun(tmp_path / on, here(name), *QUICK, "steps=2k", f"ppo.deadline_baseline={on}").finish()
+        LocalRun(tmp_path / on, here(name), *QUICK, "steps=3k", f"ppo.deadline_baseline={on}").finish()
         for on in ("true", "false")
     )
     assert on["weights_sha256"] == off["weights_sha256"]
 
 
-def test_it_stops_once_an_episode_outlives_the_deadline(local):
+def test_it_stops_once_episodes_outlive_the_deadline(local):
     run = local(here("Growing"), *QUICK, "steps=4k")
     sizes = []
     while not run.state.done:
