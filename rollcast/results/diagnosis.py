@@ -23,6 +23,8 @@ PLAYED_STEPS = 10_000
 """Roughly how many steps each player gets, within the limits on episodes below."""
 LEAST_STARTS, USUAL_STARTS, MOST_STARTS = 12, 20, 5000
 LEAST_EVIDENCE = 3
+NOTABLE_LOSS = 0.25
+"""The greedy policy needs its noise if it loses this share of the sampled policy's lead over random play."""
 
 
 @dataclass(frozen=True)
@@ -261,7 +263,10 @@ def _no_better_than_random(plays: Plays) -> str | None:
 
 
 def _needs_its_noise(plays: Plays) -> str | None:
-    if _beats(plays, POLICY, RANDOM) or not all(_beats(plays, SAMPLED, other) for other in (RANDOM, POLICY)):
+    if not all(_beats(plays, SAMPLED, other) for other in (RANDOM, POLICY)):
+        return None
+    lost, learned = (plays.gains(SAMPLED, other).mean() for other in (POLICY, RANDOM))
+    if _beats(plays, POLICY, RANDOM) and lost < NOTABLE_LOSS * learned:
         return None
     greedy, sampled = map(plays.scores, (POLICY, SAMPLED))
     return (

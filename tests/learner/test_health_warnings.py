@@ -185,10 +185,20 @@ def test_an_off_policy_run_is_judged_alike(local, name, kinds):
 
 
 def test_a_gain_in_single_steps_counts_only_if_the_scores_allow_it():
-    tally = SimpleNamespace(count=1000, means=lambda: (0.0, 20.0))
+    tally = SimpleNamespace(count=1000, means=lambda: (0.0, 20.0), first_rates=[])
     for spread, kinds in ((100, set()), (1, {"no_better_than_random"})):
         tally.first_scores = tally.latest_scores = np.linspace(-spread, spread, 30)
         assert judged_by_scores({}, tally, step_gain=0.5, late=True).keys() == kinds
+
+
+def test_a_higher_reward_per_step_counts_where_lengths_make_the_returns_noisy():
+    lengths = np.linspace(10, 100, 30)
+    tally = SimpleNamespace(count=1000, means=lambda: (0.0, 55.0))
+    tally.first_rates, tally.latest_rates = 4.6 + lengths / 1000, 4.9 + lengths / 1000
+    tally.first_scores = tally.first_rates * lengths
+    for shortened, kinds in ((1.0, set()), (0.8, {"no_better_than_random"})):
+        tally.latest_scores = tally.latest_rates * lengths * shortened
+        assert judged_by_scores({}, tally, step_gain=0.0, late=True).keys() == kinds
 
 
 def test_a_collapsed_entropy_is_a_warning_only_until_the_scores_rise(local):

@@ -1,10 +1,13 @@
 """`rollcast diagnose`, on envs that each have one mistake."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import rollcast
+from rollcast.results import baselines
+from rollcast.results.diagnosis import _needs_its_noise
 from tests.support.cluster import rollcast as command
 from tests.support.inprocess import LocalRun
 from tests.support.tasks import TASKS
@@ -100,3 +103,10 @@ def test_every_kind_of_run_can_be_diagnosed(tmp_path, task):
     LocalRun(tmp_path, *TASKS[task]).finish(updates=2)
     diagnosis = rollcast.diagnose(tmp_path)
     assert "env_fails" not in diagnosis.findings and (diagnosis.players or diagnosis.not_played)
+
+
+@pytest.mark.parametrize(("greedy", "found"), [(28.0, True), (29.5, False)])
+def test_a_policy_needs_its_noise_if_it_loses_much_of_its_lead_without_it(greedy, found):
+    scores = {baselines.POLICY: greedy, baselines.SAMPLED: 30.0, baselines.RANDOM: 25.0}
+    outcomes = {name: dict.fromkeys(range(20), SimpleNamespace(score=own)) for name, own in scores.items()}
+    assert bool(_needs_its_noise(baselines.Plays(outcomes, [], {}, []))) == found

@@ -85,13 +85,19 @@ def judged_by_scores(
 ) -> dict[str, str]:
     """Revise the `warnings` of a run that began untrained, given its returns. `late` is past its middle.
 
-    A `StepGain` counts as an improvement if the returns are too noisy to rule it out.
+    A `StepGain` counts as an improvement if the returns are too noisy to rule it out. So does a higher reward
+    per step if the returns have not fallen, since episodes of varying length make them noisy.
     """
     first, latest = tally.first_scores, tally.latest_scores
     if len(first) < MIN_EPISODES or tally.count < len(first) + len(latest):
         return warnings
     most_gain = latest.mean() - first.mean() + LEAST_ERRORS * _standard_error(latest, first)
-    if is_better(latest, first) or 0 < step_gain * (tally.means()[1] or 0) < most_gain:
+    earns_faster = len(tally.first_rates) >= MIN_EPISODES and is_better(tally.latest_rates, tally.first_rates)
+    if (
+        is_better(latest, first)
+        or 0 < step_gain * (tally.means()[1] or 0) < most_gain
+        or (earns_faster and latest.mean() >= first.mean())
+    ):
         return {kind: text for kind, text in warnings.items() if kind not in _AMBIGUOUS_WARNINGS}
     if not late or "no_reward" in warnings:
         return warnings

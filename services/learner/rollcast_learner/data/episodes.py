@@ -33,6 +33,8 @@ class EpisodeTally:
         """The returns of episodes that began in the first horizon. The first to end would be biased short."""
         self.latest_scores = np.zeros(0)
         """The returns of the last tenth of all episodes, or at least of the last 30."""
+        self.first_rates = self.latest_rates = np.zeros(0)
+        """The reward per step of the same episodes."""
 
     def means(self) -> tuple[float | None, float | None]:
         """The mean return and length of the last 100 episodes."""
@@ -73,9 +75,12 @@ class EpisodeTally:
         self.count += len(episodes)
         steps, scored = len(over), over & (lengths > 0)
         began = horizon.number * steps + np.arange(1, steps + 1)[:, None] - lengths
-        self.first_scores = np.append(self.first_scores, scores[scored & (began < steps)])[:MAX_COMPARED]
+        first, rates = scored & (began < steps), scores / lengths.clip(1)
+        self.first_scores = np.append(self.first_scores, scores[first])[:MAX_COMPARED]
+        self.first_rates = np.append(self.first_rates, rates[first])[:MAX_COMPARED]
         kept = min(max(self.count // 10, 30), MAX_COMPARED)
         self.latest_scores = np.append(self.latest_scores, scores[scored])[-kept:]
+        self.latest_rates = np.append(self.latest_rates, rates[scored])[-kept:]
         return episodes
 
     def state(self) -> dict[str, Array]:
@@ -86,6 +91,8 @@ class EpisodeTally:
             "recent": recent,
             "first": self.first_scores,
             "latest": self.latest_scores,
+            "first_rates": self.first_rates,
+            "latest_rates": self.latest_rates,
             "count": np.array(self.count),
             **{f"info/{key}": np.array(numbers) for key, numbers in self._infos.items()},
         }
@@ -96,6 +103,8 @@ class EpisodeTally:
         self.count = state["count"].item()
         self.first_scores = state.get("first", self.first_scores)  # format 2 has neither
         self.latest_scores = state.get("latest", self.latest_scores)
+        self.first_rates = state.get("first_rates", self.first_rates)  # format 3 has neither
+        self.latest_rates = state.get("latest_rates", self.latest_rates)
         self._recent.extend((score, int(length)) for score, length in state["recent"].tolist())
         for name in [name for name in state if name.startswith("info/")]:
             self._infos[name.removeprefix("info/")] = deque(state[name].tolist(), RECENT)
