@@ -86,6 +86,8 @@ class EvalConfig(Table):
     """The opponent in a game's evaluations: `random`, a run or a policy file."""
     best_by: str = "mean_return"
     """The metric that selects the `best` policy: `mean_return` or an info key. A leading `-` minimises it."""
+    constants: bool = True
+    """When a run finishes, compare its policy with constant actions, and warn if it is no better."""
 
 
 class CheckpointConfig(Table):

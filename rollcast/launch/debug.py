@@ -12,10 +12,12 @@ import torch
 from rollcast.flags import parse_changes
 from rollcast.launch.options import TrainOptions, deadline_after
 from rollcast.launch.progress import Display
+from rollcast.launch.services import final_check_seconds
 from rollcast.launch.signals import caught_signals
 from rollcast.local_source import LocalSource
 from rollcast.placement import device_for
 from rollcast.results.evaluation import play_here
+from rollcast.results.final_check import check_against_constants
 from rollcast.results.watch import Evaluator
 from rollcast.run_settings import describe_run
 from rollcast.steering.callbacks import make_callbacks
@@ -57,11 +59,14 @@ def run_here(settings: Settings, folder: RunFolder, options: TrainOptions, displ
                     "--debug has one process, which can hold one exclusive env. Leave it out, or unset "
                     "eval.every_steps and make env.count one group."
                 )
+            was_done = state.done
             with running(folder, state, source, writer):
                 for row in train(state, source, writer):
                     display.show_row(row, state.config, state.done)
                     evaluator.catch_up()
             evaluator.catch_up()
+            if not was_done and (seconds := final_check_seconds(folder)):
+                check_against_constants(folder, seconds)
         except KeyboardInterrupt:
             return 128 + (caught[0] if caught else signal.SIGINT)
     return 0

@@ -14,6 +14,7 @@ from rollcast.flags import Steps, parse_changes, parse_count
 from rollcast.launch.layout import Layout
 from rollcast.launch.options import TrainOptions
 from rollcast.launch.progress import Display
+from rollcast.launch.services import final_check_seconds
 from rollcast.launch.signals import caught_signals
 from rollcast.run_settings import new_folder
 from rollcast.steering.callbacks import CallbackHost, await_evaluation
@@ -110,7 +111,7 @@ class Supervisor:
         for worker in self._layout.workers:
             worker.close(max(0.0, deadline - time.monotonic()))
         if stopped_by is None:
-            stopped_by = self._finish_evaluating(caught)
+            stopped_by = self._finish_evaluating(caught) or self._check_finally(caught)
         return 128 + stopped_by if stopped_by else 0
 
     def _raise_learners_error(self) -> None:
@@ -226,4 +227,14 @@ class Supervisor:
             self._evaluator = self._layout.start_evaluator()
         while self._keep_evaluating() and not caught:
             time.sleep(_POLL_SECONDS)
+        return caught[0] if caught else None
+
+    def _check_finally(self, caught: list[int]) -> int | None:
+        """Compare the policy with constant actions. A check that fails or hangs does not affect the run."""
+        if self._status and self._layout.steps_envs_here and (seconds := final_check_seconds(self._folder)):
+            child = self._layout.start_final_check(seconds)
+            deadline = time.monotonic() + seconds + _LEAST_GRACE_SECONDS
+            while child.poll(_POLL_SECONDS) is None and not caught and time.monotonic() < deadline:
+                pass
+            child.close()
         return caught[0] if caught else None

@@ -122,6 +122,15 @@ class Layout:
         work = partial(services.run_evaluator, self._service, self._folder)
         return self._start("evaluator", work, self._fork_server)
 
+    def start_final_check(self, seconds: float) -> Child:
+        work = partial(services.run_final_check, self._service, self._folder, seconds)
+        return self._start("evaluator", work, self._fork_server)
+
+    @property
+    def steps_envs_here(self) -> bool:
+        """Whether this machine has env servers, and so can make the env."""
+        return self._env_servers > 0 and self.cluster is None
+
     def pass_ports(self) -> None:
         """Pass the ports that rank 0 has reported on to the workers and the other learners."""
         for_workers, for_ranks = self.learner.port(WORKERS), self.learner.port(RANKS)

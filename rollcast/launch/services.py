@@ -16,6 +16,7 @@ from rollcast.steering.callbacks import ask_parent, await_evaluation, make_callb
 from rollcast_learner.options import LearnerOptions
 from rollcast_proto.errors import UsageError
 from rollcast_runtime.address import Address, Place
+from rollcast_runtime.files import read_json
 from rollcast_runtime.processes import Child, ForkServer, Work, is_child
 from rollcast_runtime.runfolder import RunFolder
 from rollcast_runtime.service import Lifetime, ServiceOptions
@@ -32,6 +33,8 @@ WITH_TORCH = (
 
 _POLL_SECONDS = 0.05
 _UNTIL_THE_END = Lifetime()
+_LEAST_CHECKED_STEPS = 10_000
+_LEAST_CHECK_SECONDS = 5.0
 
 
 def run_learner(service: ServiceOptions, options: LearnerOptions, parent_has_callbacks: bool = False) -> int:
@@ -95,6 +98,21 @@ def run_evaluator(service: ServiceOptions, folder: RunFolder) -> None:
     from rollcast.results.watch import watch_run
 
     watch_run(folder, None, None, False, _UNTIL_THE_END)
+
+
+def run_final_check(service: ServiceOptions, folder: RunFolder, seconds: float) -> None:
+    service.set_up("eval")
+    from rollcast.results.final_check import check_against_constants
+
+    check_against_constants(folder, seconds)
+
+
+def final_check_seconds(folder: RunFolder) -> float:
+    """The time that a run's final check may take. It is 0 for a run that is unfinished or very short."""
+    summary = read_json(folder / "summary.json") or {}
+    if summary.get("status") != "finished" or summary["steps"] < _LEAST_CHECKED_STEPS:
+        return 0.0
+    return max(_LEAST_CHECK_SECONDS, float(summary["seconds"]) / 10)
 
 
 def keep_running(role: str, works: Sequence[Work], preloaded: Sequence[str], patience: float = 10.0) -> int:

@@ -1,4 +1,4 @@
-"""Rollouts for `diagnose`: a policy beside random and constant actions, all from the same seeds."""
+"""Rollouts of a policy beside random and constant actions, all from the same seeds."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -70,13 +70,12 @@ class Plays:
 
 def play_all(agent: Agent, starts: int) -> Plays:
     match = _RoundRobin(agent, agent.config.seed)
-    constants, elements = list(_constants(agent.spec)), list(_changed_elements(agent.spec))
     scores = play_guarded(match, match.episodes_for(starts), MOST_FAULTS)
     outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in match.players}
     for info in scores.infos:
         outcomes[info["player"]][info["start"]] = info["outcome"]
-    changed = {name: outcomes.pop(name) for name in elements}
-    return Plays(outcomes, constants, changed, scores.faults)
+    changed = {name: outcomes.pop(name) for name in _changed_elements(agent.spec)}
+    return Plays(outcomes, match.constants, changed, scores.faults)
 
 
 class _RoundRobin(Match):
@@ -84,15 +83,20 @@ class _RoundRobin(Match):
 
     @cached_property
     def players(self) -> dict[str, Match]:
-        agent = self.agent
-        scripts = {RANDOM: _unchanged} | _constants(agent.spec) | _changed_elements(agent.spec)
-        greedy = Match(agent, self.seed)
-        scripted = {name: replace(greedy, agent=_Scripted(agent, script)) for name, script in scripts.items()}
-        return {POLICY: greedy, SAMPLED: replace(greedy, sample=True)} | scripted
+        greedy, spec = Match(self.agent, self.seed), self.agent.spec
+        scripts = {RANDOM: _unchanged} | _constants(spec) | _changed_elements(spec)
+        return {POLICY: greedy, SAMPLED: replace(greedy, sample=True)} | self._scripted(scripts)
+
+    @property
+    def constants(self) -> list[str]:
+        return list(_constants(self.agent.spec))
+
+    def _scripted(self, scripts: dict[str, Script]) -> dict[str, Match]:
+        return {name: Match(_Scripted(self.agent, script), self.seed) for name, script in scripts.items()}
 
     @cached_property
     def _regular_players(self) -> int:
-        return len(self.players) - len(_changed_elements(self.agent.spec))
+        return len(self.players.keys() - _changed_elements(self.agent.spec))
 
     def episodes_for(self, starts: int) -> int:
         return ELEMENT_STARTS * len(self.players) + (starts - ELEMENT_STARTS) * self._regular_players
@@ -126,6 +130,15 @@ class _RoundRobin(Match):
             observation_changed=len(set(seen)) > 1,
         )
         return played._replace(info={"player": name, "start": start, "outcome": outcome})
+
+
+class AgainstConstants(_RoundRobin):
+    """Only the policy and the constant actions play."""
+
+    @cached_property
+    def players(self) -> dict[str, Match]:
+        policy = Match(self.agent, self.seed, self.sample)
+        return {POLICY: policy} | self._scripted(_constants(self.agent.spec))
 
 
 def random_agent(agent: Agent) -> Agent:

@@ -13,7 +13,7 @@ from rollcast.loading import load
 from rollcast.results.baselines import POLICY, RANDOM, SAMPLED, Outcome, Plays, play_all
 from rollcast.results.comparison import read_log, read_summary
 from rollcast_config.changes import LOG_NAME
-from rollcast_learner.health_warnings import LEAST_ERRORS, NO_BETTER, is_better
+from rollcast_learner.health_warnings import LEAST_ERRORS, is_better
 from rollcast_proto.errors import printable
 from rollcast_runtime.csv_files import number_in
 from rollcast_runtime.files import read_json
@@ -82,7 +82,8 @@ def diagnose_agent(folder: Path, agent: Agent) -> Diagnosis:
     found = {"env_fails": _env_fails(plays)}
     if not plays.cut_short and min(map(len, plays.outcomes.values())) >= LEAST_EVIDENCE:
         found |= {check.__name__.lstrip("_"): check(plays) for check in _CHECKS}
-        logged.pop(NO_BETTER, None)  # the rollouts are better evidence than the logs
+        # These rollouts are better evidence than the run's own checks.
+        logged = {kind: text for kind, text in logged.items() if kind not in found}
     findings = {kind: text for kind, text in found.items() if text}
     players = {name: _means(list(own.values())) for name, own in plays.outcomes.items() if own}
     findings |= {kind: text for kind, text in logged.items() if kind not in findings}
@@ -130,7 +131,7 @@ def _env_fails(plays: Plays) -> str | None:
     )
 
 
-def _beats(plays: Plays, player: str, other: str) -> bool:
+def beats(plays: Plays, player: str, other: str) -> bool:
     """Whether chance cannot explain the player's lead, by a paired test or an unpaired one."""
     gains = plays.gains(player, other)
     if len(gains) >= LEAST_EVIDENCE and gains.mean() > LEAST_ERRORS * gains.std(ddof=1) / len(gains) ** 0.5:
@@ -253,7 +254,7 @@ def _success_does_not_pay(plays: Plays) -> str | None:
 
 def _no_better_than_random(plays: Plays) -> str | None:
     policy, random = plays.scores(POLICY), plays.scores(RANDOM)
-    if _beats(plays, POLICY, RANDOM) or _beats(plays, SAMPLED, RANDOM):
+    if beats(plays, POLICY, RANDOM) or beats(plays, SAMPLED, RANDOM):
         return None
     return (
         f"Over {len(policy)} episodes the policy's return is {policy.mean():.4g} ± {policy.std():.2g}, and "
@@ -263,10 +264,10 @@ def _no_better_than_random(plays: Plays) -> str | None:
 
 
 def _needs_its_noise(plays: Plays) -> str | None:
-    if not all(_beats(plays, SAMPLED, other) for other in (RANDOM, POLICY)):
+    if not all(beats(plays, SAMPLED, other) for other in (RANDOM, POLICY)):
         return None
     lost, learned = (plays.gains(SAMPLED, other).mean() for other in (POLICY, RANDOM))
-    if _beats(plays, POLICY, RANDOM) and lost < NOTABLE_LOSS * learned:
+    if beats(plays, POLICY, RANDOM) and lost < NOTABLE_LOSS * learned:
         return None
     greedy, sampled = map(plays.scores, (POLICY, SAMPLED))
     return (
@@ -278,7 +279,7 @@ def _needs_its_noise(plays: Plays) -> str | None:
 
 def _constant_does_as_well(plays: Plays) -> str | None:
     best = max(plays.constants, key=lambda name: plays.gains(name, POLICY).sum())
-    if plays.gains(best, POLICY).sum() < 0 or not _beats(plays, best, RANDOM):
+    if plays.gains(best, POLICY).sum() < 0 or not beats(plays, best, RANDOM):
         return None
     constant, policy = map(plays.scores, (best, POLICY))
     return (

@@ -225,7 +225,7 @@ def play_here(match: Match, episodes: int) -> Scores:
     """Roll out in this process, where a debugger can follow."""
     scores = Scores()
     while scores.count < episodes:  # after a fault, the env is made anew
-        for result in _episodes(replace(match, video=None), iter(range(scores.count, episodes))):
+        for result in episodes_here(replace(match, video=None), iter(range(scores.count, episodes))):
             _collect(result, match, scores)
     return scores
 
@@ -236,7 +236,7 @@ def _collect(result: Played | str, match: Match, scores: Scores) -> None:
         match.keep(result)
 
 
-def _episodes(
+def episodes_here(
     match: Match, episodes: Iterator[int], beat: Callable[[], None] = lambda: None
 ) -> Iterator[Played | str]:
     """Each episode's result, up to the first fault. One that exceeds a guessed item bound is repeated."""
@@ -261,7 +261,7 @@ def _episodes(
         else:
             return
     larger = replace(match, agent=match.agent.for_spec(spec))
-    yield from _episodes(larger, itertools.chain([episode], episodes), beat)
+    yield from episodes_here(larger, itertools.chain([episode], episodes), beat)
 
 
 def _play(match: Match, episodes: Iterator[int], beat: Callable[[], None]) -> Iterator[Played | str]:
@@ -269,7 +269,7 @@ def _play(match: Match, episodes: Iterator[int], beat: Callable[[], None]) -> It
     torch.set_num_threads(1)
     played = False
     try:
-        for result in _episodes(match, episodes, beat):
+        for result in episodes_here(match, episodes, beat):
             played = True
             yield result
     except RollcastError:

@@ -39,7 +39,6 @@ WARNINGS = {
     ),
 }
 
-NO_BETTER = "no_better_than_random"
 _AMBIGUOUS_WARNINGS = ("entropy_collapsed", "critic_explains_nothing")
 """A solved or a noisy task shows these signs too, so they are dropped once the returns have risen."""
 MIN_EPISODES = 8
@@ -102,9 +101,9 @@ def judged_by_scores(
     if not late or "no_reward" in warnings:
         return warnings
     return warnings | {
-        NO_BETTER: f"the policy is no better than random play: its last {len(latest)} episodes have a mean "
-        f"return of {latest.mean():.4g}, and those that it began untrained had {first.mean():.4g}. "
-        "To see why, run `rollcast diagnose` on the run's folder"
+        "no_better_than_random": f"the policy is no better than random play: its last {len(latest)} episodes "
+        f"have a mean return of {latest.mean():.4g}, and those that it began untrained had "
+        f"{first.mean():.4g}. To see why, run `rollcast diagnose` on the run's folder"
     }
 
 
