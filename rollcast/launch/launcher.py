@@ -236,5 +236,7 @@ class Supervisor:
             deadline = time.monotonic() + seconds + _LEAST_GRACE_SECONDS
             while child.poll(_POLL_SECONDS) is None and not caught and time.monotonic() < deadline:
                 pass
+            if child.poll() is None and not caught:
+                log.info("the policy was not compared with constant actions", cause="the env did not answer")
             child.close()
         return caught[0] if caught else None

@@ -63,6 +63,15 @@ class Plays:
         own, others = self.outcomes[player], self.outcomes[other]
         return np.array([own[start].score - others[start].score for start in own if start in others])
 
+    def surest(self, constants: list[str]) -> str:
+        """The constant with the highest lower confidence bound on its gain, so that luck does not choose."""
+
+        def bound(name: str) -> float:
+            gains = self.gains(name, POLICY)
+            return float(gains.mean() - 2 * gains.std() / len(gains) ** 0.5)
+
+        return max(constants, key=bound)
+
     def by_start(self) -> list[dict[str, Outcome]]:
         starts = sorted({start for own in self.outcomes.values() for start in own})
         return [{name: own[s] for name, own in self.outcomes.items() if s in own} for s in starts]
@@ -164,9 +173,13 @@ def _constants(spec: EnvSpec) -> dict[str, Script]:
     centre, reach = spec.action_span()
     options = np.array(spec.choices, np.int64)
 
-    def constant(share: float) -> Script:
+    def box_at(share: float) -> Array:
+        box: Array = centre + (2 * share - 1) * reach
+        return box
+
+    def constant(box: Array, share: float) -> Script:
         chosen = np.rint(share * (options - 1)).astype(np.int64)
-        wanted = np.concatenate([centre + (2 * share - 1) * reach, chosen])[None]
+        wanted = np.concatenate([box, chosen])[None]
 
         def script(actions: Array, masks: Array | None) -> Array:
             allowed = np.ones(wanted.shape, bool)
@@ -178,10 +191,14 @@ def _constants(spec: EnvSpec) -> dict[str, Script]:
 
     if spec.continuous:
         shares = {"lowest": 0.0, "middle": 0.5, "highest": 1.0}
-        return {f"always the {name} action": constant(share) for name, share in shares.items()}
+        scripts = {f"always the {name} action": constant(box_at(own), own) for name, own in shares.items()}
+        idle = np.clip(0, box_at(0), box_at(1))  # doing nothing is usually zero, wherever the middle is
+        if not any(np.allclose(idle, box_at(share)) for share in shares.values()):
+            scripts["always the action nearest to zero"] = constant(idle, 0)
+        return scripts
     last = int(options.max()) - 1
     tried = sorted({round(n * last / (MOST_CONSTANTS - 1)) for n in range(MOST_CONSTANTS)})
-    return {f"always option {option}": constant(option / max(1, last)) for option in tried}
+    return {f"always option {option}": constant(centre, option / max(1, last)) for option in tried}
 
 
 def _changed_elements(spec: EnvSpec) -> dict[str, Script]:

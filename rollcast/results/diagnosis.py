@@ -180,8 +180,8 @@ def _observations_do_not_change(plays: Plays) -> str | None:
         return None
     return (
         f"In {len(longer)} episodes of up to {max(outcome.length for outcome in longer)} steps, the "
-        "observation never differed from the one that `reset` gave. Check that `step` recomputes it from "
-        "the current state."
+        "observation never differed from the one that `reset` gave. Unless it is meant to be fixed for an "
+        "episode, check that `step` recomputes it from the current state."
     )
 
 
@@ -278,9 +278,10 @@ def _needs_its_noise(plays: Plays) -> str | None:
 
 
 def _constant_does_as_well(plays: Plays) -> str | None:
-    best = max(plays.constants, key=lambda name: plays.gains(name, POLICY).sum())
-    if plays.gains(best, POLICY).sum() < 0 or not beats(plays, best, RANDOM):
+    ahead = [name for name in plays.constants if len(own := plays.gains(name, POLICY)) and own.sum() >= 0]
+    if not (rivals := [name for name in ahead if beats(plays, name, RANDOM)]):
         return None
+    best = plays.surest(rivals)
     constant, policy = map(plays.scores, (best, POLICY))
     return (
         f"Taking {best} gets {constant.mean():.4g}, and the policy gets {policy.mean():.4g}. Either the "

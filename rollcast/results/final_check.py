@@ -21,7 +21,7 @@ log = structlog.get_logger()
 KIND = "constant_does_as_well"
 MOST_STEPS = 50_000
 STEP_SHARE = 0.25
-"""The rollouts take at most this share of the run's steps. A good policy is clear after a few episodes."""
+"""After the first few seeds, the rollouts stop at this share of the run's steps."""
 
 
 class _OutOfBudget(BaseException):
@@ -35,12 +35,15 @@ def check_against_constants(folder: RunFolder, seconds: float) -> None:
     if not _applies(agent, summary):
         return
     try:
-        plays = _play(agent, min(MOST_STEPS, int(STEP_SHARE * summary["steps"])), deadline)
+        plays = _play(agent, int(STEP_SHARE * summary["steps"]), deadline)
     except Exception as error:  # the run has finished, whatever its env does now
         log.info("the policy was not compared with constant actions", cause=str(error))
         return
-    if rivals := [name for name in plays.constants if _does_as_well(plays, name)]:
-        best = max(rivals, key=lambda name: plays.gains(name, POLICY).mean())
+    if len(plays.outcomes[plays.constants[-1]]) < LEAST_EVIDENCE:
+        cause = plays.faults[0] if plays.faults else "the episodes take too long, so run `rollcast diagnose`"
+        log.info("the policy was not compared with constant actions", cause=cause)
+    elif rivals := [name for name in plays.constants if _does_as_well(plays, name)]:
+        best = plays.surest(rivals)
         constant, policy = map(plays.scores, (best, POLICY))
         text = (
             f"the policy is no better than a constant action: over the same {len(constant)} episodes, its "
@@ -68,13 +71,16 @@ def _play(agent: Agent, steps: int, deadline: float) -> Plays:
     taken = itertools.count()
 
     def spend() -> None:
-        if next(taken) > steps or time.monotonic() > deadline:
+        has_evidence = len(plays.outcomes[plays.constants[-1]]) >= LEAST_EVIDENCE
+        limit = min(steps, MOST_STEPS) if has_evidence else MOST_STEPS
+        if next(taken) > limit or time.monotonic() > deadline:
             raise _OutOfBudget
 
     results: Any = episodes_here(match, iter(range(match.episodes_for(MOST_STARTS))), spend)
     with contextlib.suppress(_OutOfBudget), contextlib.closing(results):
         for result in results:
-            if isinstance(result, str):  # the env failed, which `diagnose` reports
+            if isinstance(result, str):
+                plays.faults.append(result)
                 break
             player, starts = result.info["player"], result.info["start"] + 1
             plays.outcomes[player][starts - 1] = result.info["outcome"]
@@ -94,4 +100,4 @@ def _does_as_well(plays: Plays, constant: str) -> bool:
     gains = plays.gains(constant, POLICY)
     if len(gains) >= LEAST_STARTS:
         return bool(gains.mean() >= 0)
-    return len(gains) >= LEAST_EVIDENCE and bool(gains.min() >= 0)
+    return bool(gains.min() >= 0)

@@ -2,11 +2,14 @@
 
 import json
 import time
+from unittest.mock import Mock
 
 import gymnasium as gym
 import pytest
+from structlog.testing import capture_logs
 
 import rollcast
+from rollcast.results.baselines import POLICY, Plays
 from rollcast.results.final_check import KIND, check_against_constants
 from rollcast_runtime.files import read_json, write_json
 from tests.support.cluster import rollcast as command
@@ -50,6 +53,26 @@ class Fussy(Cue):
         return super().step(action)
 
 
+class Fee(gym.Env):
+    """Any action but zero costs a fee."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, high=1.0, length=10):
+        self.action_space = gym.spaces.Box(-1, high, (1,))
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.np_random.uniform(-1, 1, 1).astype("f"), {}
+
+    def step(self, action):
+        self.t += 1
+        reward = -abs(action[0])
+        return self.np_random.uniform(-1, 1, 1).astype("f"), float(reward), False, self.t >= self.length, {}
+
+
 def checked(folder, *assignments, name="Cue", steps=20_000):
     """The warnings after a policy that follows the cue is checked with these settings."""
     run = LocalRun(folder, f"{__name__}:{name}", "steps=3k", *assignments)
@@ -70,6 +93,20 @@ def test_a_policy_that_uses_its_observations_but_loses_to_a_constant_is_reported
     assert Cue.steps <= 1000
 
 
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [("eval.kwargs.length=500", "the middle action"), ("env.kwargs.high=3", "the action nearest to zero")],
+)
+def test_doing_nothing_is_tried_in_long_episodes_and_off_the_middle(tmp_path, setting, named):
+    assert named in checked(tmp_path, setting, name="Fee", steps=4000)[KIND]
+
+
+def test_a_lucky_constant_is_not_named():
+    scores = {POLICY: [0] * 4, "lucky": [30, -20, 25, -15], "steady": [1, 2, 1, 2]}
+    outcomes = {name: {n: Mock(score=x) for n, x in enumerate(own)} for name, own in scores.items()}
+    assert Plays(outcomes, [], {}, []).surest(["lucky", "steady"]) == "steady"
+
+
 @pytest.mark.parametrize("setting", ["eval.constants=false", "stop_at=0.5"])
 def test_some_runs_take_no_further_step(tmp_path, setting):
     assert checked(tmp_path, "eval.kwargs.bonus=3", setting, steps=2000) == {} and Cue.steps == 0
@@ -77,7 +114,9 @@ def test_some_runs_take_no_further_step(tmp_path, setting):
 
 @pytest.mark.parametrize("setting", ["eval.kwargs.fuss=fails", "eval.kwargs.unknown=1"])
 def test_an_env_that_fails_leaves_the_run_as_it_was(tmp_path, setting):
-    assert checked(tmp_path, setting, name="Fussy") == {}
+    with capture_logs() as logs:
+        assert checked(tmp_path, setting, name="Fussy") == {}
+    assert any("was not compared" in line["event"] for line in logs)
 
 
 @pytest.mark.parametrize("debug", [[], pytest.param(["--debug"], marks=pytest.mark.long)])
