@@ -100,6 +100,9 @@ def _regroup(saved: Snapshot, prefix: str, algorithm: type) -> None:
         values[f"{prefix}_anchors"] = {"kind": "list", "length": 1}
         kind = ["rollcast.algorithms.anchor", "Anchor"]
         values[f"{prefix}_anchors[0]"] = {"kind": "object", "of": kind, "keys": ["'start'", "'error_size'"]}
+    if "return_scaler" in moves:  # it had no deadline baseline
+        values[f"{prefix}reward_scaler"]["keys"].append("'baselines'")
+        values[f"{prefix}reward_scaler.baselines"] = {"kind": "list", "length": 0, "items": []}
     keys[:] = dict.fromkeys(keys)
     note = values.get(f"{prefix}lessons")
     if isinstance(note, dict) and note.get("of", [""])[0].startswith("rollcast."):
