@@ -16,7 +16,7 @@ NO_VELOCITY = f"CartPole-v1 --steps 200k {HIDES_VELOCITY}"
 GRU = "--set policy.recurrent=gru"
 EVALUATED = "--set eval.every_steps=10k --set eval.episodes=3"
 CLASSIC = {"car", "mountain", "cartpole", "acrobot", "pendulum", "no-velocity-gru", "no-velocity-long"}
-"""These are evaluated on 100 episodes, as Gymnasium's thresholds are."""
+"""These are evaluated on 100 episodes, as Gymnasium's thresholds are, with or without a lag."""
 
 # Each task's arguments, and how many seeds it gets.
 TASKS = {
@@ -79,7 +79,8 @@ def main() -> None:
         for seed in range(options.seeds or seeds):
             out = options.out / f"{task}-{seed}"
             summary = runs.train(out, *line.split(), "--seed", seed)
-            command = runs.command("eval", out, "--json", "--episodes", 100 if task in CLASSIC else 10)
+            episodes = 100 if task.removesuffix("-lag") in CLASSIC else 10
+            command = runs.command("eval", out, "--json", "--episodes", episodes)
             played = subprocess.run(command, capture_output=True, check=True).stdout
             for warning in summary["health"].values():
                 print(f"{task}, seed {seed}: {warning}")
