@@ -42,6 +42,7 @@ class Limits:
         self._recent = np.zeros((2, 1 + len(zeros)))  # for two windows, the episodes and their summed costs
         self._largest = zeros  # the size of a window's mean cost, which scales a limit of 0
         self._sizes = np.zeros(2 + len(zeros))  # the steps, and the summed squares of rewards and costs
+        self._varied = np.array(False)  # whether any horizon's rewards have differed
         self._log_prices = zeros + math.log(FIRST_PRICE)
         self.prices: dict[str, float] = dict.fromkeys(config.limits, 0.0)
         """The penalty in reward per unit of each cost, by info key."""
@@ -53,7 +54,10 @@ class Limits:
         run_steps = min(config.planned_steps(horizon.number), MOST_RUN_STEPS)
         share = min(config.horizon_steps / run_steps, WINDOW)
         if valid.any():
-            squares = [horizon.rewards[valid].var() or np.square(horizon.rewards[valid]).mean()]
+            rewards = horizon.rewards[valid]
+            # Once rewards have differed, a greedy policy's constant reward must not inflate their scale.
+            self._varied = np.array(self._varied or np.ptp(rewards) > 0)
+            squares = [rewards.var() if self._varied else np.square(rewards).mean()]
             self._sizes = self._sizes + valid.sum() * np.array([1, *squares, *(costs[valid] ** 2).mean(0)])
         fading = np.exp(-share / WINDOW / np.array([[1], [JUDGED_WINDOWS]]))
         self._recent = fading * self._recent + self._ended_episodes(horizon, costs)
@@ -115,4 +119,4 @@ class Limits:
         return ended
 
 
-_STATE = "running", "recent", "largest", "sizes", "log_prices"
+_STATE = "running", "recent", "largest", "sizes", "varied", "log_prices"
