@@ -197,10 +197,10 @@ def curriculum(monkeypatch):
 
 @pytest.mark.long
 def test_the_curriculum_opens_a_lock_that_plain_training_does_not(local, curriculum):
-    name = curriculum["env"]["id"]
+    name, no_bonus = curriculum["env"]["id"], "ppo.novelty=0"  # the novelty bonus opens the lock by itself
     steered, plain = (
-        local(name, **curriculum),
-        local(name, "callbacks=[]", "env.kwargs.difficulty=12", **curriculum),
+        local(name, no_bonus, **curriculum),
+        local(name, no_bonus, "callbacks=[]", "env.kwargs.difficulty=12", **curriculum),
     )
     assert plain.finish()["mean_return"] == 0 and steered.finish()["mean_return"] > 0.8
     assert [rollcast.evaluate(run.out, episodes=1).info for run in (steered, plain)] == [
