@@ -78,7 +78,7 @@ def _send_results(work: Callable[[Send], None]) -> None:
             last_sent = time.monotonic()
             lap = stopwatch.lap() if stopwatch else Lap(0.0, 0.0)
             stopwatch = stopwatch or Stopwatch()
-            total = Lap(total.waiting + lap.waiting, total.computing + lap.computing)
+            total = Lap(total.elapsed + lap.elapsed, total.computing + lap.computing)
             to_parent().send((results, total.waiting > _TICK_SECONDS and total.mostly_waits(calls)))
 
     work(send)

@@ -18,8 +18,13 @@ _MOST_SIMULATED_ENVS = 4096
 
 
 class Lap(NamedTuple):
-    waiting: float
+    elapsed: float
     computing: float
+    """Windows counts this in ticks of 16 ms, so only the sum of consecutive laps is meaningful."""
+
+    @property
+    def waiting(self) -> float:
+        return self.elapsed - self.computing
 
     def mostly_waits(self, steps: int) -> bool:
         return self.waiting > max(self.computing, steps * LEAST_WAIT_SECONDS)
@@ -29,15 +34,16 @@ class Stopwatch:
     """Splits elapsed time into waiting and computing. Time spent queued for a busy core counts as neither."""
 
     def __init__(self) -> None:
-        self._last = self._read()
+        self._computed, self._began = time.process_time(), self._now()
 
     def lap(self) -> Lap:
-        before, self._last = self._last, self._read()
-        elapsed, computing = (now - then for now, then in zip(self._last, before, strict=True))
-        return Lap(max(0.0, elapsed - computing), computing)
+        """The time since the last lap, less that of reading the CPU clock, which may itself wait."""
+        elapsed, before = self._now() - self._began, self._computed
+        self._computed, self._began = time.process_time(), self._now()
+        return Lap(elapsed, self._computed - before)
 
-    def _read(self) -> tuple[float, float]:
-        return time.perf_counter() - system.queued_seconds(), time.process_time()
+    def _now(self) -> float:
+        return time.perf_counter() - system.queued_seconds()
 
 
 def busy_share(horizon_seconds: Array, count: int, lag: int, training_seconds: float = 0.0) -> float:

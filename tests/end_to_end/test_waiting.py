@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import gymnasium as gym
 import minari
@@ -181,6 +182,14 @@ def test_check_tells_of_waits_and_not_of_computing():
     )
     config = Config.model_validate(settings_for("HalfCheetah-v5"))
     assert inspect_env(config.env, config.atari, probe=True).waiting is None
+
+
+@pytest.mark.parametrize("tick", [1e-9, 1 / 64], ids=["linux", "windows"])
+@pytest.mark.parametrize("name, waits", [("Computes", False), ("Waits", True), ("Unseeded", True)])
+def test_waits_are_told_from_computing_whatever_the_cpu_clock(monkeypatch, name, waits, tick):
+    monkeypatch.setattr(time, "process_time", lambda exact=time.process_time: exact() // tick * tick)
+    config = Config.model_validate(settings_for(env(name)))
+    assert (inspect_env(config.env, config.atari, probe=True).waiting is not None) == waits
 
 
 def test_the_advice_follows_the_simulation_and_names_who_is_always_slow():

@@ -72,6 +72,31 @@ class Waits(gym.Wrapper):
         (self.folder / f"child-{child.pid}").touch()
 
 
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+class Computes(Waits):
+    def step(self, action):
+        compute(0.002)
+        return self.env.step(action)
+
+
+class Unseeded(Waits):
+    """Its first steps do not wait."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.env.reset(seed=int.from_bytes(os.urandom(2)))
+
+    def step(self, action):
+        self.steps += 1
+        time.sleep(0.005 if self.steps > 4 else 0)
+        return self.env.step(action)
+
+
 class Awaits(Waits):
     async def reset(self, *, seed=None, options=None):
         await asyncio.sleep(self.draw())

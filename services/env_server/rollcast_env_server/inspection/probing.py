@@ -115,7 +115,9 @@ class Probe:
                 break
 
     def play_again(self, env: Env, begun: tuple[Any, dict[Any, Any]]) -> str | None:
-        difference = self.difference(self._fingerprints(env, begun))
+        """Play to the end even after a difference, since the steps are also timed."""
+        again = list(itertools.islice(self._fingerprints(env, begun), len(self.first)))
+        difference = self.difference(iter(again))
         return difference and f"the same seed and actions gave {difference}"
 
     def play_beside(self, env: Env, other: Env) -> str | None:

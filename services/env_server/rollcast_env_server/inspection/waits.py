@@ -30,11 +30,14 @@ _PROCESS_WIDE = {"chdir", "putenv", "setattr", "__setitem__"}
 def waiting_share(plays: list[list[Lap]]) -> float | None:
     """The share of its time that the env waits, or None unless it mostly waits.
 
-    `plays` times identical rollouts. Each step counts with its fastest time, to exclude imports and noise.
+    `plays` times rollouts with the same seed. To exclude imports and noise, each step counts with its
+    fastest time, and the computing is that of the cheapest rollout.
     """
-    steps = [Lap(*map(min, zip(*laps, strict=True))) for laps in zip(*filter(None, plays), strict=False)]
-    total = Lap(sum(step.waiting for step in steps), sum(step.computing for step in steps))
-    return total.waiting / sum(total) if total.mostly_waits(len(steps)) else None
+    plays = [play for play in plays if play]
+    steps = [min(lap.elapsed for lap in laps) for laps in zip(*plays, strict=False)]
+    computing = min((sum(lap.computing for lap in play[: len(steps)]) for play in plays), default=0.0)
+    total = Lap(sum(steps), computing)
+    return total.waiting / total.elapsed if total.mostly_waits(len(steps)) else None
 
 
 def users_classes(env: Env) -> list[type]:
