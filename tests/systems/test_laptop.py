@@ -141,7 +141,8 @@ def test_nothing_outlives_a_killed_launcher(cluster, env):
 
 @pytest.mark.parametrize("mishap", ["hang", "crash"])
 def test_an_env_that_hangs_or_crashes_is_named_and_the_run_goes_on(cluster, env, mishap):
-    more = ("steps=1e9", "env.step_timeout=1", f"env.kwargs.mishap={mishap}")
+    in_the_server = "env.concurrency=1"  # under Wine, looking for the order is a wait
+    more = ("steps=1e9", "env.step_timeout=1", in_the_server, f"env.kwargs.mishap={mishap}")
     launcher = cluster.train(env, *runs.sets(*SMALL, *more), "--env-servers", 1)
     cluster.wait_for_updates(2)
     (cluster.folder / "mes envs é" / "now").touch()
