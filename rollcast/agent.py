@@ -305,7 +305,11 @@ class Agent:
 
     def _state(self, state: Any, rows: int) -> Array | None:
         if not (size := self._acting.policy.state_size):
-            return None
+            if state is None or all(value is None for value in np.ravel(state)):
+                return None
+            raise UsageError(
+                "this policy is not recurrent, so its state must be None. Pass an action mask as mask=."
+            )
         array = np.zeros((rows, size), np.float32)
         try:
             if isinstance(state, list | tuple) and any(row is None for row in state):

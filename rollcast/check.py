@@ -214,7 +214,8 @@ def _report_repeatability(report: Report, findings: Findings) -> None:
         findings.facts["generators"] = f"{', '.join(report.generators)}: each env gets a stream of its own"
     if report.fault and not findings.problems:
         findings.problems.append(
-            f"the env failed once, and then not again: {report.fault}. Look for unseeded randomness."
+            f"the env failed once, and then not again: {report.fault}. "
+            "Look for a rare state, or for unseeded randomness."
         )
 
 

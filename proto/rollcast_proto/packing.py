@@ -275,15 +275,23 @@ def pack_mask(spec: EnvSpec, mask: Any) -> Array:
 
 
 def flat_mask(mask: Any) -> Array:
-    flat: Array = np.concatenate([np.ravel(leaf) for leaf in _mask_leaves(mask)]) != 0
-    return flat
+    return _allowed(np.concatenate([np.ravel(leaf) for leaf in _mask_leaves(mask)]))
+
+
+def _allowed(mask: Array) -> Array:
+    if mask.dtype.kind in "if" and not (mask >= 0).all():
+        raise BadValue(
+            f"the action mask holds {mask.min():g}. It must be true or 1 for an allowed action, and false or "
+            "0 for a forbidden one. For a mask that is added to logits, give `mask == 0`"
+        )
+    return mask.astype(bool, copy=False)
 
 
 def pack_masks(spec: EnvSpec, masks: Any, rows: Array) -> Array:
     """`pack_mask` for the `rows` [n] of a vector env's masks that are true."""
     arrays = _mask_leaves(_unambiguous(spec, stacked_masks(masks) if isinstance(masks, list) else masks))
     joined = np.concatenate([np.reshape(leaf, (len(rows), -1)) for leaf in arrays], 1)
-    return _checked_masks(spec, joined[rows] != 0)
+    return _checked_masks(spec, _allowed(joined[rows]))
 
 
 def stacked_masks(masks: Sequence[Any]) -> Any:

@@ -229,6 +229,11 @@ def test_check(task, status, words):
     assert all(word in str(findings) for word in words), findings
 
 
+def test_an_additive_mask_is_refused_at_the_start():
+    with pytest.raises(UsageError, match=r"holds -inf.*mask == 0"):
+        check_env(settings_for(env("AdditiveMask")))
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_step_key_with_more_digits_than_a_double_is_refused(sign):
     infos = StepInfos(["id"], 1)

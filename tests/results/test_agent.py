@@ -78,3 +78,12 @@ def test_an_agent_that_has_acted_follows_its_module():
 def test_act_batch_names_the_mistake_of_one_observation():
     with pytest.raises(rollcast.UsageError, match="has shape"):
         rollcast.Agent.new(env("Cue")).act_batch(np.zeros(3))
+
+
+def test_a_mask_is_neither_taken_for_a_state_nor_inverted():
+    agent, seen = rollcast.Agent.new("CartPole-v1"), np.zeros(4)
+    with pytest.raises(rollcast.UsageError, match="mask="):
+        agent.act(seen, [False, True])
+    with pytest.raises(rollcast.UsageError, match="mask == 0"):
+        agent.act(seen, mask=[0, -1e9])
+    assert list(agent.act_batch([seen, seen], [None, None], [[0, 3], [1, 0]])[0]) == [1, 0]

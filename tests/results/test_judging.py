@@ -175,6 +175,13 @@ def test_episodes_that_the_policy_was_trained_on_are_noticed_in_any_file(clone):
     assert found.verdict != "worse"
 
 
+@pytest.mark.parametrize("column", ["flow", "level"])
+def test_episodes_that_only_start_alike_are_not_taken_for_those_trained_on(clone, column):
+    other = log(100)
+    other[column] = other.groupby("episode")[column].transform(lambda own: own.to_numpy()[[0, 4, 3, 2, 1]])
+    assert rollcast.evaluate(clone, data=other).trained_on == 0
+
+
 @pytest.mark.long
 def test_the_command_prints_an_estimate_as_json(clone):
     found = json.loads(command("eval", clone, "--data", clone.parent / "log.csv", "--json").stdout)

@@ -262,6 +262,11 @@ class NoLegalAction(Base):
         return {"action_mask": np.array([self.t < 3, False])}
 
 
+class AdditiveMask(Base):
+    def info(self):
+        return {"action_mask": np.array([0, -np.inf])}
+
+
 class Wordy(Base):
     def __init__(self, kind):
         self.observation_space = {

@@ -85,15 +85,22 @@ class Steps:
         return np.diff(self.starts(), append=len(self.ends))
 
     def segment_hashes(self, parts: Sequence[Part]) -> Array:
-        """A 64-bit hash of each segment, independent of the file. `parts` are the observation's."""
-        starts = self.starts()
-        firsts = [
-            own[starts].astype(np.float32)
+        """A 64-bit hash of each segment's actions in order, and its first, middle and last observations.
+
+        It is independent of the file. `parts` are the observation's.
+        """
+        starts, lengths = self.starts(), self.lengths()
+        samples = [
+            own[rows].astype(np.float32)
             for own, part in zip(self.frames, parts, strict=True)
+            for rows in (starts, starts + lengths // 2, starts + lengths - 1)
             if not part.padded
         ]
-        hashes: Array = np.add.reduceat(fingerprints([self.columns["actions"]]), starts)
-        return hashes + fingerprints([*firsts, self.lengths().astype(np.int32)])
+        steps = (np.arange(len(self.ends)) - np.repeat(starts, lengths)).astype(np.int32)
+        actions = fingerprints([self.columns["actions"], steps])
+        actions ^= actions >> np.uint64(32)  # fingerprints are linear, so their plain sum has no order
+        hashes: Array = np.add.reduceat(actions, starts)
+        return hashes + fingerprints(samples) if samples else hashes
 
 
 class Reader(ABC):
