@@ -221,7 +221,7 @@ def test_a_server_with_its_own_replica_answers_and_drains(local, cluster, tmp_pa
     assert (
         metric(server.http, "rollcast_inference_steps_total")
         > metric(server.http, "rollcast_env_steps_total")
-        > 256
+        >= 256  # two horizons; steps since then count only once their time slice has ended
     )
     server.terminate()
     marker.with_suffix(".go").touch()
